@@ -1,0 +1,134 @@
+"""Memory for large CPU tensors, without the page faults.
+
+The C allocator gives large blocks back to the system, so each step would fault its outputs in again, 4 kB at a time,
+which takes longer than filling them. Huge pages also spare random row accesses most of their TLB misses.
+"""
+
+import ctypes
+import functools
+import math
+import mmap
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+HUGE_PAGE = 2 << 20
+MIN_POOLED_BYTES = 128 << 10
+MAX_POOL_BYTES = 512 << 20
+MAX_POOL_BLOCKS = 128
+
+_LINUX = sys.platform == "linux"
+_MADV_HUGEPAGE = 14
+_MADV_COLLAPSE = 25
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """An uninitialised, short-lived tensor. A large one on the CPU reuses memory that no tensor refers to any more.
+
+    As with `torch.from_numpy`, the storage of such a tensor cannot grow.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < MIN_POOLED_BYTES or not _LINUX or _device_type(device) != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    if size > MAX_POOL_BYTES:
+        return allocate(shape, dtype, device)
+    # Unlike view(), resize_() leaves a tensor that autograd lets a custom Function's caller modify in place.
+    return torch.frombuffer(_pool.lend(size), dtype=dtype).resize_(shape)
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """An uninitialised, long-lived tensor, which asks for huge pages as it is first written."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    _advise(tensor, _MADV_HUGEPAGE)
+    return tensor
+
+
+def collapse(tensor: Tensor) -> None:
+    """Move memory that is already filled to huge pages, if the system can. Its values and address stay the same."""
+    _advise(tensor, _MADV_COLLAPSE)
+
+
+def release() -> None:
+    """Give the pool's memory back to the system. Live tensors keep theirs until they die."""
+    global _pool
+    _pool = _Pool()
+
+
+class _Block:
+    """A private mapping, lent to one storage at a time."""
+
+    __slots__ = ("lease", "memory", "size")
+    lease: "weakref.ref[memoryview]"
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        # Untouched slack costs no memory, and lets the block start on a huge page.
+        mapping = mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY)
+        start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % HUGE_PAGE
+        self.memory = memoryview(mapping)[start : start + size]
+        _advise(torch.frombuffer(self.memory, dtype=torch.uint8), _MADV_HUGEPAGE)
+
+
+class _Pool:
+    """The most recently used blocks, oldest first.
+
+    A storage holds the only strong reference to its lease, so a block is free exactly when the lease is dead, whatever
+    views, saved tensors or arrays were made from it. A block that the pool drops is unmapped once it is free.
+    """
+
+    def __init__(self) -> None:
+        self.blocks: list[_Block] = []
+        self.lock = threading.RLock()
+
+    def lend(self, size: int) -> memoryview:
+        with self.lock:
+            block = self._take_free(size) or self._make(size)
+            lease = block.memory[:size]
+            block.lease = weakref.ref(lease)
+            self.blocks.append(block)
+        return lease
+
+    def _take_free(self, size: int) -> _Block | None:
+        for block in reversed(self.blocks):  # The newest is the likeliest to be in the cache.
+            if block.lease() is None and size <= block.size <= 2 * size:
+                self.blocks.remove(block)
+                return block
+        return None
+
+    def _make(self, size: int) -> _Block:
+        step = 1 << (size.bit_length() - 3)  # Four sizes per doubling, so that batches of varying size share blocks.
+        block = _Block(-(-size // step) * step)
+        held = block.size + sum(other.size for other in self.blocks)
+        while self.blocks and (held > MAX_POOL_BYTES or len(self.blocks) >= MAX_POOL_BLOCKS):
+            held -= self.blocks.pop(0).size
+        return block
+
+
+@functools.cache
+def _device_type(device: torch.device | str) -> str:
+    return torch.device(device).type
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _advise(tensor: Tensor, advice: int) -> None:
+    """Advise on the whole huge pages inside a tensor. A refusal only costs speed, so it is ignored."""
+    if not (_LINUX and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()):
+        return
+    start = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
+    stop = (tensor.data_ptr() + tensor.nbytes) // HUGE_PAGE * HUGE_PAGE
+    if start < stop:
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
+
+
+_pool = _Pool()
+if _LINUX:
+    os.register_at_fork(after_in_child=release)  # Another thread may have held the lock.

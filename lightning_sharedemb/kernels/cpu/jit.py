@@ -1,0 +1,81 @@
+"""What the numba kernels are written with.
+
+Kernels take addresses, not arrays. That makes a call several times cheaper, compiles one version per dtype whatever
+the layout, and leaves no index wraparound to defeat the vectorizer. A scalar argument, `zero`, carries the dtype.
+
+numba's disk cache only notices changes to a kernel's own file: after editing this one, delete `__pycache__`.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+Address: TypeAlias = int
+Pointer: TypeAlias = Any
+Real: TypeAlias = Any
+
+AHEAD = 8
+"""How many rows ahead to prefetch."""
+_CACHE_LINE = 64
+
+
+def jit(function: Callable[..., Any], fastmath: set[str] | bool = False) -> Any:
+    """Compile on the first call, and cache on disk unless there is nowhere to write."""
+    compiled = numba.njit(function, nogil=True, error_model="numpy", fastmath=fastmath, no_cfunc_wrapper=True)
+    with contextlib.suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
+
+
+def jit_reduction(function: Callable[..., Any]) -> Any:
+    """As `jit`, but sums may be reordered so that they vectorize. Infinities and NaN keep their meaning."""
+    return jit(function, fastmath={"reassoc"})
+
+
+def _as_pointer(element: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(element), emit
+
+
+@intrinsic
+def pointer(typing_context: Any, address: Any, like: Any) -> Any:
+    """`pointer(address, like)`: a pointer to elements of the type of the scalar `like`."""
+    result, emit = _as_pointer(like)
+    return result(types.int64, like), emit
+
+
+@intrinsic
+def integers(typing_context: Any, address: Any) -> Any:
+    """`integers(address)`: a pointer to int64."""
+    result, emit = _as_pointer(types.int64)
+    return result(types.int64), emit
+
+
+@intrinsic
+def cast(typing_context: Any, value: Any, like: Any) -> Any:
+    """`cast(value, like)`: `value` in the type of `like`, so that float32 loops are not promoted to float64."""
+    return like(like, like), lambda context, builder, signature, args: args[0]
+
+
+@intrinsic
+def prefetch(typing_context: Any, base: Any, start: Any, count: Any) -> Any:
+    """`prefetch(base, start, count)`: start loading `base[start : start + count]`. It never faults."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        byte_pointer, i32, i64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, i32, i32, i32])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        first = builder.ptrtoint(builder.gep(args[0], [args[1]]), i64)
+        stop = builder.add(first, builder.mul(args[2], i64(base.dtype.bitwidth // 8)))
+        first = builder.and_(first, i64(-_CACHE_LINE))
+        with cgutils.for_range_slice(builder, first, stop, i64(_CACHE_LINE)) as (line, _):
+            builder.call(hint, [builder.inttoptr(line, byte_pointer), i32(0), i32(3), i32(1)])
+
+    return types.void(base, types.int64, types.int64), emit

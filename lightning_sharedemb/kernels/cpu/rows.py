@@ -1,0 +1,193 @@
+"""Kernels that read rows, and that add up their gradients."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.kernels import buffers, reference
+from lightning_sharedemb.kernels.cpu.ids import distinct
+from lightning_sharedemb.kernels.cpu.jit import (
+    AHEAD,
+    Address,
+    Real,
+    cast,
+    integers,
+    jit,
+    jit_reduction,
+    pointer,
+    prefetch,
+)
+from lightning_sharedemb.kernels.cpu.launch import launch
+from lightning_sharedemb.kernels.strides import with_packed_rows
+
+_NORM_CHUNK = 1 << 18
+
+
+def gather(source: Tensor, index: Tensor) -> Tensor:
+    n, width = index.numel(), source.shape[1]
+    out = buffers.empty((n, width), source.dtype, "cpu")
+    launch(_gather, n * width, (out, source), (index,), n, width)
+    return out
+
+
+def pool(source: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
+    n, bags, width = index.numel(), offsets.numel() - 1, source.shape[1]
+    out = buffers.empty((bags, width), source.dtype, "cpu")
+    launch(_pool, n * width, (out, source, weights), (index, offsets), n, bags, width, mean)
+    return out
+
+
+def sum_rows(
+    out: Tensor,
+    inverse: Tensor,
+    grad: Tensor,
+    scale: float,
+    offsets: Tensor | None = None,
+    weights: Tensor | None = None,
+    mean: bool = False,
+) -> None:
+    if out.numel():
+        _add_rows(out, np.zeros(out.shape[0], np.bool_), inverse, grad, scale, offsets, weights, mean)
+
+
+def merge(pieces: Sequence[tuple[Tensor, Tensor]], limit: int) -> tuple[Tensor, Tensor]:
+    if len(pieces) == 1:
+        return reference.merge(pieces, limit)
+    rows, inverse, (total,) = distinct(torch.cat([rows for rows, _ in pieces]), 1, limit)
+    first = pieces[0][1]
+    out = buffers.empty((total, first.shape[1]), first.dtype, "cpu")
+    written, start = np.zeros(total, np.bool_), 0
+    for _, values in pieces:
+        stop = start + values.shape[0]
+        if values.numel():
+            _add_rows(out, written, inverse[start:stop], values, 1.0, None, None, False)
+        start = stop
+    return rows, out
+
+
+def squared_norm(values: Tensor) -> Tensor:
+    # Chunks of a fixed size make the order of additions the same on any number of threads.
+    n = values.numel()
+    sums = np.empty(-(-n // _NORM_CHUNK))
+    launch(_squared_norm, n // 4, (values,), (), sums, n)
+    return torch.scalar_tensor(sum(sums.tolist()), dtype=torch.float64, device="cpu")
+
+
+def _add_rows(
+    out: Tensor,
+    written: np.ndarray,
+    inverse: Tensor,
+    grad: Tensor,
+    scale: float,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    mean: bool,
+) -> None:
+    """Add to the rows of `out` that are marked as written and overwrite the others, which saves zeroing them first."""
+    grad = with_packed_rows(grad)
+    n, (bags, width) = inverse.numel(), grad.shape
+    reals = (out, grad if grad.is_contiguous() else grad[0], weights)
+    launch(_scatter, n * width, reals, (inverse, offsets), written, n, bags, width, grad.stride(0), scale, mean)
+
+
+@jit
+def _gather(
+    part: int, parts: int, zero: Real, out_at: Address, source_at: Address, index_at: Address, n: int, width: int
+) -> None:
+    out, source, index = pointer(out_at, zero), pointer(source_at, zero), integers(index_at)
+    for i in range(n * part // parts, n * (part + 1) // parts):
+        if i + AHEAD < n:
+            prefetch(source, index[i + AHEAD] * width, width)
+        row = index[i] * width
+        for d in range(width):
+            out[i * width + d] = source[row + d]
+
+
+@jit
+def _pool(
+    part: int,
+    parts: int,
+    zero: Real,
+    out_at: Address,
+    source_at: Address,
+    weights_at: Address,
+    index_at: Address,
+    offsets_at: Address,
+    n: int,
+    bags: int,
+    width: int,
+    mean: bool,
+) -> None:
+    out, source, weights = pointer(out_at, zero), pointer(source_at, zero), pointer(weights_at, zero)
+    index, offsets = integers(index_at), integers(offsets_at)
+    for bag in range(bags * part // parts, bags * (part + 1) // parts):
+        start, stop, target = offsets[bag], offsets[bag + 1], bag * width
+        for d in range(width):
+            out[target + d] = zero
+        for i in range(start, stop):
+            if i + AHEAD < n:
+                prefetch(source, index[i + AHEAD] * width, width)
+            row, weight = index[i] * width, weights[i] if weights_at else cast(1, zero)
+            for d in range(width):
+                out[target + d] += weight * source[row + d]
+        if mean and stop - start > 1:
+            length = cast(stop - start, zero)
+            for d in range(width):
+                out[target + d] /= length
+
+
+@jit
+def _scatter(
+    part: int,
+    parts: int,
+    zero: Real,
+    out_at: Address,
+    grad_at: Address,
+    weights_at: Address,
+    inverse_at: Address,
+    offsets_at: Address,
+    written: np.ndarray,
+    n: int,
+    bags: int,
+    width: int,
+    grad_stride: int,
+    scale: float,
+    mean: bool,
+) -> None:
+    """Without offsets, each id is a bag of its own.
+
+    Every thread walks all the ids and adds to its own rows only, so each row's additions keep their order. Threads
+    take turns in short runs of rows, because frequent ids appear early and so get neighbouring rows.
+    """
+    out, grad, weights = pointer(out_at, zero), pointer(grad_at, zero), pointer(weights_at, zero)
+    inverse, offsets = integers(inverse_at), integers(offsets_at)
+    for bag in range(bags):
+        start, stop = (offsets[bag], offsets[bag + 1]) if offsets_at else (bag, bag + 1)
+        bag_scale, source = cast(scale / (stop - start) if mean else scale, zero), bag * grad_stride
+        for i in range(start, stop):
+            if i + AHEAD < n and (inverse[i + AHEAD] & 1023) * parts >> 10 == part:
+                prefetch(out, inverse[i + AHEAD] * width, width)
+            row = inverse[i]
+            if row < 0 or (row & 1023) * parts >> 10 != part:
+                continue
+            target, factor = row * width, bag_scale * weights[i] if weights_at else bag_scale
+            if written[row]:
+                for d in range(width):
+                    out[target + d] += factor * grad[source + d]
+            else:
+                written[row] = True
+                for d in range(width):
+                    out[target + d] = factor * grad[source + d]
+
+
+@jit_reduction
+def _squared_norm(part: int, parts: int, zero: Real, values_at: Address, sums: np.ndarray, n: int) -> None:
+    values = pointer(values_at, zero)
+    for chunk in range(part, len(sums), parts):
+        start, total = chunk * _NORM_CHUNK, 0.0
+        for i in range(n - start if n - start < _NORM_CHUNK else _NORM_CHUNK):
+            value = cast(values[start + i], total)
+            total += value * value
+        sums[chunk] = total

@@ -1,0 +1,17 @@
+"""Gradients in the one layout that the compiled kernels read."""
+
+from torch import Tensor
+
+from lightning_sharedemb.kernels import buffers
+
+
+def with_packed_rows(grad: Tensor) -> Tensor:
+    """A non-empty 2-D `grad` with each row's elements adjacent in memory. Rows may lie any distance apart.
+
+    So the column slices from `cat`'s backward are not copied, and of the expanded scalar from `sum`'s, one row is.
+    """
+    # Autograd can pass a lazily negated tensor, or zeros that have no memory.
+    if grad.stride(1) == 1 and grad.data_ptr() and not grad.is_neg():
+        return grad
+    rows = grad[:1] if grad.stride(0) == 0 else grad
+    return buffers.empty(rows.shape, rows.dtype, rows.device).copy_(rows).expand_as(grad)
