@@ -1,0 +1,86 @@
+"""How much memory can be allocated now."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+import torch
+
+_PROC = Path("/proc")
+# By the type of the mount: the files with the limit and the use, and the prefix of statistics that include children.
+_CGROUP_FILES = {
+    "cgroup2": ("memory.max", "memory.current", ""),
+    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+# What the kernel gives back under pressure. Shared memory counts as cache too, but is on neither list of file pages.
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
+_NO_LIMIT = 1 << 62  # cgroup v1 writes "no limit" as a number near 2**63.
+
+
+def available_bytes(device: torch.device) -> int | None:
+    """Return the bytes that can be allocated on ``device`` now, or ``None`` if that is unknown.
+
+    On the CPU that is the least of what the host has and what each enclosing cgroup, such as a container's, still
+    allows. Swap does not count. On CUDA it is the free memory plus what torch has cached.
+    """
+    if device.type == "cpu":
+        return min([*_host_room(), *_cgroup_rooms()], default=None)
+    if device.type == "cuda" and torch.cuda.is_available():
+        free, _ = torch.cuda.mem_get_info(device)
+        return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return None
+
+
+def format_bytes(n: float) -> str:
+    """Write a size in decimal units, such as ``12.8 GB``."""
+    if abs(n) < 1000:
+        return f"{n:.0f} B"
+    for unit in ("kB", "MB", "GB", "TB"):
+        n /= 1000
+        if abs(n) < 999.95:
+            return f"{n:.1f} {unit}"
+    return f"{n / 1000:.1f} PB"
+
+
+def _host_room() -> Iterator[int]:
+    if match := re.search(r"^MemAvailable:\s*(\d+) kB", _read(_PROC / "meminfo"), re.MULTILINE):
+        yield int(match[1]) * 1024
+
+
+def _cgroup_rooms() -> Iterator[int]:
+    for kind, folder in _enclosing_cgroups():
+        limit_file, use_file, prefix = _CGROUP_FILES[kind]
+        limit, use = _read(folder / limit_file), _read(folder / use_file)
+        if limit.isdecimal() and int(limit) < _NO_LIMIT:
+            statistics = dict(re.findall(r"^(\w+) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE))
+            reclaimable = sum(int(statistics.get(prefix + name, 0)) for name in _RECLAIMABLE)
+            held = max(int(use or 0) - reclaimable, 0)
+            yield max(int(limit) - held, 0)
+
+
+def _enclosing_cgroups() -> Iterator[tuple[str, Path]]:
+    """Yield the type and folder of this process's memory cgroups, and of their parents as far as they are mounted."""
+    groups = {}
+    for controllers, group in re.findall(r"^\d+:([^:\n]*):(.*)$", _read(_PROC / "self/cgroup"), re.MULTILINE):
+        if not controllers or "memory" in controllers.split(","):
+            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
+    mounts = re.findall(r"^(?:\S+ ){3}(\S+) (\S+) .* - (\S+) \S* (\S+)$", _read(_PROC / "self/mountinfo"), re.MULTILINE)
+    for root, mount_point, kind, options in mounts:
+        if kind in groups and (kind == "cgroup2" or "memory" in options.split(",")):
+            inside = PurePosixPath()  # A container may see its own group at the mount point, under another name.
+            with suppress(ValueError):
+                inside = groups[kind].relative_to(_unescape(root))
+            for group in (inside, *inside.parents):
+                yield kind, Path(_unescape(mount_point), group)
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape").strip()
+    except OSError:
+        return ""
