@@ -33,12 +33,12 @@ def local_path(path: PathLike) -> str | None:
     return name if isinstance(filesystem, LocalFileSystem) else None
 
 
-def reading(path: PathLike) -> IO[bytes]:
+@contextmanager
+def reading(path: PathLike) -> Iterator[IO[bytes]]:
     """Open a local or remote file for reading."""
-    if (local := local_path(path)) is not None:
-        return open(local, "rb")
-    filesystem, name = resolve(path)
-    return filesystem.open(name, "rb")
+    filesystem, name = resolve(path)  # Held until the end: an archive's file system closes its files when dropped.
+    with open(name, "rb") if isinstance(filesystem, LocalFileSystem) else filesystem.open(name, "rb") as file:
+        yield file
 
 
 @contextmanager
