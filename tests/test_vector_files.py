@@ -169,6 +169,11 @@ def test_unusual_tokens(file, token):
         assert tokens == ["the", token, "1.5"] and torch.equal(values, ROWS)
 
 
+def test_control_characters_in_tokens_do_not_make_text_binary(file):
+    tokens, values = read(file("2 1\n\x0c 1.5\n\x08 1.5\n"))
+    assert tokens == ["\x0c", "\x08"] and values.tolist() == [[1.5], [1.5]]
+
+
 def test_one_file_of_a_zip(file):
     path = file(zipped(a="x 1\n", b=GLOVE), "glove.zip")
     with pytest.raises(ValueError, match=r"holds 2 files.*zip://a::"):
@@ -201,7 +206,7 @@ FAULTS = {
     "short-row.txt": (TEXT.replace(" 0.25", ""), "line 3: 1 fields follow the token 'né'.* 2 numbers"),
     "long-row.txt": (GLOVE.replace(" 0.25", " 0.25 7"), "line 2: 3 fields"),
     "long-row-nan.txt": (GLOVE.replace("né", "né nan"), "line 2: 3 fields"),
-    "long-first-row.txt": (GLOVE.replace("-1", "-1 7"), "line 2: .*first row has 3"),
+    "long-first-row.txt": (GLOVE.replace("-1", "-1 7"), "line 2: .*line 1 has 3"),
     "gap.txt": (TEXT.replace("né 2", "né "), "line 3: 1 fields"),
     "bare-token.txt": ("a 1\nb\n", "line 2: 0 fields"),
     "joined-lines.txt": (GLOVE.replace("0.25\n", "0.25"), "line 2: 4 fields"),
@@ -220,6 +225,7 @@ FAULTS = {
     "gzip.txt": (gzip.compress(b"a 1\n"), "line 1: .*end its name with .gz"),
     "plain.txt.gz": (TEXT, "line 1 .*not gzip data"),
     "plain.txt.bz2": (TEXT, "line 1 .*not bz2 data"),
+    "offset.zip": (zipped(a=TEXT)[:-4] + b"\x01\0\0\0", "line 1 .*not zip data"),
     "text.npy": (TEXT, "line 1: .*not a .npy file"),
     "narrow.bin": (binary(header=b"3 1\n"), "row 2: .*width may be wrong"),
     "many-rows.bin": (binary(header=b"2 2\n"), "row 2: .*goes on after"),

@@ -86,6 +86,5 @@ def _detect(path: str, file: IO[bytes]) -> type[Reader]:
 
 
 def _is_text_row(line: bytes, width: int) -> bool:
-    fields = line.split()
-    numbers = fields[len(fields) - width :]
-    return not fields or (len(fields) > width and all(NUMBER.fullmatch(field.decode("latin-1")) for field in numbers))
+    fields = re.split("[ \t]+", line.decode("latin-1").rstrip(" \t\r\n"))
+    return fields == [""] or (len(fields) > width and all(map(NUMBER.fullmatch, fields[len(fields) - width :])))

@@ -96,11 +96,21 @@ def decompressing(path: str) -> Iterator[IO[bytes]]:
     with ExitStack() as stack:
         file = stack.enter_context(reading(path))
         if codec := compression(path):
-            if codec == "zip" and len(names := zipfile.ZipFile(file).namelist()) != 1:
-                example = f"zip://{names[0] if names else 'NAME'}::{path}"
-                raise ValueError(f"{path} holds {len(names)} files. Unpack it, or name one, as in {example!r}.")
-            file = stack.enter_context(compr[codec](file, mode="rb"))
+            file = stack.enter_context(_only_member(path, file) if codec == "zip" else compr[codec](file, mode="rb"))
         yield file
+
+
+def _only_member(path: str, file: IO[bytes]) -> IO[bytes]:
+    """Open the one file in a zip. Of several, fsspec would take the first in silence."""
+    try:
+        archive = zipfile.ZipFile(file)
+        names = archive.namelist()
+        if len(names) == 1:
+            return archive.open(names[0])
+    except (ValueError, OSError, OverflowError) as error:  # From damaged names and offsets.
+        raise zipfile.BadZipFile(error) from error
+    example = f"zip://{names[0][:200] if names else 'NAME'}::{path}"
+    raise ValueError(f"{path} holds {len(names)} files. Unpack it, or name one, as in {example!r}.")
 
 
 def is_compression_error(error: Exception) -> bool:

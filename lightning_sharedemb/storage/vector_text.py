@@ -28,6 +28,7 @@ _LAYOUT = "Each line must be a token and its numbers, with spaces between, as wo
 
 class TextReader(Reader):
     unit = "line"
+    _width_source = "the header promises"
 
     def read_header(self, size: int | None) -> None:
         self._lines = self._read_lines()
@@ -38,6 +39,7 @@ class TextReader(Reader):
             self.accept_header(int(header[1]), int(header[2]), len(" 0"), size)
             return
         self._lines = itertools.chain([first], self._lines)
+        self._width_source = f"line {self.position} has"
         self.width = sum(1 for _ in itertools.takewhile(_LIKE_A_NUMBER.match, reversed(_fields(first)[1:])))
         if self.width == 0:
             raise self.error(f"{quote(first)} is neither a header nor a vector. {_LAYOUT}")
@@ -112,10 +114,9 @@ class TextReader(Reader):
             return line[: line.index(fields[0]) - 1], " ".join(fields)
         # A token may hold spaces, as some of GloVe's do, but one that holds a number can't be told from a long row.
         if words < 1 or any(map(_LIKE_A_NUMBER.match, fields[1:words])):
-            source = "the first row has" if self.promised is None else "the header promises"
             raise self.error(
-                f"{len(fields) - 1} fields follow the token {quote(fields[0])}, but {source} {self.width} numbers. "
-                "Correct the line. If the file is cut short, download or write it again."
+                f"{len(fields) - 1} fields follow the token {quote(fields[0])}, but {self._width_source} "
+                f"{self.width} numbers. Correct the line. If the file is cut short, download or write it again."
             )
         last_word = next(itertools.islice(_FIELD.finditer(line), words - 1, None))
         return line[: last_word.end()].lstrip(" \t"), " ".join(fields[words:])
