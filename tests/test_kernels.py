@@ -1,10 +1,12 @@
 """The reference against plain torch, and every faster version against the reference.
 
-The `version` fixture runs each test on the numba kernels and, on a GPU, on the Triton ones. `test_kernels_triton.py`
+The `device` fixture runs each test on the numba kernels and, on a GPU, on the Triton ones. `test_kernels_triton.py`
 runs this file again under Triton's interpreter.
 """
 
+import mmap
 import os
+import sys
 
 import pytest
 import torch
@@ -22,14 +24,23 @@ VERSIONS = [
     pytest.param(("triton", "cuda"), id="cuda-triton", marks=ON_GPU),
 ]
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
-SHAPES = [(0, 4), (1, 1), (37, 5), (300, 64), (90, 300)]  # ids, width
+SHAPES = [(0, 4), (1, 1), (37, 5), (300, 64), (30, 1100)]  # ids, width
 if INTERPRETED:
     VERSIONS = [pytest.param(("triton", "cpu"), id="interpreter")]
     DTYPES = [torch.float32, torch.float16]  # The interpreter does not round to bfloat16 as a GPU does.
-    SHAPES = [(0, 4), (1, 1), (37, 5), (20, 300)]
+    SHAPES = [(0, 4), (9, 5), (2, 1100)]
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 each_shape = pytest.mark.parametrize(("n", "width"), SHAPES)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """On tensors this small, torch's threads mostly wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=VERSIONS)
@@ -94,8 +105,8 @@ def check_distinct(ids, owners, limit, skip):
     assert (inverse[~kept] == -1).all()
 
 
-@pytest.mark.parametrize("owners", [1, 2, 3, 11])
-@pytest.mark.parametrize(("n", "limit"), [(0, 5), (1, 1), (40, 3), (700, 400), (600, 2**45)])
+@pytest.mark.parametrize("owners", [1, 2, 5])
+@pytest.mark.parametrize(("n", "limit"), [(0, 5), (1, 1), (40, 3), (520, 400), (300, 2**45)])
 def test_distinct(device, owners, n, limit):
     ids = torch.randint(limit, (n,), device=device)
     for skip in [None, 0, *ids[:1].tolist()]:
@@ -299,3 +310,35 @@ def test_kernels_take_inference_tensors(device):
         inside = kernels.gather(source, ids)
     assert torch.equal(kernels.gather(source, ids).mul_(2), inside * 2)
     check_distinct(ids, 2, 9, None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is mapped but never touched")
+def test_offsets_past_two_to_the_31(device):
+    height, width = 2**25 + 8, 64
+    if device == "cpu":
+        memory = mmap.mmap(-1, height * width * 4, flags=mmap.MAP_SHARED)
+        huge = torch.frombuffer(memory, dtype=torch.float32).view(height, width)
+    elif torch.cuda.mem_get_info()[0] > 20 << 30:
+        huge = torch.zeros(height, width, device=device)
+    else:
+        pytest.skip("needs 20 GB on the GPU")
+    rows, near = torch.tensor([height - 1, 3, 2**25], device=device), torch.arange(3, device=device)
+    values = eighths(3, width, dtype=torch.float32, device=device).abs() + 1
+    huge[rows] = values
+    assert torch.equal(kernels.gather(huge, rows), values)
+    assert torch.equal(kernels.pool(huge, rows, near[:2] * 3, None, False)[0], values.sum(0))
+
+    out, far_apart = torch.empty_like(values), huge[:: 2**24]
+    kernels.sum_rows(out, near, far_apart, 1.0)
+    assert torch.equal(out, far_apart)
+
+    for name in ("sgd", "adagrad", "rowwise_adagrad", "amsgrad"):
+        # One huge tensor serves as the table and its state, each starting one row later than the last.
+        shifted, small = [huge[shift : shift + height - 4] for shift in range(4)], torch.ones(4, 3, width).to(device)
+        rows = torch.tensor([2**25 + 3, 2**24, 2**25 - 4], device=device)
+        for tensor in shifted:
+            tensor[rows] = 1
+        state = [torch.ones(height, device=device)] if name == "rowwise_adagrad" else shifted[1:]
+        update(name, shifted[0], state, rows, values)
+        update(name, small[0], small[1:], near, values)
+        assert torch.equal(shifted[0][rows], small[0])

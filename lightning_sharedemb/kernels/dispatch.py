@@ -8,7 +8,7 @@ The updates work in place on distinct `rows`, with `g = sign * grad + weight_dec
 """
 
 import functools
-import importlib
+import importlib.util
 import os
 from collections.abc import Sequence
 from types import ModuleType
@@ -44,6 +44,8 @@ def _choose(choice: str, device: torch.device, dtype: torch.dtype) -> ModuleType
     if device.type == "cpu" and dtype in _CPU_DTYPES:
         return importlib.import_module("lightning_sharedemb.kernels.cpu")
     if device.type == "cuda" and dtype in _CUDA_DTYPES and choice == "triton":
+        if importlib.util.find_spec("triton") is None:
+            raise ImportError(f"{VARIABLE} is 'triton', but Triton is not installed. Install it or unset the variable.")
         return importlib.import_module("lightning_sharedemb.kernels.cuda")
     return reference
 

@@ -12,15 +12,14 @@ from typing import Any, TypeAlias
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 Address: TypeAlias = int
 Pointer: TypeAlias = Any
 Real: TypeAlias = Any
 
-AHEAD = 8
-"""How many rows ahead to prefetch."""
 _CACHE_LINE = 64
 
 
@@ -35,6 +34,12 @@ def jit(function: Callable[..., Any], fastmath: set[str] | bool = False) -> Any:
 def jit_reduction(function: Callable[..., Any]) -> Any:
     """As `jit`, but sums may be reordered so that they vectorize. Infinities and NaN keep their meaning."""
     return jit(function, fastmath={"reassoc"})
+
+
+@jit
+def lookahead(width: int) -> int:
+    """How many rows ahead to prefetch: about as many cache lines as a core can have in flight."""
+    return 24 if width <= 16 else 16 if width <= 32 else 8 if width <= 128 else 4
 
 
 def _as_pointer(element: Any) -> Any:

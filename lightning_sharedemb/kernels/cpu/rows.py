@@ -9,13 +9,13 @@ from torch import Tensor
 from lightning_sharedemb.kernels import buffers, reference
 from lightning_sharedemb.kernels.cpu.ids import distinct
 from lightning_sharedemb.kernels.cpu.jit import (
-    AHEAD,
     Address,
     Real,
     cast,
     integers,
     jit,
     jit_reduction,
+    lookahead,
     pointer,
     prefetch,
 )
@@ -97,9 +97,10 @@ def _gather(
     part: int, parts: int, zero: Real, out_at: Address, source_at: Address, index_at: Address, n: int, width: int
 ) -> None:
     out, source, index = pointer(out_at, zero), pointer(source_at, zero), integers(index_at)
+    ahead = lookahead(width)
     for i in range(n * part // parts, n * (part + 1) // parts):
-        if i + AHEAD < n:
-            prefetch(source, index[i + AHEAD] * width, width)
+        if i + ahead < n:
+            prefetch(source, index[i + ahead] * width, width)
         row = index[i] * width
         for d in range(width):
             out[i * width + d] = source[row + d]
@@ -122,13 +123,14 @@ def _pool(
 ) -> None:
     out, source, weights = pointer(out_at, zero), pointer(source_at, zero), pointer(weights_at, zero)
     index, offsets = integers(index_at), integers(offsets_at)
+    ahead = lookahead(width)
     for bag in range(bags * part // parts, bags * (part + 1) // parts):
         start, stop, target = offsets[bag], offsets[bag + 1], bag * width
         for d in range(width):
             out[target + d] = zero
         for i in range(start, stop):
-            if i + AHEAD < n:
-                prefetch(source, index[i + AHEAD] * width, width)
+            if i + ahead < n:
+                prefetch(source, index[i + ahead] * width, width)
             row, weight = index[i] * width, weights[i] if weights_at else cast(1, zero)
             for d in range(width):
                 out[target + d] += weight * source[row + d]
@@ -163,14 +165,15 @@ def _scatter(
     """
     out, grad, weights = pointer(out_at, zero), pointer(grad_at, zero), pointer(weights_at, zero)
     inverse, offsets = integers(inverse_at), integers(offsets_at)
+    ahead = lookahead(width)
     for bag in range(bags):
         start, stop = (offsets[bag], offsets[bag + 1]) if offsets_at else (bag, bag + 1)
         bag_scale, source = cast(scale / (stop - start) if mean else scale, zero), bag * grad_stride
         for i in range(start, stop):
-            if i + AHEAD < n and (inverse[i + AHEAD] & 1023) * parts >> 10 == part:
-                prefetch(out, inverse[i + AHEAD] * width, width)
+            if i + ahead < n and (inverse[i + ahead] & 127) * parts >> 7 == part:
+                prefetch(out, inverse[i + ahead] * width, width)
             row = inverse[i]
-            if row < 0 or (row & 1023) * parts >> 10 != part:
+            if row < 0 or (row & 127) * parts >> 7 != part:
                 continue
             target, factor = row * width, bag_scale * weights[i] if weights_at else bag_scale
             if written[row]:

@@ -5,13 +5,13 @@ import math
 from torch import Tensor
 
 from lightning_sharedemb.kernels.cpu.jit import (
-    AHEAD,
     Address,
     Real,
     cast,
     integers,
     jit,
     jit_reduction,
+    lookahead,
     pointer,
     prefetch,
 )
@@ -64,9 +64,10 @@ def _sgd(
     sign: float,
 ) -> None:
     table, grad, rows = pointer(table_at, zero), pointer(grad_at, zero), integers(rows_at)
+    ahead = lookahead(width)
     for i in range(n * part // parts, n * (part + 1) // parts):
-        if i + AHEAD < n:
-            prefetch(table, rows[i + AHEAD] * width, width)
+        if i + ahead < n:
+            prefetch(table, rows[i + ahead] * width, width)
         row = rows[i] * width
         for d in range(width):
             table[row + d] -= cast(lr, zero) * _gradient(grad[i * width + d], table[row + d], weight_decay, sign)
@@ -89,10 +90,11 @@ def _adagrad(
     sign: float,
 ) -> None:
     table, sums, grad, rows = pointer(table_at, zero), pointer(sums_at, zero), pointer(grad_at, zero), integers(rows_at)
+    ahead = lookahead(width)
     for i in range(n * part // parts, n * (part + 1) // parts):
-        if i + AHEAD < n:
-            prefetch(table, rows[i + AHEAD] * width, width)
-            prefetch(sums, rows[i + AHEAD] * width, width)
+        if i + ahead < n:
+            prefetch(table, rows[i + ahead] * width, width)
+            prefetch(sums, rows[i + ahead] * width, width)
         row = rows[i] * width
         for d in range(width):
             weight = table[row + d]
@@ -128,10 +130,11 @@ def _rowwise_adagrad(
     sign: float,
 ) -> None:
     table, sums, grad, rows = pointer(table_at, zero), pointer(sums_at, zero), pointer(grad_at, zero), integers(rows_at)
+    ahead = lookahead(width)
     for i in range(n * part // parts, n * (part + 1) // parts):
-        if i + AHEAD < n:
-            prefetch(table, rows[i + AHEAD] * width, width)
-            prefetch(sums, rows[i + AHEAD], 1)
+        if i + ahead < n:
+            prefetch(table, rows[i + ahead] * width, width)
+            prefetch(sums, rows[i + ahead], 1)
         row = rows[i] * width
         sums[rows[i]] += _row_squares(table, grad, row, i * width, width, weight_decay, sign) / cast(width, zero)
         rate = cast(lr, zero) / (math.sqrt(sums[rows[i]]) + cast(eps, zero))
@@ -162,13 +165,14 @@ def _adam(
 ) -> None:
     table, grad, rows = pointer(table_at, zero), pointer(grad_at, zero), integers(rows_at)
     exp_avg, exp_avg_sq, peak = pointer(exp_avg_at, zero), pointer(exp_avg_sq_at, zero), pointer(peak_at, zero)
+    ahead = lookahead(width)
     for i in range(n * part // parts, n * (part + 1) // parts):
-        if i + AHEAD < n:
-            prefetch(table, rows[i + AHEAD] * width, width)
-            prefetch(exp_avg, rows[i + AHEAD] * width, width)
-            prefetch(exp_avg_sq, rows[i + AHEAD] * width, width)
+        if i + ahead < n:
+            prefetch(table, rows[i + ahead] * width, width)
+            prefetch(exp_avg, rows[i + ahead] * width, width)
+            prefetch(exp_avg_sq, rows[i + ahead] * width, width)
             if peak_at:
-                prefetch(peak, rows[i + AHEAD] * width, width)
+                prefetch(peak, rows[i + ahead] * width, width)
         row = rows[i] * width
         # Short loops over few arrays: the vectorizer gives up when it must prove too many of them disjoint.
         for d in range(width):

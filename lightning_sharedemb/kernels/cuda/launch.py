@@ -1,0 +1,46 @@
+"""Launching Triton kernels, and the tiles that they work on."""
+
+import functools
+from typing import Any, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Triton evaluates annotations, and accepts only its own types. Those of scalars fix their width.
+Block: TypeAlias = tl.tensor
+Pointer: TypeAlias = tl.tensor
+
+# Triton would compile again for each count that is 1 or a multiple of 16, and counts change with every batch.
+jit = functools.partial(triton.jit, do_not_specialize=["n", "skip", "bits"])
+
+
+def launch(kernel: Any, items: int, per_program: int, first: Tensor, *args: object, warps: int = 4) -> None:
+    """Run enough programs for `items`, on the device of the first argument, which need not be the current one."""
+    if not items:
+        return
+    run = kernel[(-(-items // per_program),)]
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
+            run(first, *args, num_warps=warps)
+    else:
+        run(first, *args, num_warps=warps)
+
+
+@functools.cache
+def tile(width: int, elements: int = 1024) -> tuple[int, int]:
+    """The rows and columns, both powers of two, of a tile. Kernels loop over the columns of wider rows."""
+    columns = min(triton.next_power_of_2(max(width, 1)), elements)
+    return elements // columns, columns
+
+
+@triton.jit
+def span(size: tl.constexpr) -> Block:
+    """This program's `size` items, in 64 bits."""
+    return tl.program_id(0).to(tl.int64) * size + tl.arange(0, size)
+
+
+@triton.jit
+def read(pointers: Block, mask: Block) -> Block:
+    return tl.load(pointers, mask, other=0).to(tl.float32)
