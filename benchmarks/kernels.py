@@ -4,7 +4,8 @@
 
 Times are medians of wall-clock time, so they include Python and, on a GPU, launches. Batches rotate, so that rows don't
 stay in the cache. "GB/s" counts the bytes that a kernel must read and write, a repeated row only once, and "of copy"
-compares that with a large `Tensor.copy_`, counted likewise.
+compares that with a large `Tensor.copy_`, counted likewise. Set LIGHTNING_SHAREDEMB_KERNELS=triton to time the Triton
+kernels. On a CPU, a million ids take minutes, most of them torch's.
 """
 
 import argparse

@@ -5,6 +5,12 @@ outputs are contiguous. No argument requires grad, and any may be empty. Indices
 check no bounds, so test a user's ids with `out_of_range` first.
 
 The updates work in place on distinct `rows`, with `g = sign * grad + weight_decay * table[rows]`.
+
+The environment variable `LIGHTNING_SHAREDEMB_KERNELS` picks the version:
+
+- `auto`, the default: numba on the CPU and the reference on CUDA, as the Triton kernels have not yet run on a GPU.
+- `triton`: numba on the CPU and Triton on CUDA.
+- `reference`: torch ops everywhere. They also serve the devices and dtypes that the others don't.
 """
 
 import functools

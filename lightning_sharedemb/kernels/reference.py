@@ -36,6 +36,9 @@ def positions(ids: Tensor, owners: int, stride: int) -> Tensor:
 
 
 def distinct(ids: Tensor, owners: int, limit: int, skip: int | None = None) -> Distinct:
+    if owners == 1 and skip is None:  # Spares a GPU ten launches and a second wait.
+        rows, inverse = torch.unique(ids, return_inverse=True)
+        return Distinct(rows, inverse, [len(rows)])
     # Sorting by position groups the ids by owner. The skipped id sorts last, past every group.
     stride = max(1, -(-limit // owners))
     keys = positions(ids, owners, stride)

@@ -23,6 +23,7 @@ from lightning_sharedemb.kernels.cpu.launch import launch
 from lightning_sharedemb.kernels.strides import with_packed_rows
 
 _NORM_CHUNK = 1 << 18
+_SCATTER_CHUNK = 4096
 
 
 def gather(source: Tensor, index: Tensor) -> Tensor:
@@ -87,9 +88,9 @@ def _add_rows(
 ) -> None:
     """Add to the rows of `out` that are marked as written and overwrite the others, which saves zeroing them first."""
     grad = with_packed_rows(grad)
-    n, (bags, width) = inverse.numel(), grad.shape
+    n, width = inverse.numel(), grad.shape[1]
     reals = (out, grad if grad.is_contiguous() else grad[0], weights)
-    launch(_scatter, n * width, reals, (inverse, offsets), written, n, bags, width, grad.stride(0), scale, mean)
+    launch(_scatter, n * width, reals, (inverse, offsets), written, n, width, grad.stride(0), scale, mean)
 
 
 @jit
@@ -152,7 +153,6 @@ def _scatter(
     offsets_at: Address,
     written: np.ndarray,
     n: int,
-    bags: int,
     width: int,
     grad_stride: int,
     scale: float,
@@ -160,22 +160,35 @@ def _scatter(
 ) -> None:
     """Without offsets, each id is a bag of its own.
 
-    Every thread walks all the ids and adds to its own rows only, so each row's additions keep their order. Threads
-    take turns in short runs of rows, because frequent ids appear early and so get neighbouring rows.
+    A thread adds to its own rows only, so each row's additions keep their order. Threads take turns in short runs of
+    rows, because frequent ids appear early and so get neighbouring rows. Each lists its share of a chunk of ids first,
+    without branching: a mispredicted test per id would make two threads slower than one.
     """
     out, grad, weights = pointer(out_at, zero), pointer(grad_at, zero), pointer(weights_at, zero)
     inverse, offsets = integers(inverse_at), integers(offsets_at)
-    ahead = lookahead(width)
-    for bag in range(bags):
-        start, stop = (offsets[bag], offsets[bag + 1]) if offsets_at else (bag, bag + 1)
-        bag_scale, source = cast(scale / (stop - start) if mean else scale, zero), bag * grad_stride
-        for i in range(start, stop):
-            if i + ahead < n and (inverse[i + ahead] & 127) * parts >> 7 == part:
-                prefetch(out, inverse[i + ahead] * width, width)
+    share, ahead, bag = np.empty(_SCATTER_CHUNK, np.int64), lookahead(width), 0
+    for first in range(0, n, _SCATTER_CHUNK):
+        count = 0
+        for i in range(first, min(first + _SCATTER_CHUNK, n)):
+            share[count] = i
+            count += (inverse[i] >= 0) & ((inverse[i] & 1023) * parts >> 10 == part)
+        for k in range(count):
+            if k + ahead < count:
+                prefetch(out, inverse[share[k + ahead]] * width, width)
+                if parts > 1 and not offsets_at:  # One thread reads the gradient in order, which needs no hint.
+                    prefetch(grad, share[k + ahead] * grad_stride, width)
+            i, length = share[k], 1
+            if offsets_at:
+                while offsets[bag + 1] <= i:
+                    bag += 1
+                length = offsets[bag + 1] - offsets[bag]
+            else:
+                bag = i
+            factor = cast(scale / length if mean else scale, zero)
+            if weights_at:
+                factor *= weights[i]
             row = inverse[i]
-            if row < 0 or (row & 127) * parts >> 7 != part:
-                continue
-            target, factor = row * width, bag_scale * weights[i] if weights_at else bag_scale
+            target, source = row * width, bag * grad_stride
             if written[row]:
                 for d in range(width):
                     out[target + d] += factor * grad[source + d]
@@ -190,7 +203,7 @@ def _squared_norm(part: int, parts: int, zero: Real, values_at: Address, sums: n
     values = pointer(values_at, zero)
     for chunk in range(part, len(sums), parts):
         start, total = chunk * _NORM_CHUNK, 0.0
-        for i in range(n - start if n - start < _NORM_CHUNK else _NORM_CHUNK):
+        for i in range(min(n - start, _NORM_CHUNK)):
             value = cast(values[start + i], total)
             total += value * value
         sums[chunk] = total
