@@ -1,0 +1,135 @@
+"""The transport for any ranks: rows and gradients travel by ``all_to_all_single``, on gloo or NCCL alike.
+
+Lookups go in rounds. A rank that wants rows says so in its header. Every other rank answers from wherever it next
+meets the rest, so ranks may look up different tables, in any order, or nothing at all.
+"""
+
+from collections.abc import Sequence
+from itertools import count as counter
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_sharedemb import kernels
+from lightning_sharedemb.distributed.placement import Group, rows_of
+from lightning_sharedemb.distributed.transport import Parcel, Piece, Reading, Shard, Transport
+from lightning_sharedemb.distributed.world import LOOKUP, Header, World
+from lightning_sharedemb.kernels import buffers
+
+
+class Server:
+    """Answers lookups in every shard that this process holds for a collective transport, of any run so far."""
+
+    _of_world: WeakKeyDictionary[World, "Server"] = WeakKeyDictionary()
+
+    def __init__(self) -> None:
+        self.shards: WeakValueDictionary[int, _RemoteShard] = WeakValueDictionary()
+        self.keys = counter()
+
+    @classmethod
+    def of(cls, world: World) -> "Server":
+        return cls._of_world.setdefault(world, cls())
+
+    def __call__(self, headers: dict[int, Header]) -> None:
+        requests = {rank: header.payload for rank, header in headers.items() if header.tag == LOOKUP}
+        for key in sorted({key for key, _ in requests.values()}):
+            if key not in self.shards:
+                raise RuntimeError("A rank looked up a table that this one has dropped. Keep the model on every rank.")
+            self.shards[key].answer({rank: counts for rank, (asked, counts) in requests.items() if asked == key})
+
+
+class _RemoteShard(Shard):
+    def __init__(self, world: World, key: int, rows: Tensor, count: int) -> None:
+        super().__init__(rows)
+        self._world = world
+        self._key = key
+        self._count = count
+        self._wanted = self._nothing = torch.empty(0, dtype=torch.int64, device=rows.device)
+        self._fetched: list[Tensor] = []
+
+    def read(self, ids: Tensor) -> Reading:
+        distinct = kernels.distinct(ids, self._world.size, self._count)
+        self._wanted = distinct.rows
+        with self._world.together():
+            self._world.round(Header(LOOKUP, self._world.everyone, (self._key, distinct.counts)))
+        return Reading(self._fetched.pop(), distinct.inverse, distinct)
+
+    def answer(self, requests: dict[int, list[int]]) -> None:
+        """Send each rank in ``requests`` the rows that it wants from here, and receive our own."""
+        world = self._world
+        asking = world.rank in requests
+        wanted = requests.get(world.rank, [0] * world.size)
+        asked = [requests[rank][world.rank] if rank in requests else 0 for rank in world.everyone]
+        rows = _all_to_all(self._wanted if asking else self._nothing, wanted, asked)
+        fetched = _all_to_all(kernels.gather(self.rows, rows), asked, wanted)
+        if asking:
+            self._fetched = [fetched]
+
+
+class Collective(Transport):
+    def __init__(self, world: World, device: torch.device) -> None:
+        super().__init__("collective", world, device)
+
+    def allocate(self, count: int, width: int, dtype: torch.dtype) -> Shard:
+        server = Server.of(self.world)
+        key = max(self.world.meet("the allocation of a table", next(server.keys)))
+        server.keys = counter(key + 1)
+        rows = buffers.allocate((len(rows_of(self.world.rank, self.world.size, count)), width), dtype, self.device)
+        shard = server.shards[key] = _RemoteShard(self.world, key, rows, count)
+        return shard
+
+    def deliver(
+        self, tag: str, parcels: Sequence[Parcel], note: Any = None
+    ) -> tuple[dict[int, list[Piece]], list[Any]]:
+        """All tables travel together: one exchange of rows and one of values for each dtype."""
+        own = [(p.table, p.values.shape[1], p.values.dtype, p.counts) for p in parcels]
+        labels, notes = zip(*self.world.meet(tag, (own, note)))
+        pieces: dict[int, list[Piece]] = {}
+        for dtype in sorted({label[2] for posted in labels for label in posted}, key=str):
+            outgoing = [parcel for parcel in parcels if parcel.values.dtype == dtype]
+            incoming = [
+                [(table, width, counts[self.world.rank]) for table, width, kind, counts in posted if kind == dtype]
+                for posted in labels
+            ]
+            rows = self._send(
+                [(parcel.rows, parcel.counts) for parcel in outgoing],
+                [[count for _, _, count in posted] for posted in incoming],
+                torch.int64,
+            )
+            values = self._send(
+                [(p.values.view(-1), [count * p.values.shape[1] for count in p.counts]) for p in outgoing],
+                [[count * width for _, width, count in posted] for posted in incoming],
+                dtype,
+            )
+            expected = [label for posted in incoming for label in posted]
+            for (table, width, count), some_rows, some_values in zip(expected, rows, values):
+                pieces.setdefault(table, []).append((some_rows, some_values.view(count, width)))
+        return pieces, list(notes)
+
+    def average(self, flat: Tensor, group: Group) -> Tensor:
+        self.world.meet("the sum of dense gradients", None, group)
+        dist.all_reduce(flat.div_(len(group)), group=self.world.process_group(group))
+        return flat
+
+    def _send(
+        self, outgoing: list[tuple[Tensor, list[int]]], incoming: list[list[int]], dtype: torch.dtype
+    ) -> Sequence[Tensor]:
+        """Split each outgoing vector among the ranks. ``incoming`` has the sizes that each rank sends here."""
+        sent = [sum(sizes[rank] for _, sizes in outgoing) for rank in self.world.everyone]
+        if len(outgoing) == 1:
+            flat = outgoing[0][0]
+        else:
+            flat = self.outbox((sum(sent),), dtype)
+            if by_owner := list(zip(*(vector.split(sizes) for vector, sizes in outgoing))):
+                torch.cat([part for parts in by_owner for part in parts], out=flat)
+        received = _all_to_all(flat, sent, [sum(sizes) for sizes in incoming])
+        return received.split([size for sizes in incoming for size in sizes])
+
+
+def _all_to_all(tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    result = buffers.empty((sum(received), *tensor.shape[1:]), tensor.dtype, tensor.device)
+    dist.all_to_all_single(result, tensor, received, sent)
+    return result

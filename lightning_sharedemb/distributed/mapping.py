@@ -1,0 +1,65 @@
+"""Memory that the ranks of one Linux host share.
+
+It comes from ``memfd_create``: nothing is left after a kill, and the size of ``/dev/shm`` is no limit.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.kernels import buffers
+
+HUGE_PAGE = 1 << 21
+_MAP_FIXED = 0x10
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+class SharedFile:
+    """A file in memory, closed when dropped. Its mappings stay valid after that."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+    @classmethod
+    def one_per_rank(cls, world: World) -> list["SharedFile"]:
+        """A new empty file of each rank. Every rank calls it."""
+        own = os.memfd_create("sharedemb")
+        world.meet("the allocation of shared memory")
+        found = {world.rank: own, **world.links.exchange_descriptors(own, world.seconds)}
+        for descriptor in found.values():
+            os.set_inheritable(descriptor, False)
+        return [cls(found[rank]) for rank in world.everyone]
+
+    def resize(self, size: int) -> None:
+        os.ftruncate(self.descriptor, size)
+
+    def map(self, size: int) -> Tensor:
+        """The first ``size`` bytes, at an address that huge pages can back."""
+        reserved = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        address = round_up(np.frombuffer(reserved, np.uint8).ctypes.data, HUGE_PAGE)
+        call = ctypes.CDLL(None, use_errno=True).mmap
+        call.restype = ctypes.c_void_p
+        call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+        protection = mmap.PROT_READ | mmap.PROT_WRITE
+        if call(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, self.descriptor, 0) != address:
+            raise OSError(ctypes.get_errno(), f"Could not map {size} bytes of shared memory")
+        view = (ctypes.c_uint8 * size).from_address(address)
+        vars(view)["reserved"] = reserved  # unmaps the range when the last tensor on it is dropped
+        return torch.frombuffer(view, dtype=torch.uint8)
+
+
+def use_huge_pages(memory: Tensor) -> None:
+    """Back untouched shared memory with huge pages if the kernel can. It only merges ranges that hold a page."""
+    if len(memory) >= HUGE_PAGE:
+        memory[::HUGE_PAGE] = 0
+        buffers.collapse(memory)

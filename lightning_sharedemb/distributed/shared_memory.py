@@ -1,0 +1,117 @@
+"""The transport for ranks on one host: every rank maps every shard and every mailbox."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb import kernels
+from lightning_sharedemb.distributed.mapping import HUGE_PAGE, SharedFile, round_up, use_huge_pages
+from lightning_sharedemb.distributed.placement import Group, rows_of
+from lightning_sharedemb.distributed.transport import Parcel, Piece, Reading, Shard, Transport
+from lightning_sharedemb.distributed.world import World
+
+_CACHE_LINE = 64
+_SMALL_BYTES = 1 << 18
+
+
+class _MappedShard(Shard):
+    """The shards lie one after another in ``table``, ``stride`` rows apart."""
+
+    def __init__(self, world: World, table: Tensor, stride: int, count: int) -> None:
+        held = len(rows_of(world.rank, world.size, count))
+        super().__init__(table[world.rank * stride :][:held])
+        self._owners = world.size
+        self._table = table
+        self._stride = stride
+
+    def read(self, ids: Tensor) -> Reading:
+        return Reading(self._table, kernels.positions(ids, self._owners, self._stride))
+
+
+class _Mailbox:
+    """One rank's outgoing memory. It grows, and a rank maps it anew when it needs more than it sees."""
+
+    def __init__(self, file: SharedFile) -> None:
+        self.file = file
+        self.memory = torch.empty(0, dtype=torch.uint8)
+
+    def view(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        end = offset + math.prod(shape) * dtype.itemsize
+        if end > len(self.memory):
+            self.memory = self.file.map(round_up(2 * end, HUGE_PAGE))  # the part past the file's end is never read
+        return self.memory[offset:end].view(dtype).view(shape)
+
+
+class SharedMemory(Transport):
+    def __init__(self, world: World) -> None:
+        super().__init__("shared_memory", world, torch.device("cpu"))
+        self._mailboxes = [_Mailbox(file) for file in SharedFile.one_per_rank(world)]
+        self._own = self._mailboxes[world.rank]
+        self._used = self._size = 0
+
+    def allocate(self, count: int, width: int, dtype: torch.dtype) -> Shard:
+        stride = round_up(-(-count // self.world.size), _CACHE_LINE)
+        size = self.world.size * stride * width * dtype.itemsize
+        file = SharedFile.one_per_rank(self.world)[0]
+        file.resize(size)  # by every rank, so that none has to wait for another
+        shard = _MappedShard(self.world, file.map(size).view(dtype).view(-1, width), stride, count)
+        if shard.rows.nbytes >= HUGE_PAGE:
+            use_huge_pages(shard.rows.view(-1).view(torch.uint8))
+        return shard
+
+    def outbox(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        offset = self._used
+        self._used += round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE)
+        if self._used > self._size:
+            before, self._size = self._size, round_up(self._used, HUGE_PAGE)
+            self._own.file.resize(self._size)
+            use_huge_pages(self._own.view(before, (self._size - before,), torch.uint8))
+        return self._own.view(offset, shape, dtype)
+
+    def recycle(self) -> None:
+        self._used = 0
+
+    def parcel(self, table: int, rows: Tensor, counts: list[int], width: int, dtype: torch.dtype) -> Parcel:
+        return super().parcel(table, self.outbox((len(rows),), torch.int64).copy_(rows), counts, width, dtype)
+
+    def deliver(
+        self, tag: str, parcels: Sequence[Parcel], note: Any = None
+    ) -> tuple[dict[int, list[Piece]], list[Any]]:
+        labels = [
+            (table, _offset(rows), _offset(values), values.shape[1], values.dtype, [0, *accumulate(counts)])
+            for table, rows, values, counts in parcels
+        ]
+        pieces: dict[int, list[Piece]] = {}
+        posts, notes = zip(*self.world.meet(tag, (labels, note)))
+        for mailbox, posted in zip(self._mailboxes, posts):
+            for table, rows_at, values_at, width, dtype, bounds in posted:
+                start, stop = bounds[self.world.rank : self.world.rank + 2]
+                rows = mailbox.view(rows_at + start * 8, (stop - start,), torch.int64)
+                values = mailbox.view(values_at + start * width * dtype.itemsize, (stop - start, width), dtype)
+                pieces.setdefault(table, []).append((rows, values))
+        return pieces, list(notes)
+
+    def average(self, flat: Tensor, group: Group) -> Tensor:
+        offsets = self.world.meet("the sum of dense gradients", _offset(flat), group)
+        parts = [self._mailboxes[rank].view(at, flat.shape, flat.dtype) for rank, at in zip(group, offsets)]
+        if flat.nbytes <= _SMALL_BYTES:  # summing all of it on every rank is quicker than meeting again
+            return torch.stack(parts).mean(0)
+        step = round_up(-(-len(flat) // len(group)), _CACHE_LINE)
+        start = group.index(self.world.rank) * step
+        stop = min(start + step, len(flat))
+        block = _SMALL_BYTES // flat.itemsize  # stays in the cache from the first addition to the division
+        for at in range(start, stop, block):
+            total, *others = (part[at : min(at + block, stop)] for part in parts)
+            for other in others:
+                total += other
+            total /= len(group)
+        self.world.meet("the summed dense gradients", None, group)
+        return parts[0]
+
+
+def _offset(view: Tensor) -> int:
+    return int(view.storage_offset()) * view.itemsize

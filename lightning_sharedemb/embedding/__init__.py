@@ -1,0 +1,1 @@
+"""The table and its shard: initialisation, lookups, conversion of plain modules, and search."""

@@ -1,0 +1,216 @@
+"""The embedding module that users build."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.embedding import search
+from lightning_sharedemb.embedding.lookup import bag_of_distinct_rows
+from lightning_sharedemb.embedding.recipe import FileRows, Recipe, block_rows
+from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.storage import vectors
+
+_LOAD_AT_ONCE_BYTES = 256_000_000
+
+
+class SharedEmbedding(nn.Embedding):
+    """An ``nn.Embedding`` that ``SharedEmbeddingStrategy`` shards over the ranks.
+
+    It allocates nothing until a run starts, and then only this rank's rows. Used outside a run, it is an ordinary
+    table in one process.
+
+    Args:
+        num_embeddings: The number of rows.
+        embedding_dim: The width of a row.
+        padding_idx: A row that starts at zero and gets no gradient.
+        sparse: Whether a step changes only the rows that were looked up.
+        init: Fills a block of rows in place, as ``torch.nn.init`` functions do. The default is N(0, 1).
+        optimizer: Builds the table's own optimizer from a list of parameters. It may return whatever
+            ``configure_optimizers`` may return for one optimizer.
+        dtype: The type of the rows.
+
+    >>> words = SharedEmbedding(1000, 8)
+    >>> words(torch.tensor([[1, 2, 3]])).shape
+    torch.Size([1, 3, 8])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        sparse: bool = True,
+        init: Callable[[Tensor], Any] | None = None,
+        optimizer: Callable[[list[nn.Parameter]], Any] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        dtype = dtype or torch.get_default_dtype()
+        if num_embeddings < 1 or embedding_dim < 1:
+            raise ValueError(f"A table needs at least one row and one column, not {num_embeddings} x {embedding_dim}.")
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(f"padding_idx={padding_idx} is outside the table. Use a row below {num_embeddings}.")
+        if not dtype.is_floating_point:
+            raise TypeError(f"A table holds floating-point numbers, not {dtype}. Pass, say, dtype=torch.float32.")
+        for name, function in (("init", init), ("optimizer", optimizer)):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {type(function).__name__}. Use functools.partial.")
+        shape_only = torch.empty(num_embeddings, embedding_dim, device="meta")
+        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, _weight=shape_only)
+        self.init = init
+        self.optimizer = optimizer
+        self.weight = TableWeight.unallocated(self._recipe(dtype), torch.empty(0, dtype=dtype), requires_grad=True)
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None, **kwargs: Any
+    ) -> Self:
+        """A table that starts as ``embeddings``, as ``nn.Embedding.from_pretrained`` gives, but sparse by default."""
+        if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
+            raise ValueError("embeddings must be a 2-D tensor, with one row for each id.")
+        table = cls(len(embeddings), embeddings.shape[1], padding_idx, **{"dtype": embeddings.dtype, **kwargs})
+        table.weight = nn.Parameter(embeddings.detach().to(table.weight.dtype), requires_grad=not freeze)
+        return table
+
+    @classmethod
+    def from_vectors(cls, path: str | os.PathLike[str], tokens: Sequence[str] | None = None, **kwargs: Any) -> Self:
+        """A trainable table from a word2vec, GloVe, fastText ``.vec`` or ``.npy`` file.
+
+        With ``tokens``, row ``i`` is the vector of ``tokens[i]``, and a token that the file lacks keeps its ``init``.
+        A large file is checked now and read when the rows are allocated, so it must stay in place until then.
+        """
+        file = vectors.scan(path)
+        rows = FileRows(file) if tokens is None else FileRows.select(file, tokens)
+        table = cls(file.count if tokens is None else len(tokens), file.width, **{"dtype": file.dtype, **kwargs})
+        weight = table.weight
+        assert isinstance(weight, TableWeight) and weight.table.recipe is not None
+        weight.table.recipe = replace(weight.table.recipe, file_rows=rows)
+        if weight.nbytes <= _LOAD_AT_ONCE_BYTES:
+            weight.materialize()
+        return table
+
+    @torch.compiler.disable
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input)
+
+    @torch.compiler.disable
+    def bag(
+        self,
+        ids: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+    ) -> Tensor:
+        """Pool the rows of ``ids``, as ``nn.EmbeddingBag`` does."""
+        return bag(self, ids, offsets, per_sample_weights, mode=mode, include_last_offset=include_last_offset)
+
+    @property
+    def local_rows(self) -> range:
+        """The ids whose rows this rank holds."""
+        return self._sharded.local_rows if self._sharded else range(self.num_embeddings)
+
+    def full_tensor(self) -> Tensor:
+        """A copy of the whole table on the CPU. While the table is sharded, every rank must call it."""
+        if self._sharded:
+            return self._sharded.gather("full_tensor()").to(self.weight.dtype)
+        return self.weight.detach().to("cpu", copy=True)
+
+    def nearest(self, queries: Tensor, k: int = 10) -> tuple[Tensor, Tensor]:
+        """The cosines and ids of the ``k`` rows nearest to each query, best first.
+
+        ``queries`` holds vectors along its last dimension, or integer ids, which stand for their rows. While the table
+        is sharded, every rank must call it.
+        """
+        table = self._sharded
+        world, rows = (table.world, table.rows) if table else (World(), self.weight.detach())
+        with world.together(), torch.no_grad():
+            queries = torch.as_tensor(queries)
+            queries = queries if queries.is_floating_point() else self(queries.to(self.weight.device))
+            if queries.shape[-1:] != (self.embedding_dim,):
+                raise ValueError(
+                    f"queries has shape {tuple(queries.shape)}. Pass vectors of {self.embedding_dim}, or ids."
+                )
+            if not 1 <= k <= self.num_embeddings:
+                raise ValueError(f"k={k} is outside 1 to {self.num_embeddings}, the number of rows.")
+            tag = f"nearest() of '{table.name}'" if table else "nearest()"
+            scores, ids = search.nearest(world, tag, rows, queries.reshape(-1, self.embedding_dim), k)
+        return scores.view(*queries.shape[:-1], k), ids.view(*queries.shape[:-1], k)
+
+    def save_vectors(self, path: str | os.PathLike[str], tokens: Sequence[str] | None = None) -> None:
+        """Stream the table to a file: ``.bin`` is word2vec binary, ``.npy`` NumPy, anything else word2vec text.
+
+        Add ``.gz`` to compress. While the table is sharded, every rank must call it, and rank 0 writes.
+        """
+        shape = self.num_embeddings, self.embedding_dim
+        if not (table := self._sharded):
+            chunks = (chunk.cpu() for chunk in self.weight.detach().split(block_rows(self.embedding_dim)))
+            return vectors.write_vectors(path, tokens, *shape, self.weight.dtype, chunks)
+        with table.world.together():
+            table.world.meet(f"save_vectors() of '{table.name}'")
+            if table.world.rank == 0:
+                vectors.write_vectors(path, tokens, *shape, table.rows.dtype, table.chunks("save_vectors()", to=0))
+            else:
+                deque(table.chunks("save_vectors()", to=0), maxlen=0)
+            table.world.meet(f"the end of save_vectors() of '{table.name}'")
+
+    def reset_parameters(self) -> None:
+        """Draw new first values with ``init``."""
+        weight = self.weight
+        if isinstance(weight, TableWeight) and weight.table.transport is None:
+            weight.table.recipe = self._recipe(weight.dtype)
+        else:
+            self._recipe(weight.dtype).fill(weight.detach())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        current = torch_compat.own_parameters(self).get("weight") if name == "weight" else None
+        if current is not None and value is not current:
+            if isinstance(current, TableWeight) and current.table.in_run:
+                raise RuntimeError(
+                    f"The weight of '{current.table.name}' cannot be replaced during a run. Assign it before the run,"
+                    " or pass `init=`."
+                )
+            if isinstance(value, Tensor) and value.shape != current.shape:
+                raise ValueError(
+                    f"This table is {tuple(current.shape)}, so its weight cannot become {tuple(value.shape)}. Build a"
+                    " table of that shape, with `from_pretrained` or `init=`."
+                )
+        super().__setattr__(name, value)
+
+    @property
+    def _sharded(self) -> Table | None:
+        weight = self.weight
+        return weight.table if isinstance(weight, TableWeight) and weight.table.transport is not None else None
+
+    def _recipe(self, dtype: torch.dtype) -> Recipe:
+        return Recipe(self.num_embeddings, self.embedding_dim, dtype, self.init, self.padding_idx)
+
+
+def bag(
+    table: nn.Embedding,
+    ids: Tensor,
+    offsets: Tensor | None = None,
+    per_sample_weights: Tensor | None = None,
+    *,
+    mode: str = "mean",
+    include_last_offset: bool = False,
+) -> Tensor:
+    options: dict[str, Any] = {
+        "offsets": offsets,
+        "per_sample_weights": per_sample_weights,
+        "mode": mode,
+        "include_last_offset": include_last_offset,
+    }
+    if mode == "max" and table.sparse:  # torch has no sparse "max"
+        return bag_of_distinct_rows(table, ids, table.padding_idx, **options)
+    return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=table.sparse, **options)

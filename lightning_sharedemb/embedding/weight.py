@@ -1,0 +1,231 @@
+"""The ``.weight`` of a table whose rows are not in one ordinary tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.embedding import lookup
+from lightning_sharedemb.embedding.recipe import Recipe
+from lightning_sharedemb.embedding.table import Table
+
+_METADATA = {
+    *("dtype", "device", "layout", "names", "itemsize", "element_size", "get_device", "__dir__"),
+    *("requires_grad", "requires_grad_", "is_leaf", "retains_grad", "grad_fn"),
+    *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu", "is_xla", "is_shared", "is_inference", "is_contiguous"),
+    *("is_sparse", "is_sparse_csr", "is_mkldnn", "is_nested", "is_quantized", "is_complex", "is_floating_point"),
+    torch_compat.shallow_copy_check.__name__,
+}
+_CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type"}
+_FILLS: dict[str, Any] = {"zeros_like": 0, "empty_like": 0, "ones_like": 1, "full_like": None}
+
+
+class TableWeight(nn.Parameter):
+    """A parameter with the table's shape, dtype and device, and no elements, so nothing can mistake a shard for it.
+
+    Lookups go to the table. Before a run, any other use allocates the rows and turns this very object into an
+    ordinary parameter. While the table is sharded, such a use is an error.
+    """
+
+    table: Table
+    origin: "TableWeight | None" = None
+    """The weight that this one is a detached or converted view of."""
+
+    @classmethod
+    def unallocated(cls, recipe: Recipe, like: Tensor, requires_grad: bool) -> Self:
+        weight = torch_compat.make_subclass(cls, like.new_empty(0), requires_grad)
+        weight.table = Table(recipe.count, recipe.width, recipe)
+        return weight
+
+    @classmethod
+    def take_over(cls, parameter: Tensor) -> Self:
+        """Turn an ordinary parameter into a TableWeight. Optimizers and other modules that hold it follow."""
+        if not isinstance(parameter, cls):
+            table = Table(*parameter.shape, values=parameter.data)  # type: ignore[misc]
+            parameter.grad, parameter.data = None, parameter.new_empty(0)
+            parameter.__class__ = cls
+            vars(parameter)["table"] = table
+        assert isinstance(parameter, cls)
+        return parameter
+
+    def become_whole(self, values: Tensor) -> None:
+        """Turn into an ordinary parameter that holds ``values``."""
+        values = values.to(self.device, self.dtype)
+        self.table.shard = self.table.values = None
+        del self.table
+        parameter: Tensor = self
+        parameter.__class__ = nn.Parameter
+        parameter.data = values
+
+    def materialize(self, values: Tensor | None = None) -> Tensor:
+        """Allocate all rows in this process, with ``values`` or else the table's first values."""
+        if self.origin is not None:
+            whole = self.origin.materialize() if isinstance(self.origin, TableWeight) else self.origin
+            return whole.detach().to(self.device, self.dtype)
+        with torch.inference_mode(False), torch.no_grad():
+            remedy = "Leave `.weight` alone until the run starts, and give first values with `init=`."
+            whole = self.table.room_for_whole(self.dtype, self.device, remedy)
+            if values is not None:
+                whole.copy_(values)
+            elif self.table.recipe is not None:
+                self.table.recipe.fill(whole)
+            self.become_whole(whole)
+        return self
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size((self.table.count, self.table.width))
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return 2
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.numel() * self.itemsize
+
+    @property
+    def grad(self) -> Tensor | None:
+        gradient = self.table.gradient
+        return gradient.get() if gradient is not None and self.origin is None else None
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if self.table.gradient is not None:
+            self.table.gradient.set(value)
+        elif value is not None:
+            self._whole("setting the gradient").grad = value
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if isinstance(value, TableWeight) and value.table is self.table:  # how Module.to changes dtype and device
+            with torch_compat.without_subclass_dispatch():
+                Tensor.data.__set__(self, value.new_empty(0))  # type: ignore[attr-defined]
+        else:
+            self.copy_(value)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return 2
+
+    def numel(self) -> int:
+        return self.table.count * self.table.width
+
+    def __len__(self) -> int:
+        return self.table.count
+
+    ndimension = dim
+    nelement = numel
+
+    def detach(self) -> Tensor:
+        return self._view(self) if self.table.transport is not None else self.materialize().detach()
+
+    def copy_(self, other: Any, non_blocking: bool = False) -> Tensor:
+        if isinstance(other, TableWeight):
+            other = self if other.table is self.table else other._whole("copy_")
+        if other is self:
+            return self
+        if self.table.transport is not None:
+            self.table.assign(other)
+        elif self.origin is None:
+            self.materialize(other)
+        else:
+            self.materialize().copy_(other)
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        state = "not allocated yet" if self.table.shard is None else f"this rank holds {self.table.local_rows}"
+        return f"TableWeight({self.table.count} x {self.table.width}, {self.dtype}, {state})"
+
+    def __format__(self, format_spec: str) -> str:
+        return repr(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.table.transport is not None or self.origin is not None:
+            return self._whole("copying, pickling or torch.save").__reduce_ex__(protocol)
+        return TableWeight.unallocated, (self.table.recipe, self._empty(), self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if self.table.transport is not None or self.origin is not None:
+            return self._whole("copying, pickling or torch.save").clone()
+        assert self.table.recipe is not None
+        return memo.setdefault(id(self), self.unallocated(self.table.recipe, self._empty(), self.requires_grad))
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__  # type: ignore[attr-defined]
+        if name in _METADATA:
+            with torch_compat.without_subclass_dispatch():
+                return func(*args, **kwargs)
+        if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls) and args[1].table.transport is not None:
+            return args[1]._look_up(args[0], func is F.embedding_bag, **kwargs)
+        if args and isinstance(weight := args[0], cls):
+            claimed = weight.table.transport is not None
+            if name == "numel":
+                return weight.numel()
+            if name in _CONVERSIONS and (claimed or not torch.is_grad_enabled()):
+                empty = weight._empty()
+                converted = func(empty, *args[1:], **kwargs)
+                if not isinstance(converted, Tensor):
+                    return converted
+                return weight if converted is empty else weight._view(converted)
+            if name in _FILLS and claimed:  # optimizer state: it takes no memory until each rank copies its own rows
+                value = _FILLS[name] if name != "full_like" else (*args[1:], kwargs.get("fill_value"))[0]
+                return torch.full((), value, dtype=kwargs.get("dtype") or weight.dtype).expand(weight.shape)
+        if any(isinstance(arg, cls) for arg in args[1:]) and name in ("to", "type_as"):  # `x.to(weight)` reads no rows
+            return func(args[0], *(arg._empty() if isinstance(arg, cls) else arg for arg in args[1:]), **kwargs)
+        if name.startswith("new_") and isinstance(args[0], cls):
+            return func(args[0]._empty(), *args[1:], **kwargs)
+
+        def whole(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(whole, value))
+            return value._whole(f"`{name}`") if isinstance(value, TableWeight) else value
+
+        return func(*map(whole, args), **{key: whole(value) for key, value in kwargs.items()})
+
+    def _look_up(self, ids: Tensor, pooled: bool, padding_idx: int | None = None, **options: Any) -> Tensor:
+        if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
+            self._whole("a lookup with max_norm or scale_grad_by_freq")
+        with torch_compat.without_subclass_dispatch():
+            trainable, dtype = self.requires_grad, self.dtype
+        if not pooled:
+            return lookup.embedding(self.table, ids, padding_idx, trainable).to(dtype)
+        bags = (options[key] for key in ("offsets", "per_sample_weights", "mode", "include_last_offset"))
+        return lookup.embedding_bag(self.table, ids, *bags, padding_idx, trainable).to(dtype)  # type: ignore[call-arg]
+
+    def _empty(self) -> Tensor:
+        with torch_compat.without_subclass_dispatch():
+            return self.new_empty(0)
+
+    def _view(self, like: Tensor) -> "TableWeight":
+        trainable = like is not self and self.requires_grad and torch.is_grad_enabled()
+        view = torch_compat.make_subclass(TableWeight, self._empty() if like is self else like, trainable)
+        view.table, view.origin = self.table, self if self.origin is None else self.origin
+        return view
+
+    def _whole(self, use: str) -> Tensor:
+        """All rows as an ordinary tensor, which only a table outside a run can give."""
+        table = self.table
+        if table.transport is None:
+            return self.materialize()
+        if table.plain:
+            remedy = "To keep a whole copy on each rank, pass `shard=[]` to SharedEmbeddingStrategy."
+        else:
+            remedy = (
+                "Read rows with `table(ids)`. On every rank, `table.full_tensor()` gives all rows, `to_plain(model)` a"
+                " whole copy and `trainer.save_checkpoint` a file. Give first values with `init=`."
+            )
+        raise RuntimeError(f"'{table.name}' is sharded over the ranks, and {use} needs its whole weight. {remedy}")

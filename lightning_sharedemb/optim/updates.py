@@ -1,0 +1,151 @@
+"""One optimizer's update of one shard: a fused kernel where we know the formula, else the optimizer's own step."""
+
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adagrad, Adam, Optimizer, SparseAdam
+
+from lightning_sharedemb import kernels
+from lightning_sharedemb.embedding.gradient import Gradient
+from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.optim.rowwise import RowWiseAdagrad
+from lightning_sharedemb.patching import patched
+
+Settings = dict[str, Any]
+"""A parameter group without its parameters."""
+State = dict[str, Any]
+Fused = Callable[[Tensor, Tensor, Tensor, State, Settings], None]
+
+
+def settings_of(group: dict[str, Any]) -> Settings:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def formula(optimizer: Optimizer) -> type[Optimizer] | None:
+    """The known optimizer whose ``step`` this one has. A subclass with a step of its own has none."""
+    return _STEPS.get(inspect.unwrap(type(optimizer).step))
+
+
+def fused_update(optimizer: Optimizer, settings: Settings) -> Fused | None:
+    known = formula(optimizer)
+    return None if known is None or (known is SGD and settings["momentum"]) else _FUSED[known]
+
+
+def describe(optimizer: Optimizer, settings: Settings, sparse: bool) -> str:
+    known = formula(optimizer)
+    if not sparse:
+        how = "dense"
+    elif known is Adam or (known and settings.get("weight_decay")):
+        how = "lazy"
+    else:
+        how = "fused" if fused_update(optimizer, settings) else "own step"
+    return f"{type(optimizer).__name__} ({how})"
+
+
+@torch.no_grad()
+def update_shard(optimizer: Optimizer, settings: Settings, weight: Tensor, shard: Tensor, gradient: Gradient) -> None:
+    if not gradient.sparse:
+        return own_step(optimizer, settings, weight, shard, gradient.values())
+    rows, values = gradient.touched()
+    if fused := fused_update(optimizer, settings):
+        return fused(shard, rows, values.contiguous(), optimizer.state[weight], {**optimizer.defaults, **settings})
+    if formula(optimizer) is SGD and (decay := settings["weight_decay"]):
+        values = values + _sign(settings) * decay * shard[rows]
+        settings = {**settings, "weight_decay": 0}
+    grad = torch.sparse_coo_tensor(rows[None], values, shard.shape, check_invariants=False).coalesce()
+    own_step(optimizer, settings, weight, shard, grad)
+    state = optimizer.state[weight]
+    state.update({key: value.coalesce() for key, value in state.items() if getattr(value, "is_sparse", False)})
+
+
+@torch.no_grad()
+def own_step(optimizer: Optimizer, settings: Settings, parameter: Tensor, values: Tensor, grad: Tensor) -> None:
+    """Run the optimizer's step on ``values`` alone, with the state of ``parameter``. Its hooks do not fire."""
+    stand_in = torch.nn.Parameter(values)
+    stand_in.grad = grad
+    group = {**settings, "params": [stand_in]}
+    if values.device != parameter.device:  # a table in host memory, under an optimizer that was set up for a GPU
+        group.update({key: False for key in ("fused", "capturable") if key in group})
+    state = defaultdict(dict, {stand_in: optimizer.state[parameter]})
+    step = type(optimizer).step
+    with patched(optimizer, param_groups=[group], state=state):
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)  # type: ignore[attr-defined]
+    optimizer.state[parameter] = state[stand_in]
+    if not stand_in.is_set_to(values):
+        values.copy_(stand_in)
+
+
+def _sign(settings: Settings) -> float:
+    return -1.0 if settings.get("maximize") else 1.0
+
+
+def _state(state: State, key: str, like: Tensor, shape: tuple[int, ...], value: float = 0.0) -> Tensor:
+    if key not in state:
+        state[key] = buffers.allocate(shape, like.dtype, like.device).fill_(value)
+    return state[key]
+
+
+def _count_step(state: State, first: Any) -> float:
+    state["step"] = state.get("step", first) + 1
+    return float(state["step"])
+
+
+def _sgd(shard: Tensor, rows: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
+    decay = float(settings["weight_decay"])
+    kernels.sgd(shard, rows, grad, lr=float(settings["lr"]), weight_decay=decay, sign=_sign(settings))
+
+
+def _adagrad(per_row: bool) -> Fused:
+    def update(shard: Tensor, rows: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
+        shape = shard.shape[:1] if per_row else shard.shape
+        sums = _state(state, "sum", shard, shape, settings["initial_accumulator_value"])
+        lr = float(settings["lr"]) / (1 + (_count_step(state, _NO_STEPS) - 1) * settings["lr_decay"])
+        kernel = kernels.rowwise_adagrad if per_row else kernels.adagrad
+        decay = float(settings["weight_decay"])
+        kernel(shard, sums, rows, grad, lr=lr, eps=settings["eps"], weight_decay=decay, sign=_sign(settings))
+
+    return update
+
+
+def _adam(sparse_adam: bool) -> Fused:
+    """Adam adds ``eps`` after correcting the second moment's bias, and SparseAdam before."""
+
+    def update(shard: Tensor, rows: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
+        step = _count_step(state, 0 if sparse_adam else _NO_STEPS)
+        lr, decay = float(settings["lr"]), float(settings.get("weight_decay", 0))
+        beta1, beta2 = map(float, settings["betas"])
+        correction = math.sqrt(1 - beta2**step)
+        decoupled = settings.get("decoupled_weight_decay", False)
+        kernels.adam(
+            shard,
+            _state(state, "exp_avg", shard, shard.shape),
+            _state(state, "exp_avg_sq", shard, shard.shape),
+            _state(state, "max_exp_avg_sq", shard, shard.shape) if settings.get("amsgrad") else None,
+            rows,
+            grad,
+            step_size=lr * correction / (1 - beta1**step),
+            beta1=beta1,
+            beta2=beta2,
+            eps=settings["eps"] * (1 if sparse_adam else correction),
+            weight_decay=0.0 if decoupled else decay,
+            shrink=1 - lr * decay if decoupled else 1.0,
+            sign=_sign(settings),
+        )
+
+    return update
+
+
+_NO_STEPS = torch.zeros((), dtype=torch.float32, device="cpu")
+_FUSED: dict[type[Optimizer], Fused] = {
+    SGD: _sgd,
+    Adagrad: _adagrad(per_row=False),
+    RowWiseAdagrad: _adagrad(per_row=True),
+    SparseAdam: _adam(sparse_adam=True),
+    Adam: _adam(sparse_adam=False),
+}
+_STEPS = {inspect.unwrap(known.step): known for known in _FUSED}

@@ -1,0 +1,1 @@
+"""What ranks keep equal besides tables: dense gradients, buffers and BatchNorm statistics."""

@@ -1,0 +1,121 @@
+"""BatchNorm over the joined batch of a model's ranks, on any device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.patching import patched
+from lightning_sharedemb.sync.values import AllGather
+
+
+@contextmanager
+def synchronized(root: nn.Module, world: World) -> Iterator[None]:
+    """Make every BatchNorm under ``root`` use joined statistics while it trains.
+
+    The modules stay what they are, subclasses too: only their call of ``F.batch_norm`` is replaced. So they keep their
+    own handling of ``momentum=None`` and ``track_running_stats``, and checkpoints hold plain BatchNorm.
+    """
+    with ExitStack() as stack:
+        for path, module in root.named_modules():
+            if isinstance(module, torch_compat.BatchNorm):
+                stack.enter_context(patched(module, forward=_forward(module, _Joined(world, f"BatchNorm '{path}'"))))
+        yield
+
+
+def _forward(module: nn.Module, joined: "_Joined") -> Callable[..., Any]:
+    stock: Callable[..., Any] = module.forward
+    if type(module) is nn.SyncBatchNorm:  # its own forward refuses the CPU, and knows nothing of placement
+        stock = partial(torch_compat.BatchNorm.forward, module)
+
+    @torch.compiler.disable
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not module.training or len(joined.world.running or joined.world.everyone) == 1:
+            return stock(*args, **kwargs)
+        with joined:
+            return stock(*args, **kwargs)
+
+    return forward
+
+
+class _Joined(TorchFunctionMode):
+    def __init__(self, world: World, tag: str) -> None:
+        super().__init__()
+        self.world = world
+        self.tag = tag
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is not F.batch_norm or not kwargs or not kwargs["training"]:
+            return func(*args, **kwargs or {})
+        kwargs = {name: value for name, value in kwargs.items() if name != "training"}
+        return (self._on_cuda if args[0].is_cuda else self._anywhere)(*args, **kwargs)
+
+    def _on_cuda(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        """torch's own SyncBatchNorm, with a meeting before each of its collectives."""
+        world, group = self.world, self.world.running or self.world.everyone
+        world.meet(self.tag, None, group)
+        arguments = weight, bias, running_mean, running_var, eps, momentum, world.process_group(group), len(group)
+        output = torch_compat.cuda_sync_batch_norm(input, *arguments)
+
+        def meet(_: Any) -> None:
+            world.meet(f"the backward of {self.tag}", None, group)
+
+        if output.grad_fn is not None:
+            output.grad_fn.register_prehook(meet)
+        return output
+
+    def _anywhere(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        """Each rank shares its count, mean and squared deviations. Autograd then gives the exact gradients."""
+        values = input.to(torch.promote_types(input.dtype, torch.float32))
+        others = [0, *range(2, input.dim())]
+        per_channel = (1, -1) + (1,) * (input.dim() - 2)
+        count = input.numel() // input.shape[1]
+        mean = values.sum(others) / max(count, 1)
+        local = torch.stack(
+            [
+                torch.full_like(mean, count, dtype=torch.float64),
+                mean,
+                (values - mean.view(per_channel)).square().sum(others),
+            ]
+        )
+        counts, means, squares = AllGather.apply(
+            local, self.world, self.tag, self.world.running or self.world.everyone
+        ).unbind(1)
+        total = int(counts[:, 0].sum())
+        if total == 1:
+            raise ValueError(f"{self.tag} needs more than 1 value per channel over all ranks. Use larger batches.")
+        mean = (counts * means).sum(0) / max(total, 1)
+        deviations = (squares + counts * (means - mean).square()).sum(0)
+        if running_mean is not None and running_var is not None and total:
+            running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
+            running_var.lerp_((deviations.detach() / (total - 1)).to(running_var.dtype), momentum)
+        scale = (deviations / max(total, 1) + eps).rsqrt() * (1 if weight is None else weight)
+        output = (values - mean.to(values.dtype).view(per_channel)) * scale.to(values.dtype).view(per_channel)
+        return (output if bias is None else output + bias.view(per_channel)).to(input.dtype)

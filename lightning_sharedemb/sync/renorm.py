@@ -1,0 +1,31 @@
+"""Keep the replicas of a ``max_norm`` embedding equal. Its lookups shrink rows in place, on one rank only."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_sharedemb.distributed.tensors import gather
+from lightning_sharedemb.distributed.world import World
+
+
+class Renormalizer:
+    def __init__(self, world: World, module: nn.Embedding | nn.EmbeddingBag) -> None:
+        self._world = world
+        self._module = module
+        self._seen = torch.empty(0, dtype=torch.int64)
+        self.hook = module.register_forward_pre_hook(self._note, with_kwargs=True)
+
+    def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        ids = (*args, *kwargs.values())[0] if "input" not in kwargs else kwargs["input"]
+        if isinstance(ids, Tensor) and not ids.is_floating_point():
+            self._seen = torch.cat([self._seen, ids.flatten().cpu()]).unique()
+
+    @torch.no_grad()
+    def __call__(self) -> None:
+        """Shrink here the rows that other ranks have looked up. Every rank calls it."""
+        module = self._module
+        ids = torch.cat(gather(self._world, "the rows that max_norm changed", self._seen))
+        F.embedding(ids.to(module.weight.device), module.weight, max_norm=module.max_norm, norm_type=module.norm_type)
+        self._seen = self._seen[:0]

@@ -1,0 +1,121 @@
+"""Make parameters, buffers and computed values equal on the ranks of a model."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ReduceOp
+from torchmetrics import Metric
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed import tensors
+from lightning_sharedemb.distributed.placement import Group
+from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.sync.buckets import buckets
+
+_REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "avg": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+    "product": torch.prod,
+}
+_NAMED = {name: getattr(ReduceOp, name.upper()) for name in _REDUCTIONS if name != "mean"}
+
+
+def broadcast(tensor: Tensor, group_src: int = 0) -> Tensor:
+    """The value that rank ``group_src`` of the running model has for ``tensor``, with no gradient.
+
+    Call it inside ``forward``, a step or a hook, on every rank of that model, with one shape and dtype. Outside a run
+    it returns ``tensor`` unchanged.
+
+    >>> broadcast(torch.ones(2))
+    tensor([1., 1.])
+    """
+    world = World.active
+    if world is None and torch_compat.inside_ddp_forward():
+        world = World.join(one_host=False)
+    if world is None:
+        return tensor
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"broadcast() takes a tensor, not {type(tensor).__name__}. Wrap the value in torch.tensor.")
+    return _broadcast(world, tensor, group_src)
+
+
+@torch.compiler.disable
+def _broadcast(world: World, tensor: Tensor, group_src: int) -> Tensor:
+    group = world.running or world.everyone
+    return tensors.broadcast(world, "broadcast()", tensor, source_rank(group, group_src), group).clone()
+
+
+def source_rank(group: Group, group_src: int) -> int:
+    if type(group_src) is not int or not 0 <= group_src < len(group):
+        raise ValueError(
+            f"group_src={group_src!r} is outside the model's {len(group)} ranks, {list(group)}. It counts within those:"
+            f" use 0 to {len(group) - 1}."
+        )
+    return group[group_src]
+
+
+def modules_outside_metrics(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Named modules, less torchmetrics, whose state belongs to each rank."""
+    if not isinstance(module, Metric):
+        yield path, module
+        for name, child in module.named_children():
+            yield from modules_outside_metrics(child, f"{path}.{name}" if path else name)
+
+
+def buffers_of(module: nn.Module) -> list[Tensor]:
+    return [buffer for _, part in modules_outside_metrics(module) for buffer in part.buffers(recurse=False)]
+
+
+def equalize(
+    world: World, tag: str, values: Iterable[Tensor], source: int, group: Group, average: bool = False
+) -> None:
+    """Overwrite ``values`` with those of ``source``, or with their mean, in one transfer for each dtype."""
+    if len(group) == 1:
+        return
+    with torch.inference_mode():  # which may write to any tensor, even one that was made during evaluation
+        for bucket in buckets(value for value in values if value.layout is torch.strided):
+            device = bucket[0].device  # a model that this rank does not run may lie partly on the CPU
+            flat = torch_compat.flatten([value if value.device == device else value.to(device) for value in bucket])
+            if average and (flat.is_floating_point() or flat.is_complex()):
+                parts = tensors.gather_alike(world, tag, flat, group)
+                flat = torch.where((parts == parts[0]).all(0), parts[0], parts.mean(0))  # constants must not drift
+            else:
+                flat = tensors.broadcast(world, tag, flat, source, group)
+                if world.rank == source:
+                    continue
+            torch_compat.copy_all(bucket, torch_compat.unflatten(flat, bucket))
+
+
+def reduce(world: World, tensor: Tensor, operation: Any, group: Group) -> Tensor:
+    """What ``all_reduce`` gives, in place as it does. The mean of integers is a new floating-point tensor."""
+    name = "sum" if operation is None else operation
+    name = name if isinstance(name, str) else next((known for known, op in _NAMED.items() if op == name), "")
+    if (function := _REDUCTIONS.get(name.lower())) is None:
+        raise ValueError(f"Cannot reduce by {operation!r}. Use one of {list(_REDUCTIONS)}.")
+    if len(group) == 1:
+        return tensor
+    parts = tensors.gather_alike(world, "a reduction, such as self.log(sync_dist=True)", tensor, group)
+    if function is torch.mean and not tensor.is_floating_point():
+        return parts.sum(0) / len(group)
+    tensor.detach().copy_(function(parts, 0))
+    return tensor
+
+
+class AllGather(torch.autograd.Function):
+    """Every rank's tensor, stacked. Backward gives each rank the sum of all ranks' gradients for its own."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, world: World, tag: str, group: Group) -> Tensor:
+        ctx.meeting = world, tag, group
+        return tensors.gather_alike(world, tag, tensor, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        world, tag, group = ctx.meeting
+        parts = tensors.gather_alike(world, f"the backward of {tag}", grad, group)
+        return parts[:, group.index(world.rank)].sum(0), None, None, None

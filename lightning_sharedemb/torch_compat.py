@@ -1,0 +1,75 @@
+"""Every private torch name that the package uses. ``tests/test_compat.py`` checks each one."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules._functions import SyncBatchNorm as _SyncBatchNorm
+
+T = TypeVar("T", bound=Tensor)
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+shallow_copy_check = torch._has_compatible_shallow_copy_type
+cuda_sync_batch_norm = _SyncBatchNorm.apply
+
+
+def make_subclass(cls: type[T], data: Tensor, requires_grad: bool) -> T:
+    return Tensor._make_subclass(cls, data, requires_grad)
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse tensor, without the sort that the public accessors require."""
+    with without_subclass_dispatch():
+        return tensor._indices(), tensor._values()
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that every in-place change raises."""
+    return tensor._version
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    """One vector of all the elements, without a Python call per tensor. A lone tensor is viewed, not copied."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._utils._unflatten_dense_tensors(flat, like)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live name-to-parameter dictionary. Writing to it bypasses ``__setattr__``."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def inside_ddp_forward() -> bool:
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Stop schedulers warning of a missing step on a rank that leaves the step to others."""
+    optimizer._opt_called = True
+
+
+def leave_unscaling_to_scaler(optimizer: Any) -> None:
+    """Make a GradScaler unscale gradients and skip steps itself, as it does for optimizers that are not fused."""
+    optimizer._step_supports_amp_scaling = False
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    with without_subclass_dispatch():
+        return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

@@ -1,0 +1,1 @@
+"""Everything that touches Lightning: the strategy, JointModule, the callback and checkpoints."""

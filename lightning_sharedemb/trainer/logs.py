@@ -1,0 +1,67 @@
+"""Keep torchmetrics within a model's ranks, and show every model's logged values on every rank."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.fabric.utilities import move_data_to_device
+from torchmetrics import Metric
+
+from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.trainer import compat
+from lightning_sharedemb.trainer.member import Member
+
+Values = dict[str, dict[str, Any]]
+
+
+class Logs:
+    def __init__(self, trainer: pl.Trainer, world: World, members: Sequence[Member]) -> None:
+        self._trainer = trainer
+        self._world = world
+        self._members = members
+        self._placed = any(member.ranks != world.everyone for member in members)
+        self._remote: dict[tuple[int, bool], Values] = {}
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(compat.wrapped_metric_sync(self._sync_metric))
+            for seam in compat.LOGGED_VALUES if self._placed else ():
+                stack.enter_context(seam.wrapped(self._trainer, self._with_remote))
+            yield
+
+    def share(self) -> None:
+        """Send each model's values from its first rank to the ranks that do not run it. Every rank calls it."""
+        trainer = self._trainer
+        if not self._placed or trainer.sanity_checking:
+            return
+        on_step, values = compat.logged_values(trainer)
+        sent = _of(values, [member for member in self._members if member.ranks[0] == self._world.rank])
+        remote: Values = {kind: {} for kind in values}
+        for posted in self._world.meet("the sharing of logged values", move_data_to_device(sent, "cpu")):
+            for kind, some in _of(posted, [member for member in self._members if not member.here]).items():
+                remote[kind].update(move_data_to_device(some, trainer.strategy.root_device))
+        self._remote[id(compat.results(trainer)), on_step] = remote
+        compat.show_values(trainer, remote)
+
+    def _with_remote(self, stock: Callable[[bool], Values], on_step: bool) -> Values:
+        values = stock(on_step)
+        for kind, some in self._remote.get((id(compat.results(self._trainer)), on_step), {}).items():
+            values[kind].update(some)
+        return values
+
+    def _sync_metric(self, stock: Callable[..., None], metric: Metric, process_group: Any) -> None:
+        world = self._world
+        ranks = world.group_of(process_group)
+        if self._placed and process_group is None and ranks == world.everyone:  # Lightning computes outside any model
+            holders = (member for member in self._members if any(part is metric for part in member.module.modules()))
+            ranks = next((member.ranks for member in holders if member.here), ranks)
+        if len(ranks) > 1:
+            world.meet(f"{type(metric).__name__}.compute()", None, ranks)
+            stock(process_group=world.process_group(ranks))
+
+
+def _of(values: Values, members: Sequence[Member]) -> Values:
+    prefixes = tuple(f"{member.name}/" for member in members)
+    return {kind: {key: v for key, v in some.items() if key.startswith(prefixes)} for kind, some in values.items()}

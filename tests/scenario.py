@@ -1,0 +1,367 @@
+"""One description of a training job, run by the strategy on real ranks and by plain torch in one process."""
+
+import math
+import os
+import random
+from dataclasses import dataclass, field
+from functools import partial
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+
+from lightning_sharedemb import JointModule, RowWiseAdagrad, SharedEmbedding, SharedEmbeddingStrategy
+
+
+class SignMomentum(optim.Optimizer):
+    """An elementwise optimizer that the package does not know, and that takes sparse gradients."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        loss = closure and torch.enable_grad()(closure)()
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.grad is not None:
+                    trace = self.state[p].setdefault("trace", torch.zeros_like(p))
+                    trace.mul_(0.5).add_(p.grad.to_dense())
+                    p.sub_(trace.tanh(), alpha=group["lr"])
+        return loss
+
+
+OPTIMIZERS = {
+    "sgd": partial(optim.SGD, lr=0.1),
+    "sgd_maximize": partial(optim.SGD, lr=0.02, maximize=True),
+    "momentum": partial(optim.SGD, lr=0.05, momentum=0.9),
+    "nesterov": partial(optim.SGD, lr=0.05, momentum=0.8, nesterov=True),
+    "adagrad": partial(optim.Adagrad, lr=0.1, lr_decay=0.05, initial_accumulator_value=0.1),
+    "rowwise": partial(RowWiseAdagrad, lr=0.1, initial_accumulator_value=0.1),
+    "sparse_adam": partial(optim.SparseAdam, lr=0.02, eps=1e-4),
+    "adam": partial(optim.Adam, lr=0.02, eps=1e-4),
+    "amsgrad": partial(optim.Adam, lr=0.02, eps=1e-4, betas=(0.8, 0.7), amsgrad=True, weight_decay=0.1),
+    "adamw": partial(optim.AdamW, lr=0.02, eps=1e-4, weight_decay=0.1),
+    "sgd_decay": partial(optim.SGD, lr=0.1, weight_decay=0.1),
+    "momentum_decay": partial(optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.1),
+    "adagrad_decay": partial(optim.Adagrad, lr=0.1, weight_decay=0.1, initial_accumulator_value=0.1),
+    "custom": partial(SignMomentum, lr=0.05),
+    "rmsprop": partial(optim.RMSprop, lr=0.01, eps=1e-3, momentum=0.5),
+    "nadam": partial(optim.NAdam, lr=0.01, eps=1e-4),
+}
+LAZY = ("adam", "amsgrad", "adamw", "sgd_decay", "adagrad_decay")
+DENSE_ONLY = ("rmsprop", "nadam")
+
+
+@dataclass(frozen=True)
+class Table:
+    count: int = 23
+    width: int = 4
+    sparse: bool = True
+    padding: int | None = None
+    plain: bool = False
+    optimizer: str | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    optimizer: str = "sgd"
+    uses: tuple = ((0, "rows"),)
+    """Table numbers, each with "rows" or a bag mode: "sum", "mean", "max", "weighted" or "learned"."""
+    scheduler: bool = False
+    ranks: tuple | None = None
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Case:
+    size: int = 2
+    transport: str = "auto"
+    tables: tuple = (Table(),)
+    models: dict = field(
+        default_factory=lambda: {"a": Model("adagrad", scheduler=True), "b": Model("momentum", ((0, "mean"),))}
+    )
+    batches: int = 6
+    epochs: int = 1
+    accumulate: int = 1
+    clip: float | None = None
+    clip_by: str = "norm"
+    turns: tuple | None = None
+    shared_layer: bool = False
+    erratic: bool = False
+    """Ranks skip, repeat and reorder lookups, leave a layer unused, and return no loss, each in its own way."""
+    double: bool = False
+    hosts: int = 1
+    seed: int = 0
+
+    @property
+    def dtype(self):
+        return torch.float64 if self.double else torch.float32
+
+    def ranks_of(self, name):
+        return sorted(self.models[name].ranks or range(self.size))
+
+
+def own_optimizer(name, parameters):
+    optimizer = OPTIMIZERS[name](parameters)
+    return with_scheduler(optimizer)
+
+
+def with_scheduler(optimizer):
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+class Net(L.LightningModule):
+    def __init__(self, spec, tables, shared):
+        super().__init__()
+        self.spec = spec
+        self.tables = nn.ModuleDict({str(number): tables[number] for number, _ in spec.uses})
+        self.heads = nn.ModuleList(nn.Linear(tables[number].embedding_dim, 3) for number, _ in spec.uses)
+        self.gate = nn.Parameter(torch.randn(()))
+        self.extra = nn.Linear(3, 3)
+        self.shared = shared
+
+    def training_step(self, batch, batch_idx):
+        if batch["skip"]:
+            return None
+        hidden = self.gate * self.gate.new_ones(3)
+        for use, ids, offsets, weights in batch["lookups"]:
+            hidden = hidden + self.heads[use](self.read(*self.spec.uses[use], ids, offsets, weights)).tanh().sum(0) / 4
+        hidden = self.extra(hidden) if batch["extra"] else hidden
+        hidden = self.shared(hidden) if self.shared else hidden
+        return (hidden - batch["target"]).square().mean()
+
+    def read(self, number, mode, ids, offsets, weights):
+        table = self.tables[str(number)]
+        if mode == "rows":
+            return table(ids)
+        weights = {"weighted": weights, "learned": weights * self.gate}.get(mode)
+        mode = mode if weights is None else "sum"
+        if isinstance(table, SharedEmbedding):
+            return table.bag(ids, offsets, weights, mode=mode)
+        if mode == "max":  # torch has no sparse gradient for it
+            return F.embedding_bag(
+                torch.arange(len(ids), device=ids.device).masked_fill(ids == (table.padding_idx or -1), len(ids)),
+                F.pad(table(ids), (0, 0, 0, 1)),
+                offsets,
+                mode=mode,
+                padding_idx=len(ids),
+            )
+        options = {
+            "mode": mode,
+            "sparse": table.sparse,
+            "per_sample_weights": weights,
+            "padding_idx": table.padding_idx,
+        }
+        return F.embedding_bag(ids, table.weight, offsets, **options)
+
+    def configure_optimizers(self):
+        optimizer = OPTIMIZERS[self.spec.optimizer](self.parameters())
+        return with_scheduler(optimizer) if self.spec.scheduler else optimizer
+
+
+def build(case, rank, ours):
+    """The models as `rank` builds them. Only each part's first rank has the values that the run must start from."""
+
+    def seed(part, first):
+        torch.manual_seed(case.seed * 1000 + part + (0 if rank in (None, first) else 100 * (rank + 1)))
+
+    tables = []
+    for number, spec in enumerate(case.tables):
+        users = [name for name, model in case.models.items() if any(n == number for n, _ in model.uses)]
+        seed(number, case.ranks_of(users[0])[0] if users else 0)
+        own = partial(own_optimizer, spec.optimizer) if spec.optimizer else None
+        table = SharedEmbedding(spec.count, spec.width, spec.padding, sparse=spec.sparse, optimizer=own)
+        if spec.plain or not ours:
+            table = nn.Embedding.from_pretrained(table.full_tensor(), False, spec.padding, sparse=spec.sparse)
+        tables.append(table)
+    seed(10, case.ranks_of(next(iter(case.models)))[0])
+    shared = nn.Linear(3, 3) if case.shared_layer else None
+    models = {}
+    for number, (name, spec) in enumerate(case.models.items()):
+        seed(20 + number, case.ranks_of(name)[0])
+        models[name] = Net(spec, tables, shared)
+    return models, tables
+
+
+def batch_of(case, name, rank, index):
+    draw = random.Random(f"{case.seed} {name} {rank} {index}")
+    uses = list(range(len(case.models[name].uses)))
+    if case.erratic:
+        uses = draw.choices(uses, k=draw.randrange(len(uses) + 2))
+    lookups = []
+    for use in uses:
+        count = case.tables[case.models[name].uses[use][0]].count
+        length = draw.randrange(0 if case.erratic else 6, 12)
+        ids = [min(draw.randrange(count), draw.randrange(count)) for _ in range(length)]
+        offsets = [0, *sorted(draw.randrange(length + 1) for _ in range(2))]
+        weights = torch.tensor([draw.uniform(-1, 1) for _ in ids], dtype=case.dtype)
+        kind = draw.choice([torch.int32, torch.int64])
+        lookups.append((use, torch.tensor(ids, dtype=kind), torch.tensor(offsets, dtype=kind), weights))
+    return {
+        "lookups": lookups,
+        "target": torch.tensor([draw.gauss(0, 1) for _ in range(3)], dtype=case.dtype),
+        "extra": not case.erratic or draw.random() < 0.5,
+        "skip": case.erratic and draw.random() < 0.25,
+    }
+
+
+class Batches:
+    def __init__(self, case, name):
+        self.case, self.name = case, name
+
+    def __len__(self):
+        return self.case.batches
+
+    def __iter__(self):
+        rank = torch.distributed.get_rank() if self.case.size > 1 else 0
+        return (batch_of(self.case, self.name, rank, index) for index in range(len(self)))
+
+
+def this_rank(case):
+    return int(os.environ.get("LOCAL_RANK", 0)) + int(os.environ.get("NODE_RANK", 0)) * (case.size // case.hosts)
+
+
+def quiet_trainer(devices=1, strategy=None, **options):
+    off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    strategy = SharedEmbeddingStrategy(**strategy or {}) if isinstance(strategy, dict | None) else strategy
+    return L.Trainer(**{"accelerator": "cpu", "max_epochs": 1, **off, **options}, devices=devices, strategy=strategy)
+
+
+def prepare(case, strategy=None, **options):
+    models, _ = build(case, this_rank(case), ours=True)
+    loaders = {name: Batches(case, name) for name in models}
+    placement = None
+    if any(model.ranks for model in case.models.values()):
+        placement = {name: case.ranks_of(name) for name in models}
+    root = (
+        JointModule(models, turns=case.turns, loss_weights={n: m.weight for n, m in case.models.items()})
+        if len(models) > 1
+        else None
+    )
+    if root is None:
+        (root,), (loaders,) = models.values(), loaders.values()
+    settings = {
+        "devices": case.size // case.hosts,
+        "num_nodes": case.hosts,
+        "max_epochs": case.epochs,
+        "accumulate_grad_batches": case.accumulate,
+        "gradient_clip_val": case.clip,
+        "gradient_clip_algorithm": case.clip_by,
+        "precision": "64-true" if case.double else "32-true",
+    }
+    strategy = {"transport": case.transport, "placement": placement, **(strategy or {})}
+    return quiet_trainer(strategy=strategy, **{**settings, **options}), root, loaders
+
+
+def weights_of(root):
+    """Every parameter, whole, under the names of a JointModule."""
+    models = root.models if isinstance(root, JointModule) else {"a": root}
+    return {
+        f"{name}.{path}.{key}".replace("..", "."): (
+            module.full_tensor() if isinstance(module, SharedEmbedding) else parameter.detach().cpu().clone()
+        )
+        for name, model in models.items()
+        for path, module in model.named_modules()
+        for key, parameter in module.named_parameters(recurse=False)
+    }
+
+
+def train(case, strategy=None, ckpt_path=None, save=None, **options):
+    trainer, root, loaders = prepare(case, strategy, **options)
+    trainer.fit(root, loaders, ckpt_path=ckpt_path)
+    if save:
+        trainer.save_checkpoint(save)
+    return weights_of(root)
+
+
+def reference(case, sizes=None):
+    """The rule, in plain torch. `sizes` gives the number of ranks in each epoch, for a run that resumes on others."""
+    models, tables = build(case, None, ours=False)
+    for model in models.values():
+        model.to(case.dtype)
+    used = {number for model in case.models.values() for number, _ in model.uses}
+    owners, taken = [], set()
+    for number, (spec, table) in enumerate(zip(case.tables, tables)):
+        if spec.optimizer and not spec.plain and number in used:
+            owners.append((None, spec.optimizer, True, [table.weight]))
+            taken.add(table.weight)
+    for name, model in models.items():
+        owners.append(
+            (name, model.spec.optimizer, model.spec.scheduler, [p for p in model.parameters() if p not in taken])
+        )
+        taken.update(model.parameters())
+    optimizers = [OPTIMIZERS[kind](parameters) for _, kind, _, parameters in owners]
+    schedulers = [
+        with_scheduler(o)["lr_scheduler"]["scheduler"] if owner[2] else None for o, owner in zip(optimizers, owners)
+    ]
+    step = 0
+    for epoch in range(case.epochs):
+        for first in range(0, case.batches, case.accumulate):
+            active = set()
+            for index in range(first, min(first + case.accumulate, case.batches)):
+                for name, model in models.items():
+                    group = case.models[name].ranks or range(sizes[epoch] if sizes else case.size)
+                    for rank in group if not case.turns or case.turns[step % len(case.turns)] == name else ():
+                        if (loss := model.training_step(batch_of(case, name, rank, index), index)) is not None:
+                            weight = model.spec.weight if len(models) > 1 else 1
+                            (loss * weight / len(group) / case.accumulate).backward()
+                            active.add(name)
+            for (name, kind, _, parameters), optimizer, scheduler in zip(owners, optimizers, schedulers):
+                moved = name in active if name else parameters[0].grad is not None
+                _clip(parameters, case)
+                _step(optimizer, kind, parameters)
+                if scheduler and (moved or (name and len(models) == 1)):
+                    scheduler.step()
+            step += 1
+    return {f"{name}.{key}": p.detach() for name, model in models.items() for key, p in model.named_parameters()}
+
+
+def _clip(parameters, case):
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()
+    grads = [p.grad.values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
+    norm = math.sqrt(sum(float(grad.square().sum()) for grad in grads))
+    for grad in grads if case.clip else ():
+        if case.clip_by == "value":
+            grad.clamp_(-case.clip, case.clip)
+        else:
+            grad.mul_(min(1.0, case.clip / (norm + 1e-6)))
+
+
+@torch.no_grad()
+def _step(optimizer, kind, parameters):
+    """A lazy update is torch's dense one, undone for the rows that were not touched."""
+    kept = []
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse and kind in (*LAZY, "momentum_decay"):
+            untouched = torch.ones(len(parameter), dtype=torch.bool).index_fill(0, parameter.grad.indices()[0], False)
+            parameter.grad = parameter.grad.to_dense()
+            if kind == "momentum_decay":  # only the decay is lazy: this cancels it for the other rows
+                parameter.grad[untouched] -= optimizer.defaults["weight_decay"] * parameter[untouched]
+                continue
+            state = {k: v.clone() for k, v in optimizer.state[parameter].items() if k != "step"}
+            kept.append((parameter, untouched, parameter.clone(), state))
+    optimizer.step()
+    optimizer.zero_grad()
+    for parameter, untouched, before, state in kept:
+        parameter[untouched] = before[untouched]
+        for key, value in optimizer.state[parameter].items():
+            if key != "step":
+                value[untouched] = state[key][untouched] if key in state else 0
+
+
+def assert_same(results, expected, tolerance=2e-5):
+    for rank, result in enumerate(results):
+        assert result.keys() == expected.keys()
+        for name, value in expected.items():
+            label = lambda text, rank=rank, name=name: f"rank {rank}, {name}: {text}"  # noqa: E731
+            torch.testing.assert_close(result[name], value, rtol=0, atol=tolerance, msg=label)
+
+
+def check(ranks, case, **options):
+    results = ranks(case.size, case.hosts).run(train, case, **options)
+    assert_same(results, reference(case), 1e-9 if case.double else 2e-5)
