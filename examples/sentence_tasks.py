@@ -85,8 +85,9 @@ class MeanAccuracy(L.Callback):
     """One score for both tasks, so that one checkpoint, with one table, is tested on both."""
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        scores = trainer.callback_metrics
-        scores["mean"] = sum(scores[f"{task}/val"] for task in FILES) / len(FILES)
+        if not trainer.sanity_checking:
+            scores = trainer.callback_metrics
+            scores["mean"] = sum(scores[f"{task}/val"] for task in FILES) / len(FILES)
 
 
 def collate(examples: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
