@@ -208,6 +208,19 @@ def batch_of(case, name, rank, index):
     }
 
 
+class Loader:
+    """Fixed batches, the same on every rank. Lightning would take a list for several loaders."""
+
+    def __init__(self, *batches):
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
 class Batches:
     def __init__(self, case, name):
         self.case, self.name = case, name
@@ -277,8 +290,8 @@ def train(case, strategy=None, ckpt_path=None, save=None, **options):
     return weights_of(root)
 
 
-def reference(case, sizes=None):
-    """The rule, in plain torch. `sizes` gives the number of ranks in each epoch, for a run that resumes on others."""
+def reference(case, sizes=None, groups=None):
+    """The rule, in plain torch. For a run that resumes, `sizes` or `groups` give each epoch's ranks or placement."""
     models, tables = build(case, None, ours=False)
     for model in models.values():
         model.to(case.dtype)
@@ -304,6 +317,7 @@ def reference(case, sizes=None):
             for index in range(first, min(first + case.accumulate, case.batches)):
                 for name, model in models.items():
                     group = case.models[name].ranks or range(sizes[epoch] if sizes else case.size)
+                    group = groups[epoch][name] if groups else group
                     for rank in group if not case.turns or case.turns[step % len(case.turns)] == name else ():
                         if (loss := model.training_step(batch_of(case, name, rank, index), index)) is not None:
                             weight = model.spec.weight if len(models) > 1 else 1

@@ -6,11 +6,13 @@ import lightning as L
 import pytest
 import torch
 from ranks import Ranks
-from scenario import Case, Model, Table, assert_same, prepare, quiet_trainer, reference, train, weights_of
+from scenario import Case, Loader, Model, Table, assert_same, quiet_trainer, reference, train
+from test_lightning import check_precision
 from test_statistics import check_joined_batch
 from torch import nn
 
 from lightning_sharedemb import SharedEmbedding, to_plain
+from lightning_sharedemb.kernels import dispatch
 
 pytestmark = pytest.mark.gpu
 
@@ -24,7 +26,7 @@ LAYOUTS = {
 
 
 @pytest.fixture(
-    scope="module", params=[(kernels, name) for kernels in ("reference", "triton") for name in LAYOUTS], ids=str
+    scope="module", params=[(kernels, name) for kernels in ("reference", "auto") for name in LAYOUTS], ids=str
 )
 def layout(request):
     kernels, name = request.param
@@ -38,7 +40,11 @@ def layout(request):
 
 
 def on_gpu(case):
-    return {"strategy": {"processes_per_device": case.size}, "accelerator": "cuda", "devices": 1}
+    return {
+        "strategy": {"processes_per_device": case.size, "transport": case.transport},
+        "accelerator": "cuda",
+        "devices": 1,
+    }
 
 
 def test_the_result_is_that_of_one_cpu_process(layout):
@@ -63,19 +69,10 @@ def test_placement_and_resuming(layout, tmp_path):
     assert_same(ranks.run(train, case, ckpt_path=tmp_path / "half.ckpt", **on_gpu(case)), reference(case))
 
 
-def mixed(case, precision):
-    trainer, root, loaders = prepare(case, precision=precision, **on_gpu(case))
-    trainer.fit(root, loaders)
-    return weights_of(root)
-
-
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true"])
-def test_reduced_precision_is_the_same_on_every_rank(layout, precision):
+def test_reduced_precision(layout, precision):
     ranks, case = layout
-    results = ranks.run(mixed, replace(case, clip=0.3), precision)
-    assert_same(results, results[0], 0)
-    start = reference(replace(case, epochs=0))["a.tables.0.weight"]
-    assert 0.02 < (results[0]["a.tables.0.weight"].float() - start).abs().max() < 1
+    check_precision(ranks, precision, **on_gpu(case))
 
 
 class Scorer(L.LightningModule):
@@ -102,15 +99,11 @@ class Scorer(L.LightningModule):
 
 def evaluate(case):
     L.seed_everything(0)
-    model, data = Scorer(), [torch.arange(8), torch.arange(8, 20)]
-    options = on_gpu(case)
-    options["strategy"]["transport"] = case.transport
-    trainer = quiet_trainer(**options, max_epochs=2)
+    model, data = Scorer(), Loader(torch.arange(8), torch.arange(8, 20))
+    trainer = quiet_trainer(**on_gpu(case), max_epochs=2)
     trainer.fit(model, data, data)
     score = trainer.validate(model, data, verbose=False)[0]["score"]
     predicted = torch.cat(trainer.predict(model, data))
-    trainer = quiet_trainer(**on_gpu(case))
-    trainer.fit(Scorer(), data)
     return score, predicted, to_plain(model).eval()(torch.arange(20)).detach(), model.neighbours[:, 0], model.held_on
 
 
@@ -126,6 +119,8 @@ def test_evaluation_and_search(layout):
 
 def test_sync_batchnorm(layout):
     ranks, case = layout
-    options = on_gpu(case)
-    options["strategy"]["transport"] = case.transport
-    check_joined_batch(ranks, (5, 0, 2, 3)[: case.size], 1, {}, **options)
+    check_joined_batch(ranks, (5, 0, 2, 3)[: case.size], 1, {}, **on_gpu(case))
+
+
+def test_triton_is_the_default():
+    assert dispatch.backend(torch.ones(1, device="cuda")).__name__.endswith("cuda")

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
-from scenario import assert_same, quiet_trainer
+from scenario import Loader, assert_same, quiet_trainer
 from torch import nn
 
 from lightning_sharedemb import JointModule, StatisticsSync, broadcast
@@ -44,7 +44,7 @@ class Normed(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-DATA = [torch.tensor([[-1.0, 0.0], [1.0, 2.0]])] * 3
+DATA = Loader(*[torch.tensor([[-1.0, 0.0], [1.0, 2.0]])] * 3)
 
 
 def fit_normed(size, strategy, **arguments):
@@ -130,7 +130,7 @@ class Telling(L.LightningModule):
 
 def tell(strategy, length):
     model = Telling(lambda rank: torch.full((length,), float(rank)))
-    quiet_trainer(3, strategy).fit(model, [torch.ones(1)])
+    quiet_trainer(3, strategy).fit(model, Loader(torch.ones(1)))
     return model.heard
 
 
@@ -142,7 +142,7 @@ def test_broadcast_inside_forward(ranks, strategy, length):
 
 def tell_placed(transport):
     joint = JointModule({name: Telling(lambda rank: torch.tensor([float(rank)])) for name in "ab"})
-    quiet_trainer(3, {"transport": transport, "placement": {"a": [0, 1], "b": [1, 2]}}).fit(joint, [torch.ones(1)])
+    quiet_trainer(3, {"transport": transport, "placement": {"a": [0, 1], "b": [1, 2]}}).fit(joint, Loader(torch.ones(1)))
     return [value for model in joint.models.values() for value, _ in model.heard]
 
 
@@ -160,7 +160,7 @@ def tell_unlike(transport, what):
         "shape": lambda rank: torch.ones(rank + 1),
         "dtype": lambda rank: torch.ones(1).to([float, torch.float32][rank]),
     }
-    quiet_trainer(2, {"transport": transport}).fit(Telling(values[what]), [torch.ones(1)])
+    quiet_trainer(2, {"transport": transport}).fit(Telling(values[what]), Loader(torch.ones(1)))
 
 
 def test_mistakes_are_errors_on_every_rank(ranks, transport):
@@ -178,7 +178,7 @@ def score_and_reload(transport, folder):
     trainer = quiet_trainer(2, {"transport": transport}, callbacks=[saver], enable_checkpointing=True)
     trainer.fit(model, DATA, DATA)
     reloaded = Normed.load_from_checkpoint(saver.best_model_path).eval()
-    scores = (float(each.eval().norms(DATA[0]).detach().square().mean()) for each in (reloaded, model))
+    scores = (float(each.eval().norms(DATA.batches[0]).detach().square().mean()) for each in (reloaded, model))
     return float(trainer.callback_metrics["score"]), *scores
 
 

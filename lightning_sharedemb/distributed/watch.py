@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_GRACE_SECONDS = 5.0
+_GRACE_SECONDS = 3.0
 
 
 @contextmanager

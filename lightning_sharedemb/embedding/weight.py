@@ -171,6 +171,10 @@ class TableWeight(nn.Parameter):
                 return func(*args, **kwargs)
         if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls) and args[1].table.transport is not None:
             return args[1]._look_up(args[0], func is F.embedding_bag, **kwargs)
+        if name == "equal":  # Lightning's fine-tuning callbacks compare parameters by value
+            for one, other in (args, args[::-1]):
+                if isinstance(one, cls) and one.table.transport is not None:
+                    return one._equals(other)
         if args and isinstance(weight := args[0], cls):
             claimed = weight.table.transport is not None
             if name == "numel":
@@ -205,6 +209,14 @@ class TableWeight(nn.Parameter):
             return lookup.embedding(self.table, ids, padding_idx, trainable).to(dtype)
         bags = (options[key] for key in ("offsets", "per_sample_weights", "mode", "include_last_offset"))
         return lookup.embedding_bag(self.table, ids, *bags, padding_idx, trainable).to(dtype)  # type: ignore[call-arg]
+
+    def _equals(self, other: Tensor) -> bool:
+        table = self.table
+        theirs = other.table if isinstance(other, TableWeight) and other.table.transport is not None else None
+        if theirs is table or other.shape != self.shape:
+            return theirs is table
+        rows = theirs.rows if theirs else other[table.world.rank :: table.world.size]
+        return all(table.world.meet(f"a comparison of '{table.name}'", torch.equal(table.rows, rows.to(table.rows))))
 
     def _empty(self) -> Tensor:
         with torch_compat.without_subclass_dispatch():

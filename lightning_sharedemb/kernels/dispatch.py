@@ -8,7 +8,7 @@ The updates work in place on distinct `rows`, with `g = sign * grad + weight_dec
 
 The environment variable `LIGHTNING_SHAREDEMB_KERNELS` picks the version:
 
-- `auto`, the default: numba on the CPU and the reference on CUDA, as the Triton kernels have not yet run on a GPU.
+- `auto`, the default: numba on the CPU. On CUDA, Triton where it works, else the reference.
 - `triton`: numba on the CPU and Triton on CUDA.
 - `reference`: torch ops everywhere. They also serve the devices and dtypes that the others don't.
 """
@@ -16,6 +16,7 @@ The environment variable `LIGHTNING_SHAREDEMB_KERNELS` picks the version:
 import functools
 import importlib.util
 import os
+import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -49,11 +50,25 @@ def _choose(choice: str, device: torch.device, dtype: torch.dtype) -> ModuleType
         return reference
     if device.type == "cpu" and dtype in _CPU_DTYPES:
         return importlib.import_module("lightning_sharedemb.kernels.cpu")
-    if device.type == "cuda" and dtype in _CUDA_DTYPES and choice == "triton":
+    if device.type == "cuda" and dtype in _CUDA_DTYPES and (choice == "triton" or _triton_works(device)):
         if importlib.util.find_spec("triton") is None:
             raise ImportError(f"{VARIABLE} is 'triton', but Triton is not installed. Install it or unset the variable.")
         return importlib.import_module("lightning_sharedemb.kernels.cuda")
     return reference
+
+
+@functools.cache
+def _triton_works(device: torch.device) -> bool:
+    """Triton's first launch takes a C compiler and Python's headers, which this package does not require."""
+    if importlib.util.find_spec("triton") is None:
+        return False
+    try:
+        importlib.import_module("lightning_sharedemb.kernels.cuda").squared_norm(torch.ones(1, 1, device=device))
+    except Exception as error:
+        message = f"Triton failed ({error}), so slower torch ops are used. Set {VARIABLE}=reference to silence this."
+        warnings.warn(message, stacklevel=2)
+        return False
+    return True
 
 
 def out_of_range(ids: Tensor, limit: int) -> int | None:

@@ -134,9 +134,10 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         return ScriptLauncher(self) if method == "popen" else ProcessLauncher(self, method)
 
     def check_layout(self, model: pl.LightningModule | None) -> None:
-        """Refuse what cannot work, before any process starts."""
+        """Choose the transport and backend, and refuse what cannot work, before any process starts."""
         model = model or self.lightning_module
-        self._layout.choose(self.parallel_devices or [], self.num_nodes)
+        self.transport, backend = self._layout.choose(self.parallel_devices or [], self.num_nodes)
+        self.set_backend(backend)
         if self._layout.placement is not None and not isinstance(model, JointModule):
             raise ValueError("placement says where the models of a JointModule run. Leave it out for a lone model.")
         if self._layout.placement is not None and isinstance(model, JointModule):
@@ -163,9 +164,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         Strategy.setup_environment(self)
         reset_seed()
         self.set_world_ranks()
-        self.transport, backend = self._layout.choose(self.parallel_devices or [], self.num_nodes)
-        self.set_backend(backend)
-        world = self._world = self._join(backend)
+        world = self._world = self._join(str(self.process_group_backend))
         world.seconds = self._layout.timeout.total_seconds()
         assert self._watch is not None and self.lightning_module is not None
         root = self.lightning_module
@@ -207,16 +206,17 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     def _join(self, backend: str) -> World:
         layout, size = self._layout, self.num_processes * self.num_nodes
+        timeout = layout.timeout + timedelta(seconds=2)  # ours should end first, because its message says more
         if size == 1:  # a process group would outlive the run, so there is one only if something will use it
             if not (layout.transport == "collective" or layout.backend or self._gradient_sync):
                 return World()
             if not dist.is_initialized():
-                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=layout.timeout)
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
                 self._owns_process_group = True
         else:
             assert self.cluster_environment is not None
             device = self.root_device if backend == "nccl" else None
-            compat.init_process_group(self.cluster_environment, backend, timeout=layout.timeout, device_id=device)
+            compat.init_process_group(self.cluster_environment, backend, timeout=timeout, device_id=device)
         if dist.get_world_size() != size:
             raise RuntimeError(
                 f"This process is in a group of {dist.get_world_size()} ranks, and the Trainer asks for {size}."

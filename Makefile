@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+# To use an environment that is ready, such as a GPU image's, pass RUN=python3 and nothing is installed.
+RUN ?= $(VENV)/bin/python
+SETUP := $(if $(filter $(VENV)/bin/python,$(RUN)),$(VENV)/.installed)
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: demo test lint soak bench test-gpu bench-gpu
+
+demo: $(SETUP)
+	$(RUN) examples/demo.py
+
+test: $(SETUP)
+	$(RUN) -m pytest -q -m "not gpu"
+
+lint: $(SETUP)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+soak: $(SETUP)
+	SOAK_DRAWS=2000 $(RUN) -m pytest -q tests/test_property.py tests/test_vector_fuzz.py --hypothesis-show-statistics
+	$(RUN) benchmarks/endurance.py
+
+bench: $(SETUP)
+	$(RUN) benchmarks/compare.py
+
+test-gpu: $(SETUP)
+	$(RUN) -m pytest -q -m gpu
+
+bench-gpu: $(SETUP)
+	$(RUN) benchmarks/kernels.py --device cuda
+	$(RUN) benchmarks/compare.py --device cuda
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet torch==2.13.0 --editable ".[dev]"
+	touch $@

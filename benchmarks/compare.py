@@ -1,0 +1,130 @@
+"""Ours beside DDP, one process, TorchRec and a step with no embedding. Writes a table and a plot.
+
+Contenders alternate within each round, and must compute the same rows. TorchRec is optional:
+pip install --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0 && pip install tensordict pyre-extensions iopath
+"""
+
+import argparse
+import json
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
+import harness
+import torch.distributed as dist
+import workload
+from workload import Work
+
+BASE, SMALL = Work(), Work(ids=3_600, steps=40)
+CASES = {
+    "cpu": [
+        BASE,
+        replace(BASE, zipf=False),
+        SMALL,
+        replace(SMALL, zipf=False),
+        replace(BASE, width=16),
+        replace(BASE, width=256, rows=500_000, steps=10),
+        replace(BASE, optimizer="SparseAdam"),
+        replace(BASE, pooled=True),
+        replace(SMALL, pooled=True),
+        replace(BASE, tables=26),
+        replace(BASE, tables=26, pooled=True),
+        replace(BASE, optimizer="SGD"),
+        replace(BASE, optimizer="SGD", rows=20_000_000),
+        replace(BASE, ranks=1),
+        replace(SMALL, ranks=1),
+    ],
+    "cuda": [
+        replace(BASE, ranks=1, steps=60),
+        replace(BASE, ranks=1, steps=60, zipf=False),
+        replace(BASE, ranks=1, steps=60, pooled=True),
+        replace(BASE, ranks=1, steps=20, ids=1_000_000),
+        replace(BASE, ranks=1, steps=20, ids=1_000_000, pooled=True),
+        replace(BASE, ranks=4),
+    ],
+}
+COLUMNS = ["ours", "shared_memory", "collective", "DDP", "TorchRec", "one process", "ceiling"]
+Times = dict[str, dict[str, list[float]]]
+
+
+def contenders(work: Work, device: str) -> list[str]:
+    if work.ranks == 1:
+        return ["ours", *["shared_memory"] * (device == "cuda"), "one process", "ceiling"]
+    torchrec = workload.HAS_TORCHREC and device == "cpu" and work.optimizer != "SparseAdam"  # it has none on the CPU
+    shardings = [f"TorchRec {sharding}" for sharding in workload.SHARDINGS if torchrec]
+    return ["shared_memory", "collective", "DDP", *shardings, "one process", "ceiling"]
+
+
+def measure(works: list[Work], device: str, rounds: int, path: Path) -> None:
+    for work in works:
+        times: dict[str, list[float]] = {name: [] for name in contenders(work, device)}
+        for _ in range(rounds):
+            results = {name: workload.run(name, work, device) for name in times}
+            if harness.rank() == 0:
+                workload.check_same(work, {name: probe for name, (_, probe) in results.items()})
+                for name, (milliseconds, _) in results.items():
+                    times[name].append(milliseconds)
+            if work.ranks > 1:  # TorchRec goes on in its best sharding only
+                slower = sorted((name for name in times if name.startswith("TorchRec")), key=times.__getitem__)[1:]
+                dist.broadcast_object_list(shared := [slower])
+                times = {name: found for name, found in times.items() if name not in shared[0]}
+        if harness.rank() == 0:
+            print(
+                f"{work}: " + ", ".join(f"{name} {harness.spread(found)}" for name, found in times.items()), flush=True
+            )
+            path.write_text(json.dumps({**json.loads(path.read_text()), str(work): times}))
+
+
+def column_of(contender: str) -> str:
+    return next(column for column in COLUMNS if contender.startswith(column))
+
+
+def table(times: Times) -> str:
+    rows = {work: {column_of(name): found for name, found in row.items()} for work, row in times.items()}
+    columns = [column for column in COLUMNS if any(column in row for row in rows.values())]
+    lines = [["work", *columns], ["---"] * (len(columns) + 1)]
+    lines += [
+        [work, *(harness.spread(row[name]) if name in row else "" for name in columns)] for work, row in rows.items()
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def plot(times: Times, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 1.5 + 0.45 * len(times)), layout="constrained")
+    axes = figure.subplots()
+    for number, column in enumerate(COLUMNS):
+        points = [
+            (y, found) for y, row in enumerate(times.values()) for name, found in row.items() if name.startswith(column)
+        ]
+        if points:
+            middles = [statistics.median(found) for _, found in points]
+            errors = [[abs(end(found) - middle) for (_, found), middle in zip(points, middles)] for end in (min, max)]
+            axes.errorbar(middles, [y + (number - 3) / 12 for y, _ in points], xerr=errors, fmt="o", label=column)
+    axes.set(xscale="log", xlabel="milliseconds per Trainer step (median and range of the rounds)", title=title)
+    axes.set_yticks(range(len(times)), list(times))
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=len(COLUMNS))
+    figure.savefig(path, dpi=90)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=list(CASES), default="cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", type=int, nargs="+", help="numbers of the cases to run, from 0")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"))
+    arguments = parser.parse_args()
+    chosen = [work for number, work in enumerate(CASES[arguments.device]) if number in (arguments.only or [number])]
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    results = arguments.output / f"{arguments.device}.json"
+    results.write_text("{}")
+    for ranks in dict.fromkeys(work.ranks for work in chosen):
+        same_ranks = [work for work in chosen if work.ranks == ranks]
+        harness.launch(measure, ranks, same_ranks, arguments.device, arguments.rounds, results)
+    measured, machine = json.loads(results.read_text()), harness.hardware(arguments.device)
+    results.with_suffix(".md").write_text(f"Milliseconds per step on {machine}.\n\n{table(measured)}\n")
+    plot(measured, machine, results.with_suffix(".png"))
+    print(results.with_suffix(".md").read_text())

@@ -1,0 +1,197 @@
+"""One embedding-bound training job, as each contender runs it."""
+
+import importlib.util
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import harness
+import lightning as L
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+
+from lightning_sharedemb import SharedEmbedding, SharedEmbeddingStrategy
+
+BAG = 8
+SHARDINGS = ("row_wise", "table_wise", "column_wise")
+HAS_TORCHREC = importlib.util.find_spec("torchrec") is not None
+OPTIMIZERS: dict[str, tuple[Any, dict[str, float]]] = {
+    "Adagrad": (torch.optim.Adagrad, {"lr": 0.01, "eps": 1e-3}),
+    "SGD": (torch.optim.SGD, {"lr": 0.01}),
+    "SparseAdam": (torch.optim.SparseAdam, {"lr": 0.01, "eps": 1e-3}),
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    """`rows` and `ids`, which is per rank, are split evenly over the tables."""
+
+    rows: int = 2_000_000
+    width: int = 64
+    ids: int = 57_000
+    zipf: bool = True
+    optimizer: str = "Adagrad"
+    pooled: bool = False
+    tables: int = 1
+    ranks: int = 2
+    steps: int = 16
+
+    def __str__(self) -> str:
+        parts = [f"{self.rows / 1e6:g}M x {self.width}", f"{self.ids:,} {'Zipf' if self.zipf else 'uniform'} ids"]
+        parts += [self.optimizer] + ["pooled"] * self.pooled + [f"{self.tables} tables"] * (self.tables > 1)
+        return ", ".join(parts + [f"{self.ranks} rank{'s' * (self.ranks > 1)}"] * (self.ranks != 2))
+
+    def batches(self, rank: int, device: str = "cpu") -> list[tuple[Tensor, Tensor]]:
+        generator, rows = torch.Generator().manual_seed(rank), self.rows // self.tables
+        shape = self.steps, self.tables, self.ids // self.tables // BAG, BAG
+        draws = torch.rand(shape, generator=generator, dtype=torch.float64)
+        ids = ((draws * math.log(rows)).exp().long() - 1) * 7919 % rows if self.zipf else (draws * rows).long()
+        targets = torch.randn((*shape[:3], 1 if self.pooled else BAG), generator=generator)
+        return list(zip(ids.to(device), targets.to(device)))
+
+
+def first_values(rows: Tensor) -> None:
+    rows.copy_(torch.linspace(-0.1, 0.1, rows.shape[1]))
+
+
+class Regression(L.LightningModule):
+    """A linear layer on every looked-up row, so that each row gets a real gradient of its own."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self.work = work
+        self.head = nn.Linear(work.width, 1)
+        first_values(self.head.weight.detach())
+        nn.init.zeros_(self.head.bias)
+        self.probe: Tensor | None = None
+
+    def look_up(self, ids: Tensor) -> list[Tensor]:
+        raise NotImplementedError
+
+    def training_step(self, batch: tuple[Tensor, Tensor], index: int) -> Tensor:
+        ids, targets = batch
+        outputs = self.look_up(ids)
+        if index == self.work.steps - 1:  # what all earlier steps have made of the rows, to compare between contenders
+            self.probe = outputs[-1].detach().reshape(-1, self.work.width)[:256].to("cpu", copy=True)
+        errors = (self.head(rows).view_as(target) - target for rows, target in zip(outputs, targets))
+        return torch.stack([error.square().mean() for error in errors]).mean() * 10
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        cls, options = OPTIMIZERS[self.work.optimizer]
+        if cls is torch.optim.SparseAdam:  # it takes no dense gradient, so the layer stays fixed
+            return cls([p for p in self.parameters() if p.shape[0] > 1] or self.parameters(), **options)
+        return cls(self.parameters(), **options)
+
+
+class Plain(Regression):
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self.tables = nn.ModuleList(self.table(work.rows // work.tables) for _ in range(work.tables))
+
+    def table(self, rows: int) -> nn.Module:
+        first_values(values := torch.empty(rows, self.work.width))
+        if self.work.pooled:
+            return nn.EmbeddingBag.from_pretrained(values, freeze=False, mode="sum", sparse=True)
+        return nn.Embedding.from_pretrained(values, freeze=False, sparse=True)
+
+    def look_up(self, ids: Tensor) -> list[Tensor]:
+        return [table(some) for table, some in zip(self.tables, ids)]
+
+
+class Ours(Plain):
+    def table(self, rows: int) -> nn.Module:
+        return SharedEmbedding(rows, self.work.width, init=first_values)
+
+    def look_up(self, ids: Tensor) -> list[Tensor]:
+        if not self.work.pooled:
+            return super().look_up(ids)
+        return [table.bag(some, mode="sum") for table, some in zip(self.tables, ids)]
+
+
+class Ceiling(Regression):
+    """The same step with the rows given."""
+
+    def look_up(self, ids: Tensor) -> list[Tensor]:
+        if not hasattr(self, "given"):
+            shape = ids.shape[1:2] if self.work.pooled else ids.shape[1:]
+            self.given = [torch.ones(*shape, self.work.width, device=self.device) for _ in ids]
+        return [rows.detach().requires_grad_() for rows in self.given]
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=1e-4)
+
+
+class TorchRec(Regression):
+    """Tables in TorchRec's `DistributedModelParallel`, with its fused optimizer."""
+
+    def __init__(self, work: Work, sharding: str) -> None:
+        import torchrec
+        from torch.distributed.optim import _apply_optimizer_in_backward
+        from torchrec.distributed.embedding import EmbeddingCollectionSharder
+        from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+        from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+
+        super().__init__(work)
+        self.names = [f"t{number}" for number in range(work.tables)]
+        config = torchrec.EmbeddingBagConfig if work.pooled else torchrec.EmbeddingConfig
+        collection = torchrec.EmbeddingBagCollection if work.pooled else torchrec.EmbeddingCollection
+        size = {"num_embeddings": work.rows // work.tables, "embedding_dim": work.width}
+        tables = collection(
+            [config(name=name, feature_names=[name], **size) for name in self.names], device=torch.device("meta")
+        )
+        _apply_optimizer_in_backward(OPTIMIZERS[work.optimizer][0], tables.parameters(), OPTIMIZERS[work.optimizer][1])
+        sharders = [EmbeddingBagCollectionSharder() if work.pooled else EmbeddingCollectionSharder()]
+        constraints = {name: ParameterConstraints([sharding], ["fused"], min_partition=8) for name in self.names}
+        planner = EmbeddingShardingPlanner(Topology(work.ranks, "cpu"), constraints=constraints)
+        plan = planner.collective_plan(tables, sharders, torch.distributed.group.WORLD)
+        sharded = torchrec.distributed.DistributedModelParallel(
+            tables, device=torch.device("cpu"), plan=plan, sharders=sharders
+        )
+        first_values(row := torch.empty(1, work.width))
+        for weight in sharded.state_dict().values():
+            for shard in weight.local_shards():
+                shard.tensor.copy_(row[:, shard.metadata.shard_offsets[1] :][:, : shard.tensor.shape[1]])
+        vars(self)["sharded"] = sharded  # out of DDP's sight, which syncs only the linear layer
+        self.jagged = torchrec.KeyedJaggedTensor
+
+    def look_up(self, ids: Tensor) -> list[Tensor]:
+        lengths = torch.full((ids.shape[0] * ids.shape[1],), BAG, dtype=torch.int32)
+        found = self.sharded(self.jagged(keys=self.names, values=ids.flatten(), lengths=lengths))
+        if self.work.pooled:
+            return list(found.wait().values().split(self.work.width, dim=1))
+        return [found[name].values() for name in self.names]
+
+
+def run(contender: str, work: Work, device: str = "cpu") -> tuple[float, Tensor | None] | None:
+    """One fit: its median step in milliseconds, and some rows as its last step saw them. Every rank calls it."""
+    layout: dict[str, Any] = {"accelerator": device, "devices": work.ranks if device == "cpu" else 1}
+    batches = work.batches(harness.rank(), device)
+
+    def timed(model: Regression, batches: list[Any], **options: Any) -> tuple[float, Tensor | None]:
+        return harness.time_steps(model, batches, **{**layout, **options}), model.probe
+
+    if contender == "one process":
+        parts = zip(*(work.batches(rank, device) for rank in range(work.ranks)))
+        joined = [tuple(torch.cat(tensors, dim=1) for tensors in zip(*step)) for step in parts]
+        return harness.in_one_process(lambda: timed(Plain(work), joined, devices=1))
+    if contender == "DDP" or contender.startswith("TorchRec"):
+        model = Plain(work) if contender == "DDP" else TorchRec(work, contender.split()[1])
+        if device == "cpu":
+            return timed(model, batches, strategy=DDPStrategy())
+        devices = [torch.device("cuda", 0)] * work.ranks
+        return timed(model, batches, strategy=DDPStrategy(parallel_devices=devices, process_group_backend="gloo"))
+    transport = contender if contender in ("shared_memory", "collective") else "auto"
+    strategy = SharedEmbeddingStrategy(transport=transport, processes_per_device=work.ranks // layout["devices"])
+    return timed(Ceiling(work) if contender == "ceiling" else Ours(work), batches, strategy=strategy)
+
+
+def check_same(work: Work, probes: dict[str, Tensor]) -> None:
+    """All contenders must have moved the rows alike, to a thousandth of how far they moved."""
+    first_values(start := torch.empty(1, work.width))
+    moved = {name: probe - start * (BAG if work.pooled else 1) for name, probe in probes.items() if name != "ceiling"}
+    (first, expected), *others = moved.items()
+    for name, found in others:
+        error = float((found - expected).norm() / expected.norm())
+        if not error < 1e-3:
+            raise AssertionError(f"{name} and {first} computed different rows on {work}: relative error {error:.2g}")

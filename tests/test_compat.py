@@ -1,0 +1,112 @@
+"""What the package assumes of Lightning, torch and its own layout."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
+from scenario import quiet_trainer
+from torchmetrics import Metric
+
+import lightning_sharedemb
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.trainer import compat
+
+PACKAGE = Path(lightning_sharedemb.__file__).parent
+LAYERS = ["kernels", "distributed", "storage", "embedding", "sync", "optim", "trainer"]
+SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+ARGUMENTS = {
+    "on_advance_end": {"data_fetcher", ""},
+    "_sigterm_notifier_fn": {"signum _"},
+    "_slurm_sigusr_handler_fn": {"signum _"},
+    "_should_check_val_fx": {"data_fetcher"},
+    "_training_step": {"kwargs"},
+    "_update_learning_rates": {"interval update_plateau_schedulers"},
+    "_get_monitor_value": {"key"},
+    "_prepare_dataloader": {"dataloader shuffle mode"},
+    "metrics": {"on_step"},
+}
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_a_folder_imports_only_from_those_above_it_and_only_trainer_imports_lightning():
+    for path, tree in SOURCES.items():
+        level = LAYERS.index(path.parts[0]) if len(path.parts) > 1 else len(LAYERS) * (path.stem == "__init__") - 1
+        for name in imports(tree):
+            first, second, *_ = f"{name}.".split(".")
+            assert first != "lightning" or path.parts[0] == "trainer", (path, name)
+            assert first != PACKAGE.name or second not in LAYERS[level + 1 :], (path, name)
+
+
+def test_private_names_of_others_stand_in_the_compatibility_files():
+    nodes = [node for path, tree in SOURCES.items() if not path.stem.endswith("compat") for node in ast.walk(tree)]
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_target", "_own"}  # View sets these
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    ours |= {node.id for node in stored if isinstance(node, ast.Name)}
+    ours |= {node.attr for node in stored if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}
+    for path, tree in SOURCES.items():
+        if not path.stem.endswith("compat"):
+            used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+            used |= {part for name in imports(tree) for part in name.split(".")}
+            assert not {name for name in used if re.match("_[a-zA-Z]", name)} - ours, path
+
+
+def test_only_the_designed_names_are_exported():
+    assert set(lightning_sharedemb.__all__) == {
+        *("JointModule", "SharedEmbedding", "SharedEmbeddingStrategy", "StatisticsSync"),
+        *("RowWiseAdagrad", "broadcast", "read_tokens", "extract_model", "to_plain"),
+    }
+
+
+def test_every_seam_exists_with_the_arguments_that_we_wrap():
+    trainer = quiet_trainer()
+    found = [value for name, value in vars(compat).items() if name.isupper()]
+    seams = [seam for value in found for seam in (value if isinstance(value, list) else [value])]
+    seams = [seam for seam in seams if isinstance(seam, compat.Seam)]
+    assert len(seams) > 20
+    for seam in seams:
+        arguments = " ".join(inspect.signature(getattr(seam.of(trainer), seam.method)).parameters)
+        assert arguments in ARGUMENTS.get(seam.method, {""}), seam
+    assert hasattr(trainer, compat.TRAINER_RESULTS) and hasattr(trainer.strategy, compat.STRATEGY_OPTIMIZERS)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (_MultiProcessingLauncher._wrapping_function, "self process_idx trainer function args kwargs return_queue"),
+        (_MultiProcessingLauncher._collect_rank_zero_results, "self trainer results"),
+        (Metric._sync_dist, "self dist_sync_fn process_group"),
+        (
+            torch.nn.modules._functions.SyncBatchNorm.forward,
+            "self input weight bias running_mean running_var eps momentum",
+        ),
+    ],
+)
+def test_overridden_methods_keep_their_arguments(function, arguments):
+    assert " ".join(inspect.signature(function).parameters).startswith(arguments)
+
+
+def test_torchs_private_helpers():
+    tensors = [torch.arange(6.0).view(2, 3).T, torch.ones(())]
+    flat = torch_compat.flatten(tensors)
+    copies, before = [torch.zeros(3, 2), torch.zeros(())], torch_compat.version(flat)
+    torch_compat.copy_all(copies, torch_compat.unflatten(flat.add_(1), tensors))
+    torch.testing.assert_close(copies, [tensor + 1 for tensor in tensors])
+    assert torch_compat.version(flat) == before + 1
+    sparse = torch.sparse_coo_tensor([[2, 0]], [5.0, 6.0], (3,), check_invariants=True)
+    assert [part.tolist() for part in torch_compat.sparse_parts(sparse)] == [[[2, 0]], [5, 6]]
+    weight = torch.ones(1, requires_grad=True)
+    assert not torch_compat.has_gradient_hooks(weight) and not torch_compat.inside_ddp_forward()
+    weight.register_hook(print)
+    assert torch_compat.has_gradient_hooks(weight)
+    assert torch.optim.Adam([weight], fused=True)._step_supports_amp_scaling

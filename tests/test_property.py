@@ -1,0 +1,64 @@
+"""Drawn configurations against plain torch. `make soak` sets SOAK_DRAWS to draw thousands."""
+
+import os
+
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+from scenario import DENSE_ONLY, OPTIMIZERS, Case, Model, Table, check
+
+MODES = ["rows", "sum", "mean", "max", "weighted", "learned"]
+
+
+@st.composite
+def cases(draw):
+    size = draw(st.sampled_from([2, 3, 1, 4]))
+    tables = []
+    for _ in range(draw(st.integers(1, 3))):
+        count, sparse, plain = draw(st.integers(1, 40)), draw(st.booleans()), draw(st.booleans())
+        usable = [name for name in OPTIMIZERS if name not in (DENSE_ONLY if sparse else ["sparse_adam"])]
+        own = None if plain else draw(st.none() | st.sampled_from(usable))
+        padding = draw(st.none() | st.integers(1, count - 1)) if count > 1 else None
+        tables.append(Table(count, draw(st.integers(1, 9)), sparse, padding, plain, own))
+    names = "abc"[: draw(st.sampled_from([2, 1, 3]))]
+    groups = dict.fromkeys(names)
+    if len(names) > 1 and draw(st.booleans()):
+        groups = {name: draw(st.sets(st.integers(0, size - 1), min_size=1)) for name in names}
+        groups[names[-1]] |= set(range(size)).difference(*groups.values())
+    models = {}
+    for name in names:
+        use = st.tuples(st.integers(0, len(tables) - 1), st.sampled_from(MODES))
+        uses = tuple(draw(st.lists(use, min_size=1, max_size=3)))
+        refused = ["sparse_adam", *(DENSE_ONLY if any(tables[number].sparse for number, _ in uses) else ())]
+        optimizer = draw(st.sampled_from([each for each in OPTIMIZERS if each not in refused]))
+        ranks = groups[name] and tuple(sorted(groups[name]))
+        models[name] = Model(optimizer, uses, draw(st.booleans()), ranks, draw(st.sampled_from([1.0, 0.3])))
+    return Case(
+        size,
+        draw(st.sampled_from(["shared_memory", "collective"])),
+        tuple(tables),
+        models,
+        batches=draw(st.integers(1, 5)),
+        epochs=draw(st.integers(1, 2)),
+        accumulate=draw(st.integers(1, 3)),
+        clip=draw(st.sampled_from([None, 0.05, 0.5])),
+        clip_by=draw(st.sampled_from(["norm", "value"])),
+        turns=draw(st.none() | st.lists(st.sampled_from(names), min_size=1, max_size=4).map(tuple))
+        if names != "a"
+        else None,
+        shared_layer=draw(st.booleans()),
+        erratic=draw(st.booleans()),
+        double=True,  # so that a tolerance of 1e-9 tells rounding from any real difference
+        seed=draw(st.integers(0, 999)),
+    )
+
+
+@seed(0)
+@settings(
+    max_examples=int(os.environ.get("SOAK_DRAWS", 60)),
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(case=cases())
+def test_any_configuration_gives_the_one_process_result(ranks, case):
+    check(ranks, case)
