@@ -140,7 +140,9 @@ class TorchRec(Regression):
         tables = collection(
             [config(name=name, feature_names=[name], **size) for name in self.names], device=torch.device("meta")
         )
-        _apply_optimizer_in_backward(OPTIMIZERS[work.optimizer][0], tables.parameters(), OPTIMIZERS[work.optimizer][1])
+        _apply_optimizer_in_backward(
+            OPTIMIZERS[work.optimizer][0], tables.parameters(), dict(OPTIMIZERS[work.optimizer][1])
+        )
         sharders = [EmbeddingBagCollectionSharder() if work.pooled else EmbeddingCollectionSharder()]
         constraints = {name: ParameterConstraints([sharding], ["fused"], min_partition=8) for name in self.names}
         planner = EmbeddingShardingPlanner(Topology(work.ranks, "cpu"), constraints=constraints)

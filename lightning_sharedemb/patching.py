@@ -1,8 +1,12 @@
 """Temporary changes to objects that we do not own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
+
+import torch
+from torch import nn
 
 
 @contextmanager
@@ -19,3 +23,22 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
                 setattr(target, name, before[name])
             else:
                 delattr(target, name)
+
+
+class Forward:
+    """A module's ``forward`` during a run: ``around(stock, *args, **kwargs)``, which ``torch.compile`` leaves alone.
+
+    A copy or a pickle of the module gets the ordinary ``forward`` of that copy.
+    """
+
+    def __init__(self, module: nn.Module, around: Callable[..., Any]) -> None:
+        self._module = module
+        self._stock = module.forward
+        self._around = around
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._stock, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return partial, (type(self._module).forward, self._module)

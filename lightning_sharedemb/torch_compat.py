@@ -12,6 +12,7 @@ T = TypeVar("T", bound=Tensor)
 BatchNorm = nn.modules.batchnorm._BatchNorm
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 shallow_copy_check = torch._has_compatible_shallow_copy_type
+unscale = torch._amp_foreach_non_finite_check_and_unscale_
 cuda_sync_batch_norm = _SyncBatchNorm.apply
 
 

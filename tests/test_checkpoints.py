@@ -260,3 +260,44 @@ def test_a_table_that_cannot_fit_is_refused_before_allocation(ranks, transport):
     ranks(2).fails(MemoryError, ["need 51.2 TB", *remedies], too_big, transport, 10**11, torch.optim.Adagrad, None)
     ranks(2).fails(MemoryError, ["768,000 bytes", *remedies], too_big, transport, 1000, torch.optim.Adam, 600_000)
     ranks(2).run(too_big, transport, 1000, torch.optim.Adagrad, 600_000)
+
+
+def load_optimizer_by_hand(size, rows):
+    def load(self):
+        state = self.optimizers().state_dict()
+        state["state"][0] = {"step": torch.tensor(1.0), "sum": torch.arange(1.0, rows + 1)[:, None].repeat(1, 3)}
+        self.optimizers().optimizer.load_state_dict(state)
+
+    model = Tiny(plain(), configure_optimizers=with_state, on_train_start=load)
+    quiet_trainer(size or 1, {} if size else "auto").fit(model, IDS)
+    return model.weights()
+
+
+def resume_grown(path):
+    def grow(self, checkpoint):
+        checkpoint["state_dict"]["embed.weight"] = torch.zeros(20, 3)
+
+    model = Tiny(SharedEmbedding(20, 3), configure_optimizers=with_state, on_load_checkpoint=grow)
+    quiet_trainer(2, max_epochs=2).fit(model, IDS, ckpt_path=path)
+
+
+def test_optimizer_state_of_any_length_is_right_or_refused(ranks, tmp_path):
+    assert_same(ranks(2).run(load_optimizer_by_hand, 2, 10), ranks(1).run(load_optimizer_by_hand, 0, 10)[0])
+    ranks(2).fails(ValueError, ["'sum' has 3 rows", "new optimizer"], load_optimizer_by_hand, 2, 3)
+    ranks(2).run(fit_tiny, 2, shared, 1, save=tmp_path / "small.ckpt")
+    ranks(2).fails(ValueError, "'sum' has 10 rows, and 'embed' has 20", resume_grown, tmp_path / "small.ckpt")
+
+
+def save_in_the_parent(path):
+    os.environ.pop("MASTER_PORT")
+    joint = JointModule(keepers(), share=[("a.embed", "b.embed")])
+    trainer = quiet_trainer(2, {"start_method": "fork"})
+    trainer.fit(joint, IDS)
+    trainer.save_checkpoint(path)
+    return joint["b"].weights()
+
+
+def test_the_parent_of_a_fork_can_save(tmp_path):
+    with Ranks(1) as own:
+        weights = own.run(save_in_the_parent, tmp_path / "joint.ckpt")
+    assert_same(weights, JointModule.load_from_checkpoint(tmp_path / "joint.ckpt", models=keepers())["b"].weights())

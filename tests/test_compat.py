@@ -28,6 +28,8 @@ ARGUMENTS = {
     "_get_monitor_value": {"key"},
     "_prepare_dataloader": {"dataloader shuffle mode"},
     "metrics": {"on_step"},
+    "update_metrics": {"key value batch_size"},
+    "_after_closure": {"model optimizer"},
 }
 
 
@@ -50,7 +52,7 @@ def test_a_folder_imports_only_from_those_above_it_and_only_trainer_imports_ligh
 
 def test_private_names_of_others_stand_in_the_compatibility_files():
     nodes = [node for path, tree in SOURCES.items() if not path.stem.endswith("compat") for node in ast.walk(tree)]
-    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_target", "_own"}  # View sets these
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_target", "_own", "_exit"}
     stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
     ours |= {node.id for node in stored if isinstance(node, ast.Name)}
     ours |= {node.attr for node in stored if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}

@@ -179,6 +179,8 @@ MISUSES = {
     "init": lambda table: nn.init.xavier_uniform_(table.weight),
     "state": lambda table: table.state_dict()["weight"].clone(),
     "save": lambda table: torch.save(table.state_dict(), io.BytesIO()),
+    "snapshot": lambda table: table.state_dict()["weight"].to("cpu", copy=True),
+    "restore": lambda table: table.weight.copy_(table.weight.to("cpu", copy=True)),
     "copy": lambda table: copy.deepcopy(table.weight),
 }
 
@@ -300,3 +302,64 @@ def test_to_plain_leaves_the_original_alone():
     torch.testing.assert_close(
         torch.export.export(exported, (IDS.batches[0],)).module()(IDS.batches[0]), model(IDS.batches[0])
     )
+
+
+def edit_gradient(size, edit):
+    def hook(self):
+        grad = self.embed.weight.grad
+        if edit == "rows":
+            grad[:3] = 0
+        elif edit == "mask":
+            grad *= torch.arange(10.0)[:, None]
+        else:
+            grad.abs().sum()
+
+    model = Tiny(shared(sparse=False) if size else plain(sparse=False), on_after_backward=hook)
+    quiet_trainer(size or 1, {} if size else "auto").fit(model, IDS)
+    return model.weights()
+
+
+def test_the_gradient_is_edited_by_id_and_never_read_as_whole(ranks):
+    for edit in ("rows", "mask"):
+        assert_same(ranks(3).run(edit_gradient, 3, edit), ranks(1).run(edit_gradient, 0, edit)[0])
+    ranks(3).fails(RuntimeError, ["`abs`", "one rank's rows"], edit_gradient, 3, "sum")
+
+
+def like_the_weight(table):
+    zeros = torch.zeros_like(table.weight)
+    zeros[torch.tensor([1])] = 1
+    return float(zeros.sum()), torch.equal(table.weight, start()), torch.equal(table.weight, start().flip(0))
+
+
+def in_a_run(action):
+    return during_a_run(2, "auto", shared(), action)
+
+
+def test_tensors_like_the_weight_are_whole(ranks):
+    assert ranks(2).run(in_a_run, like_the_weight) == [(3, True, False)] * 2
+
+
+def test_a_converted_copy_of_an_unallocated_weight_is_a_copy():
+    table = SharedEmbedding(4, 2)
+    with torch.no_grad():
+        snapshot, before = table.weight.to("cpu", copy=True), table.full_tensor()
+        table.weight.add_(1).copy_(snapshot)
+    assert torch.equal(table.weight, before)
+
+
+def test_an_own_optimizer_is_not_ignored_in_silence():
+    with pytest.warns(UserWarning, match="Only SharedEmbeddingStrategy"):
+        shared(optimizer=torch.optim.SGD)(torch.tensor([1]))
+
+
+def from_one_tensor(size):
+    values = start()
+    model = Tiny(SharedEmbedding.from_pretrained(values, freeze=False))
+    model.other = SharedEmbedding.from_pretrained(values, freeze=False)
+    quiet_trainer(size).fit(model, IDS)
+    return model.other.full_tensor()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_two_tables_that_start_from_one_tensor_stay_two(ranks, size):
+    assert torch.equal(ranks(size).run(from_one_tensor, size)[0], start())

@@ -271,11 +271,8 @@ def die(layout, culprit, others_are_busy):
         time.sleep(60 if batch_idx == 1 and others_are_busy else 0)
         return self.loss(batch)
 
-    fit(
-        layout,
-        Tiny(training_step=step),
-        DataLoader(torch.arange(40) % 10, 4, num_workers=1, multiprocessing_context="fork"),
-    )
+    workers = DataLoader(torch.arange(40) % 10, batch_size=4, num_workers=1, multiprocessing_context="fork")
+    fit(layout, Tiny(training_step=step), workers if others_are_busy else IDS)  # a worker outlives its rank for a while
 
 
 def test_the_others_name_a_rank_that_dies(layout, culprit, tmp_path):
@@ -323,8 +320,9 @@ def look_up_in_a_worker(transport):
     quiet_trainer(2, {"transport": transport}).fit(model, data)
 
 
-def test_a_loader_worker_may_not_look_up(ranks, transport):
-    ranks(2).fails(RuntimeError, "DataLoader worker", look_up_in_a_worker, transport)
+def test_a_loader_worker_may_not_look_up(transport):
+    with Ranks(2) as own:  # the failed loader would take seconds to shut down in shared ranks
+        own.fails(RuntimeError, "DataLoader worker", look_up_in_a_worker, transport)
 
 
 def backward_after_the_run():
@@ -356,3 +354,48 @@ def descriptors_over_runs(transport):
 def test_runs_leave_no_descriptors_threads_or_mappings(ranks, transport):
     for found in ranks(3).run(descriptors_over_runs, transport):
         assert found[-1] == found[1]
+
+
+def fail_while_a_peer_is_slow(path):
+    def step(self, batch, batch_idx):
+        time.sleep(0.6 * rank())
+        return self.loss(batch + 10 * (rank() == 0))
+
+    model, trainer = Tiny(training_step=step), quiet_trainer(2)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(IndexError):
+        patch.setattr("lightning_sharedemb.trainer.run._CLEAN_UP_SECONDS", 0.1)
+        trainer.fit(model, IDS)
+    trainer.save_checkpoint(path)
+
+
+def test_ranks_are_in_step_after_an_error_that_one_hears_of_late(ranks, tmp_path):
+    ranks(2).run(fail_while_a_peer_is_slow, tmp_path / "after.ckpt", **PROMPTLY)
+    assert torch.equal(torch.load(tmp_path / "after.ckpt")["state_dict"]["embed.weight"], start())
+
+
+def backward_in_validation():
+    model = Tiny(
+        shared(optimizer=lambda weights: torch.optim.SGD(weights, lr=0.1)),
+        validation_step=torch.enable_grad()(lambda self, batch, _: self.loss(batch).backward()),
+    )
+    quiet_trainer(2, max_epochs=2).fit(model, IDS, IDS)
+    return model.weights()
+
+
+def test_a_backward_in_validation_does_not_reach_the_next_step(ranks):
+    assert_same(ranks(2).run(backward_in_validation), same_everywhere(2))
+
+
+def second_trainer(nested):
+    model = Scored(on_train_epoch_end=lambda self: quiet_trainer(2).predict(self, IDS) if nested else None)
+    quiet_trainer(2).fit(model, IDS)
+    try:
+        quiet_trainer(1).test(to_plain(model), IDS, verbose=False)
+        quiet_trainer(1).test(model, IDS)
+    finally:
+        quiet_trainer(2)  # sets this process's rank again
+
+
+def test_a_second_trainer_on_a_sharded_table(ranks):
+    ranks(2).fails(RuntimeError, "a run that has not ended", second_trainer, True)
+    ranks(2).fails(RuntimeError, ["still sharded over 2 ranks", "to_plain"], second_trainer, False)

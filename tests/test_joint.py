@@ -177,7 +177,9 @@ def test_loaders_feed_their_model(ranks, form):
 
 def several_loaders():
     hooks = {"validation_step": note_batch}
-    return quiet_trainer(2).validate(pair(a=hooks, b=hooks), {"a": IDS, "b": [IDS, Loader(IDS.batches[2])]}, verbose=False)
+    return quiet_trainer(2).validate(
+        pair(a=hooks, b=hooks), {"a": IDS, "b": [IDS, Loader(IDS.batches[2])]}, verbose=False
+    )
 
 
 def test_a_models_loaders_are_numbered_among_its_own(ranks):
@@ -453,3 +455,76 @@ def refused(what):
 )
 def test_refusals_reach_every_rank_and_leave_the_table_unchanged(ranks, what, fragments):
     ranks(2).fails(ValueError, fragments, refused, what)
+
+
+def log_between_batches():
+    hooks = {"on_validation_epoch_end": lambda self: self.log("end", float(self.trainer.num_val_batches[0]))}
+    joint = pair(Scored, hooks, hooks)
+    return quiet_trainer(2).validate(joint, {"a": Loader(IDS.batches[0]), "b": [IDS, IDS]}, verbose=False)[0]
+
+
+def test_logs_between_batches_have_no_loader_number(ranks):
+    assert ranks(2).run(log_between_batches)[0].items() >= {"a/end": 1, "b/end": 4}.items()
+
+
+def log_in_another_order():
+    def step(value):
+        return lambda self, batch, _: (
+            self.log("v", value, on_step=False, on_epoch=True, sync_dist=True),
+            self.loss(batch),
+        )[1]
+
+    trainer = quiet_trainer(2)
+    late = Loader(None if rank() else IDS.batches[0], *IDS.batches[1:])
+    trainer.fit(pair(a={"training_step": step(1.0)}, b={"training_step": step(100.0)}), {"a": late, "b": IDS})
+    return {key: float(value) for key, value in trainer.callback_metrics.items()}
+
+
+def test_ranks_that_log_in_different_orders_do_not_mix_values(ranks):
+    assert ranks(2).run(log_in_another_order) == [{"a/v": 1, "b/v": 100}] * 2
+
+
+def change_the_batch():
+    def start_batch(self, batch, _):
+        batch["ids"].add_(1)
+
+    def step(self, batch, _):
+        self.seen.append(batch.pop("ids").tolist())
+
+    hooks = {"on_train_batch_start": start_batch, "training_step": step}
+    quiet_trainer().fit(joint := pair(a=hooks, b=hooks), Loader({"ids": torch.tensor([0, 1])}))
+    return [model.seen for model in joint.models.values()]
+
+
+def test_models_on_one_loader_do_not_see_each_others_changes(ranks):
+    assert ranks(1).run(change_the_batch) == [[[[1, 2]]] * 2]
+
+
+def schedule_with_turns():
+    def configure(self):
+        self.seen = self.trainer.estimated_stepping_batches
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer := torch.optim.SGD(self.parameters(), 1e-3), 0.5)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step", "frequency": 2}]
+
+    hooks = {"configure_optimizers": configure}
+    joint, trainer = pair(a=hooks, b=hooks, turns=["a", "b", "b"]), quiet_trainer(max_epochs=3)
+    trainer.fit(joint, IDS)
+    return [model.seen for model in joint.models.values()], [
+        c.scheduler.last_epoch for c in trainer.lr_scheduler_configs
+    ]
+
+
+def test_with_turns_a_schedule_counts_the_models_own_steps(ranks):
+    assert ranks(1).run(schedule_with_turns) == [([4, 8], [2, 4])]
+
+
+def manual_without_a_batch(lone):
+    words = shared(optimizer=table_optimizer)
+    data = {name: Loader(None if rank() == number else IDS.batches[0]) for number, name in enumerate("ab")}
+    root = Manual(words) if lone else JointModule({"a": Manual(words), "b": Manual(words)})
+    quiet_trainer(2).fit(root, data["a"] if lone else data)
+
+
+def test_manual_optimization_needs_a_batch_on_all_ranks_or_none(ranks):
+    ranks(2).fails(ValueError, "on all ranks or on none", manual_without_a_batch, True)
+    ranks(2).fails(RuntimeError, ["exchange of 'a'", "exchange of 'b'"], manual_without_a_batch, False)

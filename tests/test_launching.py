@@ -231,7 +231,7 @@ def test_a_bad_placement_is_refused_before_any_process_starts(placement, match):
 def test_impossible_layouts_are_refused():
     with pytest.raises(ValueError, match="Leave it out for a lone model"):
         quiet_trainer(2, {"placement": {"a": [0, 1]}}).fit(Tiny(), IDS)
-    with pytest.raises(ValueError, match="one Linux host.*'collective'"):
+    with pytest.raises(ValueError, match=r"one Linux host.*'collective'"):
         quiet_trainer(1, {"transport": "shared_memory"}, num_nodes=2).fit(Tiny(), IDS)
     for arguments in ({"transport": "tcp"}, {"processes_per_device": 0}, {"start_method": "ssh"}):
         with pytest.raises(ValueError, match=next(iter(arguments))):
@@ -265,5 +265,5 @@ def test_the_automatic_transport_and_backend(devices, processes, hosts, expected
 
     assert choose(None) == expected
     if expected[1] == "gloo":
-        with pytest.raises(ValueError, match="NCCL needs a GPU of its own.*'gloo'"):
+        with pytest.raises(ValueError, match=r"NCCL needs a GPU of its own.*'gloo'"):
             choose("nccl")

@@ -288,7 +288,7 @@ def observe(transport, folder):
     options = {"enable_progress_bar": True, "enable_model_summary": True, "log_every_n_steps": 1}
     trainer = quiet_trainer(2, {"transport": transport}, callbacks=watchers, logger=loggers, **options)
     trainer.fit(joint, IDS, IDS)
-    trainer.predict(joint, {"a": DataLoader(torch.arange(5), 2)})
+    trainer.predict(joint, {"a": DataLoader(torch.arange(5), batch_size=2)})
     indices, predictions = writer.written
     torch.testing.assert_close(predictions, models["a"](torch.arange(5)).detach()[indices])
     return ModelSummary(joint).total_parameters, indices
@@ -357,3 +357,50 @@ class Lazy(L.LightningModule):
 def test_lazy_modules_are_refused_with_the_remedy():
     with pytest.raises(ValueError, match="Run one batch"):
         quiet_trainer().test(Lazy(), IDS)
+
+
+class Counting(torch.optim.Optimizer):
+    """Keeps its step count in the parameter group, as some fused optimizers do."""
+
+    def __init__(self, params):
+        super().__init__(params, {"count": 0})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["count"] += 1
+            for parameter in group["params"]:
+                parameter -= 0.1 * parameter.grad / group["count"]
+
+
+def thaw_beside_a_tables_optimizer():
+    class ThawHead(Thaw):
+        def freeze_before_training(self, module):
+            self.freeze(module.head)
+
+        def finetune_function(self, module, epoch, optimizer):
+            self.unfreeze_and_add_param_group(module.head, optimizer, lr=0.3)
+
+    def configure(self):
+        self.unused = nn.Parameter(torch.zeros(1))
+        return torch.optim.SGD([self.unused])
+
+    hooks = {
+        "configure_optimizers": configure,
+        "on_before_optimizer_step": lambda self, given: self.seen.append(type(given)),
+    }
+    model = Tiny(shared(sparse=False, optimizer=Counting), **hooks)
+    quiet_trainer(2, callbacks=[ThawHead()]).fit(model, IDS)
+    assert set(model.seen) == {torch.optim.SGD}
+    return model.weights()
+
+
+def test_a_tables_own_optimizer_steps_the_table_and_nothing_else(ranks):
+    model = Tiny(plain(sparse=False))
+    optimizers = Counting(model.embed.parameters()), torch.optim.SGD(model.head.parameters(), lr=0.3)
+    for batch in IDS:
+        model.zero_grad()
+        model.loss(batch).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same(ranks(2).run(thaw_beside_a_tables_optimizer), model.weights())

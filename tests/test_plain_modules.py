@@ -69,6 +69,9 @@ def unshardable(kind):
         model.out = nn.Linear(3, 10, bias=False)
         model.out.weight = model.embed.weight
         model.loss = lambda ids: F.cross_entropy(model.out(model.embed(ids)), ids)
+    elif kind == "shares memory":
+        model.twin = nn.Parameter(model.embed.weight)
+        model.loss = lambda ids: (model.embed(ids) * model.twin[0]).sum()
     elif kind == "parametrized":
         model.embed = parametrize.register_parametrization(plain(sparse=False), "weight", Halve())
     elif kind == "scale_grad_by_freq":
@@ -78,7 +81,7 @@ def unshardable(kind):
     return model
 
 
-KINDS = ["own forward", "tied", "parametrized", "max_norm", "scale_grad_by_freq", "gradient hooks"]
+KINDS = ["own forward", "tied", "shares memory", "parametrized", "max_norm", "scale_grad_by_freq", "gradient hooks"]
 
 
 def logged(action):

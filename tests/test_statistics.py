@@ -1,5 +1,8 @@
 """BatchNorm statistics and computed values reach every rank of their model."""
 
+import copy
+import pickle
+
 import lightning as L
 import pytest
 import torch
@@ -142,7 +145,9 @@ def test_broadcast_inside_forward(ranks, strategy, length):
 
 def tell_placed(transport):
     joint = JointModule({name: Telling(lambda rank: torch.tensor([float(rank)])) for name in "ab"})
-    quiet_trainer(3, {"transport": transport, "placement": {"a": [0, 1], "b": [1, 2]}}).fit(joint, Loader(torch.ones(1)))
+    quiet_trainer(3, {"transport": transport, "placement": {"a": [0, 1], "b": [1, 2]}}).fit(
+        joint, Loader(torch.ones(1))
+    )
     return [value for model in joint.models.values() for value, _ in model.heard]
 
 
@@ -263,3 +268,31 @@ def test_sync_batchnorm_joins_only_a_models_own_ranks(ranks, transport):
             (model.training_step(torch.cat(parts)) / 2).backward()
             optimizer.step()
     assert_same(ranks(3).run(fit_joined_placed, transport), dict(expected.state_dict()))
+
+
+def copy_in_a_run():
+    model = Joined(1, {})
+    model.on_train_start = lambda: copies.extend(
+        [copy.deepcopy(model.layers), pickle.loads(pickle.dumps(model.layers))]
+    )
+    copies, batch = [], rank_batches((3,), 1, 0)[0]
+    quiet_trainer(2, sync_batchnorm=True).fit(model, OwnBatches((2, 2), 1))
+    return [each.eval()(batch).detach() for each in (*copies, Joined(1, {}).layers)]
+
+
+def test_a_copy_made_under_sync_batchnorm_is_its_own_layer(ranks):
+    *copies, untrained = ranks(2).run(copy_in_a_run)[0]
+    torch.testing.assert_close(copies, [untrained] * 2)
+
+
+def grow_a_buffer(persistent):
+    model = Normed()
+    model.register_buffer("cache", torch.zeros(1), persistent=persistent)
+    model.on_train_start = lambda: setattr(model, "cache", torch.zeros(2 + model.global_rank))
+    quiet_trainer(2).fit(model, DATA, DATA)
+    return len(model.cache)
+
+
+def test_buffers_whose_shape_differs_between_ranks(ranks):
+    assert ranks(2).run(grow_a_buffer, False) == [2, 3]
+    ranks(2).fails(ValueError, ["'cache'", "[(2,), (3,)]", "persistent=False"], grow_a_buffer, True)

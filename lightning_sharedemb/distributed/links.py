@@ -166,11 +166,11 @@ class Links:
             end = _FRAME.size + size
             if len(peer.unread) < end:
                 break
-            content = (
-                peer.descriptors.popleft() if kind == _DESCRIPTOR else pickle.loads(peer.unread[_FRAME.size : end])
-            )
-            peer.inbox.append((generation, kind, content))
+            body = peer.unread[_FRAME.size : end]
             del peer.unread[:end]
+            peer.inbox.append(
+                (generation, kind, peer.descriptors.popleft() if kind == _DESCRIPTOR else pickle.loads(body))
+            )
 
 
 def _describe(error: BaseException, rank: int) -> tuple[str, Any]:

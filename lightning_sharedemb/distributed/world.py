@@ -46,6 +46,8 @@ class World:
         """Where the process group's backend takes its tensors."""
         self.running: Group | None = None
         """The ranks of the model whose code is running, or all ranks between models. ``None`` outside a run."""
+        self.about = ""
+        """The model or logged name at hand, so that ranks which are at different ones do not mix their values."""
         self.serve: Callable[[dict[int, Header]], None] | None = None
         """Answers lookups, while any shard is out of the other ranks' direct reach."""
         self._process_groups: dict[Group, Any] = {self.everyone: None}

@@ -6,14 +6,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb.distributed.transport import Transport
 from lightning_sharedemb.embedding.module import SharedEmbedding, bag
 from lightning_sharedemb.embedding.survey import EMBEDDINGS, Embedding
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.patching import patched
+from lightning_sharedemb.patching import Forward, patched
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -24,14 +23,20 @@ def claimed(embedding: Embedding, key: int, transport: Transport) -> Iterator[No
     weight = TableWeight.take_over(embedding.weight)
     table = weight.table
     if table.shard is not None and table.world is not transport.world:
-        raise RuntimeError(f"'{table.name}' is sharded over the ranks of another job. Load it from a checkpoint.")
+        raise RuntimeError(
+            f"'{table.name}' is still sharded over {table.world.size} ranks. For a Trainer with others, build a new"
+            " model and load a checkpoint, or first copy this one with `to_plain` on every rank."
+        )
+    if table.in_run:
+        raise RuntimeError(f"'{table.name}' is in use by a run that has not ended. Call the model directly from there.")
     table.name, table.key, table.plain = embedding.name, key, embedding.plain
     table.transport, table.in_run = transport, True
     try:
         with ExitStack() as stack:
             for module in embedding.modules:
                 if not isinstance(module, SharedEmbedding):
-                    stack.enter_context(patched(module, forward=_forward(module, weight), local_rows=table.local_rows))
+                    forward = Forward(module, partial(_same_weight, module, weight))
+                    stack.enter_context(patched(module, forward=forward, local_rows=table.local_rows))
             yield
     finally:
         table.in_run, table.gradient = False, None
@@ -57,7 +62,7 @@ def to_plain(module: M) -> M:
     """
     memo: dict[int, Any] = {}
     for weight in module.parameters():
-        if isinstance(weight, TableWeight) and weight.table.transport is not None:
+        if isinstance(weight, TableWeight) and weight.sharded:
             whole = weight.table.gather("to_plain()").to(weight.device, weight.dtype)
             memo[id(weight)] = nn.Parameter(whole, weight.requires_grad)
     for part in module.modules():
@@ -78,16 +83,12 @@ def to_plain(module: M) -> M:
     return result
 
 
-def _forward(module: nn.Module, weight: TableWeight) -> Callable[..., Tensor]:
-    stock = module.forward
-
-    @torch.compiler.disable
-    def forward(*args: Any, **kwargs: Any) -> Tensor:
-        if module.weight is not weight:
-            raise RuntimeError(
-                f"The weight of '{weight.table.name}' was replaced during the run, so it would no longer be trained."
-                " Assign it before the run, or copy new values in with `weight.copy_` on every rank."
-            )
-        return stock(*args, **kwargs)
-
-    return forward
+def _same_weight(
+    module: nn.Module, weight: TableWeight, stock: Callable[..., Tensor], *args: Any, **kwargs: Any
+) -> Tensor:
+    if module.weight is not weight:
+        raise RuntimeError(
+            f"The weight of '{weight.table.name}' was replaced during the run, so it would no longer be trained."
+            " Assign it before the run, or copy new values in with `weight.copy_` on every rank."
+        )
+    return stock(*args, **kwargs)

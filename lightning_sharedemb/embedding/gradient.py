@@ -2,30 +2,36 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 from weakref import proxy
 
 import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels, torch_compat
-from lightning_sharedemb.distributed.tensors import gather_alike
 from lightning_sharedemb.distributed.transport import Parcel, Piece
 from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.embedding.shard_gradient import ShardGradient, refuse_partial_edit
 
-_NORMS = (torch.norm, Tensor.norm, torch.linalg.vector_norm, torch.linalg.norm)
 _HUGE = 1e300
 
 
 class Gradient:
     """The gradient of the shard ``rows``. It is sparse or dense, as the table is."""
 
-    def __init__(self, world: World, name: str, rows: Tensor, sparse: bool) -> None:
+    def __init__(
+        self, world: World, name: str, rows: Tensor, count: int, sparse: bool, wanted: Callable[[], bool]
+    ) -> None:
         self.world = world
         self.name = name
+        self.count = count
+        self.wanted = wanted
+        """Whether backward should make parcels now. In evaluation nothing would ever collect them."""
         self.sparse = sparse
         self.parcels: list[Parcel] = []
         self.summed: Tensor | None = None
+        self.zeroed = False
+        self.whole_squared_norm = 0.0
+        """Over all ranks, as they last agreed on it."""
         self.held_back = False
         """Whether parcels wait for the end of the batch, out of reach of any model's ``zero_grad``."""
         self.scale = 1.0
@@ -45,9 +51,17 @@ class Gradient:
                 f"The gradient of '{self.name}' holds this rank's rows, {tuple(self._shard.shape)}, so it cannot take"
                 f" the shape {tuple(value.shape)}. Change `weight.grad` in place."
             )
-        if value is None and not self.held_back:
+        if value is not None:
+            refuse_partial_edit(self)
+        elif not self.held_back:
             self.parcels = []
         self.summed = value if value is None else self._publish(value)
+
+    def zero(self) -> None:
+        self.parcels = self.parcels if self.held_back else []
+        self.zeroed = True
+        if self.summed is not None and self.summed.is_sparse and not self.sparse:  # poisoned
+            self.summed = None
 
     def clear(self) -> None:
         self.parcels = []
@@ -55,7 +69,7 @@ class Gradient:
 
     def add(self, pieces: Sequence[Piece]) -> None:
         """Add what the ranks have sent. The sum never aliases a mailbox."""
-        shard = self._shard
+        shard, self.zeroed = self._shard, False
         if self.sparse and self.summed is not None:
             rows, values = self.touched()
             pieces = [*pieces, (rows, values.to(pieces[0][1].dtype))]
@@ -65,7 +79,7 @@ class Gradient:
             self._distinct_rows = torch_compat.sparse_parts(self.summed)[0]
         elif self.summed is None or not self.summed.is_sparse:  # else it is poisoned, and stays so
             self.summed = self._publish(torch.zeros_like(shard)) if self.summed is None else self.summed
-            self.summed.index_add_(0, rows, values.to(shard.dtype))
+            self.values().index_add_(0, rows, values.to(shard.dtype))
 
     def touched(self) -> Piece:
         """The distinct rows of a sparse gradient, and their values."""
@@ -102,35 +116,3 @@ class Gradient:
         tensor.__class__ = ShardGradient
         vars(tensor)["gradient"] = proxy(self)
         return tensor
-
-
-class ShardGradient(Tensor):
-    """``weight.grad`` of a sharded table. It holds this rank's rows, but its norm is the whole gradient's."""
-
-    gradient: Gradient
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if args and isinstance(args[0], cls):
-            if func in _NORMS and len(args) < 3 and kwargs.get("dim") is None:
-                return args[0]._whole_norm(args[1] if len(args) > 1 else kwargs.get("p", kwargs.get("ord")))
-            if func is Tensor.detach or func == Tensor.data.__get__:  # type: ignore[attr-defined]
-                return args[0]
-            if func is Tensor.zero_:
-                args[0].gradient.set(None)
-                args[0].gradient.summed = args[0] if args[0].gradient.sparse or not args[0].is_sparse else None
-        with torch_compat.without_subclass_dispatch():
-            return func(*args, **kwargs)
-
-    def _whole_norm(self, order: float | str | None) -> Tensor:
-        order = 2.0 if order in (None, "fro") else float(order)
-        gradient = self.gradient
-        values = gradient.values() if gradient.summed is not None else torch_compat.sparse_parts(self)[1]
-        local = torch.linalg.vector_norm(values, order) if values.numel() else values.new_zeros(())
-        parts = gather_alike(
-            gradient.world, f"the norm of the gradient of '{gradient.name}'", local, gradient.world.everyone
-        )
-        return torch.linalg.vector_norm(parts, order or 1)

@@ -153,6 +153,8 @@ class _Lookup(torch.autograd.Function):
         table: Table = ctx.table
         if table.gradient is None or table.transport is None:
             raise RuntimeError(f"'{table.name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
+        if not table.gradient.wanted():
+            return (None,) * 6
         (ids,) = ctx.saved_tensors
         distinct = ctx.distinct or kernels.distinct(ids, table.world.size, table.count, ctx.padding_idx)
         dtype = torch.promote_types(grad.dtype, torch.float32)

@@ -1,6 +1,7 @@
 """The embedding module that users build."""
 
 import os
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -100,6 +101,7 @@ class SharedEmbedding(nn.Embedding):
 
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
+        self._warn_if_optimizer_is_idle()
         return super().forward(input)
 
     @torch.compiler.disable
@@ -113,6 +115,7 @@ class SharedEmbedding(nn.Embedding):
         include_last_offset: bool = False,
     ) -> Tensor:
         """Pool the rows of ``ids``, as ``nn.EmbeddingBag`` does."""
+        self._warn_if_optimizer_is_idle()
         return bag(self, ids, offsets, per_sample_weights, mode=mode, include_last_offset=include_last_offset)
 
     @property
@@ -167,7 +170,7 @@ class SharedEmbedding(nn.Embedding):
     def reset_parameters(self) -> None:
         """Draw new first values with ``init``."""
         weight = self.weight
-        if isinstance(weight, TableWeight) and weight.table.transport is None:
+        if isinstance(weight, TableWeight) and not weight.sharded:
             weight.table.recipe = self._recipe(weight.dtype)
         else:
             self._recipe(weight.dtype).fill(weight.detach())
@@ -190,7 +193,13 @@ class SharedEmbedding(nn.Embedding):
     @property
     def _sharded(self) -> Table | None:
         weight = self.weight
-        return weight.table if isinstance(weight, TableWeight) and weight.table.transport is not None else None
+        return weight.table if isinstance(weight, TableWeight) and weight.sharded else None
+
+    def _warn_if_optimizer_is_idle(self) -> None:
+        if self.optimizer and self.training and not self._sharded and torch.is_grad_enabled():
+            warnings.warn(
+                "Only SharedEmbeddingStrategy steps a table's own `optimizer=`, and it is not running.", stacklevel=1
+            )
 
     def _recipe(self, dtype: torch.dtype) -> Recipe:
         return Recipe(self.num_embeddings, self.embedding_dim, dtype, self.init, self.padding_idx)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb import torch_compat
@@ -63,7 +64,7 @@ def survey(models: Mapping[str, nn.Module], shard: Sequence[str] | None) -> list
         raise ValueError(f"shard names {unknown[0]!r}, which is no embedding of this model. Choose from {known}.")
     for embedding in found.values():
         embedding.required = not embedding.plain or any(path in embedding.paths for path in shard or ())
-        obstacle = _obstacle(embedding, holders.get(id(embedding.weight), {}))
+        obstacle = _obstacle(embedding, holders.get(id(embedding.weight), {})) or _storage_tie(embedding, models)
         if obstacle and embedding.required:
             remedy = "Leave it out of `shard`" if embedding.plain else "Use a plain nn.Embedding"
             raise ValueError(f"'{embedding.name}' cannot be sharded: {obstacle}. {remedy}, and it stays replicated.")
@@ -99,3 +100,25 @@ def _obstacle(embedding: Embedding, holders: dict[str, nn.Module]) -> str | None
     if torch_compat.has_gradient_hooks(embedding.weight):
         return "its weight has gradient hooks"
     return None
+
+
+def _storage_tie(embedding: Embedding, models: Mapping[str, nn.Module]) -> str | None:
+    """Another parameter or buffer on the same memory, which sharding would untie."""
+    weight = embedding.weight
+    if isinstance(weight, TableWeight) or not weight.requires_grad:
+        return None
+    for name, model in models.items():
+        for path, other in (*model.named_parameters(prefix=name), *model.named_buffers(prefix=name)):
+            if other is not weight and _overlap(weight, other):
+                owner = model.get_submodule(path.removeprefix(name).lstrip(".").rpartition(".")[0])
+                if embedding.plain or not isinstance(owner, EMBEDDINGS):
+                    return f"its weight is tied to {path}, with which it shares memory"
+                weight.data = weight.data.clone()  # two tables that start from one tensor
+    return None
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    if type(other) not in (Tensor, nn.Parameter) or other.layout is not torch.strided or other.is_meta:
+        return False
+    same = one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+    return same and one.data_ptr() < other.data_ptr() + other.nbytes and other.data_ptr() < one.data_ptr() + one.nbytes

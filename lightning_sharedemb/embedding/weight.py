@@ -32,7 +32,9 @@ class TableWeight(nn.Parameter):
 
     table: Table
     origin: "TableWeight | None" = None
-    """The weight that this one is a detached or converted view of."""
+    """The sharded weight that this one was detached or converted from."""
+    converted = False
+    """Whether torch would have made this one as a copy. It serves lookups and ``Module.to``, and holds no values."""
 
     @classmethod
     def unallocated(cls, recipe: Recipe, like: Tensor, requires_grad: bool) -> Self:
@@ -62,9 +64,6 @@ class TableWeight(nn.Parameter):
 
     def materialize(self, values: Tensor | None = None) -> Tensor:
         """Allocate all rows in this process, with ``values`` or else the table's first values."""
-        if self.origin is not None:
-            whole = self.origin.materialize() if isinstance(self.origin, TableWeight) else self.origin
-            return whole.detach().to(self.device, self.dtype)
         with torch.inference_mode(False), torch.no_grad():
             remedy = "Leave `.weight` alone until the run starts, and give first values with `init=`."
             whole = self.table.room_for_whole(self.dtype, self.device, remedy)
@@ -74,6 +73,11 @@ class TableWeight(nn.Parameter):
                 self.table.recipe.fill(whole)
             self.become_whole(whole)
         return self
+
+    @property
+    def sharded(self) -> bool:
+        """Whether a run has claimed the table, and has not given it back whole."""
+        return self.table.transport is not None and (self.origin is None or isinstance(self.origin, TableWeight))
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -105,7 +109,7 @@ class TableWeight(nn.Parameter):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if isinstance(value, TableWeight) and value.table is self.table:  # how Module.to changes dtype and device
+        if isinstance(value, TableWeight) and value._same_rows(self):  # how Module.to changes dtype and device
             with torch_compat.without_subclass_dispatch():
                 Tensor.data.__set__(self, value.new_empty(0))  # type: ignore[attr-defined]
         else:
@@ -127,19 +131,19 @@ class TableWeight(nn.Parameter):
     nelement = numel
 
     def detach(self) -> Tensor:
-        return self._view(self) if self.table.transport is not None else self.materialize().detach()
+        return self._view(self) if self.sharded else self._whole("detach").detach()
 
     def copy_(self, other: Any, non_blocking: bool = False) -> Tensor:
         if isinstance(other, TableWeight):
-            other = self if other.table is self.table else other._whole("copy_")
+            other = self if other.table is self.table and not other.converted else other._whole("a copy of it")
         if other is self:
             return self
-        if self.table.transport is not None:
+        if self.sharded and not self.converted:
             self.table.assign(other)
         elif self.origin is None:
             self.materialize(other)
         else:
-            self.materialize().copy_(other)
+            self._whole("a copy of it").copy_(other)
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -150,12 +154,12 @@ class TableWeight(nn.Parameter):
         return repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.table.transport is not None or self.origin is not None:
+        if self.sharded or self.origin is not None:
             return self._whole("copying, pickling or torch.save").__reduce_ex__(protocol)
         return TableWeight.unallocated, (self.table.recipe, self._empty(), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if self.table.transport is not None or self.origin is not None:
+        if self.sharded or self.origin is not None:
             return self._whole("copying, pickling or torch.save").clone()
         assert self.table.recipe is not None
         return memo.setdefault(id(self), self.unallocated(self.table.recipe, self._empty(), self.requires_grad))
@@ -169,25 +173,23 @@ class TableWeight(nn.Parameter):
         if name in _METADATA:
             with torch_compat.without_subclass_dispatch():
                 return func(*args, **kwargs)
-        if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls) and args[1].table.transport is not None:
+        if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls) and args[1].sharded:
             return args[1]._look_up(args[0], func is F.embedding_bag, **kwargs)
         if name == "equal":  # Lightning's fine-tuning callbacks compare parameters by value
             for one, other in (args, args[::-1]):
-                if isinstance(one, cls) and one.table.transport is not None:
+                if isinstance(one, cls) and one.sharded:
                     return one._equals(other)
         if args and isinstance(weight := args[0], cls):
-            claimed = weight.table.transport is not None
             if name == "numel":
                 return weight.numel()
-            if name in _CONVERSIONS and (claimed or not torch.is_grad_enabled()):
-                empty = weight._empty()
-                converted = func(empty, *args[1:], **kwargs)
-                if not isinstance(converted, Tensor):
-                    return converted
-                return weight if converted is empty else weight._view(converted)
-            if name in _FILLS and claimed:  # optimizer state: it takes no memory until each rank copies its own rows
-                value = _FILLS[name] if name != "full_like" else (*args[1:], kwargs.get("fill_value"))[0]
-                return torch.full((), value, dtype=kwargs.get("dtype") or weight.dtype).expand(weight.shape)
+            if name in _CONVERSIONS and (weight.sharded or not torch.is_grad_enabled()):
+                return weight._convert(lambda tensor: func(tensor, *args[1:], **kwargs))
+            if name in _FILLS and weight.sharded:
+                value: Any = _FILLS[name] if name != "full_like" else (*args[1:], kwargs.get("fill_value"))[0]
+                filled = torch.full((), value, dtype=kwargs.get("dtype") or weight.dtype).expand(weight.shape)
+                if weight.table.in_run and weight.table.gradient is None:
+                    return filled  # optimizer state, which takes no memory until each rank copies its own rows
+                return filled.to(kwargs.get("device") or weight.device).contiguous()
         if any(isinstance(arg, cls) for arg in args[1:]) and name in ("to", "type_as"):  # `x.to(weight)` reads no rows
             return func(args[0], *(arg._empty() if isinstance(arg, cls) else arg for arg in args[1:]), **kwargs)
         if name.startswith("new_") and isinstance(args[0], cls):
@@ -212,11 +214,29 @@ class TableWeight(nn.Parameter):
 
     def _equals(self, other: Tensor) -> bool:
         table = self.table
-        theirs = other.table if isinstance(other, TableWeight) and other.table.transport is not None else None
+        theirs = other.table if isinstance(other, TableWeight) and other.sharded else None
         if theirs is table or other.shape != self.shape:
             return theirs is table
         rows = theirs.rows if theirs else other[table.world.rank :: table.world.size]
         return all(table.world.meet(f"a comparison of '{table.name}'", torch.equal(table.rows, rows.to(table.rows))))
+
+    def _convert(self, convert: Callable[[Tensor], Any]) -> Any:
+        """``to``, ``cpu`` and the like, without touching rows."""
+        empty = self._empty()
+        like = convert(empty)
+        if like is empty or not isinstance(like, Tensor):
+            return self if like is empty else like
+        if self.origin is not None:  # a snapshot, as of a state_dict, which needs values of its own
+            return convert(self._whole("a copy of it"))
+        if self.sharded:
+            return self._view(like)
+        assert self.table.recipe is not None
+        return self.unallocated(self.table.recipe, like, requires_grad=False)
+
+    def _same_rows(self, other: "TableWeight") -> bool:
+        return (
+            self.table is other.table if other.sharded else not self.sharded and self.table.recipe is other.table.recipe
+        )
 
     def _empty(self) -> Tensor:
         with torch_compat.without_subclass_dispatch():
@@ -226,13 +246,14 @@ class TableWeight(nn.Parameter):
         trainable = like is not self and self.requires_grad and torch.is_grad_enabled()
         view = torch_compat.make_subclass(TableWeight, self._empty() if like is self else like, trainable)
         view.table, view.origin = self.table, self if self.origin is None else self.origin
+        view.converted = self.converted or like is not self
         return view
 
     def _whole(self, use: str) -> Tensor:
         """All rows as an ordinary tensor, which only a table outside a run can give."""
         table = self.table
-        if table.transport is None:
-            return self.materialize()
+        if not self.sharded and not self.converted:
+            return self.materialize() if self.origin is None else self.origin.detach()
         if table.plain:
             remedy = "To keep a whole copy on each rank, pass `shard=[]` to SharedEmbeddingStrategy."
         else:

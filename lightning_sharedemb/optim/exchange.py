@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_sharedemb.distributed.transport import Transport
 from lightning_sharedemb.embedding.gradient import Gradient
 from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.optim.following import Following
 from lightning_sharedemb.sync.dense import DenseGradients
 
 
@@ -27,12 +28,12 @@ class Exchange:
         self.dense = dense
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.before: list[Callable[[], None]] = []
+        self.following: Following | None = None
+        """Set under placement."""
         self.done = False
         """Whether there has been an exchange since this batch began."""
         self.had_loss: set[str] = set()
         """The models that have had a loss in this step: here, and after the exchange anywhere."""
-        self.squared_norms: dict[int, float] = {}
-        """Of each table's whole gradient, as it arrived."""
         self.overflow = False
         self._transport = transport
 
@@ -51,7 +52,9 @@ class Exchange:
             if held_back or not gradient.held_back:
                 parcels += gradient.parcels
                 gradient.parcels = []
-        pieces, notes = self._transport.deliver("the gradient exchange", parcels, (self.dense.changes(), self.had_loss))
+        pieces, notes = self._transport.deliver(
+            f"the gradient exchange{self.world.about}", parcels, (self.dense.changes(), self.had_loss)
+        )
         changes = [changed for changed, _ in notes]
         self.had_loss = set().union(*(models for _, models in notes))
         for key, received in pieces.items():
@@ -64,7 +67,14 @@ class Exchange:
             self._transport.recycle()
 
     def end_step(self) -> None:
-        self.had_loss, self.squared_norms, self.overflow = set(), {}, False
+        self.had_loss, self.overflow = set(), False
+
+    def agree_on_norms(self) -> None:
+        """Hooks and a GradScaler may have changed the gradients since the exchange. Every rank calls it."""
+        gradients = self.gradients.values()
+        own = [0.0 if gradient.summed is None else gradient.squared_norm() for gradient in gradients]
+        for gradient, parts in zip(gradients, zip(*self.world.meet("the norms of the gradients", own))):
+            gradient.whole_squared_norm = sum(parts)
 
     def _check(self, gradients: dict[int, Gradient]) -> None:
         """Agree on the norms, which also tell whether every number is finite. This meeting frees the mailboxes."""
@@ -72,9 +82,9 @@ class Exchange:
         own = [gradient.squared_norm() for gradient in gradients.values()], not placed or self.dense.finite()
         norms, finite = zip(*self.world.meet("the check of the gradients", own))
         self.overflow |= not all(finite)
-        for (key, gradient), parts in zip(gradients.items(), zip(*norms)):
-            self.squared_norms[key] = sum(parts)
-            if math.isfinite(self.squared_norms[key]):
+        for gradient, parts in zip(gradients.values(), zip(*norms)):
+            gradient.whole_squared_norm = sum(parts)
+            if math.isfinite(gradient.whole_squared_norm):
                 continue
             if self.scaler is None:
                 owners = [rank for rank, part in enumerate(parts) if not math.isfinite(part)]

@@ -75,6 +75,9 @@ def assign(
     for owner in sorted(owners, key=lambda owner: owner.model is not None):
         for index, group in enumerate(owner.optimizer.param_groups):
             for parameter in group["params"]:
+                if owner.model is None and parameter is not owner.parameters()[0]:  # a callback adds to every optimizer
+                    owner.give_up(index, parameter)
+                    continue
                 keeper, kept_in = first.setdefault(parameter, (owner, index))
                 if keeper.model != owner.model:
                     _warn_if_different(names.get(parameter, "a parameter"), keeper, kept_in, owner, index)

@@ -52,6 +52,8 @@ class Stepper:
                     self._mark_due(owner)
                 elif self.world.rank in owner.ranks:
                     step_model(owner)
+        if self.exchange.following:
+            self.exchange.following.clearing()
         self._update_charges()
 
     def step_held_back(self) -> None:
@@ -91,10 +93,8 @@ class Stepper:
         elif owner.ranks == self.world.everyone:
             local = sum(gradient.squared_norm() for gradient in gradients)
             clip = clipping.by_norm(dense, sum(self.world.meet("gradient clipping", local)), limit)
-        else:  # some owners of rows are not here, so use the norms that all agreed on
-            scale = self.exchange.scaler.get_scale() if self.exchange.scaler else 1.0
-            squared = sum(self.exchange.squared_norms.get(c.table.key, 0.0) for c in owner.charges if c.table)
-            clip = clipping.by_norm(dense, squared / scale**2, limit)
+        else:  # some owners of rows are not here, so use the norms that all have just agreed on
+            clip = clipping.by_norm(dense, sum(gradient.whole_squared_norm for gradient in gradients), limit)
         clip.apply([*dense, *(gradient.values() for gradient in gradients)])
         self._clips.setdefault(owner, []).append(clip)
 
@@ -131,19 +131,23 @@ class Stepper:
         owners, due, self._due = list(self.owners.values()), self._due, {}
         if not any(owner.charges for owner in owners):
             return
-        rank = self.world.rank
-        orders = {
-            number: (due[owner], self._clips.get(owner, []))
-            for number, owner in enumerate(owners)
-            if owner in due and owner.ranks[0] == rank
-        }
+        rank, everyone = self.world.rank, self.world.everyone
+        orders = {n: (due.get(owner), self._clips.get(owner, [])) for n, owner in enumerate(owners) if owner.charges}
+        sent = {n: order for n, order in orders.items() if owners[n].ranks != everyone and owners[n].ranks[0] == rank}
+        orders = {number: order for number, order in orders.items() if owners[number].ranks == everyone}
+        stepping = [number for number, (settings, _) in orders.items() if settings]
         # No rank may still be reading rows when the first one is written, nor read again before the last is.
-        for posted in self.world.meet("the update of the tables", orders):
-            for number, (settings, clips) in posted.items():
-                self._update(owners[number], settings, [] if rank in owners[number].ranks else clips)
+        for posted in self.world.meet(f"the update of the tables by optimizers {stepping}", sent):
+            orders.update(posted)
+        for number, (settings, clips) in sorted(orders.items()):
+            owner = owners[number]
+            for clip in clips if rank not in owner.ranks else ():
+                clip.apply(_gradient_values(charge) for charge in owner.charges if _has_gradient(charge))
+            if settings:
+                self._update(owner, settings)
         self.world.meet("the end of the update")
 
-    def _update(self, owner: Owner, settings: list[Settings], clips: list[clipping.Clip]) -> None:
+    def _update(self, owner: Owner, settings: list[Settings]) -> None:
         if len(settings) != len(owner.charges):
             raise RuntimeError(
                 f"The optimizer of '{owner.model}' holds different tables on different ranks. Under `placement`, add"
@@ -153,14 +157,13 @@ class Stepper:
             if not _has_gradient(charge):
                 continue
             table, parameter = charge.table, charge.parameter
-            for clip in clips:
-                clip.apply(
-                    [table.gradient.values() if table and table.gradient else clipping.gradient_values(parameter)]
-                )
+            after = dict(setting)
             if table and table.gradient:
-                update_shard(owner.optimizer, setting, parameter, table.rows, table.gradient)
+                update_shard(owner.optimizer, after, parameter, table)
             elif parameter.grad is not None:
-                own_step(owner.optimizer, setting, parameter, parameter.detach(), parameter.grad)
+                own_step(owner.optimizer, after, parameter, parameter.detach(), parameter.grad)
+            changed = {key: value for key, value in after.items() if setting.get(key, after) is not value}
+            owner.optimizer.param_groups[charge.group_index].update(changed)  # some optimizers count steps there
 
 
 class AllOptimizers(Optimizer):
@@ -192,6 +195,11 @@ class AllOptimizers(Optimizer):
         return loss
 
     step.hooked = True  # type: ignore[attr-defined]  # so that global step hooks fire for the real optimizers only
+
+
+def _gradient_values(charge: Charge) -> Tensor:
+    gradient = charge.table.gradient if charge.table else None
+    return gradient.values() if gradient else clipping.gradient_values(charge.parameter)
 
 
 def _has_gradient(charge: Charge) -> bool:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, Optimizer, SparseAdam
 
-from lightning_sharedemb import kernels
-from lightning_sharedemb.embedding.gradient import Gradient
+from lightning_sharedemb import kernels, torch_compat
+from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.optim.rowwise import RowWiseAdagrad
 from lightning_sharedemb.patching import patched
@@ -19,6 +19,7 @@ from lightning_sharedemb.patching import patched
 Settings = dict[str, Any]
 """A parameter group without its parameters."""
 State = dict[str, Any]
+_REBUILD = "It belongs to a table of another size, or to other ranks. Build a new optimizer, or resize its state too."
 Fused = Callable[[Tensor, Tensor, Tensor, State, Settings], None]
 
 
@@ -48,7 +49,11 @@ def describe(optimizer: Optimizer, settings: Settings, sparse: bool) -> str:
 
 
 @torch.no_grad()
-def update_shard(optimizer: Optimizer, settings: Settings, weight: Tensor, shard: Tensor, gradient: Gradient) -> None:
+def update_shard(optimizer: Optimizer, settings: Settings, weight: Tensor, table: Table) -> None:
+    shard, gradient = table.rows, table.gradient
+    assert gradient is not None
+    if any(isinstance(v, Tensor) and v.dim() and len(v) != len(shard) for v in optimizer.state[weight].values()):
+        localize(optimizer.state[weight], table)  # the user has loaded whole state
     if not gradient.sparse:
         return own_step(optimizer, settings, weight, shard, gradient.values())
     rows, values = gradient.touched()
@@ -65,19 +70,48 @@ def update_shard(optimizer: Optimizer, settings: Settings, weight: Tensor, shard
 
 @torch.no_grad()
 def own_step(optimizer: Optimizer, settings: Settings, parameter: Tensor, values: Tensor, grad: Tensor) -> None:
-    """Run the optimizer's step on ``values`` alone, with the state of ``parameter``. Its hooks do not fire."""
+    """Run the optimizer's step on ``values`` alone, with the state of ``parameter``. Its hooks do not fire.
+
+    What the step writes to its parameter group is written to ``settings``.
+    """
     stand_in = torch.nn.Parameter(values)
     stand_in.grad = grad
     group = {**settings, "params": [stand_in]}
-    if values.device != parameter.device:  # a table in host memory, under an optimizer that was set up for a GPU
-        group.update({key: False for key in ("fused", "capturable") if key in group})
+    on_host = values.device != parameter.device  # a table in host memory, under an optimizer that was set up for a GPU
+    overrides: Settings = {key: False for key in ("fused", "capturable") if on_host and key in group}
+    group.update(overrides)
     state = defaultdict(dict, {stand_in: optimizer.state[parameter]})
     step = type(optimizer).step
     with patched(optimizer, param_groups=[group], state=state):
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)  # type: ignore[attr-defined]
     optimizer.state[parameter] = state[stand_in]
+    settings.update({key: value for key, value in settings_of(group).items() if key not in overrides})
     if not stand_in.is_set_to(values):
         values.copy_(stand_in)
+
+
+def localize(state: State, table: Table, whole: bool = False) -> None:
+    """Keep this rank's rows of whatever has a row for each id, beside the shard. ``whole`` admits no shard's state."""
+    shard, rank, size = table.rows, table.world.rank, table.world.size
+    for key, value in state.items():
+        if not isinstance(value, Tensor) or value.dim() == 0:
+            state[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) and shard.is_cpu else value
+            continue
+        dtype = shard.dtype if value.is_floating_point() else value.dtype
+        if len(value) != table.count and value.numel() > 1 and (whole or len(value) != len(shard)):
+            raise ValueError(
+                f"The optimizer's {key!r} has {len(value):,} rows, and '{table.name}' has {table.count:,}. {_REBUILD}"
+            )
+        if len(value) != table.count:
+            state[key] = value.to(shard.device, dtype)
+        elif value.is_sparse:
+            ids, values = torch_compat.sparse_parts(value)
+            own = ids[0] % size == rank
+            shape = (len(shard), *value.shape[1:])
+            local = torch.sparse_coo_tensor(ids[:, own] // size, values[own], shape, check_invariants=True)
+            state[key] = local.to(shard.device, dtype).coalesce()
+        else:
+            state[key] = buffers.allocate((len(shard), *value.shape[1:]), dtype, shard.device).copy_(value[rank::size])
 
 
 def _sign(settings: Settings) -> float:
@@ -87,6 +121,9 @@ def _sign(settings: Settings) -> float:
 def _state(state: State, key: str, like: Tensor, shape: tuple[int, ...], value: float = 0.0) -> Tensor:
     if key not in state:
         state[key] = buffers.allocate(shape, like.dtype, like.device).fill_(value)
+    if state[key].shape != shape:  # the kernels check no bounds
+        raise ValueError(f"The optimizer's {key!r} has shape {tuple(state[key].shape)}, not {tuple(shape)}. {_REBUILD}")
+    state[key] = state[key].to(like).contiguous()
     return state[key]
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.world import World
-from lightning_sharedemb.patching import patched
+from lightning_sharedemb.patching import Forward, patched
 from lightning_sharedemb.sync.values import AllGather
 
 
@@ -26,23 +26,18 @@ def synchronized(root: nn.Module, world: World) -> Iterator[None]:
     with ExitStack() as stack:
         for path, module in root.named_modules():
             if isinstance(module, torch_compat.BatchNorm):
-                stack.enter_context(patched(module, forward=_forward(module, _Joined(world, f"BatchNorm '{path}'"))))
+                around = partial(_forward, module, _Joined(world, f"BatchNorm '{path}'"))
+                stack.enter_context(patched(module, forward=Forward(module, around)))
         yield
 
 
-def _forward(module: nn.Module, joined: "_Joined") -> Callable[..., Any]:
-    stock: Callable[..., Any] = module.forward
+def _forward(module: nn.Module, joined: "_Joined", stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if type(module) is nn.SyncBatchNorm:  # its own forward refuses the CPU, and knows nothing of placement
         stock = partial(torch_compat.BatchNorm.forward, module)
-
-    @torch.compiler.disable
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if not module.training or len(joined.world.running or joined.world.everyone) == 1:
-            return stock(*args, **kwargs)
-        with joined:
-            return stock(*args, **kwargs)
-
-    return forward
+    if not module.training or len(joined.world.running or joined.world.everyone) == 1:
+        return stock(*args, **kwargs)
+    with joined:
+        return stock(*args, **kwargs)
 
 
 class _Joined(TorchFunctionMode):

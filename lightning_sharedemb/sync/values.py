@@ -67,8 +67,19 @@ def modules_outside_metrics(module: nn.Module, path: str = "") -> Iterator[tuple
             yield from modules_outside_metrics(child, f"{path}.{name}" if path else name)
 
 
-def buffers_of(module: nn.Module) -> list[Tensor]:
-    return [buffer for _, part in modules_outside_metrics(module) for buffer in part.buffers(recurse=False)]
+def common_buffers(world: World, module: nn.Module, group: Group) -> list[Tensor]:
+    """The buffers that have one shape on all of ``group``. Only a cache, which is not saved, may differ."""
+    parts = modules_outside_metrics(module)
+    found = {name: (part, buffer) for path, part in parts for name, buffer in part.named_buffers(path, recurse=False)}
+    shapes = world.meet("the copying of buffers", {name: tuple(b.shape) for name, (_, b) in found.items()}, group)
+    differing = {name for some in shapes for name in some if len({other.get(name) for other in shapes}) > 1}
+    for name in sorted(differing & found.keys()):
+        if name.rpartition(".")[2] in found[name][0].state_dict():
+            raise ValueError(
+                f"The buffer '{name}' has the shapes {[some.get(name) for some in shapes]} on ranks {list(group)}, so"
+                " it cannot be kept equal. Give it one shape, or register it with persistent=False."
+            )
+    return [buffer for name, (_, buffer) in found.items() if name not in differing]
 
 
 def equalize(
@@ -99,7 +110,7 @@ def reduce(world: World, tensor: Tensor, operation: Any, group: Group) -> Tensor
         raise ValueError(f"Cannot reduce by {operation!r}. Use one of {list(_REDUCTIONS)}.")
     if len(group) == 1:
         return tensor
-    parts = tensors.gather_alike(world, "a reduction, such as self.log(sync_dist=True)", tensor, group)
+    parts = tensors.gather_alike(world, f"a reduction{world.about}, such as self.log(sync_dist=True)", tensor, group)
     if function is torch.mean and not tensor.is_floating_point():
         return parts.sum(0) / len(group)
     tensor.detach().copy_(function(parts, 0))

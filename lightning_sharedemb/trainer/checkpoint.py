@@ -1,5 +1,6 @@
 """Write and read one ordinary checkpoint file, with every table whole, while no rank holds a table in memory."""
 
+import copy
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -59,20 +60,22 @@ def optimizer_state(owner: Owner, world: World) -> dict[str, Any]:
 
 
 def assemble(value: Any, world: World, receiver: int, beside: Any, done: dict[int, Any] | None = None) -> Any:
-    """Replace, in place, each stand-in for sharded rows by a whole tensor that is mapped from a temporary file.
+    """Replace each stand-in for sharded rows by a whole tensor that is mapped from a temporary file.
 
     Every rank calls it, and only ``receiver`` gets tensors. A table that stands under several keys is stored once.
     """
     done = {} if done is None else done
-    if isinstance(value, TableWeight) and value.table.transport is not None:
+    if isinstance(value, TableWeight) and value.sharded and not value.converted:
         if id(value.table) not in done:
             done[id(value.table)] = _whole(Rows(value.table.rows, value.table), receiver, beside)
         return done[id(value.table)]
     if isinstance(value, Rows):
         return _whole(value, receiver, beside)
     if isinstance(value, dict | list):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            if (whole := assemble(value[key], world, receiver, beside, done)) is not value[key]:
+        given = value
+        for key in list(given) if isinstance(given, dict) else range(len(given)):
+            if (whole := assemble(given[key], world, receiver, beside, done)) is not given[key]:
+                value = copy.copy(given) if value is given else value  # a callback may still be using it
                 value[key] = whole
     return value
 

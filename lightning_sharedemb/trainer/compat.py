@@ -61,12 +61,14 @@ AFTER_EPOCH = Seam("fit_loop", "on_advance_end")
 VALIDATION_IS_DUE = Seam(_EPOCH, "_should_check_val_fx")
 TRAINING_STEP = Seam(f"{_EPOCH}.automatic_optimization", "_training_step")
 STEP_SCHEDULERS = Seam(_EPOCH, "_update_learning_rates")
+BEFORE_STEP = Seam("precision_plugin", "_after_closure")
 MONITORED_VALUE = Seam(_EPOCH, "_get_monitor_value")
 PREPARE_LOADER = Seam("_data_connector", "_prepare_dataloader")
 LOADER_SOURCES = [Seam(f"{loop}._data_source", "dataloader") for loop in ("fit_loop", *_EVALUATIONS, "predict_loop")]
 EVALUATION_ENDS = [Seam(loop, "on_run_end") for loop in (*_EVALUATIONS, "predict_loop")]
 LOADER_ENDS = [Seam(loop, "_store_dataloader_outputs") for loop in _EVALUATIONS]
 LOGGED_VALUES = [Seam(f"{loop}._results", "metrics") for loop in (_EPOCH, *_EVALUATIONS)]
+LOGGING = [Seam(seam.path, "update_metrics") for seam in LOGGED_VALUES]
 
 
 def is_interactive() -> bool:
@@ -149,6 +151,12 @@ def logged_values(trainer: pl.Trainer) -> tuple[bool, dict[str, dict[str, Any]]]
     return connector._first_loop_iter is not None, dict(connector.metrics)  # type: ignore[arg-type]
 
 
+def epoch_computations(collected: Any) -> dict[str, Callable[[], Any]]:
+    """For each logged key whose value for the epoch is still to be reduced, the call that does so."""
+    pending = {key: item for key, item in collected.valid_items() if item.meta.on_epoch and item._computed is None}
+    return {key: partial(collected._get_cache, item, False) for key, item in pending.items()}
+
+
 def show_values(trainer: pl.Trainer, values: dict[str, dict[str, Any]]) -> None:
     connector = trainer._logger_connector
     connector._callback_metrics.update(values["callback"])
@@ -179,6 +187,12 @@ def filter_hyperparameters(unwanted: Callable[[Any], bool]) -> None:
         stock(self, {key: value for key, value in hp.items() if not unwanted(value)} if type(hp) is dict else hp)
 
     HyperparametersMixin._set_hparams = set_hparams  # type: ignore[method-assign]
+
+
+def drop_hyperparameters(model: pl.LightningModule, unwanted: Callable[[Any], bool]) -> None:
+    for name in [name for name, value in model.hparams.items() if unwanted(value)]:
+        del model.hparams[name]
+        vars(model).get("_hparams_initial", {}).pop(name, None)
 
 
 def hyperparameters_name(model: pl.LightningModule) -> str | None:
@@ -236,6 +250,14 @@ class ProcessLauncher(_MultiProcessingLauncher):
 
 class StrategyBase(DDPStrategy):
     """``DDPStrategy``, with its private settings under names of ours."""
+
+    @property
+    def has_run(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def run(self) -> Any:
+        raise NotImplementedError
 
     def make_launcher(self) -> Any:
         raise NotImplementedError

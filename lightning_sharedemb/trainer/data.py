@@ -12,7 +12,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DistributedSampler, SequentialSampler
 
 from lightning_sharedemb.distributed.placement import Group
 from lightning_sharedemb.distributed.world import World
@@ -109,10 +109,25 @@ class Data:
 
     def _prepare(self, stock: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage) -> Any:
         """Split the data over its model's ranks, and keep the order that one process would read it in."""
-        ranks = self._unprepared.popleft().ranks if self._unprepared else self._world.everyone
+        feed = self._unprepared.popleft() if self._unprepared else Feed(list(self._members), None, False)
+        ranks, sampler = feed.ranks, getattr(loader, "sampler", None)
+        in_order = isinstance(sampler, SequentialSampler)
+        if (
+            ranks != self._world.everyone
+            and isinstance(sampler, DistributedSampler)
+            and sampler.num_replicas != len(ranks)
+        ):
+            raise ValueError(
+                f"The loader of {feed.members[0].name!r} has a DistributedSampler for {sampler.num_replicas} ranks, and"
+                f" the model runs on {len(ranks)}. Leave the sampler out, or build it in the model's loader hook with"
+                " `**self.trainer.distributed_sampler_kwargs`."
+            )
+        if in_order and feed.members[0].turns and mode == RunningStage.TRAINING:
+            rank_zero_warn(
+                "A model skips the batches of the steps that it sits out, so with `turns` shuffle its loader."
+            )
         if len(ranks) == 1 and mode != RunningStage.PREDICTING:
             return loader
-        in_order = isinstance(loader, DataLoader) and isinstance(loader.sampler, SequentialSampler)
         with patched(self._world, running=ranks):
             return stock(loader, shuffle=shuffle and not in_order, mode=mode)
 

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import lightning.pytorch as pl
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.loops.optimization.manual import ManualResult
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -67,7 +66,7 @@ class JointModule(pl.LightningModule):
         self._names = list(models)
         self._share = [list(paths) for paths in share]
         self._loss_weights = {name: float(weight) for name, weight in (loss_weights or {}).items()}
-        self._turns = None if turns is None else list(turns)
+        self.turns = None if turns is None else list(turns)
         self._overrides: dict[str, list[str]] = {}
         self._routing: Router | None = None
         self._losses: dict[str, Tensor] = {}
@@ -235,11 +234,14 @@ class JointModule(pl.LightningModule):
                 member.call("backward", scaled, *args, **kwargs)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
-        for member in self.router.run.members:
+        run, particular = self.router.run, self._overriding("optimizer_zero_grad")
+        for member in run.members:
             if member.here:
                 member.call("optimizer_zero_grad", epoch, batch_idx, member.optimizers[0])
-            else:
+            elif member.name not in particular:
                 member.optimizers[0].zero_grad()  # it may own a table, of which this rank has rows
+        if particular and run.training.exchange.following:
+            run.training.exchange.following.clearing()
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -249,10 +251,12 @@ class JointModule(pl.LightningModule):
             "gradient_clip_val": gradient_clip_val,
             "gradient_clip_algorithm": gradient_clip_algorithm,
         }
+        if run.placed and (gradient_clip_val or self._overriding("configure_gradient_clipping")):
+            run.training.exchange.agree_on_norms()
         for owner in run.training.owners:
             member = next((member for member in run.members if member.name == owner.model), None)
             if member is None:
-                self.clip_gradients(owner.optimizer, **options)
+                run.training.clip_as_trainer_says(owner)
             elif member.here and (owner.charges or member.name in run.training.exchange.had_loss):
                 member.call("configure_gradient_clipping", owner.optimizer, **options)
 
@@ -283,27 +287,12 @@ class JointModule(pl.LightningModule):
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        joint_checkpoint.describe(checkpoint, self.router.run)
-        checkpoint[KEY]["arguments"] = {"share": self._share, "loss_weights": self._loss_weights, "turns": self._turns}
-        for member in self.router.run.members:
-            part = joint_checkpoint.model_part(checkpoint, member.name) | joint_checkpoint.hyperparameters(
-                member.module
-            )
-            compat.call_hook(member.module, "on_save_checkpoint", part)
-            joint_checkpoint.merge_weights(checkpoint, member.name, part)
-            extras = joint_checkpoint.extras(checkpoint, part)
-            if member.ranks[0] != 0:
-                extras = member.world.meet("a checkpoint", move_data_to_device(extras, "cpu"))[member.ranks[0]]
-            checkpoint[KEY]["models"][member.name] = extras
+        run = self.router.run if compat.has_trainer(self) and self.trainer.strategy.has_run else None  # type: ignore[attr-defined]
+        arguments = {"share": self._share, "loss_weights": self._loss_weights, "turns": self.turns}
+        joint_checkpoint.add_models(checkpoint, self.models, arguments, run)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for name, model in self.models.items():
-            part = joint_checkpoint.model_part(checkpoint, name)
-            model.on_load_checkpoint(part)
-            if not model.strict_loading:
-                own = model.state_dict()
-                part["state_dict"] = {key: part["state_dict"].get(key, value) for key, value in own.items()}
-            joint_checkpoint.merge_weights(checkpoint, name, part)
+        joint_checkpoint.restore_models(checkpoint, self.models)
 
     # Forwarding
 
@@ -311,7 +300,7 @@ class JointModule(pl.LightningModule):
     def router(self) -> Router:
         run = self.trainer.strategy.run  # type: ignore[attr-defined]
         if self._routing is None or self._routing.run is not run:
-            self._routing = Router(run, self._turns)
+            self._routing = Router(run)
         return self._routing
 
     def _overriding(self, hook: str) -> list[str]:
@@ -329,6 +318,8 @@ class JointModule(pl.LightningModule):
         names = self._overriding(hook)
         routes = self.router.route(hook, *args) if names else []
         results = [member.call(hook, *own) for member, own in routes if member.name in names]
+        if hook.endswith("_batch_end"):
+            self.router.end_batch()
         if hook in _ENDS_LOGGING:
             self.router.run.logs.share()
         return results

@@ -2,6 +2,7 @@
 
 import os
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 import lightning.pytorch as pl
@@ -35,17 +36,37 @@ def extract_model(
     archive.save({**model_part(whole, name), KEY: {"format": FORMAT}}, destination)
 
 
-def describe(checkpoint: dict[str, Any], run: Run) -> None:
-    """Record which model each saved optimizer and scheduler belongs to. A table's own belongs to none."""
+def add_models(
+    checkpoint: dict[str, Any], models: Mapping[str, pl.LightningModule], arguments: dict[str, Any], run: Run | None
+) -> None:
+    """Run each model's hook on its part, and record what is whose. The parent of a spawn has no ``run``."""
     own = checkpoint.setdefault(KEY, {})
-    own["models"] = {}
-    if "optimizer_states" in checkpoint:
-        models = {optimizer: owner.model for optimizer, owner in run.owners.items()}
-        own["optimizer_states"] = [models[optimizer] for optimizer in run.trainer.optimizers]
-        own["lr_schedulers"] = [models[config.scheduler.optimizer] for config in run.trainer.lr_scheduler_configs]
+    own.update(arguments=arguments, models={})
+    if run and "optimizer_states" in checkpoint:  # a table's own optimizer belongs to no model
+        names = {optimizer: owner.model for optimizer, owner in run.owners.items()}
+        own["optimizer_states"] = [names[optimizer] for optimizer in run.trainer.optimizers]
+        own["lr_schedulers"] = [names[config.scheduler.optimizer] for config in run.trainer.lr_scheduler_configs]
+    for number, (name, model) in enumerate(models.items()):
+        part = model_part(checkpoint, name) | _hyperparameters(model)
+        model.on_save_checkpoint(part)
+        _merge_weights(checkpoint, name, part)
+        added = {
+            key: v for key, v in part.items() if key not in _PER_MODEL and checkpoint.get(key, checkpoint) is not v
+        }
+        own["models"][name] = run.members[number].from_first_rank(added) if run else added
 
 
-def hyperparameters(model: pl.LightningModule) -> dict[str, Any]:
+def restore_models(checkpoint: dict[str, Any], models: Mapping[str, pl.LightningModule]) -> None:
+    """Run each model's hook on its part, before the weights are loaded."""
+    for name, model in models.items():
+        part = model_part(checkpoint, name)
+        model.on_load_checkpoint(part)
+        if not model.strict_loading:
+            part["state_dict"] = {key: part["state_dict"].get(key, value) for key, value in model.state_dict().items()}
+        _merge_weights(checkpoint, name, part)
+
+
+def _hyperparameters(model: pl.LightningModule) -> dict[str, Any]:
     """What Lightning saves of a lone model's."""
     if not model.hparams:
         return {}
@@ -68,14 +89,9 @@ def model_part(checkpoint: dict[str, Any], name: str) -> dict[str, Any]:
     return {**part, **own.get("models", {}).get(name, {})}
 
 
-def merge_weights(checkpoint: dict[str, Any], name: str, part: dict[str, Any]) -> None:
+def _merge_weights(checkpoint: dict[str, Any], name: str, part: dict[str, Any]) -> None:
     """Take over whatever a model's hook did to the ``state_dict`` of its part."""
     state, prefix = checkpoint["state_dict"], f"{name}."
     for key in [key for key in state if key.startswith(prefix) and key.removeprefix(prefix) not in part["state_dict"]]:
         del state[key]
     state.update({prefix + key: value for key, value in part["state_dict"].items()})
-
-
-def extras(checkpoint: dict[str, Any], part: dict[str, Any]) -> dict[str, Any]:
-    """What a model's part holds beyond the joint checkpoint: its hyperparameters, and whatever its hook has added."""
-    return {key: v for key, v in part.items() if key not in _PER_MODEL and checkpoint.get(key, checkpoint) is not v}

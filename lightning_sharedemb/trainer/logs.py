@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -9,6 +10,7 @@ from lightning.fabric.utilities import move_data_to_device
 from torchmetrics import Metric
 
 from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.patching import patched
 from lightning_sharedemb.trainer import compat
 from lightning_sharedemb.trainer.member import Member
 
@@ -27,14 +29,15 @@ class Logs:
     def attached(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(compat.wrapped_metric_sync(self._sync_metric))
-            for seam in compat.LOGGED_VALUES if self._placed else ():
-                stack.enter_context(seam.wrapped(self._trainer, self._with_remote))
+            for values, logging in zip(compat.LOGGED_VALUES, compat.LOGGING) if self._world.size > 1 else ():
+                stack.enter_context(values.wrapped(self._trainer, partial(self._values, values.of(self._trainer))))
+                stack.enter_context(logging.wrapped(self._trainer, self._log))
             yield
 
     def share(self) -> None:
         """Send each model's values from its first rank to the ranks that do not run it. Every rank calls it."""
         trainer = self._trainer
-        if not self._placed or trainer.sanity_checking:
+        if not self._placed:
             return
         on_step, values = compat.logged_values(trainer)
         sent = _of(values, [member for member in self._members if member.ranks[0] == self._world.rank])
@@ -45,9 +48,17 @@ class Logs:
         self._remote[id(compat.results(trainer)), on_step] = remote
         compat.show_values(trainer, remote)
 
-    def _with_remote(self, stock: Callable[[bool], Values], on_step: bool) -> Values:
+    def _log(self, stock: Callable[..., None], key: str, *args: Any) -> None:
+        with patched(self._world, about=f" of {key!r}"):
+            stock(key, *args)
+
+    def _values(self, collected: Any, stock: Callable[[bool], Values], on_step: bool) -> Values:
+        """Reduce in the order of the names, since ranks may have logged them first in different orders."""
+        for key, compute in () if on_step else sorted(compat.epoch_computations(collected).items()):
+            with patched(self._world, about=f" of {key!r}"):
+                compute()
         values = stock(on_step)
-        for kind, some in self._remote.get((id(compat.results(self._trainer)), on_step), {}).items():
+        for kind, some in self._remote.get((id(collected), on_step), {}).items():
             values[kind].update(some)
         return values
 
@@ -58,7 +69,7 @@ class Logs:
             holders = (member for member in self._members if any(part is metric for part in member.module.modules()))
             ranks = next((member.ranks for member in holders if member.here), ranks)
         if len(ranks) > 1:
-            world.meet(f"{type(metric).__name__}.compute()", None, ranks)
+            world.meet(f"{type(metric).__name__}.compute(){world.about}", None, ranks)
             stock(process_group=world.process_group(ranks))
 
 

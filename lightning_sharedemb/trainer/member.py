@@ -1,17 +1,21 @@
 """A model in a run, and the Trainer as that model sees it."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import lightning.pytorch as pl
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
 
 from lightning_sharedemb.distributed.placement import Group
 from lightning_sharedemb.distributed.world import World
 from lightning_sharedemb.trainer import compat
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -22,6 +26,7 @@ class Member:
     module: pl.LightningModule
     ranks: Group
     world: World
+    turns: Sequence[str] | None = None
     optimizers: list[Optimizer] = field(default_factory=list)
     lightning_optimizers: list[Any] = field(default_factory=list)
     """In a JointModule: wrappers that do not count towards ``global_step``."""
@@ -36,16 +41,31 @@ class Member:
     def here(self) -> bool:
         return self.world.rank in self.ranks
 
+    def from_first_rank(self, value: T) -> T:
+        """For a checkpoint, which rank 0 writes: ``value`` as the model's first rank has it. Every rank calls it."""
+        if self.ranks[0] == 0:
+            return value
+        sent = move_data_to_device(value, "cpu") if self.world.rank == self.ranks[0] else None
+        return self.world.meet(f"the state of {self.name!r}", sent)[self.ranks[0]]
+
+    def own_steps(self, steps: int | float) -> int | float:
+        """How many of the first ``steps`` joint steps are this model's."""
+        if not self.turns or not 0 < steps < math.inf:
+            return steps
+        cycles, rest = divmod(int(steps), len(self.turns))
+        return cycles * self.turns.count(self.name) + self.turns[:rest].count(self.name)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Make lookups, ``broadcast`` and the strategy's collectives span this model's ranks."""
-        before, self.world.running = self.world.running, self.ranks
+        before = self.world.running, self.world.about
+        self.world.running, self.world.about = self.ranks, f" of {self.name!r}"
         self.depth += 1
         try:
             yield
         finally:
             self.depth -= 1
-            self.world.running = before
+            self.world.running, self.world.about = before
 
     def call(self, hook: str, *args: Any, **kwargs: Any) -> Any:
         with self.running():
@@ -110,12 +130,19 @@ def trainer_view(trainer: pl.Trainer, member: Member) -> Any:
     def loaders(name: str) -> Callable[[], Any]:
         return lambda: found.get(member.name) if isinstance(found := getattr(trainer, name), dict) else found
 
+    def batch_counts(name: str, stage: str) -> Callable[[], Any]:
+        feeds = lambda: trainer.strategy.run.data.feeds.get(stage, ())  # type: ignore[attr-defined]  # noqa: E731
+        return lambda: [count for count, feed in zip(getattr(trainer, name), feeds()) if member in feed.members]
+
+    own |= {f"num_{name}_batches": batch_counts(f"num_{name}_batches", stage) for name, stage in _COUNTS.items()}
+    own["estimated_stepping_batches"] = lambda: member.own_steps(trainer.estimated_stepping_batches)
     own |= {name: metrics(name) for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics")}
     own |= {name: loaders(name) for name in _LOADERS}
     own[compat.TRAINER_RESULTS] = lambda: None if compat.results(trainer) is None else _Results(trainer, member)
     return View(trainer, **own)
 
 
+_COUNTS = {"sanity_val": "val", "val": "val", "test": "test", "predict": "predict"}
 _LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
 
 

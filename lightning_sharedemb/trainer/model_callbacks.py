@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import callbacks
 
 from lightning_sharedemb.trainer import compat
 from lightning_sharedemb.trainer.member import Member
 from lightning_sharedemb.trainer.optimization import prefixed
+from lightning_sharedemb.trainer.statistics import StatisticsSync
 
 _FOR_THE_WHOLE_RUN = (
     callbacks.Checkpoint,
@@ -18,6 +19,7 @@ _FOR_THE_WHOLE_RUN = (
     callbacks.ProgressBar,
     callbacks.ModelSummary,
     callbacks.Timer,
+    callbacks.BasePredictionWriter,
     callbacks.LearningRateMonitor,
     callbacks.GradientAccumulationScheduler,
     callbacks.DeviceStatsMonitor,
@@ -58,23 +60,31 @@ class ModelCallback(pl.Callback):
         return f"{self.name}/{self.callback.state_key}"
 
     def state_dict(self) -> dict[str, Any]:
-        member, state = self._member, self.callback.state_dict()
-        if member is None or member.ranks[0] == 0:
-            return state
-        return member.world.meet("a checkpoint", move_data_to_device(state, "cpu"))[member.ranks[0]]
+        state = self.callback.state_dict()
+        return self._member.from_first_rank(state) if self._member else state
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, joint: Any, checkpoint: dict[str, Any]) -> None:
+        before = dict(checkpoint)
+        self._forward("on_save_checkpoint", joint, checkpoint)
+        if self._member:
+            checkpoint.update(self._member.from_first_rank({k: v for k, v in checkpoint.items() if k not in before}))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.callback.load_state_dict(state_dict)
 
     def _forward(self, hook: str, joint: Any, *args: Any, **kwargs: Any) -> None:
-        if not joint.trainer.strategy.has_run:  # the parent of a spawn, hearing of an error
+        if not (compat.has_trainer(joint) and joint.trainer.strategy.has_run):  # the parent of a spawn
             return
         self._member = next(member for member in joint.router.run.members if member.name == self.name)
-        for member, own_args in joint.router.route(hook, *args):
+        routes = joint.router.route(hook, *args)
+        if isinstance(self.callback, StatisticsSync) and self._member.here:  # it needs the ranks that have no batch too
+            routes = [(self._member, args)]
+        everywhere = hook in ("setup", "teardown")  # as the model's own, since they shape what every rank builds
+        for member, own_args in [(self._member, args)] if everywhere else routes:
             if member is self._member:
                 model = member.module
                 vars(self.callback).update(log=model.log, log_dict=model.log_dict)
-                with member.running(), compat.inside_hook(model, hook):
+                with nullcontext() if everywhere else member.running(), compat.inside_hook(model, hook):
                     getattr(self.callback, hook)(model.trainer, model, *own_args, **kwargs)
 
 
@@ -86,5 +96,5 @@ def _forwarding(hook: str) -> Callable[..., None]:
 
 
 for _hook in vars(pl.Callback):
-    if _hook.startswith("on_") or _hook in ("setup", "teardown"):
+    if (_hook.startswith("on_") or _hook in ("setup", "teardown")) and _hook not in vars(ModelCallback):
         setattr(ModelCallback, _hook, _forwarding(_hook))

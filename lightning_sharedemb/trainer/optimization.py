@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +19,8 @@ from lightning_sharedemb.embedding.survey import Embedding
 from lightning_sharedemb.optim.exchange import Exchange
 from lightning_sharedemb.optim.ownership import Owner, assign
 from lightning_sharedemb.optim.probe import state_per_row
-from lightning_sharedemb.optim.state import localize
 from lightning_sharedemb.optim.step import AllOptimizers, Stepper
+from lightning_sharedemb.optim.updates import localize
 from lightning_sharedemb.patching import patched
 from lightning_sharedemb.sync.values import equalize
 from lightning_sharedemb.trainer import compat
@@ -55,7 +56,12 @@ class Optimization:
             "clip_grad_by_norm": partial(self._clip, precision.clip_grad_by_norm, False),
             "clip_grad_by_value": partial(self._clip, precision.clip_grad_by_value, True),
         }
-        with self._steps, patched(precision, **clipping), compat.STEP_SCHEDULERS.wrapped(trainer, self._schedule):
+        with (
+            self._steps,
+            patched(precision, **clipping),
+            compat.STEP_SCHEDULERS.wrapped(trainer, self._schedule),
+            compat.BEFORE_STEP.wrapped(trainer, self._before_step),
+        ):
             yield
 
     def configure(self) -> None:
@@ -108,6 +114,8 @@ class Optimization:
 
     def training_step(self, step: Callable[[], Any]) -> Any:
         self.exchange.done = False
+        if self.exchange.following:
+            self.exchange.following.freezing()
         output = step()
         if self._manual:
             self.stepper.step_held_back()
@@ -126,7 +134,7 @@ class Optimization:
     def step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         if self.stepper.collecting:  # a model's optimizer_step hook, inside the step of all
             return optimizer.step(closure, **kwargs)
-        self._follow_changes(optimizer)
+        self.follow_changes(optimizer)
         trainer = self._trainer
         if self._together:
             optimizer = AllOptimizers(self.stepper, self._step_model, trainer.strategy.root_device)
@@ -151,12 +159,25 @@ class Optimization:
             return None
         if loss is None and not self._manual:
             loss = torch.zeros((), device=device)
-        if exchange.scaler:
-            exchange.scaler.scale(
-                torch.zeros((), device=device)
-            )  # it starts lazily, and this rank may have had no loss
+        if exchange.scaler:  # it starts lazily, and this rank may have had no loss
+            exchange.scaler.scale(torch.zeros((), device=device))
         self._loss = self._trainer.strategy.reduce(loss.detach().clone()) if reads_loss and loss is not None else loss
         return self._loss
+
+    def _before_step(self, stock: Callable[..., None], module: pl.LightningModule, optimizer: Optimizer) -> None:
+        """Run the hooks and the clipping. Those of a lone model get its own optimizer, whatever tables have."""
+        if self.exchange.following:
+            self.exchange.agree_on_norms()
+        if self._joint or not isinstance(optimizer, AllOptimizers):
+            return stock(module, optimizer)
+        first, *tables = self.owners
+        stock(module, first.optimizer)
+        for owner in tables:
+            self.clip_as_trainer_says(owner)
+
+    def clip_as_trainer_says(self, owner: Owner) -> None:
+        if limit := self._trainer.gradient_clip_val:
+            self.stepper.clip(owner, limit, self._trainer.gradient_clip_algorithm == "value")
 
     def _step_model(self, owner: Owner) -> None:
         if not self._joint:
@@ -170,7 +191,7 @@ class Optimization:
         if self._manual or not self.exchange.done:
             self.exchange()
 
-    def _follow_changes(self, optimizer: Optimizer) -> None:
+    def follow_changes(self, optimizer: Optimizer) -> None:
         """Callbacks may add parameter groups, or replace a lone model's optimizers, during a run."""
         if optimizer not in self.stepper.owners:
             if self._joint:
@@ -226,17 +247,11 @@ class Optimization:
             )
 
     def _clip(self, stock: Callable[..., None], by_value: bool, optimizer: Any, limit: float) -> None:
-        if isinstance(optimizer, AllOptimizers):
-            owners = self.owners
+        owner = self.stepper.owners.get(getattr(optimizer, "optimizer", optimizer))
+        if owner and (owner.charges or any(p.grad is not None and p.grad.is_sparse for p in owner.parameters())):
+            self.stepper.clip(owner, limit, by_value)
         else:
-            owners = [owner for owner in self.owners if owner.optimizer is getattr(optimizer, "optimizer", optimizer)]
-        if not owners:
             stock(optimizer, limit)
-        for owner in owners:
-            if owner.charges or any(p.grad is not None and p.grad.is_sparse for p in owner.parameters()):
-                self.stepper.clip(owner, limit, by_value)
-            else:
-                stock(owner.optimizer, limit)
 
     def _schedule(self, stock: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
         """A scheduler that counts steps skips those that its optimizer sat out."""
@@ -246,13 +261,18 @@ class Optimization:
             return stock(interval=interval, update_plateau_schedulers=update_plateau_schedulers)
         idle = {id(c) for c in followed if c.interval == "step" and c.scheduler.optimizer not in stepped}
         configs = self._table_schedulers if self._manual else strategy.lr_scheduler_configs
-        with (
-            compat.stepping_schedulers(self._trainer),
-            patched(strategy, lr_scheduler_configs=[config for config in configs if id(config) not in idle]),
-        ):
+        due = [own for config in configs if id(config) not in idle and (own := self._in_own_steps(config))]
+        with compat.stepping_schedulers(self._trainer), patched(strategy, lr_scheduler_configs=due):
             stock(interval=interval, update_plateau_schedulers=update_plateau_schedulers)
         if interval == "step" and update_plateau_schedulers:  # the last call of a batch
             self.stepper.stepped = set()
+
+    def _in_own_steps(self, config: LRSchedulerConfig) -> LRSchedulerConfig | None:
+        """With turns, Lightning's count of batches says nothing about a scheduler's ``frequency``."""
+        member = self._members.get(str(self.stepper.owners[config.scheduler.optimizer].model))
+        if member is None or not member.turns or config.interval != "step":
+            return config
+        return None if member.own_steps(self._trainer.global_step) % config.frequency else replace(config, frequency=1)
 
 
 def prefixed(key: str, model: str, models: Mapping[str, Any]) -> str:

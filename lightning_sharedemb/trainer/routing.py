@@ -1,10 +1,12 @@
 """Which models of a JointModule get a hook, and with which arguments."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 
 from lightning_sharedemb.trainer.data import NoBatch
 from lightning_sharedemb.trainer.member import Member
@@ -19,11 +21,11 @@ class PerModel(dict[str, Any]):
 
 
 class Router:
-    def __init__(self, run: Run, turns: Sequence[str] | None) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
         self.outputs: dict[str, Any] = {}
         """What the models that ran the last training batch returned."""
-        self._turns = turns
+        self._copies: tuple[Any, PerModel] = (None, PerModel())
         self._takes_index: dict[tuple[str, str], bool] = {}
 
     def route(self, hook: str, *args: Any) -> Routes:
@@ -52,12 +54,16 @@ class Router:
             members = feeds[loader].members
         else:
             members = list(dict.fromkeys(member for feed in feeds for member in feed.members))
-            turn = self._turns and self._turns[self.run.trainer.global_step % len(self._turns)]
+            turns = members[0].turns
+            turn = turns and turns[self.run.trainer.global_step % len(turns)]
             members = [m for m in members if (m.name in self.outputs if ended else not turn or m.name == turn)]
             batch = PerModel(batch) if feeds[0].keyed else batch
+        members = [member for member in members if member.here]
+        if len(members) > 1 and not isinstance(batch, PerModel | NoBatch | None):
+            batch = self._one_each(batch, members)
         for member in members:
             own = _part(batch, member)
-            if member.here and own is not None and not isinstance(own, NoBatch):
+            if own is not None and not isinstance(own, NoBatch):
                 member.batch, member.loader_index = own, feeds[loader].number
                 yield member, own
 
@@ -68,6 +74,18 @@ class Router:
                 raise TypeError(f"{member.name}.{hook} takes `dataloader_iter`. In a JointModule it must take a batch.")
             self._takes_index[member.name, hook] = is_param_in_hook_signature(method, "batch_idx", min_args=2)
         return member.call(hook, batch, *[index][: self._takes_index[member.name, hook]], *_loader_index(member))
+
+    def _one_each(self, batch: Any, members: list[Member]) -> PerModel:
+        """Models may change their batch in place, so all but the first get a copy."""
+        if self._copies[0] is not batch:
+            copies = {member.name: apply_to_collection(batch, Tensor, Tensor.clone) for member in members[1:]}
+            self._copies = batch, PerModel({members[0].name: batch, **copies})
+        return self._copies[1]
+
+    def end_batch(self) -> None:
+        self._copies = None, PerModel()
+        for member in self.run.members:
+            member.batch = member.loader_index = None
 
     def _optimizing(self, hook: str, here: list[Member], args: tuple[Any, ...]) -> Routes:
         if not self.run.trainer.lightning_module.automatic_optimization:

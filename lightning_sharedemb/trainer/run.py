@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import callbacks
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.trainer.states import TrainerFn
@@ -23,12 +24,13 @@ from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.optim.exchange import Exchange
+from lightning_sharedemb.optim.following import Following
 from lightning_sharedemb.optim.ownership import Owner
 from lightning_sharedemb.patching import patched
 from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.dense import DenseGradients, GradientSync
 from lightning_sharedemb.sync.renorm import Renormalizer
-from lightning_sharedemb.sync.values import buffers_of, equalize
+from lightning_sharedemb.sync.values import common_buffers, equalize
 from lightning_sharedemb.trainer import compat, summary
 from lightning_sharedemb.trainer.data import Data
 from lightning_sharedemb.trainer.logs import Logs
@@ -36,7 +38,7 @@ from lightning_sharedemb.trainer.loops import Loops
 from lightning_sharedemb.trainer.member import Member, trainer_view
 from lightning_sharedemb.trainer.optimization import Optimization
 
-_CLEAN_UP_SECONDS = 3.0
+_CLEAN_UP_SECONDS = 4.0
 
 
 class Run:
@@ -51,7 +53,8 @@ class Run:
     ) -> None:
         self.trainer = trainer
         self.world = world = transport.world
-        self.members = [Member(name, model, groups[name], world) for name, model in models.items()]
+        turns = getattr(trainer.lightning_module, "turns", None) if len(models) > 1 else None
+        self.members = [Member(name, model, groups[name], world, turns) for name, model in models.items()]
         self.placed = any(member.ranks != world.everyone for member in self.members)
         self.data = Data(trainer, world, self.members)
         self.loops = Loops(trainer, world, self.members)
@@ -99,8 +102,7 @@ class Run:
             assert isinstance(embedding.weight, TableWeight)
             self.tables[embedding.weight] = embedding.weight.table
         for member in self.members:
-            for name in [name for name, value in member.module.hparams.items() if _holds_table(value)]:
-                del member.module.hparams[name]
+            compat.drop_hyperparameters(member.module, _holds_table)
 
     def set_up(self) -> None:
         self.claim()
@@ -121,14 +123,16 @@ class Run:
         """Give every rank each model's parameters and buffers, as its first rank has them."""
         seen: set[Tensor] = set(self.tables)
         for member in self.members:
-            values = [v for v in (*member.module.parameters(), *buffers_of(member.module)) if v not in seen]
+            found = common_buffers(self.world, member.module, self.world.everyone)
+            values = [value for value in (*member.module.parameters(), *found) if value not in seen]
             seen.update(values)
             equalize(self.world, "the copying of weights", values, member.ranks[0], self.world.everyone)
 
     def equalize_buffers(self) -> None:
         for member in self.members:
             if member.here:
-                equalize(self.world, "the copying of buffers", buffers_of(member.module), member.ranks[0], member.ranks)
+                found = common_buffers(self.world, member.module, member.ranks)
+                equalize(self.world, "the copying of buffers", found, member.ranks[0], member.ranks)
 
     def settle(self) -> None:
         """Make what every rank holds the state that a checkpoint saves."""
@@ -136,7 +140,11 @@ class Run:
             self.world.meet("a checkpoint or the end of the run")
             for action in self.optimization.exchange.before if self.optimization else ():
                 action()
-            self.equalize_weights() if self.placed else self.equalize_buffers()
+            if self.placed:
+                self.equalize_weights()
+                self._copy_extra_state()
+            else:
+                self.equalize_buffers()
 
     def release(self, failed: bool) -> None:
         """Give the models back. After a failure, tables are gathered only if every rank turns up."""
@@ -148,7 +156,9 @@ class Run:
             return _hand_back(weights)
         with suppress(Exception):
             with patched(self.world, seconds=_CLEAN_UP_SECONDS):
-                counts = self.world.meet("the clean-up after an error", len(weights))
+                self.world.meet("the clean-up after an error")
+            # A late rank passes that meeting on our old message. It learns here that we have stopped waiting.
+            counts = self.world.meet("the return of the tables", len(weights))
             if len(set(counts)) == 1:
                 _hand_back(weights)
 
@@ -170,6 +180,14 @@ class Run:
             padding = [module.padding_idx for module in embedding.modules]
             facts.append(f"the table {list(embedding.paths)} with sparse={embedding.sparse} and padding_idx={padding}")
         return facts
+
+    def _copy_extra_state(self) -> None:
+        for member in self.members:
+            parts = [m for m in member.module.modules() if type(m).get_extra_state is not nn.Module.get_extra_state]
+            states = [part.get_extra_state() for part in parts] if self.world.rank == member.ranks[0] else None
+            states = self.world.meet("the copying of extra state", move_data_to_device(states, "cpu"))[member.ranks[0]]
+            for part, state in zip(parts, states) if not member.here else ():
+                part.set_extra_state(state)
 
     def _move_to_device(self) -> None:
         """Models that run elsewhere stay on the CPU."""
@@ -200,7 +218,10 @@ class Run:
         trainer, lone = self.trainer, self.members[0]
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         exchange = Exchange(self._transport, self.tables, self._dense, scaler)
-        self._track_dense_parameters()
+        shared = self._track_dense_parameters()
+        if self.placed:
+            held = [tensor if self.world.rank in self._dense.groups[tensor] else None for tensor in shared]
+            exchange.following = Following(self.world, [*self.tables, *held])
         for embedding in self._embeddings or ():
             for module in embedding.modules:
                 if module.max_norm is not None and self.world.size > 1:
@@ -212,7 +233,8 @@ class Run:
         if not lone.name and len(lone.optimizers) < len(trainer.optimizers):  # it must not see the tables' optimizers
             self._training.enter_context(compat.with_trainer(lone.module, trainer_view(trainer, lone)))
 
-    def _track_dense_parameters(self) -> None:
+    def _track_dense_parameters(self) -> list[Tensor]:
+        """Tell the exchange who holds each parameter. Returns those of models that run on different ranks."""
         users: dict[Tensor, list[Group]] = {}
         for member in self.members:
             for parameter in member.module.parameters():
@@ -225,10 +247,14 @@ class Run:
                 hook = tensor.requires_grad_().register_hook(partial(self._weigh, len(ranks)))
                 tensor.requires_grad_(trainable)
                 self._training.callback(hook.remove)
+        return [tensor for tensor, groups in users.items() if len(set(groups)) > 1]
 
     def _weigh(self, holders: int, grad: Tensor) -> Tensor:
         """The average will be over all ranks that hold the parameter, but each model's loss is a mean over its own."""
         return grad * (holders / len(self.world.running or self.world.everyone))
+
+    def _is_training(self) -> bool:
+        return self.trainer.training
 
     def _allocate(self) -> None:
         owners = self.optimization.owners if self.optimization else []
@@ -240,7 +266,9 @@ class Run:
         first_rank = {member.name: member.ranks[0] for member in self.members}
         for embedding, table in pairs:
             table.allocate(embedding.weight.dtype, first_rank[embedding.models[0]])
-            table.gradient = Gradient(self.world, table.name, table.rows, embedding.sparse)
+            table.gradient = Gradient(
+                self.world, table.name, table.rows, table.count, embedding.sparse, self._is_training
+            )
 
 
 def _hand_back(weights: Sequence[Tensor]) -> None:

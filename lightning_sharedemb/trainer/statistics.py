@@ -14,8 +14,8 @@ from lightning_sharedemb.distributed.world import World
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.patching import patched
 from lightning_sharedemb.sync.values import equalize, modules_outside_metrics, source_rank
+from lightning_sharedemb.trainer import compat
 from lightning_sharedemb.trainer.member import Member
-from lightning_sharedemb.trainer.strategy import SharedEmbeddingStrategy
 
 
 class _Plan(NamedTuple):
@@ -93,7 +93,7 @@ class StatisticsSync(pl.Callback):
 
     def _members(self, trainer: pl.Trainer, root: pl.LightningModule) -> list[Member]:
         strategy = trainer.strategy
-        if isinstance(strategy, SharedEmbeddingStrategy):
+        if isinstance(strategy, compat.StrategyBase):
             return [member for member in strategy.run.members if member.module is root] or strategy.run.members
         if trainer.world_size > 1 and not isinstance(strategy, DDPStrategy):
             raise ValueError(f"StatisticsSync needs SharedEmbeddingStrategy or DDP, not {type(strategy).__name__}.")

@@ -101,6 +101,11 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         return len(self.parallel_devices or ()) * self._layout.processes_per_device
 
     @property
+    def local_rank(self) -> int:
+        """A Trainer of one rank may run in any process of an earlier launch."""
+        return super().local_rank if self.num_processes > 1 else 0
+
+    @property
     def root_device(self) -> torch.device:
         assert self.parallel_devices is not None
         return self.parallel_devices[self.local_rank // self._layout.processes_per_device]
@@ -238,7 +243,12 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         step = partial(super().training_step, *args, **kwargs)
-        skipped = isinstance(args[0], NoBatch) and not isinstance(self.lightning_module, JointModule)
+        module = self.run.trainer.lightning_module
+        if isinstance(args[0], NoBatch) and not module.automatic_optimization:
+            raise ValueError(
+                "Under manual optimization a batch must be None on all ranks or on none. Yield an empty one."
+            )
+        skipped = isinstance(args[0], NoBatch) and not isinstance(module, JointModule)
         return self.run.training.training_step((lambda: None) if skipped else step)
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -328,8 +338,9 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         checkpoint.setdefault(checkpoints.KEY, {})["format"] = checkpoints.FORMAT
         with self.world.together():
-            checkpoints.assemble(checkpoint, self.world, 0, filepath)
-            super().save_checkpoint(checkpoint, filepath, storage_options)
+            super().save_checkpoint(
+                checkpoints.assemble(checkpoint, self.world, 0, filepath), filepath, storage_options
+            )
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Read rank 0's path, since a name that holds an unsynced metric differs between ranks."""
@@ -346,6 +357,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         training, states = self.run.training, checkpoint["optimizer_states"]
+        training.follow_changes(self.optimizers[0])
         if len(states) != len(training.owners):
             rank_zero_warn(
                 f"The checkpoint holds {len(states)} optimizers and the run has {len(training.owners)}, so some state"

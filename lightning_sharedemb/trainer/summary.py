@@ -64,7 +64,7 @@ def summary(
     for embedding in embeddings:
         weight, table = embedding.weight, tables.get(embedding.weight)
         owner = next((owner for owner in owners if any(held is weight for held in owner.parameters())), None)
-        optimizer = type(owner.optimizer).__name__ if owner else "none"
+        optimizer = type(owner.optimizer).__name__ if owner else "-"
         size, layout = weight.nbytes, f"replicated: {embedding.why_whole}"
         if table:
             size = len(table.local_rows) * table.width * weight.itemsize + extra_bytes(embedding, table, state_per_row)

@@ -1,0 +1,104 @@
+"""``weight.grad`` of a sharded table, as users and torch see it."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb import torch_compat
+
+if TYPE_CHECKING:
+    from lightning_sharedemb.embedding.gradient import Gradient
+
+_NORMS = {"norm", "linalg_vector_norm", "linalg_norm"}
+_EDITS = {
+    "mul_",
+    "div_",
+    "__imul__",
+    "__itruediv__",
+    "neg_",
+    "clamp_",
+    "clip_",
+    "clamp_min_",
+    "clamp_max_",
+    "nan_to_num_",
+}
+_LOCAL = {
+    *("coalesce", "is_coalesced", "indices", "values", "_indices", "_values", "_nnz", "sparse_dim", "dense_dim"),
+    *("clone", "to", "cpu", "isnan", "isinf", "isfinite", "as_subclass", "requires_grad_", "detach_"),
+    *("dim", "size", "numel", "element_size", "is_floating_point", "is_complex", "__repr__", "__format__"),
+    *("__get__", "__set__", torch_compat.shallow_copy_check.__name__, torch_compat.unscale.__name__),
+}
+
+
+class ShardGradient(Tensor):
+    """It holds this rank's rows. What would take them for the whole gradient is answered for the whole, or refused."""
+
+    gradient: "Gradient"
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, func.__name__
+        first = args[0] if args and isinstance(args[0], cls) else None
+        if first is not None and (name == "detach" or func == Tensor.data.__get__):  # type: ignore[attr-defined]
+            return first
+        if first is not None and name in _NORMS and len(args) < 3 and kwargs.get("dim") is None:
+            return first._norm(args[1] if len(args) > 1 else kwargs.get("p", kwargs.get("ord")))
+        if first is not None and name == "zero_":
+            first.gradient.zero()
+        elif name not in _LOCAL and (args := _local_arguments(name, args)) is None:  # type: ignore[assignment]
+            raise RuntimeError(
+                f"The gradient of a sharded table holds one rank's rows, so `{name}` would not mean what it does in one"
+                " process. You can take its norm, scale or clamp it in place, and set rows of a dense one to a number."
+                " For anything else keep the table whole, with a plain embedding and `shard=[]`."
+            )
+        with torch_compat.without_subclass_dispatch():
+            return func(*args, **kwargs)
+
+    def _norm(self, order: float | str | None) -> Tensor:
+        order = 2.0 if order in (None, "fro") else float(order)
+        gradient, world = self.gradient, self.gradient.world
+        values = gradient.values() if gradient.summed is not None else torch_compat.sparse_parts(self)[1]
+        if gradient.parcels:
+            warnings.warn(
+                f"The norm of '{gradient.name}' leaves out gradients that are still accumulating.", stacklevel=1
+            )
+        if order == 2 and world.running not in (None, world.everyone):  # some owners of rows do not run this model
+            return values.new_tensor(math.sqrt(gradient.whole_squared_norm))
+        local = float(torch.linalg.vector_norm(values, order)) if values.numel() else 0.0
+        parts = world.meet(f"the norm of the gradient of '{gradient.name}'", local)
+        return torch.linalg.vector_norm(values.new_tensor(parts), order or 1)
+
+
+def refuse_partial_edit(gradient: "Gradient") -> None:
+    if gradient.world.running not in (None, gradient.world.everyone):
+        raise RuntimeError(
+            f"Under `placement`, a model's hook would change the gradient of '{gradient.name}' on its own ranks only."
+            " Use `self.clip_gradients` or `loss_weights`, or change it in a Trainer callback, which every rank runs."
+        )
+
+
+def _local_arguments(name: str, args: Sequence[Any]) -> Sequence[Any] | None:
+    """The arguments that do to this rank's rows what ``args`` would do to the whole gradient, if there are any."""
+    flat = [part for arg in args for part in (arg if isinstance(arg, list | tuple) else [arg])]
+    gradient = next((part.gradient for part in flat if isinstance(part, ShardGradient)), None)
+    if gradient is None or gradient.world.size == 1:
+        return args
+    world = gradient.world
+    if not isinstance(args[0], ShardGradient):
+        return None
+    if name in _EDITS:  # a factor for each row is cut down to ours
+        refuse_partial_edit(gradient)
+        per_row = [isinstance(arg, Tensor) and arg.dim() == 2 and len(arg) == gradient.count for arg in args[1:]]
+        return [args[0], *(arg[world.rank :: world.size] if cut else arg for arg, cut in zip(args[1:], per_row))]
+    if name == "__setitem__" and not isinstance(args[1], tuple) and torch.as_tensor(args[2]).dim() == 0:
+        refuse_partial_edit(gradient)
+        chosen = torch.zeros(gradient.count, dtype=torch.bool, device=args[0].device)
+        chosen[args[1]] = True
+        return args[0], chosen[world.rank :: world.size], args[2]
+    return None
