@@ -51,7 +51,8 @@ def contenders(work: Work, device: str) -> list[str]:
     if work.ranks == 1:
         return ["ours", *["shared_memory"] * (device == "cuda"), "one process", "ceiling"]
     torchrec = workload.HAS_TORCHREC and device == "cpu" and work.optimizer != "SparseAdam"  # it has none on the CPU
-    shardings = [f"TorchRec {sharding}" for sharding in workload.SHARDINGS if torchrec]
+    offered = workload.SHARDINGS[work.pooled :]  # nor does it split bags by rows there
+    shardings = [f"TorchRec {sharding}" for sharding in offered if torchrec]
     return ["shared_memory", "collective", "DDP", *shardings, "one process", "ceiling"]
 
 

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 from lightning_sharedemb import JointModule, RowWiseAdagrad, SharedEmbedding, SharedEmbeddingStrategy
+from lightning_sharedemb.distributed import collective
+from lightning_sharedemb.patching import patched
 
 
 class SignMomentum(optim.Optimizer):
@@ -284,7 +286,9 @@ def weights_of(root):
 
 def train(case, strategy=None, ckpt_path=None, save=None, **options):
     trainer, root, loaders = prepare(case, strategy, **options)
-    trainer.fit(root, loaders, ckpt_path=ckpt_path)
+    # Tables this small would never reach all_to_all_single, which is what large ones and GPUs use.
+    with patched(collective, _SMALL_BYTES=-1 if (case.seed + case.size) % 2 else collective._SMALL_BYTES):
+        trainer.fit(root, loaders, ckpt_path=ckpt_path)
     if save:
         trainer.save_checkpoint(save)
     return weights_of(root)

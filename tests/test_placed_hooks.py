@@ -100,6 +100,7 @@ class ThawHead(Thaw):
     def finetune_function(self, module, epoch, optimizer):
         if epoch == 0:
             self.unfreeze_and_add_param_group(module.head, optimizer, lr=0.3)
+        self.make_trainable(module.head)  # Lightning freezes it again when it resumes
 
 
 def fit_stateful(epochs, load, save):

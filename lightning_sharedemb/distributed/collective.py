@@ -1,10 +1,13 @@
 """The transport for any ranks: rows and gradients travel by ``all_to_all_single``, on gloo or NCCL alike.
 
+Only small exchanges between CPU ranks take our own sockets instead.
+
 Lookups go in rounds. A rank that wants rows says so in its header. Every other rank answers from wherever it next
 meets the rest, so ranks may look up different tables, in any order, or nothing at all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from itertools import count as counter
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -18,6 +21,8 @@ from lightning_sharedemb.distributed.placement import Group, rows_of
 from lightning_sharedemb.distributed.transport import Parcel, Piece, Reading, Shard, Transport
 from lightning_sharedemb.distributed.world import LOOKUP, Header, World
 from lightning_sharedemb.kernels import buffers
+
+_SMALL_BYTES = 1 << 19
 
 
 class Server:
@@ -63,8 +68,9 @@ class _RemoteShard(Shard):
         asking = world.rank in requests
         wanted = requests.get(world.rank, [0] * world.size)
         asked = [requests[rank][world.rank] if rank in requests else 0 for rank in world.everyone]
-        rows = _all_to_all(self._wanted if asking else self._nothing, wanted, asked)
-        fetched = _all_to_all(kernels.gather(self.rows, rows), asked, wanted)
+        most = max(map(max, requests.values()))
+        rows = _all_to_all(world, self._wanted if asking else self._nothing, wanted, asked, most)
+        fetched = _all_to_all(world, kernels.gather(self.rows, rows), asked, wanted, most)
         if asking:
             self._fetched = [fetched]
 
@@ -94,15 +100,19 @@ class Collective(Transport):
                 [(table, width, counts[self.world.rank]) for table, width, kind, counts in posted if kind == dtype]
                 for posted in labels
             ]
+            most = max(sum(max(counts) for *_, counts in posted) for posted in labels)
+            widest = max(label[1] for posted in labels for label in posted)
             rows = self._send(
                 [(parcel.rows, parcel.counts) for parcel in outgoing],
                 [[count for _, _, count in posted] for posted in incoming],
                 torch.int64,
+                most,
             )
             values = self._send(
                 [(p.values.view(-1), [count * p.values.shape[1] for count in p.counts]) for p in outgoing],
                 [[count * width for _, width, count in posted] for posted in incoming],
                 dtype,
+                most * widest,
             )
             expected = [label for posted in incoming for label in posted]
             for (table, width, count), some_rows, some_values in zip(expected, rows, values):
@@ -115,7 +125,7 @@ class Collective(Transport):
         return flat
 
     def _send(
-        self, outgoing: list[tuple[Tensor, list[int]]], incoming: list[list[int]], dtype: torch.dtype
+        self, outgoing: list[tuple[Tensor, list[int]]], incoming: list[list[int]], dtype: torch.dtype, most: int
     ) -> Sequence[Tensor]:
         """Split each outgoing vector among the ranks. ``incoming`` has the sizes that each rank sends here."""
         sent = [sum(sizes[rank] for _, sizes in outgoing) for rank in self.world.everyone]
@@ -125,11 +135,26 @@ class Collective(Transport):
             flat = self.outbox((sum(sent),), dtype)
             if by_owner := list(zip(*(vector.split(sizes) for vector, sizes in outgoing))):
                 torch.cat([part for parts in by_owner for part in parts], out=flat)
-        received = _all_to_all(flat, sent, [sum(sizes) for sizes in incoming])
+        received = _all_to_all(self.world, flat, sent, [sum(sizes) for sizes in incoming], most)
         return received.split([size for sizes in incoming for size in sizes])
 
 
-def _all_to_all(tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+def _all_to_all(world: World, tensor: Tensor, sent: list[int], received: list[int], most: int) -> Tensor:
+    """``most`` bounds the rows between any two ranks, and all ranks agree on it."""
     result = buffers.empty((sum(received), *tensor.shape[1:]), tensor.dtype, tensor.device)
-    dist.all_to_all_single(result, tensor, received, sent)
+    row_bytes = tensor.shape[1:].numel() * tensor.itemsize
+    if not tensor.is_cpu or most * row_bytes > _SMALL_BYTES:
+        dist.all_to_all_single(result, tensor, received, sent)
+        return result
+    # For so few bytes, gloo's threads take several times longer to hand over than our sockets take to deliver.
+    source, target = (each.view(-1).view(torch.uint8).numpy().data for each in (tensor, result))
+    parts = {rank: source[start * row_bytes : stop * row_bytes] for rank, (start, stop) in _spans(sent)}
+    own = parts.pop(world.rank)
+    parts = {world.rank: own, **world.swap("an exchange of rows", {rank: bytes(part) for rank, part in parts.items()})}
+    for rank, (start, stop) in _spans(received):
+        target[start * row_bytes : stop * row_bytes] = parts[rank]
     return result
+
+
+def _spans(sizes: list[int]) -> Iterator[tuple[int, tuple[int, int]]]:
+    return enumerate(pairwise(accumulate(sizes, initial=0)))

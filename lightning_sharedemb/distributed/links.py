@@ -64,6 +64,12 @@ class Links:
                 self._send(peer, frame)
         return {self.rank: message, **self._receive(peers, seconds)}
 
+    def exchange_each(self, messages: dict[int, Any], seconds: float) -> dict[int, Any]:
+        """Send each of some other ranks a message of its own, and return theirs."""
+        for rank, message in messages.items():
+            self._send(self._peers[rank], self._frame(_MESSAGE, message))
+        return self._receive([self._peers[rank] for rank in messages], seconds)
+
     def exchange_descriptors(self, descriptor: int, seconds: float) -> dict[int, int]:
         """Hand a file descriptor to every other rank, and return theirs. All ranks must have just met."""
         frame = self._frame(_DESCRIPTOR, None)

@@ -37,13 +37,18 @@ class _Mailbox:
 
     def __init__(self, file: SharedFile) -> None:
         self.file = file
-        self.memory = torch.empty(0, dtype=torch.uint8)
+        self._mapped = 0
+        self._memory: dict[torch.dtype, Tensor] = {}
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A vector or a matrix that starts ``offset`` bytes in."""
         end = offset + math.prod(shape) * dtype.itemsize
-        if end > len(self.memory):
-            self.memory = self.file.map(round_up(2 * end, HUGE_PAGE))  # the part past the file's end is never read
-        return self.memory[offset:end].view(dtype).view(shape)
+        if end >= self._mapped:
+            self._mapped = round_up(2 * end + 1, HUGE_PAGE)  # the part past the file's end is never read
+            self._memory = {torch.uint8: self.file.map(self._mapped)}
+        if dtype not in self._memory:
+            self._memory[dtype] = self._memory[torch.uint8].view(dtype)
+        return self._memory[dtype].as_strided(shape, (*shape[1:], 1), offset // dtype.itemsize)
 
 
 class SharedMemory(Transport):
@@ -76,7 +81,7 @@ class SharedMemory(Transport):
         self._used = 0
 
     def parcel(self, table: int, rows: Tensor, counts: list[int], width: int, dtype: torch.dtype) -> Parcel:
-        return super().parcel(table, self.outbox((len(rows),), torch.int64).copy_(rows), counts, width, dtype)
+        return super().parcel(table, self.outbox(rows.shape, torch.int64).copy_(rows), counts, width, dtype)
 
     def deliver(
         self, tag: str, parcels: Sequence[Parcel], note: Any = None

@@ -81,28 +81,14 @@ class World:
     def round(self, header: Header) -> dict[int, Header]:
         """Swap headers once. While lookups need answers, every rank takes part in every round."""
         self.check_process(header.tag)
-        try:
-            headers = self.links.exchange(header, self.everyone if self.serve else header.group, self.seconds)
-        except RankExited as error:
-            self.fail(
-                RuntimeError(
-                    f"rank {error.rank} has exited or died, and rank {self.rank} needs it for {header.tag}. If it"
-                    " ended normally, make this call on every rank, not under `is_global_zero`."
-                )
-            )
-        except BaseException as error:
-            if type(error) is not TimeoutError or hasattr(error, "relayed"):
-                self.fail(error)
-            self.fail(
-                TimeoutError(
-                    f"rank {self.rank} waited {self.seconds:g} s for ranks {error.args[0]} at {header.tag}. Raise"
-                    " `timeout` if they are only slow. A direct torch.distributed call after lookups that differ"
-                    " between ranks is unsupported: call `trainer.strategy.barrier()` just before it."
-                )
-            )
+        headers = self._wait(header.tag, self.links.exchange, header, self.everyone if self.serve else header.group)
         if self.serve and any(other.tag == LOOKUP for other in headers.values()):
             self.serve(headers)
         return headers
+
+    def swap(self, tag: str, messages: dict[int, Any]) -> dict[int, Any]:
+        """Send every other rank a message of its own, and return theirs. All ranks must have just met."""
+        return self._wait(tag, self.links.exchange_each, messages)
 
     def fail(self, error: BaseException) -> NoReturn:
         """Raise ``error`` here, and on every other rank where it next waits."""
@@ -144,6 +130,27 @@ class World:
         ranks = tuple(sorted(dist.get_process_group_ranks(group)))
         self._process_groups.setdefault(ranks, group)
         return ranks
+
+    def _wait(self, tag: str, exchange: Callable[..., dict[int, Any]], *arguments: Any) -> dict[int, Any]:
+        try:
+            return exchange(*arguments, self.seconds)
+        except RankExited as error:
+            self.fail(
+                RuntimeError(
+                    f"rank {error.rank} has exited or died, and rank {self.rank} needs it for {tag}. If it"
+                    " ended normally, make this call on every rank, not under `is_global_zero`."
+                )
+            )
+        except BaseException as error:
+            if type(error) is not TimeoutError or hasattr(error, "relayed"):
+                self.fail(error)
+            self.fail(
+                TimeoutError(
+                    f"rank {self.rank} waited {self.seconds:g} s for ranks {error.args[0]} at {tag}. Raise"
+                    " `timeout` if they are only slow. A direct torch.distributed call after lookups that differ"
+                    " between ranks is unsupported: call `trainer.strategy.barrier()` just before it."
+                )
+            )
 
     def _raise_out_of_step(self, headers: dict[int, Header]) -> NoReturn:
         places = "; ".join(f"rank {rank} is at {headers[rank].tag}" for rank in sorted(headers))

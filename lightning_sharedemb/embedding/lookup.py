@@ -43,7 +43,7 @@ def embedding_bag(
     if weights is not None and weights.shape != ids.shape:
         raise ValueError(f"per_sample_weights has shape {tuple(weights.shape)}. Give that of ids, {tuple(ids.shape)}.")
     bounds, total = _bounds(ids, offsets, include_last_offset)
-    flat = flat[:total]
+    flat = flat if total == flat.numel() else flat[:total]
     weights = None if weights is None else weights.reshape(-1)[:total].to(table.rows.dtype).contiguous()
     if padding_idx is not None:
         kept = flat != padding_idx
@@ -99,7 +99,7 @@ def _padding(table: Table, padding_idx: int | None) -> int | None:
 def _bounds(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, int]:
     """Where each bag starts and the last one ends, and that end as a number."""
     if ids.dim() == 2 and offsets is None:
-        return torch.arange(len(ids) + 1, device=ids.device) * ids.shape[1], ids.numel()
+        return torch.arange(ids.shape[0] + 1, device=ids.device).mul_(ids.shape[1]), ids.numel()
     if ids.dim() != 1 or offsets is None or offsets.dim() != 1 or offsets.dtype not in (torch.int64, torch.int32):
         raise ValueError("Bags need 2-D ids and no offsets, or 1-D ids and 1-D integer offsets.")
     bounds = offsets.to(ids.device, torch.int64).contiguous()

@@ -33,9 +33,9 @@ def saved_state(owner: Owner) -> dict[str, Any]:
     return saved
 
 
-def load_state(owner: Owner, saved: dict[str, Any], holds: Callable[[Tensor], bool]) -> None:
+def load_state(owner: Owner, saved: dict[str, Any], rank: int, holds: Callable[[Tensor], bool]) -> None:
     """Load a whole ``state_dict``. Only the parts that this rank steps are copied out of the file."""
-    if not all(map(holds, owner.parameters())) and "param_groups" in saved:  # its hooks may have added groups elsewhere
+    if rank not in owner.ranks and "param_groups" in saved:  # its hooks may have added groups elsewhere
         saved = {**saved, "param_groups": saved["param_groups"][: len(owner.optimizer.param_groups)]}
     stepped, state = set(owner.parameters()), saved.get("state", {})
     with owner.groups_as_built():

@@ -52,7 +52,9 @@ def describe(optimizer: Optimizer, settings: Settings, sparse: bool) -> str:
 def update_shard(optimizer: Optimizer, settings: Settings, weight: Tensor, table: Table) -> None:
     shard, gradient = table.rows, table.gradient
     assert gradient is not None
-    if any(isinstance(v, Tensor) and v.dim() and len(v) != len(shard) for v in optimizer.state[weight].values()):
+    if any(
+        isinstance(v, Tensor) and v.dim() and v.shape[0] != shard.shape[0] for v in optimizer.state[weight].values()
+    ):
         localize(optimizer.state[weight], table)  # the user has loaded whole state
     if not gradient.sparse:
         return own_step(optimizer, settings, weight, shard, gradient.values())
@@ -127,9 +129,15 @@ def _state(state: State, key: str, like: Tensor, shape: tuple[int, ...], value: 
     return state[key]
 
 
-def _count_step(state: State, first: Any) -> float:
-    state["step"] = state.get("step", first) + 1
-    return float(state["step"])
+def _step_tensor(step: float) -> Tensor:
+    return torch.scalar_tensor(step, dtype=torch.float32, device="cpu")
+
+
+def _count_step(state: State, kind: Callable[[float], Any] = _step_tensor) -> float:
+    """``kind`` makes what torch's optimizer keeps there, so that checkpoints fit it."""
+    step = float(state.get("step", 0)) + 1
+    state["step"] = kind(step)
+    return step
 
 
 def _sgd(shard: Tensor, rows: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
@@ -141,7 +149,7 @@ def _adagrad(per_row: bool) -> Fused:
     def update(shard: Tensor, rows: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
         shape = shard.shape[:1] if per_row else shard.shape
         sums = _state(state, "sum", shard, shape, settings["initial_accumulator_value"])
-        lr = float(settings["lr"]) / (1 + (_count_step(state, _NO_STEPS) - 1) * settings["lr_decay"])
+        lr = float(settings["lr"]) / (1 + (_count_step(state) - 1) * settings["lr_decay"])
         kernel = kernels.rowwise_adagrad if per_row else kernels.adagrad
         decay = float(settings["weight_decay"])
         kernel(shard, sums, rows, grad, lr=lr, eps=settings["eps"], weight_decay=decay, sign=_sign(settings))
@@ -153,7 +161,7 @@ def _adam(sparse_adam: bool) -> Fused:
     """Adam adds ``eps`` after correcting the second moment's bias, and SparseAdam before."""
 
     def update(shard: Tensor, rows: Tensor, grad: Tensor, state: State, settings: Settings) -> None:
-        step = _count_step(state, 0 if sparse_adam else _NO_STEPS)
+        step = _count_step(state, int if sparse_adam else _step_tensor)
         lr, decay = float(settings["lr"]), float(settings.get("weight_decay", 0))
         beta1, beta2 = map(float, settings["betas"])
         correction = math.sqrt(1 - beta2**step)
@@ -177,7 +185,6 @@ def _adam(sparse_adam: bool) -> Fused:
     return update
 
 
-_NO_STEPS = torch.zeros((), dtype=torch.float32, device="cpu")
 _FUSED: dict[type[Optimizer], Fused] = {
     SGD: _sgd,
     Adagrad: _adagrad(per_row=False),

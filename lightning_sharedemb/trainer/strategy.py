@@ -364,7 +364,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
                 " is not restored. Resume with the same `optimizer=` arguments as the run that saved it."
             )
         for owner, state in zip(training.owners, states):
-            load_state(owner, state, training.holds)
+            load_state(owner, state, self.world.rank, training.holds)
 
     def _share_checkpoint_paths(self, trainer: pl.Trainer) -> None:
         savers = [callback for callback in compat.callbacks(trainer) if isinstance(callback, ModelCheckpoint)]
@@ -382,9 +382,12 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
 
 def _answer_until_all_exit(world: World) -> None:
-    """A rank that has finished its script still holds rows that the others may look up."""
+    """A rank that has finished its script still holds rows that the others may look up.
+
+    It waits only briefly for each lookup, because they may instead be waiting for it in a call that we cannot see.
+    """
     if not hasattr(sys, "last_value") and World.current is world:
-        with suppress(Exception):
+        with suppress(Exception), patched(world, seconds=8.0), patched(world.links, report=lambda error: None):
             world.meet("the end of its script")
 
 
