@@ -31,6 +31,7 @@ test-gpu: $(SETUP)
 bench-gpu: $(SETUP)
 	$(RUN) benchmarks/kernels.py --device cuda
 	$(RUN) benchmarks/compare.py --device cuda
+	$(RUN) benchmarks/cuda_ipc.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
