@@ -407,6 +407,13 @@ def test_bad_arguments(error, match, make):
         make()
 
 
+def test_an_optimizer_set_on_the_joint_module_is_refused():
+    joint = pair()
+    joint.configure_optimizers = lambda: torch.optim.SGD(joint.parameters())  # as LightningCLI's --optimizer does
+    with pytest.raises(ValueError, match="its models' optimizers"):
+        quiet_trainer().fit(joint, IDS)
+
+
 def test_a_module_of_the_other_namespace():
     import pytorch_lightning
 
@@ -422,6 +429,8 @@ def refused(what):
         strategy = {"placement": {"a": [0], "b": [1]}} if "placed" in what else {}
     elif what == "loader":
         loaders = {"a": IDS, "c": IDS}
+    elif what == "iterator":
+        models["b"].training_step = lambda dataloader_iter: None
     elif what == "shard":
         strategy = {"shard": ["a.words"]}
     elif what == "tied":
@@ -443,6 +452,7 @@ def refused(what):
     [
         ("manual", ["'a.embed.weight'", "`optimizer=`"]),
         ("manual placed", ["placement needs automatic"]),
+        ("iterator", ["b.training_step", "must take a batch"]),
         ("loader", ["unknown model 'c'", "['a', 'b']"]),
         ("shard", ["'a.words'", "'a.embed'"]),
         ("tied", ["tied to b.out.weight", "plain nn.Embedding"]),

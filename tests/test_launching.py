@@ -96,6 +96,14 @@ def test_two_hosts_of_two_ranks_in_a_launchers_environment(launcher):
     assert {facts for _, facts in results} == {("collective", expected)}
 
 
+def test_more_tasks_than_ranks_do_not_train_apart_in_silence():
+    def environment(rank, host, local):
+        return {"TORCHELASTIC_RUN_ID": "job", "RANK": rank, "LOCAL_RANK": local, "GROUP_RANK": 0, "WORLD_SIZE": 2}
+
+    with Ranks(2, environment=environment) as own:
+        own.fails(ValueError, "devices=1", train, Case(1))
+
+
 def train_on_hosts(case):
     trainer, root, loaders = prepare(case)
     trainer.fit(root, loaders)
@@ -231,6 +239,8 @@ def test_a_bad_placement_is_refused_before_any_process_starts(placement, match):
 def test_impossible_layouts_are_refused():
     with pytest.raises(ValueError, match="Leave it out for a lone model"):
         quiet_trainer(2, {"placement": {"a": [0, 1]}}).fit(Tiny(), IDS)
+    with pytest.raises(TypeError, match=r"init= of 'embed'.*functools.partial"):
+        quiet_trainer(2, {"start_method": "spawn"}).fit(Tiny(shared(init=lambda rows: rows.zero_())), IDS)
     with pytest.raises(ValueError, match=r"one Linux host.*'collective'"):
         quiet_trainer(1, {"transport": "shared_memory"}, num_nodes=2).fit(Tiny(), IDS)
     for arguments in ({"transport": "tcp"}, {"processes_per_device": 0}, {"start_method": "ssh"}):
@@ -267,3 +277,27 @@ def test_the_automatic_transport_and_backend(devices, processes, hosts, expected
     if expected[1] == "gloo":
         with pytest.raises(ValueError, match=r"NCCL needs a GPU of its own.*'gloo'"):
             choose("nccl")
+
+
+def requeue(folder):
+    def step(self, batch, batch_idx):
+        if batch_idx == 1 and rank() == 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return self.loss(batch)
+
+    commands = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", commands.append)
+        quiet_trainer(2, default_root_dir=folder).fit(Tiny(training_step=step), IDS)
+    return commands
+
+
+def test_slurms_requeue_signal_saves_after_the_batch(tmp_path):
+    def environment(rank, host, local):
+        slurm = {"JOB_NAME": "job", "JOB_ID": 7, "NTASKS": 2, "NTASKS_PER_NODE": 2, "PROCID": rank, "LOCALID": local}
+        return {f"SLURM_{key}": value for key, value in {**slurm, "NODEID": 0}.items()}
+
+    with Ranks(2, environment=environment) as own:
+        assert own.run(requeue, tmp_path) == [[["scontrol", "requeue", "7"]], []]
+    saved = torch.load(tmp_path / "hpc_ckpt_1.ckpt")["state_dict"]["embed.weight"]
+    torch.testing.assert_close(saved, same_everywhere(1, IDS.batches[:2])["embed"])

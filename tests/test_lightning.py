@@ -189,6 +189,9 @@ SETTINGS = {
     "accumulation_scheduler": lambda: {"callbacks": [callbacks.GradientAccumulationScheduler({1: 3})]},
     "finetuning": lambda: {"callbacks": [Thaw()]},
     "frozen_then_unfrozen": dict,
+    "backbone": lambda: {"callbacks": [callbacks.BackboneFinetuning(1)]},
+    "min_steps": lambda: {"min_steps": 6, "callbacks": [callbacks.EarlyStopping("score", stopping_threshold=99)]},
+    "dataloader_iter": dict,
     "lambda": lambda: {
         "callbacks": [callbacks.LambdaCallback(on_train_epoch_end=lambda trainer, _: trainer.print(end=""))]
     },
@@ -200,9 +203,12 @@ SETTINGS = {
 def fit_with(name, size):
     hooks = {
         "finetuning": {"configure_optimizers": trainable_only},
+        "backbone": {"configure_optimizers": trainable_only},
+        "dataloader_iter": {"training_step": lambda self, dataloader_iter: self.loss(next(dataloader_iter)[0])},
         "frozen_then_unfrozen": {"on_train_epoch_start": thaw_by_hand},
     }
     model = Scored(plain(), **hooks.get(name, {}))
+    model.backbone = model.embed
     trainer = quiet_trainer(size, {} if size > 1 else "auto", **{"max_epochs": 3, **SETTINGS[name]()})
     try:
         trainer.fit(model, IDS, IDS)

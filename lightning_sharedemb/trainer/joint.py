@@ -72,14 +72,7 @@ class JointModule(pl.LightningModule):
         self._losses: dict[str, Tensor] = {}
         self._total: Tensor | None = None
         for name, model in models.items():
-            if (
-                not isinstance(name, str)
-                or not name
-                or set(name) & set("./")
-                or name == "loss"
-                or hasattr(type(self), name)
-                or name in vars(self)
-            ):
+            if not isinstance(name, str) or name in ("", "loss", *dir(self)) or set(name) & set("./"):
                 raise ValueError(
                     f"{name!r} cannot name a model: a name is text without '.' or '/', and is neither 'loss' nor an"
                     " attribute of LightningModule. Choose another."

@@ -1,6 +1,7 @@
 """Start the ranks, and bring a trained table back to the parent of a spawn or fork."""
 
 import os
+import pickle
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -34,6 +35,7 @@ class ScriptLauncher(compat.ScriptLauncher):
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
         self._strategy.check_layout(args[0])
         if self.num_processes * self.num_nodes == 1:
+            self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
             return self._strategy.run_as_rank(function, *args, **kwargs)
         return super().launch(partial(self._strategy.run_as_rank, function), *args, trainer=trainer, **kwargs)
 
@@ -49,6 +51,8 @@ class ProcessLauncher(compat.ProcessLauncher):
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
         self.strategy.check_layout(args[0])
+        if self._spawns and args[0] is not None:
+            _check_functions(args[0])
         with tempfile.TemporaryDirectory(prefix="sharedemb-") as self._folder:
             result = super().launch(function, *args, trainer=trainer, **kwargs)
         if isinstance(result, BaseException):
@@ -84,3 +88,15 @@ class ProcessLauncher(compat.ProcessLauncher):
         """A SharedEmbedding's first values are copied into shards, so one copy serves all ranks."""
         tables = (part for part in module.modules() if isinstance(part, SharedEmbedding))
         return self.strategy.world_size > 1 and any(table.weight is tensor for table in tables)
+
+
+def _check_functions(model: nn.Module) -> None:
+    for path, table in model.named_modules():
+        for name in ("init", "optimizer") if isinstance(table, SharedEmbedding) else ():
+            try:
+                pickle.dumps(getattr(table, name))
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise TypeError(
+                    f"{name}= of '{path}' cannot be pickled for spawned ranks. Use a named function or"
+                    " functools.partial in place of a lambda, or start_method='popen'."
+                ) from error

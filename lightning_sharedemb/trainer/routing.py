@@ -71,7 +71,9 @@ class Router:
         if (member.name, hook) not in self._takes_index:
             method = getattr(member.module, hook)
             if "dataloader_iter" in inspect.signature(method).parameters:
-                raise TypeError(f"{member.name}.{hook} takes `dataloader_iter`. In a JointModule it must take a batch.")
+                raise ValueError(
+                    f"{member.name}.{hook} takes `dataloader_iter`. In a JointModule it must take a batch."
+                )
             self._takes_index[member.name, hook] = is_param_in_hook_signature(method, "batch_idx", min_args=2)
         return member.call(hook, batch, *[index][: self._takes_index[member.name, hook]], *_loader_index(member))
 
