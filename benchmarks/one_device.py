@@ -30,7 +30,7 @@ class Dense(L.LightningModule):
 
 def main(device: str, rounds: int) -> None:
     data = torch.randn(STEPS, RANKS, SAMPLES, 1000, generator=torch.Generator().manual_seed(0)).to(device)
-    own, times = data[:, harness.rank()], {"ours": [], "DDP": [], "one process": []}
+    own, times = data[:, harness.rank()], {"ours": [], "DDP": [], "four with no sync": [], "one process": []}
     for _ in range(rounds):
         ours, ddp, alone = Dense(), Dense(), Dense()
         strategy = SharedEmbeddingStrategy(processes_per_device=RANKS)
@@ -38,6 +38,8 @@ def main(device: str, rounds: int) -> None:
         devices = [torch.device("cuda:0" if device == "cuda" else "cpu")] * RANKS
         strategy = DDPStrategy(parallel_devices=devices, process_group_backend="gloo")
         times["DDP"].append(harness.time_steps(ddp, own, accelerator=device, strategy=strategy))
+        times["four with no sync"].append(harness.time_steps(Dense(), own, accelerator=device, devices=1))
+        harness.barrier()
         joined = lambda model=alone: harness.time_steps(model, data.flatten(1, 2), accelerator=device, devices=1)  # noqa: E731
         times["one process"].append(harness.in_one_process(joined))
         for other in (ddp, alone) if harness.rank() == 0 else ():

@@ -52,7 +52,8 @@ class Work:
 
 
 def first_values(rows: Tensor) -> None:
-    rows.copy_(torch.linspace(-0.1, 0.1, rows.shape[1]))
+    """Small, because torch's sparse SGD adds each id's tiny update apart, and would lose it to rounding."""
+    rows.copy_(torch.linspace(-1e-3, 1e-3, rows.shape[1]))
 
 
 class Regression(L.LightningModule):
@@ -62,7 +63,7 @@ class Regression(L.LightningModule):
         super().__init__()
         self.work = work
         self.head = nn.Linear(work.width, 1)
-        first_values(self.head.weight.detach())
+        self.head.weight.detach().copy_(torch.linspace(-0.1, 0.1, work.width))
         nn.init.zeros_(self.head.bias)
         self.probe: Tensor | None = None
 

@@ -35,12 +35,8 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
-def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    """One vector of all the elements, without a Python call per tensor. A lone tensor is viewed, not copied."""
-    return torch._utils._flatten_dense_tensors(tensors)
-
-
 def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Views of consecutive parts of ``flat``, without a Python call for each."""
     return torch._utils._unflatten_dense_tensors(flat, like)
 
 

@@ -100,7 +100,7 @@ def test_overridden_methods_keep_their_arguments(function, arguments):
 
 def test_torchs_private_helpers():
     tensors = [torch.arange(6.0).view(2, 3).T, torch.ones(())]
-    flat = torch_compat.flatten(tensors)
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
     copies, before = [torch.zeros(3, 2), torch.zeros(())], torch_compat.version(flat)
     torch_compat.copy_all(copies, torch_compat.unflatten(flat.add_(1), tensors))
     torch.testing.assert_close(copies, [tensor + 1 for tensor in tensors])

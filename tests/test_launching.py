@@ -197,8 +197,11 @@ class Wide(Tiny):
         super().__init__()
         self.wide = torch.nn.ParameterList(torch.zeros(size) for size in (9_000_000, 70_001))
 
+        self.turned = torch.nn.Parameter(torch.zeros(3, 5).T)
+
     def training_step(self, batch, batch_idx):
         self.log("loss", loss := self.loss(batch), sync_dist=True)
+        loss = loss + (self.turned * torch.arange(15).view(5, 3)).sum() * (rank() + 1)
         return loss + sum(wide @ torch.arange(len(wide)).remainder(7).float() * (rank() + 1) for wide in self.wide)
 
 
@@ -210,6 +213,7 @@ def profiled(transport):
     quiet_trainer(3, {"transport": transport}, callbacks=[switch], gradient_clip_val=1e9).fit(
         model, Loader(IDS.batches[0])
     )
+    torch.testing.assert_close(model.turned.detach(), -0.2 * torch.arange(15).view(5, 3))
     for wide in model.wide:
         torch.testing.assert_close(wide.detach(), -0.2 * torch.arange(len(wide)).remainder(7))
     return {event.key for event in profile.key_averages() if "c10d" in event.key or "gloo" in event.key}

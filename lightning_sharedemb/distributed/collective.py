@@ -18,7 +18,7 @@ from torch import Tensor
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.placement import Group, rows_of
-from lightning_sharedemb.distributed.transport import Parcel, Piece, Reading, Shard, Transport
+from lightning_sharedemb.distributed.transport import Parcel, Piece, Reading, Shard, Transport, as_one
 from lightning_sharedemb.distributed.world import LOOKUP, Header, World
 from lightning_sharedemb.kernels import buffers
 
@@ -119,10 +119,10 @@ class Collective(Transport):
                 pieces.setdefault(table, []).append((some_rows, some_values.view(count, width)))
         return pieces, list(notes)
 
-    def average(self, flat: Tensor, group: Group) -> Tensor:
-        self.world.meet("the sum of dense gradients", None, group)
-        dist.all_reduce(flat.div_(len(group)), group=self.world.process_group(group))
-        return flat
+    def average(self, vectors: Sequence[Tensor], group: Group) -> None:
+        with as_one(vectors) as flat:
+            self.world.meet("the sum of dense gradients", None, group)
+            dist.all_reduce(flat.div_(len(group)), group=self.world.process_group(group))
 
     def _send(
         self, outgoing: list[tuple[Tensor, list[int]]], incoming: list[list[int]], dtype: torch.dtype, most: int

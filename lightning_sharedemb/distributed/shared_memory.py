@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import kernels
+from lightning_sharedemb import kernels, torch_compat
 from lightning_sharedemb.distributed.mapping import HUGE_PAGE, SharedFile, round_up, use_huge_pages
 from lightning_sharedemb.distributed.placement import Group, rows_of
-from lightning_sharedemb.distributed.transport import Parcel, Piece, Reading, Shard, Transport
+from lightning_sharedemb.distributed.transport import Parcel, Piece, Reading, Shard, Transport, as_one
 from lightning_sharedemb.distributed.world import World
 
 _CACHE_LINE = 64
@@ -100,22 +100,57 @@ class SharedMemory(Transport):
                 pieces.setdefault(table, []).append((rows, values))
         return pieces, list(notes)
 
-    def average(self, flat: Tensor, group: Group) -> Tensor:
-        offsets = self.world.meet("the sum of dense gradients", _offset(flat), group)
-        parts = [self._mailboxes[rank].view(at, flat.shape, flat.dtype) for rank, at in zip(group, offsets)]
+    def average(self, vectors: Sequence[Tensor], group: Group) -> None:
+        """Each rank sums one share. It posts only the others' shares, and takes only theirs back."""
+        if not vectors[0].is_cpu:
+            with as_one(vectors, self.device) as staged:
+                return self.average([staged], group)
+        flat = self.outbox((sum(vector.numel() for vector in vectors),), vectors[0].dtype)
         if flat.nbytes <= _SMALL_BYTES:  # summing all of it on every rank is quicker than meeting again
-            return torch.stack(parts).mean(0)
-        step = round_up(-(-len(flat) // len(group)), _CACHE_LINE)
-        start = group.index(self.world.rank) * step
-        stop = min(start + step, len(flat))
-        block = _SMALL_BYTES // flat.itemsize  # stays in the cache from the first addition to the division
-        for at in range(start, stop, block):
-            total, *others = (part[at : min(at + block, stop)] for part in parts)
-            for other in others:
-                total += other
-            total /= len(group)
+            mean = torch.stack(self._posted(torch.cat(list(vectors), out=flat), group)).mean(0)
+            return torch_compat.copy_all(vectors, mean.split([vector.numel() for vector in vectors]))
+        shares, own = _shares(vectors, len(group)), group.index(self.world.rank)
+        others = [index for index in range(len(group)) if index != own and shares[index].pieces]
+        for index in others:
+            torch_compat.copy_all(shares[index].within(flat), shares[index].pieces)
+        posted = self._posted(flat, group)
+        ours = [shares[own].within(part) for part in (posted[own], *posted[:own], *posted[own + 1 :])]
+        block = _SMALL_BYTES // flat.itemsize  # stays in the cache from the first addition to the copy
+        for views in zip(shares[own].pieces, *ours):
+            for total, result, *terms in zip(*(view.split(block) for view in views)):
+                for term in terms:
+                    total += term
+                result.copy_(total.mul_(1 / len(group)))
         self.world.meet("the summed dense gradients", None, group)
-        return parts[0]
+        for index in others:
+            torch_compat.copy_all(shares[index].pieces, shares[index].within(posted[index]))
+
+    def _posted(self, flat: Tensor, group: Group) -> list[Tensor]:
+        """Every rank's counterpart of an outbox, once all have filled theirs."""
+        offsets = self.world.meet("the sum of dense gradients", _offset(flat), group)
+        return [self._mailboxes[rank].view(at, flat.shape, flat.dtype) for rank, at in zip(group, offsets)]
+
+
+class _Share(NamedTuple):
+    """Consecutive pieces of some vectors, which start at ``start`` when the vectors lie end to end."""
+
+    start: int
+    pieces: list[Tensor]
+
+    def within(self, flat: Tensor) -> Sequence[Tensor]:
+        sizes = [piece.numel() for piece in self.pieces]
+        return flat[self.start : self.start + sum(sizes)].split(sizes) if sizes else ()
+
+
+def _shares(vectors: Sequence[Tensor], count: int) -> list[_Share]:
+    size = -(-sum(vector.numel() for vector in vectors) // count)
+    shares, at = [_Share(index * size, []) for index in range(count)], 0
+    for vector in vectors:
+        while left := vector.numel():
+            taken = min(left, size - at % size)
+            shares[at // size].pieces.append(vector[:taken])
+            vector, at = vector[taken:], at + taken
+    return shares
 
 
 def _offset(view: Tensor) -> int:

@@ -1,12 +1,14 @@
 """What a transport does, and the one that a lone rank needs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.placement import Group
 from lightning_sharedemb.distributed.world import World
 from lightning_sharedemb.kernels import Distinct, buffers
@@ -68,8 +70,8 @@ class Transport(ABC):
         """
 
     @abstractmethod
-    def average(self, flat: Tensor, group: Group) -> Tensor:
-        """The mean over ``group`` of a vector from :meth:`outbox`, which it may overwrite."""
+    def average(self, vectors: Sequence[Tensor], group: Group) -> None:
+        """Replace vectors of one dtype and device by their mean over ``group``."""
 
     def outbox(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Room for something that will be sent. It, and whatever is received, is valid until :meth:`recycle`."""
@@ -99,5 +101,13 @@ class Alone(Transport):
             pieces.setdefault(parcel.table, []).append((parcel.rows, parcel.values))
         return pieces, [note]
 
-    def average(self, flat: Tensor, group: Group) -> Tensor:
-        return flat
+    def average(self, vectors: Sequence[Tensor], group: Group) -> None:
+        pass
+
+
+@contextmanager
+def as_one(vectors: Sequence[Tensor], device: torch.device | None = None) -> Iterator[Tensor]:
+    """A copy of the vectors, end to end. What the block makes of it is copied back."""
+    flat = torch.cat(list(vectors)).to(device)
+    yield flat
+    torch_compat.copy_all(vectors, flat.to(vectors[0].device).split([vector.numel() for vector in vectors]))

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.placement import Group
 from lightning_sharedemb.distributed.tensors import gather
-from lightning_sharedemb.distributed.transport import Transport
+from lightning_sharedemb.distributed.transport import Transport, as_one
 from lightning_sharedemb.sync.buckets import buckets
 
 GradientSync = Callable[[Tensor, Any], None]
@@ -59,8 +59,11 @@ class DenseGradients:
             dense.setdefault(group, []).append(parameter.grad)
         for group in sorted(dense):
             for bucket in buckets(dense[group]) if len(group) > 1 or self._custom else ():
-                flat = self._average_bucket(bucket, group).to(bucket[0].device)
-                torch_compat.copy_all(bucket, torch_compat.unflatten(flat, bucket))
+                vectors = [grad.contiguous().view(-1) for grad in bucket]
+                (self._average_as_user_says if self._custom else self._transport.average)(vectors, group)
+                for grad, vector in zip(bucket, vectors):
+                    if not grad.is_contiguous():
+                        grad.copy_(vector.view(grad.shape))
         for index, parameter in done.items():
             assert parameter.grad is not None
             self._averaged[index] = weakref.ref(parameter.grad), torch_compat.version(parameter.grad)
@@ -70,23 +73,13 @@ class DenseGradients:
         sums = [grad.sum(dtype=torch.float64) for grad in grads if grad is not None]
         return not sums or bool(torch.stack(sums).isfinite().all())
 
-    def _average_bucket(self, bucket: list[Tensor], group: Group) -> Tensor:
-        vectors = [grad.reshape(-1) for grad in bucket]
-        if self._custom:
-            flat = torch.cat(vectors)
+    def _average_as_user_says(self, vectors: Sequence[Tensor], group: Group) -> None:
+        assert self._custom is not None
+        with as_one(vectors) as flat:
             self._world.meet("gradient_sync", None, group)
             returned: Any = self._custom(flat, self._world.process_group(group))
             if returned is not None and returned is not flat:
-                raise TypeError(
-                    "gradient_sync returned a value. It must finish averaging `flat` in place, and return None."
-                )
-            return flat
-        flat = self._transport.outbox((sum(map(len, vectors)),), bucket[0].dtype)
-        if flat.device == bucket[0].device:
-            torch.cat(vectors, out=flat)
-        else:
-            flat.copy_(torch.cat(vectors))
-        return self._transport.average(flat, group)
+                raise TypeError("gradient_sync returned a value. It must finish averaging in place, and return None.")
 
     def _average_sparse(self, parameter: Tensor, group: Group) -> None:
         """For a sparse embedding that stays replicated: every rank collects all touched rows."""

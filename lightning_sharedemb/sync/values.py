@@ -82,24 +82,38 @@ def common_buffers(world: World, module: nn.Module, group: Group) -> list[Tensor
     return [buffer for name, (_, buffer) in found.items() if name not in differing]
 
 
-def equalize(
-    world: World, tag: str, values: Iterable[Tensor], source: int, group: Group, average: bool = False
-) -> None:
-    """Overwrite ``values`` with those of ``source``, or with their mean, in one transfer for each dtype."""
-    if len(group) == 1:
-        return
-    with torch.inference_mode():  # which may write to any tensor, even one that was made during evaluation
-        for bucket in buckets(value for value in values if value.layout is torch.strided):
-            device = bucket[0].device  # a model that this rank does not run may lie partly on the CPU
-            flat = torch_compat.flatten([value if value.device == device else value.to(device) for value in bucket])
-            if average and (flat.is_floating_point() or flat.is_complex()):
-                parts = tensors.gather_alike(world, tag, flat, group)
-                flat = torch.where((parts == parts[0]).all(0), parts[0], parts.mean(0))  # constants must not drift
-            else:
-                flat = tensors.broadcast(world, tag, flat, source, group)
-                if world.rank == source:
-                    continue
-            torch_compat.copy_all(bucket, torch_compat.unflatten(flat, bucket))
+def equalize(world: World, tag: str, values: Iterable[Tensor], source: int, group: Group) -> None:
+    """Overwrite ``values`` with those of ``source``, in one transfer for each dtype."""
+    for bucket in packable(values) if len(group) > 1 else ():
+        Packed(bucket).equalize(world, tag, source, group)
+
+
+def packable(values: Iterable[Tensor]) -> list[list[Tensor]]:
+    return buckets(value for value in values if value.layout is torch.strided)
+
+
+class Packed:
+    """Tensors of one dtype, and room for them end to end. Keeping it saves most of the work of sending them again."""
+
+    @torch.inference_mode()  # which may write to any tensor, even one that was made during evaluation
+    def __init__(self, values: list[Tensor]) -> None:
+        self._values = values
+        self._flat = values[0].new_empty(sum(value.numel() for value in values))
+        self._parts = torch_compat.unflatten(self._flat, values)
+
+    @torch.inference_mode()
+    def equalize(self, world: World, tag: str, source: int, group: Group, average: bool = False) -> None:
+        flat = self._flat
+        average = average and (flat.is_floating_point() or flat.is_complex())
+        if average or world.rank == source:
+            torch_compat.copy_all(self._parts, self._values)
+        if average:
+            parts = tensors.gather_alike(world, tag, flat, group)
+            torch.where((parts == parts[0]).all(0), parts[0], parts.mean(0), out=flat)  # constants must not drift
+        else:
+            flat.copy_(tensors.broadcast(world, tag, flat, source, group))
+        if average or world.rank != source:
+            torch_compat.copy_all(self._values, self._parts)
 
 
 def reduce(world: World, tensor: Tensor, operation: Any, group: Group) -> Tensor:

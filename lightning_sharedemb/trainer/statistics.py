@@ -1,9 +1,11 @@
 """The callback that keeps buffers and computed parameters equal on a model's ranks."""
 
+import operator
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import lightning.pytorch as pl
 from lightning.pytorch.strategies import DDPStrategy
@@ -13,16 +15,26 @@ from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.world import World
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.patching import patched
-from lightning_sharedemb.sync.values import equalize, modules_outside_metrics, source_rank
+from lightning_sharedemb.sync.values import Packed, modules_outside_metrics, packable, source_rank
 from lightning_sharedemb.trainer import compat
 from lightning_sharedemb.trainer.member import Member
 
 
-class _Plan(NamedTuple):
+@dataclass
+class _Plan:
     member: Member
     source: int
     slots: list[tuple[dict[str, Any], str]]
     """Where the tensors are kept, since a module may replace a buffer instead of changing it."""
+    _values: list[Any] = field(default_factory=list)
+    _packed: list[Packed] = field(default_factory=list)
+
+    def packed(self) -> list[Packed]:
+        values = [holder[key] for holder, key in self.slots]
+        if len(values) != len(self._values) or any(map(operator.is_not, values, self._values)):
+            self._values = values
+            self._packed = [Packed(bucket) for bucket in packable(value for value in values if value is not None)]
+        return self._packed
 
 
 class StatisticsSync(pl.Callback):
@@ -116,6 +128,8 @@ class StatisticsSync(pl.Callback):
         return slots
 
     def _sync(self) -> None:
-        for member, source, slots in self._plans:
-            values = [value for holder, key in slots if (value := holder[key]) is not None]
-            equalize(member.world, "StatisticsSync", values, source, member.ranks, self.mode == "average")
+        for plan in self._plans:
+            for packed in plan.packed():
+                packed.equalize(
+                    plan.member.world, "StatisticsSync", plan.source, plan.member.ranks, self.mode == "average"
+                )
