@@ -79,3 +79,8 @@ def test_two_hosts_of_two_ranks(ranks):
     check(ranks, Case(4, hosts=2, accumulate=2, clip=0.3))
     models = {"a": Model("adagrad", scheduler=True, ranks=(1, 2)), "b": Model("momentum", ranks=(0, 3))}
     check(ranks, Case(4, hosts=2, models=models, accumulate=2, clip=0.3))
+
+
+def test_clipping_by_value_when_no_rank_has_a_loss(ranks):
+    tables = (Table(1, 1, sparse=False, optimizer="sgd"),)
+    check(ranks, Case(1, tables=tables, models={"a": Model()}, clip=0.05, clip_by="value", erratic=True, seed=2))

@@ -250,8 +250,8 @@ class Optimization:
         owner = self.stepper.owners.get(getattr(optimizer, "optimizer", optimizer))
         if owner and (owner.charges or any(p.grad is not None and p.grad.is_sparse for p in owner.parameters())):
             self.stepper.clip(owner, limit, by_value)
-        else:
-            stock(optimizer, limit)
+        elif any(p.grad is not None for group in optimizer.param_groups for p in group["params"]):
+            stock(optimizer, limit)  # which fails by value when no rank had a loss
 
     def _schedule(self, stock: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
         """A scheduler that counts steps skips those that its optimizer sat out."""
