@@ -56,6 +56,16 @@ def device(request, monkeypatch):
     return device
 
 
+@each_dtype
+@pytest.mark.parametrize(("count", "n"), [(1, 5), (2, 0), (3, 1), (4, 257), (5, 70_001)])
+def test_average(count, n, dtype):
+    vectors = torch.randn(count, n + 2, generator=torch.Generator().manual_seed(n)).to(dtype)
+    expected = vectors.clone()
+    expected[:, 1:-1] = vectors[:, 1:-1].double().mean(0)
+    kernels.average(list(vectors[:, 1:-1]))
+    torch.testing.assert_close(vectors, expected)
+
+
 def wide(dtype):
     return torch.promote_types(dtype, torch.float32)
 

@@ -4,6 +4,7 @@ It comes from ``memfd_create``: nothing is left after a kill, and the size of ``
 """
 
 import ctypes
+import math
 import mmap
 import os
 import weakref
@@ -15,6 +16,7 @@ from torch import Tensor
 from lightning_sharedemb.distributed.world import World
 from lightning_sharedemb.kernels import buffers
 
+CACHE_LINE = 64
 HUGE_PAGE = 1 << 21
 _MAP_FIXED = 0x10
 
@@ -56,6 +58,36 @@ class SharedFile:
         view = (ctypes.c_uint8 * size).from_address(address)
         vars(view)["reserved"] = reserved  # unmaps the range when the last tensor on it is dropped
         return torch.frombuffer(view, dtype=torch.uint8)
+
+
+class Region:
+    """Memory that one rank hands out and all can see. It grows, and a rank maps it anew when it needs to see more."""
+
+    def __init__(self, file: SharedFile) -> None:
+        self.used = 0
+        self._file = file
+        self._size = self._mapped = 0
+        self._memory: dict[torch.dtype, Tensor] = {}
+
+    def take(self, size: int) -> int:
+        """The offset of ``size`` further bytes. Only the rank that the region belongs to calls it."""
+        offset = self.used
+        self.used += round_up(size, CACHE_LINE)
+        if self.used > self._size:
+            before, self._size = self._size, round_up(self.used, HUGE_PAGE)
+            self._file.resize(self._size)
+            use_huge_pages(self.view(before, (self._size - before,), torch.uint8))
+        return offset
+
+    def view(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A vector or a matrix that starts ``offset`` bytes in."""
+        end = offset + math.prod(shape) * dtype.itemsize
+        if end >= self._mapped:
+            self._mapped = round_up(2 * end + 1, HUGE_PAGE)  # the part past the file's end is never read
+            self._memory = {torch.uint8: self._file.map(self._mapped)}
+        if dtype not in self._memory:
+            self._memory[dtype] = self._memory[torch.uint8].view(dtype)
+        return self._memory[dtype].as_strided(shape, (*shape[1:], 1), offset // dtype.itemsize)
 
 
 def use_huge_pages(memory: Tensor) -> None:

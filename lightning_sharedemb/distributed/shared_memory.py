@@ -3,19 +3,19 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels, torch_compat
-from lightning_sharedemb.distributed.mapping import HUGE_PAGE, SharedFile, round_up, use_huge_pages
+from lightning_sharedemb.distributed.heap import MIN_BYTES, Heap
+from lightning_sharedemb.distributed.mapping import CACHE_LINE, HUGE_PAGE, Region, SharedFile, round_up, use_huge_pages
 from lightning_sharedemb.distributed.placement import Group, rows_of
 from lightning_sharedemb.distributed.transport import Parcel, Piece, Reading, Shard, Transport, as_one
 from lightning_sharedemb.distributed.world import World
 
-_CACHE_LINE = 64
-_SMALL_BYTES = 1 << 18
+_SUM = "the sum of dense gradients"
 
 
 class _MappedShard(Shard):
@@ -32,34 +32,16 @@ class _MappedShard(Shard):
         return Reading(self._table, kernels.positions(ids, self._owners, self._stride))
 
 
-class _Mailbox:
-    """One rank's outgoing memory. It grows, and a rank maps it anew when it needs more than it sees."""
-
-    def __init__(self, file: SharedFile) -> None:
-        self.file = file
-        self._mapped = 0
-        self._memory: dict[torch.dtype, Tensor] = {}
-
-    def view(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """A vector or a matrix that starts ``offset`` bytes in."""
-        end = offset + math.prod(shape) * dtype.itemsize
-        if end >= self._mapped:
-            self._mapped = round_up(2 * end + 1, HUGE_PAGE)  # the part past the file's end is never read
-            self._memory = {torch.uint8: self.file.map(self._mapped)}
-        if dtype not in self._memory:
-            self._memory[dtype] = self._memory[torch.uint8].view(dtype)
-        return self._memory[dtype].as_strided(shape, (*shape[1:], 1), offset // dtype.itemsize)
-
-
 class SharedMemory(Transport):
     def __init__(self, world: World) -> None:
         super().__init__("shared_memory", world, torch.device("cpu"))
-        self._mailboxes = [_Mailbox(file) for file in SharedFile.one_per_rank(world)]
+        self._mailboxes = [Region(file) for file in SharedFile.one_per_rank(world)]
+        self._heaps = [Region(file) for file in SharedFile.one_per_rank(world)]
         self._own = self._mailboxes[world.rank]
-        self._used = self._size = 0
+        self.heap: Heap = Heap(self._heaps[world.rank])
 
     def allocate(self, count: int, width: int, dtype: torch.dtype) -> Shard:
-        stride = round_up(-(-count // self.world.size), _CACHE_LINE)
+        stride = round_up(-(-count // self.world.size), CACHE_LINE)
         size = self.world.size * stride * width * dtype.itemsize
         file = SharedFile.one_per_rank(self.world)[0]
         file.resize(size)  # by every rank, so that none has to wait for another
@@ -69,16 +51,10 @@ class SharedMemory(Transport):
         return shard
 
     def outbox(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        offset = self._used
-        self._used += round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE)
-        if self._used > self._size:
-            before, self._size = self._size, round_up(self._used, HUGE_PAGE)
-            self._own.file.resize(self._size)
-            use_huge_pages(self._own.view(before, (self._size - before,), torch.uint8))
-        return self._own.view(offset, shape, dtype)
+        return self._own.view(self._own.take(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def recycle(self) -> None:
-        self._used = 0
+        self._own.used = 0
 
     def parcel(self, table: int, rows: Tensor, counts: list[int], width: int, dtype: torch.dtype) -> Parcel:
         return super().parcel(table, self.outbox(rows.shape, torch.int64).copy_(rows), counts, width, dtype)
@@ -101,56 +77,36 @@ class SharedMemory(Transport):
         return pieces, list(notes)
 
     def average(self, vectors: Sequence[Tensor], group: Group) -> None:
-        """Each rank sums one share. It posts only the others' shares, and takes only theirs back."""
-        if not vectors[0].is_cpu:
-            with as_one(vectors, self.device) as staged:
-                return self.average([staged], group)
-        flat = self.outbox((sum(vector.numel() for vector in vectors),), vectors[0].dtype)
-        if flat.nbytes <= _SMALL_BYTES:  # summing all of it on every rank is quicker than meeting again
-            mean = torch.stack(self._posted(torch.cat(list(vectors), out=flat), group)).mean(0)
-            return torch_compat.copy_all(vectors, mean.split([vector.numel() for vector in vectors]))
-        shares, own = _shares(vectors, len(group)), group.index(self.world.rank)
-        others = [index for index in range(len(group)) if index != own and shares[index].pieces]
-        for index in others:
-            torch_compat.copy_all(shares[index].within(flat), shares[index].pieces)
-        posted = self._posted(flat, group)
-        ours = [shares[own].within(part) for part in (posted[own], *posted[:own], *posted[own + 1 :])]
-        block = _SMALL_BYTES // flat.itemsize  # stays in the cache from the first addition to the copy
-        for views in zip(shares[own].pieces, *ours):
-            for total, result, *terms in zip(*(view.split(block) for view in views)):
-                for term in terms:
-                    total += term
-                result.copy_(total.mul_(1 / len(group)))
+        """Large vectors on the CPU are averaged one by one, and all others as one."""
+        apart = [vector for vector in vectors if vector.is_cpu and vector.nbytes >= MIN_BYTES]
+        joined = [vector for vector in vectors if not (vector.is_cpu and vector.nbytes >= MIN_BYTES)]
+        count, dtype = sum(vector.numel() for vector in joined), vectors[0].dtype
+        if not count:
+            return self._average_in_shares(apart, group)
+        if apart or count * dtype.itemsize >= MIN_BYTES:
+            with as_one(joined, self.heap.empty((count,), dtype)) as flat:
+                return self._average_in_shares([*apart, flat], group)
+        # For so little, summing all of it on every rank is quicker than meeting again.
+        flat = self.outbox((count,), dtype).copy_(torch.cat(joined))
+        offsets = self.world.meet(_SUM, _offset(flat), group)
+        mean = torch.stack([self._mailboxes[rank].view(at, (count,), dtype) for rank, at in zip(group, offsets)]).mean(
+            0
+        )
+        torch_compat.copy_all(joined, mean.to(joined[0].device).split([vector.numel() for vector in joined]))
+
+    def _average_in_shares(self, vectors: Sequence[Tensor], group: Group) -> None:
+        """Each rank averages its share of every vector, and writes it to all. Those in the heap need no copy."""
+        heap, own = self.heap, group.index(self.world.rank)
+        shared = [v if heap.offset_of(v) is not None else heap.empty(v.shape, v.dtype).copy_(v) for v in vectors]
+        posted = self.world.meet(_SUM, [heap.offset_of(vector) for vector in shared], group)
+        for vector, offsets in zip(vectors, zip(*posted)):
+            start, stop = (len(vector) * share // len(group) for share in (own, own + 1))
+            skipped, shape = start * vector.itemsize, (stop - start,)
+            kernels.average([self._heaps[r].view(at + skipped, shape, vector.dtype) for r, at in zip(group, offsets)])
         self.world.meet("the summed dense gradients", None, group)
-        for index in others:
-            torch_compat.copy_all(shares[index].pieces, shares[index].within(posted[index]))
-
-    def _posted(self, flat: Tensor, group: Group) -> list[Tensor]:
-        """Every rank's counterpart of an outbox, once all have filled theirs."""
-        offsets = self.world.meet("the sum of dense gradients", _offset(flat), group)
-        return [self._mailboxes[rank].view(at, flat.shape, flat.dtype) for rank, at in zip(group, offsets)]
-
-
-class _Share(NamedTuple):
-    """Consecutive pieces of some vectors, which start at ``start`` when the vectors lie end to end."""
-
-    start: int
-    pieces: list[Tensor]
-
-    def within(self, flat: Tensor) -> Sequence[Tensor]:
-        sizes = [piece.numel() for piece in self.pieces]
-        return flat[self.start : self.start + sum(sizes)].split(sizes) if sizes else ()
-
-
-def _shares(vectors: Sequence[Tensor], count: int) -> list[_Share]:
-    size = -(-sum(vector.numel() for vector in vectors) // count)
-    shares, at = [_Share(index * size, []) for index in range(count)], 0
-    for vector in vectors:
-        while left := vector.numel():
-            taken = min(left, size - at % size)
-            shares[at // size].pieces.append(vector[:taken])
-            vector, at = vector[taken:], at + taken
-    return shares
+        for vector, mean in zip(vectors, shared):
+            if mean is not vector:
+                vector.copy_(mean)
 
 
 def _offset(view: Tensor) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.heap import Heap
 from lightning_sharedemb.distributed.placement import Group
 from lightning_sharedemb.distributed.world import World
 from lightning_sharedemb.kernels import Distinct, buffers
@@ -50,6 +51,8 @@ class Transport(ABC):
 
     holds_everything = False
     """Whether any ordinary tensor of all the rows can serve as the shard."""
+    heap: Heap | None = None
+    """Where dense gradients are quickest to average, if that is not ordinary memory."""
 
     def __init__(self, name: str, world: World, device: torch.device) -> None:
         self.name = name
@@ -106,8 +109,12 @@ class Alone(Transport):
 
 
 @contextmanager
-def as_one(vectors: Sequence[Tensor], device: torch.device | None = None) -> Iterator[Tensor]:
-    """A copy of the vectors, end to end. What the block makes of it is copied back."""
-    flat = torch.cat(list(vectors)).to(device)
+def as_one(vectors: Sequence[Tensor], room: Tensor | None = None) -> Iterator[Tensor]:
+    """A copy of the vectors, end to end, in ``room`` if given. What the block makes of it is copied back."""
+    device = vectors[0].device
+    if room is None or room.device == device:
+        flat = torch.cat(list(vectors), out=room)
+    else:
+        flat = room.copy_(torch.cat(list(vectors)))
     yield flat
-    torch_compat.copy_all(vectors, flat.to(vectors[0].device).split([vector.numel() for vector in vectors]))
+    torch_compat.copy_all(vectors, flat.to(device).split([vector.numel() for vector in vectors]))

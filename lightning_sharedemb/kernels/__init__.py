@@ -8,6 +8,7 @@ from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.kernels.dispatch import (
     adagrad,
     adam,
+    average,
     distinct,
     gather,
     merge,
@@ -25,6 +26,7 @@ __all__ = [
     "Distinct",
     "adagrad",
     "adam",
+    "average",
     "buffers",
     "distinct",
     "gather",

@@ -121,6 +121,11 @@ def merge(pieces: Sequence[tuple[Tensor, Tensor]], limit: int) -> tuple[Tensor, 
     return backend(pieces[0][1]).merge(pieces, limit)
 
 
+def average(vectors: Sequence[Tensor]) -> None:
+    """Replace each of some contiguous CPU vectors, of one length and dtype, by their mean."""
+    backend(vectors[0]).average(vectors)
+
+
 def squared_norm(values: Tensor) -> Tensor:
     """The sum of squares as a 0-d float64 tensor, which is not finite if any element is not."""
     return backend(values).squared_norm(values.contiguous())

@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from lightning_sharedemb.kernels import buffers
 
+_AVERAGE_BLOCK = 1 << 16  # stays in the cache from the sum to the copies
+
 
 class Distinct(NamedTuple):
     """The distinct ids of a batch, grouped by owner."""
@@ -103,6 +105,13 @@ def merge(pieces: Sequence[tuple[Tensor, Tensor]], limit: int) -> tuple[Tensor, 
     for (_, values), slots in zip(pieces, inverse.split([len(values) for _, values in pieces])):
         sums.index_add_(0, slots, values.to(sums.dtype))
     return rows, sums.to(first.dtype)
+
+
+def average(vectors: Sequence[Tensor]) -> None:
+    for blocks in zip(*(vector.split(_AVERAGE_BLOCK) for vector in vectors)):
+        mean = torch.stack(blocks).mean(0)
+        for block in blocks:
+            block.copy_(mean)
 
 
 def squared_norm(values: Tensor) -> Tensor:

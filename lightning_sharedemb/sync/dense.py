@@ -2,12 +2,15 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.heap import Heap
 from lightning_sharedemb.distributed.placement import Group
 from lightning_sharedemb.distributed.tensors import gather
 from lightning_sharedemb.distributed.transport import Transport, as_one
@@ -27,6 +30,16 @@ class DenseGradients:
         self._world = transport.world
         self._custom = custom
         self._averaged: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._hooks: dict[Tensor, RemovableHandle] = {}
+
+    def release(self) -> None:
+        """Leave the parameters without hooks, and their gradients in ordinary memory."""
+        heap = self._transport.heap
+        while heap and self._hooks:
+            parameter, hook = self._hooks.popitem()
+            hook.remove()
+            if (grad := parameter.grad) is not None and heap.suits(grad) and heap.offset_of(grad) is not None:
+                parameter.grad = grad.clone()
 
     def changes(self) -> Changes:
         """What backward has touched here since the last average."""
@@ -57,6 +70,8 @@ class DenseGradients:
             if parameter.grad is None or parameter.grad.is_sparse:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
             dense.setdefault(group, []).append(parameter.grad)
+            if len(group) > 1 and parameter not in self._hooks:
+                self._send_to_heap(parameter, parameter.grad)
         for group in sorted(dense):
             for bucket in buckets(dense[group]) if len(group) > 1 or self._custom else ():
                 vectors = [grad.contiguous().view(-1) for grad in bucket]
@@ -72,6 +87,11 @@ class DenseGradients:
         grads = (parameter.grad for parameter in self.groups)
         sums = [grad.sum(dtype=torch.float64) for grad in grads if grad is not None]
         return not sums or bool(torch.stack(sums).isfinite().all())
+
+    def _send_to_heap(self, parameter: Tensor, grad: Tensor) -> None:
+        heap = self._transport.heap
+        if heap and not self._custom and heap.suits(grad) and parameter.requires_grad:
+            self._hooks[parameter] = parameter.register_hook(partial(_into_heap, heap, parameter))
 
     def _average_as_user_says(self, vectors: Sequence[Tensor], group: Group) -> None:
         assert self._custom is not None
@@ -91,3 +111,10 @@ class DenseGradients:
         rows = torch.cat(gather(self._world, tag, rows, group), dim=1)
         values = torch.cat(gather(self._world, tag, values, group)) / len(group)
         parameter.grad = torch.sparse_coo_tensor(rows, values, parameter.shape, check_invariants=False).coalesce()
+
+
+def _into_heap(heap: Heap, parameter: Tensor, grad: Tensor) -> Tensor | None:
+    """Copy what is about to become ``.grad`` while it is in the cache, and let backward reuse its memory."""
+    if parameter.grad is None and heap.suits(grad):
+        return heap.empty(grad.shape, grad.dtype).copy_(grad)
+    return None

@@ -219,6 +219,7 @@ class Run:
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         exchange = Exchange(self._transport, self.tables, self._dense, scaler)
         shared = self._track_dense_parameters()
+        self._training.callback(self._dense.release)
         if self.placed:
             held = [tensor if self.world.rank in self._dense.groups[tensor] else None for tensor in shared]
             exchange.following = Following(self.world, [*self.tables, *held])

@@ -19,9 +19,10 @@ from lightning_sharedemb.kernels.cpu.jit import (
     pointer,
     prefetch,
 )
-from lightning_sharedemb.kernels.cpu.launch import launch
+from lightning_sharedemb.kernels.cpu.launch import address, launch
 from lightning_sharedemb.kernels.strides import with_packed_rows
 
+_AVERAGE_BLOCK = 256
 _NORM_CHUNK = 1 << 18
 _SCATTER_CHUNK = 4096
 
@@ -66,6 +67,12 @@ def merge(pieces: Sequence[tuple[Tensor, Tensor]], limit: int) -> tuple[Tensor, 
             _add_rows(out, written, inverse[start:stop], values, 1.0, None, None, False)
         start = stop
     return rows, out
+
+
+def average(vectors: Sequence[Tensor]) -> None:
+    first, n = vectors[0], vectors[0].numel()
+    others = np.array([address(vector, first.dtype) for vector in vectors[1:]], np.int64)
+    launch(_average, n * len(vectors), (first,), (), others, n)
 
 
 def squared_norm(values: Tensor) -> Tensor:
@@ -196,6 +203,26 @@ def _scatter(
                 written[row] = True
                 for d in range(width):
                     out[target + d] = factor * grad[source + d]
+
+
+@jit
+def _average(part: int, parts: int, zero: Real, first_at: Address, others: np.ndarray, n: int) -> None:
+    """Short blocks keep every vector's stream in flight, and stay in the cache until the mean is written back."""
+    first, end, share = pointer(first_at, zero), n * (part + 1) // parts, cast(1 / (len(others) + 1), zero)
+    for start in range(n * part // parts, end, _AVERAGE_BLOCK):
+        length = min(_AVERAGE_BLOCK, end - start)
+        prefetch(first, start + _AVERAGE_BLOCK, _AVERAGE_BLOCK)
+        for other_at in others:
+            other = pointer(other_at, zero)
+            prefetch(other, start + _AVERAGE_BLOCK, _AVERAGE_BLOCK)
+            for i in range(length):
+                first[start + i] += other[start + i]
+        for i in range(length):
+            first[start + i] *= share
+        for other_at in others:
+            other = pointer(other_at, zero)
+            for i in range(length):
+                other[start + i] = first[start + i]
 
 
 @jit_reduction
