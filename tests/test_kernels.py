@@ -43,11 +43,15 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
+def choose(monkeypatch, version):
+    monkeypatch.setattr(dispatch, "chosen", lambda: version)
+
+
 @pytest.fixture(params=VERSIONS)
 def device(request, monkeypatch):
     """Select one version of the kernels, and give the device that it runs on."""
     choice, device = request.param
-    monkeypatch.setenv(dispatch.VARIABLE, choice)
+    choose(monkeypatch, choice)
     if INTERPRETED:
         from lightning_sharedemb.kernels import cuda
 

@@ -10,7 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_kernels import OPTIMIZERS, one_thread, random_offsets, update  # noqa: F401 - one_thread is a fixture
+from models import IDS, Tiny
+from ranks import Ranks
+from scenario import quiet_trainer
+from test_kernels import OPTIMIZERS, choose, one_thread, random_offsets, update  # noqa: F401 - one_thread is a fixture
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import cpu, dispatch, reference
@@ -19,7 +22,7 @@ from lightning_sharedemb.kernels.cpu import launch
 
 @pytest.fixture(autouse=True)
 def default_version(monkeypatch):
-    monkeypatch.delenv(dispatch.VARIABLE, raising=False)
+    choose(monkeypatch, "auto")
 
 
 @pytest.fixture
@@ -58,7 +61,7 @@ def test_results_do_not_depend_on_the_number_of_threads(use_threads, threads):
 def test_numba_agrees_with_the_reference(monkeypatch):
     monkeypatch.setattr(cpu, "distinct", reference.distinct)  # The same order of rows, so that results line up.
     found = every_result()
-    monkeypatch.setenv(dispatch.VARIABLE, "reference")
+    choose(monkeypatch, "reference")
     expected = every_result()
     for results in (found, expected):
         order = results[4].argsort()
@@ -119,21 +122,35 @@ def test_the_choice_of_version(monkeypatch):
     assert dispatch.backend(torch.zeros(1)) is dispatch.backend(torch.zeros(1).double()) is cpu
     assert dispatch.backend(torch.zeros(1).half()) is dispatch.backend(torch.zeros(1, device="meta")) is reference
     assert dispatch.backend(torch.zeros(1), None, torch.zeros(1).double()) is reference
-    monkeypatch.setenv(dispatch.VARIABLE, "triton")
+    choose(monkeypatch, "triton")
     assert dispatch.backend(torch.zeros(1)) is cpu
-    monkeypatch.setenv(dispatch.VARIABLE, "reference")
+    choose(monkeypatch, "reference")
     assert dispatch.backend(torch.zeros(1)) is reference
-    monkeypatch.setenv(dispatch.VARIABLE, "fast")
+    choose(monkeypatch, "fast")
     with pytest.raises(ValueError, match=r"LIGHTNING_SHAREDEMB_KERNELS is 'fast'.*auto, reference, triton"):
         kernels.out_of_range(torch.arange(3), 3)
 
 
+def chosen_in_runs():
+    found = []
+    for version in ("reference", ""):
+        os.environ[dispatch.VARIABLE] = version
+        quiet_trainer().fit(Tiny(), IDS)
+        found.append(dispatch.backend(torch.zeros(1)).__name__)
+    return found
+
+
+def test_each_run_reads_the_environment_variable():
+    with Ranks(1) as own:
+        assert own.run(chosen_in_runs) == [[reference.__name__, cpu.__name__]]
+
+
 def test_cuda_without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    choose = dispatch._choose.__wrapped__
-    assert choose("auto", torch.device("cuda"), torch.float32) is reference
+    uncached = dispatch._choose.__wrapped__
+    assert uncached("auto", torch.device("cuda"), torch.float32) is reference
     with pytest.raises(ImportError, match="Triton is not installed"):
-        choose("triton", torch.device("cuda"), torch.float32)
+        uncached("triton", torch.device("cuda"), torch.float32)
 
 
 LOOKUP = """

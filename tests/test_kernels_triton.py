@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_kernels import ON_GPU, OPTIMIZERS, check_distinct, eighths, random_offsets, update
+from test_kernels import ON_GPU, OPTIMIZERS, check_distinct, choose, eighths, random_offsets, update
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import dispatch, reference
@@ -65,7 +65,7 @@ def test_every_kernel_compiles_for_sm_90(monkeypatch, dtype, width):
 
 @pytest.fixture(params=[pytest.param("cuda", marks=ON_GPU)])
 def gpu(request, monkeypatch):
-    monkeypatch.setenv(dispatch.VARIABLE, "triton")
+    choose(monkeypatch, "triton")
     torch.manual_seed(0)
     return request.param
 
@@ -94,7 +94,7 @@ def test_updates_of_many_rows(gpu, monkeypatch, name, width):
     expected, rows = found.clone(), torch.randperm(100_000, device=gpu)[:60_001]
     grad = torch.randn(len(rows), width, device=gpu)
     update(name, found[0], found[1:], rows, grad, weight_decay=0.25)
-    monkeypatch.setenv(dispatch.VARIABLE, "reference")
+    choose(monkeypatch, "reference")
     update(name, expected[0], expected[1:], rows, grad, weight_decay=0.25)
     torch.testing.assert_close(found, expected)
 

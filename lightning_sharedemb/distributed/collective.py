@@ -9,20 +9,35 @@ meets the rest, so ranks may look up different tables, in any order, or nothing 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from itertools import count as counter
-from typing import Any
+from pickle import PickleBuffer
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.placement import Group, rows_of
-from lightning_sharedemb.distributed.transport import Parcel, Piece, Reading, Shard, Transport, as_one
+from lightning_sharedemb.distributed.tensors import gather_alike
+from lightning_sharedemb.distributed.transport import SUM, Parcel, Piece, Reading, Shard, Transport, as_one
 from lightning_sharedemb.distributed.world import LOOKUP, Header, World
 from lightning_sharedemb.kernels import buffers
 
 _SMALL_BYTES = 1 << 19
+
+
+class _Request(NamedTuple):
+    """The payload of a lookup's header: ``counts[r]`` rows of rank ``r``. A few rows are listed in it, as int64."""
+
+    key: int
+    counts: list[int]
+    rows: bytes | None
+
+    def rows_of(self, rank: int) -> bytes:
+        assert self.rows is not None
+        return self.rows[8 * sum(self.counts[:rank]) : 8 * sum(self.counts[: rank + 1])]
 
 
 class Server:
@@ -40,10 +55,10 @@ class Server:
 
     def __call__(self, headers: dict[int, Header]) -> None:
         requests = {rank: header.payload for rank, header in headers.items() if header.tag == LOOKUP}
-        for key in sorted({key for key, _ in requests.values()}):
+        for key in sorted({request.key for request in requests.values()}):
             if key not in self.shards:
                 raise RuntimeError("A rank looked up a table that this one has dropped. Keep the model on every rank.")
-            self.shards[key].answer({rank: counts for rank, (asked, counts) in requests.items() if asked == key})
+            self.shards[key].answer({rank: request for rank, request in requests.items() if request.key == key})
 
 
 class _RemoteShard(Shard):
@@ -57,19 +72,24 @@ class _RemoteShard(Shard):
 
     def read(self, ids: Tensor) -> Reading:
         distinct = kernels.distinct(ids, self._world.size, self._count)
-        self._wanted = distinct.rows
+        self._wanted = rows = distinct.rows
+        listed = rows.numpy().tobytes() if _is_small(rows, self._world.size) else None
         with self._world.together():
-            self._world.round(Header(LOOKUP, self._world.everyone, (self._key, distinct.counts)))
+            self._world.round(Header(LOOKUP, self._world.everyone, _Request(self._key, distinct.counts, listed)))
         return Reading(self._fetched.pop(), distinct.inverse, distinct)
 
-    def answer(self, requests: dict[int, list[int]]) -> None:
+    def answer(self, requests: dict[int, _Request]) -> None:
         """Send each rank in ``requests`` the rows that it wants from here, and receive our own."""
         world = self._world
         asking = world.rank in requests
-        wanted = requests.get(world.rank, [0] * world.size)
-        asked = [requests[rank][world.rank] if rank in requests else 0 for rank in world.everyone]
-        most = max(map(max, requests.values()))
-        rows = _all_to_all(world, self._wanted if asking else self._nothing, wanted, asked, most)
+        wanted = requests[world.rank].counts if asking else [0] * world.size
+        asked = [requests[rank].counts[world.rank] if rank in requests else 0 for rank in world.everyone]
+        most = max(max(request.counts) for request in requests.values())
+        if all(request.rows is not None for request in requests.values()):
+            listed = bytearray().join(requests[rank].rows_of(world.rank) for rank in sorted(requests))
+            rows = torch.from_numpy(np.frombuffer(listed, np.int64))
+        else:
+            rows = _all_to_all(world, self._wanted if asking else self._nothing, wanted, asked, most)
         fetched = _all_to_all(world, kernels.gather(self.rows, rows), asked, wanted, most)
         if asking:
             self._fetched = [fetched]
@@ -121,22 +141,36 @@ class Collective(Transport):
 
     def average(self, vectors: Sequence[Tensor], group: Group) -> None:
         with as_one(vectors) as flat:
-            self.world.meet("the sum of dense gradients", None, group)
-            dist.all_reduce(flat.div_(len(group)), group=self.world.process_group(group))
+            if _is_small(flat, len(group)):
+                torch.mean(gather_alike(self.world, SUM, flat, group), 0, out=flat)
+            else:
+                self.world.meet(SUM, None, group)
+                dist.all_reduce(flat.div_(len(group)), group=self.world.process_group(group))
 
     def _send(
         self, outgoing: list[tuple[Tensor, list[int]]], incoming: list[list[int]], dtype: torch.dtype, most: int
     ) -> Sequence[Tensor]:
         """Split each outgoing vector among the ranks. ``incoming`` has the sizes that each rank sends here."""
-        sent = [sum(sizes[rank] for _, sizes in outgoing) for rank in self.world.everyone]
-        if len(outgoing) == 1:
-            flat = outgoing[0][0]
-        else:
-            flat = self.outbox((sum(sent),), dtype)
-            if by_owner := list(zip(*(vector.split(sizes) for vector, sizes in outgoing))):
-                torch.cat([part for parts in by_owner for part in parts], out=flat)
-        received = _all_to_all(self.world, flat, sent, [sum(sizes) for sizes in incoming], most)
-        return received.split([size for sizes in incoming for size in sizes])
+        world = self.world
+        if len(outgoing) == 1:  # it is in the order of the ranks already
+            received = _all_to_all(world, *outgoing[0], [sum(sizes) for sizes in incoming], most)
+            return received.split([size for sizes in incoming for size in sizes])
+        by_owner = [list(parts) for parts in zip(*(vector.split(sizes) for vector, sizes in outgoing))]
+        by_owner = by_owner or [[] for _ in world.everyone]
+        kept, by_owner[world.rank] = by_owner[world.rank], []
+        incoming = [[] if rank == world.rank else sizes for rank, sizes in enumerate(incoming)]
+        sent = [sum(part.numel() for part in parts) for parts in by_owner]
+        flat = self.outbox((sum(sent),), dtype)
+        if any(by_owner):
+            torch.cat([part for parts in by_owner for part in parts], out=flat)
+        received = _all_to_all(world, flat, sent, [sum(sizes) for sizes in incoming], most)
+        pieces = received.split([size for sizes in incoming for size in sizes]) if any(incoming) else ()
+        before = sum(map(len, incoming[: world.rank]))
+        return [*pieces[:before], *kept, *pieces[before:]]
+
+
+def _is_small(tensor: Tensor, copies: int) -> bool:
+    return tensor.is_cpu and tensor.nbytes * copies <= _SMALL_BYTES
 
 
 def _all_to_all(world: World, tensor: Tensor, sent: list[int], received: list[int], most: int) -> Tensor:
@@ -150,7 +184,8 @@ def _all_to_all(world: World, tensor: Tensor, sent: list[int], received: list[in
     source, target = (each.view(-1).view(torch.uint8).numpy().data for each in (tensor, result))
     parts = {rank: source[start * row_bytes : stop * row_bytes] for rank, (start, stop) in _spans(sent)}
     own = parts.pop(world.rank)
-    parts = {world.rank: own, **world.swap("an exchange of rows", {rank: bytes(part) for rank, part in parts.items()})}
+    parts = world.swap("an exchange of rows", {rank: PickleBuffer(part) for rank, part in parts.items()})
+    parts[world.rank] = own
     for rank, (start, stop) in _spans(received):
         target[start * row_bytes : stop * row_bytes] = parts[rank]
     return result

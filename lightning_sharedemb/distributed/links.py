@@ -22,6 +22,7 @@ _FRAME = struct.Struct("<QIB")  # bytes that follow, generation, kind
 _MESSAGE, _DESCRIPTOR, _FAILURE = range(3)
 _READ_BYTES = 1 << 18
 _REPORT_SECONDS = 2.0
+_POLL_SECONDS = 1e-3
 
 
 class RankExited(RuntimeError):
@@ -46,8 +47,10 @@ class _Peer:
 class Links:
     """This rank's sockets to all the others."""
 
-    def __init__(self, rank: int, sockets: dict[int, socket.socket]) -> None:
+    def __init__(self, rank: int, sockets: dict[int, socket.socket], polls: bool = False) -> None:
+        """A rank that ``polls`` stays awake for the first millisecond of a wait. It needs a core of its own."""
         self.rank = rank
+        self._poll_seconds = _POLL_SECONDS if polls else 0.0
         self.sockets = sockets
         self._peers = {peer: _Peer(peer, link) for peer, link in sockets.items()}
         self._generation = 0
@@ -131,7 +134,11 @@ class Links:
         return False
 
     def _pump(self, seconds: float) -> None:
-        for key, events in self._selector.select(seconds):
+        ready, asleep_from = [], time.monotonic() + min(seconds, self._poll_seconds)
+        while not ready and time.monotonic() < asleep_from:  # waking takes longer than most waits
+            os.sched_yield()
+            ready = self._selector.select(0)
+        for key, events in ready or self._selector.select(seconds):
             if events & selectors.EVENT_WRITE:
                 self._send(key.data, b"")
             if events & selectors.EVENT_READ:

@@ -12,10 +12,8 @@ from lightning_sharedemb import kernels, torch_compat
 from lightning_sharedemb.distributed.heap import MIN_BYTES, Heap
 from lightning_sharedemb.distributed.mapping import CACHE_LINE, HUGE_PAGE, Region, SharedFile, round_up, use_huge_pages
 from lightning_sharedemb.distributed.placement import Group, rows_of
-from lightning_sharedemb.distributed.transport import Parcel, Piece, Reading, Shard, Transport, as_one
+from lightning_sharedemb.distributed.transport import SUM, Parcel, Piece, Reading, Shard, Transport, as_one
 from lightning_sharedemb.distributed.world import World
-
-_SUM = "the sum of dense gradients"
 
 
 class _MappedShard(Shard):
@@ -88,7 +86,7 @@ class SharedMemory(Transport):
                 return self._average_in_shares([*apart, flat], group)
         # For so little, summing all of it on every rank is quicker than meeting again.
         flat = self.outbox((count,), dtype).copy_(torch.cat(joined))
-        offsets = self.world.meet(_SUM, _offset(flat), group)
+        offsets = self.world.meet(SUM, _offset(flat), group)
         mean = torch.stack([self._mailboxes[rank].view(at, (count,), dtype) for rank, at in zip(group, offsets)]).mean(
             0
         )
@@ -98,7 +96,7 @@ class SharedMemory(Transport):
         """Each rank averages its share of every vector, and writes it to all. Those in the heap need no copy."""
         heap, own = self.heap, group.index(self.world.rank)
         shared = [v if heap.offset_of(v) is not None else heap.empty(v.shape, v.dtype).copy_(v) for v in vectors]
-        posted = self.world.meet(_SUM, [heap.offset_of(vector) for vector in shared], group)
+        posted = self.world.meet(SUM, [heap.offset_of(vector) for vector in shared], group)
         for vector, offsets in zip(vectors, zip(*posted)):
             start, stop = (len(vector) * share // len(group) for share in (own, own + 1))
             skipped, shape = start * vector.itemsize, (stop - start,)

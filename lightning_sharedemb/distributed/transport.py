@@ -14,6 +14,8 @@ from lightning_sharedemb.distributed.placement import Group
 from lightning_sharedemb.distributed.world import World
 from lightning_sharedemb.kernels import Distinct, buffers
 
+SUM = "the sum of dense gradients"
+
 Piece = tuple[Tensor, Tensor]
 """Distinct local rows of a shard, and a value for each."""
 

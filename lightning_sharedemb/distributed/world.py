@@ -58,7 +58,8 @@ class World:
         """The world of the initialised process group. The first call, on every rank, connects them."""
         if cls.current is None or cls.current._default_group is not dist.group.WORLD:
             rank, size = dist.get_rank(), dist.get_world_size()
-            cls.current = cls(rank, size, Links(rank, connect_all(one_host) if size > 1 else {}))
+            polls = one_host and hasattr(os, "sched_getaffinity") and size <= len(os.sched_getaffinity(0))
+            cls.current = cls(rank, size, Links(rank, connect_all(one_host) if size > 1 else {}, polls))
         if dist.get_backend() == "nccl":
             cls.current.device = torch.device("cuda", torch.cuda.current_device())
         return cls.current

@@ -67,8 +67,8 @@ class Gradient:
         self.parcels = []
         self.summed = self._distinct_rows = None
 
-    def add(self, pieces: Sequence[Piece]) -> None:
-        """Add what the ranks have sent. The sum never aliases a mailbox."""
+    def add(self, pieces: Sequence[Piece]) -> Tensor:
+        """Add what the ranks have sent, and return :meth:`values`. The sum never aliases a mailbox."""
         shard, self.zeroed = self._shard, False
         if self.sparse and self.summed is not None:
             rows, values = self.touched()
@@ -76,10 +76,12 @@ class Gradient:
         rows, values = pieces[0] if len(pieces) == self.world.size == 1 else kernels.merge(pieces, len(shard))
         if self.sparse:
             self.summed = self._publish(self._sparse(rows, values.to(shard.dtype)))
-            self._distinct_rows = torch_compat.sparse_parts(self.summed)[0]
-        elif self.summed is None or not self.summed.is_sparse:  # else it is poisoned, and stays so
+            self._distinct_rows, values = torch_compat.sparse_parts(self.summed)
+            return values
+        if self.summed is None or not self.summed.is_sparse:  # else it is poisoned, and stays so
             self.summed = self._publish(torch.zeros_like(shard)) if self.summed is None else self.summed
             self.values().index_add_(0, rows, values.to(shard.dtype))
+        return self.values()
 
     def touched(self) -> Piece:
         """The distinct rows of a sparse gradient, and their values."""
@@ -96,11 +98,10 @@ class Gradient:
         assert self.summed is not None
         return self.touched()[1] if self.summed.is_sparse else self.summed.as_subclass(Tensor)
 
-    def squared_norm(self) -> float:
-        """Of this rank's part. It is finite exactly when every element is."""
-        values = self.values()
-        total = float(kernels.squared_norm(values))
-        if math.isfinite(total) or not values.isfinite().all():
+    def squared_norm(self, found: float | None = None) -> float:
+        """Of this rank's part, from what the kernel has ``found``. It is finite exactly when every element is."""
+        total = float(kernels.squared_norm(self.values())) if found is None else found
+        if math.isfinite(total) or not (values := self.values()).isfinite().all():
             return total
         return min(float(values.double().square().sum()), _HUGE)  # only the squares overflowed
 

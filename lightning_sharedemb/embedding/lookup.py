@@ -99,7 +99,10 @@ def _padding(table: Table, padding_idx: int | None) -> int | None:
 def _bounds(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, int]:
     """Where each bag starts and the last one ends, and that end as a number."""
     if ids.dim() == 2 and offsets is None:
-        return torch.arange(ids.shape[0] + 1, device=ids.device).mul_(ids.shape[1]), ids.numel()
+        total, size = ids.numel(), ids.shape[1]
+        if not size:
+            return ids.new_zeros(len(ids) + 1, dtype=torch.int64), 0
+        return torch.arange(0, total + 1, size, device=ids.device), total
     if ids.dim() != 1 or offsets is None or offsets.dim() != 1 or offsets.dtype not in (torch.int64, torch.int32):
         raise ValueError("Bags need 2-D ids and no offsets, or 1-D ids and 1-D integer offsets.")
     bounds = offsets.to(ids.device, torch.int64).contiguous()

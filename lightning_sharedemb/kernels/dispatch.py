@@ -38,7 +38,13 @@ def backend(data: Tensor, *others: Tensor | None) -> ModuleType:
     for other in others:
         if other is not None and other.dtype != dtype:
             return reference
-    return _choose(os.environ.get(VARIABLE) or "auto", data.device, dtype)
+    return _choose(chosen(), data.device, dtype)
+
+
+@functools.cache
+def chosen() -> str:
+    """The variable's value. Reading it takes as long as a small kernel, so a run reads it once, as it starts."""
+    return os.environ.get(VARIABLE) or "auto"
 
 
 @functools.cache

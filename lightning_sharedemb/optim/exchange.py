@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.transport import Transport
 from lightning_sharedemb.embedding.gradient import Gradient
 from lightning_sharedemb.embedding.table import Table
@@ -57,12 +58,12 @@ class Exchange:
         )
         changes = [changed for changed, _ in notes]
         self.had_loss = set().union(*(models for _, models in notes))
-        for key, received in pieces.items():
-            gradients[key].add(received)
+        # Each norm is taken while its sum is in the cache, and the host waits once for all of them.
+        norms = {gradients[key]: kernels.squared_norm(gradients[key].add(pieces[key])) for key in sorted(pieces)}
         self.dense.average(changes)
         self.done = True
         if pieces or any(changes):
-            self._check({key: gradients[key] for key in sorted(pieces)})
+            self._check(list(norms), torch.stack(list(norms.values())).tolist() if norms else [])
         if not any(gradient.parcels for gradient in gradients.values()):
             self._transport.recycle()
 
@@ -76,13 +77,13 @@ class Exchange:
         for gradient, parts in zip(gradients, zip(*self.world.meet("the norms of the gradients", own))):
             gradient.whole_squared_norm = sum(parts)
 
-    def _check(self, gradients: dict[int, Gradient]) -> None:
+    def _check(self, gradients: list[Gradient], found: list[float]) -> None:
         """Agree on the norms, which also tell whether every number is finite. This meeting frees the mailboxes."""
         placed = self.scaler is not None and len(set(self.dense.groups.values()) - {self.world.everyone}) > 0
-        own = [gradient.squared_norm() for gradient in gradients.values()], not placed or self.dense.finite()
+        own = list(map(Gradient.squared_norm, gradients, found)), not placed or self.dense.finite()
         norms, finite = zip(*self.world.meet("the check of the gradients", own))
         self.overflow |= not all(finite)
-        for gradient, parts in zip(gradients.values(), zip(*norms)):
+        for gradient, parts in zip(gradients, zip(*norms)):
             gradient.whole_squared_norm = sum(parts)
             if math.isfinite(gradient.whole_squared_norm):
                 continue

@@ -1,5 +1,6 @@
 """One optimizer's update of one shard: a fused kernel where we know the formula, else the optimizer's own step."""
 
+import functools
 import inspect
 import math
 from collections import defaultdict
@@ -29,7 +30,12 @@ def settings_of(group: dict[str, Any]) -> Settings:
 
 def formula(optimizer: Optimizer) -> type[Optimizer] | None:
     """The known optimizer whose ``step`` this one has. A subclass with a step of its own has none."""
-    return _STEPS.get(inspect.unwrap(type(optimizer).step))
+    return _formula_of(type(optimizer).step)
+
+
+@functools.lru_cache
+def _formula_of(step: Callable[..., Any]) -> type[Optimizer] | None:
+    return _STEPS.get(inspect.unwrap(step))
 
 
 def fused_update(optimizer: Optimizer, settings: Settings) -> Fused | None:
@@ -48,7 +54,6 @@ def describe(optimizer: Optimizer, settings: Settings, sparse: bool) -> str:
     return f"{type(optimizer).__name__} ({how})"
 
 
-@torch.no_grad()
 def update_shard(optimizer: Optimizer, settings: Settings, weight: Tensor, table: Table) -> None:
     shard, gradient = table.rows, table.gradient
     assert gradient is not None

@@ -22,7 +22,7 @@ from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.survey import Embedding, survey
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.kernels import buffers, dispatch
 from lightning_sharedemb.optim.exchange import Exchange
 from lightning_sharedemb.optim.following import Following
 from lightning_sharedemb.optim.ownership import Owner
@@ -83,6 +83,7 @@ class Run:
         return self.optimization.stepper.owners if self.optimization else self.past_owners
 
     def begin(self) -> None:
+        dispatch.chosen.cache_clear()
         self._hooks.enter_context(patched(type(self.world), active=self.world))
         self._hooks.enter_context(patched(self.world, running=self.world.everyone))
         for part in (self.data, self.loops, self.logs):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.kernels import buffers, reference
-from lightning_sharedemb.kernels.cpu.ids import distinct
+from lightning_sharedemb.kernels.cpu.ids import MAX_IDS, number
 from lightning_sharedemb.kernels.cpu.jit import (
     Address,
     Real,
@@ -51,21 +51,21 @@ def sum_rows(
     mean: bool = False,
 ) -> None:
     if out.numel():
-        _add_rows(out, np.zeros(out.shape[0], np.bool_), inverse, grad, scale, offsets, weights, mean)
+        grad = with_packed_rows(grad)
+        n, (count, width) = inverse.numel(), out.shape
+        reals = (out, grad if grad.is_contiguous() else grad[0], weights)
+        launch(_scatter, n * width, reals, (inverse, offsets), n, count, width, grad.stride(0), scale, mean)
 
 
 def merge(pieces: Sequence[tuple[Tensor, Tensor]], limit: int) -> tuple[Tensor, Tensor]:
-    if len(pieces) == 1:
+    values = [some.contiguous() for _, some in pieces]
+    sizes, width, dtype = [some.shape[0] for some in values], values[0].shape[1], values[0].dtype
+    if len(pieces) == 1 or sum(sizes) >= MAX_IDS:
         return reference.merge(pieces, limit)
-    rows, inverse, (total,) = distinct(torch.cat([rows for rows, _ in pieces]), 1, limit)
-    first = pieces[0][1]
-    out = buffers.empty((total, first.shape[1]), first.dtype, "cpu")
-    written, start = np.zeros(total, np.bool_), 0
-    for _, values in pieces:
-        stop = start + values.shape[0]
-        if values.numel():
-            _add_rows(out, written, inverse[start:stop], values, 1.0, None, None, False)
-        start = stop
+    rows, inverse = number([rows for rows, _ in pieces])
+    out = buffers.empty((total := rows.numel(), width), dtype, "cpu")
+    sources = np.array([[address(some, dtype) for some in values], sizes])
+    launch(_merge, len(inverse) * width, (out,), (), sources, inverse, total, width)
     return rows, out
 
 
@@ -81,23 +81,6 @@ def squared_norm(values: Tensor) -> Tensor:
     sums = np.empty(-(-n // _NORM_CHUNK))
     launch(_squared_norm, n // 4, (values,), (), sums, n)
     return torch.scalar_tensor(sum(sums.tolist()), dtype=torch.float64, device="cpu")
-
-
-def _add_rows(
-    out: Tensor,
-    written: np.ndarray,
-    inverse: Tensor,
-    grad: Tensor,
-    scale: float,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-    mean: bool,
-) -> None:
-    """Add to the rows of `out` that are marked as written and overwrite the others, which saves zeroing them first."""
-    grad = with_packed_rows(grad)
-    n, width = inverse.numel(), grad.shape[1]
-    reals = (out, grad if grad.is_contiguous() else grad[0], weights)
-    launch(_scatter, n * width, reals, (inverse, offsets), written, n, width, grad.stride(0), scale, mean)
 
 
 @jit
@@ -158,14 +141,14 @@ def _scatter(
     weights_at: Address,
     inverse_at: Address,
     offsets_at: Address,
-    written: np.ndarray,
     n: int,
+    rows: int,
     width: int,
     grad_stride: int,
     scale: float,
     mean: bool,
 ) -> None:
-    """Without offsets, each id is a bag of its own.
+    """Without offsets, each id is a bag of its own. A row's first term overwrites it, which saves zeroing it.
 
     A thread adds to its own rows only, so each row's additions keep their order. Threads take turns in short runs of
     rows, because frequent ids appear early and so get neighbouring rows. Each lists its share of a chunk of ids first,
@@ -173,7 +156,8 @@ def _scatter(
     """
     out, grad, weights = pointer(out_at, zero), pointer(grad_at, zero), pointer(weights_at, zero)
     inverse, offsets = integers(inverse_at), integers(offsets_at)
-    share, ahead, bag = np.empty(_SCATTER_CHUNK, np.int64), lookahead(width), 0
+    share, written = np.empty(_SCATTER_CHUNK, np.int64), np.zeros(rows, np.bool_)
+    ahead, bag = lookahead(width), 0
     for first in range(0, n, _SCATTER_CHUNK):
         count = 0
         for i in range(first, min(first + _SCATTER_CHUNK, n)):
@@ -203,6 +187,33 @@ def _scatter(
                 written[row] = True
                 for d in range(width):
                     out[target + d] = factor * grad[source + d]
+
+
+@jit
+def _merge(
+    part: int, parts: int, zero: Real, out_at: Address, sources: np.ndarray, inverse: np.ndarray, total: int, width: int
+) -> None:
+    """`sources` has a row of addresses and one of sizes. Rows are numbered as they appear: new ones come in order."""
+    out, ahead = pointer(out_at, zero), lookahead(width)
+    low, high = total * part // parts, total * (part + 1) // parts
+    unwritten, first = low, 0
+    for piece in range(sources.shape[1]):
+        values, n = pointer(sources[0, piece], zero), sources[1, piece]
+        for i in range(n):
+            row = inverse[first + i]
+            if not low <= row < high:
+                continue
+            if i + ahead < n:
+                prefetch(out, inverse[first + i + ahead] * width, width)
+                prefetch(values, (i + ahead) * width, width)
+            if row == unwritten:
+                unwritten += 1
+                for d in range(width):
+                    out[row * width + d] = values[i * width + d]
+            else:
+                for d in range(width):
+                    out[row * width + d] += values[i * width + d]
+        first += n
 
 
 @jit
