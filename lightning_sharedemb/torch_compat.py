@@ -1,11 +1,14 @@
 """Every private torch name that the package uses. ``tests/test_compat.py`` checks each one."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules._functions import SyncBatchNorm as _SyncBatchNorm
+
+from lightning_sharedemb.patching import patched
 
 T = TypeVar("T", bound=Tensor)
 
@@ -65,6 +68,20 @@ def mark_stepped(optimizer: Any) -> None:
 def leave_unscaling_to_scaler(optimizer: Any) -> None:
     """Make a GradScaler unscale gradients and skip steps itself, as it does for optimizers that are not fused."""
     optimizer._step_supports_amp_scaling = False
+
+
+def unscaling_on_the_host(scaler: torch.GradScaler) -> AbstractContextManager[None]:
+    """Let a GPU's scaler unscale gradients in host memory.
+
+    It copies its factor and its flag to each gradient's device without waiting, so the CPU could read them before they
+    arrive. Copies from the host to a GPU are in order with the kernels that use them.
+    """
+    stock = scaler._unscale_grads_
+
+    def unscale(optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
+        return stock(optimizer, inv_scale.cpu(), found_inf.cpu(), allow_fp16)
+
+    return patched(scaler, _unscale_grads_=unscale)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -87,6 +87,8 @@ def test_every_seam_exists_with_the_arguments_that_we_wrap():
     [
         (_MultiProcessingLauncher._wrapping_function, "self process_idx trainer function args kwargs return_queue"),
         (_MultiProcessingLauncher._collect_rank_zero_results, "self trainer results"),
+        (_MultiProcessingLauncher._recover_results_in_main_process, "self worker_output trainer"),
+        (torch.GradScaler._unscale_grads_, "self optimizer inv_scale found_inf allow_fp16"),
         (Metric._sync_dist, "self dist_sync_fn process_group"),
         (
             torch.nn.modules._functions.SyncBatchNorm.forward,
@@ -112,3 +114,26 @@ def test_torchs_private_helpers():
     weight.register_hook(print)
     assert torch_compat.has_gradient_hooks(weight)
     assert torch.optim.Adam([weight], fused=True)._step_supports_amp_scaling
+
+
+class OnItsWay(torch.Tensor):
+    """Stands for a tensor on a GPU: a copy to the host that does not wait is read before the values are there."""
+
+    def to(self, device, non_blocking=False, copy=False):
+        return torch.full(self.shape, torch.nan) if non_blocking else self.cpu()
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor).clone()
+
+
+def test_a_gpus_scaler_waits_for_its_factor_before_unscaling_on_the_host():
+    def unscaled(scaler):
+        weight = torch.ones(2, requires_grad=True)
+        scaler.scale(weight.sum()).backward()
+        scaler._scale = scaler._scale.as_subclass(OnItsWay)
+        scaler.unscale_(torch.optim.SGD([weight]))
+        return weight.grad
+
+    assert unscaled(torch.GradScaler("cpu")).isnan().all()
+    with torch_compat.unscaling_on_the_host(scaler := torch.GradScaler("cpu")):
+        assert unscaled(scaler).tolist() == [1, 1]

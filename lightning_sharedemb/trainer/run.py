@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.placement import Group, union
 from lightning_sharedemb.distributed.transport import Transport
 from lightning_sharedemb.embedding.convert import claimed, hand_back
@@ -219,6 +220,8 @@ class Run:
         trainer, lone = self.trainer, self.members[0]
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         exchange = Exchange(self._transport, self.tables, self._dense, scaler)
+        if exchange.scaler and self.tables and self._transport.device.type == "cpu":
+            self._training.enter_context(torch_compat.unscaling_on_the_host(exchange.scaler))
         shared = self._track_dense_parameters()
         self._training.callback(self._dense.release)
         if self.placed:
