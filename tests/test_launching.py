@@ -111,18 +111,27 @@ def train_on_hosts(case):
 
 
 @pytest.mark.parametrize(
-    ("number", "victim"), [(signal.SIGKILL, 0), (signal.SIGKILL, 1), (signal.SIGINT, None)], ids=str
+    ("method", "number", "victim"),
+    [
+        ("popen", signal.SIGKILL, 0),
+        ("popen", signal.SIGKILL, 1),
+        ("popen", signal.SIGINT, "all"),
+        ("fork", signal.SIGKILL, "parent"),
+        ("fork", signal.SIGKILL, "all"),
+        ("spawn", signal.SIGKILL, "parent"),
+    ],
+    ids=str,
 )
-def test_nothing_is_left_after_a_kill_or_ctrl_c(tmp_path, number, victim):
+def test_nothing_is_left_after_a_kill_or_ctrl_c(tmp_path, method, number, victim):
     shared_before = set(os.listdir("/dev/shm"))
-    with script(tmp_path, "popen", "auto", "endless") as process:
+    with script(tmp_path, method, "auto", "endless") as process:
         deadline = time.monotonic() + 120
         while len(list(tmp_path.glob("*.pid"))) < 2 and time.monotonic() < deadline:
             time.sleep(0.05)
-        both = [psutil.Process(int((tmp_path / f"{each}.pid").read_text())) for each in range(2)]
-        os.killpg(process.pid, number) if victim is None else both[victim].send_signal(number)
-        errors = process.communicate(timeout=10)[1]  # it ends when both ranks have closed their end
-    assert process.returncode != 0 and (victim is None or f"rank {victim} died" in errors)
+        targets = {each: int((tmp_path / f"{each}.pid").read_text()) for each in range(2)}
+        os.kill({**targets, "parent": process.pid, "all": -process.pid}[victim], number)
+        errors = process.communicate(timeout=10)[1]  # it ends when every process has closed its end
+    assert process.returncode != 0 and (victim not in targets or f"rank {victim} died" in errors)
     assert not leftovers(tmp_path) and set(os.listdir("/dev/shm")) <= shared_before
 
 

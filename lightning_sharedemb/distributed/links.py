@@ -134,7 +134,8 @@ class Links:
         return False
 
     def _pump(self, seconds: float) -> None:
-        ready, asleep_from = [], time.monotonic() + min(seconds, self._poll_seconds)
+        ready: list[tuple[selectors.SelectorKey, int]] = []
+        asleep_from = time.monotonic() + min(seconds, self._poll_seconds)
         while not ready and time.monotonic() < asleep_from:  # waking takes longer than most waits
             os.sched_yield()
             ready = self._selector.select(0)

@@ -29,14 +29,19 @@ _LEGACY_START = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 def save(obj: Any, path: PathLike) -> None:
     """Stream ``torch.save(obj)`` to ``path``. If that fails, the previous file stays whole."""
     with replacing(path) as file:
-        sink = _ChecksumWriter(file)
-        try:
-            torch.save(obj, cast(IO[bytes], sink))
-        finally:
-            if sink.error is not None:
-                raise sink.error from None
-        file.seek(-len(_NO_COMMENT), os.SEEK_END)
-        file.write(_seal(sink.crc))
+        write(obj, file)
+
+
+def write(obj: Any, file: IO[bytes]) -> None:
+    """Stream ``torch.save(obj)`` and its seal to an empty, seekable file."""
+    sink = _ChecksumWriter(file)
+    try:
+        torch.save(obj, cast(IO[bytes], sink))
+    finally:
+        if sink.error is not None:
+            raise sink.error from None
+    file.seek(-len(_NO_COMMENT), os.SEEK_END)
+    file.write(_seal(sink.crc))
 
 
 def load(path: PathLike, *, weights_only: bool | None = None, verify: bool = True) -> Any:
@@ -83,7 +88,7 @@ class _ChecksumWriter:
         return len(data)
 
     def flush(self) -> None:
-        """``replacing`` flushes."""
+        """Whoever opened the file flushes it."""
 
 
 def _seal(crc: int) -> bytes:

@@ -236,6 +236,9 @@ class ProcessLauncher(_MultiProcessingLauncher):
     def save_weights(self, trainer: pl.Trainer) -> str | None:
         raise NotImplementedError
 
+    def load_weights(self, trainer: pl.Trainer, path: str) -> None:
+        raise NotImplementedError
+
     def _wrapping_function(  # type: ignore[override]
         self, index: int, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any, *rest: Any
     ) -> None:
@@ -246,6 +249,11 @@ class ProcessLauncher(_MultiProcessingLauncher):
         weights = None if isinstance(results, BaseException) else self.save_weights(trainer)
         best = getattr(trainer.checkpoint_callback, "best_model_path", None)
         return _WorkerOutput(best, weights, trainer.state, results, self.get_extra_results(trainer))
+
+    def _recover_results_in_main_process(self, worker_output: _WorkerOutput, trainer: pl.Trainer) -> None:
+        if worker_output.weights_path is not None:
+            self.load_weights(trainer, str(worker_output.weights_path))
+        super()._recover_results_in_main_process(worker_output._replace(weights_path=None), trainer)
 
 
 class StrategyBase(DDPStrategy):

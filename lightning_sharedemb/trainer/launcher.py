@@ -1,8 +1,6 @@
 """Start the ranks, and bring a trained table back to the parent of a spawn or fork."""
 
-import os
 import pickle
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,6 +11,7 @@ from torch import nn
 
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.storage import handover
 from lightning_sharedemb.trainer import compat
 from lightning_sharedemb.trainer.checkpoint import assemble
 
@@ -47,13 +46,13 @@ class ProcessLauncher(compat.ProcessLauncher):
         super().__init__(strategy, start_method)
         self.strategy = strategy
         self._spawns = start_method != "fork"
-        self._folder = ""
+        self._handover = ""
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
         self.strategy.check_layout(args[0])
         if self._spawns and args[0] is not None:
             _check_functions(args[0])
-        with tempfile.TemporaryDirectory(prefix="sharedemb-") as self._folder:
+        with handover.place() as self._handover:
             result = super().launch(function, *args, trainer=trainer, **kwargs)
         if isinstance(result, BaseException):
             raise result
@@ -74,15 +73,18 @@ class ProcessLauncher(compat.ProcessLauncher):
         """Write the weights, with whole tables, for the parent on each host. Every rank calls it."""
         if trainer.state.fn != TrainerFn.FITTING:
             return None
-        strategy, path = self.strategy, os.path.join(self._folder, "weights.ckpt")
-        with strategy.world.together():
-            for receiver in range(0, strategy.world_size, strategy.num_processes):
-                state = assemble(trainer.lightning_module.state_dict(), strategy.world, receiver, path)
-                if strategy.global_rank == receiver:
-                    strategy.checkpoint_io.save_checkpoint(state, path)
-                    strategy.checkpoint_io.teardown()  # waits for a plugin that writes in the background
-            strategy.world.meet("the return of the weights")
-        return path
+        world = self.strategy.world
+        with world.together():
+            for receiver in range(0, world.size, self.strategy.num_processes):
+                state = assemble(trainer.lightning_module.state_dict(), world, receiver, None)
+                if world.rank == receiver:
+                    handover.put(state, self._handover)
+            world.meet("the return of the weights")
+        return self._handover
+
+    def load_weights(self, trainer: pl.Trainer, path: str) -> None:
+        """Not strictly, as in Lightning, because the ranks may have added or removed layers."""
+        trainer.lightning_module.load_state_dict(handover.take(path), strict=False)
 
     def _only_read(self, module: nn.Module, tensor: Any) -> bool:
         """A SharedEmbedding's first values are copied into shards, so one copy serves all ranks."""
