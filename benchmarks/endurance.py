@@ -1,6 +1,7 @@
 """5,000 steps on 4 ranks, on both transports and under placement: no hang, and no growth in memory or descriptors."""
 
 import argparse
+import gc
 import time
 from typing import Any
 
@@ -48,6 +49,7 @@ def main(steps: int) -> None:
         trainer = harness.trainer(
             devices=4, strategy=strategy, callbacks=[usage, StatisticsSync()], gradient_clip_val=1
         )
+        gc.collect()  # or the descriptors of the run before would close at some time during this one
         trainer.fit(JointModule({"a": Erratic(words), "b": Erratic(words)}), harness.Batches(torch.zeros(steps)))
         megabytes, descriptors = zip(*usage.samples)
         took = time.perf_counter() - start

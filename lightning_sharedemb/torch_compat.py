@@ -1,7 +1,8 @@
 """Every private torch name that the package uses. ``tests/test_compat.py`` checks each one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,8 @@ T = TypeVar("T", bound=Tensor)
 BatchNorm = nn.modules.batchnorm._BatchNorm
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 shallow_copy_check = torch._has_compatible_shallow_copy_type
+has_storage = torch._C._has_storage
+"""False for sparse tensors, and for those that ``vmap`` makes."""
 unscale = torch._amp_foreach_non_finite_check_and_unscale_
 cuda_sync_batch_norm = _SyncBatchNorm.apply
 
@@ -76,12 +79,11 @@ def unscaling_on_the_host(scaler: torch.GradScaler) -> AbstractContextManager[No
     It copies its factor and its flag to each gradient's device without waiting, so the CPU could read them before they
     arrive. Copies from the host to a GPU are in order with the kernels that use them.
     """
-    stock = scaler._unscale_grads_
+    return patched(scaler, _unscale_grads_=partial(_unscale_on_the_host, scaler._unscale_grads_))
 
-    def unscale(optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
-        return stock(optimizer, inv_scale.cpu(), found_inf.cpu(), allow_fp16)
 
-    return patched(scaler, _unscale_grads_=unscale)
+def _unscale_on_the_host(stock: Callable[..., Any], optimizer: Any, factor: Tensor, flag: Tensor, fp16: bool) -> Any:
+    return stock(optimizer, factor.cpu(), flag.cpu(), fp16)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import pickle
 import re
 from pathlib import Path
 
@@ -136,4 +137,5 @@ def test_a_gpus_scaler_waits_for_its_factor_before_unscaling_on_the_host():
 
     assert unscaled(torch.GradScaler("cpu")).isnan().all()
     with torch_compat.unscaling_on_the_host(scaler := torch.GradScaler("cpu")):
+        pickle.dumps(scaler)
         assert unscaled(scaler).tolist() == [1, 1]

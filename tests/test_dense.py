@@ -1,5 +1,8 @@
 """Gradients of replicated parameters that are large enough to live in shared memory."""
 
+import os
+import random
+
 import lightning as L
 import pytest
 import torch
@@ -97,6 +100,74 @@ def kept_gradients():
 
 def test_a_gradient_that_the_user_keeps_is_not_overwritten_and_the_run_leaves_no_hook(ranks):
     assert ranks(2).run(kept_gradients) == [((True,) * (BATCHES - 1), True)] * 2
+
+
+class WithWorker(Large):
+    """Before each step, a forked process trains its copy of the model, as a DataLoader worker might."""
+
+    def on_before_optimizer_step(self, optimizer):
+        if (child := os.fork()) == 0:
+            try:
+                for set_to_none in (False, True):
+                    self.zero_grad(set_to_none)
+                    torch.autograd.backward(self.loss(5, 7))
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+
+
+class WithBatchedGradients(Large):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        outputs = self.first(torch.ones(WIDTH))[:2]
+        (grads,) = torch.autograd.grad(outputs, self.first.weight, torch.eye(2), is_grads_batched=True)
+        assert grads.sum((1, 2)).tolist() == [WIDTH] * 2
+        return super().training_step(batch, batch_idx)
+
+
+class WithCompiledAutograd(Large):
+    def backward(self, loss):
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+
+
+def trained_as(kind):
+    quiet_trainer(2, {"transport": "shared_memory"}).fit(model := kind(), Loader(*range(BATCHES)))
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("kind", [WithWorker, WithBatchedGradients, WithCompiledAutograd])
+def test_other_uses_of_autograd_leave_the_result_alone(ranks, kind):
+    assert_same(ranks(2).run(trained_as, kind), by_hand(range(2)))
+
+
+class Heads(L.LightningModule):
+    """Each batch uses a few heads of different sizes, and a complex parameter through its conjugate."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ParameterList(torch.zeros(20_000 + 997 * number) for number in range(30))
+        self.turn = nn.Parameter(torch.zeros(3, dtype=torch.cfloat))
+        self.used = []
+
+    def training_step(self, batch, batch_idx):
+        self.used.append(self.trainer.strategy.run._transport.heap._region.used)
+        heads = random.Random(2 * batch_idx + rank()).sample(list(self.heads), 4)
+        return sum(head.sum() for head in heads) + (self.turn.conj() * (rank() + 1j)).real.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+def heads():
+    quiet_trainer(2, {"transport": "shared_memory"}).fit(model := Heads(), Loader(*range(40)))
+    return model.used[-1] / sum(head.nbytes for head in model.heads), model.turn.tolist()
+
+
+def test_shared_memory_does_not_grow_when_batches_use_different_layers(ranks):
+    for share, turn in ranks(2).run(heads):
+        assert 0 < share < 1 and turn == [-20 - 40j] * 3
 
 
 def test_the_heap_reuses_memory_only_after_its_last_view():

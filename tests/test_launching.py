@@ -19,6 +19,7 @@ from ranks import Ranks, free_port
 from scenario import Case, Loader, Model, assert_same, prepare, quiet_trainer, reference, train, weights_of
 
 from lightning_sharedemb import JointModule, SharedEmbedding, SharedEmbeddingStrategy
+from lightning_sharedemb.storage import handover
 from lightning_sharedemb.trainer import compat
 from lightning_sharedemb.trainer.layout import Layout
 
@@ -133,6 +134,15 @@ def test_nothing_is_left_after_a_kill_or_ctrl_c(tmp_path, method, number, victim
         errors = process.communicate(timeout=10)[1]  # it ends when every process has closed its end
     assert process.returncode != 0 and (victim not in targets or f"rank {victim} died" in errors)
     assert not leftovers(tmp_path) and set(os.listdir("/dev/shm")) <= shared_before
+
+
+@pytest.mark.parametrize("changed_user", [False, True])
+def test_weights_return_through_a_named_file_only_if_the_parent_changed_its_user(monkeypatch, changed_user):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + changed_user)
+    with handover.place() as path:
+        handover.put({"weight": torch.ones(2)}, path)
+        assert handover.take(path)["weight"].tolist() == [1, 1]
+    assert path.startswith("/proc") != changed_user
 
 
 def in_a_notebook(make, transport, fault=None):

@@ -1,11 +1,13 @@
 """Dense gradients in shared memory, where the ranks average them without copying."""
 
+import os
 import weakref
 from collections import defaultdict
 
 import torch
 from torch import Tensor
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.mapping import Region
 
 MIN_BYTES = 1 << 18
@@ -20,15 +22,18 @@ class Heap:
 
     def __init__(self, region: Region) -> None:
         self._region = region
+        self._process = os.getpid()
         self._free: dict[int, list[int]] = defaultdict(list)
         self._offsets: dict[int, int] = {}
 
-    @staticmethod
-    def suits(tensor: Tensor) -> bool:
-        plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.requires_grad
-        return plain and tensor.is_cpu and tensor.nbytes >= MIN_BYTES and tensor.is_contiguous()
+    def suits(self, tensor: Tensor) -> bool:
+        """Whether a copy from :meth:`empty` can stand for it. Only the rank may allocate, not a fork of it."""
+        if type(tensor) is not Tensor or not torch_compat.has_storage(tensor) or tensor.requires_grad:
+            return False
+        return tensor.is_cpu and tensor.nbytes >= MIN_BYTES and tensor.is_contiguous() and os.getpid() == self._process
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Freed memory serves only tensors of the same size, so callers must keep to a few sizes."""
         size = torch.Size(shape).numel() * dtype.itemsize
         offset = self._free[size].pop() if self._free[size] else self._region.take(size)
         lease = self._region.view(offset, (size,), torch.uint8).numpy().data  # only the new storage holds it

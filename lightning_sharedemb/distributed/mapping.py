@@ -8,17 +8,19 @@ import math
 import mmap
 import os
 import weakref
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_sharedemb.distributed.world import World
-from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.kernels.buffers import HUGE_PAGE, collapse
 
 CACHE_LINE = 64
-HUGE_PAGE = 1 << 21
 _MAP_FIXED = 0x10
+_private_in_forks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def round_up(size: int, unit: int) -> int:
@@ -45,19 +47,37 @@ class SharedFile:
     def resize(self, size: int) -> None:
         os.ftruncate(self.descriptor, size)
 
-    def map(self, size: int) -> Tensor:
-        """The first ``size`` bytes, at an address that huge pages can back."""
+    def map(self, size: int, private_in_forks: bool = False) -> Tensor:
+        """The first ``size`` bytes, at an address that huge pages can back.
+
+        With ``private_in_forks``, what a forked process such as a DataLoader worker writes there stays its own.
+        """
         reserved = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
         address = round_up(np.frombuffer(reserved, np.uint8).ctypes.data, HUGE_PAGE)
+        self._map_at(address, size, mmap.MAP_SHARED)
+        view = (ctypes.c_uint8 * size).from_address(address)
+        vars(view)["reserved"] = reserved  # unmaps the range when the last tensor on it is dropped
+        if private_in_forks:
+            vars(view)["make_private"] = partial(self._map_at, address, size, mmap.MAP_PRIVATE)
+            _private_in_forks[address] = view
+        return torch.frombuffer(view, dtype=torch.uint8)
+
+    def _map_at(self, address: int, size: int, sharing: int) -> None:
         call = ctypes.CDLL(None, use_errno=True).mmap
         call.restype = ctypes.c_void_p
         call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
         protection = mmap.PROT_READ | mmap.PROT_WRITE
-        if call(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, self.descriptor, 0) != address:
+        if call(address, size, protection, sharing | _MAP_FIXED, self.descriptor, 0) != address:
             raise OSError(ctypes.get_errno(), f"Could not map {size} bytes of shared memory")
-        view = (ctypes.c_uint8 * size).from_address(address)
-        vars(view)["reserved"] = reserved  # unmaps the range when the last tensor on it is dropped
-        return torch.frombuffer(view, dtype=torch.uint8)
+
+
+def _after_fork() -> None:
+    for view in list(_private_in_forks.values()):
+        view.make_private()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Region:
@@ -84,7 +104,7 @@ class Region:
         end = offset + math.prod(shape) * dtype.itemsize
         if end >= self._mapped:
             self._mapped = round_up(2 * end + 1, HUGE_PAGE)  # the part past the file's end is never read
-            self._memory = {torch.uint8: self._file.map(self._mapped)}
+            self._memory = {torch.uint8: self._file.map(self._mapped, private_in_forks=True)}
         if dtype not in self._memory:
             self._memory[dtype] = self._memory[torch.uint8].view(dtype)
         return self._memory[dtype].as_strided(shape, (*shape[1:], 1), offset // dtype.itemsize)
@@ -94,4 +114,4 @@ def use_huge_pages(memory: Tensor) -> None:
     """Back untouched shared memory with huge pages if the kernel can. It only merges ranges that hold a page."""
     if len(memory) >= HUGE_PAGE:
         memory[::HUGE_PAGE] = 0
-        buffers.collapse(memory)
+        collapse(memory)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from lightning_sharedemb import kernels, torch_compat
 from lightning_sharedemb.distributed.heap import MIN_BYTES, Heap
-from lightning_sharedemb.distributed.mapping import CACHE_LINE, HUGE_PAGE, Region, SharedFile, round_up, use_huge_pages
+from lightning_sharedemb.distributed.mapping import CACHE_LINE, Region, SharedFile, round_up, use_huge_pages
 from lightning_sharedemb.distributed.placement import Group, rows_of
 from lightning_sharedemb.distributed.transport import SUM, Parcel, Piece, Reading, Shard, Transport, as_one
 from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.kernels.buffers import HUGE_PAGE
 
 
 class _MappedShard(Shard):
@@ -82,15 +83,15 @@ class SharedMemory(Transport):
         if not count:
             return self._average_in_shares(apart, group)
         if apart or count * dtype.itemsize >= MIN_BYTES:
-            with as_one(joined, self.heap.empty((count,), dtype)) as flat:
+            room = self.heap.empty((1 << (count - 1).bit_length(),), dtype)  # count varies with the layers in use
+            with as_one(joined, room[:count]) as flat:
                 return self._average_in_shares([*apart, flat], group)
         # For so little, summing all of it on every rank is quicker than meeting again.
         flat = self.outbox((count,), dtype).copy_(torch.cat(joined))
         offsets = self.world.meet(SUM, _offset(flat), group)
-        mean = torch.stack([self._mailboxes[rank].view(at, (count,), dtype) for rank, at in zip(group, offsets)]).mean(
-            0
-        )
-        torch_compat.copy_all(joined, mean.to(joined[0].device).split([vector.numel() for vector in joined]))
+        parts = [self._mailboxes[rank].view(at, (count,), dtype) for rank, at in zip(group, offsets)]
+        mean = torch.stack(parts).mean(0).to(joined[0].device)
+        torch_compat.copy_all(joined, mean.split([vector.numel() for vector in joined]))
 
     def _average_in_shares(self, vectors: Sequence[Tensor], group: Group) -> None:
         """Each rank averages its share of every vector, and writes it to all. Those in the heap need no copy."""

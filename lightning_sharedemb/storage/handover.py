@@ -13,7 +13,8 @@ from lightning_sharedemb.storage.files import NO_ROOM
 @contextmanager
 def place() -> Iterator[str]:
     """A path that this process and its children can open during the block. On Linux no folder lists it."""
-    if os.path.isdir("/proc/self/fd"):
+    # Root owns the descriptors of a process that has changed its user, and then its children cannot open them.
+    if os.path.isdir("/proc/self/fd") and os.stat("/proc/self/fd").st_uid == os.geteuid():
         with tempfile.TemporaryFile() as file:
             yield os.path.realpath("/proc/self/fd") + f"/{file.fileno()}"
     else:

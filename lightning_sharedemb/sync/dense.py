@@ -69,6 +69,8 @@ class DenseGradients:
                 continue
             if parameter.grad is None or parameter.grad.is_sparse:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            if parameter.grad.is_conj():
+                parameter.grad = parameter.grad.resolve_conj()
             dense.setdefault(group, []).append(parameter.grad)
             if len(group) > 1 and parameter not in self._hooks:
                 self._send_to_heap(parameter, parameter.grad)
@@ -115,6 +117,6 @@ class DenseGradients:
 
 def _into_heap(heap: Heap, parameter: Tensor, grad: Tensor) -> Tensor | None:
     """Copy what is about to become ``.grad`` while it is in the cache, and let backward reuse its memory."""
-    if parameter.grad is None and heap.suits(grad):
+    if not torch.compiler.is_compiling() and parameter.grad is None and heap.suits(grad):
         return heap.empty(grad.shape, grad.dtype).copy_(grad)
     return None
