@@ -162,7 +162,8 @@ class TorchRec(Regression):
         lengths = torch.full((ids.shape[0] * ids.shape[1],), BAG, dtype=torch.int32)
         found = self.sharded(self.jagged(keys=self.names, values=ids.flatten(), lengths=lengths))
         if self.work.pooled:
-            return list(found.wait().values().split(self.work.width, dim=1))
+            pooled = found.wait().to_dict()  # its columns are in the order of the shards
+            return [pooled[name] for name in self.names]
         return [found[name].values() for name in self.names]
 
 
