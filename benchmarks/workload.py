@@ -1,5 +1,6 @@
 """One embedding-bound training job, as each contender runs it."""
 
+import gc
 import importlib.util
 import math
 from dataclasses import dataclass
@@ -169,6 +170,8 @@ class TorchRec(Regression):
 
 def run(contender: str, work: Work, device: str = "cpu") -> tuple[float, Tensor | None] | None:
     """One fit: its median step in milliseconds, and some rows as its last step saw them. Every rank calls it."""
+    gc.collect()  # the tables of the fit before must go on every rank before any rank builds the next
+    harness.barrier()
     layout: dict[str, Any] = {"accelerator": device, "devices": work.ranks if device == "cpu" else 1}
     batches = work.batches(harness.rank(), device)
 
@@ -181,8 +184,8 @@ def run(contender: str, work: Work, device: str = "cpu") -> tuple[float, Tensor 
         return harness.in_one_process(lambda: timed(Plain(work), joined, devices=1))
     if contender == "DDP" or contender.startswith("TorchRec"):
         model = Plain(work) if contender == "DDP" else TorchRec(work, contender.split()[1])
-        if device == "cpu":
-            return timed(model, batches, strategy=DDPStrategy())
+        if device == "cpu":  # the ranks start equal, and a broadcast would hold a second copy of the table
+            return timed(model, batches, strategy=DDPStrategy(init_sync=False))
         devices = [torch.device("cuda", 0)] * work.ranks
         return timed(model, batches, strategy=DDPStrategy(parallel_devices=devices, process_group_backend="gloo"))
     transport = contender if contender in ("shared_memory", "collective") else "auto"
