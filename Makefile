@@ -26,7 +26,7 @@ bench: $(SETUP)
 	$(RUN) benchmarks/compare.py
 
 test-gpu: $(SETUP)
-	$(RUN) -m pytest -q -m gpu
+	$(RUN) -m pytest -v -m gpu
 
 bench-gpu: $(SETUP)
 	$(RUN) benchmarks/kernels.py --device cuda
