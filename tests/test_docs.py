@@ -65,6 +65,13 @@ def test_the_readmes_example_runs_from_an_installed_wheel(tmp_path):
     run("-m", "build", "--wheel", "--no-isolation", source)
     run("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *(source / "dist").iterdir())
     assert (site / "lightning_sharedemb" / "py.typed").exists()
-    (tmp_path / "example.py").write_text(code_of(PAGES[0])[0] + "print(__import__('lightning_sharedemb').__file__)\n")
+    # Ranks share stdout, where a line from one can land inside a line from another. So each reports in a file.
+    report = """
+import pathlib, lightning_sharedemb
+pathlib.Path(f"origin{trainer.global_rank}").write_text(lightning_sharedemb.__file__)
+"""
+    (tmp_path / "example.py").write_text(code_of(PAGES[0])[0] + report)
     output = run("example.py", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
-    assert str(site) in output and "nearest to 6: [6, " in output
+    assert "nearest to 6: [6, " in output
+    for rank in range(2):
+        assert Path((tmp_path / f"origin{rank}").read_text()).is_relative_to(site)
