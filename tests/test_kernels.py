@@ -70,6 +70,26 @@ def test_average(count, n, dtype):
     torch.testing.assert_close(vectors, expected)
 
 
+@each_dtype
+@pytest.mark.parametrize("threads", [1, 3])
+def test_stream_copies_its_range_and_no_more_at_any_alignment(dtype, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    source = torch.randn(800_050, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for start in range(17):
+        for n in (0, 1, 7, 8, 15, 16, 17, 33, 800_001):
+            out = torch.zeros(n + 40, dtype=dtype)
+            expected = out.clone()
+            expected[start : start + n] = source[3 : 3 + n]
+            kernels.stream(out[start : start + n], source[3 : 3 + n])
+            assert torch.equal(out, expected), (start, n)
+
+
+def test_stream_copies_tensors_whose_memory_does_not_hold_their_values():
+    for source, value in (torch._neg_view(torch.ones(100)), -1), (torch._efficientzerotensor(100), 0):
+        kernels.stream(out := torch.full((100,), 7.0), source)
+        assert out.tolist() == [value] * 100
+
+
 def wide(dtype):
     return torch.promote_types(dtype, torch.float32)
 

@@ -18,6 +18,7 @@ from lightning_sharedemb.kernels.dispatch import (
     rowwise_adagrad,
     sgd,
     squared_norm,
+    stream,
     sum_rows,
 )
 from lightning_sharedemb.kernels.reference import Distinct
@@ -37,5 +38,6 @@ __all__ = [
     "rowwise_adagrad",
     "sgd",
     "squared_norm",
+    "stream",
     "sum_rows",
 ]

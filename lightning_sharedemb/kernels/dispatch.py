@@ -132,6 +132,11 @@ def average(vectors: Sequence[Tensor]) -> None:
     backend(vectors[0]).average(vectors)
 
 
+def stream(out: Tensor, source: Tensor) -> None:
+    """Copy between contiguous CPU tensors of one shape that don't overlap, where `out` will not be read soon."""
+    backend(out, source).stream(out, source)
+
+
 def squared_norm(values: Tensor) -> Tensor:
     """The sum of squares as a 0-d float64 tensor, which is not finite if any element is not."""
     return backend(values).squared_norm(values.contiguous())

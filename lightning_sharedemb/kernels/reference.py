@@ -114,6 +114,10 @@ def average(vectors: Sequence[Tensor]) -> None:
             block.copy_(mean)
 
 
+def stream(out: Tensor, source: Tensor) -> None:
+    out.copy_(source)
+
+
 def squared_norm(values: Tensor) -> Tensor:
     return torch.linalg.vector_norm(values, dtype=torch.float64).square()
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb import kernels, torch_compat
 from lightning_sharedemb.distributed.heap import Heap
 from lightning_sharedemb.distributed.placement import Group
 from lightning_sharedemb.distributed.tensors import gather
@@ -118,5 +118,7 @@ class DenseGradients:
 def _into_heap(heap: Heap, parameter: Tensor, grad: Tensor) -> Tensor | None:
     """Copy what is about to become ``.grad`` while it is in the cache, and let backward reuse its memory."""
     if not torch.compiler.is_compiling() and parameter.grad is None and heap.suits(grad):
-        return heap.empty(grad.shape, grad.dtype).copy_(grad)
+        shared = heap.empty(grad.shape, grad.dtype)
+        kernels.stream(shared, grad)
+        return shared
     return None

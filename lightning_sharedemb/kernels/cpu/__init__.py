@@ -2,6 +2,7 @@
 
 from lightning_sharedemb.kernels.cpu.ids import distinct, out_of_range, positions
 from lightning_sharedemb.kernels.cpu.rows import average, gather, merge, pool, squared_norm, sum_rows
+from lightning_sharedemb.kernels.cpu.streaming import stream
 from lightning_sharedemb.kernels.cpu.updates import adagrad, adam, rowwise_adagrad, sgd
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "rowwise_adagrad",
     "sgd",
     "squared_norm",
+    "stream",
     "sum_rows",
 ]

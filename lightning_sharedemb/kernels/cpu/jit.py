@@ -20,7 +20,7 @@ Address: TypeAlias = int
 Pointer: TypeAlias = Any
 Real: TypeAlias = Any
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 def jit(function: Callable[..., Any], fastmath: set[str] | bool = False) -> Any:
@@ -79,8 +79,8 @@ def prefetch(typing_context: Any, base: Any, start: Any, count: Any) -> Any:
         hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         first = builder.ptrtoint(builder.gep(args[0], [args[1]]), i64)
         stop = builder.add(first, builder.mul(args[2], i64(base.dtype.bitwidth // 8)))
-        first = builder.and_(first, i64(-_CACHE_LINE))
-        with cgutils.for_range_slice(builder, first, stop, i64(_CACHE_LINE)) as (line, _):
+        first = builder.and_(first, i64(-CACHE_LINE))
+        with cgutils.for_range_slice(builder, first, stop, i64(CACHE_LINE)) as (line, _):
             builder.call(hint, [builder.inttoptr(line, byte_pointer), i32(0), i32(3), i32(1)])
 
     return types.void(base, types.int64, types.int64), emit
