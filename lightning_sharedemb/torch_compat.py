@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules._functions import SyncBatchNorm as _SyncBatchNorm
 
 from lightning_sharedemb.patching import patched
@@ -30,6 +31,16 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a sparse tensor, without the sort that the public accessors require."""
     with without_subclass_dispatch():
         return tensor._indices(), tensor._values()
+
+
+def memory_holds_values(tensor: Tensor) -> bool:
+    """False where torch keeps a negation, a conjugate or all zeros as a flag. Autograd makes each, and slices them."""
+    return not (tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
+
+
+def ops_are_observed() -> bool:
+    """Whether a tracer or forward-mode differentiation is at work. Neither sees what a compiled kernel does."""
+    return torch._C._len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
 
 
 def version(tensor: Tensor) -> int:

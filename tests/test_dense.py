@@ -142,6 +142,31 @@ def test_other_uses_of_autograd_leave_the_result_alone(ranks, kind):
     assert_same(ranks(2).run(trained_as, kind), by_hand(range(2)))
 
 
+class Signs(L.LightningModule):
+    """The backward of ``sgn`` makes zeros that have no memory, and that of ``cat`` slices them."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding.from_pretrained(torch.ones(4, WIDTH), freeze=False, sparse=True)
+        self.large = nn.ParameterList(torch.ones(WIDTH, WIDTH) for _ in range(2))
+
+    def training_step(self, batch, batch_idx):
+        joined = torch.cat([*self.large, self.embed(torch.arange(4))])
+        return (joined if batch_idx % 2 else joined.sgn()).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+def signs(transport):
+    quiet_trainer(2, {"transport": transport}).fit(model := Signs(), Loader(*range(BATCHES)))
+    return torch.cat([*model.large, model.embed(torch.arange(4))]).unique().tolist()
+
+
+def test_zero_gradients_that_have_no_memory(ranks, transport):
+    assert ranks(2).run(signs, transport) == [[1 - BATCHES / 2]] * 2
+
+
 class Heads(L.LightningModule):
     """Each batch uses a few heads of different sizes, and a complex parameter through its conjugate."""
 

@@ -10,6 +10,8 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from lightning_sharedemb import kernels
@@ -84,10 +86,24 @@ def test_stream_copies_its_range_and_no_more_at_any_alignment(dtype, threads, mo
             assert torch.equal(out, expected), (start, n)
 
 
-def test_stream_copies_tensors_whose_memory_does_not_hold_their_values():
-    for source, value in (torch._neg_view(torch.ones(100)), -1), (torch._efficientzerotensor(100), 0):
-        kernels.stream(out := torch.full((100,), 7.0), source)
-        assert out.tolist() == [value] * 100
+@pytest.mark.parametrize("start", [0, 3])
+@pytest.mark.parametrize("value", [-1, 0])
+def test_gradients_whose_memory_does_not_hold_their_values(start, value):
+    grad = (torch._neg_view(torch.ones(8, 20)) if value else torch._efficientzerotensor(8, 20))[start : start + 5]
+    kernels.stream(copy := torch.full((5, 20), 7.0), grad)
+    kernels.sum_rows(sums := torch.full((5, 20), 7.0), torch.arange(5), grad, 1.0)
+    assert copy.tolist() == sums.tolist() == [[value] * 20] * 5
+
+
+def test_stream_is_seen_by_tracers_and_forward_differentiation():
+    def copied(source):
+        kernels.stream(out := torch.empty(40), source)
+        return out
+
+    assert make_fx(copied)(torch.ones(40))(torch.full((40,), 2.0)).tolist() == [2] * 40
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(40), torch.full((40,), 3.0))
+        assert forward_ad.unpack_dual(copied(dual)).tangent.tolist() == [3] * 40
 
 
 def wide(dtype):

@@ -103,6 +103,23 @@ def test_threads_work_after_a_fork(use_threads):
     assert child.exitcode == 0
 
 
+AFTER_THE_MAIN_THREAD = """
+import threading, torch
+from lightning_sharedemb import kernels
+torch.set_num_threads(2)
+def copy():
+    kernels.stream(out := torch.zeros(1 << 20), torch.ones(1 << 20))
+    print(int(out.sum()))
+copy()
+threading.Thread(target=lambda: (threading.main_thread().join(), copy())).start()
+"""
+
+
+def test_kernels_work_in_a_thread_that_outlives_the_main_one():
+    done = subprocess.run([sys.executable, "-c", AFTER_THE_MAIN_THREAD], capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == [str(1 << 20)] * 2, done.stderr
+
+
 def test_a_tensor_that_would_be_misread_is_refused():
     table, ids = torch.randn(8, 8), torch.arange(8)
     for source, index in [(table.T, ids), (table, ids.int()), (table, ids[::2]), (table, ids.to("meta"))]:
@@ -166,6 +183,8 @@ def test_an_install_caches_its_kernels_only_where_it_can(tmp_path, writable):
     package, home = tmp_path / "lightning_sharedemb", tmp_path / "home"
     shutil.copytree(Path(kernels.__file__).parent, package / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
     (package / "__init__.py").touch()
+    for name in ("torch_compat.py", "patching.py"):
+        shutil.copy(Path(kernels.__file__).parents[1] / name, package)
     if not writable:
         # Permissions don't stop root, but nobody can make a folder where a file is.
         home.touch()

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.kernels import buffers
 
 
@@ -10,8 +11,7 @@ def with_packed_rows(grad: Tensor) -> Tensor:
 
     So the column slices from `cat`'s backward are not copied, and of the expanded scalar from `sum`'s, one row is.
     """
-    # Autograd can pass a lazily negated tensor, or zeros that have no memory.
-    if grad.stride(1) == 1 and grad.data_ptr() and not grad.is_neg():
+    if grad.stride(1) == 1 and torch_compat.memory_holds_values(grad):
         return grad
     rows = grad[:1] if grad.stride(0) == 0 else grad
     return buffers.empty(rows.shape, rows.dtype, rows.device).copy_(rows).expand_as(grad)

@@ -69,8 +69,8 @@ class DenseGradients:
                 continue
             if parameter.grad is None or parameter.grad.is_sparse:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            if parameter.grad.is_conj():
-                parameter.grad = parameter.grad.resolve_conj()
+            if not torch_compat.memory_holds_values(parameter.grad):
+                parameter.grad = parameter.grad.clone()
             dense.setdefault(group, []).append(parameter.grad)
             if len(group) > 1 and parameter not in self._hooks:
                 self._send_to_heap(parameter, parameter.grad)

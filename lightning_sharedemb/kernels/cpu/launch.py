@@ -4,6 +4,7 @@ The threads are our own: numba's threading layers hold global state, and some ab
 """
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -41,7 +42,7 @@ def launch(
     dtype = reals[0].dtype
     args = (_ZEROS[dtype], *[address(tensor, dtype) for tensor in reals], *map(address, integers), *scalars)
     parts = min(elements // MIN_ELEMENTS_PER_THREAD, torch.get_num_threads(), MAX_THREADS)
-    if parts <= 1:
+    if parts <= 1 or not threading.main_thread().is_alive():  # executors stop with the main thread
         kernel(0, 1, *args)
         return
 

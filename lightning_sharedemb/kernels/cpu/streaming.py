@@ -12,13 +12,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.cpu.jit import CACHE_LINE, Address, Real, jit, pointer
 from lightning_sharedemb.kernels.cpu.launch import launch
 
 
 def stream(out: Tensor, source: Tensor) -> None:
-    if source.is_neg() or not source.data_ptr():  # torch keeps some negations and zeros as a flag
+    if torch_compat.ops_are_observed() or not torch_compat.memory_holds_values(source):
         return reference.stream(out, source)
     launch(_stream, out.numel(), (out, source), (), out.numel(), out.itemsize)
 
