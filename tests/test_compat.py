@@ -114,6 +114,7 @@ def test_torchs_private_helpers():
     assert not torch_compat.has_gradient_hooks(weight) and not torch_compat.inside_ddp_forward()
     weight.register_hook(print)
     assert torch_compat.has_gradient_hooks(weight)
+    assert torch_compat.memory_holds_values(weight) and not torch_compat.ops_are_observed()
     assert torch.optim.Adam([weight], fused=True)._step_supports_amp_scaling
 
 

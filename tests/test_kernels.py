@@ -72,20 +72,6 @@ def test_average(count, n, dtype):
     torch.testing.assert_close(vectors, expected)
 
 
-@each_dtype
-@pytest.mark.parametrize("threads", [1, 3])
-def test_stream_copies_its_range_and_no_more_at_any_alignment(dtype, threads, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    source = torch.randn(800_050, generator=torch.Generator().manual_seed(0)).to(dtype)
-    for start in range(17):
-        for n in (0, 1, 7, 8, 15, 16, 17, 33, 800_001):
-            out = torch.zeros(n + 40, dtype=dtype)
-            expected = out.clone()
-            expected[start : start + n] = source[3 : 3 + n]
-            kernels.stream(out[start : start + n], source[3 : 3 + n])
-            assert torch.equal(out, expected), (start, n)
-
-
 @pytest.mark.parametrize("start", [0, 3])
 @pytest.mark.parametrize("value", [-1, 0])
 def test_gradients_whose_memory_does_not_hold_their_values(start, value):

@@ -13,7 +13,7 @@ import torch
 from models import IDS, Tiny
 from ranks import Ranks
 from scenario import quiet_trainer
-from test_kernels import OPTIMIZERS, choose, one_thread, random_offsets, update  # noqa: F401 - one_thread is a fixture
+from test_kernels import OPTIMIZERS, choose, each_dtype, one_thread, random_offsets, update  # noqa: F401 - one_thread is a fixture
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import cpu, dispatch, reference
@@ -101,6 +101,20 @@ def test_threads_work_after_a_fork(use_threads):
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+@each_dtype
+@pytest.mark.parametrize("threads", [1, 3])
+def test_stream_copies_its_range_and_no_more_at_any_alignment(dtype, threads, use_threads):
+    use_threads(threads)
+    source = torch.randn(800_050, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for start in range(17):
+        for n in (0, 1, 7, 8, 15, 16, 17, 33, 800_001):
+            out = torch.zeros(n + 40, dtype=dtype)
+            expected = out.clone()
+            expected[start : start + n] = source[3 : 3 + n]
+            kernels.stream(out[start : start + n], source[3 : 3 + n])
+            assert torch.equal(out, expected), (start, n)
 
 
 AFTER_THE_MAIN_THREAD = """

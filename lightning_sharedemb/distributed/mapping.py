@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.distributed.world import World
-from lightning_sharedemb.kernels.buffers import HUGE_PAGE, collapse
+from lightning_sharedemb.kernels.buffers import CACHE_LINE, HUGE_PAGE, collapse
 
-CACHE_LINE = 64
 _MAP_FIXED = 0x10
 _private_in_forks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from lightning_sharedemb import kernels, torch_compat
 from lightning_sharedemb.distributed.heap import MIN_BYTES, Heap
-from lightning_sharedemb.distributed.mapping import CACHE_LINE, Region, SharedFile, round_up, use_huge_pages
+from lightning_sharedemb.distributed.mapping import Region, SharedFile, round_up, use_huge_pages
 from lightning_sharedemb.distributed.placement import Group, rows_of
 from lightning_sharedemb.distributed.transport import SUM, Parcel, Piece, Reading, Shard, Transport, as_one
 from lightning_sharedemb.distributed.world import World
-from lightning_sharedemb.kernels.buffers import HUGE_PAGE
+from lightning_sharedemb.kernels.buffers import CACHE_LINE, HUGE_PAGE
 
 
 class _MappedShard(Shard):

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 MIN_POOLED_BYTES = 128 << 10
 MAX_POOL_BYTES = 512 << 20

@@ -16,11 +16,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from lightning_sharedemb.kernels.buffers import CACHE_LINE
+
 Address: TypeAlias = int
 Pointer: TypeAlias = Any
 Real: TypeAlias = Any
-
-CACHE_LINE = 64
 
 
 def jit(function: Callable[..., Any], fastmath: set[str] | bool = False) -> Any:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.kernels import reference
-from lightning_sharedemb.kernels.cpu.jit import CACHE_LINE, Address, Real, jit, pointer
+from lightning_sharedemb.kernels.buffers import CACHE_LINE
+from lightning_sharedemb.kernels.cpu.jit import Address, Real, jit, pointer
 from lightning_sharedemb.kernels.cpu.launch import launch
 
 
