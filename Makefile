@@ -19,7 +19,7 @@ lint: $(SETUP)
 	$(RUN) -m mypy
 
 soak: $(SETUP)
-	SOAK_DRAWS=2000 $(RUN) -m pytest -q tests/test_property.py tests/test_vector_fuzz.py --hypothesis-show-statistics
+	SOAK_DRAWS=2000 $(RUN) -m pytest -q tests/test_property.py tests/storage/test_vector_fuzz.py --hypothesis-show-statistics
 	$(RUN) benchmarks/endurance.py
 
 bench: $(SETUP)

@@ -26,19 +26,19 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
 
 
 class Forward:
-    """A module's ``forward`` during a run: ``around(stock, *args, **kwargs)``, which ``torch.compile`` leaves alone.
+    """A module's ``forward`` during a run: ``around(original, *args, **kwargs)``, which ``torch.compile`` leaves alone.
 
     A copy or a pickle of the module gets the ordinary ``forward`` of that copy.
     """
 
     def __init__(self, module: nn.Module, around: Callable[..., Any]) -> None:
         self._module = module
-        self._stock = module.forward
+        self._original = module.forward
         self._around = around
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self._stock, *args, **kwargs)
+        return self._around(self._original, *args, **kwargs)
 
     def __reduce__(self) -> Any:
         return partial, (type(self._module).forward, self._module)

@@ -93,8 +93,8 @@ def unscaling_on_the_host(scaler: torch.GradScaler) -> AbstractContextManager[No
     return patched(scaler, _unscale_grads_=partial(_unscale_on_the_host, scaler._unscale_grads_))
 
 
-def _unscale_on_the_host(stock: Callable[..., Any], optimizer: Any, factor: Tensor, flag: Tensor, fp16: bool) -> Any:
-    return stock(optimizer, factor.cpu(), flag.cpu(), fp16)
+def _unscale_on_the_host(original: Callable[..., Any], optimizer: Any, factor: Tensor, flag: Tensor, fp16: bool) -> Any:
+    return original(optimizer, factor.cpu(), flag.cpu(), fp16)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

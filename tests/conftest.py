@@ -1,6 +1,7 @@
 import pytest
 import torch
-from ranks import Ranks
+
+from tests.support.ranks import Ranks
 
 
 @pytest.fixture(scope="session")

@@ -9,15 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
-from scenario import quiet_trainer
 from torchmetrics import Metric
 
 import lightning_sharedemb
 from lightning_sharedemb import torch_compat
-from lightning_sharedemb.trainer import compat
+from lightning_sharedemb.joint import compat
+from tests.support.scenario import quiet_trainer
 
 PACKAGE = Path(lightning_sharedemb.__file__).parent
-LAYERS = ["kernels", "distributed", "storage", "embedding", "sync", "optim", "trainer"]
+LAYERS = ["kernels", "distributed", "storage", "embedding", "sync", "optim", "joint", "strategy", "trainer"]
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 ARGUMENTS = {
     "on_advance_end": {"data_fetcher", ""},
@@ -42,12 +42,12 @@ def imports(tree):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_a_folder_imports_only_from_those_above_it_and_only_trainer_imports_lightning():
+def test_a_folder_imports_only_from_those_above_it_and_only_the_last_two_import_lightning():
     for path, tree in SOURCES.items():
         level = LAYERS.index(path.parts[0]) if len(path.parts) > 1 else len(LAYERS) * (path.stem == "__init__") - 1
         for name in imports(tree):
             first, second, *_ = f"{name}.".split(".")
-            assert first != "lightning" or path.parts[0] == "trainer", (path, name)
+            assert first != "lightning" or path.parts[0] in ("joint", "strategy"), (path, name)
             assert first != PACKAGE.name or second not in LAYERS[level + 1 :], (path, name)
 
 
@@ -71,15 +71,15 @@ def test_only_the_designed_names_are_exported():
     }
 
 
-def test_every_seam_exists_with_the_arguments_that_we_wrap():
+def test_every_trainer_method_exists_with_the_arguments_that_we_wrap():
     trainer = quiet_trainer()
     found = [value for name, value in vars(compat).items() if name.isupper()]
-    seams = [seam for value in found for seam in (value if isinstance(value, list) else [value])]
-    seams = [seam for seam in seams if isinstance(seam, compat.Seam)]
-    assert len(seams) > 20
-    for seam in seams:
-        arguments = " ".join(inspect.signature(getattr(seam.of(trainer), seam.method)).parameters)
-        assert arguments in ARGUMENTS.get(seam.method, {""}), seam
+    methods = [method for value in found for method in (value if isinstance(value, list) else [value])]
+    methods = [method for method in methods if isinstance(method, compat.TrainerMethod)]
+    assert len(methods) > 20
+    for method in methods:
+        arguments = " ".join(inspect.signature(getattr(method.of(trainer), method.name)).parameters)
+        assert arguments in ARGUMENTS.get(method.name, {""}), method
     assert hasattr(trainer, compat.TRAINER_RESULTS) and hasattr(trainer.strategy, compat.STRATEGY_OPTIMIZERS)
 
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 import lightning as L
 import pytest
 import torch
-from ranks import Ranks
-from scenario import Case, Loader, Model, Table, assert_same, quiet_trainer, reference, train
-from test_lightning import check_precision
-from test_statistics import check_joined_batch
 from torch import nn
 
 from lightning_sharedemb import SharedEmbedding, to_plain
 from lightning_sharedemb.kernels import dispatch
+from tests.strategy.test_lightning import check_precision
+from tests.support.ranks import Ranks
+from tests.support.scenario import Case, Loader, Model, Table, assert_same, quiet_trainer, reference, train
+from tests.sync.test_statistics import check_joined_batch
 
 pytestmark = pytest.mark.gpu
 

@@ -1,7 +1,8 @@
 """The rule: any layout gives what plain torch gives in one process."""
 
 import pytest
-from scenario import DENSE_ONLY, OPTIMIZERS, Case, Model, Table, check
+
+from tests.support.scenario import DENSE_ONLY, OPTIMIZERS, Case, Model, Table, check
 
 SIZES = [1, 2, 3]
 

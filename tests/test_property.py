@@ -4,7 +4,8 @@ import os
 
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from scenario import DENSE_ONLY, OPTIMIZERS, Case, Model, Table, check
+
+from tests.support.scenario import DENSE_ONLY, OPTIMIZERS, Case, Model, Table, check
 
 MODES = ["rows", "sum", "mean", "max", "weighted", "learned"]
 

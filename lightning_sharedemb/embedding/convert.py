@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from lightning_sharedemb.distributed.transport import Transport
+from lightning_sharedemb.embedding.discovery import EMBEDDINGS, Embedding
 from lightning_sharedemb.embedding.module import SharedEmbedding, bag
-from lightning_sharedemb.embedding.survey import EMBEDDINGS, Embedding
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.patching import Forward, patched
 
@@ -84,11 +84,11 @@ def to_plain(module: M) -> M:
 
 
 def _same_weight(
-    module: nn.Module, weight: TableWeight, stock: Callable[..., Tensor], *args: Any, **kwargs: Any
+    module: nn.Module, weight: TableWeight, original: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> Tensor:
     if module.weight is not weight:
         raise RuntimeError(
             f"The weight of '{weight.table.name}' was replaced during the run, so it would no longer be trained."
             " Assign it before the run, or copy new values in with `weight.copy_` on every rank."
         )
-    return stock(*args, **kwargs)
+    return original(*args, **kwargs)

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.world import World
 from lightning_sharedemb.embedding import search
+from lightning_sharedemb.embedding.initializer import FileRows, Initializer, block_rows
 from lightning_sharedemb.embedding.lookup import bag_of_distinct_rows
-from lightning_sharedemb.embedding.recipe import FileRows, Recipe, block_rows
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.storage import vectors
@@ -69,7 +69,7 @@ class SharedEmbedding(nn.Embedding):
         super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, _weight=shape_only)
         self.init = init
         self.optimizer = optimizer
-        self.weight = TableWeight.unallocated(self._recipe(dtype), torch.empty(0, dtype=dtype), requires_grad=True)
+        self.weight = TableWeight.unallocated(self._initializer(dtype), torch.empty(0, dtype=dtype), requires_grad=True)
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -93,8 +93,8 @@ class SharedEmbedding(nn.Embedding):
         rows = FileRows(file) if tokens is None else FileRows.select(file, tokens)
         table = cls(file.count if tokens is None else len(tokens), file.width, **{"dtype": file.dtype, **kwargs})
         weight = table.weight
-        assert isinstance(weight, TableWeight) and weight.table.recipe is not None
-        weight.table.recipe = replace(weight.table.recipe, file_rows=rows)
+        assert isinstance(weight, TableWeight) and weight.table.initializer is not None
+        weight.table.initializer = replace(weight.table.initializer, file_rows=rows)
         if weight.nbytes <= _LOAD_AT_ONCE_BYTES:
             weight.materialize()
         return table
@@ -171,9 +171,9 @@ class SharedEmbedding(nn.Embedding):
         """Draw new first values with ``init``."""
         weight = self.weight
         if isinstance(weight, TableWeight) and not weight.sharded:
-            weight.table.recipe = self._recipe(weight.dtype)
+            weight.table.initializer = self._initializer(weight.dtype)
         else:
-            self._recipe(weight.dtype).fill(weight.detach())
+            self._initializer(weight.dtype).fill(weight.detach())
 
     def __setattr__(self, name: str, value: Any) -> None:
         current = torch_compat.own_parameters(self).get("weight") if name == "weight" else None
@@ -201,8 +201,8 @@ class SharedEmbedding(nn.Embedding):
                 "Only SharedEmbeddingStrategy steps a table's own `optimizer=`, and it is not running.", stacklevel=1
             )
 
-    def _recipe(self, dtype: torch.dtype) -> Recipe:
-        return Recipe(self.num_embeddings, self.embedding_dim, dtype, self.init, self.padding_idx)
+    def _initializer(self, dtype: torch.dtype) -> Initializer:
+        return Initializer(self.num_embeddings, self.embedding_dim, dtype, self.init, self.padding_idx)
 
 
 def bag(

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import nn
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.embedding.discovery import EMBEDDINGS
 from lightning_sharedemb.embedding.module import SharedEmbedding
-from lightning_sharedemb.embedding.survey import EMBEDDINGS
 
 
 def share_tables(root: nn.Module, groups: Sequence[Sequence[str]]) -> None:

@@ -11,22 +11,24 @@ from lightning_sharedemb.distributed.tensors import whole_rows
 from lightning_sharedemb.distributed.transport import Shard, Transport
 from lightning_sharedemb.distributed.world import World
 from lightning_sharedemb.embedding.gradient import Gradient
-from lightning_sharedemb.embedding.recipe import Recipe, block_rows
+from lightning_sharedemb.embedding.initializer import Initializer, block_rows
 from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.storage.memory import available_bytes, format_bytes
 
 
 class Table:
-    """The rows are the first of ``values``, ``shard`` and ``recipe`` that is set.
+    """The rows are the first of ``values``, ``shard`` and ``initializer`` that is set.
 
     A run claims a table, which gives it a ``transport``, and later calls :meth:`allocate`. Between the two, restoring
     a checkpoint and building optimizers cost no memory, so a table that cannot fit is refused in time.
     """
 
-    def __init__(self, count: int, width: int, recipe: Recipe | None = None, values: Tensor | None = None) -> None:
+    def __init__(
+        self, count: int, width: int, initializer: Initializer | None = None, values: Tensor | None = None
+    ) -> None:
         self.count = count
         self.width = width
-        self.recipe = recipe
+        self.initializer = initializer
         self.values = values
         self.values_on_every_rank = False
         self.shard: Shard | None = None
@@ -69,7 +71,7 @@ class Table:
             self.values is not None,
             self.values_on_every_rank,
             self.shard is not None,
-            self.recipe and self.recipe.seed,
+            self.initializer and self.initializer.seed,
         )
         states = self.world.meet(f"the sharding of '{self.name}'", own)
         whole, everywhere, sharded, seed = states[source]
@@ -90,8 +92,8 @@ class Table:
             elif whole:
                 self._scatter_values(source)
             elif before is None:
-                assert self.recipe is not None
-                self._initialise(replace(self.recipe, seed=seed))
+                assert self.initializer is not None
+                self._initialise(replace(self.initializer, seed=seed))
             elif before is not self.shard:
                 self.rows.copy_(before.rows)
             self.world.meet(f"the first values of '{self.name}'")
@@ -148,13 +150,13 @@ class Table:
             and (values.device, values.dtype, values.is_contiguous()) == (self.transport.device, dtype, True)
         )
 
-    def _initialise(self, recipe: Recipe) -> None:
+    def _initialise(self, initializer: Initializer) -> None:
         """Ranks take turns at the blocks, so the work is shared and the result does not depend on their number."""
         rank, size = self.world.rank, self.world.size
-        for turn in range(0, len(recipe.starts), size):
-            starts = recipe.starts[turn : turn + size][rank : rank + 1]
-            self._scatter({start: recipe.block(start) for start in starts})
-        recipe.overlay(self.rows, rank, size)
+        for turn in range(0, len(initializer.starts), size):
+            starts = initializer.starts[turn : turn + size][rank : rank + 1]
+            self._scatter({start: initializer.block(start) for start in starts})
+        initializer.overlay(self.rows, rank, size)
 
     def _scatter_values(self, source: int) -> None:
         step = 4 * block_rows(self.width)

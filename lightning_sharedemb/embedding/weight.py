@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding import lookup
-from lightning_sharedemb.embedding.recipe import Recipe
+from lightning_sharedemb.embedding.initializer import Initializer
 from lightning_sharedemb.embedding.table import Table
 
 _METADATA = {
@@ -37,9 +37,9 @@ class TableWeight(nn.Parameter):
     """Whether torch would have made this one as a copy. It serves lookups and ``Module.to``, and holds no values."""
 
     @classmethod
-    def unallocated(cls, recipe: Recipe, like: Tensor, requires_grad: bool) -> Self:
+    def unallocated(cls, initializer: Initializer, like: Tensor, requires_grad: bool) -> Self:
         weight = torch_compat.make_subclass(cls, like.new_empty(0), requires_grad)
-        weight.table = Table(recipe.count, recipe.width, recipe)
+        weight.table = Table(initializer.count, initializer.width, initializer)
         return weight
 
     @classmethod
@@ -69,8 +69,8 @@ class TableWeight(nn.Parameter):
             whole = self.table.room_for_whole(self.dtype, self.device, remedy)
             if values is not None:
                 whole.copy_(values)
-            elif self.table.recipe is not None:
-                self.table.recipe.fill(whole)
+            elif self.table.initializer is not None:
+                self.table.initializer.fill(whole)
             self.become_whole(whole)
         return self
 
@@ -156,13 +156,13 @@ class TableWeight(nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.sharded or self.origin is not None:
             return self._whole("copying, pickling or torch.save").__reduce_ex__(protocol)
-        return TableWeight.unallocated, (self.table.recipe, self._empty(), self.requires_grad)
+        return TableWeight.unallocated, (self.table.initializer, self._empty(), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if self.sharded or self.origin is not None:
             return self._whole("copying, pickling or torch.save").clone()
-        assert self.table.recipe is not None
-        return memo.setdefault(id(self), self.unallocated(self.table.recipe, self._empty(), self.requires_grad))
+        assert self.table.initializer is not None
+        return memo.setdefault(id(self), self.unallocated(self.table.initializer, self._empty(), self.requires_grad))
 
     @classmethod
     def __torch_function__(
@@ -230,12 +230,14 @@ class TableWeight(nn.Parameter):
             return convert(self._whole("a copy of it"))
         if self.sharded:
             return self._view(like)
-        assert self.table.recipe is not None
-        return self.unallocated(self.table.recipe, like, requires_grad=False)
+        assert self.table.initializer is not None
+        return self.unallocated(self.table.initializer, like, requires_grad=False)
 
     def _same_rows(self, other: "TableWeight") -> bool:
         return (
-            self.table is other.table if other.sharded else not self.sharded and self.table.recipe is other.table.recipe
+            self.table is other.table
+            if other.sharded
+            else not self.sharded and self.table.initializer is other.table.initializer
         )
 
     def _empty(self) -> Tensor:

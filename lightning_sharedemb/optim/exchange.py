@@ -10,7 +10,7 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.transport import Transport
 from lightning_sharedemb.embedding.gradient import Gradient
 from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.optim.following import Following
+from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.sync.dense import DenseGradients
 
 
@@ -29,7 +29,7 @@ class Exchange:
         self.dense = dense
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.before: list[Callable[[], None]] = []
-        self.following: Following | None = None
+        self.following: PlacedHooks | None = None
         """Set under placement."""
         self.done = False
         """Whether there has been an exchange since this batch began."""

@@ -99,26 +99,26 @@ class Stepper:
         self._clips.setdefault(owner, []).append(clip)
 
     def _step_of(self, owner: Owner) -> Callable[..., Any]:
-        stock = owner.optimizer.step
+        original = owner.optimizer.step
 
-        @functools.wraps(stock)
+        @functools.wraps(original)
         def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
             if self.prepared and not owner.charges:
-                return stock(**kwargs) if closure is None else stock(closure, **kwargs)
+                return original(**kwargs) if closure is None else original(closure, **kwargs)
             if not self.prepared and not owner.charges and closure is not None:
-                return stock(lambda: (closure(), self._prepare())[0], **kwargs)
+                return original(lambda: (closure(), self._prepare())[0], **kwargs)
             with torch.enable_grad():
                 loss = None if closure is None else closure()
             if not self.prepared:
                 self._prepare()
             self._mark_due(owner)
             with _hidden(owner.charges):
-                stock(**kwargs)
+                original(**kwargs)
             if not self.collecting:
                 self._update_charges()
             return loss
 
-        del step.__wrapped__  # it is unbound, and `stock` is not
+        del step.__wrapped__  # it is unbound, and `original` is not
         return MethodType(step, owner.optimizer)
 
     def _mark_due(self, owner: Owner) -> None:

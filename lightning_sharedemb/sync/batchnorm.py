@@ -31,13 +31,13 @@ def synchronized(root: nn.Module, world: World) -> Iterator[None]:
         yield
 
 
-def _forward(module: nn.Module, joined: "_Joined", stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _forward(module: nn.Module, joined: "_Joined", original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if type(module) is nn.SyncBatchNorm:  # its own forward refuses the CPU, and knows nothing of placement
-        stock = partial(torch_compat.BatchNorm.forward, module)
+        original = partial(torch_compat.BatchNorm.forward, module)
     if not module.training or len(joined.world.running or joined.world.everyone) == 1:
-        return stock(*args, **kwargs)
+        return original(*args, **kwargs)
     with joined:
-        return stock(*args, **kwargs)
+        return original(*args, **kwargs)
 
 
 class _Joined(TorchFunctionMode):

@@ -1,0 +1,101 @@
+"""How a table's first values are made, without making them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.storage.vectors import VectorFile
+
+# Changing this changes the table that a seed gives.
+_BLOCK_ELEMENTS = 1 << 20
+
+
+def block_rows(width: int) -> int:
+    return max(1, _BLOCK_ELEMENTS // width)
+
+
+def _draw_seed() -> int:
+    return int(torch.randint(1 << 62, (), device="cpu"))
+
+
+@dataclass(frozen=True)
+class FileRows:
+    """Rows that come from a vector file. ``pairs`` holds rising file rows, and the table row of each."""
+
+    file: VectorFile
+    pairs: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def select(cls, file: VectorFile, tokens: Sequence[str]) -> "FileRows":
+        if isinstance(tokens, str) or not all(isinstance(token, str) for token in tokens):
+            raise TypeError("tokens must be a list of strings, one for each row of the table.")
+        if file.tokens is None:
+            raise ValueError(f"{file.path} holds no tokens to select by. Leave `tokens` out.")
+        row_of = {token: row for row, token in enumerate(file.tokens)}
+        found = sorted((row_of[token], row) for row, token in enumerate(tokens) if token in row_of)
+        sources, targets = torch.tensor(found, dtype=torch.int64).view(-1, 2).T.contiguous()
+        return cls(file, (sources, targets))
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Ids and their rows, a chunk at a time."""
+        start = 0
+        for chunk in self.file.chunks():
+            stop = start + len(chunk)
+            if self.pairs is None:
+                yield torch.arange(start, stop), chunk
+            else:
+                sources, targets = self.pairs
+                first, last = torch.searchsorted(sources, torch.tensor([start, stop])).tolist()
+                yield targets[first:last], chunk[sources[first:last] - start]
+            start = stop
+
+
+@dataclass(frozen=True)
+class Initializer:
+    """Blocks of rows, each drawn from a seed of its own, so any rank can make any block. A file may overwrite some."""
+
+    count: int
+    width: int
+    dtype: torch.dtype
+    init: Callable[[Tensor], object] | None = None
+    padding_idx: int | None = None
+    file_rows: FileRows | None = None
+    seed: int = field(default_factory=_draw_seed)
+
+    @property
+    def starts(self) -> range:
+        """The first row of each block. There are none when a file gives every row."""
+        covered = self.file_rows is not None and self.file_rows.pairs is None
+        return range(0, 0 if covered else self.count, block_rows(self.width))
+
+    @torch.no_grad()
+    def block(self, start: int) -> Tensor:
+        size = block_rows(self.width)
+        rows = torch.empty(min(size, self.count - start), self.width, dtype=self.dtype, device="cpu")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.seed + start // size)
+            if self.init is None:
+                rows.normal_()
+            else:
+                self.init(rows.fill_(torch.nan))
+                if rows.isnan().any():
+                    raise ValueError(
+                        "init left rows unset or NaN. It must fill its argument in place, as nn.init does."
+                    )
+        if self.padding_idx is not None and start <= self.padding_idx < start + len(rows):
+            rows[self.padding_idx - start] = 0
+        return rows
+
+    def fill(self, whole: Tensor) -> None:
+        for start in self.starts:
+            rows = self.block(start)
+            whole[start : start + len(rows)] = rows
+        self.overlay(whole, 0, 1)
+
+    def overlay(self, shard: Tensor, rank: int, size: int) -> None:
+        """Write the file's rows into the shard of ``rank``."""
+        for ids, rows in self.file_rows or ():
+            own = ids % size == rank
+            shard[ids[own] // size] = rows[own].to(shard)

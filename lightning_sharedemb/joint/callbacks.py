@@ -1,0 +1,102 @@
+"""The callbacks that the models of a JointModule ask for."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch import callbacks
+
+from lightning_sharedemb.joint import compat
+from lightning_sharedemb.joint.model import Member, prefixed
+
+_FOR_THE_WHOLE_RUN = (
+    callbacks.Checkpoint,
+    callbacks.EarlyStopping,
+    callbacks.ProgressBar,
+    callbacks.ModelSummary,
+    callbacks.Timer,
+    callbacks.BasePredictionWriter,
+    callbacks.LearningRateMonitor,
+    callbacks.GradientAccumulationScheduler,
+    callbacks.DeviceStatsMonitor,
+    callbacks.LearningRateFinder,
+    callbacks.BatchSizeFinder,
+)
+
+
+class CollectiveCallback(pl.Callback):
+    """A callback that communicates, so its hooks run on all ranks of its model, even those that have no batch."""
+
+
+def adopt(callback: pl.Callback, name: str, models: Mapping[str, Any]) -> pl.Callback:
+    """Callbacks that steer the Trainer run as they are, on the model's logged names. Others see only their model."""
+    if not isinstance(callback, _FOR_THE_WHOLE_RUN):
+        return ModelCallback(callback, name)
+    if isinstance(callback, callbacks.ModelCheckpoint | callbacks.EarlyStopping):
+        if callback.monitor not in (None, "step", "epoch"):
+            callback.monitor = prefixed(str(callback.monitor), name, models)
+        if isinstance(callback, callbacks.ModelCheckpoint) and callback.filename:
+            labelled = callback.auto_insert_metric_name  # a label with the model's name would start a folder
+
+            def rename(field: re.Match[str]) -> str:
+                key = field[1] if field[1] in ("step", "epoch") else prefixed(field[1], name, models)
+                return f"{field[1]}{callback.CHECKPOINT_EQUALS_CHAR}" * labelled + "{" + key
+
+            callback.filename = re.sub(r"\{([^:}]+)", rename, callback.filename)
+            callback.auto_insert_metric_name = False
+    return callback
+
+
+class ModelCallback(pl.Callback):
+    """Calls ``callback`` with one model, its Trainer, its batches and its optimizer, on the ranks that run it."""
+
+    def __init__(self, callback: pl.Callback, name: str) -> None:
+        self.callback = callback
+        self.name = name
+        self._member: Member | None = None
+
+    @property
+    def state_key(self) -> str:
+        return f"{self.name}/{self.callback.state_key}"
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.callback.state_dict()
+        return self._member.from_first_rank(state) if self._member else state
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, joint: Any, checkpoint: dict[str, Any]) -> None:
+        before = dict(checkpoint)
+        self._forward("on_save_checkpoint", joint, checkpoint)
+        if self._member:
+            checkpoint.update(self._member.from_first_rank({k: v for k, v in checkpoint.items() if k not in before}))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.callback.load_state_dict(state_dict)
+
+    def _forward(self, hook: str, joint: Any, *args: Any, **kwargs: Any) -> None:
+        if not (compat.has_trainer(joint) and joint.trainer.strategy.has_run):  # the parent of a spawn
+            return
+        self._member = next(member for member in joint.router.run.members if member.name == self.name)
+        routes = joint.router.route(hook, *args)
+        if isinstance(self.callback, CollectiveCallback) and self._member.here:
+            routes = [(self._member, args)]
+        everywhere = hook in ("setup", "teardown")  # as the model's own, since they shape what every rank builds
+        for member, own_args in [(self._member, args)] if everywhere else routes:
+            if member is self._member:
+                model = member.module
+                vars(self.callback).update(log=model.log, log_dict=model.log_dict)
+                with nullcontext() if everywhere else member.running(), compat.inside_hook(model, hook):
+                    getattr(self.callback, hook)(model.trainer, model, *own_args, **kwargs)
+
+
+def _forwarding(hook: str) -> Callable[..., None]:
+    def method(self: ModelCallback, trainer: pl.Trainer, joint: Any, *args: Any, **kwargs: Any) -> None:
+        self._forward(hook, joint, *args, **kwargs)
+
+    return method
+
+
+for _hook in vars(pl.Callback):
+    if (_hook.startswith("on_") or _hook in ("setup", "teardown")) and _hook not in vars(ModelCallback):
+        setattr(ModelCallback, _hook, _forwarding(_hook))

@@ -1,0 +1,96 @@
+"""One model's part of a JointModule's checkpoint."""
+
+import os
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import lightning.pytorch as pl
+
+from lightning_sharedemb.joint import compat
+from lightning_sharedemb.storage import archive
+from lightning_sharedemb.storage.checkpoint import FORMAT, KEY, read
+
+_PER_MODEL = ("state_dict", "optimizer_states", "lr_schedulers")
+_HYPERPARAMETERS = ("hyper_parameters", "hparams_name", "hparams_type")
+
+
+def extract_model(
+    checkpoint: str | os.PathLike[str],
+    name: str,
+    destination: str | os.PathLike[str],
+    *,
+    weights_only: bool | None = None,
+) -> None:
+    """Write the model ``name`` of a JointModule's checkpoint as a checkpoint of its own, with its tables whole.
+
+    The model's class loads the result with ``load_from_checkpoint``. No table is read into memory. ``weights_only`` is
+    that of ``torch.load``.
+    """
+    whole = read(checkpoint, weights_only)
+    names = list(whole.get(KEY, {}).get("models", ()))
+    if name not in names:
+        remedy = f"Choose from {names}." if names else "It is one model's checkpoint already, so load it as it is."
+        raise ValueError(f"{checkpoint} holds no model {name!r}. {remedy}")
+    archive.save({**model_part(whole, name), KEY: {"format": FORMAT}}, destination)
+
+
+def add_models(
+    checkpoint: dict[str, Any], models: Mapping[str, pl.LightningModule], arguments: dict[str, Any], run: Any | None
+) -> None:
+    """Run each model's hook on its part, and record what is whose. The parent of a spawn has no ``run``."""
+    own = checkpoint.setdefault(KEY, {})
+    own.update(arguments=arguments, models={})
+    if run and "optimizer_states" in checkpoint:  # a table's own optimizer belongs to no model
+        names = {optimizer: owner.model for optimizer, owner in run.owners.items()}
+        own["optimizer_states"] = [names[optimizer] for optimizer in run.trainer.optimizers]
+        own["lr_schedulers"] = [names[config.scheduler.optimizer] for config in run.trainer.lr_scheduler_configs]
+    for number, (name, model) in enumerate(models.items()):
+        part = model_part(checkpoint, name) | _hyperparameters(model)
+        model.on_save_checkpoint(part)
+        _merge_weights(checkpoint, name, part)
+        added = {
+            key: v for key, v in part.items() if key not in _PER_MODEL and checkpoint.get(key, checkpoint) is not v
+        }
+        own["models"][name] = run.members[number].from_first_rank(added) if run else added
+
+
+def restore_models(checkpoint: dict[str, Any], models: Mapping[str, pl.LightningModule]) -> None:
+    """Run each model's hook on its part, before the weights are loaded."""
+    for name, model in models.items():
+        part = model_part(checkpoint, name)
+        model.on_load_checkpoint(part)
+        if not model.strict_loading:
+            part["state_dict"] = {key: part["state_dict"].get(key, value) for key, value in model.state_dict().items()}
+        _merge_weights(checkpoint, name, part)
+
+
+def _hyperparameters(model: pl.LightningModule) -> dict[str, Any]:
+    """What Lightning saves of a lone model's."""
+    if not model.hparams:
+        return {}
+    name = compat.hyperparameters_name(model)
+    return {"hyper_parameters": dict(model.hparams), **({} if name is None else {"hparams_name": name})}
+
+
+def model_part(checkpoint: dict[str, Any], name: str) -> dict[str, Any]:
+    """What the checkpoint would be if the model had been trained alone. It shares the tensors."""
+    part = {key: value for key, value in checkpoint.items() if key not in (KEY, *_HYPERPARAMETERS)}
+    own = checkpoint.get(KEY, {})
+    prefix = f"{name}."
+    state = checkpoint["state_dict"]
+    part["state_dict"] = OrderedDict(
+        (key.removeprefix(prefix), v) for key, v in state.items() if key.startswith(prefix)
+    )
+    for key in _PER_MODEL[1:]:
+        if key in checkpoint:
+            part[key] = [saved for saved, owner in zip(checkpoint[key], own.get(key, ())) if owner == name]
+    return {**part, **own.get("models", {}).get(name, {})}
+
+
+def _merge_weights(checkpoint: dict[str, Any], name: str, part: dict[str, Any]) -> None:
+    """Take over whatever a model's hook did to the ``state_dict`` of its part."""
+    state, prefix = checkpoint["state_dict"], f"{name}."
+    for key in [key for key in state if key.startswith(prefix) and key.removeprefix(prefix) not in part["state_dict"]]:
+        del state[key]
+    state.update({prefix + key: value for key, value in part["state_dict"].items()})

@@ -1,0 +1,301 @@
+"""Every private Lightning and torchmetrics name that the package uses. ``tests/test_compat.py`` checks them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import lightning.fabric.utilities.imports as fabric_imports
+import lightning.pytorch as pl
+from lightning.fabric.utilities.distributed import _init_dist_connection
+from lightning.fabric.utilities.optimizer import _optimizer_to_device
+from lightning.pytorch.core import optimizer as optimizer_module
+from lightning.pytorch.core.mixins import HyperparametersMixin
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher, _WorkerOutput
+from lightning.pytorch.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+from lightning.pytorch.utilities.compile import _maybe_unwrap_optimized
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+from torchmetrics import Metric
+
+from lightning_sharedemb.patching import patched
+
+ScriptLauncher = _SubprocessScriptLauncher
+init_process_group = _init_dist_connection
+optimizer_to_device = _optimizer_to_device
+unwrap_compiled = _maybe_unwrap_optimized
+leaves = tree_leaves
+
+
+class TrainerMethod(NamedTuple):
+    """A method of one of a Trainer's parts, which a run wraps."""
+
+    path: str
+    name: str
+
+    def of(self, trainer: pl.Trainer) -> Any:
+        return attrgetter(self.path)(trainer)
+
+    def wrapped(self, trainer: pl.Trainer, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+        """Call ``wrapper(original, ...)`` in place of the method."""
+        part = self.of(trainer)
+        return patched(part, **{self.name: partial(wrapper, getattr(part, self.name))})
+
+
+_EPOCH = "fit_loop.epoch_loop"
+_EVALUATIONS = (f"{_EPOCH}.val_loop", "validate_loop", "test_loop")
+
+SIGTERM_BROADCAST = TrainerMethod(_EPOCH, "_broadcast_sigterm_tensor")
+SIGTERM_HANDLER = TrainerMethod("_signal_connector", "_sigterm_notifier_fn")
+REQUEUE_HANDLER = TrainerMethod("_signal_connector", "_slurm_sigusr_handler_fn")
+AFTER_BATCH = TrainerMethod(_EPOCH, "on_advance_end")
+AFTER_EPOCH = TrainerMethod("fit_loop", "on_advance_end")
+VALIDATION_IS_DUE = TrainerMethod(_EPOCH, "_should_check_val_fx")
+TRAINING_STEP = TrainerMethod(f"{_EPOCH}.automatic_optimization", "_training_step")
+STEP_SCHEDULERS = TrainerMethod(_EPOCH, "_update_learning_rates")
+BEFORE_STEP = TrainerMethod("precision_plugin", "_after_closure")
+MONITORED_VALUE = TrainerMethod(_EPOCH, "_get_monitor_value")
+PREPARE_LOADER = TrainerMethod("_data_connector", "_prepare_dataloader")
+LOADER_SOURCES = [
+    TrainerMethod(f"{loop}._data_source", "dataloader") for loop in ("fit_loop", *_EVALUATIONS, "predict_loop")
+]
+EVALUATION_ENDS = [TrainerMethod(loop, "on_run_end") for loop in (*_EVALUATIONS, "predict_loop")]
+LOADER_ENDS = [TrainerMethod(loop, "_store_dataloader_outputs") for loop in _EVALUATIONS]
+LOGGED_VALUES = [TrainerMethod(f"{loop}._results", "metrics") for loop in (_EPOCH, *_EVALUATIONS)]
+LOGGING = [TrainerMethod(method.path, "update_metrics") for method in LOGGED_VALUES]
+
+
+def is_interactive() -> bool:
+    return fabric_imports._IS_INTERACTIVE
+
+
+def call_hook(model: pl.LightningModule, hook: str, *args: Any, **kwargs: Any) -> Any:
+    """Call a hook as the Trainer does, so that it is profiled and may log."""
+    return call._call_lightning_module_hook(model.trainer, hook, *args, pl_module=model, **kwargs)
+
+
+def inside_hook(model: pl.LightningModule, hook: str) -> AbstractContextManager[None]:
+    return patched(model, _current_fx_name=hook)
+
+
+def with_trainer(model: pl.LightningModule, trainer: Any) -> AbstractContextManager[None]:
+    return patched(model, _trainer=trainer)
+
+
+def run_training_step(trainer: pl.Trainer, arguments: dict[str, Any]) -> ClosureResult:
+    """What ``TRAINING_STEP`` does, less its refusal of ``None`` on several ranks."""
+    output = call._call_strategy_hook(trainer, "training_step", *arguments.values())
+    trainer.strategy.post_training_step()
+    return ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
+
+
+def mark_sigterm(trainer: pl.Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def validates_by_time(trainer: pl.Trainer) -> bool:
+    return vars(trainer)["_val_check_time_interval"] is not None
+
+
+def count_manual_step(trainer: pl.Trainer) -> None:
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    progress.increment_ready()
+    progress.increment_completed()
+
+
+def restore_modes(trainer: pl.Trainer) -> None:
+    """Put every module back in the mode, train or eval, that it had before this evaluation."""
+    trainer._evaluation_loop._module_mode.restore(trainer.lightning_module)
+
+
+def layer_sync(strategy: Any) -> Any:
+    return strategy._layer_sync
+
+
+def model_optimizers(model: pl.LightningModule) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
+    return optimizer_module._init_optimizers_and_lr_schedulers(model)
+
+
+def parse_optimizers(returned: Any) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
+    """Read anything that ``configure_optimizers`` may return."""
+    optimizers, schedulers, monitor = optimizer_module._configure_optimizers(returned)
+    return optimizers, optimizer_module._configure_schedulers_automatic_opt(schedulers, monitor)
+
+
+def lightning_optimizer(optimizer: Optimizer, strategy: Any) -> LightningOptimizer:
+    return LightningOptimizer._to_lightning_optimizer(optimizer, strategy)
+
+
+def lightning_optimizers(strategy: Any) -> list[LightningOptimizer]:
+    return strategy._lightning_optimizers
+
+
+STRATEGY_OPTIMIZERS = "_lightning_optimizers"
+TRAINER_RESULTS = "_results"
+
+
+def results(trainer: pl.Trainer) -> Any:
+    """What ``self.log`` has collected in the running loop, or ``None``."""
+    return trainer._results
+
+
+def logged_values(trainer: pl.Trainer) -> tuple[bool, dict[str, dict[str, Any]]]:
+    """Whether a batch is running, and the values that Lightning would now give to callbacks, loggers and the bar."""
+    connector = trainer._logger_connector
+    return connector._first_loop_iter is not None, dict(connector.metrics)  # type: ignore[arg-type]
+
+
+def epoch_computations(collected: Any) -> dict[str, Callable[[], Any]]:
+    """For each logged key whose value for the epoch is still to be reduced, the call that does so."""
+    pending = {key: item for key, item in collected.valid_items() if item.meta.on_epoch and item._computed is None}
+    return {key: partial(collected._get_cache, item, False) for key, item in pending.items()}
+
+
+def show_values(trainer: pl.Trainer, values: dict[str, dict[str, Any]]) -> None:
+    connector = trainer._logger_connector
+    connector._callback_metrics.update(values["callback"])
+    connector._logged_metrics.update(values["log"])
+    connector._progress_bar_metrics.update(values["pbar"])
+
+
+def compute_epoch_values(trainer: pl.Trainer) -> None:
+    trainer._logger_connector.epoch_end_reached()
+    logged_values(trainer)
+
+
+def wrapped_metric_sync(wrapper: Callable[..., None]) -> AbstractContextManager[None]:
+    """Call ``wrapper(original, metric, gather, process_group)`` whenever any torchmetrics object gathers its state."""
+    original = Metric._sync_dist
+
+    def sync(metric: Metric, *args: Any, process_group: Any = None, **kwargs: Any) -> None:
+        wrapper(partial(original, metric, *args, **kwargs), metric, process_group or metric.process_group)
+
+    return patched(Metric, _sync_dist=sync)
+
+
+def filter_hyperparameters(unwanted: Callable[[Any], bool]) -> None:
+    """Make ``save_hyperparameters`` pass over some values, before it copies them."""
+    original = HyperparametersMixin._set_hparams
+
+    def set_hparams(self: HyperparametersMixin, hp: Any) -> None:
+        original(self, {key: value for key, value in hp.items() if not unwanted(value)} if type(hp) is dict else hp)
+
+    HyperparametersMixin._set_hparams = set_hparams  # type: ignore[method-assign]
+
+
+def drop_hyperparameters(model: pl.LightningModule, unwanted: Callable[[Any], bool]) -> None:
+    for name in [name for name, value in model.hparams.items() if unwanted(value)]:
+        del model.hparams[name]
+        vars(model).get("_hparams_initial", {}).pop(name, None)
+
+
+def hyperparameters_name(model: pl.LightningModule) -> str | None:
+    return getattr(model, "_hparams_name", None)
+
+
+def set_logged_hyperparameters(root: Any, models: dict[str, pl.LightningModule]) -> None:
+    """Give loggers the hyperparameters of each model, as ``lm/lr``."""
+    root._hparams_initial = {
+        f"{name}/{key}": value
+        for name, model in models.items()
+        if model._log_hyperparams
+        for key, value in model.hparams_initial.items()
+    }
+    root._log_hyperparams = bool(root._hparams_initial)
+
+
+def loader_mode(loader: CombinedLoader) -> str:
+    return loader._mode
+
+
+class WrappingLoader(CombinedLoader):
+    """A ``CombinedLoader`` that iterates over stand-ins, while Lightning still sees and prepares the real loaders."""
+
+    def stand_ins(self) -> tuple[Sequence[Iterable[Any]], list[int | float] | None]:
+        """One iterable for each of ``flattened``, and their limits."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        iterables, limits = self.stand_ins()
+        self._iterator = iter(_SUPPORTED_MODES[self._mode]["iterator"](list(iterables), limits))
+        return self
+
+
+class ProcessLauncher(_MultiProcessingLauncher):
+    """Lightning's spawn and fork launcher, with its private steps under names of ours."""
+
+    def in_child(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def save_weights(self, trainer: pl.Trainer) -> str | None:
+        raise NotImplementedError
+
+    def load_weights(self, trainer: pl.Trainer, path: str) -> None:
+        raise NotImplementedError
+
+    def _wrapping_function(  # type: ignore[override]
+        self, index: int, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any, *rest: Any
+    ) -> None:
+        # Hidden from Lightning, which would clone every parameter of the model, tables too.
+        super()._wrapping_function(index, trainer, partial(self.in_child, function, args, kwargs), (), {}, *rest)
+
+    def _collect_rank_zero_results(self, trainer: pl.Trainer, results: Any) -> _WorkerOutput:
+        weights = None if isinstance(results, BaseException) else self.save_weights(trainer)
+        best = getattr(trainer.checkpoint_callback, "best_model_path", None)
+        return _WorkerOutput(best, weights, trainer.state, results, self.get_extra_results(trainer))
+
+    def _recover_results_in_main_process(self, worker_output: _WorkerOutput, trainer: pl.Trainer) -> None:
+        if worker_output.weights_path is not None:
+            self.load_weights(trainer, str(worker_output.weights_path))
+        super()._recover_results_in_main_process(worker_output._replace(weights_path=None), trainer)
+
+
+class StrategyBase(DDPStrategy):
+    """``DDPStrategy``, with its private settings under names of ours."""
+
+    @property
+    def has_run(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def run(self) -> Any:
+        raise NotImplementedError
+
+    def make_launcher(self) -> Any:
+        raise NotImplementedError
+
+    def _configure_launcher(self) -> None:
+        self._launcher = self.make_launcher()
+
+    @property
+    def given_checkpoint_io(self) -> Any:
+        return self._checkpoint_io
+
+    def set_backend(self, backend: str) -> None:
+        self._process_group_backend = backend
+
+
+def stepping_schedulers(trainer: pl.Trainer) -> AbstractContextManager[None]:
+    """Make ``STEP_SCHEDULERS`` work under manual optimization too."""
+    return patched(trainer.lightning_module, _automatic_optimization=True)
+
+
+def callbacks(trainer: pl.Trainer) -> list[pl.Callback]:
+    return vars(trainer)["callbacks"]
+
+
+def has_trainer(model: pl.LightningModule) -> bool:
+    return model._trainer is not None
+
+
+def uncompiled(model: Any) -> Any:
+    """The module inside a ``torch.compile`` wrapper."""
+    return getattr(model, "_orig_mod", model)

@@ -1,0 +1,408 @@
+"""Several unmodified LightningModules as one."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
+from lightning.pytorch.loops.optimization.manual import ManualResult
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor, nn
+
+from lightning_sharedemb.embedding.sharing import share_tables
+from lightning_sharedemb.joint import checkpoint as joint_checkpoint
+from lightning_sharedemb.joint import compat
+from lightning_sharedemb.joint.callbacks import adopt
+from lightning_sharedemb.joint.routing import PerModel, Router
+from lightning_sharedemb.storage.checkpoint import KEY, read
+
+_ENDS_LOGGING = ("on_train_batch_end", "on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
+
+
+class _IfAModelHasIt:
+    """A hook that counts as overridden only if some model overrides it. Lightning acts on the difference."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, joint: "JointModule | None", owner: type) -> Any:
+        used = joint is None or joint._overriding(self.name)
+        return (self.method if used else getattr(pl.LightningModule, self.name)).__get__(joint, owner)
+
+
+def _if_a_model_has_it(method: Callable[..., Any]) -> Any:
+    return _IfAModelHasIt(method)
+
+
+class JointModule(pl.LightningModule):
+    """Trains two or more LightningModules together under ``SharedEmbeddingStrategy``.
+
+    Each keeps its own steps, hooks, optimizers, schedulers, callbacks and loaders, and logs under its name, as
+    ``lm/loss``. Whatever they share gets the sum of their gradients and is stepped once.
+
+    Args:
+        models: The models by name. ``joint[name]`` gives one back.
+        share: Groups of embedding paths, such as ``[("lm.embed", "tag.encoder.embed")]``. Each group becomes one
+            table, with the first one's values.
+        loss_weights: Factors for some models' losses. They apply to backward, not to logging.
+        turns: Train one model in each step, in this cycle. By default every step trains all.
+    """
+
+    def __init__(
+        self,
+        models: Mapping[str, pl.LightningModule],
+        *,
+        share: Sequence[Sequence[str]] = (),
+        loss_weights: Mapping[str, float] | None = None,
+        turns: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        _check_arguments(models, share, loss_weights or {}, turns)
+        self._names = list(models)
+        self._share = [list(paths) for paths in share]
+        self._loss_weights = {name: float(weight) for name, weight in (loss_weights or {}).items()}
+        self.turns = None if turns is None else list(turns)
+        self._overrides: dict[str, list[str]] = {}
+        self._routing: Router | None = None
+        self._losses: dict[str, Tensor] = {}
+        self._total: Tensor | None = None
+        for name, model in models.items():
+            if not isinstance(name, str) or name in ("", "loss", *dir(self)) or set(name) & set("./"):
+                raise ValueError(
+                    f"{name!r} cannot name a model: a name is text without '.' or '/', and is neither 'loss' nor an"
+                    " attribute of LightningModule. Choose another."
+                )
+            self.add_module(name, compat.unwrap_compiled(model))
+        self._check_optimization()
+        if not (self._overriding("configure_model") or self._overriding("setup")) or self._share_paths_exist():
+            share_tables(self, self._share)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(f"There is no model {name!r}. Choose from {self._names}.")
+        return self.get_submodule(name)
+
+    @property
+    def models(self) -> dict[str, pl.LightningModule]:
+        return {name: self[name] for name in self._names}
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | os.PathLike[str],
+        map_location: str | torch.device | None = None,
+        strict: bool = True,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Build a JointModule of ``models={...}`` and load its weights, on the CPU or the device ``map_location``.
+
+        ``share``, ``loss_weights`` and ``turns`` default to those that were saved.
+        """
+        if cls is JointModule and "models" not in kwargs:
+            raise TypeError("A checkpoint holds no model classes. Pass fresh models: `models={'lm': ..., 'tag': ...}`.")
+        checkpoint = read(checkpoint_path, weights_only)
+        saved = checkpoint.get(KEY, {}).get("arguments", {}) if "models" in kwargs else {}
+        joint = cls(**{**saved, **kwargs})
+        joint.configure_model()
+        joint.on_load_checkpoint(checkpoint)
+        joint.load_state_dict(checkpoint["state_dict"], strict=strict)
+        return joint if map_location is None else joint.to(map_location)
+
+    # Set-up. These hooks run on every rank, since every rank holds every model.
+
+    def configure_callbacks(self) -> list[pl.Callback]:
+        if not isinstance(self.trainer.strategy, compat.StrategyBase):
+            raise ValueError("A JointModule needs `Trainer(strategy=SharedEmbeddingStrategy())`, on one device too.")
+        if is_overridden("configure_optimizers", self, JointModule):
+            raise ValueError("A JointModule uses its models' optimizers. Configure them there, not on the JointModule.")
+        self._overrides = {}
+        self._check_optimization()
+        compat.set_logged_hyperparameters(self, self.models)
+        found = self._on_all("configure_callbacks")
+        lists = {name: some if isinstance(some, Sequence) else [some] for name, some in found.items() if some}
+        return [adopt(callback, name, self.models) for name, some in lists.items() for callback in some]
+
+    @_if_a_model_has_it
+    def prepare_data(self) -> None:
+        for name in self._overriding("prepare_data"):
+            if self[name].prepare_data_per_node or self.trainer.is_global_zero:
+                compat.call_hook(self[name], "prepare_data")
+
+    def setup(self, stage: str) -> None:
+        self._on_all("setup", stage=stage)
+
+    def configure_model(self) -> None:
+        self._on_all("configure_model")
+        share_tables(self, self._share)
+
+    def configure_optimizers(self) -> None:
+        """The strategy asks each model instead."""
+
+    def teardown(self, stage: str) -> None:
+        self._on_all("teardown", stage=stage)
+
+    @_if_a_model_has_it
+    def train_dataloader(self) -> dict[str, Any]:
+        return self._on_all("train_dataloader")
+
+    @_if_a_model_has_it
+    def val_dataloader(self) -> dict[str, Any]:
+        return self._on_all("val_dataloader")
+
+    @_if_a_model_has_it
+    def test_dataloader(self) -> dict[str, Any]:
+        return self._on_all("test_dataloader")
+
+    @_if_a_model_has_it
+    def predict_dataloader(self) -> dict[str, Any]:
+        return self._on_all("predict_dataloader")
+
+    # Batches
+
+    @_if_a_model_has_it
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self._transform("on_before_batch_transfer", batch, dataloader_idx)
+
+    @_if_a_model_has_it
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return self._transform("transfer_batch_to_device", batch, dataloader_idx, device)
+
+    @_if_a_model_has_it
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self._transform("on_after_batch_transfer", batch, dataloader_idx)
+
+    # Training
+
+    @_if_a_model_has_it
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
+        ends_epoch = -1 in self._forward("on_train_batch_start", batch, batch_idx)
+        return -1 if any(self.router.run.world.meet("the start of a training batch", ends_epoch)) else None
+
+    @_if_a_model_has_it
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
+        """Callbacks get each model's output under its name, and the weighted sum as ``loss``."""
+        router = self.router
+        router.outputs, self._losses = {}, {}
+        total = torch.zeros((), dtype=torch.float32, device=self.device)
+        for member, own in router.batches("train", batch):
+            output = router.step(member, "training_step", own, batch_idx)
+            if not self.automatic_optimization:
+                router.outputs[member.name] = ManualResult.from_training_step_output(output).asdict()
+                continue
+            result = ClosureResult.from_training_step_output(output, self.trainer.accumulate_grad_batches)
+            router.outputs[member.name] = {} if result.loss is None else result.asdict()
+            if result.loss is not None:
+                self._losses[member.name] = loss = output if isinstance(output, Tensor) else output["loss"]
+                total = total + self._loss_weights.get(member.name, 1.0) * loss.detach().reshape(())
+        if not self.automatic_optimization:
+            compat.count_manual_step(self.trainer)
+            return dict(router.outputs)
+        router.run.training.exchange.had_loss.update(self._losses)
+        self._total = total.requires_grad_()
+        return {"loss": self._total, **router.outputs}
+
+    def on_before_backward(self, loss: Tensor) -> None:
+        if not self.automatic_optimization:
+            self._forward("on_before_backward", loss)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Each model runs its own backward. The stand-in loss tells how Lightning has scaled it."""
+        members = self.router.run.members
+        if not self.automatic_optimization:
+            member = next(member for member in members if member.depth)
+            weight = self._loss_weights.get(member.name, 1.0)
+            member.call("backward", loss if weight == 1 else loss * weight, *args, **kwargs)
+            return
+        (factor,) = torch.autograd.grad(loss, self._total)  # type: ignore[arg-type]
+        for member in members:
+            if member.name in self._losses:
+                scaled = self._losses.pop(member.name) * (factor * self._loss_weights.get(member.name, 1.0))
+                member.call("on_before_backward", scaled)
+                member.call("backward", scaled, *args, **kwargs)
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
+        run, particular = self.router.run, self._overriding("optimizer_zero_grad")
+        for member in run.members:
+            if member.here:
+                member.call("optimizer_zero_grad", epoch, batch_idx, member.optimizers[0])
+            elif member.name not in particular:
+                member.optimizers[0].zero_grad()  # it may own a table, of which this rank has rows
+        if particular and run.training.exchange.following:
+            run.training.exchange.following.clearing()
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        run = self.router.run
+        options: dict[str, Any] = {
+            "gradient_clip_val": gradient_clip_val,
+            "gradient_clip_algorithm": gradient_clip_algorithm,
+        }
+        if run.placed and (gradient_clip_val or self._overriding("configure_gradient_clipping")):
+            run.training.exchange.agree_on_norms()
+        for owner in run.training.owners:
+            member = next((member for member in run.members if member.name == owner.model), None)
+            if member is None:
+                run.training.clip_as_trainer_says(owner)
+            elif member.here and (owner.charges or member.name in run.training.exchange.had_loss):
+                member.call("configure_gradient_clipping", owner.optimizer, **options)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        self.router.run.logs.share()  # callbacks that monitor a value run before on_train_batch_end
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        for member in self.router.run.members:
+            if any(config.scheduler is scheduler for config in member.schedulers):
+                return compat.call_hook(member.module, "lr_scheduler_step", scheduler, metric)
+        return super().lr_scheduler_step(scheduler, metric)
+
+    # Evaluation
+
+    @_if_a_model_has_it
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        return self._evaluate("val", "validation_step", batch, batch_idx, dataloader_idx)
+
+    @_if_a_model_has_it
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        return self._evaluate("test", "test_step", batch, batch_idx, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        """A loader that feeds one model gives its outputs. One that feeds all gives dicts of outputs, by name."""
+        return self._evaluate("predict", "predict_step", batch, batch_idx, dataloader_idx)
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        run = self.router.run if compat.has_trainer(self) and self.trainer.strategy.has_run else None  # type: ignore[attr-defined]
+        arguments = {"share": self._share, "loss_weights": self._loss_weights, "turns": self.turns}
+        joint_checkpoint.add_models(checkpoint, self.models, arguments, run)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        joint_checkpoint.restore_models(checkpoint, self.models)
+
+    # Forwarding
+
+    @property
+    def router(self) -> Router:
+        run = self.trainer.strategy.run  # type: ignore[attr-defined]
+        if self._routing is None or self._routing.run is not run:
+            self._routing = Router(run)
+        return self._routing
+
+    def _overriding(self, hook: str) -> list[str]:
+        if hook not in self._overrides:
+            self._overrides[hook] = [name for name, model in self.models.items() if is_overridden(hook, model)]
+        return self._overrides[hook]
+
+    def _on_all(self, hook: str, **kwargs: Any) -> dict[str, Any]:
+        models = {name: self[name] for name in self._overriding(hook)}
+        if not compat.has_trainer(self):
+            return {name: getattr(model, hook)(**kwargs) for name, model in models.items()}
+        return {name: compat.call_hook(model, hook, **kwargs) for name, model in models.items()}
+
+    def _forward(self, hook: str, *args: Any) -> list[Any]:
+        names = self._overriding(hook)
+        routes = self.router.route(hook, *args) if names else []
+        results = [member.call(hook, *own) for member, own in routes if member.name in names]
+        if hook.endswith("_batch_end"):
+            self.router.end_batch()
+        if hook in _ENDS_LOGGING:
+            self.router.run.logs.share()
+        return results
+
+    def _transform(self, hook: str, batch: Any, loader: int, *args: Any) -> PerModel:
+        stage = self.trainer.state.stage
+        assert stage is not None
+        found = self.router.batches(str(stage.dataloader_prefix), batch, loader)
+        return PerModel({m.name: m.call(hook, own, *args, m.loader_index or 0) for m, own in found})
+
+    def _evaluate(self, stage: str, hook: str, batch: Any, index: int, loader: int) -> Any:
+        router = self.router
+        outputs = PerModel(
+            {m.name: router.step(m, hook, own, index) for m, own in router.batches(stage, batch, loader)}
+        )
+        return next(iter(outputs.values()), None) if router.run.data.routes[stage][loader].keyed else outputs
+
+    def _check_optimization(self) -> None:
+        manual = [name for name, model in self.models.items() if not model.automatic_optimization]
+        if manual and len(manual) < len(self._names):
+            raise ValueError(
+                f"{manual} use manual optimization and the other models automatic. Use one kind in all of them."
+            )
+        self.automatic_optimization = not manual
+
+    def _share_paths_exist(self) -> bool:
+        known = {path for path, _ in self.named_modules(remove_duplicate=False)}
+        return all(path in known for paths in self._share for path in paths if path.partition(".")[0] in self._names)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_routing": None, "_total": None, "_losses": {}}
+
+
+def _forwarding(hook: str) -> Callable[..., None]:
+    def plain(self: JointModule, *args: Any) -> None:
+        self._forward(hook, *args)
+
+    def batch_start(self: JointModule, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._forward(hook, batch, batch_idx, dataloader_idx)
+
+    def batch_end(self: JointModule, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._forward(hook, outputs, batch, batch_idx, dataloader_idx)
+
+    def mode(self: JointModule) -> None:
+        """Unless a model has its own hook for the return to training, Lightning restores the modes it had."""
+        if hook.endswith("_train"):
+            compat.restore_modes(self.trainer)
+        for member in self.router.run.members:
+            if member.here and (member.name in self._overriding(hook) or not hook.endswith("_train")):
+                member.call(hook)
+
+    if "_model_" in hook:
+        return mode
+    if hook.startswith("on_train") or "_batch_" not in hook:
+        return plain
+    if hook.endswith("_start"):
+        return batch_start
+    return batch_end
+
+
+for _hook in vars(pl.core.hooks.ModelHooks):
+    if _hook.startswith("on_") and _hook not in vars(JointModule):
+        setattr(JointModule, _hook, _forwarding(_hook))
+
+
+def _check_arguments(
+    models: Mapping[str, Any],
+    share: Sequence[Sequence[str]],
+    loss_weights: Mapping[str, float],
+    turns: Sequence[str] | None,
+) -> None:
+    if not isinstance(models, Mapping | nn.ModuleDict) or len(models) < 2:
+        raise ValueError("JointModule takes a dict of two or more models. Pass a lone model to the Trainer as it is.")
+    for name, model in models.items():
+        if any(cls.__module__.startswith("pytorch_lightning.") for cls in type(model).__mro__):
+            raise TypeError(
+                f"{name!r} comes from the `pytorch_lightning` namespace, which cannot be mixed with `lightning`."
+                " Derive it from `lightning.LightningModule`."
+            )
+        if isinstance(model, JointModule) or not isinstance(compat.uncompiled(model), pl.LightningModule):
+            raise TypeError(f"{name!r} is a {type(model).__name__}. Each model must be a plain LightningModule.")
+    if len({id(model) for model in models.values()}) < len(models):
+        raise ValueError("One LightningModule stands under two names. Build two, and let them share their layers.")
+    if any(isinstance(paths, str) or len(paths) < 2 for paths in share):
+        raise ValueError(f"share takes groups of paths, such as [('lm.embed', 'tag.embed')], not {share!r}.")
+    if isinstance(turns, str) or (turns is not None and not turns):
+        raise ValueError(f"turns takes a list of model names, such as {list(models)}, not {turns!r}.")
+    for argument, names in (("loss_weights", loss_weights), ("turns", turns or ())):
+        if unknown := [name for name in names if name not in models]:
+            raise ValueError(f"{argument} names the unknown model {unknown[0]!r}. Choose from {list(models)}.")
+    if not all(math.isfinite(weight) for weight in loss_weights.values()):
+        raise ValueError(f"loss_weights must be finite numbers, not {dict(loss_weights)}.")

@@ -1,0 +1,135 @@
+"""Vector files: word2vec text and binary, GloVe, fastText ``.vec`` and ``.npy``, streamed in chunks of rows."""
+
+import itertools
+import os
+import warnings
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.storage.files import PathLike, local_path
+from lightning_sharedemb.storage.vectors.detect import open_reader
+from lightning_sharedemb.storage.vectors.format import Block, Reader, progress, quote
+from lightning_sharedemb.storage.vectors.writer import write_vectors
+
+__all__ = ["VectorFile", "read_tokens", "scan", "write_vectors"]
+
+
+@dataclass(frozen=True)
+class VectorFile:
+    """A checked vector file, from ``scan``. It holds the tokens, but no values and no open file."""
+
+    path: str
+    tokens: list[str] | None = field(repr=False)
+    count: int
+    width: int
+    dtype: torch.dtype
+    _checksums: list[int] = field(repr=False)  # Of each block.
+    _repeats: dict[int, list[int]] = field(repr=False)  # The rows to drop, by block.
+
+    def chunks(self) -> Iterator[Tensor]:
+        """Read the file again, and yield its rows as consecutive ``[n, width]`` CPU tensors of a few MB at most.
+
+        Each chunk is compared with what ``scan`` saw before it is yielded, so a changed file is a ``ValueError``.
+        """
+        with open_reader(self.path) as reader, progress("Loading", self.path, self.count) as bar:
+            for index, (block, checksum) in enumerate(itertools.zip_longest(reader.blocks(), self._checksums)):
+                if block is None or _checksum(block) != checksum:
+                    raise ValueError(
+                        f"{self.path} has changed since it was first read. "
+                        "Keep it as it is until the table is allocated, or call from_vectors again."
+                    )
+                rows = np.delete(block.values, self._repeats[index], axis=0) if index in self._repeats else block.values
+                bar.update(len(rows))
+                if len(rows):
+                    yield torch.from_numpy(rows)
+
+
+def scan(path: PathLike) -> VectorFile:
+    """Check a whole vector file and describe it, keeping only its tokens. A fault is a ``ValueError``."""
+    name = local_path(path) or os.fspath(path)
+    vocabulary = _Vocabulary()
+    checksums, repeats, count = [], {}, 0
+    with open_reader(name) as reader, progress("Checking", name, reader.promised) as bar:
+        for index, block in enumerate(reader.blocks()):
+            checksums.append(_checksum(block))
+            if repeated := vocabulary.add(block.tokens):
+                repeats[index] = repeated
+            count += len(block.values) - len(repeated)
+            bar.update(len(block.values))
+    _warn(reader, vocabulary)
+    tokens = list(vocabulary.tokens) if reader.has_tokens else None
+    return VectorFile(name, tokens, count, reader.width, torch.from_numpy(block.values).dtype, checksums, repeats)
+
+
+def read_tokens(path: PathLike) -> list[str]:
+    """List the tokens of a vector file, in the order of the rows of ``SharedEmbedding.from_vectors(path)``.
+
+    The vectors are not loaded. A repeated token is listed once, where it first appears, with a warning.
+
+    Args:
+        path: A word2vec text or binary, GloVe or fastText ``.vec`` file, as a local path or an fsspec URL. It may be
+            compressed, with a suffix such as ``.gz``.
+
+    Raises:
+        ValueError: If the file is malformed, with the line and the remedy, or is a ``.npy`` file, which has no tokens.
+
+    Example::
+
+        ids = {token: index for index, token in enumerate(read_tokens("glove.6B.50d.txt"))}
+        table = SharedEmbedding.from_vectors("glove.6B.50d.txt")
+        king = table(torch.tensor(ids["king"]))
+    """
+    name = local_path(path) or os.fspath(path)
+    vocabulary = _Vocabulary()
+    with open_reader(name) as reader, progress("Reading", name, reader.promised) as bar:
+        if not reader.has_tokens:
+            raise ValueError(
+                f"{name} is a .npy file, which holds numbers but no tokens. Its rows are in the order of the ids: "
+                "use the vocabulary that it was saved with, or a .bin, .vec or .txt file."
+            )
+        for block in reader.blocks(values=False):
+            vocabulary.add(block.tokens)
+            bar.update(len(block.tokens))
+    _warn(reader, vocabulary)
+    return list(vocabulary.tokens)
+
+
+class _Vocabulary:
+    """The distinct tokens of a file, in order."""
+
+    def __init__(self) -> None:
+        self.tokens: dict[str, None] = {}
+        self.repeats = 0
+        self.first_repeat = ""
+
+    def add(self, tokens: list[str]) -> list[int]:
+        """Take the next tokens, and return the indices of those seen before."""
+        repeated = []
+        for index, token in enumerate(tokens):
+            if token in self.tokens:
+                repeated.append(index)
+            self.tokens[token] = None
+        if repeated and not self.repeats:
+            self.first_repeat = tokens[repeated[0]]
+        self.repeats += len(repeated)
+        return repeated
+
+
+def _checksum(block: Block) -> int:
+    return zlib.crc32(block.values.data, zlib.crc32("\n".join([str(block.values.shape), *block.tokens]).encode()))
+
+
+def _warn(reader: Reader, vocabulary: _Vocabulary) -> None:
+    if reader.doubt:
+        warnings.warn(reader.doubt, stacklevel=3)
+    if vocabulary.repeats:
+        warnings.warn(
+            f"{reader.path}: dropped {vocabulary.repeats} row(s) with a repeated token, such as "
+            f"{quote(vocabulary.first_repeat)}. Each token keeps its first vector.",
+            stacklevel=3,
+        )

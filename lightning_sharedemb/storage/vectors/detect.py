@@ -1,0 +1,90 @@
+"""Choosing the reader for a vector file."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+
+from lightning_sharedemb.storage.files import resolve
+from lightning_sharedemb.storage.vectors.binary import MAX_HEADER_BYTES, NpyReader, Word2VecReader
+from lightning_sharedemb.storage.vectors.format import (
+    MAX_LINE,
+    Reader,
+    compression,
+    decompressing,
+    format_suffix,
+    is_compression_error,
+)
+from lightning_sharedemb.storage.vectors.text import HEADER, NUMBER, TextReader
+
+_SAMPLE_LINES = 4
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_OTHER_KINDS = {
+    b"\xba\x16O/": "a fastText model. Use the .vec file that fastText wrote beside it.",
+    b"\x1f\x8b": "compressed with gzip. Unpack it, or end its name with .gz.",
+    b"BZh91AY": "compressed with bzip2. Unpack it, or end its name with .bz2.",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or end its name with .xz.",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it.",
+    b"PK\x03\x04": "a zip archive, as .npz files and checkpoints are. Unpack it, or load it and use from_pretrained.",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the file with `git lfs pull`.",
+    **dict.fromkeys(
+        (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"),
+        "a pickle, such as a gensim model. Load it there, and export its vectors with save_word2vec_format.",
+    ),
+}
+
+
+@contextmanager
+def open_reader(path: str) -> Iterator[Reader]:
+    """Open a vector file and read its header. Damage to its compression is a ``ValueError`` throughout the block."""
+    reader = None
+    try:
+        with decompressing(path) as file:
+            kind = _detect(path, file)
+        filesystem, name = resolve(path)
+        with decompressing(path) as file:  # Opened twice, since not every stream can seek.
+            reader = kind(path, file)
+            reader.read_header(None if compression(path) else filesystem.size(name))
+            yield reader
+    except Exception as error:
+        if not (compression(path) and is_compression_error(error)):
+            raise
+        place = "line 1" if reader is None else f"{reader.unit} {reader.position}"
+        raise ValueError(
+            f"{path}, {place} or soon after: the file is cut short, damaged or not {compression(path)} data ({error}). "
+            "Download or write it again, or correct its suffix."
+        ) from error
+
+
+def _detect(path: str, file: IO[bytes]) -> type[Reader]:
+    """Go by the contents where they are clear, and by the suffix otherwise.
+
+    The word2vec tool writes text or binary under any name, and text read as binary can pass every other check.
+    """
+    first = file.readline(MAX_HEADER_BYTES)
+    suffix = format_suffix(path)
+    if first.startswith(np.lib.format.MAGIC_PREFIX):
+        return NpyReader
+    for start, kind in _OTHER_KINDS.items():
+        if first.startswith(start):
+            raise ValueError(f"{path}, line 1: this is not a vector file, but {kind}")
+    if not first:
+        return TextReader
+    if suffix == ".npy":
+        raise ValueError(f"{path}, line 1: this is not a .npy file. Write it with numpy.save, or correct its suffix.")
+    header = HEADER.fullmatch(first.decode("latin-1"))
+    lines = [file.readline(MAX_LINE) for _ in range(_SAMPLE_LINES)]
+    if header is None:
+        return Word2VecReader if suffix == ".bin" and _CONTROL_BYTE.search(b"".join([first, *lines])) else TextReader
+    if all(_is_text_row(line, int(header[2])) for line in lines):
+        return TextReader
+    # A text file whose first row is sound has a fault further on, which its own reader reports best.
+    binary = _CONTROL_BYTE.search(b"".join(lines)) and not _is_text_row(lines[0], int(header[2]))
+    return Word2VecReader if suffix == ".bin" or binary else TextReader
+
+
+def _is_text_row(line: bytes, width: int) -> bool:
+    fields = re.split("[ \t]+", line.decode("latin-1").rstrip(" \t\r\n"))
+    return fields == [""] or (len(fields) > width and all(map(NUMBER.fullmatch, fields[len(fields) - width :])))

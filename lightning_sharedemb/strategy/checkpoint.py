@@ -1,0 +1,93 @@
+"""Write and read one ordinary checkpoint file, with every table whole, while no rank holds a table in memory."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch import Tensor
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.tensors import gather, whole_rows
+from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.embedding.initializer import block_rows
+from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.optim.ownership import Owner
+from lightning_sharedemb.optim.state import Rows, saved_state
+from lightning_sharedemb.storage import archive
+from lightning_sharedemb.storage.checkpoint import read
+from lightning_sharedemb.storage.mapped import spool
+
+_TAG = "a checkpoint"
+
+
+class CheckpointFiles(TorchCheckpointIO):
+    """Writes beside the target and renames. Reads by mapping, and refuses a damaged file."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            raise TypeError("storage_options needs a CheckpointIO plugin that uses it. Pass one in `plugins`.")
+        archive.save(checkpoint, path)
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        return read(path, weights_only)
+
+
+def optimizer_state(owner: Owner, world: World) -> dict[str, Any]:
+    """An optimizer's state as its model's first rank has it, with :class:`Rows` for shards. Every rank calls it."""
+    saved = saved_state(owner)
+    if owner.ranks[0] == 0:
+        return saved
+    shards = {n: state for n, state in saved["state"].items() if any(isinstance(v, Rows) for v in state.values())}
+    sent = None
+    if world.rank == owner.ranks[0]:
+        sent = {**saved, "state": {n: state for n, state in saved["state"].items() if n not in shards}}
+    first = world.meet(_TAG, move_data_to_device(sent, "cpu"))[owner.ranks[0]]
+    return {**first, "state": dict(sorted({**first["state"], **shards}.items()))}
+
+
+def assemble(value: Any, world: World, receiver: int, beside: Any, done: dict[int, Any] | None = None) -> Any:
+    """Replace each stand-in for sharded rows by a whole tensor that is mapped from a temporary file.
+
+    Every rank calls it, and only ``receiver`` gets tensors. A table that stands under several keys is stored once.
+    """
+    done = {} if done is None else done
+    if isinstance(value, TableWeight) and value.sharded and not value.converted:
+        if id(value.table) not in done:
+            done[id(value.table)] = _whole(Rows(value.table.rows, value.table), receiver, beside)
+        return done[id(value.table)]
+    if isinstance(value, Rows):
+        return _whole(value, receiver, beside)
+    if isinstance(value, dict | list):
+        given = value
+        for key in list(given) if isinstance(given, dict) else range(len(given)):
+            if (whole := assemble(given[key], world, receiver, beside, done)) is not given[key]:
+                value = copy.copy(given) if value is given else value  # a callback may still be using it
+                value[key] = whole
+    return value
+
+
+def _whole(rows: Rows, receiver: int, beside: Any) -> Tensor | None:
+    local, table = rows
+    world, shape = table.world, (table.count, *local.shape[1:])
+    if world.size == 1 and local.is_cpu and (local.is_sparse or local.untyped_storage().nbytes() == local.nbytes):
+        return local
+
+    def collect(chunks: Iterator[Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+        return spool(chunks, shape, dtype, beside) if world.rank == receiver else deque(chunks, maxlen=0) or None
+
+    if not local.is_sparse:
+        return collect(whole_rows(world, f"{_TAG} of '{table.name}'", local, table.count, receiver), shape, local.dtype)
+    indices, values = torch_compat.sparse_parts(local)
+    counts, step = world.meet(_TAG, len(values)), block_rows(table.width)
+
+    def parts(tensor: Tensor) -> Iterator[Tensor]:
+        for start in range(0, max(counts), step):
+            yield from (part.cpu() for part in gather(world, _TAG, tensor[start : start + step], to=receiver))
+
+    ids = collect(parts(indices[0] * world.size + world.rank), (sum(counts),), torch.int64)
+    values = collect(parts(values), (sum(counts), *shape[1:]), local.dtype)
+    return None if ids is None else torch.sparse_coo_tensor(ids[None], values, shape, check_invariants=False)

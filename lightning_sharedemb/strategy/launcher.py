@@ -1,0 +1,104 @@
+"""Start the ranks, and bring a trained table back to the parent of a spawn or fork."""
+
+import pickle
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
+
+from lightning_sharedemb.embedding.module import SharedEmbedding
+from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.joint import compat
+from lightning_sharedemb.storage import handover
+from lightning_sharedemb.strategy.checkpoint import assemble
+
+if TYPE_CHECKING:
+    from lightning_sharedemb.strategy.strategy import SharedEmbeddingStrategy
+
+
+class ScriptLauncher(compat.ScriptLauncher):
+    """Runs rank 0 here. It runs the script again for each other rank, unless an outside launcher has."""
+
+    def __init__(self, strategy: "SharedEmbeddingStrategy") -> None:
+        assert strategy.cluster_environment is not None
+        super().__init__(strategy.cluster_environment, strategy.num_processes, strategy.num_nodes)
+        self._strategy = strategy
+
+    @property
+    def is_interactive_compatible(self) -> bool:
+        return self.num_processes == 1
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
+        self._strategy.check_layout(args[0])
+        if self.num_processes * self.num_nodes == 1:
+            self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
+            return self._strategy.run_as_rank(function, *args, **kwargs)
+        return super().launch(partial(self._strategy.run_as_rank, function), *args, trainer=trainer, **kwargs)
+
+
+class ProcessLauncher(compat.ProcessLauncher):
+    """Spawns or forks every rank, and waits."""
+
+    def __init__(self, strategy: "SharedEmbeddingStrategy", start_method: Any) -> None:
+        super().__init__(strategy, start_method)
+        self.strategy = strategy
+        self._spawns = start_method != "fork"
+        self._handover = ""
+
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
+        self.strategy.check_layout(args[0])
+        if self._spawns and args[0] is not None:
+            _check_functions(args[0])
+        with handover.place() as self._handover:
+            result = super().launch(function, *args, trainer=trainer, **kwargs)
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def in_child(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        for module in args if self._spawns else ():
+            if isinstance(module, nn.Module):  # pickling has put its tensors in memory that all ranks share
+                for tensor in (*module.parameters(), *module.buffers()):
+                    if not isinstance(tensor, TableWeight) and not self._only_read(module, tensor):
+                        tensor.data = tensor.data.clone()
+        try:
+            return self.strategy.run_as_rank(function, *args, **kwargs)
+        except (SystemExit, KeyboardInterrupt) as stop:  # these end a child quietly, and its parent would wait forever
+            return stop
+
+    def save_weights(self, trainer: pl.Trainer) -> str | None:
+        """Write the weights, with whole tables, for the parent on each host. Every rank calls it."""
+        if trainer.state.fn != TrainerFn.FITTING:
+            return None
+        world = self.strategy.world
+        with world.together():
+            for receiver in range(0, world.size, self.strategy.num_processes):
+                state = assemble(trainer.lightning_module.state_dict(), world, receiver, None)
+                if world.rank == receiver:
+                    handover.put(state, self._handover)
+            world.meet("the return of the weights")
+        return self._handover
+
+    def load_weights(self, trainer: pl.Trainer, path: str) -> None:
+        """Not strictly, as in Lightning, because the ranks may have added or removed layers."""
+        trainer.lightning_module.load_state_dict(handover.take(path), strict=False)
+
+    def _only_read(self, module: nn.Module, tensor: Any) -> bool:
+        """A SharedEmbedding's first values are copied into shards, so one copy serves all ranks."""
+        tables = (part for part in module.modules() if isinstance(part, SharedEmbedding))
+        return self.strategy.world_size > 1 and any(table.weight is tensor for table in tables)
+
+
+def _check_functions(model: nn.Module) -> None:
+    for path, table in model.named_modules():
+        for name in ("init", "optimizer") if isinstance(table, SharedEmbedding) else ():
+            try:
+                pickle.dumps(getattr(table, name))
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise TypeError(
+                    f"{name}= of '{path}' cannot be pickled for spawned ranks. Use a named function or"
+                    " functools.partial in place of a lambda, or start_method='popen'."
+                ) from error

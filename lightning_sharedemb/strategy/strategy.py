@@ -1,0 +1,395 @@
+"""The strategy: Lightning's entry points, each handed to the part of a run that serves it."""
+
+import atexit
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import Strategy, StrategyRegistry
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_sharedemb.distributed.placement import place
+from lightning_sharedemb.distributed.watch import watching
+from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.joint import compat
+from lightning_sharedemb.joint.loaders import NoBatch
+from lightning_sharedemb.joint.model import sampler_arguments
+from lightning_sharedemb.joint.module import JointModule
+from lightning_sharedemb.optim.ownership import Owner
+from lightning_sharedemb.optim.state import load_state
+from lightning_sharedemb.patching import patched
+from lightning_sharedemb.storage.checkpoint import FORMAT, KEY, read
+from lightning_sharedemb.strategy import checkpoint as checkpoints
+from lightning_sharedemb.strategy.launcher import ProcessLauncher, ScriptLauncher
+from lightning_sharedemb.strategy.layout import Layout, open_transport
+from lightning_sharedemb.strategy.run import Run
+from lightning_sharedemb.strategy.summary import check_agreement
+from lightning_sharedemb.sync.dense import GradientSync
+from lightning_sharedemb.sync.values import AllGather, reduce
+
+T = TypeVar("T")
+
+
+class SharedEmbeddingStrategy(compat.StrategyBase):
+    """Data-parallel training in which embeddings are sharded by rows, with the result of one process.
+
+    Args:
+        shard: Paths of the plain ``nn.Embedding`` and ``nn.EmbeddingBag`` modules to shard. By default those that are
+            sparse or used by two models. A ``SharedEmbedding`` is always sharded.
+        placement: The global ranks that run each model of a ``JointModule``. By default all ranks run all models.
+        transport: How rows and gradients travel. ``"auto"`` picks ``"shared_memory"`` on one Linux host whose ranks
+            are on the CPU or share a GPU, else ``"collective"``. After set-up the attribute names the one in use.
+        processes_per_device: The number of ranks on each device.
+        gradient_sync: ``fn(flat, group)``, which replaces a bucket of dense gradients, in place, by its average.
+        start_method: As in ``DDPStrategy``. ``"auto"`` starts no process for one rank, forks in a notebook, and
+            otherwise runs the script again.
+        process_group_backend: By default NCCL where each rank has a GPU of its own, else gloo.
+        timeout: How long a rank waits for the others.
+    """
+
+    strategy_name = "shared_embedding"
+
+    def __init__(
+        self,
+        *,
+        shard: Sequence[str] | None = None,
+        placement: Mapping[str, Sequence[int]] | None = None,
+        transport: Literal["auto", "shared_memory", "collective"] = "auto",
+        processes_per_device: int = 1,
+        gradient_sync: GradientSync | None = None,
+        start_method: Literal["auto", "popen", "spawn", "fork", "forkserver"] = "auto",
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = timedelta(minutes=30),
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+    ) -> None:
+        super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
+        timeout = timedelta(minutes=30) if timeout is None else timeout
+        self._layout = Layout(
+            shard, placement, transport, processes_per_device, start_method, process_group_backend, timeout
+        )
+        if gradient_sync is not None and not callable(gradient_sync):
+            raise TypeError("gradient_sync must be a function of a flat tensor and a process group.")
+        self.transport: str = transport
+        self._gradient_sync = gradient_sync
+        self._run: Run | None = None
+        self._world: World | None = None
+        self._past_owners: Mapping[Optimizer, Owner] = {}
+        self._failed = False
+        self._watch: ExitStack | None = None
+        self._owns_process_group = False
+
+    # Ranks and devices
+
+    @property
+    def num_processes(self) -> int:
+        return len(self.parallel_devices or ()) * self._layout.processes_per_device
+
+    @property
+    def local_rank(self) -> int:
+        """A Trainer of one rank may run in any process of an earlier launch."""
+        return super().local_rank if self.num_processes > 1 else 0
+
+    @property
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        return self.parallel_devices[self.local_rank // self._layout.processes_per_device]
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return sampler_arguments(self.world.running or tuple(range(self.world_size)), self.global_rank)
+
+    @property
+    def world(self) -> World:
+        """The ranks of the last run. Before one, and in the parent of a spawn, this process alone."""
+        self._world = self._world or World()
+        return self._world
+
+    @property
+    def has_run(self) -> bool:
+        return self._run is not None
+
+    @property
+    def run(self) -> Run:
+        if self._run is None:
+            raise RuntimeError("The strategy is not set up. Start with `trainer.fit`, `validate`, `test` or `predict`.")
+        return self._run
+
+    # The life of a run
+
+    def make_launcher(self) -> ScriptLauncher | ProcessLauncher:
+        method = self._layout.start_method
+        if method == "auto":
+            method = "fork" if self.num_processes > 1 and compat.is_interactive() else "popen"
+        return ScriptLauncher(self) if method == "popen" else ProcessLauncher(self, method)
+
+    def check_layout(self, model: pl.LightningModule | None) -> None:
+        """Choose the transport and backend, and refuse what cannot work, before any process starts."""
+        model = model or self.lightning_module
+        self.transport, backend = self._layout.choose(self.parallel_devices or [], self.num_nodes)
+        self.set_backend(backend)
+        if self._layout.placement is not None and not isinstance(model, JointModule):
+            raise ValueError("placement says where the models of a JointModule run. Leave it out for a lone model.")
+        if self._layout.placement is not None and isinstance(model, JointModule):
+            place(self._layout.placement, list(model.models), self.num_processes * self.num_nodes)
+            if not model.automatic_optimization:
+                raise ValueError("placement needs automatic optimization. Use that, or run every model on every rank.")
+
+    def run_as_rank(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Run a Trainer's entry point, so that it succeeds on every rank or fails on every rank."""
+        self._past_owners = self._run.owners if self._run else self._past_owners
+        self._run, self._failed, self._watch = None, False, ExitStack()
+        try:
+            with self._watch:
+                result = function(*args, **kwargs)
+            self.world.meet("the end of the run")
+        except BaseException as error:
+            self._failed = True
+            self.world.links.report(error)
+            raise
+        self._end()
+        return result
+
+    def setup_environment(self) -> None:
+        Strategy.setup_environment(self)
+        reset_seed()
+        self.set_world_ranks()
+        world = self._world = self._join(str(self.process_group_backend))
+        world.seconds = self._layout.timeout.total_seconds()
+        assert self._watch is not None and self.lightning_module is not None
+        root = self.lightning_module
+        models = root.models if isinstance(root, JointModule) else {"": root}
+        groups = place(self._layout.placement, list(models), world.size)
+        facts = [f"the call {root.trainer.state.fn}", f"the models {list(models)}", f"the placement {groups}"]
+        check_agreement(
+            world, [*facts, f"the transport {self.transport}", f"gradient_sync={bool(self._gradient_sync)}"]
+        )
+        self._watch.enter_context(watching(world.rank, world.links.sockets))
+        world.create_groups(groups.values())
+        transport = open_transport(self.transport, world, self.root_device, self._layout.transport == "auto")
+        self._run = Run(root.trainer, transport, models, groups, self._layout.shard, self._gradient_sync)
+        self._run.past_owners = self._past_owners
+        self._run.begin()
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        self.run.set_up()
+        self.setup_precision_plugin()
+
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        self.run.training.configure()
+        self.run.training.place_state()
+
+    def teardown(self) -> None:
+        run = self._run
+        if run is not None and run.ready and not self._failed:
+            run.settle()
+            self._share_checkpoint_paths(run.trainer)
+        for table in run.tables.values() if run else ():
+            table.gradient = None
+        super(pl.strategies.DDPStrategy, self).teardown()
+        if run is not None:
+            run.release(self._failed)
+        if self._failed:
+            self._end()
+
+    def _join(self, backend: str) -> World:
+        layout, size = self._layout, self.num_processes * self.num_nodes
+        timeout = layout.timeout + timedelta(seconds=2)  # ours should end first, because its message says more
+        if size == 1:  # a process group would outlive the run, so there is one only if something will use it
+            if not (layout.transport == "collective" or layout.backend or self._gradient_sync):
+                return World()
+            if not dist.is_initialized():
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+                self._owns_process_group = True
+        else:
+            assert self.cluster_environment is not None
+            device = self.root_device if backend == "nccl" else None
+            compat.init_process_group(self.cluster_environment, backend, timeout=timeout, device_id=device)
+        if dist.get_world_size() != size:
+            raise RuntimeError(
+                f"This process is in a group of {dist.get_world_size()} ranks, and the Trainer asks for {size}."
+                " Use one number of ranks in a script, and change it by resuming from a checkpoint."
+            )
+        return World.join(one_host=self.num_nodes == 1)
+
+    def _end(self) -> None:
+        if self._run is not None:
+            self._run.end()
+        if self._owns_process_group:
+            self._owns_process_group = False
+            dist.destroy_process_group()
+        atexit.unregister(_answer_until_all_exit)
+        if self.world.serve and self.world.size > 1 and not self._failed:
+            atexit.register(_answer_until_all_exit, self.world)
+
+    # Training
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        step = partial(super().training_step, *args, **kwargs)
+        module = self.run.trainer.lightning_module
+        if isinstance(args[0], NoBatch) and not module.automatic_optimization:
+            raise ValueError(
+                "Under manual optimization a batch must be None on all ranks or on none. Yield an empty one."
+            )
+        skipped = isinstance(args[0], NoBatch) and not isinstance(module, JointModule)
+        return self.run.training.training_step((lambda: None) if skipped else step)
+
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        module, precision = self.lightning_module, self.precision_plugin
+        assert module is not None
+        closure_loss = precision.pre_backward(closure_loss, module)
+        self.run.training.backward(partial(precision.backward, closure_loss, module, optimizer, *args, **kwargs))
+        return precision.post_backward(closure_loss, module)  # on_after_backward sees the exchanged gradients
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with patched(self.run.training, blocked=True):
+            yield
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        return self.run.training.step(optimizer, closure, **kwargs)
+
+    # Evaluation
+
+    def on_validation_start(self) -> None:
+        self.run.equalize_buffers()
+
+    def on_validation_end(self) -> None:
+        self.run.loops.agree("the end of validation")
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.run.loops.check()
+        return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.run.loops.check()
+        return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.run.loops.check()
+        return super().predict_step(*args, **kwargs)
+
+    # Collectives. Inside a model's code they span that model's ranks.
+
+    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
+        self.world.meet("a barrier", None, self.world.running)
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        ranks = self.world.group_of(None)
+        source = ranks[0] if src == 0 else src
+        if source not in ranks:
+            raise ValueError(f"broadcast from rank {src}, which is not among {list(ranks)}. Use one of those.")
+        return self.world.meet("strategy.broadcast()", obj if self.world.rank == source else None, ranks)[
+            ranks.index(source)
+        ]
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        return reduce(self.world, tensor, reduce_op, self.world.group_of(group))
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        decisions = self.world.meet("a decision of all ranks", bool(decision), self.world.running)
+        return False not in decisions if all else True in decisions
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        tensor = tensor if sync_grads else tensor.detach()
+        return AllGather.apply(tensor, self.world, "all_gather()", self.world.group_of(group))
+
+    # Checkpoints
+
+    @property
+    def checkpoint_io(self) -> CheckpointIO:
+        if self.given_checkpoint_io is None:
+            self.checkpoint_io = checkpoints.CheckpointFiles()
+        return super().checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        Strategy.checkpoint_io.fset(self, io)  # type: ignore[attr-defined]
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self.world.meet("trainer.save_checkpoint()")
+        if self._run is not None:
+            self._run.settle()
+        return super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        owner = self._run.owners.get(optimizer) if self._run else None
+        return checkpoints.optimizer_state(owner, self.world) if owner else super().optimizer_state(optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        checkpoint.setdefault(KEY, {})["format"] = FORMAT
+        with self.world.together():
+            super().save_checkpoint(
+                checkpoints.assemble(checkpoint, self.world, 0, filepath), filepath, storage_options
+            )
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        """Read rank 0's path, since a name that holds an unsynced metric differs between ranks."""
+        path = self.world.meet("the loading of a checkpoint", str(checkpoint_path))[0]
+        if type(self.checkpoint_io) is not checkpoints.CheckpointFiles:
+            return super().load_checkpoint(path, weights_only)
+        checked = read(path, weights_only) if self.local_rank == 0 else None  # once on each host
+        self.world.meet("the check of a checkpoint")
+        return checked or read(path, weights_only, verify=False)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self.run.claim()
+        super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        training, states = self.run.training, checkpoint["optimizer_states"]
+        training.follow_changes(self.optimizers[0])
+        if len(states) != len(training.owners):
+            rank_zero_warn(
+                f"The checkpoint holds {len(states)} optimizers and the run has {len(training.owners)}, so some state"
+                " is not restored. Resume with the same `optimizer=` arguments as the run that saved it."
+            )
+        for owner, state in zip(training.owners, states):
+            load_state(owner, state, self.world.rank, training.holds)
+
+    def _share_checkpoint_paths(self, trainer: pl.Trainer) -> None:
+        savers = [callback for callback in compat.callbacks(trainer) if isinstance(callback, ModelCheckpoint)]
+        paths = [(saver.best_model_path, saver.last_model_path) for saver in savers]
+        for saver, first in zip(savers, self.world.meet("the paths of the checkpoints", paths)[0]):
+            saver.best_model_path, saver.last_model_path = first
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_run": None, "_world": None, "_watch": None, "_past_owners": {}}
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        description = "Shards embeddings over the ranks and shares them between models"
+        strategy_registry.register(cls.strategy_name, cls, description=description, override=True)
+
+
+def _answer_until_all_exit(world: World) -> None:
+    """A rank that has finished its script still holds rows that the others may look up.
+
+    It waits only briefly for each lookup, because they may instead be waiting for it in a call that we cannot see.
+    """
+    if not hasattr(sys, "last_value") and World.current is world:
+        with suppress(Exception), patched(world, seconds=8.0), patched(world.links, report=lambda error: None):
+            world.meet("the end of its script")
+
+
+SharedEmbeddingStrategy.register_strategies(StrategyRegistry)

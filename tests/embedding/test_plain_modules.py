@@ -1,0 +1,171 @@
+"""Plain embeddings are sharded for a run and handed back, or stay replicated with a reason."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.utils.data import DataLoader
+
+from lightning_sharedemb import JointModule, SharedEmbedding
+from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared, start
+from tests.support.scenario import Loader, assert_same, quiet_trainer
+
+
+class Labelled(nn.Embedding):
+    def label(self):
+        return "mine"
+
+
+def one_changed_line(size, strategy):
+    model = Tiny(Labelled(10, 3, sparse=True), on_train_start=lambda self: self.seen.append(self.embed.local_rows))
+    weight = model.embed.weight = nn.Parameter(start() + rank())
+    quiet_trainer(size, strategy, max_epochs=2).fit(model, DataLoader(torch.arange(12) % 10, batch_size=6 // size))
+    assert type(model.embed) is Labelled and model.embed.weight is weight and type(weight) is nn.Parameter
+    assert vars(model.embed).keys() == vars(Labelled(1, 1)).keys() and not vars(weight)
+    assert model.seen == [range(rank(), 10, size)]
+    return model.weights()
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("strategy", ["shared_embedding", {"transport": "collective"}])
+def test_a_script_changes_only_its_strategy(ranks, size, strategy):
+    expected = same_everywhere(2, (torch.arange(12) % 10).split(6))
+    assert_same(ranks(size).run(one_changed_line, size, strategy), expected)
+
+
+def bagged():
+    return Tiny(nn.EmbeddingBag.from_pretrained(start(), freeze=False, mode="sum", sparse=True, padding_idx=0))
+
+
+def fit_bags(transport):
+    model = bagged()
+    quiet_trainer(2, {"transport": transport}).fit(model, Loader(*(ids.view(2, 2) for ids in IDS)))
+    assert type(model.embed) is nn.EmbeddingBag
+    return model.weights()
+
+
+def test_an_embedding_bag(ranks, transport):
+    assert_same(ranks(2).run(fit_bags, transport), by_hand([[ids.view(2, 2)] for ids in IDS], bagged()))
+
+
+class Doubling(nn.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+class Halve(nn.Module):
+    def forward(self, weight):
+        return weight / 2
+
+
+def unshardable(kind):
+    model = Tiny(plain(max_norm=0.8 if kind == "max_norm" else None))
+    if kind == "own forward":
+        model.embed = Doubling.from_pretrained(start(), freeze=False, sparse=True)
+    elif kind == "tied":
+        model.out = nn.Linear(3, 10, bias=False)
+        model.out.weight = model.embed.weight
+        model.loss = lambda ids: F.cross_entropy(model.out(model.embed(ids)), ids)
+    elif kind == "shares memory":
+        model.twin = nn.Parameter(model.embed.weight)
+        model.loss = lambda ids: (model.embed(ids) * model.twin[0]).sum()
+    elif kind == "parametrized":
+        model.embed = parametrize.register_parametrization(plain(sparse=False), "weight", Halve())
+    elif kind == "scale_grad_by_freq":
+        model.embed = plain(sparse=False, scale_grad_by_freq=True)
+    elif kind == "gradient hooks":
+        model.embed.weight.register_hook(lambda grad: grad * 0.5)
+    return model
+
+
+KINDS = ["own forward", "tied", "shares memory", "parametrized", "max_norm", "scale_grad_by_freq", "gradient hooks"]
+
+
+def logged(action):
+    lines, logger = [], logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        action()
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.ERROR)
+    return "\n".join(lines)
+
+
+def fit_unshardable(kind, shard=None):
+    model = unshardable(kind)
+    text = logged(lambda: quiet_trainer(2, {"shard": shard}).fit(model, Loader(*IDS.batches[rank() :: 2])))
+    return model.weights(), text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_table_that_cannot_be_sharded_stays_replicated_and_exact(ranks, kind):
+    results = ranks(2).run(fit_unshardable, kind)
+    assert_same([weights for weights, _ in results], by_hand([IDS.batches[:2], IDS.batches[2:]], unshardable(kind)))
+    assert "replicated: " in results[0][1] and kind in results[0][1] and not results[1][1]
+    ranks(2).fails(ValueError, ["'embed' cannot be sharded", kind, "`shard`"], fit_unshardable, kind, ["embed"])
+
+
+def summarize(shard):
+    words, tags = shared(optimizer=torch.optim.Adagrad), plain(sparse=False)
+    a, b = Tiny(words, configure_optimizers=lambda self: torch.optim.AdamW(self.parameters())), Tiny(words)
+    a.tags, b.tags, a.big, b.small = tags, tags, SharedEmbedding(100_000, 8), plain(sparse=False)
+    return logged(lambda: quiet_trainer(2, {"shard": shard}).fit(JointModule({"a": a, "b": b}), IDS))
+
+
+def test_the_summary(ranks):
+    lines = [" ".join(line.split()) for line in ranks(2).run(summarize, None)[0].splitlines()]
+    first = lines.index("Shared embeddings: 2 ranks, shared_memory transport")
+    assert lines[first + 1 : first + 6] == [
+        "embedding size used by optimizer per rank layout",
+        "a.embed 10 x 3 a, b Adagrad (fused), its own 120 B sharded",
+        "a.tags 10 x 3 a, b AdamW (dense) of a 240 B sharded",
+        "a.big 100,000 x 8 a AdamW (lazy) of a 4.8 MB sharded",
+        "b.small 10 x 3 b SGD of b 120 B replicated: dense, and used by one model",
+    ]
+    chosen = {line.split()[0]: line for line in ranks(2).run(summarize, ["b.small"])[0].splitlines() if line.strip()}
+    assert "sharded" in chosen["b.small"] and "sharded" in chosen["a.embed"] and "not in `shard`" in chosen["a.tags"]
+
+
+def again_and_again(make, transports, new_trainer):
+    model, trainer, scores = Scored(make()), None, []
+    for epochs, transport in enumerate(transports, 1):
+        if trainer is None or new_trainer:
+            trainer = quiet_trainer(2, {"transport": transport})
+        else:
+            trainer.fit_loop.max_epochs = epochs
+        trainer.fit(model, IDS)
+        scores.append(trainer.validate(model, IDS, verbose=False)[0]["score"])
+        assert trainer.test(model, IDS, verbose=False)[0]["score"] == scores[-1]
+        assert trainer.strategy.transport == transport
+    return {**model.weights(), "score": torch.tensor(scores[-1]), "predicted": torch.cat(trainer.predict(model, IDS))}
+
+
+@pytest.mark.parametrize("make", [shared, plain])
+@pytest.mark.parametrize("new_trainer", [False, True])
+def test_fit_evaluate_and_fit_again(ranks, transport, make, new_trainer):
+    transports = [transport, "collective", "shared_memory"] if new_trainer else [transport] * 3
+    model = Tiny(plain())
+    expected = by_hand([[batch] for batch in IDS] * 3, model)
+    everything = torch.cat(IDS.batches)
+    expected |= {"score": model.loss(everything).detach(), "predicted": model(everything).detach()}
+    assert_same(ranks(2).run(again_and_again, make, transports, new_trainer), expected)
+
+
+def fit_with_early_optimizer(transport):
+    model = Tiny(plain())
+    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.1, initial_accumulator_value=0.1)
+    model.configure_optimizers = lambda: optimizer
+    for _ in range(2):
+        quiet_trainer(2 if transport else 1, {"transport": transport} if transport else "auto").fit(model, IDS)
+    return model.weights()
+
+
+def test_an_optimizer_that_was_built_before_the_run(ranks, transport):
+    assert_same(ranks(2).run(fit_with_early_optimizer, transport), ranks(1).run(fit_with_early_optimizer, None)[0])

@@ -1,0 +1,209 @@
+"""What the kernels need from the process around them: threads, forks, the disk cache and the choice of version."""
+
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_sharedemb import kernels
+from lightning_sharedemb.kernels import cpu, dispatch, reference
+from lightning_sharedemb.kernels.cpu import launch
+from tests.kernels.test_contracts import OPTIMIZERS, choose, each_dtype, one_thread, random_offsets, update  # noqa: F401 - one_thread is a fixture
+from tests.support.models import IDS, Tiny
+from tests.support.ranks import Ranks
+from tests.support.scenario import quiet_trainer
+
+
+@pytest.fixture(autouse=True)
+def default_version(monkeypatch):
+    choose(monkeypatch, "auto")
+
+
+@pytest.fixture
+def use_threads(monkeypatch):
+    """Let even small inputs spread over a given number of threads, without changing torch's own."""
+    monkeypatch.setattr(launch, "MIN_ELEMENTS_PER_THREAD", 16)
+    return lambda threads: monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+
+
+def every_result():
+    torch.manual_seed(0)
+    table, grad, weights = torch.randn(2000, 37), torch.randn(9000, 37), torch.randn(9000)
+    ids, offsets = (2000 ** torch.rand(9000)).long() - 1, random_offsets(9000, "cpu")
+    rows, inverse, _ = kernels.distinct(ids, 1, 2000, skip=3)
+    sums, bag_sums = torch.empty(2, len(rows), 37)
+    kernels.sum_rows(sums, inverse, grad, 0.3)
+    kernels.sum_rows(bag_sums, inverse, grad[: len(offsets) - 1], 0.3, offsets, weights, True)
+    results = [kernels.gather(table, ids), kernels.pool(table, ids, offsets, weights, True), sums, bag_sums]
+    results += [*kernels.merge([(rows, sums), (rows.flip(0), bag_sums), (rows[:9], sums[:9])], 2000)]
+    results.append(kernels.squared_norm(grad.repeat(3, 1)))
+    for name in OPTIMIZERS:
+        tensors = torch.rand(4, 2000, 37)
+        update(name, tensors[0], tensors[1:], rows, sums, weight_decay=0.1)
+        results.append(tensors)
+    return results
+
+
+@pytest.mark.parametrize("threads", [2, 3, 100])
+def test_results_do_not_depend_on_the_number_of_threads(use_threads, threads):
+    use_threads(1)
+    expected = every_result()
+    use_threads(threads)
+    assert all(map(torch.equal, every_result(), expected))
+
+
+def test_numba_agrees_with_the_reference(monkeypatch):
+    monkeypatch.setattr(cpu, "distinct", reference.distinct)  # The same order of rows, so that results line up.
+    found = every_result()
+    choose(monkeypatch, "reference")
+    expected = every_result()
+    for results in (found, expected):
+        order = results[4].argsort()
+        results[4:6] = results[4][order], results[5][order]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)  # Hundreds of float32 terms per frequent id.
+
+
+@pytest.mark.parametrize(("threads", "elements", "parts"), [(1, 1 << 30, 1), (3, 1 << 30, 3), (8, 1000, 1)])
+def test_threads_stay_within_torchs_limit_and_skip_small_work(monkeypatch, threads, elements, parts):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    calls = []
+    launch.launch(lambda part, parts, *_: calls.append((part, parts)), elements, (torch.zeros(1),), ())
+    assert sorted(calls) == [(part, parts) for part in range(parts)]
+
+
+def test_callers_on_several_threads_do_not_mix(use_threads):
+    use_threads(2)
+    table = torch.randn(500, 64)
+
+    def looks_up_correctly(seed):
+        ids = torch.randint(500, (1000 + seed,), generator=torch.Generator().manual_seed(seed))
+        rows, inverse, _ = kernels.distinct(ids, 1, 500)
+        return torch.equal(kernels.gather(kernels.gather(table, rows), inverse), table[ids])
+
+    with ThreadPoolExecutor(4) as callers:
+        assert all(callers.map(looks_up_correctly, range(100)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_threads_work_after_a_fork(use_threads):
+    use_threads(3)
+    table, ids = torch.randn(50, 8), torch.arange(50)
+    kernels.gather(table, ids)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(kernels.gather(table, ids).tolist() != table.tolist()), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+@each_dtype
+@pytest.mark.parametrize("threads", [1, 3])
+def test_stream_copies_its_range_and_no_more_at_any_alignment(dtype, threads, use_threads):
+    use_threads(threads)
+    source = torch.randn(800_050, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for start in range(17):
+        for n in (0, 1, 7, 8, 15, 16, 17, 33, 800_001):
+            out = torch.zeros(n + 40, dtype=dtype)
+            expected = out.clone()
+            expected[start : start + n] = source[3 : 3 + n]
+            kernels.stream(out[start : start + n], source[3 : 3 + n])
+            assert torch.equal(out, expected), (start, n)
+
+
+AFTER_THE_MAIN_THREAD = """
+import threading, torch
+from lightning_sharedemb import kernels
+torch.set_num_threads(2)
+def copy():
+    kernels.stream(out := torch.zeros(1 << 20), torch.ones(1 << 20))
+    print(int(out.sum()))
+copy()
+threading.Thread(target=lambda: (threading.main_thread().join(), copy())).start()
+"""
+
+
+def test_kernels_work_in_a_thread_that_outlives_the_main_one():
+    done = subprocess.run([sys.executable, "-c", AFTER_THE_MAIN_THREAD], capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == [str(1 << 20)] * 2, done.stderr
+
+
+def test_a_tensor_that_would_be_misread_is_refused():
+    table, ids = torch.randn(8, 8), torch.arange(8)
+    for source, index in [(table.T, ids), (table, ids.int()), (table, ids[::2]), (table, ids.to("meta"))]:
+        with pytest.raises(TypeError, match="contiguous"):
+            kernels.gather(source, index)
+
+
+def test_whole_numbers_and_tensors_as_settings_compile_nothing_new():
+    table, rows = torch.ones(2, 2), torch.arange(2)
+    kernels.sgd(table, rows, table.clone(), lr=0.5, weight_decay=0.0, sign=1.0)
+    compiled = len(cpu.updates._sgd.signatures)
+    kernels.sgd(table, rows, table.clone(), lr=torch.tensor(0.5), weight_decay=0, sign=1)
+    assert len(cpu.updates._sgd.signatures) == compiled and (table == 0.25).all()
+
+
+def test_the_choice_of_version(monkeypatch):
+    assert dispatch.backend(torch.zeros(1)) is dispatch.backend(torch.zeros(1).double()) is cpu
+    assert dispatch.backend(torch.zeros(1).half()) is dispatch.backend(torch.zeros(1, device="meta")) is reference
+    assert dispatch.backend(torch.zeros(1), None, torch.zeros(1).double()) is reference
+    choose(monkeypatch, "triton")
+    assert dispatch.backend(torch.zeros(1)) is cpu
+    choose(monkeypatch, "reference")
+    assert dispatch.backend(torch.zeros(1)) is reference
+    choose(monkeypatch, "fast")
+    with pytest.raises(ValueError, match=r"LIGHTNING_SHAREDEMB_KERNELS is 'fast'.*auto, reference, triton"):
+        kernels.out_of_range(torch.arange(3), 3)
+
+
+def chosen_in_runs():
+    found = []
+    for version in ("reference", ""):
+        os.environ[dispatch.VARIABLE] = version
+        quiet_trainer().fit(Tiny(), IDS)
+        found.append(dispatch.backend(torch.zeros(1)).__name__)
+    return found
+
+
+def test_each_run_reads_the_environment_variable():
+    with Ranks(1) as own:
+        assert own.run(chosen_in_runs) == [[reference.__name__, cpu.__name__]]
+
+
+def test_cuda_without_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    uncached = dispatch._choose.__wrapped__
+    assert uncached("auto", torch.device("cuda"), torch.float32) is reference
+    with pytest.raises(ImportError, match="Triton is not installed"):
+        uncached("triton", torch.device("cuda"), torch.float32)
+
+
+LOOKUP = """
+import sys, torch
+from lightning_sharedemb import kernels
+assert kernels.__file__.startswith(sys.argv[1]) and "numba" not in sys.modules and "triton" not in sys.modules
+assert kernels.gather(torch.eye(2), torch.tensor([1])).tolist() == [[0, 1]]
+"""
+
+
+@pytest.mark.parametrize("writable", [True, False], ids=["cached", "read-only"])
+def test_an_install_caches_its_kernels_only_where_it_can(tmp_path, writable):
+    package, home = tmp_path / "lightning_sharedemb", tmp_path / "home"
+    shutil.copytree(Path(kernels.__file__).parent, package / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "__init__.py").touch()
+    for name in ("torch_compat.py", "patching.py"):
+        shutil.copy(Path(kernels.__file__).parents[1] / name, package)
+    if not writable:
+        # Permissions don't stop root, but nobody can make a folder where a file is.
+        home.touch()
+        (package / "kernels" / "cpu" / "__pycache__").touch()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("NUMBA_", "XDG_"))}
+    command = [sys.executable, "-c", LOOKUP, str(tmp_path)]
+    subprocess.run(command, cwd=tmp_path, env={**environment, "HOME": str(home)}, check=True, timeout=120)
+    assert any(tmp_path.rglob("rows._gather-*.nbc")) == writable

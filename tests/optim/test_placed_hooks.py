@@ -1,0 +1,122 @@
+"""Under placement a model's hooks run on some ranks only. What they do must still hold for the whole table."""
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.utilities import grad_norm
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_sharedemb import JointModule
+from tests.strategy.test_lightning import Thaw, trainable_only
+from tests.support.models import IDS, Scored, Tiny, shared
+from tests.support.scenario import assert_same, quiet_trainer
+
+PLACEMENT = {"a": [1], "b": [0]}
+
+
+def every_second_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+    optimizer_closure()
+    if batch_idx % 2:
+        optimizer.step()
+
+
+def every_second_zero(self, epoch, batch_idx, optimizer):
+    if batch_idx % 2 == 0:
+        optimizer.zero_grad(set_to_none=bool(epoch))
+
+
+def note_norm(self, optimizer):
+    self.norms.add_(grad_norm(self, 2)["grad_2.0_norm/embed.weight"])
+
+
+HOOKS = {
+    "freezing": {"on_train_epoch_start": lambda self: self.embed.requires_grad_(self.current_epoch == 1)},
+    "skipping": {"on_before_optimizer_step": lambda self, optimizer: self.global_step % 2 and optimizer.zero_grad()},
+    "accumulating": {"optimizer_step": every_second_step, "optimizer_zero_grad": every_second_zero},
+    "norm": {"on_before_optimizer_step": note_norm},
+    "callback": {},
+    "scaling": {"on_after_backward": lambda self: self.embed.weight.grad.mul_(0.1)},
+}
+
+
+def fit(name, placement, transport="auto"):
+    words = shared()
+    a, b = Tiny(words, **HOOKS[name]), Tiny(words)
+    a.register_buffer("norms", torch.zeros(()))
+    scaling = [LambdaCallback(on_before_optimizer_step=lambda *_: words.weight.grad.mul_(3))] * (name == "callback")
+    trainer = quiet_trainer(
+        2, {"placement": placement, "transport": transport}, max_epochs=2, callbacks=scaling, gradient_clip_val=5
+    )
+    trainer.fit(JointModule({"a": a, "b": b}), IDS)
+    return {**a.weights(), "norms": a.norms}
+
+
+@pytest.mark.parametrize("name", list(HOOKS)[:-1])
+def test_the_result_is_that_without_placement(ranks, transport, name):
+    assert_same(ranks(2).run(fit, name, PLACEMENT, transport), ranks(2).run(fit, name, None)[0])
+
+
+def test_editing_the_tables_gradient_in_a_models_hook_is_refused(ranks):
+    ranks(2).fails(RuntimeError, ["its own ranks only", "Trainer callback"], fit, "scaling", PLACEMENT)
+
+
+def with_own_sampler():
+    data = DataLoader(range(8), 2, sampler=DistributedSampler(range(8), 2, 0))
+    quiet_trainer(2, {"placement": PLACEMENT}).fit(JointModule({"a": Tiny(), "b": Tiny()}), {"a": data, "b": IDS})
+
+
+def test_a_sampler_for_all_ranks_is_refused(ranks):
+    ranks(2).fails(ValueError, ["'a'", "for 2 ranks", "distributed_sampler_kwargs"], with_own_sampler)
+
+
+class Stateful(Scored):
+    count = 0
+
+    def on_train_batch_end(self, *_):
+        self.count += 1
+
+    def get_extra_state(self):
+        return self.count
+
+    def set_extra_state(self, state):
+        self.count = state
+
+    def configure_callbacks(self):
+        return [Noting(), ThawHead()]
+
+    configure_optimizers = trainable_only
+
+
+class Noting(L.Callback):
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["noted"] = trainer.global_rank
+
+
+class ThawHead(Thaw):
+    def freeze_before_training(self, module):
+        self.freeze(module.head)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 0:
+            self.unfreeze_and_add_param_group(module.head, optimizer, lr=0.3)
+        self.make_trainable(module.head)  # Lightning freezes it again when it resumes
+
+
+def fit_stateful(epochs, load, save):
+    words = shared()
+    joint = JointModule({"a": Stateful(words), "b": Scored(words)})
+    in_sanity_check = LambdaCallback(on_validation_end=lambda trainer, _: trainer.callback_metrics["a/score"])
+    trainer = quiet_trainer(2, {"placement": PLACEMENT}, max_epochs=epochs, callbacks=[in_sanity_check])
+    trainer.fit(joint, IDS, IDS, ckpt_path=load)
+    trainer.save_checkpoint(save)
+    return joint["a"].weights()
+
+
+def test_a_checkpoint_holds_all_state_of_a_model_that_rank_zero_does_not_run(ranks, tmp_path):
+    path = tmp_path / "joint.ckpt"
+    unbroken = ranks(2).run(fit_stateful, 2, None, path)[0]
+    ranks(2).run(fit_stateful, 1, None, path)
+    assert_same(ranks(2).run(fit_stateful, 2, path, path), unbroken)
+    checkpoint = torch.load(path)
+    assert (checkpoint["state_dict"]["a._extra_state"], checkpoint["noted"]) == (8, 1)

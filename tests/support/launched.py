@@ -1,0 +1,47 @@
+"""A user's script, which `test_launching.py` starts in every way. Arguments: a folder, a start method, a transport."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_sharedemb import JointModule
+from tests.support.models import IDS, Tiny, shared
+from tests.support.scenario import Loader, quiet_trainer
+
+
+class Endless(Tiny):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx == 1:
+            Path(sys.argv[1], f"{self.global_rank}.tmp").write_text(str(os.getpid()))
+            Path(sys.argv[1], f"{self.global_rank}.tmp").rename(Path(sys.argv[1], f"{self.global_rank}.pid"))
+        time.sleep(0.01)
+
+
+def models():
+    words = shared()
+    return JointModule({"a": Tiny(words), "b": Tiny(words)}, loss_weights={"b": 0})
+
+
+def main(folder, start_method, transport, mode="train"):
+    strategy = {"start_method": start_method, "transport": transport}
+    if mode == "endless":
+        return quiet_trainer(2, strategy, max_epochs=-1).fit(Endless(), Loader(*IDS.batches * 100))
+    hosts = 2 if mode == "hosts" else 1
+    joint = models()
+    trainer = quiet_trainer(1, {**strategy, "processes_per_device": 2 // hosts}, num_nodes=hosts)
+    trainer.fit(joint, DataLoader(torch.cat(IDS.batches), batch_size=2))
+    if trainer.is_global_zero:  # the other rank has reached the end of its script, and must still answer
+        time.sleep(0.5)
+        rows = joint["a"].embed(torch.arange(10)).detach()
+        result = {"embed": rows, "head": joint["a"].head.weight.detach()}
+        torch.save((result, trainer.strategy.transport, joint["a"].embed.local_rows.step), Path(folder, "result.pt"))
+        if mode == "alone":
+            joint["a"].embed.full_tensor()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

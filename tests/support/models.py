@@ -1,0 +1,85 @@
+"""A small model for tests that need behaviour of their own, given as functions in place of its hooks."""
+
+from types import MethodType
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_sharedemb import SharedEmbedding
+from tests.support.scenario import Loader
+
+IDS = Loader(*(torch.tensor(ids) for ids in ([0, 1, 1, 7], [2, 3, 0, 0], [9, 8, 1, 4], [5, 5, 5, 6])))
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def start():
+    return torch.linspace(-1, 1, 30).view(10, 3).sin()
+
+
+def shared(**options):
+    return SharedEmbedding.from_pretrained(start(), freeze=False, **options)
+
+
+def plain(**options):
+    return nn.Embedding.from_pretrained(start(), freeze=False, **{"sparse": True, **options})
+
+
+def whole(table):
+    return table.full_tensor() if isinstance(table, SharedEmbedding) else table.weight.detach().clone()
+
+
+class Tiny(L.LightningModule):
+    def __init__(self, embed=None, **hooks):
+        super().__init__()
+        self.embed = shared() if embed is None else embed
+        self.head = nn.Linear(3, 1)
+        with torch.no_grad():
+            self.head.weight.copy_(torch.tensor([[0.5, -1.0, 2.0]]))
+            self.head.bias.fill_(0.1)
+        self.seen = []
+        for name, hook in hooks.items():
+            setattr(self, name, MethodType(hook, self))
+
+    def forward(self, ids):
+        return self.head(self.embed(ids))
+
+    def loss(self, ids):
+        return (self(ids).float() - 1).square().mean()
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def weights(self):
+        return {"embed": whole(self.embed), "head": self.head.weight.detach().clone()}
+
+
+class Scored(Tiny):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("score", self.loss(batch), sync_dist=True, batch_size=len(batch))
+
+    test_step = validation_step
+
+
+def by_hand(steps, model=None):
+    """The weights after plain SGD in one process. Each step is the batches of its ranks, with None for no loss."""
+    model = model or Tiny(plain())
+    optimizer = model.configure_optimizers()
+    for batches in steps:
+        optimizer.zero_grad()
+        for batch in batches:
+            if batch is not None:
+                (model.loss(batch) / len(batches)).backward()
+        optimizer.step()
+    return model.weights()
+
+
+def same_everywhere(epochs=1, batches=IDS.batches):
+    return by_hand([[batch] for batch in batches] * epochs)
