@@ -26,12 +26,11 @@ bench: $(SETUP)
 	$(RUN) benchmarks/compare.py
 
 test-gpu: $(SETUP)
-	$(RUN) -m pytest -v -m gpu
+	$(RUN) -m pytest -v -m gpu tests/kernels tests/test_cuda.py
 
 bench-gpu: $(SETUP)
+	$(RUN) benchmarks/gpu.py
 	$(RUN) benchmarks/kernels.py --device cuda
-	$(RUN) benchmarks/compare.py --device cuda
-	$(RUN) benchmarks/cuda_ipc.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -4,8 +4,8 @@
 
 Times are medians of wall-clock time, so they include Python and, on a GPU, launches. Batches rotate, so that rows don't
 stay in the cache. "GB/s" counts the bytes that a kernel must read and write, a repeated row only once, and "of copy"
-compares that with a large `Tensor.copy_`, counted likewise. Set LIGHTNING_SHAREDEMB_KERNELS=triton to time the Triton
-kernels. On a CPU, a million ids take minutes, most of them torch's.
+compares that with a large `Tensor.copy_`, counted likewise.
+On a CPU, a million ids take minutes, most of them torch's.
 """
 
 import argparse
@@ -18,12 +18,13 @@ from torch import Tensor, nn
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import buffers, dispatch
+from lightning_sharedemb.kernels.arguments import Bags, Check, Formula, IdRange, Rates, Target, Term
 
 BATCHES = 8
 BAG = 8
 OWNERS = 2
 LR, EPS = 0.01, 1e-10
-PLAIN = {"weight_decay": 0.0, "sign": 1.0}
+RATES = Rates(LR, eps=EPS, rate1=0.1, rate2=0.001)
 
 
 class Batch:
@@ -35,9 +36,9 @@ class Batch:
         else:
             ids = torch.randint(rows, (n,))
         self.ids = ids.to(device)
-        self.rows, self.inverse, _ = kernels.distinct(self.ids, 1, rows)
-        self.count = len(self.rows)
-        self.halves = [self.rows[self.rows % 2 == parity] // 2 for parity in (0, 1)]
+        found, self.inverse, counts = kernels.distinct(self.ids, 1, rows)
+        self.count = int(counts)
+        self.rows = found[: self.count]
 
 
 def timer(step: Callable[[int], object], device: torch.device) -> Callable[[], float]:
@@ -73,45 +74,33 @@ def time_kernels(batches: list[Batch], grad: Tensor, rows: int, bandwidth: float
     (n, width), device = grad.shape, grad.device
     table, first, second = (filled((rows, width), device, 1.0) for _ in range(3))
     row_sums, sums = filled((rows,), device), filled((n, width), device)
-    offsets = torch.arange(0, n + BAG, BAG, device=device).clamp(max=n)
-    bags, count = len(offsets) - 1, statistics.mean(batch.count for batch in batches)
-    adagrad = {"lr": LR, "eps": EPS, **PLAIN}
-    adam = {"step_size": LR, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "shrink": 1.0, **PLAIN}
+    bags, count = Bags(n // BAG, None, None, True), statistics.mean(batch.count for batch in batches)
+    ranges, check = (IdRange(1, rows, 0, 0, -1),), Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
+    shares = kernels.pool(table, batches[0].ids, bags)[1]
 
     def report(name: str, rows_moved: float, ids_moved: float, kernel: Callable[[Batch], object]) -> None:
         seconds = median(lambda i: kernel(batches[i]), device, rounds)
         speed = (rows_moved * width * 4 + ids_moved * 8) / seconds
         print(f"  {name:<18}{seconds * 1e3:9.3f} ms{speed / 1e9:8.1f} GB/s{speed / bandwidth:6.0%} of copy")
 
-    def pieces(b: Batch) -> list[tuple[Tensor, Tensor]]:
-        return [(b.halves[0], grad[: len(b.halves[0])]), (b.halves[1], grad[n - len(b.halves[1]) :])]
+    def update(formula: Formula, *state: Tensor) -> Callable[[Batch], object]:
+        return lambda b: kernels.update(
+            formula, b.rows, grad[: b.count], [Target(0, table, state, RATES)], check.record
+        )
 
-    report("out_of_range", 0, n, lambda b: kernels.out_of_range(b.ids, rows))
-    report("positions", 0, 2 * n, lambda b: kernels.positions(b.ids, OWNERS, rows // OWNERS))
-    report("distinct", 0, 2 * n + count, lambda b: kernels.distinct(b.ids, OWNERS, rows))
-    report("gather", count + n, n, lambda b: kernels.gather(table, b.ids))
-    report("pool", count + bags, n, lambda b: kernels.pool(table, b.ids, offsets, None, True))
-    report("sum_rows", n + count, n, lambda b: kernels.sum_rows(sums[: b.count], b.inverse, grad, 0.5))
-    report(
-        "sum_rows of bags",
-        bags + count,
-        n,
-        lambda b: kernels.sum_rows(sums[: b.count], b.inverse, grad[:bags], 0.5, offsets, None, True),
-    )
-    merged = len(kernels.merge(pieces(batches[0]), rows)[0])
-    report("merge", count + merged, count + merged, lambda b: kernels.merge(pieces(b), rows))
-    report("squared_norm", count, 0, lambda b: kernels.squared_norm(grad[: b.count]))
-    report("sgd", 3 * count, count, lambda b: kernels.sgd(table, b.rows, grad[: b.count], lr=LR, **PLAIN))
-    report("adagrad", 5 * count, count, lambda b: kernels.adagrad(table, first, b.rows, grad[: b.count], **adagrad))
-    report(
-        "rowwise_adagrad",
-        3 * count,
-        2 * count,
-        lambda b: kernels.rowwise_adagrad(table, row_sums, b.rows, grad[: b.count], **adagrad),
-    )
-    report(
-        "adam", 7 * count, count, lambda b: kernels.adam(table, first, second, None, b.rows, grad[: b.count], **adam)
-    )
+    of_rows, of_bags = [Term(n, grad, 0.5)], [Term(n, grad[: bags.number], 0.5, shares)]
+    report("locate", 0, 2 * n, lambda b: kernels.locate(b.ids, ranges, OWNERS, rows // OWNERS, check))
+    report("distinct", 0, 2 * n + count, lambda b: kernels.distinct(b.ids, OWNERS, rows // OWNERS))
+    report("look_up", count + n, 2 * n, lambda b: kernels.look_up(table, b.ids, ranges, 1, rows, check))
+    report("pool", count + bags.number, 2.5 * n, lambda b: kernels.pool(table, b.ids, bags))
+    report("sum_rows", n + count, n, lambda b: kernels.sum_rows(sums[: b.count], b.inverse, of_rows))
+    report("sum_rows of bags", bags.number + count, n, lambda b: kernels.sum_rows(sums[: b.count], b.inverse, of_bags))
+    report("fold", n + count, n + count, lambda b: kernels.fold(b.ids, of_rows))
+    report("squared_norms", count, count, lambda b: kernels.squared_norms(b.rows, grad[: b.count]))
+    report("sgd", 3 * count, count, update(Formula.SGD))
+    report("adagrad", 5 * count, count, update(Formula.ADAGRAD, first))
+    report("rowwise_adagrad", 3 * count, 2 * count, update(Formula.ROWWISE_ADAGRAD, row_sums))
+    report("adam", 7 * count, count, update(Formula.ADAM, first, second))
 
 
 def time_chain(batches: list[Batch], grad: Tensor, rows: int, rounds: int) -> None:
@@ -120,14 +109,12 @@ def time_chain(batches: list[Batch], grad: Tensor, rows: int, rounds: int) -> No
     plain = nn.Embedding.from_pretrained(torch.zeros_like(table), freeze=False, sparse=True)
     optimizer = torch.optim.Adagrad(plain.parameters(), lr=LR, eps=EPS)
 
+    ranges, check = (IdRange(1, rows, 0, 0, -1),), Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
+
     def ours(i: int) -> None:
-        ids = batches[i].ids
-        assert kernels.out_of_range(ids, rows) is None
-        kernels.gather(table, ids)
-        touched, inverse, (count,) = kernels.distinct(ids, 1, rows)
-        sums = buffers.empty((count, width), grad.dtype, device)
-        kernels.sum_rows(sums, inverse, grad, 1.0)
-        kernels.adagrad(table, state, touched, sums, lr=LR, eps=EPS, **PLAIN)
+        addresses, _ = kernels.look_up(table, batches[i].ids, ranges, 1, rows, check)
+        touched, sums = kernels.fold(addresses, [Term(len(addresses), grad)])
+        kernels.update(Formula.ADAGRAD, touched, sums, [Target(0, table, (state,), RATES)], check.record)
 
     def theirs(i: int) -> None:
         plain(batches[i].ids).backward(grad)

@@ -1,5 +1,6 @@
 """Shard one embedding over the ranks of a Lightning Trainer, and share it between models."""
 
+from lightning_sharedemb.embedding.collection import EmbeddingCollection
 from lightning_sharedemb.embedding.convert import to_plain
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.joint.checkpoint import extract_model
@@ -11,6 +12,7 @@ from lightning_sharedemb.strategy.strategy import SharedEmbeddingStrategy
 from lightning_sharedemb.sync.values import broadcast
 
 __all__ = [
+    "EmbeddingCollection",
     "JointModule",
     "RowWiseAdagrad",
     "SharedEmbedding",

@@ -11,7 +11,13 @@ from torch import nn
 
 @contextmanager
 def patched(target: Any, **attributes: Any) -> Iterator[None]:
-    """Set attributes on an object or a class, and put back what it had."""
+    """Replace attributes of an object, a class or a module, and put back what it had."""
+    for name in attributes:
+        if not hasattr(target, name):
+            raise AttributeError(
+                f"{target!r} has no {name!r} to replace. Install versions of torch and Lightning that"
+                " lightning_sharedemb supports."
+            )
     before = {name: vars(target)[name] for name in attributes if name in vars(target)}
     for name, value in attributes.items():
         setattr(target, name, value)

@@ -1,7 +1,8 @@
 """Every private torch name that the package uses. ``tests/test_compat.py`` checks each one."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ has_storage = torch._C._has_storage
 """False for sparse tensors, and for those that ``vmap`` makes."""
 unscale = torch._amp_foreach_non_finite_check_and_unscale_
 cuda_sync_batch_norm = _SyncBatchNorm.apply
+profiler_is_running = torch.autograd._profiler_enabled
+_optimizers = importlib.import_module("torch.optim.optimizer")
 
 
 def make_subclass(cls: type[T], data: Tensor, requires_grad: bool) -> T:
@@ -84,17 +87,36 @@ def leave_unscaling_to_scaler(optimizer: Any) -> None:
     optimizer._step_supports_amp_scaling = False
 
 
-def unscaling_on_the_host(scaler: torch.GradScaler) -> AbstractContextManager[None]:
-    """Let a GPU's scaler unscale gradients in host memory.
-
-    It copies its factor and its flag to each gradient's device without waiting, so the CPU could read them before they
-    arrive. Copies from the host to a GPU are in order with the kernels that use them.
-    """
-    return patched(scaler, _unscale_grads_=partial(_unscale_on_the_host, scaler._unscale_grads_))
+def wrapped_unscaling(scaler: torch.GradScaler, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Call ``wrapper(original, optimizer, factor, flag, allow_fp16)``, which returns a flag of overflow by device."""
+    return patched(scaler, _unscale_grads_=partial(wrapper, scaler._unscale_grads_))
 
 
-def _unscale_on_the_host(original: Callable[..., Any], optimizer: Any, factor: Tensor, flag: Tensor, fp16: bool) -> Any:
-    return original(optimizer, factor.cpu(), flag.cpu(), fp16)
+def step_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """The hooks that torch calls before an optimizer's step and after it, in its order."""
+    before = [*_optimizers._global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()]
+    after = [*optimizer._optimizer_step_post_hooks.values(), *_optimizers._global_optimizer_post_hooks.values()]
+    return before, after
+
+
+@contextmanager
+def without_step_hooks(optimizer: Any) -> Iterator[None]:
+    with (
+        patched(optimizer, _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={}),
+        patched(_optimizers, _global_optimizer_pre_hooks={}, _global_optimizer_post_hooks={}),
+    ):
+        yield
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """From inside a backward pass: call ``action`` when the pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def has_call_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import pickle
 import re
 from pathlib import Path
 
@@ -53,7 +52,7 @@ def test_a_folder_imports_only_from_those_above_it_and_only_the_last_two_import_
 
 def test_private_names_of_others_stand_in_the_compatibility_files():
     nodes = [node for path, tree in SOURCES.items() if not path.stem.endswith("compat") for node in ast.walk(tree)]
-    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_target", "_own", "_exit"}
+    ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_target", "_own", "_exit", "_replace"}
     stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
     ours |= {node.id for node in stored if isinstance(node, ast.Name)}
     ours |= {node.attr for node in stored if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}
@@ -67,7 +66,7 @@ def test_private_names_of_others_stand_in_the_compatibility_files():
 def test_only_the_designed_names_are_exported():
     assert set(lightning_sharedemb.__all__) == {
         *("JointModule", "SharedEmbedding", "SharedEmbeddingStrategy", "StatisticsSync"),
-        *("RowWiseAdagrad", "broadcast", "read_tokens", "extract_model", "to_plain"),
+        *("RowWiseAdagrad", "broadcast", "read_tokens", "extract_model", "to_plain", "EmbeddingCollection"),
     }
 
 
@@ -116,27 +115,3 @@ def test_torchs_private_helpers():
     assert torch_compat.has_gradient_hooks(weight)
     assert torch_compat.memory_holds_values(weight) and not torch_compat.ops_are_observed()
     assert torch.optim.Adam([weight], fused=True)._step_supports_amp_scaling
-
-
-class OnItsWay(torch.Tensor):
-    """Stands for a tensor on a GPU: a copy to the host that does not wait is read before the values are there."""
-
-    def to(self, device, non_blocking=False, copy=False):
-        return torch.full(self.shape, torch.nan) if non_blocking else self.cpu()
-
-    def cpu(self):
-        return self.as_subclass(torch.Tensor).clone()
-
-
-def test_a_gpus_scaler_waits_for_its_factor_before_unscaling_on_the_host():
-    def unscaled(scaler):
-        weight = torch.ones(2, requires_grad=True)
-        scaler.scale(weight.sum()).backward()
-        scaler._scale = scaler._scale.as_subclass(OnItsWay)
-        scaler.unscale_(torch.optim.SGD([weight]))
-        return weight.grad
-
-    assert unscaled(torch.GradScaler("cpu")).isnan().all()
-    with torch_compat.unscaling_on_the_host(scaler := torch.GradScaler("cpu")):
-        pickle.dumps(scaler)
-        assert unscaled(scaler).tolist() == [1, 1]

@@ -1,15 +1,22 @@
-"""Whole runs on one GPU, with the torch reference kernels and with Triton's."""
+"""Whole runs on one GPU. Its modules need nothing but torch, Lightning, numba, Triton and pytest."""
 
+import warnings
+from contextlib import contextmanager
 from dataclasses import replace
 
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_sharedemb import SharedEmbedding, to_plain
 from lightning_sharedemb.kernels import dispatch
+from tests.embedding.test_collection import check_in_a_run
+from tests.embedding.test_errors import check_late_errors
+from tests.optim.test_no_waits import FUSED, fit_everything
 from tests.strategy.test_lightning import check_precision
+from tests.support.models import IDS, Tiny, by_hand, plain, rank, same_everywhere, shared
 from tests.support.ranks import Ranks
 from tests.support.scenario import Case, Loader, Model, Table, assert_same, quiet_trainer, reference, train
 from tests.sync.test_statistics import check_joined_batch
@@ -17,46 +24,69 @@ from tests.sync.test_statistics import check_joined_batch
 pytestmark = pytest.mark.gpu
 
 LAYOUTS = {
-    "one rank": (1, "auto"),
-    "one rank on NCCL": (1, "collective"),
-    "a table in host memory": (1, "shared_memory"),
-    "four ranks on one GPU": (4, "auto"),
-    "two ranks on gloo": (2, "collective"),
+    "one rank": (Case(1), "triton"),
+    "one rank with torch ops": (Case(1), "reference"),
+    "a table in host memory": (Case(1, "shared_memory"), "triton"),
+    "three ranks on one table in host memory": (Case(3), "triton"),
+    "two ranks on gloo": (Case(2, "collective"), "triton"),
+    "two ranks on NCCL": (Case(2, hosts=2), "triton"),
+    "three ranks on NCCL": (Case(3, hosts=3), "triton"),
 }
 
 
-@pytest.fixture(
-    scope="module", params=[(kernels, name) for kernels in ("reference", "auto") for name in LAYOUTS], ids=str
-)
+@pytest.fixture(scope="module", params=LAYOUTS)
 def layout(request):
-    kernels, name = request.param
-    size, transport = LAYOUTS[name]
+    """NCCL takes several ranks on one GPU if each poses as a host of its own."""
+    case, kernels = LAYOUTS[request.param]
 
     def environment(rank, host, local):
-        return {"LIGHTNING_SHAREDEMB_KERNELS": kernels, **({"LOCAL_RANK": local} if size > 1 else {})}
+        variables = {"LIGHTNING_SHAREDEMB_KERNELS": kernels}
+        if case.size > 1:
+            variables |= {"LOCAL_RANK": local, "NODE_RANK": host}
+        return variables | {"NCCL_HOSTID": f"host{host}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
 
-    with Ranks(size, environment=environment) as ranks:
-        yield ranks, Case(size, transport)
+    with Ranks(case.size, case.hosts, environment) as ranks:
+        yield ranks, case
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with Ranks(1) as ranks:
+        yield ranks
 
 
 def on_gpu(case):
-    return {
-        "strategy": {"processes_per_device": case.size, "transport": case.transport},
-        "accelerator": "cuda",
-        "devices": 1,
-    }
+    strategy = {"processes_per_device": case.size // case.hosts, "transport": case.transport}
+    return {"strategy": strategy, "accelerator": "cuda", "devices": 1, "num_nodes": case.hosts}
+
+
+def backend():
+    return torch.distributed.get_backend() if torch.distributed.is_initialized() else None
 
 
 def test_the_result_is_that_of_one_cpu_process(layout):
     ranks, base = layout
-    tables = Table(padding=1), Table(11, 3, plain=True), Table(6, 3, sparse=False)
+    tables = Table(padding=1), Table(11, 3, plain=True), Table(6, 3, sparse=False), Table(7)
     uses = (0, "rows"), (1, "mean"), (2, "rows"), (0, "weighted"), (0, "max"), (1, "learned")
-    for name in ("sgd", "adagrad", "rowwise", "adamw", "amsgrad", "momentum"):
-        models = {"a": Model(name, uses, scheduler=True), "b": Model("momentum", ((0, "sum"),))}
+    for number, name in enumerate(["sgd", "adagrad", "rowwise", "adamw", "amsgrad", "momentum"]):
+        calls = "mapping" if number % 2 else "one by one"
+        columns = Model("momentum", ((0, "sum"), (3, "sum")), calls="columns")
+        models = {"a": Model(name, (*uses, (3, "rows")), scheduler=True, calls=calls), "b": columns}
         case = replace(
             base, tables=tables, models=models, accumulate=2, clip=0.3, erratic=name != "sgd", shared_layer=True
         )
         assert_same(ranks.run(train, case, **on_gpu(case)), reference(case))
+    assert ranks.run(backend)[0] == ("nccl" if base.hosts > 1 else "gloo" if base.size > 1 else None)
+
+
+def test_a_collection(layout):
+    ranks, case = layout
+    assert ranks.run(check_in_a_run, **on_gpu(case)) == [4] * case.size
+
+
+def test_late_errors(layout, tmp_path):
+    ranks, case = layout
+    check_late_errors(ranks, tmp_path, **on_gpu(case))
 
 
 def test_placement_and_resuming(layout, tmp_path):
@@ -113,7 +143,7 @@ def test_evaluation_and_search(layout):
         torch.testing.assert_close(predicted, expected, rtol=0, atol=2e-5)
         assert score == pytest.approx(float(expected.sin().mean()), abs=2e-5)
         assert nearest.tolist() == list(range(8, 20))
-        on_host = case.transport == "shared_memory" or (case.transport == "auto" and case.size > 1)
+        on_host = case.transport == "shared_memory" or (case.transport == "auto" and case.size > case.hosts)
         assert held_on == ("cpu" if on_host else "cuda")
 
 
@@ -124,3 +154,175 @@ def test_sync_batchnorm(layout):
 
 def test_triton_is_the_default():
     assert dispatch.backend(torch.ones(1, device="cuda")).__name__.endswith("cuda")
+
+
+def half_precision_statistics(options):
+    """The last rank has no samples."""
+    model = Tiny(training_step=lambda self, batch, _: self.norm(self.head(self.embed(batch))).float().sin().sum())
+    model.norm, last = nn.BatchNorm1d(1), options["num_nodes"] * options["strategy"]["processes_per_device"] - 1
+
+    class Uneven:
+        def __iter__(self):
+            yield IDS.batches[0][: 0 if rank() == last else 4]
+
+    quiet_trainer(precision="16-mixed", sync_batchnorm=True, **options).fit(model, Uneven())
+    return model.norm.running_mean
+
+
+def test_half_precision_sync_batchnorm_with_an_empty_rank(layout):
+    ranks, case = layout
+    if case.size == 1:
+        pytest.skip("needs a second rank")
+    for mean in ranks.run(half_precision_statistics, on_gpu(case)):
+        torch.testing.assert_close(mean, 0.1 * Tiny()(IDS.batches[0]).mean(0).detach(), rtol=0, atol=1e-3)
+
+
+def overflow_once(options):
+    def step(self, batch, batch_idx):
+        with torch.autocast("cuda", enabled=False):
+            spoiled = batch_idx == 1 and rank() == self.trainer.world_size - 1
+            return self.loss(batch) + (self.embed(batch[:1]).sum() * torch.inf if spoiled else 0)
+
+    model, scaler = Tiny(training_step=step), torch.GradScaler("cuda", init_scale=64)
+    quiet_trainer(plugins=[MixedPrecision("16-mixed", "cuda", scaler)], **options).fit(model, IDS)
+    assert scaler.get_scale() == 32
+    return model.weights()
+
+
+def test_an_overflow_skips_the_step(layout):
+    ranks, case = layout
+    assert_same(ranks.run(overflow_once, on_gpu(case)), same_everywhere(1, (IDS.batches[0], *IDS.batches[2:])))
+
+
+def resume_dense_table(setting, path, options):
+    def configure(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-4, **{setting: True})
+
+    for epochs in (1, 2):
+        model, trainer = (
+            Tiny(shared(sparse=False), configure_optimizers=configure),
+            quiet_trainer(max_epochs=epochs, **options),
+        )
+        trainer.fit(model, IDS, ckpt_path=path if epochs == 2 else None)
+        trainer.save_checkpoint(path)
+    return model.weights()
+
+
+@pytest.mark.parametrize("setting", ["fused", "capturable"])
+def test_a_dense_table_resumes_with_counts_on_the_device(layout, setting, tmp_path):
+    ranks, case = layout
+    model = Tiny(
+        plain(sparse=False), configure_optimizers=lambda self: torch.optim.AdamW(self.parameters(), 0.01, eps=1e-4)
+    )
+    expected = by_hand([[batch] for batch in IDS.batches] * 2, model)
+    assert_same(ranks.run(resume_dense_table, setting, tmp_path / "dense.ckpt", on_gpu(case)), expected)
+
+
+@contextmanager
+def noting_waits(found):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        yield
+        torch.cuda.set_sync_debug_mode("default")
+    found += [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
+
+
+def waits(optimizer, precision, options):
+    fit_everything(optimizer, 3, noting_waits(found := []), precision=precision, **options)
+    return found
+
+
+def test_the_host_waits_only_for_the_counts_of_each_lookup_on_nccl(layout, request):
+    ranks, case = layout
+    if case.size > case.hosts or "torch ops" in request.node.name:
+        pytest.skip("ranks that share a GPU wait for it, and so do torch's ops")
+    for optimizer, precision in zip(FUSED, ["32-true", "bf16-mixed", "bf16-true"] * 2):
+        for found in ranks.run(waits, optimizer, precision, on_gpu(case)):
+            assert len(found) == (4 * 4 if case.size > 1 else 0), found
+
+
+@contextmanager
+def noting_launches(found):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        yield
+        torch.cuda.synchronize()
+    found += [event.name for event in profile.events() if event.name.startswith("_")]
+
+
+def launches(optimizer, tables):
+    fit_everything(optimizer, tables, noting_launches(found := []), accelerator="cuda")
+    return sorted(found)
+
+
+@pytest.mark.parametrize("optimizer", FUSED)
+def test_a_group_steps_in_a_fixed_number_of_launches(alone, optimizer):
+    (few,), (many,) = alone.run(launches, optimizer, 3), alone.run(launches, optimizer, 26)
+    assert few == many and few.count("_update") == 2
+
+
+def run_ahead():
+    """Keep the device busy from the start of the third batch, and see whether it still is at the end of it."""
+
+    def keep_busy(self, batch, batch_idx):
+        if batch_idx == 2:
+            torch.cuda._sleep(2_000_000_000)
+            self.awake = torch.cuda.current_stream().record_event()
+
+    def look(self, outputs, batch, batch_idx):
+        if batch_idx == 2:
+            self.seen.append(self.awake.query())
+
+    model = Tiny(on_train_batch_start=keep_busy, on_train_batch_end=look)
+    quiet_trainer(accelerator="cuda").fit(model, Loader(*(ids.cuda() for ids in IDS)))
+    return model.seen, model.weights()
+
+
+def test_a_step_ends_before_the_device_has_started_it(alone):
+    ((seen, weights),) = alone.run(run_ahead)
+    assert seen == [False]
+    assert_same([weights], same_everywhere())
+
+
+def fit_deterministically(transport):
+    torch.manual_seed(0)
+    model = Tiny(SharedEmbedding(100, 3))
+    trainer = quiet_trainer(1, {"transport": transport}, accelerator="cuda", deterministic=True, gradient_clip_val=0.1)
+    trainer.fit(model, Loader(*torch.randint(100, (4, 200_000))))
+    return model.weights()
+
+
+@pytest.mark.parametrize("transport", ["auto", "shared_memory"])
+def test_deterministic_runs_repeat_every_bit(transport):
+    with Ranks(1, environment=lambda *_: {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}) as own:
+        assert_same(own.run(fit_deterministically, transport), own.run(fit_deterministically, transport)[0], 0)
+
+
+def fit_past_two_to_the_31():
+    count = 2**25 + 9
+    ids, losses = torch.tensor([count - 1, 2**25, 5, 5]), []
+    for table, some in [
+        (SharedEmbedding(count, 64, init=nn.init.ones_), ids),
+        (nn.Embedding(4, 64), torch.tensor([0, 1, 2, 2])),
+    ]:
+        if type(table) is nn.Embedding:
+            nn.init.ones_(table.weight)
+        model = Tiny(
+            table,
+            training_step=lambda self, batch, _: (
+                (self.embed(batch) * (batch == batch[0])[:, None] + self.embed(batch)).sin().sum()
+            ),
+            on_train_batch_end=lambda self, outputs, *_: self.seen.append(float(outputs["loss"])),
+            configure_optimizers=lambda self: torch.optim.Adagrad(self.parameters(), 0.1, initial_accumulator_value=1),
+        )
+        quiet_trainer(accelerator="cuda").fit(model, Loader(some, some, some))
+        losses.append(model.seen)
+    return losses
+
+
+def test_a_shard_of_more_than_two_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("needs 20 GB on the GPU")
+    with Ranks(1) as own:
+        ((found, expected),) = own.run(fit_past_two_to_the_31, seconds=240)
+    assert found == pytest.approx(expected, rel=1e-5) and len(set(found)) == 3

@@ -44,7 +44,17 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("name", ["distributed.placement", "embedding.module", "optim.rowwise", "sync.values"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "distributed.placement",
+        "distributed.row_map",
+        "embedding.collection",
+        "embedding.module",
+        "optim.rowwise",
+        "sync.values",
+    ],
+)
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(f"lightning_sharedemb.{name}"))
     assert result.attempted and not result.failed

@@ -1,8 +1,10 @@
 """The rule: any layout gives what plain torch gives in one process."""
 
+from dataclasses import replace
+
 import pytest
 
-from tests.support.scenario import DENSE_ONLY, OPTIMIZERS, Case, Model, Table, check
+from tests.support.scenario import DEFAULTS, DENSE_ONLY, OPTIMIZERS, Case, Model, Table, check
 
 SIZES = [1, 2, 3]
 
@@ -76,12 +78,50 @@ def test_placement(ranks, transport, size, a, b, hard):
     check(ranks, case)
 
 
-def test_two_hosts_of_two_ranks(ranks):
-    check(ranks, Case(4, hosts=2, accumulate=2, clip=0.3))
+@pytest.mark.parametrize("like_nccl", [False, True])
+def test_two_hosts_of_two_ranks(ranks, like_nccl):
+    check(ranks, Case(4, hosts=2, accumulate=2, clip=0.3, like_nccl=like_nccl))
     models = {"a": Model("adagrad", scheduler=True, ranks=(1, 2)), "b": Model("momentum", ranks=(0, 3))}
-    check(ranks, Case(4, hosts=2, models=models, accumulate=2, clip=0.3))
+    check(ranks, Case(4, hosts=2, models=models, accumulate=2, clip=0.3, like_nccl=like_nccl))
 
 
 def test_clipping_by_value_when_no_rank_has_a_loss(ranks):
     tables = (Table(1, 1, sparse=False, optimizer="sgd"),)
     check(ranks, Case(1, tables=tables, models={"a": Model()}, clip=0.05, clip_by="value", erratic=True, seed=2))
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_default_settings(ranks, transport, name):
+    """In float64 no gradient comes close enough to cancelling for the order of additions to matter."""
+    check(ranks, Case(2, transport, (Table(optimizer=name),), double=True, accumulate=2))
+
+
+def test_a_layer_shared_by_two_of_three_placed_models(ranks, transport):
+    models = {name: Model("momentum", ranks=(rank,)) for rank, name in enumerate("abc")}
+    check(ranks, Case(3, transport, models=models, shared_layer="ab", clip=0.3))
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("calls", ["one by one", "mapping", "columns"])
+@pytest.mark.parametrize("like_gpu", [False, True])
+def test_many_tables(ranks, transport, size, calls, like_gpu):
+    tables = [Table(2 + 7 * n % 19, 4, padding=1 if n % 3 == 1 else None) for n in range(8)]
+    mixed = [replace(table, width=3 + n % 2, plain=n % 3 == 0, sparse=n != 5) for n, table in enumerate(tables)]
+    for some, modes in [(tables, ["rows"]), (tables, ["mean"]), (mixed, ["sum", "max", "weighted", "learned", "mean"])]:
+        uses = tuple((n % 8, modes[n % len(modes)]) for n in range(9))
+        models = {"a": Model("adamw", uses, True, calls=calls), "b": Model("adagrad", uses[2:5], calls=calls)}
+        options = {"accumulate": 2, "clip": 0.3, "erratic": some is mixed, "like_gpu": like_gpu}
+        check(ranks, Case(size, transport, tuple(some), models, **options))
+
+
+@pytest.mark.parametrize("calls", ["mapping", "columns"])
+def test_a_collection_with_replicated_members_under_placement(ranks, transport, calls):
+    tables = Table(padding=2), Table(9, plain=True, padding=1), Table(5, 3, sparse=False, plain=True)
+    uses = (0, "mean"), (1, "max"), (2, "weighted"), (1, "sum"), (0, "sum")
+    models = {
+        "a": Model("adagrad", uses, ranks=(0, 2), calls=calls),
+        "b": Model("sgd", uses[:2], ranks=(1,), calls=calls),
+    }
+    case = Case(3, transport, tables, models, clip=0.3, erratic=True, batches=8)
+    check(ranks, case)
+    check(ranks, case, strategy={"shard": []})

@@ -8,18 +8,20 @@ from hypothesis import strategies as st
 from tests.support.scenario import DENSE_ONLY, OPTIMIZERS, Case, Model, Table, check
 
 MODES = ["rows", "sum", "mean", "max", "weighted", "learned"]
+MODE_CHOICES = st.sampled_from([MODES, ["rows"], ["sum"], ["mean"], MODES[1:]])
 
 
 @st.composite
 def cases(draw):
     size = draw(st.sampled_from([2, 3, 1, 4]))
     tables = []
-    for _ in range(draw(st.integers(1, 3))):
+    widths = draw(st.lists(st.integers(1, 9), min_size=1, max_size=2))  # few, so that tables form groups
+    for _ in range(draw(st.sampled_from([1, 2, 3, 6, 14]))):
         count, sparse, plain = draw(st.integers(1, 40)), draw(st.booleans()), draw(st.booleans())
         usable = [name for name in OPTIMIZERS if name not in (DENSE_ONLY if sparse else ["sparse_adam"])]
         own = None if plain else draw(st.none() | st.sampled_from(usable))
         padding = draw(st.none() | st.integers(1, count - 1)) if count > 1 else None
-        tables.append(Table(count, draw(st.integers(1, 9)), sparse, padding, plain, own))
+        tables.append(Table(count, draw(st.sampled_from(widths)), sparse, padding, plain, own))
     names = "abc"[: draw(st.sampled_from([2, 1, 3]))]
     groups = dict.fromkeys(names)
     if len(names) > 1 and draw(st.booleans()):
@@ -27,12 +29,13 @@ def cases(draw):
         groups[names[-1]] |= set(range(size)).difference(*groups.values())
     models = {}
     for name in names:
-        use = st.tuples(st.integers(0, len(tables) - 1), st.sampled_from(MODES))
-        uses = tuple(draw(st.lists(use, min_size=1, max_size=3)))
+        use = st.tuples(st.integers(0, len(tables) - 1), st.sampled_from(draw(MODE_CHOICES)))
+        uses = tuple(draw(st.lists(use, min_size=(len(tables) + 1) // 2, max_size=len(tables) + 2)))
         refused = ["sparse_adam", *(DENSE_ONLY if any(tables[number].sparse for number, _ in uses) else ())]
         optimizer = draw(st.sampled_from([each for each in OPTIMIZERS if each not in refused]))
         ranks = groups[name] and tuple(sorted(groups[name]))
-        models[name] = Model(optimizer, uses, draw(st.booleans()), ranks, draw(st.sampled_from([1.0, 0.3])))
+        calls = draw(st.sampled_from(["mapping", "columns", "one by one"]))
+        models[name] = Model(optimizer, uses, draw(st.booleans()), ranks, draw(st.sampled_from([1.0, 0.3])), calls)
     return Case(
         size,
         draw(st.sampled_from(["shared_memory", "collective"])),
@@ -50,6 +53,8 @@ def cases(draw):
         erratic=draw(st.booleans()),
         double=True,  # so that a tolerance of 1e-9 tells rounding from any real difference
         seed=draw(st.integers(0, 999)),
+        like_nccl=draw(st.booleans()),
+        like_gpu=draw(st.booleans()),
     )
 
 

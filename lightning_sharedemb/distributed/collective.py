@@ -8,164 +8,180 @@ meets the rest, so ranks may look up different tables, in any order, or nothing 
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from itertools import count as counter
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.distributed.placement import Group, rows_of
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.placement import Ranks
+from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.tensors import gather_alike
-from lightning_sharedemb.distributed.transport import SUM, Parcel, Piece, Reading, Shard, Transport, as_one
-from lightning_sharedemb.distributed.world import LOOKUP, Header, World
+from lightning_sharedemb.distributed.transport import Deliveries, Request, RowMemory, RowSums, Transport, as_one
 from lightning_sharedemb.kernels import buffers
 
 _SMALL_BYTES = 1 << 19
 
+_Slot = tuple[int, int]
+"""A request's memory and its place among those of the call. Requests of the same slot are answered together."""
 
-class _Request(NamedTuple):
-    """The payload of a lookup's header: ``counts[r]`` rows of rank ``r``. A few rows are listed in it, as int64."""
 
-    key: int
+class _Wanted(NamedTuple):
+    """A request as a header carries it. A few addresses are listed in it, as int64."""
+
     counts: list[int]
-    rows: bytes | None
+    listed: bytes | None
 
-    def rows_of(self, rank: int) -> bytes:
-        assert self.rows is not None
-        return self.rows[8 * sum(self.counts[:rank]) : 8 * sum(self.counts[: rank + 1])]
+    def listed_for(self, rank: int) -> bytes:
+        assert self.listed is not None
+        return self.listed[8 * sum(self.counts[:rank]) : 8 * sum(self.counts[: rank + 1])]
+
+
+class _Label(NamedTuple):
+    """What the other ranks must know of sums before they arrive."""
+
+    group: int
+    tables: frozenset[int]
+    width: int
+    dtype: torch.dtype
+    counts: list[int]
 
 
 class Server:
-    """Answers lookups in every shard that this process holds for a collective transport, of any run so far."""
+    """Answers lookups in all the memory that this process holds for a collective transport, of any run so far."""
 
-    _of_world: WeakKeyDictionary[World, "Server"] = WeakKeyDictionary()
+    _of_control: WeakKeyDictionary[Control, "Server"] = WeakKeyDictionary()
 
-    def __init__(self) -> None:
-        self.shards: WeakValueDictionary[int, _RemoteShard] = WeakValueDictionary()
-        self.keys = counter()
+    def __init__(self, control: Control) -> None:
+        self.memories: WeakValueDictionary[int, RowMemory] = WeakValueDictionary()
+        self._control = proxy(control)  # which is its key above
+        self._next_key = 0
+        self._asked: dict[_Slot, Tensor] = {}
+        self._fetched: dict[_Slot, Tensor] = {}
 
     @classmethod
-    def of(cls, world: World) -> "Server":
-        return cls._of_world.setdefault(world, cls())
+    def of(cls, control: Control) -> "Server":
+        return cls._of_control.setdefault(control, cls(control))
 
-    def __call__(self, headers: dict[int, Header]) -> None:
-        requests = {rank: header.payload for rank, header in headers.items() if header.tag == LOOKUP}
-        for key in sorted({request.key for request in requests.values()}):
-            if key not in self.shards:
-                raise RuntimeError("A rank looked up a table that this one has dropped. Keep the model on every rank.")
-            self.shards[key].answer({rank: request for rank, request in requests.items() if request.key == key})
+    def add(self, rows: Tensor) -> RowMemory:
+        """Every rank calls it."""
+        key = max(self._control.gather(Point.ALLOCATION, self._next_key))
+        self._next_key = key + 1
+        memory = self.memories[key] = RowMemory(rows, key=key)
+        return memory
 
+    def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
+        header, self._asked = {}, {}
+        for place, (memory, addresses, counts) in enumerate(requests):
+            listed = addresses.numpy().tobytes() if _is_small(addresses, self._control.size) else None
+            header[memory.key, place] = _Wanted(counts, listed)
+            self._asked[memory.key, place] = addresses
+        self._control.request_rows(header)
+        return [self._fetched.pop(slot) for slot in header]
 
-class _RemoteShard(Shard):
-    def __init__(self, world: World, key: int, rows: Tensor, count: int) -> None:
-        super().__init__(rows)
-        self._world = world
-        self._key = key
-        self._count = count
-        self._wanted = self._nothing = torch.empty(0, dtype=torch.int64, device=rows.device)
-        self._fetched: list[Tensor] = []
+    def __call__(self, headers: dict[int, dict[_Slot, _Wanted]]) -> None:
+        for slot in sorted(set().union(*headers.values())):
+            self._answer(slot, {rank: header[slot] for rank, header in headers.items() if slot in header})
 
-    def read(self, ids: Tensor) -> Reading:
-        distinct = kernels.distinct(ids, self._world.size, self._count)
-        self._wanted = rows = distinct.rows
-        listed = rows.numpy().tobytes() if _is_small(rows, self._world.size) else None
-        with self._world.together():
-            self._world.round(Header(LOOKUP, self._world.everyone, _Request(self._key, distinct.counts, listed)))
-        return Reading(self._fetched.pop(), distinct.inverse, distinct)
-
-    def answer(self, requests: dict[int, _Request]) -> None:
+    def _answer(self, slot: _Slot, requests: dict[int, _Wanted]) -> None:
         """Send each rank in ``requests`` the rows that it wants from here, and receive our own."""
-        world = self._world
-        asking = world.rank in requests
-        wanted = requests[world.rank].counts if asking else [0] * world.size
-        asked = [requests[rank].counts[world.rank] if rank in requests else 0 for rank in world.everyone]
+        control = self._control
+        if (memory := self.memories.get(slot[0])) is None:
+            raise RuntimeError("A rank looked up a table that this one has dropped. Keep the model on every rank.")
+        addresses, wanted = memory.own.new_empty(0, dtype=torch.int64), [0] * control.size
+        if control.rank in requests:
+            addresses, wanted = self._asked.pop(slot), requests[control.rank].counts
+        asked = [requests[rank].counts[control.rank] if rank in requests else 0 for rank in control.everyone]
         most = max(max(request.counts) for request in requests.values())
-        if all(request.rows is not None for request in requests.values()):
-            listed = bytearray().join(requests[rank].rows_of(world.rank) for rank in sorted(requests))
-            rows = torch.from_numpy(np.frombuffer(listed, np.int64))
+        if all(request.listed is not None for request in requests.values()):
+            listed = bytearray().join(requests[rank].listed_for(control.rank) for rank in sorted(requests))
+            addresses = torch.from_numpy(np.frombuffer(listed, np.int64))
         else:
-            rows = _all_to_all(world, self._wanted if asking else self._nothing, wanted, asked, most)
-        fetched = _all_to_all(world, kernels.gather(self.rows, rows), asked, wanted, most)
-        if asking:
-            self._fetched = [fetched]
+            addresses = _all_to_all(control, addresses, wanted, asked, most)
+        rows = kernels.gather(memory.own, addresses, first=control.rank * len(memory.own))
+        fetched = _all_to_all(control, rows, asked, wanted, most)
+        if control.rank in requests:
+            self._fetched[slot] = fetched
 
 
 class Collective(Transport):
-    def __init__(self, world: World, device: torch.device) -> None:
-        super().__init__("collective", world, device)
+    """Each rank keeps its rows on its own device."""
 
-    def allocate(self, count: int, width: int, dtype: torch.dtype) -> Shard:
-        server = Server.of(self.world)
-        key = max(self.world.meet("the allocation of a table", next(server.keys)))
-        server.keys = counter(key + 1)
-        rows = buffers.allocate((len(rows_of(self.world.rank, self.world.size, count)), width), dtype, self.device)
-        shard = server.shards[key] = _RemoteShard(self.world, key, rows, count)
-        return shard
+    def __init__(self, control: Control, device: torch.device) -> None:
+        super().__init__("collective", control, device)
+        self._server = Server.of(control)
 
-    def deliver(
-        self, tag: str, parcels: Sequence[Parcel], note: Any = None
-    ) -> tuple[dict[int, list[Piece]], list[Any]]:
-        """All tables travel together: one exchange of rows and one of values for each dtype."""
-        own = [(p.table, p.values.shape[1], p.values.dtype, p.counts) for p in parcels]
-        labels, notes = zip(*self.world.meet(tag, (own, note)))
-        pieces: dict[int, list[Piece]] = {}
-        for dtype in sorted({label[2] for posted in labels for label in posted}, key=str):
-            outgoing = [parcel for parcel in parcels if parcel.values.dtype == dtype]
-            incoming = [
-                [(table, width, counts[self.world.rank]) for table, width, kind, counts in posted if kind == dtype]
-                for posted in labels
-            ]
-            most = max(sum(max(counts) for *_, counts in posted) for posted in labels)
-            widest = max(label[1] for posted in labels for label in posted)
-            rows = self._send(
-                [(parcel.rows, parcel.counts) for parcel in outgoing],
-                [[count for _, _, count in posted] for posted in incoming],
-                torch.int64,
-                most,
-            )
-            values = self._send(
-                [(p.values.view(-1), [count * p.values.shape[1] for count in p.counts]) for p in outgoing],
-                [[count * width for _, width, count in posted] for posted in incoming],
-                dtype,
-                most * widest,
-            )
-            expected = [label for posted in incoming for label in posted]
-            for (table, width, count), some_rows, some_values in zip(expected, rows, values):
-                pieces.setdefault(table, []).append((some_rows, some_values.view(count, width)))
-        return pieces, list(notes)
+    @override
+    def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
+        return self._server.add(buffers.allocate((stride, width), dtype, self.device))
 
-    def average(self, vectors: Sequence[Tensor], group: Group) -> None:
+    @override
+    def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
+        return self._server.fetch(requests)
+
+    @override
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any = None) -> tuple[Deliveries, list[Any]]:
+        """All groups travel together: one exchange of addresses and one of values for each dtype."""
+        own = [(group, sums) for group, some in outgoing.items() for sums in some]
+        labels = [_Label(group, s.tables, s.values.shape[1], s.values.dtype, s.counts or []) for group, s in own]
+        posts, notes = zip(*self.control.gather(where, (labels, note)))
+        received: dict[int, list[RowSums]] = {}
+        for dtype in sorted({label.dtype for posted in posts for label in posted}, key=str):
+            incoming = [[label for label in posted if label.dtype == dtype] for posted in posts]
+            sent = [sums for _, sums in own if sums.values.dtype == dtype]
+            addresses = self._send([sums.addresses for sums in sent], incoming, torch.int64)
+            values = self._send([sums.values.view(-1) for sums in sent], incoming, dtype)
+            in_order = [label for posted in incoming for label in posted]
+            for label, some_addresses, some_values in zip(in_order, addresses, values):
+                sums = RowSums(some_addresses, some_values.view(-1, label.width), label.tables)
+                received.setdefault(label.group, []).append(sums)
+        return received, list(notes)
+
+    @override
+    def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
         with as_one(vectors) as flat:
-            if _is_small(flat, len(group)):
-                torch.mean(gather_alike(self.world, SUM, flat, group), 0, out=flat)
+            if _is_small(flat, len(ranks)):
+                torch.mean(gather_alike(self.control, Point.DENSE_SUM, flat, ranks), 0, out=flat)
             else:
-                self.world.meet(SUM, None, group)
-                dist.all_reduce(flat.div_(len(group)), group=self.world.process_group(group))
+                self.control.barrier(Point.DENSE_SUM, ranks)
+                dist.all_reduce(flat.div_(len(ranks)), group=self.control.process_group(ranks))
 
-    def _send(
-        self, outgoing: list[tuple[Tensor, list[int]]], incoming: list[list[int]], dtype: torch.dtype, most: int
-    ) -> Sequence[Tensor]:
-        """Split each outgoing vector among the ranks. ``incoming`` has the sizes that each rank sends here."""
-        world = self.world
-        if len(outgoing) == 1:  # it is in the order of the ranks already
-            received = _all_to_all(world, *outgoing[0], [sum(sizes) for sizes in incoming], most)
-            return received.split([size for sizes in incoming for size in sizes])
-        by_owner = [list(parts) for parts in zip(*(vector.split(sizes) for vector, sizes in outgoing))]
-        by_owner = by_owner or [[] for _ in world.everyone]
-        kept, by_owner[world.rank] = by_owner[world.rank], []
-        incoming = [[] if rank == world.rank else sizes for rank, sizes in enumerate(incoming)]
-        sent = [sum(part.numel() for part in parts) for parts in by_owner]
+    @override
+    def add_up(self, where: Where, vector: Tensor) -> Tensor:
+        if _is_small(vector, self.control.size):
+            return super().add_up(where, vector)
+        self.control.barrier(where)
+        dist.all_reduce(total := vector.clone())
+        return total
+
+    def _send(self, vectors: list[Tensor], labels: list[list[_Label]], dtype: torch.dtype) -> Sequence[Tensor]:
+        """Split this rank's vectors among the owners, and return its part of every rank's. ``labels`` describes all."""
+        control, rank = self.control, self.control.rank
+
+        def sizes(label: _Label) -> list[int]:
+            return label.counts if dtype == torch.int64 else [count * label.width for count in label.counts]
+
+        most = max(sum(max(sizes(label)) for label in posted) for posted in labels)
+        incoming = [[sizes(label)[rank] for label in posted] for posted in labels]
+        if all(len(posted) == 1 for posted in labels):  # each is in the order of the owners already
+            totals = [sum(some) for some in incoming]
+            return _all_to_all(control, vectors[0], sizes(labels[rank][0]), totals, most).split(totals)
+        parts = [vector.split(sizes(label)) for vector, label in zip(vectors, labels[rank])]
+        by_owner = [[some[owner] for some in parts] for owner in control.everyone]
+        kept, by_owner[rank], incoming[rank] = by_owner[rank], [], []
+        sent = [sum(part.numel() for part in some) for some in by_owner]
         flat = self.outbox((sum(sent),), dtype)
         if any(by_owner):
-            torch.cat([part for parts in by_owner for part in parts], out=flat)
-        received = _all_to_all(world, flat, sent, [sum(sizes) for sizes in incoming], most)
-        pieces = received.split([size for sizes in incoming for size in sizes]) if any(incoming) else ()
-        before = sum(map(len, incoming[: world.rank]))
+            torch.cat([part for some in by_owner for part in some], out=flat)
+        received = _all_to_all(control, flat, sent, [sum(some) for some in incoming], most)
+        pieces = received.split([size for some in incoming for size in some]) if any(incoming) else ()
+        before = sum(map(len, incoming[:rank]))
         return [*pieces[:before], *kept, *pieces[before:]]
 
 
@@ -173,7 +189,7 @@ def _is_small(tensor: Tensor, copies: int) -> bool:
     return tensor.is_cpu and tensor.nbytes * copies <= _SMALL_BYTES
 
 
-def _all_to_all(world: World, tensor: Tensor, sent: list[int], received: list[int], most: int) -> Tensor:
+def _all_to_all(control: Control, tensor: Tensor, sent: list[int], received: list[int], most: int) -> Tensor:
     """``most`` bounds the rows between any two ranks, and all ranks agree on it."""
     result = buffers.empty((sum(received), *tensor.shape[1:]), tensor.dtype, tensor.device)
     row_bytes = tensor.shape[1:].numel() * tensor.itemsize
@@ -183,9 +199,9 @@ def _all_to_all(world: World, tensor: Tensor, sent: list[int], received: list[in
     # For so few bytes, gloo's threads take several times longer to hand over than our sockets take to deliver.
     source, target = (each.view(-1).view(torch.uint8).numpy().data for each in (tensor, result))
     parts = {rank: source[start * row_bytes : stop * row_bytes] for rank, (start, stop) in _spans(sent)}
-    own = parts.pop(world.rank)
-    parts = world.swap("an exchange of rows", {rank: PickleBuffer(part) for rank, part in parts.items()})
-    parts[world.rank] = own
+    own = parts.pop(control.rank)
+    parts = control.swap(Point.ROWS, {rank: PickleBuffer(part) for rank, part in parts.items()})
+    parts[control.rank] = own
     for rank, (start, stop) in _spans(received):
         target[start * row_bytes : stop * row_bytes] = parts[rank]
     return result

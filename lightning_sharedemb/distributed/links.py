@@ -54,7 +54,7 @@ class Links:
         self.sockets = sockets
         self._peers = {peer: _Peer(peer, link) for peer, link in sockets.items()}
         self._generation = 0
-        self._selector = selectors.DefaultSelector()
+        self._selector = selectors.DefaultSelector() if sockets else selectors.SelectSelector()  # with no descriptor
         for peer in self._peers.values():
             self._selector.register(peer.link, selectors.EVENT_READ, peer)
 

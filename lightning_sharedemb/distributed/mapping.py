@@ -8,6 +8,7 @@ import math
 import mmap
 import os
 import weakref
+from collections import deque
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.kernels.buffers import CACHE_LINE, HUGE_PAGE, collapse
 
 _MAP_FIXED = 0x10
+_STEPS_REMEMBERED = 8
+_SPARE_BYTES = 16 << 20
 _private_in_forks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -34,14 +37,13 @@ class SharedFile:
         weakref.finalize(self, os.close, descriptor)
 
     @classmethod
-    def one_per_rank(cls, world: World) -> list["SharedFile"]:
+    def one_per_rank(cls, control: Control) -> list["SharedFile"]:
         """A new empty file of each rank. Every rank calls it."""
         own = os.memfd_create("sharedemb")
-        world.meet("the allocation of shared memory")
-        found = {world.rank: own, **world.links.exchange_descriptors(own, world.seconds)}
+        found = {control.rank: own, **control.swap_descriptors(own)}
         for descriptor in found.values():
             os.set_inheritable(descriptor, False)
-        return [cls(found[rank]) for rank in world.everyone]
+        return [cls(found[rank]) for rank in control.everyone]
 
     def resize(self, size: int) -> None:
         os.ftruncate(self.descriptor, size)
@@ -84,6 +86,7 @@ class Region:
 
     def __init__(self, file: SharedFile) -> None:
         self.used = 0
+        self._recent: deque[int] = deque(maxlen=_STEPS_REMEMBERED)
         self._file = file
         self._size = self._mapped = 0
         self._memory: dict[torch.dtype, Tensor] = {}
@@ -97,6 +100,15 @@ class Region:
             self._file.resize(self._size)
             use_huge_pages(self.view(before, (self._size - before,), torch.uint8))
         return offset
+
+    def recycle(self) -> None:
+        """Hand out all of it anew, and give back what recent uses have not needed. No rank may still be reading."""
+        self._recent.append(self.used)
+        self.used = 0
+        needed = round_up(max(self._recent), HUGE_PAGE)
+        if self._size > 2 * needed + _SPARE_BYTES:
+            self._size = needed
+            self._file.resize(needed)
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A vector or a matrix that starts ``offset`` bytes in."""

@@ -1,14 +1,16 @@
 """Move tensors between ranks. Small ones travel inside the meeting, and large ones follow it on the process group."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_sharedemb.distributed.placement import Group
-from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.placement import Ranks
+from lightning_sharedemb.distributed.points import Where
+from lightning_sharedemb.distributed.row_map import RowMap
 
 _INLINE_BYTES = 1 << 18
 _CHUNK_BYTES = 1 << 25
@@ -31,67 +33,73 @@ class _Packed(NamedTuple):
         return torch.frombuffer(self.data, dtype=self.dtype).view(self.shape).to(device, copy=True)
 
 
-def gather(world: World, tag: str, tensor: Tensor, group: Group | None = None, to: int | None = None) -> list[Tensor]:
+def gather(
+    control: Control, where: Where, tensor: Tensor, ranks: Ranks | None = None, to: int | None = None
+) -> list[Tensor]:
     """Every rank's tensor, whatever their shapes, on this one's device. With ``to``, the others get an empty list."""
-    group = group or world.everyone
+    ranks = ranks or control.everyone
     tensor = tensor.detach()
-    if len(group) == 1:
+    if len(ranks) == 1:
         return [tensor]
-    wanted = to in (None, world.rank)
+    wanted = to in (None, control.rank)
     parts = []
-    for rank, packed in zip(group, world.meet(tag, _Packed.of(tensor, to != world.rank), group)):
-        if rank == world.rank:
+    for rank, packed in zip(ranks, control.gather(where, _Packed.of(tensor, to != control.rank), ranks)):
+        if rank == control.rank:
             parts.append(tensor)
             if packed.data is None and to != rank:
-                _transfer(world, tensor.to(world.device), rank, to, group)
+                _transfer(control, tensor.to(control.device), rank, to, ranks)
         elif wanted and packed.data is None:
-            parts.append(_transfer(world, packed.tensor(world.device), rank, to, group).to(tensor.device))
+            parts.append(_transfer(control, packed.tensor(control.device), rank, to, ranks).to(tensor.device))
         elif wanted:
             parts.append(packed.tensor(tensor.device))
     return parts if wanted else []
 
 
-def gather_alike(world: World, tag: str, tensor: Tensor, group: Group) -> Tensor:
+def gather_alike(control: Control, where: Where, tensor: Tensor, ranks: Ranks) -> Tensor:
     """Every rank's tensor, stacked."""
-    parts = gather(world, tag, tensor, group)
-    _check_alike(tag, group, parts)
+    parts = gather(control, where, tensor, ranks)
+    _check_alike(where, ranks, parts)
     return torch.stack(parts)
 
 
-def broadcast(world: World, tag: str, tensor: Tensor, source: int, group: Group) -> Tensor:
+def broadcast(control: Control, where: Where, tensor: Tensor, source: int, ranks: Ranks) -> Tensor:
     """The tensor of rank ``source``. On that rank the result is ``tensor`` itself, detached."""
     tensor = tensor.detach()
-    if len(group) == 1:
+    if len(ranks) == 1:
         return tensor
-    offers = world.meet(f"{tag} from rank {source}", _Packed.of(tensor, source == world.rank), group)
-    _check_alike(tag, group, offers)
-    packed = offers[group.index(source)]
+    sources, offers = zip(*control.gather(where, (source, _Packed.of(tensor, source == control.rank)), ranks))
+    if len(set(sources)) > 1:
+        raise RuntimeError(f"The ranks are out of step at {where}: they name the sources {sources}. Give all the same.")
+    _check_alike(where, ranks, offers)
+    packed = offers[ranks.index(source)]
     if packed.data is not None:
-        return tensor if source == world.rank else packed.tensor(tensor.device)
-    staged = tensor.to(world.device) if source == world.rank else packed.tensor(world.device)
-    _transfer(world, staged, source, None, group)
-    return tensor if source == world.rank else staged.to(tensor.device)
+        return tensor if source == control.rank else packed.tensor(tensor.device)
+    staged = tensor.to(control.device) if source == control.rank else packed.tensor(control.device)
+    _transfer(control, staged, source, None, ranks)
+    return tensor if source == control.rank else staged.to(tensor.device)
 
 
-def whole_rows(world: World, tag: str, local: Tensor, count: int, to: int | None = None) -> Iterator[Tensor]:
-    """Consecutive CPU chunks of the ``count`` rows that the ranks hold in turn. Every rank must read to the end."""
-    step = max(1, _CHUNK_BYTES // max(1, local.shape[1:].numel() * local.itemsize * world.size))
-    for start in range(0, -(-count // world.size), step):
-        if parts := gather(world, tag, local[start : start + step], to=to):
-            chunk = torch.empty((sum(map(len, parts)), *local.shape[1:]), dtype=local.dtype)
+def whole_rows(
+    control: Control, where: Where, shard: Tensor, row_map: RowMap, to: int | None = None
+) -> Iterator[Tensor]:
+    """Consecutive CPU chunks of the tensor that the ranks hold a ``shard`` of. Every rank must read to the end."""
+    step = max(1, _CHUNK_BYTES // max(1, shard.shape[1:].numel() * shard.itemsize * control.size))
+    for start in range(0, row_map.height, step):
+        if parts := gather(control, where, shard[start : start + step], to=to):
+            chunk = torch.empty((sum(map(len, parts)), *shard.shape[1:]), dtype=shard.dtype, device="cpu")
             for rank, part in enumerate(parts):
-                chunk[rank :: world.size] = part
+                row_map.share(rank, chunk).copy_(part)
             yield chunk
 
 
-def _transfer(world: World, tensor: Tensor, source: int, to: int | None, group: Group) -> Tensor:
+def _transfer(control: Control, tensor: Tensor, source: int, to: int | None, ranks: Ranks) -> Tensor:
     data = _bytes(tensor)  # backends take every dtype this way
     if to is None:
-        dist.broadcast(data, source, world.process_group(group))
-    elif source == world.rank:
-        dist.send(data, to, world.process_group(group))
+        dist.broadcast(data, source, control.process_group(ranks))
+    elif source == control.rank:
+        dist.send(data, to, control.process_group(ranks))
     else:
-        dist.recv(data, source, world.process_group(group))
+        dist.recv(data, source, control.process_group(ranks))
     return tensor
 
 
@@ -100,7 +108,7 @@ def _bytes(tensor: Tensor) -> Tensor:
     return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
 
 
-def _check_alike(tag: str, group: Group, parts: list[Any]) -> None:
+def _check_alike(where: Where, ranks: Ranks, parts: Sequence[Any]) -> None:
     if len({(part.dtype, tuple(part.shape)) for part in parts}) > 1:
-        found = "; ".join(f"rank {rank} has {tuple(part.shape)} of {part.dtype}" for rank, part in zip(group, parts))
-        raise ValueError(f"{tag} needs one shape and dtype on all ranks, but {found}. Pass the same kind of tensor.")
+        found = "; ".join(f"rank {rank} has {tuple(part.shape)} of {part.dtype}" for rank, part in zip(ranks, parts))
+        raise ValueError(f"{where} needs one shape and dtype on all ranks, but {found}. Pass the same kind of tensor.")

@@ -1,113 +1,133 @@
 """What a transport does, and the one that a lone rank needs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.heap import Heap
-from lightning_sharedemb.distributed.placement import Group
-from lightning_sharedemb.distributed.world import World
-from lightning_sharedemb.kernels import Distinct, buffers
-
-SUM = "the sum of dense gradients"
-
-Piece = tuple[Tensor, Tensor]
-"""Distinct local rows of a shard, and a value for each."""
+from lightning_sharedemb.distributed.placement import Ranks
+from lightning_sharedemb.distributed.points import Where
+from lightning_sharedemb.kernels import buffers
 
 
-class Parcel(NamedTuple):
-    """Values on their way to the owners of some rows. The first ``counts[0]`` go to rank 0, and so on."""
+class RowSums(NamedTuple):
+    """A value for each of some distinct addresses of one group. An entry with a negative address is a hole."""
 
-    table: int
-    rows: Tensor
+    addresses: Tensor
     values: Tensor
+    tables: frozenset[int]
+    """The tables that it is the gradient of, by their number in the group, even if it has none of their rows."""
+    counts: list[int] | None = None
+    """While it is on its way to the owners: the first ``counts[0]`` entries go to rank 0, and so on."""
+
+
+Deliveries = Mapping[int, Sequence[RowSums]]
+"""By the number of the group."""
+
+
+@dataclass(eq=False)
+class RowMemory:
+    """This rank's rows of one store, and the way to everyone else's."""
+
+    own: Tensor
+    everyone: Tensor | None = None
+    """The rows of all ranks, by address, where this rank can read them directly."""
+    key: int = 0
+    """Otherwise, the number under which the other ranks answer for theirs."""
+
+
+class Request(NamedTuple):
+    """Distinct addresses to read. The first ``counts[0]`` are rank 0's, and so on."""
+
+    memory: RowMemory
+    addresses: Tensor
     counts: list[int]
 
 
-class Reading(NamedTuple):
-    """Looked-up rows, as ``source[index]``, and the distinct ids if finding the rows took them."""
-
-    source: Tensor
-    position: Tensor
-    distinct: Distinct | None = None
-
-
-class Shard:
-    """This rank's rows of one table, and the way to everyone else's."""
-
-    def __init__(self, rows: Tensor) -> None:
-        self.rows = rows
-
-    def read(self, ids: Tensor) -> Reading:
-        """Find the rows of ``ids``, which are in range and on the shard's device."""
-        return Reading(self.rows, ids)
-
-
 class Transport(ABC):
-    """Carries rows and gradients between ranks. ``device`` is where shards live."""
+    """Carries rows and gradients between ranks. Kernels run on ``device``, and rows live on ``storage_device``."""
 
-    holds_everything = False
-    """Whether any ordinary tensor of all the rows can serve as the shard."""
+    is_local = False
+    """Whether nothing travels, so that nothing has to be counted or sorted by owner."""
+    fence_waits = False
+    """Whether :meth:`fence` waits for the device."""
     heap: Heap | None = None
     """Where dense gradients are quickest to average, if that is not ordinary memory."""
 
-    def __init__(self, name: str, world: World, device: torch.device) -> None:
+    def __init__(self, name: str, control: Control, device: torch.device) -> None:
         self.name = name
-        self.world = world
+        self.control = control
         self.device = device
+        self.storage_device = torch.device("cpu") if name == "shared_memory" else device
 
     @abstractmethod
-    def allocate(self, count: int, width: int, dtype: torch.dtype) -> Shard:
-        """This rank's uninitialised rows of a new table. Every rank calls it."""
+    def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
+        """Room for ``stride`` rows on each rank. Every rank calls it."""
+
+    def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
+        """The rows of each request, for memory that this rank cannot read directly. Other ranks need not call it."""
+        raise NotImplementedError
 
     @abstractmethod
-    def deliver(
-        self, tag: str, parcels: Sequence[Parcel], note: Any = None
-    ) -> tuple[dict[int, list[Piece]], list[Any]]:
-        """Take parcels to their owners. Returns the pieces for this rank, by table, and every rank's note.
-
-        A table is in the result if any rank made a parcel for it, even an empty one.
-        """
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any = None) -> tuple[Deliveries, list[Any]]:
+        """Take sums to their owners. Returns this rank's part of each one, even if empty, and every rank's note."""
 
     @abstractmethod
-    def average(self, vectors: Sequence[Tensor], group: Group) -> None:
-        """Replace vectors of one dtype and device by their mean over ``group``."""
+    def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
+        """Replace vectors of one dtype and device by their mean over ``ranks``."""
+
+    def add_up(self, where: Where, vector: Tensor) -> Tensor:
+        """The sum of a short float64 vector over all ranks."""
+        parts = self.control.gather(where, vector.tolist())
+        return vector.new_tensor([sum(numbers) for numbers in zip(*parts)])
+
+    def fence(self, where: Where, note: Any = None) -> list[Any]:
+        """Meet once this rank has finished with any rows that others can reach, and return every rank's note."""
+        return self.control.gather(where, note)
 
     def outbox(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Room for something that will be sent. It, and whatever is received, is valid until :meth:`recycle`."""
+        """Room on ``device`` for values to deliver. It, and whatever is received, is valid until :meth:`recycle`."""
         return buffers.empty(shape, dtype, self.device)
 
     def recycle(self) -> None:  # noqa: B027
         """Reuse all outboxes. The ranks must have met since they last read from one."""
 
-    def parcel(self, table: int, rows: Tensor, counts: list[int], width: int, dtype: torch.dtype) -> Parcel:
-        """A parcel whose values the caller fills in."""
-        return Parcel(table, rows.to(self.device), self.outbox((len(rows), width), dtype), counts)
+    def close(self) -> None:  # noqa: B027
+        """Give back all that only gradients need. Rows can still be read."""
 
 
 class Alone(Transport):
-    """One rank holds every row, so nothing travels."""
+    """One rank holds every row."""
 
-    holds_everything = True
+    is_local = True
 
-    def allocate(self, count: int, width: int, dtype: torch.dtype) -> Shard:
-        return Shard(buffers.allocate((count, width), dtype, self.device))
+    @override
+    def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
+        if self.storage_device == self.device:
+            rows = buffers.allocate((stride, width), dtype, self.device)
+        else:
+            rows = buffers.allocate_pages((stride, width), dtype)
+        return RowMemory(rows, rows)
 
-    def deliver(
-        self, tag: str, parcels: Sequence[Parcel], note: Any = None
-    ) -> tuple[dict[int, list[Piece]], list[Any]]:
-        pieces: dict[int, list[Piece]] = {}
-        for parcel in parcels:
-            pieces.setdefault(parcel.table, []).append((parcel.rows, parcel.values))
-        return pieces, [note]
+    @override
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any = None) -> tuple[Deliveries, list[Any]]:
+        return outgoing, [note]
 
-    def average(self, vectors: Sequence[Tensor], group: Group) -> None:
+    @override
+    def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
         pass
+
+    @override
+    def add_up(self, where: Where, vector: Tensor) -> Tensor:
+        return vector
 
 
 @contextmanager

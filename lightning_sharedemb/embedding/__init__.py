@@ -1,1 +1,1 @@
-"""The table and its shard: initialisation, lookups, conversion of plain modules, and search."""
+"""Tables, the groups and stores that hold their rows, and the modules that look rows up."""

@@ -8,9 +8,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from lightning_sharedemb.distributed.transport import Transport
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS, Embedding
-from lightning_sharedemb.embedding.module import SharedEmbedding, bag
+from lightning_sharedemb.embedding.features import Input
+from lightning_sharedemb.embedding.lookup import look_up_one
+from lightning_sharedemb.embedding.module import SharedEmbedding, bag, is_plain_lookup
+from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.patching import Forward, patched
 
@@ -18,40 +22,28 @@ M = TypeVar("M", bound=nn.Module)
 
 
 @contextmanager
-def claimed(embedding: Embedding, key: int, transport: Transport) -> Iterator[None]:
+def claimed(embedding: Embedding, control: Control, shift: int) -> Iterator[Table]:
     """Put an embedding's weight under a run's control. Its modules stay the objects, and classes, that they were."""
     weight = TableWeight.take_over(embedding.weight)
     table = weight.table
-    if table.shard is not None and table.world is not transport.world:
-        raise RuntimeError(
-            f"'{table.name}' is still sharded over {table.world.size} ranks. For a Trainer with others, build a new"
-            " model and load a checkpoint, or first copy this one with `to_plain` on every rank."
-        )
-    if table.in_run:
-        raise RuntimeError(f"'{table.name}' is in use by a run that has not ended. Call the model directly from there.")
-    table.name, table.key, table.plain = embedding.name, key, embedding.plain
-    table.transport, table.in_run = transport, True
+    table.claim(embedding.name, embedding.plain, embedding.sparse, control, shift)
     try:
         with ExitStack() as stack:
             for module in embedding.modules:
                 if not isinstance(module, SharedEmbedding):
-                    forward = Forward(module, partial(_same_weight, module, weight))
-                    stack.enter_context(patched(module, forward=forward, local_rows=table.local_rows))
-            yield
+                    stack.enter_context(patched(module, forward=Forward(module, partial(_forward, module, weight))))
+                    vars(module)["local_rows"] = table.local_rows
+                    stack.callback(delattr, module, "local_rows")
+            yield table
     finally:
-        table.in_run, table.gradient = False, None
-        if table.values is not None:  # the run ended before it allocated
-            weight.become_whole(table.values)
-        elif table.shard is None:
-            table.transport = None
-        elif transport.world.size == 1:
-            weight.become_whole(table.rows)
+        if (whole := table.release()) is not None:
+            weight.become_whole(whole)
 
 
 def hand_back(weight: Tensor) -> None:
     """Make a plain embedding whole again after a run. Every rank calls it."""
-    if isinstance(weight, TableWeight) and weight.table.plain and weight.table.shard is not None:
-        weight.become_whole(weight.table.gather("the return"))
+    if isinstance(weight, TableWeight) and weight.table.plain and weight.sharded:
+        weight.become_whole(weight.table.gather(Point.RETURN))
 
 
 def to_plain(module: M) -> M:
@@ -63,7 +55,7 @@ def to_plain(module: M) -> M:
     memo: dict[int, Any] = {}
     for weight in module.parameters():
         if isinstance(weight, TableWeight) and weight.sharded:
-            whole = weight.table.gather("to_plain()").to(weight.device, weight.dtype)
+            whole = weight.table.gather(Point.TO_PLAIN).to(weight.device, weight.dtype)
             memo[id(weight)] = nn.Parameter(whole, weight.requires_grad)
     for part in module.modules():
         if isinstance(part, SharedEmbedding):
@@ -83,12 +75,20 @@ def to_plain(module: M) -> M:
     return result
 
 
-def _same_weight(
-    module: nn.Module, weight: TableWeight, original: Callable[..., Tensor], *args: Any, **kwargs: Any
+def _forward(
+    module: nn.Embedding | nn.EmbeddingBag,
+    weight: TableWeight,
+    original: Callable[..., Tensor],
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
+    """A plain module's ``forward`` during a run. The usual calls skip torch's dispatch, which would end here too."""
     if module.weight is not weight:
         raise RuntimeError(
             f"The weight of '{weight.table.name}' was replaced during the run, so it would no longer be trained."
             " Assign it before the run, or copy new values in with `weight.copy_` on every rank."
         )
-    return original(*args, **kwargs)
+    if kwargs or len(args) != 1 or not is_plain_lookup(module):
+        return original(*args, **kwargs)
+    mode = module.mode if isinstance(module, nn.EmbeddingBag) else None
+    return look_up_one(weight.feature(module.padding_idx, mode), Input(args[0]))

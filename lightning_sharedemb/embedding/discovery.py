@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,7 @@ class Embedding:
 
 
 def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None) -> list[Embedding]:
-    """All embeddings of ``models``, in order. Those to shard have no ``why_whole``. A lone model is named ``""``."""
+    """All embeddings of ``models``, in order. Those to shard have no ``why_whole``."""
     found: dict[int, Embedding] = {}
     holders: dict[int, dict[str, nn.Module]] = {}
     for name, model in models.items():
@@ -62,9 +63,10 @@ def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None
     known = [path for embedding in found.values() for path in embedding.paths]
     if unknown := [path for path in shard or () if path not in known]:
         raise ValueError(f"shard names {unknown[0]!r}, which is no embedding of this model. Choose from {known}.")
+    by_storage = _tensors_by_storage(models)
     for embedding in found.values():
         embedding.required = not embedding.plain or any(path in embedding.paths for path in shard or ())
-        obstacle = _obstacle(embedding, holders.get(id(embedding.weight), {})) or _storage_tie(embedding, models)
+        obstacle = _obstacle(embedding, holders.get(id(embedding.weight), {})) or _storage_tie(embedding, by_storage)
         if obstacle and embedding.required:
             remedy = "Leave it out of `shard`" if embedding.plain else "Use a plain nn.Embedding"
             raise ValueError(f"'{embedding.name}' cannot be sharded: {obstacle}. {remedy}, and it stays replicated.")
@@ -105,23 +107,36 @@ def _obstacle(embedding: Embedding, holders: dict[str, nn.Module]) -> str | None
     return None
 
 
-def _storage_tie(embedding: Embedding, models: Mapping[str, nn.Module]) -> str | None:
+class _Held(NamedTuple):
+    """A parameter or a buffer, and the module that has it."""
+
+    path: str
+    module: nn.Module
+    tensor: Tensor
+
+
+def _tensors_by_storage(models: Mapping[str, nn.Module]) -> dict[int, list[_Held]]:
+    found: dict[int, list[_Held]] = {}
+    for name, model in models.items():
+        for prefix, module in model.named_modules(prefix=name):
+            for path, tensor in (*module.named_parameters(prefix, False), *module.named_buffers(prefix, False)):
+                if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta:
+                    found.setdefault(tensor.untyped_storage().data_ptr(), []).append(_Held(path, module, tensor))
+    return found
+
+
+def _storage_tie(embedding: Embedding, by_storage: dict[int, list[_Held]]) -> str | None:
     """Another parameter or buffer on the same memory, which sharding would untie."""
     weight = embedding.weight
     if isinstance(weight, TableWeight) or not weight.requires_grad:
         return None
-    for name, model in models.items():
-        for path, other in (*model.named_parameters(prefix=name), *model.named_buffers(prefix=name)):
-            if other is not weight and _overlap(weight, other):
-                owner = model.get_submodule(path.removeprefix(name).lstrip(".").rpartition(".")[0])
-                if embedding.plain or not isinstance(owner, EMBEDDINGS):
-                    return f"its weight is tied to {path}, with which it shares memory"
-                weight.data = weight.data.clone()  # two tables that start from one tensor
+    for path, module, other in by_storage.get(weight.untyped_storage().data_ptr(), ()):
+        if other is not weight and _overlap(weight, other):
+            if embedding.plain or not isinstance(module, EMBEDDINGS):
+                return f"its weight is tied to {path}, with which it shares memory"
+            weight.data = weight.data.clone()  # two tables that start from one tensor
     return None
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:
-    if type(other) not in (Tensor, nn.Parameter) or other.layout is not torch.strided or other.is_meta:
-        return False
-    same = one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
-    return same and one.data_ptr() < other.data_ptr() + other.nbytes and other.data_ptr() < one.data_ptr() + one.nbytes
+    return one.data_ptr() < other.data_ptr() + other.nbytes and other.data_ptr() < one.data_ptr() + one.nbytes

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.storage.vectors import VectorFile
 
 # Changing this changes the table that a seed gives.
@@ -92,10 +93,10 @@ class Initializer:
         for start in self.starts:
             rows = self.block(start)
             whole[start : start + len(rows)] = rows
-        self.overlay(whole, 0, 1)
+        self.overlay(whole, RowMap(self.count), 0)
 
-    def overlay(self, shard: Tensor, rank: int, size: int) -> None:
+    def overlay(self, shard: Tensor, row_map: RowMap, rank: int) -> None:
         """Write the file's rows into the shard of ``rank``."""
         for ids, rows in self.file_rows or ():
-            own = ids % size == rank
-            shard[ids[own] // size] = rows[own].to(shard)
+            own = row_map.owners(ids) == rank
+            shard[row_map.rows(ids[own])] = rows[own].to(shard)

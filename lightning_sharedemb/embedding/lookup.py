@@ -1,174 +1,239 @@
-"""``F.embedding`` and ``F.embedding_bag`` on a sharded table."""
+"""From ids to rows, and in backward from the rows' gradients to a note for the table's group."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.distributed.transport import Reading
-from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.transport import Request
+from lightning_sharedemb.embedding import features as layouts
+from lightning_sharedemb.embedding.features import Batch, Feature, Input, Output
+from lightning_sharedemb.embedding.group import TableGroup
+from lightning_sharedemb.embedding.outgoing import Fetched, Note
+from lightning_sharedemb.kernels.arguments import BagRange, Bags, Shares, Term
+from lightning_sharedemb.profiling import Stage
 
 
-class Bags(NamedTuple):
-    """How ids are pooled. ``offsets`` ends with the number of ids."""
-
-    offsets: Tensor
-    weights: Tensor | None
-    mean: bool
-
-
-def embedding(table: Table, ids: Tensor, padding_idx: int | None, trainable: bool) -> Tensor:
-    rows = _look_up(table, _checked(table, ids), _padding(table, padding_idx), None, trainable)
-    return rows.view(*ids.shape, table.width)
+def look_up_one(feature: Feature, given: Input) -> Tensor:
+    """``F.embedding``, or with a mode ``F.embedding_bag``."""
+    layouts.check_input(given, feature.mode, feature)
+    if feature.mode is None:
+        batch = layouts.batch_of_rows(feature, given.ids)
+    else:
+        batch = layouts.batch_of_inputs([feature], [given])
+    ((rows,),) = _read([batch])
+    return _shaped(rows, feature, given.ids)
 
 
-def embedding_bag(
-    table: Table,
-    ids: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-    mode: str,
-    include_last_offset: bool,
-    padding_idx: int | None,
-    trainable: bool,
-) -> Tensor:
-    flat, padding_idx = _checked(table, ids), _padding(table, padding_idx)
-    if mode not in ("sum", "mean", "max"):
-        raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}.")
-    if weights is not None and mode != "sum":
-        raise NotImplementedError(f"per_sample_weights needs mode='sum', as in nn.EmbeddingBag, not mode={mode!r}.")
-    if weights is not None and weights.shape != ids.shape:
-        raise ValueError(f"per_sample_weights has shape {tuple(weights.shape)}. Give that of ids, {tuple(ids.shape)}.")
-    bounds, total = _bounds(ids, offsets, include_last_offset)
-    flat = flat if total == flat.numel() else flat[:total]
-    weights = None if weights is None else weights.reshape(-1)[:total].to(table.rows.dtype).contiguous()
-    if padding_idx is not None:
-        kept = flat != padding_idx
-        bounds = F.pad(kept.cumsum(0), (1, 0))[bounds]
-        flat, weights = flat[kept], None if weights is None else weights[kept]
-    if mode == "max" or (weights is not None and weights.requires_grad and torch.is_grad_enabled()):
-        return bag_of_distinct_rows(
-            lambda distinct: _look_up(table, distinct, None, None, trainable),
-            flat,
-            None,
-            offsets=bounds,
-            per_sample_weights=weights,
-            mode=mode,
-            include_last_offset=True,
+def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[Tensor]:
+    """The rows of several features, whose inputs have been checked. It is one round on the collective transport."""
+    alike: dict[Any, list[int]] = {}
+    for place, (feature, given) in enumerate(zip(features, inputs)):
+        key = feature.table.seated().group, feature.mode, feature.trainable, given.weights is None, given.ids.is_cpu
+        alike.setdefault(place if _torch_pools(feature.mode, given.weights) else key, []).append(place)
+    batches = [
+        layouts.batch_of_inputs([features[p] for p in some], [inputs[p] for p in some]) for some in alike.values()
+    ]
+    found: dict[int, Tensor] = {}
+    for places, outputs in zip(alike.values(), _read(batches)):
+        found.update(zip(places, outputs))
+    return [_shaped(found[place], feature, inputs[place].ids) for place, feature in enumerate(features)]
+
+
+def look_up_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Tensor | None:
+    """``(samples, features, bag)`` ids to ``(samples, features * width)`` rows, if one kernel can read them all."""
+    kinds = {(feature.table.seated().group, feature.mode, feature.trainable, feature.dtype) for feature in features}
+    if len(kinds) > 1 or _torch_pools(features[0].mode, weights) or (weights is not None and features[0].mode != "sum"):
+        return None
+    batch = layouts.batch_of_columns(features, ids, weights)
+    ((rows,),) = _read([batch])
+    return rows.view(len(ids), len(features) * batch.group.store.width).to(ids.device, features[0].dtype)
+
+
+def _read(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
+    with Stage.LOOKUP.range():
+        lookups = [_Lookup(batch) for batch in batches]
+        remote = [lookup for lookup in lookups if lookup.is_remote]
+        if remote:
+            _fetch(remote)
+        return [lookup.finish() for lookup in lookups]
+
+
+def _fetch(lookups: Sequence["_Lookup"]) -> None:
+    """Get each distinct row from its owner. Sizes must be known on the host: this call's one wait for a GPU."""
+    with Stage.FETCH.range():
+        group = lookups[0].batch.group
+        size = group.control.size
+        found = [kernels.distinct(lookup.addresses, size, lookup.batch.group.store.stride) for lookup in lookups]
+        all_counts = group.errors.read(torch.cat([distinct.counts for distinct in found]))
+        requests = []
+        for place, (lookup, distinct) in enumerate(zip(lookups, found)):
+            counts = all_counts[place * size : (place + 1) * size]
+            requests.append(Request(lookup.batch.group.store.memory, distinct.addresses[: sum(counts)], counts))
+        for lookup, distinct, request, rows in zip(lookups, found, requests, group.transport.fetch(requests)):
+            lookup.receive(rows, Fetched(request.addresses, distinct.inverse, request.counts))
+
+
+class _Trace(NamedTuple):
+    """What backward needs of a lookup."""
+
+    group: TableGroup
+    features: Sequence[Feature]
+    outputs: Sequence[Output]
+    addresses: Tensor
+    shares: Shares | None
+    fetched: Fetched | None
+    ranks: int
+    """A model's loss is the mean over its ranks."""
+
+
+class _Lookup:
+    """One batch on its way. It is located when it is made, then fetched if it is remote, and then finished."""
+
+    def __init__(self, batch: Batch) -> None:
+        group, device, mode = batch.group, batch.ids.device, batch.features[0].mode
+        group.control.refuse_fork(Point.LOOKUP)
+        self.batch = batch
+        self._source = group.store.memory.everyone
+        self.is_remote = self._source is None
+        self._fetched: Fetched | None = None
+        self._rows: Tensor | None = None
+        self._bounds: Tensor | None = None
+
+        explain = partial(_bad_id, batch.features)
+        arguments = batch.ids, batch.id_ranges, group.control.size, group.store.stride
+        if mode is None and not self.is_remote:
+            self.addresses, self._rows = group.errors.checked(
+                explain, device, kernels.look_up, self._source, *arguments
+            )
+        else:
+            self.addresses = group.errors.checked(explain, device, kernels.locate, *arguments)
+        if batch.bag_ranges:
+            explain = partial(_bad_offsets, batch.features, batch.bag_ranges)
+            bags = self.addresses, batch.offsets, batch.bag_ranges
+            self._bounds = group.errors.checked(explain, device, kernels.bound_bags, *bags)
+
+    def receive(self, rows: Tensor, fetched: Fetched) -> None:
+        self._source, self._fetched = rows, fetched
+
+    def finish(self) -> Sequence[Tensor]:
+        batch, mode = self.batch, self.batch.features[0].mode
+        if self._rows is not None:
+            return self._tracked(self._rows, batch.outputs, None)
+        assert self._source is not None
+        index = self.addresses if self._fetched is None else self._fetched.inverse
+        if mode is None:
+            return self._tracked(kernels.gather(self._source, index), batch.outputs, None)
+        bag_count = sum(output.rows for output in batch.outputs)
+        if _torch_pools(mode, batch.weights):
+            (rows,) = self._tracked(kernels.gather(self._source, index), [Output(len(index), len(index))], None)
+            return [self._pool_with_torch(rows, bag_count, mode)]
+        weights = None if batch.weights is None else batch.weights.detach()
+        rows, shares = kernels.pool(self._source, index, Bags(bag_count, self._bounds, weights, mode == "mean"))
+        return self._tracked(rows, batch.outputs, shares)
+
+    def _tracked(self, rows: Tensor, outputs: Sequence[Output], shares: Shares | None) -> Sequence[Tensor]:
+        """Split the rows into their outputs, and put those in the autograd graph."""
+        batch = self.batch
+        # The parts never overlap, so autograd need not treat them as views, which could not be changed in place.
+        parts = (rows,) if len(outputs) == 1 else rows.unsafe_split_with_sizes([output.rows for output in outputs])
+        if not (batch.features[0].trainable and torch.is_grad_enabled()):
+            return parts
+        group = batch.group
+        trace = _Trace(
+            group, batch.features, outputs, self.addresses, shares, self._fetched, len(group.control.running)
         )
-    return _look_up(
-        table, flat, None, Bags(bounds, None if weights is None else weights.detach(), mode == "mean"), trainable
-    )
+        return _NoteGradient.apply(group.anchor, None if shares is None else batch.weights, trace, parts)
 
-
-def bag_of_distinct_rows(
-    look_up: Callable[[Tensor], Tensor], ids: Tensor, padding_idx: int | None, **options: Any
-) -> Tensor:
-    """Let torch pool a small dense copy of the rows in use. It covers what the pooling kernel and sparse bags lack."""
-    distinct, inverse = ids.unique(return_inverse=True)
-    padding = [] if padding_idx is None else (distinct == padding_idx).nonzero().flatten().tolist()
-    return F.embedding_bag(
-        inverse.to(ids.dtype), look_up(distinct), padding_idx=padding[0] if padding else None, **options
-    )
-
-
-def _checked(table: Table, ids: Tensor) -> Tensor:
-    world = table.world
-    world.check_process("a lookup")
-    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):
-        raise TypeError(
-            f"rank {world.rank} looked up ids of type {getattr(ids, 'dtype', type(ids).__name__)} in '{table.name}'."
-            " The table was not changed.\nPass a tensor of int64 or int32 ids, for example `ids.long()`."
+    def _pool_with_torch(self, rows: Tensor, bag_count: int, mode: str) -> Tensor:
+        n = len(rows)
+        if not bag_count:
+            return rows[:0]
+        if self._bounds is None:
+            starts = torch.arange(bag_count, device=rows.device) * (n // bag_count)
+        else:
+            starts = self._bounds[:, 0].cummax(0).values  # bags with bad offsets are out of order
+        index = torch.arange(n, device=rows.device).masked_fill_(self.addresses < 0, n)
+        with_padding = F.pad(rows, (0, 0, 0, 1))
+        return F.embedding_bag(
+            index, with_padding, starts, mode=mode, per_sample_weights=self.batch.weights, padding_idx=n
         )
-    flat = ids.long().contiguous().view(-1)
-    if (wrong := kernels.out_of_range(flat, table.count)) is not None:
-        raise IndexError(
-            f"rank {world.rank} looked up id {wrong} in '{table.name}', which has rows 0 to {table.count - 1}."
-            " The table was not changed.\nCheck that the vocabulary and num_embeddings agree."
-        )
-    return flat
 
 
-def _padding(table: Table, padding_idx: int | None) -> int | None:
-    return padding_idx if padding_idx is None or padding_idx >= 0 else padding_idx + table.count
-
-
-def _bounds(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, int]:
-    """Where each bag starts and the last one ends, and that end as a number."""
-    if ids.dim() == 2 and offsets is None:
-        total, size = ids.numel(), ids.shape[1]
-        if not size:
-            return ids.new_zeros(len(ids) + 1, dtype=torch.int64), 0
-        return torch.arange(0, total + 1, size, device=ids.device), total
-    if ids.dim() != 1 or offsets is None or offsets.dim() != 1 or offsets.dtype not in (torch.int64, torch.int32):
-        raise ValueError("Bags need 2-D ids and no offsets, or 1-D ids and 1-D integer offsets.")
-    bounds = offsets.to(ids.device, torch.int64).contiguous()
-    if not include_last_offset:
-        bounds = F.pad(bounds, (0, 1), value=len(ids) if len(bounds) else 0)
-    if len(bounds):
-        first, last, falls = torch.stack([bounds[0], bounds[-1], (bounds.diff() < 0).sum()]).tolist()
-        if first == 0 and last <= len(ids) and not falls:
-            return bounds, last
-    raise ValueError(f"offsets must start at 0, never fall, and not pass the number of ids, {len(ids)}.")
-
-
-def _look_up(table: Table, ids: Tensor, padding_idx: int | None, bags: Bags | None, trainable: bool) -> Tensor:
-    reading = _read(table, ids)
-    if not (trainable and torch.is_grad_enabled()):
-        return _combine(reading, bags)
-    # The weight itself stays out of the graph: this leaf only makes autograd call us back.
-    return _Lookup.apply(torch.empty(0, requires_grad=True), ids, table, reading, padding_idx, bags)
-
-
-def _read(table: Table, ids: Tensor) -> Reading:
-    device = table.rows.device
-    assert table.shard is not None
-    if ids.device == device:
-        return table.shard.read(ids)
-    distinct = kernels.distinct(ids, 1, table.count)  # each row crosses between the devices once
-    return Reading(_combine(table.shard.read(distinct.rows.to(device)), None).to(ids.device), distinct.inverse)
-
-
-def _combine(reading: Reading, bags: Bags | None) -> Tensor:
-    if bags is None:
-        return kernels.gather(reading.source, reading.position)
-    return kernels.pool(reading.source, reading.position, *bags)
-
-
-class _Lookup(torch.autograd.Function):
-    """Backward sums the gradients of repeated ids into a parcel for their owners. It never changes the table."""
+class _NoteGradient(torch.autograd.Function):
+    """Backward only notes addresses and gradients. It never changes a table."""
 
     @staticmethod
-    def forward(
-        ctx: Any, leaf: Tensor, ids: Tensor, table: Table, reading: Reading, padding_idx: int | None, bags: Bags | None
-    ) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.table, ctx.padding_idx, ctx.bags = table, padding_idx, bags
-        ctx.distinct = reading.distinct if padding_idx is None else None
-        ctx.ranks = len(table.world.running or table.world.everyone)  # a model's loss is the mean over its ranks
-        return _combine(reading, bags)
+    @override
+    def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, trace: _Trace, parts: Sequence[Tensor]) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(weights)
+        ctx.trace = trace
+        return tuple(parts)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        table: Table = ctx.table
-        if table.gradient is None or table.transport is None:
-            raise RuntimeError(f"'{table.name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
-        if not table.gradient.wanted():
-            return (None,) * 6
-        (ids,) = ctx.saved_tensors
-        distinct = ctx.distinct or kernels.distinct(ids, table.world.size, table.count, ctx.padding_idx)
-        dtype = torch.promote_types(grad.dtype, torch.float32)
-        parcel = table.transport.parcel(table.key, distinct.rows, distinct.counts, table.width, dtype)
-        sums = (
-            parcel.values
-            if parcel.values.device == grad.device
-            else torch.empty_like(parcel.values, device=grad.device)
-        )
-        kernels.sum_rows(sums, distinct.inverse, grad.detach(), table.gradient.scale / ctx.ranks, *(ctx.bags or ()))
-        if sums is not parcel.values:
-            parcel.values.copy_(sums)
-        table.gradient.parcels.append(parcel)
-        return (None,) * 6
+    @override
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
+        _ = ctx.saved_tensors  # as in torch, this raises if the weights were changed in place
+        _note(ctx.trace, grads)
+        return None, None, None, None
+
+
+@torch.compiler.disable
+def _note(trace: _Trace, grads: Sequence[Tensor | None]) -> None:
+    gradient = trace.group.gradient
+    if gradient is None:
+        name = trace.features[0].table.name
+        raise RuntimeError(f"'{name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
+    if not gradient.is_wanted():
+        return
+    scale = gradient.outgoing.scale / trace.ranks
+    if len(grads) > 1:
+        gradient.outgoing.add(_note_of_parts(trace, grads, scale))
+    elif grads[0] is not None:
+        term = Term(trace.outputs[0].ids, grads[0], scale, trace.shares)
+        tables = frozenset([feature.table.seated().number for feature in trace.features])
+        gradient.outgoing.add(Note(trace.addresses, [term], tables, trace.fetched))
+
+
+def _note_of_parts(trace: _Trace, grads: Sequence[Tensor | None], scale: float) -> Note:
+    """A feature whose output was not used gets no gradient, which differs from a gradient of zero."""
+    sizes = [output.ids for output in trace.outputs]
+    all_shares: Sequence[Shares | None] = [None] * len(sizes)
+    if trace.shares is not None:
+        all_shares = list(map(Shares, trace.shares.bags.split(sizes), trace.shares.factors.split(sizes)))
+    terms, tables, first_bag = [], set(), 0
+    for feature, output, grad, shares in zip(trace.features, trace.outputs, grads, all_shares):
+        if grad is not None:
+            terms.append(Term(output.ids, grad, scale, shares, first_bag))
+            tables.add(feature.table.seated().number)
+        first_bag += output.rows
+    if len(terms) == len(grads):
+        return Note(trace.addresses, terms, frozenset(tables), trace.fetched)
+    used = [some for some, grad in zip(trace.addresses.split(sizes), grads) if grad is not None]
+    return Note(torch.cat([trace.addresses[:0], *used]), terms, frozenset(tables))
+
+
+def _torch_pools(mode: str | None, weights: Tensor | None) -> bool:
+    """Whether the pooling needs a gradient that our kernels do not give."""
+    return mode == "max" or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
+
+
+def _shaped(rows: Tensor, feature: Feature, ids: Tensor) -> Tensor:
+    if feature.mode is None and ids.dim() != 1:
+        rows = rows.view(*ids.shape, feature.table.width)
+    return rows.to(ids.device, feature.dtype)
+
+
+def _bad_id(features: Sequence[Feature], place: int, value: int) -> Exception:
+    return layouts.bad_id(features[place], value, features[place].table.count)
+
+
+def _bad_offsets(features: Sequence[Feature], ranges: Sequence[BagRange], place: int, value: int) -> Exception:
+    return layouts.bad_offsets(features[place], ranges[place].ids)

@@ -10,12 +10,16 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.embedding import search
+from lightning_sharedemb.embedding.features import Input
 from lightning_sharedemb.embedding.initializer import FileRows, Initializer, block_rows
-from lightning_sharedemb.embedding.lookup import bag_of_distinct_rows
+from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.storage import vectors
@@ -93,14 +97,18 @@ class SharedEmbedding(nn.Embedding):
         rows = FileRows(file) if tokens is None else FileRows.select(file, tokens)
         table = cls(file.count if tokens is None else len(tokens), file.width, **{"dtype": file.dtype, **kwargs})
         weight = table.weight
-        assert isinstance(weight, TableWeight) and weight.table.initializer is not None
-        weight.table.initializer = replace(weight.table.initializer, file_rows=rows)
+        assert isinstance(weight, TableWeight)
+        weight.table.start_from(replace(weight.initializer, file_rows=rows))
         if weight.nbytes <= _LOAD_AT_ONCE_BYTES:
             weight.materialize()
         return table
 
     @torch.compiler.disable
+    @override
     def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if isinstance(weight, TableWeight) and weight.sharded and is_plain_lookup(self):
+            return look_up_one(weight.feature(self.padding_idx), Input(input))
         self._warn_if_optimizer_is_idle()
         return super().forward(input)
 
@@ -126,7 +134,7 @@ class SharedEmbedding(nn.Embedding):
     def full_tensor(self) -> Tensor:
         """A copy of the whole table on the CPU. While the table is sharded, every rank must call it."""
         if self._sharded:
-            return self._sharded.gather("full_tensor()").to(self.weight.dtype)
+            return self._sharded.gather(Point.FULL_TENSOR).to(self.weight.dtype)
         return self.weight.detach().to("cpu", copy=True)
 
     def nearest(self, queries: Tensor, k: int = 10) -> tuple[Tensor, Tensor]:
@@ -135,9 +143,11 @@ class SharedEmbedding(nn.Embedding):
         ``queries`` holds vectors along its last dimension, or integer ids, which stand for their rows. While the table
         is sharded, every rank must call it.
         """
-        table = self._sharded
-        world, rows = (table.world, table.rows) if table else (World(), self.weight.detach())
-        with world.together(), torch.no_grad():
+        if table := self._sharded:
+            control, rows, row_map, name = table.control, table.rows, table.row_map, table.name
+        else:
+            control, rows, row_map, name = Control(), self.weight.detach(), RowMap(self.num_embeddings), ""
+        with control.together(), torch.no_grad():
             queries = torch.as_tensor(queries)
             queries = queries if queries.is_floating_point() else self(queries.to(self.weight.device))
             if queries.shape[-1:] != (self.embedding_dim,):
@@ -146,8 +156,7 @@ class SharedEmbedding(nn.Embedding):
                 )
             if not 1 <= k <= self.num_embeddings:
                 raise ValueError(f"k={k} is outside 1 to {self.num_embeddings}, the number of rows.")
-            tag = f"nearest() of '{table.name}'" if table else "nearest()"
-            scores, ids = search.nearest(world, tag, rows, queries.reshape(-1, self.embedding_dim), k)
+            scores, ids = search.nearest(control, name, rows, row_map, queries.reshape(-1, self.embedding_dim), k)
         return scores.view(*queries.shape[:-1], k), ids.view(*queries.shape[:-1], k)
 
     def save_vectors(self, path: str | os.PathLike[str], tokens: Sequence[str] | None = None) -> None:
@@ -159,22 +168,25 @@ class SharedEmbedding(nn.Embedding):
         if not (table := self._sharded):
             chunks = (chunk.cpu() for chunk in self.weight.detach().split(block_rows(self.embedding_dim)))
             return vectors.write_vectors(path, tokens, *shape, self.weight.dtype, chunks)
-        with table.world.together():
-            table.world.meet(f"save_vectors() of '{table.name}'")
-            if table.world.rank == 0:
-                vectors.write_vectors(path, tokens, *shape, table.rows.dtype, table.chunks("save_vectors()", to=0))
+        where = Point.SAVE_VECTORS.of(repr(table.name))
+        with table.control.together():
+            table.control.barrier(where)
+            if table.control.rank == 0:
+                vectors.write_vectors(path, tokens, *shape, table.rows.dtype, table.chunks(Point.SAVE_VECTORS, to=0))
             else:
-                deque(table.chunks("save_vectors()", to=0), maxlen=0)
-            table.world.meet(f"the end of save_vectors() of '{table.name}'")
+                deque(table.chunks(Point.SAVE_VECTORS, to=0), maxlen=0)
+            table.control.barrier(where)
 
+    @override
     def reset_parameters(self) -> None:
         """Draw new first values with ``init``."""
         weight = self.weight
         if isinstance(weight, TableWeight) and not weight.sharded:
-            weight.table.initializer = self._initializer(weight.dtype)
+            weight.table.start_from(self._initializer(weight.dtype))
         else:
             self._initializer(weight.dtype).fill(weight.detach())
 
+    @override
     def __setattr__(self, name: str, value: Any) -> None:
         current = torch_compat.own_parameters(self).get("weight") if name == "weight" else None
         if current is not None and value is not current:
@@ -205,6 +217,22 @@ class SharedEmbedding(nn.Embedding):
         return Initializer(self.num_embeddings, self.embedding_dim, dtype, self.init, self.padding_idx)
 
 
+def is_plain_lookup(module: nn.Embedding | nn.EmbeddingBag) -> bool:
+    """Whether it leaves the rows and their gradients as they are, which a sharded table needs."""
+    return module.max_norm is None and not module.scale_grad_by_freq
+
+
+def bag_of_distinct_rows(
+    look_up: Callable[[Tensor], Tensor], ids: Tensor, padding_idx: int | None, **options: Any
+) -> Tensor:
+    """Let torch pool a small dense copy of the rows in use."""
+    distinct, inverse = ids.unique(return_inverse=True)
+    padding = [] if padding_idx is None else (distinct == padding_idx).nonzero().flatten().tolist()
+    return F.embedding_bag(
+        inverse.to(ids.dtype), look_up(distinct), padding_idx=padding[0] if padding else None, **options
+    )
+
+
 def bag(
     table: nn.Embedding,
     ids: Tensor,
@@ -220,6 +248,7 @@ def bag(
         "mode": mode,
         "include_last_offset": include_last_offset,
     }
-    if mode == "max" and table.sparse:  # torch has no sparse "max"
+    is_sharded = isinstance(table.weight, TableWeight) and table.weight.sharded
+    if mode == "max" and table.sparse and not is_sharded:  # torch has no sparse "max"
         return bag_of_distinct_rows(table, ids, table.padding_idx, **options)
     return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=table.sparse, **options)

@@ -1,129 +1,166 @@
 """A table whose rows are not in one ordinary tensor: not made yet, or sharded over the ranks."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from enum import Enum, auto
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.distributed.placement import rows_of
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.distributed.tensors import whole_rows
-from lightning_sharedemb.distributed.transport import Shard, Transport
-from lightning_sharedemb.distributed.world import World
-from lightning_sharedemb.embedding.gradient import Gradient
-from lightning_sharedemb.embedding.initializer import Initializer, block_rows
-from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.embedding.initializer import Initializer
 from lightning_sharedemb.storage.memory import available_bytes, format_bytes
+
+if TYPE_CHECKING:
+    from lightning_sharedemb.embedding.gradient import GroupGradient
+    from lightning_sharedemb.embedding.group import TableGroup
+
+
+class TableState(Enum):
+    PENDING = auto()
+    """No run has the table. Any use of its rows allocates all of them in this process."""
+    CLAIMED = auto()
+    """A run is being set up. Restoring a checkpoint and building optimizers cost no memory yet, so a table that cannot
+    fit is refused in time."""
+    SHARDED = auto()
+    """A run has given each rank its rows."""
+    KEPT = auto()
+    """The run has ended, and each rank keeps its rows."""
+
+
+class Values(NamedTuple):
+    """All rows of a table, which wait to be sharded."""
+
+    tensor: Tensor
+    on_every_rank: bool = False
+    """Whether every rank has passed them, as from a checkpoint. Otherwise those of one rank count."""
+
+
+class Seat(NamedTuple):
+    """A table's place in its group."""
+
+    group: "TableGroup"
+    number: int
+    start: int
+    """Its first row in each rank's store."""
+    shard: Tensor
 
 
 class Table:
-    """The rows are the first of ``values``, ``shard`` and ``initializer`` that is set.
+    """The logical table, with its name and state. Its rows are the ``first_values`` if it has any, else its shards."""
 
-    A run claims a table, which gives it a ``transport``, and later calls :meth:`allocate`. Between the two, restoring
-    a checkpoint and building optimizers cost no memory, so a table that cannot fit is refused in time.
-    """
-
-    def __init__(
-        self, count: int, width: int, initializer: Initializer | None = None, values: Tensor | None = None
-    ) -> None:
+    def __init__(self, count: int, width: int, first_values: Initializer | Values) -> None:
         self.count = count
         self.width = width
-        self.initializer = initializer
-        self.values = values
-        self.values_on_every_rank = False
-        self.shard: Shard | None = None
-        self.transport: Transport | None = None
-        self.gradient: Gradient | None = None
-        """Set while a run trains the table."""
+        self.first_values: Initializer | Values | None = first_values
+        self.state = TableState.PENDING
         self.name = "the table"
-        self.key = 0
         self.plain = False
         """Whether the table belongs to plain torch modules, which get it back whole when the run ends."""
-        self.in_run = False
-        self._layout: object = None
+        self.sparse = True
+        self.control = Control()
+        self.row_map = RowMap(count)
+        self.seat: Seat | None = None
+
+    # Transitions
+
+    def start_from(self, first_values: Initializer | Values) -> None:
+        self.first_values = first_values
+
+    def claim(self, name: str, plain: bool, sparse: bool, control: Control, shift: int) -> None:
+        """Hand the table to a run. Rows that it has kept stay where they are."""
+        if self.in_run:
+            raise RuntimeError(
+                f"'{self.name}' is in use by a run that has not ended. Call the model directly from there."
+            )
+        if self.state is TableState.PENDING:
+            self.row_map = RowMap(self.count, control.size, shift)
+        elif self.control is not control:
+            raise RuntimeError(
+                f"'{self.name}' is still sharded over {self.control.size} ranks. For a Trainer with others, build a new"
+                " model and load a checkpoint, or first copy this one with `to_plain` on every rank."
+            )
+        self.name, self.plain, self.sparse, self.control = name, plain, sparse, control
+        self.state = TableState.CLAIMED
+
+    def become_sharded(self, seat: Seat) -> None:
+        self.seat, self.first_values, self.state = seat, None, TableState.SHARDED
+
+    def release(self) -> Tensor | None:
+        """End the run. Returns all rows, if this process has them."""
+        if self.seat is None:
+            self.state = TableState.PENDING
+        else:
+            self.state = TableState.KEPT
+        if isinstance(self.first_values, Values):  # the run ended before it allocated
+            return self.first_values.tensor
+        if self.seat is not None and self.control.size == 1:
+            return self.rows
+        return None
+
+    def drop_rows(self) -> None:
+        """The weight has become an ordinary parameter. Optimizer state may still follow the row map."""
+        self.seat = self.first_values = None
+        self.state = TableState.PENDING
+
+    # Questions
 
     @property
-    def world(self) -> World:
-        assert self.transport is not None
-        return self.transport.world
+    def in_run(self) -> bool:
+        return self.state is TableState.CLAIMED or self.state is TableState.SHARDED
 
     @property
-    def rows(self) -> Tensor:
-        """This rank's rows."""
-        if self.shard is None:
-            raise RuntimeError(f"'{self.name}' has no rows while the run is set up. Use it in `on_fit_start` or later.")
-        return self.shard.rows
+    def gradient(self) -> "GroupGradient | None":
+        """That of the table's group, while a run can train it."""
+        return None if self.seat is None else self.seat.group.gradient
 
     @property
     def local_rows(self) -> range:
-        if self.transport is None:
-            return range(self.count)
-        return rows_of(self.world.rank, self.world.size, self.count)
+        """The ids that this rank holds."""
+        return self.row_map.ids_of(self.control.rank)
 
-    def bytes_to_allocate(self, dtype: torch.dtype) -> int:
-        """What :meth:`allocate` will add on this rank."""
-        return 0 if self._reusable(dtype) else len(self.local_rows) * self.width * dtype.itemsize
+    def seated(self) -> Seat:
+        if self.seat is None:
+            raise RuntimeError(f"'{self.name}' has no rows while the run is set up. Use it in `on_fit_start` or later.")
+        return self.seat
 
-    def allocate(self, dtype: torch.dtype, source: int) -> None:
-        """Give every rank its rows, with the values that rank ``source`` has. Every rank calls it."""
-        assert self.transport is not None
-        own = (
-            self.values is not None,
-            self.values_on_every_rank,
-            self.shard is not None,
-            self.initializer and self.initializer.seed,
-        )
-        states = self.world.meet(f"the sharding of '{self.name}'", own)
-        whole, everywhere, sharded, seed = states[source]
-        if not whole and any(state[:3] != states[source][:3] for state in states if sharded or state[3] is None):
-            raise RuntimeError(f"Only some ranks replaced the weight of '{self.name}'. Assign it on every rank.")
-        before = self.shard
-        if self.values is not None and self._reusable(dtype) and before is None:
-            self.shard = Shard(self.values)
-            if self.values.is_cpu:
-                buffers.collapse(self.values)
-        elif not self._reusable(dtype):
-            self.shard = self.transport.allocate(self.count, self.width, dtype)
-        try:
-            if whole and (everywhere or self.world.size == 1):
-                assert self.values is not None
-                if self.rows is not self.values:
-                    self.rows.copy_(self.values[self.world.rank :: self.world.size])
-            elif whole:
-                self._scatter_values(source)
-            elif before is None:
-                assert self.initializer is not None
-                self._initialise(replace(self.initializer, seed=seed))
-            elif before is not self.shard:
-                self.rows.copy_(before.rows)
-            self.world.meet(f"the first values of '{self.name}'")
-        except BaseException:
-            self.shard = before
-            raise
-        self.values, self.values_on_every_rank = None, False
-        self._layout = (self.transport.name, self.transport.device, dtype)
+    @property
+    def rows(self) -> Tensor:
+        """This rank's rows, ready for the host to use."""
+        seat = self.seated()
+        seat.group.store.wait_for_kernels()
+        return seat.shard
+
+    # The whole table
+
+    def share_of(self, whole: Tensor) -> Tensor:
+        """This rank's part of a tensor that has an entry for each id."""
+        return self.row_map.share(self.control.rank, whole)
 
     def assign(self, values: Tensor) -> None:
         """Take the whole table's values, which every rank passes."""
         values = values.detach().expand(self.count, self.width)
-        if self.in_run and self.gradient is None:  # not allocated yet
-            self.values, self.values_on_every_rank = values, True
+        if self.state is TableState.CLAIMED:
+            self.first_values = Values(values, on_every_rank=True)
             return
-        tag = f"the assignment of new values to '{self.name}'"
-        self.world.meet(tag)
-        self.rows.copy_(values[self.world.rank :: self.world.size])
-        self.world.meet(tag)
+        transport, where = self.seated().group.transport, Point.ASSIGNMENT.of(repr(self.name))
+        transport.fence(where)
+        self.rows.copy_(self.share_of(values))
+        transport.fence(where)
 
-    def chunks(self, call: str, to: int | None = None) -> Iterator[Tensor]:
+    def chunks(self, point: Point, to: int | None = None) -> Iterator[Tensor]:
         """The whole table, in consecutive CPU chunks. Every rank must read to the end."""
-        return whole_rows(self.world, f"{call} of '{self.name}'", self.rows, self.count, to)
+        return whole_rows(self.control, point.of(repr(self.name)), self.rows, self.row_map, to)
 
-    def gather(self, call: str) -> Tensor:
+    def gather(self, point: Point) -> Tensor:
         """The whole table on the CPU. Every rank calls it."""
-        with self.world.together():
+        with self.control.together():
             whole = self.room_for_whole(self.rows.dtype, torch.device("cpu"), "Use `save_vectors` or a checkpoint.")
             start = 0
-            for chunk in self.chunks(call):
+            for chunk in self.chunks(point):
                 whole[start : start + len(chunk)] = chunk
                 start += len(chunk)
         return whole
@@ -136,48 +173,3 @@ class Table:
                 f" {format_bytes(free)} is available on {device}. {remedy}"
             )
         return torch.empty(self.count, self.width, dtype=dtype, device=device)
-
-    def _reusable(self, dtype: torch.dtype) -> bool:
-        """Whether the rows already lie where this run wants them."""
-        assert self.transport is not None
-        if self.shard is not None:
-            return self._layout == (self.transport.name, self.transport.device, dtype)
-        values = self.values
-        return (
-            self.transport.holds_everything
-            and values is not None
-            and not self.values_on_every_rank  # those belong to a checkpoint
-            and (values.device, values.dtype, values.is_contiguous()) == (self.transport.device, dtype, True)
-        )
-
-    def _initialise(self, initializer: Initializer) -> None:
-        """Ranks take turns at the blocks, so the work is shared and the result does not depend on their number."""
-        rank, size = self.world.rank, self.world.size
-        for turn in range(0, len(initializer.starts), size):
-            starts = initializer.starts[turn : turn + size][rank : rank + 1]
-            self._scatter({start: initializer.block(start) for start in starts})
-        initializer.overlay(self.rows, rank, size)
-
-    def _scatter_values(self, source: int) -> None:
-        step = 4 * block_rows(self.width)
-        for start in range(0, self.count, step):
-            sending = self.world.rank == source and self.values is not None
-            self._scatter({start: self.values[start : start + step]} if sending else {})  # type: ignore[index]
-
-    def _scatter(self, blocks: dict[int, Tensor]) -> None:
-        """Write consecutive rows, keyed by their first id, into their owners' shards."""
-        assert self.transport is not None
-        size, parcels = self.world.size, []
-        for start, block in blocks.items():
-            firsts = [(owner - start) % size for owner in range(size)]
-            parts = [block[first::size] for first in firsts]
-            rows = torch.cat([torch.arange(len(part)) + (start + first) // size for first, part in zip(firsts, parts)])
-            parcel = self.transport.parcel(self.key, rows, [len(part) for part in parts], self.width, self.rows.dtype)
-            for target, part in zip(parcel.values.split(parcel.counts), parts):
-                target.copy_(part)
-            parcels.append(parcel)
-        pieces, _ = self.transport.deliver(f"the first values of '{self.name}'", parcels)
-        for rows, values in pieces.get(self.key, ()):
-            self.rows.index_copy_(0, rows, values)
-        self.world.meet(f"the next values of '{self.name}'")
-        self.transport.recycle()

@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_sharedemb import torch_compat
-from lightning_sharedemb.embedding import lookup
-from lightning_sharedemb.embedding.initializer import Initializer
-from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.embedding.features import Feature, Input
+from lightning_sharedemb.embedding.initializer import Initializer, block_rows
+from lightning_sharedemb.embedding.lookup import look_up_one
+from lightning_sharedemb.embedding.table import Table, TableState, Values
 
 _METADATA = {
     *("dtype", "device", "layout", "names", "itemsize", "element_size", "get_device", "__dir__"),
@@ -46,7 +48,7 @@ class TableWeight(nn.Parameter):
     def take_over(cls, parameter: Tensor) -> Self:
         """Turn an ordinary parameter into a TableWeight. Optimizers and other modules that hold it follow."""
         if not isinstance(parameter, cls):
-            table = Table(*parameter.shape, values=parameter.data)  # type: ignore[misc]
+            table = Table(parameter.shape[0], parameter.shape[1], Values(parameter.data))
             parameter.grad, parameter.data = None, parameter.new_empty(0)
             parameter.__class__ = cls
             vars(parameter)["table"] = table
@@ -56,7 +58,7 @@ class TableWeight(nn.Parameter):
     def become_whole(self, values: Tensor) -> None:
         """Turn into an ordinary parameter that holds ``values``."""
         values = values.to(self.device, self.dtype)
-        self.table.shard = self.table.values = None
+        self.table.drop_rows()
         del self.table
         parameter: Tensor = self
         parameter.__class__ = nn.Parameter
@@ -69,15 +71,25 @@ class TableWeight(nn.Parameter):
             whole = self.table.room_for_whole(self.dtype, self.device, remedy)
             if values is not None:
                 whole.copy_(values)
-            elif self.table.initializer is not None:
-                self.table.initializer.fill(whole)
+            else:
+                self.initializer.fill(whole)
             self.become_whole(whole)
         return self
 
     @property
     def sharded(self) -> bool:
         """Whether a run has claimed the table, and has not given it back whole."""
-        return self.table.transport is not None and (self.origin is None or isinstance(self.origin, TableWeight))
+        return self.table.state is not TableState.PENDING
+
+    @property
+    def initializer(self) -> Initializer:
+        """Of a table that is not sharded."""
+        assert isinstance(self.table.first_values, Initializer)
+        return self.table.first_values
+
+    def feature(self, padding_idx: int | None, mode: str | None = None, name: str | int | None = None) -> Feature:
+        with torch_compat.without_subclass_dispatch():
+            return Feature(self.table, self.dtype, self.requires_grad, padding_idx, mode, name)
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -94,12 +106,14 @@ class TableWeight(nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         gradient = self.table.gradient
-        return gradient.get() if gradient is not None and self.origin is None else None
+        if gradient is None or self.origin is not None:
+            return None
+        return gradient.get(self.table.seated().number)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if self.table.gradient is not None:
-            self.table.gradient.set(value)
+            self.table.gradient.set(self.table.seated().number, value)
         elif value is not None:
             self._whole("setting the gradient").grad = value
 
@@ -147,7 +161,7 @@ class TableWeight(nn.Parameter):
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        state = "not allocated yet" if self.table.shard is None else f"this rank holds {self.table.local_rows}"
+        state = "not allocated yet" if self.table.seat is None else f"this rank holds {self.table.local_rows}"
         return f"TableWeight({self.table.count} x {self.table.width}, {self.dtype}, {state})"
 
     def __format__(self, format_spec: str) -> str:
@@ -156,13 +170,12 @@ class TableWeight(nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.sharded or self.origin is not None:
             return self._whole("copying, pickling or torch.save").__reduce_ex__(protocol)
-        return TableWeight.unallocated, (self.table.initializer, self._empty(), self.requires_grad)
+        return TableWeight.unallocated, (self.initializer, self._empty(), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if self.sharded or self.origin is not None:
             return self._whole("copying, pickling or torch.save").clone()
-        assert self.table.initializer is not None
-        return memo.setdefault(id(self), self.unallocated(self.table.initializer, self._empty(), self.requires_grad))
+        return memo.setdefault(id(self), self.unallocated(self.initializer, self._empty(), self.requires_grad))
 
     @classmethod
     def __torch_function__(
@@ -187,7 +200,7 @@ class TableWeight(nn.Parameter):
             if name in _FILLS and weight.sharded:
                 value: Any = _FILLS[name] if name != "full_like" else (*args[1:], kwargs.get("fill_value"))[0]
                 filled = torch.full((), value, dtype=kwargs.get("dtype") or weight.dtype).expand(weight.shape)
-                if weight.table.in_run and weight.table.gradient is None:
+                if weight.table.state is TableState.CLAIMED:
                     return filled  # optimizer state, which takes no memory until each rank copies its own rows
                 return filled.to(kwargs.get("device") or weight.device).contiguous()
         if any(isinstance(arg, cls) for arg in args[1:]) and name in ("to", "type_as"):  # `x.to(weight)` reads no rows
@@ -205,20 +218,25 @@ class TableWeight(nn.Parameter):
     def _look_up(self, ids: Tensor, pooled: bool, padding_idx: int | None = None, **options: Any) -> Tensor:
         if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
             self._whole("a lookup with max_norm or scale_grad_by_freq")
-        with torch_compat.without_subclass_dispatch():
-            trainable, dtype = self.requires_grad, self.dtype
         if not pooled:
-            return lookup.embedding(self.table, ids, padding_idx, trainable).to(dtype)
-        bags = (options[key] for key in ("offsets", "per_sample_weights", "mode", "include_last_offset"))
-        return lookup.embedding_bag(self.table, ids, *bags, padding_idx, trainable).to(dtype)  # type: ignore[call-arg]
+            return look_up_one(self.feature(padding_idx), Input(ids))
+        given = Input(ids, options["offsets"], options["per_sample_weights"], options["include_last_offset"])
+        return look_up_one(self.feature(padding_idx, options["mode"]), given)
 
     def _equals(self, other: Tensor) -> bool:
         table = self.table
         theirs = other.table if isinstance(other, TableWeight) and other.sharded else None
         if theirs is table or other.shape != self.shape:
             return theirs is table
-        rows = theirs.rows if theirs else other[table.world.rank :: table.world.size]
-        return all(table.world.meet(f"a comparison of '{table.name}'", torch.equal(table.rows, rows.to(table.rows))))
+        with torch.no_grad():
+            if theirs is None:
+                differs = not torch.equal(table.rows, table.share_of(other).to(table.rows))
+            else:  # its ids may be dealt to other ranks
+                ids = table.row_map.ids(table.control.rank, torch.arange(len(table.rows), device=table.rows.device))
+                step = block_rows(table.width)
+                blocks = zip(table.rows.split(step), ids.split(step))
+                differs = not all(torch.equal(rows, F.embedding(some, other).to(rows)) for rows, some in blocks)
+        return not table.control.agree(Point.COMPARISON.of(repr(table.name)), differs)[0]
 
     def _convert(self, convert: Callable[[Tensor], Any]) -> Any:
         """``to``, ``cpu`` and the like, without touching rows."""
@@ -230,15 +248,12 @@ class TableWeight(nn.Parameter):
             return convert(self._whole("a copy of it"))
         if self.sharded:
             return self._view(like)
-        assert self.table.initializer is not None
-        return self.unallocated(self.table.initializer, like, requires_grad=False)
+        return self.unallocated(self.initializer, like, requires_grad=False)
 
     def _same_rows(self, other: "TableWeight") -> bool:
-        return (
-            self.table is other.table
-            if other.sharded
-            else not self.sharded and self.table.initializer is other.table.initializer
-        )
+        if other.sharded:
+            return self.table is other.table
+        return not self.sharded and self.table.first_values is other.table.first_values
 
     def _empty(self) -> Tensor:
         with torch_compat.without_subclass_dispatch():

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch import callbacks
 
 from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.model import Member, prefixed
+from lightning_sharedemb.joint.model import Model, prefixed
 
 _FOR_THE_WHOLE_RUN = (
     callbacks.Checkpoint,
@@ -52,10 +51,11 @@ def adopt(callback: pl.Callback, name: str, models: Mapping[str, Any]) -> pl.Cal
 class ModelCallback(pl.Callback):
     """Calls ``callback`` with one model, its Trainer, its batches and its optimizer, on the ranks that run it."""
 
+    _model: Model | None = None
+
     def __init__(self, callback: pl.Callback, name: str) -> None:
         self.callback = callback
         self.name = name
-        self._member: Member | None = None
 
     @property
     def state_key(self) -> str:
@@ -63,13 +63,13 @@ class ModelCallback(pl.Callback):
 
     def state_dict(self) -> dict[str, Any]:
         state = self.callback.state_dict()
-        return self._member.from_first_rank(state) if self._member else state
+        return self._model.from_first_rank(state) if self._model else state
 
     def on_save_checkpoint(self, trainer: pl.Trainer, joint: Any, checkpoint: dict[str, Any]) -> None:
         before = dict(checkpoint)
         self._forward("on_save_checkpoint", joint, checkpoint)
-        if self._member:
-            checkpoint.update(self._member.from_first_rank({k: v for k, v in checkpoint.items() if k not in before}))
+        if self._model:
+            checkpoint.update(self._model.from_first_rank({k: v for k, v in checkpoint.items() if k not in before}))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.callback.load_state_dict(state_dict)
@@ -77,17 +77,21 @@ class ModelCallback(pl.Callback):
     def _forward(self, hook: str, joint: Any, *args: Any, **kwargs: Any) -> None:
         if not (compat.has_trainer(joint) and joint.trainer.strategy.has_run):  # the parent of a spawn
             return
-        self._member = next(member for member in joint.router.run.members if member.name == self.name)
-        routes = joint.router.route(hook, *args)
-        if isinstance(self.callback, CollectiveCallback) and self._member.here:
-            routes = [(self._member, args)]
-        everywhere = hook in ("setup", "teardown")  # as the model's own, since they shape what every rank builds
-        for member, own_args in [(self._member, args)] if everywhere else routes:
-            if member is self._member:
-                model = member.module
-                vars(self.callback).update(log=model.log, log_dict=model.log_dict)
-                with nullcontext() if everywhere else member.running(), compat.inside_hook(model, hook):
-                    getattr(self.callback, hook)(model.trainer, model, *own_args, **kwargs)
+        self._model = next(model for model in joint.router.run.models if model.name == self.name)
+        model = self._model
+        if hook in ("setup", "teardown"):  # on every rank, as the model's own, since they shape what every rank builds
+            return self._call(hook, model.module, args, kwargs)
+        calls = dict(joint.router.route(hook, *args))
+        if isinstance(self.callback, CollectiveCallback) and model.runs_here:
+            calls[model] = args
+        if model in calls:
+            with model.running():
+                self._call(hook, model.module, calls[model], kwargs)
+
+    def _call(self, hook: str, module: pl.LightningModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        vars(self.callback).update(log=module.log, log_dict=module.log_dict)
+        with compat.inside_hook(module, hook):
+            getattr(self.callback, hook)(module.trainer, module, *args, **kwargs)
 
 
 def _forwarding(hook: str) -> Callable[..., None]:

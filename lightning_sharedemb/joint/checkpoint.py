@@ -8,6 +8,7 @@ from typing import Any
 import lightning.pytorch as pl
 
 from lightning_sharedemb.joint import compat
+from lightning_sharedemb.joint.routing import JointRun
 from lightning_sharedemb.storage import archive
 from lightning_sharedemb.storage.checkpoint import FORMAT, KEY, read
 
@@ -36,13 +37,16 @@ def extract_model(
 
 
 def add_models(
-    checkpoint: dict[str, Any], models: Mapping[str, pl.LightningModule], arguments: dict[str, Any], run: Any | None
+    checkpoint: dict[str, Any],
+    models: Mapping[str, pl.LightningModule],
+    arguments: dict[str, Any],
+    run: JointRun | None,
 ) -> None:
     """Run each model's hook on its part, and record what is whose. The parent of a spawn has no ``run``."""
     own = checkpoint.setdefault(KEY, {})
     own.update(arguments=arguments, models={})
     if run and "optimizer_states" in checkpoint:  # a table's own optimizer belongs to no model
-        names = {optimizer: owner.model for optimizer, owner in run.owners.items()}
+        names = {managed.optimizer: managed.model for managed in run.optimizers}
         own["optimizer_states"] = [names[optimizer] for optimizer in run.trainer.optimizers]
         own["lr_schedulers"] = [names[config.scheduler.optimizer] for config in run.trainer.lr_scheduler_configs]
     for number, (name, model) in enumerate(models.items()):
@@ -52,7 +56,7 @@ def add_models(
         added = {
             key: v for key, v in part.items() if key not in _PER_MODEL and checkpoint.get(key, checkpoint) is not v
         }
-        own["models"][name] = run.members[number].from_first_rank(added) if run else added
+        own["models"][name] = run.models[number].from_first_rank(added) if run else added
 
 
 def restore_models(checkpoint: dict[str, Any], models: Mapping[str, pl.LightningModule]) -> None:
@@ -84,7 +88,7 @@ def model_part(checkpoint: dict[str, Any], name: str) -> dict[str, Any]:
     )
     for key in _PER_MODEL[1:]:
         if key in checkpoint:
-            part[key] = [saved for saved, owner in zip(checkpoint[key], own.get(key, ())) if owner == name]
+            part[key] = [saved for saved, model in zip(checkpoint[key], own.get(key, ())) if model == name]
     return {**part, **own.get("models", {}).get(name, {})}
 
 

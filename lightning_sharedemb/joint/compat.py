@@ -44,10 +44,12 @@ class TrainerMethod(NamedTuple):
     def of(self, trainer: pl.Trainer) -> Any:
         return attrgetter(self.path)(trainer)
 
+    def original(self, trainer: pl.Trainer) -> Callable[..., Any]:
+        return getattr(self.of(trainer), self.name)
+
     def wrapped(self, trainer: pl.Trainer, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
         """Call ``wrapper(original, ...)`` in place of the method."""
-        part = self.of(trainer)
-        return patched(part, **{self.name: partial(wrapper, getattr(part, self.name))})
+        return patched(self.of(trainer), **{self.name: partial(wrapper, self.original(trainer))})
 
 
 _EPOCH = "fit_loop.epoch_loop"

@@ -12,6 +12,7 @@ from lightning.pytorch.loops.optimization.manual import ManualResult
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.sharing import share_tables
 from lightning_sharedemb.joint import checkpoint as joint_checkpoint
 from lightning_sharedemb.joint import compat
@@ -183,30 +184,32 @@ class JointModule(pl.LightningModule):
     @_if_a_model_has_it
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         ends_epoch = -1 in self._forward("on_train_batch_start", batch, batch_idx)
-        return -1 if any(self.router.run.world.meet("the start of a training batch", ends_epoch)) else None
+        return -1 if any(self.router.run.control.agree(Point.BATCH_START, ends_epoch)) else None
 
     @_if_a_model_has_it
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         """Callbacks get each model's output under its name, and the weighted sum as ``loss``."""
         router = self.router
-        router.outputs, self._losses = {}, {}
+        outputs: dict[str, Any] = {}
+        router.keep_outputs(outputs)
+        self._losses = {}
         total = torch.zeros((), dtype=torch.float32, device=self.device)
-        for member, own in router.batches("train", batch):
-            output = router.step(member, "training_step", own, batch_idx)
+        for model, own in router.batches("train", batch):
+            output = router.step(model, "training_step", own, batch_idx)
             if not self.automatic_optimization:
-                router.outputs[member.name] = ManualResult.from_training_step_output(output).asdict()
+                outputs[model.name] = ManualResult.from_training_step_output(output).asdict()
                 continue
             result = ClosureResult.from_training_step_output(output, self.trainer.accumulate_grad_batches)
-            router.outputs[member.name] = {} if result.loss is None else result.asdict()
+            outputs[model.name] = {} if result.loss is None else result.asdict()
             if result.loss is not None:
-                self._losses[member.name] = loss = output if isinstance(output, Tensor) else output["loss"]
-                total = total + self._loss_weights.get(member.name, 1.0) * loss.detach().reshape(())
+                self._losses[model.name] = loss = output if isinstance(output, Tensor) else output["loss"]
+                total = total + self._loss_weights.get(model.name, 1.0) * loss.detach().reshape(())
         if not self.automatic_optimization:
             compat.count_manual_step(self.trainer)
-            return dict(router.outputs)
-        router.run.training.exchange.had_loss.update(self._losses)
+            return dict(outputs)
+        router.run.step.note_losses(self._losses)
         self._total = total.requires_grad_()
-        return {"loss": self._total, **router.outputs}
+        return {"loss": self._total, **outputs}
 
     def on_before_backward(self, loss: Tensor) -> None:
         if not self.automatic_optimization:
@@ -214,28 +217,28 @@ class JointModule(pl.LightningModule):
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Each model runs its own backward. The stand-in loss tells how Lightning has scaled it."""
-        members = self.router.run.members
+        models = self.router.run.models
         if not self.automatic_optimization:
-            member = next(member for member in members if member.depth)
-            weight = self._loss_weights.get(member.name, 1.0)
-            member.call("backward", loss if weight == 1 else loss * weight, *args, **kwargs)
+            model = next(model for model in models if model.is_running)
+            weight = self._loss_weights.get(model.name, 1.0)
+            model.call("backward", loss if weight == 1 else loss * weight, *args, **kwargs)
             return
         (factor,) = torch.autograd.grad(loss, self._total)  # type: ignore[arg-type]
-        for member in members:
-            if member.name in self._losses:
-                scaled = self._losses.pop(member.name) * (factor * self._loss_weights.get(member.name, 1.0))
-                member.call("on_before_backward", scaled)
-                member.call("backward", scaled, *args, **kwargs)
+        for model in models:
+            if model.name in self._losses:
+                scaled = self._losses.pop(model.name) * (factor * self._loss_weights.get(model.name, 1.0))
+                model.call("on_before_backward", scaled)
+                model.call("backward", scaled, *args, **kwargs)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
         run, particular = self.router.run, self._overriding("optimizer_zero_grad")
-        for member in run.members:
-            if member.here:
-                member.call("optimizer_zero_grad", epoch, batch_idx, member.optimizers[0])
-            elif member.name not in particular:
-                member.optimizers[0].zero_grad()  # it may own a table, of which this rank has rows
-        if particular and run.training.exchange.following:
-            run.training.exchange.following.clearing()
+        for model in run.models:
+            if model.runs_here:
+                model.call("optimizer_zero_grad", epoch, batch_idx, model.optimizers[0])
+            elif model.name not in particular:
+                model.optimizers[0].zero_grad()  # it may own a table, of which this rank has rows
+        if particular:
+            run.step.follow_clearing()
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -245,23 +248,21 @@ class JointModule(pl.LightningModule):
             "gradient_clip_val": gradient_clip_val,
             "gradient_clip_algorithm": gradient_clip_algorithm,
         }
-        if run.placed and (gradient_clip_val or self._overriding("configure_gradient_clipping")):
-            run.training.exchange.agree_on_norms()
-        for owner in run.training.owners:
-            member = next((member for member in run.members if member.name == owner.model), None)
-            if member is None:
-                run.training.clip_as_trainer_says(owner)
-            elif member.here and (owner.charges or member.name in run.training.exchange.had_loss):
-                member.call("configure_gradient_clipping", owner.optimizer, **options)
+        if gradient_clip_val or self._overriding("configure_gradient_clipping"):
+            run.step.share_norms()
+        managing = {managed.model for managed in run.optimizers if managed.manages_any}
+        for model in run.models:
+            if model.runs_here and (model.name in managing or model.name in run.step.models_with_loss):
+                model.call("configure_gradient_clipping", model.optimizers[0], **options)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         self.router.run.logs.share()  # callbacks that monitor a value run before on_train_batch_end
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        for member in self.router.run.members:
-            if any(config.scheduler is scheduler for config in member.schedulers):
-                return compat.call_hook(member.module, "lr_scheduler_step", scheduler, metric)
+        for model in self.router.run.models:
+            if any(config.scheduler is scheduler for config in model.schedulers):
+                return compat.call_hook(model.module, "lr_scheduler_step", scheduler, metric)
         return super().lr_scheduler_step(scheduler, metric)
 
     # Evaluation
@@ -310,8 +311,8 @@ class JointModule(pl.LightningModule):
 
     def _forward(self, hook: str, *args: Any) -> list[Any]:
         names = self._overriding(hook)
-        routes = self.router.route(hook, *args) if names else []
-        results = [member.call(hook, *own) for member, own in routes if member.name in names]
+        calls = self.router.route(hook, *args) if names else []
+        results = [model.call(hook, *own) for model, own in calls if model.name in names]
         if hook.endswith("_batch_end"):
             self.router.end_batch()
         if hook in _ENDS_LOGGING:
@@ -329,7 +330,7 @@ class JointModule(pl.LightningModule):
         outputs = PerModel(
             {m.name: router.step(m, hook, own, index) for m, own in router.batches(stage, batch, loader)}
         )
-        return next(iter(outputs.values()), None) if router.run.data.routes[stage][loader].keyed else outputs
+        return next(iter(outputs.values()), None) if router.run.loaders.routes[stage][loader].keyed else outputs
 
     def _check_optimization(self) -> None:
         manual = [name for name, model in self.models.items() if not model.automatic_optimization]
@@ -361,9 +362,9 @@ def _forwarding(hook: str) -> Callable[..., None]:
         """Unless a model has its own hook for the return to training, Lightning restores the modes it had."""
         if hook.endswith("_train"):
             compat.restore_modes(self.trainer)
-        for member in self.router.run.members:
-            if member.here and (member.name in self._overriding(hook) or not hook.endswith("_train")):
-                member.call(hook)
+        for model in self.router.run.models:
+            if model.runs_here and (model.name in self._overriding(hook) or not hook.endswith("_train")):
+                model.call(hook)
 
     if "_model_" in hook:
         return mode

@@ -1,18 +1,36 @@
 """Which models of a JointModule get a hook, and with which arguments."""
 
-import inspect
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+import lightning.pytorch as pl
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_sharedemb.joint.loaders import NoBatch
-from lightning_sharedemb.joint.model import Member
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.joint.loaders import Loaders, NoBatch
+from lightning_sharedemb.joint.logs import Logs
+from lightning_sharedemb.joint.model import Model
+from lightning_sharedemb.optim.managed import ManagedOptimizer
+from lightning_sharedemb.optim.step import Step
 
 _STAGES = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
-Routes = list[tuple[Member, tuple[Any, ...]]]
+_OPTIMIZING = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
+Calls = list[tuple[Model, tuple[Any, ...]]]
+
+
+class JointRun(Protocol):
+    """What a JointModule needs of the strategy's run."""
+
+    trainer: pl.Trainer
+    control: Control
+    models: Sequence[Model]
+    loaders: Loaders
+    logs: Logs
+    optimizers: Sequence[ManagedOptimizer]
+
+    @property
+    def step(self) -> Step: ...
 
 
 class PerModel(dict[str, Any]):
@@ -20,87 +38,94 @@ class PerModel(dict[str, Any]):
 
 
 class Router:
-    def __init__(self, run: Any) -> None:
+    """Hands each model its part of a batch, and later its own output."""
+
+    def __init__(self, run: JointRun) -> None:
         self.run = run
         self.outputs: dict[str, Any] = {}
         """What the models that ran the last training batch returned."""
         self._copies: tuple[Any, PerModel] = (None, PerModel())
-        self._takes_index: dict[tuple[str, str], bool] = {}
 
-    def route(self, hook: str, *args: Any) -> Routes:
+    def route(self, hook: str, *args: Any) -> Calls:
         """For a hook of a LightningModule or a Callback, less a callback's first two arguments."""
-        here = [member for member in self.run.members if member.here]
+        here = [model for model in self.run.models if model.runs_here]
         stage = _STAGES.get(hook.split("_")[1]) if hook.startswith("on_") else None
         if stage and hook.endswith("_batch_start"):
             batch, index, *loader = args
-            return [(m, (own, index, *_loader_index(m))) for m, own in self.batches(stage, batch, *loader)]
+            return [(model, (own, index, *_loader_index(model))) for model, own in self.batches(stage, batch, *loader)]
         if stage and hook.endswith("_batch_end"):
             outputs, batch, index, *loader = args
             outputs = PerModel(self.outputs) if stage == "train" else outputs
             found = self.batches(stage, batch, loader[0] if loader else 0, ended=True)
-            return [(m, (_part(outputs, m), own, index, *_loader_index(m))) for m, own in found]
+            return [(model, (_part(outputs, model), own, index, *_loader_index(model))) for model, own in found]
         if stage and stage != "train" and "_model_" not in hook:
-            fed = {member for route in self.run.data.routes.get(stage, ()) for member in route.members}
-            return [(member, args) for member in here if member in fed]
-        if hook in ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad"):
+            fed = {model for route in self.run.loaders.routes.get(stage, ()) for model in route.models}
+            return [(model, args) for model in here if model in fed]
+        if hook in _OPTIMIZING:
             return self._optimizing(hook, here, args)
-        return [(member, args) for member in here]
+        return [(model, args) for model in here]
 
-    def batches(self, stage: str, batch: Any, loader: int = 0, ended: bool = False) -> Iterator[tuple[Member, Any]]:
+    def batches(self, stage: str, batch: Any, loader: int = 0, ended: bool = False) -> Iterator[tuple[Model, Any]]:
         """The models that this batch is for, each with its part."""
-        routes = self.run.data.routes[stage]
-        if stage != "train":
-            members = routes[loader].members
-        else:
-            members = list(dict.fromkeys(member for route in routes for member in route.members))
-            turns = members[0].turns
-            turn = turns and turns[self.run.trainer.global_step % len(turns)]
-            members = [m for m in members if (m.name in self.outputs if ended else not turn or m.name == turn)]
+        routes = self.run.loaders.routes[stage]
+        models = routes[loader].models
+        if stage == "train":
+            models = self._training(ended)
             batch = PerModel(batch) if routes[0].keyed else batch
-        members = [member for member in members if member.here]
-        if len(members) > 1 and not isinstance(batch, PerModel | NoBatch | None):
-            batch = self._one_each(batch, members)
-        for member in members:
-            own = _part(batch, member)
+        models = [model for model in models if model.runs_here]
+        if len(models) > 1 and not isinstance(batch, PerModel | NoBatch | None):
+            batch = self._one_each(batch, models)
+        for model in models:
+            own = _part(batch, model)
             if own is not None and not isinstance(own, NoBatch):
-                member.batch, member.loader_index = own, routes[loader].number
-                yield member, own
+                model.set_batch(own, routes[loader].number)
+                yield model, own
 
-    def step(self, member: Member, hook: str, batch: Any, index: int) -> Any:
-        if (member.name, hook) not in self._takes_index:
-            method = getattr(member.module, hook)
-            if "dataloader_iter" in inspect.signature(method).parameters:
-                raise ValueError(
-                    f"{member.name}.{hook} takes `dataloader_iter`. In a JointModule it must take a batch."
-                )
-            self._takes_index[member.name, hook] = is_param_in_hook_signature(method, "batch_idx", min_args=2)
-        return member.call(hook, batch, *[index][: self._takes_index[member.name, hook]], *_loader_index(member))
+    def step(self, model: Model, hook: str, batch: Any, batch_idx: int) -> Any:
+        arguments = [batch]
+        if model.takes_batch_idx(hook):
+            arguments.append(batch_idx)
+        if model.loader_index is not None:
+            arguments.append(model.loader_index)
+        return model.call(hook, *arguments)
 
-    def _one_each(self, batch: Any, members: list[Member]) -> PerModel:
-        """Models may change their batch in place, so all but the first get a copy."""
-        if self._copies[0] is not batch:
-            copies = {member.name: apply_to_collection(batch, Tensor, Tensor.clone) for member in members[1:]}
-            self._copies = batch, PerModel({members[0].name: batch, **copies})
-        return self._copies[1]
+    def keep_outputs(self, outputs: dict[str, Any]) -> None:
+        self.outputs = outputs
 
     def end_batch(self) -> None:
         self._copies = None, PerModel()
-        for member in self.run.members:
-            member.batch = member.loader_index = None
+        for model in self.run.models:
+            model.set_batch(None, None)
 
-    def _optimizing(self, hook: str, here: list[Member], args: tuple[Any, ...]) -> Routes:
+    def _training(self, ended: bool) -> list[Model]:
+        """The models whose turn it is. At the end of a batch ``global_step`` has moved on, so the outputs tell."""
+        models = list(dict.fromkeys(model for route in self.run.loaders.routes["train"] for model in route.models))
+        if ended:
+            return [model for model in models if model.name in self.outputs]
+        if turns := models[0].turns:
+            return [model for model in models if model.name == turns[self.run.trainer.global_step % len(turns)]]
+        return models
+
+    def _one_each(self, batch: Any, models: list[Model]) -> PerModel:
+        """Models may change their batch in place, so all but the first get a copy."""
+        if self._copies[0] is not batch:
+            copies = {model.name: apply_to_collection(batch, Tensor, Tensor.clone) for model in models[1:]}
+            self._copies = batch, PerModel({models[0].name: batch, **copies})
+        return self._copies[1]
+
+    def _optimizing(self, hook: str, here: list[Model], args: tuple[Any, ...]) -> Calls:
         if not self.run.trainer.lightning_module.automatic_optimization:
-            return [(member, args) for member in here if member.depth]  # the one whose training_step is running
-        had_loss = self.run.training.exchange.had_loss
+            return [(model, args) for model in here if model.is_running]
         if hook.endswith("backward"):
-            return [(member, args) for member in here if self.outputs.get(member.name)]
-        zeroing = hook == "on_before_zero_grad"
-        return [(member, (member.optimizers[0],)) for member in here if zeroing or member.name in had_loss]
+            return [(model, args) for model in here if self.outputs.get(model.name)]
+        if hook == "on_before_optimizer_step":
+            here = [model for model in here if model.name in self.run.step.models_with_loss]
+        return [(model, (model.optimizers[0],)) for model in here]
 
 
-def _part(value: Any, member: Member) -> Any:
-    return value.get(member.name) if isinstance(value, PerModel) else value
+def _part(value: Any, model: Model) -> Any:
+    return value.get(model.name) if isinstance(value, PerModel) else value
 
 
-def _loader_index(member: Member) -> tuple[int, ...]:
-    return () if member.loader_index is None else (member.loader_index,)
+def _loader_index(model: Model) -> tuple[int, ...]:
+    return () if model.loader_index is None else (model.loader_index,)

@@ -1,43 +1,39 @@
 """The embedding's inner loops: tensors in, tensors out, with no autograd.
 
-Each kernel has a reference in torch ops, a numba version for the CPU and, where it pays, a Triton version for CUDA.
-`dispatch` states each kernel's contract and picks the version.
+Each kernel has a reference in torch ops, a numba version for the CPU and a Triton version for CUDA. `dispatch` states
+each kernel's contract and picks the version, and `arguments` describes what they take.
 """
 
 from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.kernels.dispatch import (
-    adagrad,
-    adam,
     average,
+    bound_bags,
+    check_finite,
     distinct,
+    fold,
     gather,
-    merge,
-    out_of_range,
+    locate,
+    look_up,
     pool,
-    positions,
-    rowwise_adagrad,
-    sgd,
-    squared_norm,
+    squared_norms,
     stream,
     sum_rows,
+    update,
 )
-from lightning_sharedemb.kernels.reference import Distinct
 
 __all__ = [
-    "Distinct",
-    "adagrad",
-    "adam",
     "average",
+    "bound_bags",
     "buffers",
+    "check_finite",
     "distinct",
+    "fold",
     "gather",
-    "merge",
-    "out_of_range",
+    "locate",
+    "look_up",
     "pool",
-    "positions",
-    "rowwise_adagrad",
-    "sgd",
-    "squared_norm",
+    "squared_norms",
     "stream",
     "sum_rows",
+    "update",
 ]

@@ -1,4 +1,4 @@
-"""Memory for large CPU tensors, without the page faults.
+"""Memory for the kernels: large CPU tensors without page faults, and host memory that a GPU can reach.
 
 The C allocator gives large blocks back to the system, so each step would fault its outputs in again, 4 kB at a time,
 which takes longer than filling them. Huge pages also spare random row accesses most of their TLB misses.
@@ -12,7 +12,9 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +28,7 @@ MAX_POOL_BLOCKS = 128
 _LINUX = sys.platform == "linux"
 _MADV_HUGEPAGE = 14
 _MADV_COLLAPSE = 25
+_PORTABLE_AND_MAPPED = 3
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -47,6 +50,33 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | st
     tensor = torch.empty(shape, dtype=dtype, device=device)
     _advise(tensor, _MADV_HUGEPAGE)
     return tensor
+
+
+def allocate_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """As `allocate` on the CPU, but sharing no page with other memory, so that it can be pinned."""
+    size = math.prod(shape) * dtype.itemsize
+    if size == 0:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(_Block(size).memory, dtype=dtype).resize_(shape)
+
+
+@contextmanager
+def pinned(tensor: Tensor) -> Iterator[None]:
+    """Let a GPU's kernels read and write whole pages of host memory across the bus, during the block."""
+    runtime = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE_AND_MAPPED))
+    try:
+        yield
+    finally:
+        runtime.cudaHostUnregister(tensor.data_ptr())
+
+
+@functools.lru_cache(1024)
+def constant(numbers: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A small read-only vector or matrix. It reaches a GPU without a wait, and only once while it stays in use."""
+    with torch.inference_mode(False):
+        on_host = torch.tensor(numbers, dtype=dtype, device="cpu")
+        return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host
 
 
 def collapse(tensor: Tensor) -> None:

@@ -1,10 +1,10 @@
 """Each kernel's contract, and the choice of the version that runs it.
 
-Ids, indices, rows and offsets are 1-D contiguous int64 tensors on the data's device. Tables, optimizer state and
-outputs are contiguous. No argument requires grad, and any may be empty. Indices are trusted: the compiled kernels
-check no bounds, so test a user's ids with `out_of_range` first.
+Ids, addresses and offsets are 1-D contiguous int64 tensors, and a kernel runs on their device. Rows and their state are
+contiguous, and lie on that device or in host memory. No argument requires grad, and any may be empty. Addresses are
+trusted: the compiled kernels check no bounds, so get them from `locate`.
 
-The updates work in place on distinct `rows`, with `g = sign * grad + weight_decay * table[rows]`.
+No kernel returns a Python number, and the Triton versions never make the host wait for the device.
 
 The environment variable `LIGHTNING_SHAREDEMB_KERNELS` picks the version:
 
@@ -24,7 +24,17 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.kernels import reference
-from lightning_sharedemb.kernels.reference import Distinct
+from lightning_sharedemb.kernels.arguments import (
+    BagRange,
+    Bags,
+    Check,
+    Distinct,
+    Formula,
+    IdRange,
+    Shares,
+    Target,
+    Term,
+)
 
 VARIABLE = "LIGHTNING_SHAREDEMB_KERNELS"
 _CHOICES = ("auto", "reference", "triton")
@@ -32,13 +42,13 @@ _CPU_DTYPES = (torch.int64, torch.float32, torch.float64)
 _CUDA_DTYPES = (torch.int64, torch.float32, torch.float16, torch.bfloat16)
 
 
-def backend(data: Tensor, *others: Tensor | None) -> ModuleType:
-    """The module whose kernels serve these tensors. Only the reference mixes dtypes."""
-    dtype = data.dtype
-    for other in others:
-        if other is not None and other.dtype != dtype:
-            return reference
-    return _choose(chosen(), data.device, dtype)
+def backend(index: Tensor, rows: Tensor | None = None) -> ModuleType:
+    """The module whose kernels work on the device of `index`, and can reach `rows` from there."""
+    if rows is None:
+        return _choose(chosen(), index.device, index.dtype)
+    if index.is_cuda and rows.is_cpu and not rows.is_pinned():
+        return reference
+    return _choose(chosen(), index.device, rows.dtype)
 
 
 @functools.cache
@@ -65,11 +75,14 @@ def _choose(choice: str, device: torch.device, dtype: torch.dtype) -> ModuleType
 
 @functools.cache
 def _triton_works(device: torch.device) -> bool:
-    """Triton's first launch takes a C compiler and Python's headers, which this package does not require."""
+    """Try the most demanding kernel on a tiny table. Triton also needs a C compiler, which this package does not."""
     if importlib.util.find_spec("triton") is None:
         return False
     try:
-        importlib.import_module("lightning_sharedemb.kernels.cuda").squared_norm(torch.ones(1, 1, device=device))
+        ids, ones = torch.arange(300, device=device) % 3, torch.ones(300, 4, dtype=torch.float32, device=device)
+        addresses, sums = importlib.import_module("lightning_sharedemb.kernels.cuda").fold(ids, [Term(300, ones)])
+        if sums[addresses >= 0].tolist() != [[100.0] * 4] * 3:
+            raise ArithmeticError("it gave a wrong sum")
     except Exception as error:
         message = f"Triton failed ({error}), so slower torch ops are used. Set {VARIABLE}=reference to silence this."
         warnings.warn(message, stacklevel=2)
@@ -77,54 +90,84 @@ def _triton_works(device: torch.device) -> bool:
     return True
 
 
-def out_of_range(ids: Tensor, limit: int) -> int | None:
-    """An id outside `[0, limit)`, or None if there is none."""
-    return backend(ids).out_of_range(ids, limit)
+def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check) -> Tensor:
+    """Each id's address: row `start + id // owners` of the owner `(id + shift) % owners`.
 
-
-def positions(ids: Tensor, owners: int, stride: int) -> Tensor:
-    """Where each id's row is when the owners' shards lie `stride` rows apart."""
-    return backend(ids).positions(ids, owners, stride)
-
-
-def distinct(ids: Tensor, owners: int, limit: int, skip: int | None = None) -> Distinct:
-    """The distinct ids other than `skip`, grouped by their owner `id % owners`. All ids are in `[0, limit)`."""
-    return backend(ids).distinct(ids, owners, limit, skip)
-
-
-def gather(source: Tensor, index: Tensor) -> Tensor:
-    """`source[index]`, as a fresh tensor that is not a view."""
-    return backend(source).gather(source, index)
-
-
-def pool(source: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
-    """The sum or mean of each bag's weighted rows, as a fresh tensor that is not a view.
-
-    Bag `b` is `index[offsets[b] : offsets[b + 1]]`, and an empty one gives zeros.
+    An id outside its table is reported with its feature, and gets the address -1.
     """
-    return backend(source, weights).pool(source, index, offsets, _packed(weights), mean)
+    return backend(ids).locate(ids, ranges, owners, stride, check)
 
 
-def sum_rows(
-    out: Tensor,
-    inverse: Tensor,
-    grad: Tensor,
-    scale: float,
-    offsets: Tensor | None = None,
-    weights: Tensor | None = None,
-    mean: bool = False,
-) -> None:
-    """Overwrite `out[k]` with the sum of `scale * grad[i]` over `inverse[i] == k`. Every `k` occurs; -1 is skipped.
+def look_up(
+    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check
+) -> tuple[Tensor, Tensor]:
+    """The addresses from `locate`, and the rows that `gather` gives for them."""
+    return backend(ids, source).look_up(source, ids, ranges, owners, stride, check)
 
-    This is the backward of `gather`, or with `offsets` that of `pool`, where `grad` has one row per bag. `grad` may
-    have any strides. `out` is float32 if `grad` has half precision, and else has its dtype.
+
+def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:
+    """Each bag's first position and its end, from offsets that count within each feature.
+
+    Addresses past a feature's last bag become -1. A bag with bad offsets is reported with its feature, and is empty.
     """
-    backend(grad, weights).sum_rows(out, inverse, grad, float(scale), offsets, _packed(weights), mean)
+    return backend(addresses).bound_bags(addresses, offsets, ranges, check)
 
 
-def merge(pieces: Sequence[tuple[Tensor, Tensor]], limit: int) -> tuple[Tensor, Tensor]:
-    """Add one or more `(rows, values)`, each with distinct rows in `[0, limit)`, into one such pair in fresh memory."""
-    return backend(pieces[0][1]).merge(pieces, limit)
+def distinct(addresses: Tensor, owners: int, stride: int) -> Distinct:
+    """The distinct addresses, grouped by owner. A row as padding counts apart from the same row as itself."""
+    return backend(addresses).distinct(addresses, owners, stride)
+
+
+def gather(source: Tensor, addresses: Tensor, first: int = 0) -> Tensor:
+    """The rows, as a fresh tensor that is not a view. `source` starts at the address `first`."""
+    return backend(addresses, source).gather(source, addresses, first)
+
+
+def pool(source: Tensor, addresses: Tensor, bags: Bags) -> tuple[Tensor, Shares]:
+    """The weighted sum or the mean of each bag's rows, as a fresh tensor that is not a view. An empty bag gives zeros.
+
+    The weights are contiguous, and have the dtype of `source`.
+    """
+    return backend(addresses, source).pool(source, addresses, bags)
+
+
+def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
+    """Overwrite `out[k]` with the sum of the gradients of all ids whose `inverse` is `k`. Other rows are undefined.
+
+    This is the backward of `gather` and `pool`. The terms cover `inverse` in order, have one dtype, and may have any
+    strides. `out` is float32 if they have half precision, and else has their dtype.
+    """
+    backend(inverse, terms[0].grad).sum_rows(out, inverse, terms)
+
+
+def fold(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
+    """The distinct addresses and their `sum_rows`, in fresh memory.
+
+    Entries with a negative address are holes. Leaving them in spares a GPU the counting.
+    """
+    return backend(addresses, terms[0].grad).fold(addresses, terms)
+
+
+def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...] = (0,)) -> Tensor:
+    """For tables that start at the rising addresses `firsts`, the sum of squares of their contiguous `values`.
+
+    Without addresses, all rows are the first table's. A sum is float64, and is finite exactly when its values are.
+    """
+    return backend(values, values).squared_norms(addresses, values, firsts)
+
+
+def check_finite(norms: Tensor, check: Check) -> None:
+    """Report the position of a norm that is not finite."""
+    backend(check.record).check_finite(norms, check)
+
+
+def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Sequence[Target], record: Tensor) -> None:
+    """Step the rows at distinct `addresses` in place, unless `record` holds a report.
+
+    The targets rise, and their state has the dtype of their rows. Addresses outside them are passed over. `grad` is
+    contiguous, and has the dtype that `sum_rows` gives for such rows.
+    """
+    backend(addresses, targets[0].rows).update(formula, addresses, grad, targets, record)
 
 
 def average(vectors: Sequence[Tensor]) -> None:
@@ -133,59 +176,5 @@ def average(vectors: Sequence[Tensor]) -> None:
 
 
 def stream(out: Tensor, source: Tensor) -> None:
-    """Copy between contiguous CPU tensors of one shape that don't overlap, where `out` will not be read soon."""
-    backend(out, source).stream(out, source)
-
-
-def squared_norm(values: Tensor) -> Tensor:
-    """The sum of squares as a 0-d float64 tensor, which is not finite if any element is not."""
-    return backend(values).squared_norm(values.contiguous())
-
-
-def sgd(table: Tensor, rows: Tensor, grad: Tensor, *, lr: float, weight_decay: float, sign: float) -> None:
-    """`row -= lr * g`."""
-    backend(table, grad).sgd(table, rows, grad, float(lr), float(weight_decay), float(sign))
-
-
-def adagrad(
-    table: Tensor, sums: Tensor, rows: Tensor, grad: Tensor, *, lr: float, eps: float, weight_decay: float, sign: float
-) -> None:
-    """`sums += g * g`, then `row -= lr * g / (sqrt(sums) + eps)`."""
-    backend(table, sums, grad).adagrad(table, sums, rows, grad, *map(float, (lr, eps, weight_decay, sign)))
-
-
-def rowwise_adagrad(
-    table: Tensor, sums: Tensor, rows: Tensor, grad: Tensor, *, lr: float, eps: float, weight_decay: float, sign: float
-) -> None:
-    """As `adagrad`, but `sums` is 1-D and grows by each row's mean of `g * g`."""
-    backend(table, sums, grad).rowwise_adagrad(table, sums, rows, grad, *map(float, (lr, eps, weight_decay, sign)))
-
-
-def adam(
-    table: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    max_exp_avg_sq: Tensor | None,
-    rows: Tensor,
-    grad: Tensor,
-    *,
-    step_size: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    weight_decay: float,
-    shrink: float,
-    sign: float,
-) -> None:
-    """Advance the moments `m` and `v`, then `row = row * shrink - step_size * m / (sqrt(v) + eps)`.
-
-    The caller folds the bias corrections into `step_size` and `eps`. `max_exp_avg_sq`, if given, keeps the largest
-    `v` so far and stands in for it (AMSGrad).
-    """
-    state = (exp_avg, exp_avg_sq, max_exp_avg_sq)
-    settings = map(float, (step_size, beta1, beta2, eps, weight_decay, shrink, sign))
-    backend(table, *state, grad).adam(table, *state, rows, grad, *settings)
-
-
-def _packed(weights: Tensor | None) -> Tensor | None:
-    return None if weights is None else weights.contiguous()
+    """Copy between contiguous CPU tensors of one shape and dtype that don't overlap. `out` will not be read soon."""
+    backend(out).stream(out, source)

@@ -4,107 +4,143 @@
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.kernels.arguments import (
+    LARGEST_SQUARE,
+    BagRange,
+    Bags,
+    Check,
+    Distinct,
+    Formula,
+    IdRange,
+    Shares,
+    Target,
+    Term,
+)
 
 _AVERAGE_BLOCK = 1 << 16  # stays in the cache from the sum to the copies
 
 
-class Distinct(NamedTuple):
-    """The distinct ids of a batch, grouped by owner."""
-
-    rows: Tensor
-    """Each distinct id as its owner's local row: owner 0's first, in any order inside a group."""
-    inverse: Tensor
-    """For each id of the batch, its index in `rows`, or -1 if it was skipped."""
-    counts: list[int]
-    """The size of each owner's group."""
+def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check) -> Tensor:
+    ends, table_rows, start, shift, padding = _columns(ranges, ids.device)
+    feature = torch.bucketize(torch.arange(len(ids), device=ids.device) % max(ranges[-1].end, 1), ends, right=True)
+    bad = (ids < 0) | (ids >= table_rows[feature])
+    _report(check, bad, feature, ids)
+    addresses = (ids + shift[feature]) % owners * stride + start[feature] + ids // owners
+    return torch.where(ids == padding[feature], ~addresses, addresses).masked_fill_(bad, -1)
 
 
-def out_of_range(ids: Tensor, limit: int) -> int | None:
-    if ids.numel() == 0:
-        return None
-    low, high = torch.stack(torch.aminmax(ids)).tolist()
-    return low if low < 0 else high if high >= limit else None
+def look_up(
+    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check
+) -> tuple[Tensor, Tensor]:
+    addresses = locate(ids, ranges, owners, stride, check)
+    return addresses, gather(source, addresses)
 
 
-def positions(ids: Tensor, owners: int, stride: int) -> Tensor:
-    return (ids // owners).add_(ids % owners, alpha=stride)
+def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:
+    bounds = [addresses.new_empty(0, 2)]
+    for feature, own in enumerate(ranges):
+        if not own.bags:
+            continue
+        if own.offsets:
+            edges = functional.pad(offsets[own.first_offset :][: own.offsets], (0, 1), value=own.ids)
+        else:
+            edges = torch.arange(own.bags + 1, device=addresses.device) * (own.ids // own.bags)
+        starts, stops = edges[: own.bags], edges[1 : own.bags + 1]
+        bad = (starts < 0) | (starts > stops) | (stops > own.ids)
+        bad[0] |= starts[0] != 0
+        _report(check, bad, torch.full_like(starts, feature), starts)
+        bounds.append(torch.stack([starts, stops], 1).masked_fill(bad[:, None], 0) + own.first_id)
+        addresses[bounds[-1][-1, 1] : own.first_id + own.ids] = -1
+    return torch.cat(bounds)
 
 
-def distinct(ids: Tensor, owners: int, limit: int, skip: int | None = None) -> Distinct:
-    if owners == 1 and skip is None:  # Spares a GPU ten launches and a second wait.
-        rows, inverse = torch.unique(ids, return_inverse=True)
-        return Distinct(rows, inverse, [len(rows)])
-    # Sorting by position groups the ids by owner. The skipped id sorts last, past every group.
-    stride = max(1, -(-limit // owners))
-    keys = positions(ids, owners, stride)
-    if skip is not None:
-        keys.masked_fill_(ids == skip, owners * stride)
-    keys, inverse = torch.unique(keys, return_inverse=True)
-    bounds = torch.searchsorted(keys, torch.arange(owners + 1, device=ids.device) * stride)
-    counts = bounds.diff().tolist()
-    total = sum(counts)
-    if total < len(keys):
-        inverse.masked_fill_(inverse == total, -1)
-    return Distinct(keys[:total] % stride, inverse, counts)
+def distinct(addresses: Tensor, owners: int, stride: int) -> Distinct:
+    is_padding = addresses < 0
+    keys, inverse = torch.unique(_rows(addresses) * 2 + is_padding, return_inverse=True)  # which sorts them by owner
+    counts = torch.searchsorted(keys, torch.arange(owners + 1, device=keys.device) * (2 * stride)).diff()
+    found = torch.where(keys % 2 == 1, ~(keys // 2), keys // 2)
+    return Distinct(found, torch.where(is_padding, ~inverse, inverse), counts)
 
 
-def gather(source: Tensor, index: Tensor) -> Tensor:
-    if not source.is_cpu:
-        return source.index_select(0, index)
-    out = buffers.empty((index.numel(), source.shape[1]), source.dtype, source.device)
-    return torch.index_select(source, 0, index, out=out)
+def gather(source: Tensor, addresses: Tensor, first: int = 0) -> Tensor:
+    out = buffers.empty((addresses.numel(), source.shape[1]), source.dtype, source.device)
+    return torch.index_select(source, 0, (_rows(addresses) - first).to(source.device), out=out).to(addresses.device)
 
 
-def pool(source: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
-    if index.numel() == 0 or source.numel() == 0:
-        return source.new_zeros(offsets.numel() - 1, source.shape[1])
-    mode = "mean" if mean and weights is None else "sum"
-    out = functional.embedding_bag(index, source, offsets[:-1], mode=mode, per_sample_weights=weights)
-    if mean and weights is not None:
-        out /= offsets.diff().clamp_(min=1)[:, None]
-    return out
+def pool(source: Tensor, addresses: Tensor, bags: Bags) -> tuple[Tensor, Shares]:
+    device, kept = addresses.device, addresses >= 0
+    if bags.bounds is None:
+        starts = torch.arange(bags.number, device=device) * (len(addresses) // max(bags.number, 1))
+    else:
+        starts = bags.bounds[:, 0].cummax(0).values  # bags with bad offsets are out of order
+    bag_of = torch.bucketize(torch.arange(len(addresses), device=device), starts, right=True) - 1
+    edges = functional.pad(kept.cumsum(0), (1, 0))[functional.pad(starts, (0, 1), value=len(addresses))]
+    factors = torch.ones(len(addresses), dtype=wide(source.dtype), device=device)
+    if bags.weights is not None:
+        factors *= bags.weights
+    if bags.mean:
+        factors /= edges.diff().clamp_(min=1)[bag_of]
+    if not len(addresses) or not bags.number:
+        return addresses.new_zeros(bags.number, source.shape[1], dtype=source.dtype), Shares(bag_of, factors)
+    out = functional.embedding_bag(
+        addresses[kept].to(source.device),
+        source,
+        edges[:-1].to(source.device),
+        mode="mean" if bags.mean else "sum",
+        per_sample_weights=None if bags.weights is None else bags.weights[kept].to(source.device),
+    )
+    return out.to(device), Shares(bag_of, factors)
 
 
-def sum_rows(
-    out: Tensor,
-    inverse: Tensor,
-    grad: Tensor,
-    scale: float,
-    offsets: Tensor | None = None,
-    weights: Tensor | None = None,
-    mean: bool = False,
-) -> None:
-    if out.numel() == 0:
-        return
-    grad = grad.to(out.dtype)
-    if offsets is not None:
-        lengths = offsets.diff()
-        if mean:
-            grad = grad / lengths.clamp(min=1)[:, None]
-        grad = grad.repeat_interleave(lengths, dim=0, output_size=inverse.numel())
-    if weights is not None:
-        grad = grad * weights[:, None]
-    # Skipped ids go to a spare first row: selecting the others would copy the gradient and wait for the device.
+def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
+    # Padding goes to a spare first row, since selecting the other ids would copy the gradient.
     sums = buffers.empty((len(out) + 1, out.shape[1]), out.dtype, out.device).zero_()
-    torch.mul(sums.index_add_(0, inverse + 1, grad)[1:], scale, out=out)
+    for term, places in zip(terms, inverse.split([term.ids for term in terms])):
+        grad = term.grad.to(out.dtype)
+        if term.shares is not None:
+            bags = (term.shares.bags - term.first_bag).clamp_(0, len(grad) - 1)
+            grad = grad[bags] * term.shares.factors[:, None]
+        sums.index_add_(0, (places + 1).clamp_(min=0), grad, alpha=term.scale)
+    out.copy_(sums[1:])
 
 
-def merge(pieces: Sequence[tuple[Tensor, Tensor]], limit: int) -> tuple[Tensor, Tensor]:
-    first = pieces[0][1]
-    if len(pieces) == 1:
-        return pieces[0][0].clone(), buffers.empty(first.shape, first.dtype, first.device).copy_(first)
-    rows, inverse = torch.unique(torch.cat([rows for rows, _ in pieces]), return_inverse=True)
-    sums = buffers.empty((len(rows), first.shape[1]), _wide(first.dtype), first.device).zero_()
-    for (_, values), slots in zip(pieces, inverse.split([len(values) for _, values in pieces])):
-        sums.index_add_(0, slots, values.to(sums.dtype))
-    return rows, sums.to(first.dtype)
+def fold(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
+    found, inverse = torch.unique(addresses, return_inverse=True)
+    grad = terms[0].grad
+    sums = buffers.empty((len(found), grad.shape[1]), wide(grad.dtype), grad.device)
+    sum_rows(sums, inverse.masked_fill_(addresses < 0, -1), terms)
+    return found, sums
+
+
+def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...]) -> Tensor:
+    squares = torch.linalg.vector_norm(values, dim=1, dtype=torch.float64).square()
+    if values.dtype == torch.float64:
+        squares = torch.where(values.isfinite().all(1), squares.clamp(max=LARGEST_SQUARE), squares)
+    if addresses is None:
+        return squares.sum()[None]
+    after = torch.bucketize(addresses, torch.tensor(firsts, device=values.device), right=True)
+    return squares.new_zeros(1 + len(firsts)).index_add_(0, after, squares)[1:]
+
+
+def check_finite(norms: Tensor, check: Check) -> None:
+    places = torch.arange(len(norms), device=norms.device)
+    _report(check, ~norms.isfinite(), places, places)
+
+
+def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Sequence[Target], record: Tensor) -> None:
+    if record[0]:
+        return
+    addresses, order = addresses.sort()
+    edges = torch.tensor([[target.first, target.first + len(target.rows)] for target in targets], device=order.device)
+    for target, (start, stop) in zip(targets, torch.searchsorted(addresses, edges).tolist()):
+        device = target.rows.device
+        _update(formula, (addresses[start:stop] - target.first).to(device), grad[order[start:stop]].to(device), target)
 
 
 def average(vectors: Sequence[Tensor]) -> None:
@@ -118,75 +154,42 @@ def stream(out: Tensor, source: Tensor) -> None:
     out.copy_(source)
 
 
-def squared_norm(values: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(values, dtype=torch.float64).square()
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which rows of `dtype` are added up."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def sgd(table: Tensor, rows: Tensor, grad: Tensor, lr: float, weight_decay: float, sign: float) -> None:
-    weight, g = _weight_and_gradient(table, rows, grad, weight_decay, sign)
-    _write(table, rows, weight.add_(g, alpha=-lr))
+def _update(formula: Formula, rows: Tensor, grad: Tensor, target: Target) -> None:
+    rates, columns = target.rates, (target.rows, *target.state)
+    weight, *state = (column.index_select(0, rows).to(grad.dtype) for column in columns)
+    g = grad * rates.sign
+    if rates.weight_decay:  # An infinite weight times 0 would be NaN.
+        g.add_(weight, alpha=rates.weight_decay)
+    if formula is Formula.SGD:
+        change = g
+    elif formula is Formula.ADAGRAD:
+        change = g / (state[0].addcmul_(g, g).sqrt() + rates.eps)
+    elif formula is Formula.ROWWISE_ADAGRAD:
+        change = g / (state[0].add_(g.square().mean(1)).sqrt() + rates.eps)[:, None]
+    else:
+        state[0].add_(g - state[0], alpha=rates.rate1)
+        state[1].add_(g * g - state[1], alpha=rates.rate2)
+        if formula is Formula.AMSGRAD:
+            state[2] = torch.maximum(state[1], state[2])
+        change = state[0] / (state[-1].sqrt() + rates.eps)
+    weight.mul_(rates.shrink).add_(change, alpha=-rates.lr)
+    for column, values in zip(columns, (weight, *state)):
+        column.index_copy_(0, rows, values.to(column.dtype))
 
 
-def adagrad(
-    table: Tensor, sums: Tensor, rows: Tensor, grad: Tensor, lr: float, eps: float, weight_decay: float, sign: float
-) -> None:
-    weight, g = _weight_and_gradient(table, rows, grad, weight_decay, sign)
-    total = _read(sums, rows).addcmul_(g, g)
-    _write(sums, rows, total)
-    _write(table, rows, weight.addcdiv_(g, total.sqrt_().add_(eps), value=-lr))
+def _rows(addresses: Tensor) -> Tensor:
+    return torch.maximum(addresses, ~addresses)
 
 
-def rowwise_adagrad(
-    table: Tensor, sums: Tensor, rows: Tensor, grad: Tensor, lr: float, eps: float, weight_decay: float, sign: float
-) -> None:
-    weight, g = _weight_and_gradient(table, rows, grad, weight_decay, sign)
-    total = _read(sums, rows).add_(g.square().mean(dim=1))
-    _write(sums, rows, total)
-    _write(table, rows, weight.addcdiv_(g, total.sqrt_().add_(eps)[:, None], value=-lr))
+def _columns(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    return torch.tensor(rows, device=device).T.contiguous()
 
 
-def adam(
-    table: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    max_exp_avg_sq: Tensor | None,
-    rows: Tensor,
-    grad: Tensor,
-    step_size: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    weight_decay: float,
-    shrink: float,
-    sign: float,
-) -> None:
-    weight, g = _weight_and_gradient(table, rows, grad, weight_decay, sign)
-    m, v = _read(exp_avg, rows), _read(exp_avg_sq, rows)
-    _write(exp_avg, rows, m.add_(g - m, alpha=1 - beta1))
-    _write(exp_avg_sq, rows, v.add_(g * g - v, alpha=1 - beta2))
-    if max_exp_avg_sq is not None:
-        v = torch.maximum(v, _read(max_exp_avg_sq, rows))
-        _write(max_exp_avg_sq, rows, v)
-    _write(table, rows, weight.mul_(shrink).addcdiv_(m, v.sqrt_().add_(eps), value=-step_size))
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-def _read(source: Tensor, rows: Tensor) -> Tensor:
-    return source.index_select(0, rows).to(_wide(source.dtype))
-
-
-def _write(target: Tensor, rows: Tensor, values: Tensor) -> None:
-    target.index_copy_(0, rows, values.to(target.dtype))
-
-
-def _weight_and_gradient(
-    table: Tensor, rows: Tensor, grad: Tensor, weight_decay: float, sign: float
-) -> tuple[Tensor, Tensor]:
-    weight = _read(table, rows)
-    g = grad.to(weight.dtype)
-    if sign != 1:
-        g = g * sign
-    return weight, g.add(weight, alpha=weight_decay) if weight_decay else g
+def _report(check: Check, bad: Tensor, items: Tensor, values: Tensor) -> None:
+    if bad.any() and not check.record[0]:
+        check.record[0], check.record[1], check.record[2] = check.number, items[bad][0], values[bad][0]

@@ -1,1 +1,1 @@
-"""Who steps a table, and how: the exchange of gradients, clipping and the updates."""
+"""One optimizer step: who steps what, the exchange of gradients, clipping and the updates."""

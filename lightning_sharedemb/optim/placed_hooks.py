@@ -4,30 +4,31 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.weight import TableWeight
 
 
 class PlacedHooks:
     """``shared`` has the tables and shared parameters in one order, with ``None`` for those that are not held here."""
 
-    def __init__(self, world: World, shared: Sequence[Tensor | None]) -> None:
-        self._world = world
+    def __init__(self, control: Control, shared: Sequence[Tensor | None]) -> None:
+        self._control = control
         self._held = {number: parameter for number, parameter in enumerate(shared) if parameter is not None}
         self._trainable = {number: parameter.requires_grad for number, parameter in self._held.items()}
 
-    def freezing(self) -> None:
+    def follow_freezing(self) -> None:
         """What one rank has frozen or unfrozen, all have. Every rank calls it."""
         changed = {n: p.requires_grad for n, p in self._held.items() if p.requires_grad != self._trainable[n]}
-        for posted in self._world.meet("the freezing of shared parameters", changed):
+        for posted in self._control.gather(Point.FREEZING, changed):
             for number in posted.keys() & self._held.keys():
                 self._trainable[number] = self._held[number].requires_grad = posted[number]
 
-    def clearing(self) -> None:
+    def follow_clearing(self) -> None:
         """A gradient that one rank has dropped or zeroed, all have. Every rank calls it."""
-        dropped = {number for number, parameter in self._held.items() if parameter.grad is None}
-        zeroed = {number for number, parameter in self._held.items() if _zeroed(parameter)}
-        for some_dropped, some_zeroed in self._world.meet("the clearing of shared gradients", (dropped, zeroed)):
+        dropped = {number for number, parameter in self._held.items() if not _has_gradient(parameter)}
+        zeroed = {number for number, parameter in self._held.items() if _is_zeroed(parameter)}
+        for some_dropped, some_zeroed in self._control.gather(Point.CLEARING, (dropped, zeroed)):
             for number, parameter in self._held.items():
                 if number in some_dropped:
                     parameter.grad = None
@@ -35,7 +36,13 @@ class PlacedHooks:
                     parameter.grad.zero_()
 
 
-def _zeroed(parameter: Tensor) -> bool:
-    if isinstance(parameter, TableWeight):
-        return parameter.table.gradient is not None and parameter.table.gradient.zeroed
+def _has_gradient(parameter: Tensor) -> bool:
+    if isinstance(parameter, TableWeight) and (gradient := parameter.table.gradient):
+        return gradient.exists(parameter.table.seated().number)
+    return parameter.grad is not None
+
+
+def _is_zeroed(parameter: Tensor) -> bool:
+    if isinstance(parameter, TableWeight) and (gradient := parameter.table.gradient):
+        return gradient.is_zeroed(parameter.table.seated().number)
     return parameter.grad is not None and not parameter.grad.is_sparse and not parameter.grad.any()

@@ -2,23 +2,39 @@
 
 import inspect
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer, SparseAdam
 
-from lightning_sharedemb.optim.updates import Settings, formula, own_step
+from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.optim.formulas import Settings, known_class, own_step
 
 _ROWS, _WIDTH, _STEPS = 6, 5, 3
 _CHOICES = "SGD, Adagrad, RowWiseAdagrad, SparseAdam, Adam or AdamW"
 
 
-def state_per_row(optimizer: Optimizer, settings: Settings, name: str, width: int, sparse: bool, plain: bool) -> int:
-    """The numbers of optimizer state that each row needs. An optimizer that does not treat rows apart is refused."""
-    cls = type(optimizer)
-    sparse_grads = sparse and (formula(optimizer) is None or isinstance(optimizer, SparseAdam))
-    other = "keep the table whole with `shard=[]`" if plain else "give the table its own with `optimizer=`"
+class StateLayout(NamedTuple):
+    """The names in an optimizer's state. A *column* has an entry for each row, and is sharded as the table is."""
+
+    wide_columns: frozenset[str]
+    narrow_columns: frozenset[str]
+    others: frozenset[str]
+
+    def numbers_per_row(self, width: int) -> int:
+        return width * len(self.wide_columns) + len(self.narrow_columns)
+
+    def is_column(self, name: str, value: Any) -> bool:
+        """State that the trial has not seen, such as momentum that starts later, counts unless it is a scalar."""
+        return isinstance(value, Tensor) and value.dim() > 0 and name not in self.others
+
+
+def probe(optimizer: Optimizer, settings: Settings, table: Table) -> StateLayout:
+    """The state that the table will need. An optimizer that does not treat rows apart is refused."""
+    cls, name, sparse = type(optimizer), table.name, table.sparse
+    sparse_grads = sparse and (known_class(optimizer) is None or isinstance(optimizer, SparseAdam))
+    other = "keep the table whole with `shard=[]`" if table.plain else "give the table its own with `optimizer=`"
     try:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), warnings.catch_warnings(action="ignore"):
             whole, state = _train(optimizer, settings, slice(None), sparse_grads)
@@ -35,8 +51,9 @@ def state_per_row(optimizer: Optimizer, settings: Settings, name: str, width: in
             f"{cls.__name__} cannot step the sharded table '{name}': it is not elementwise, so its result would depend"
             f" on how rows are split.\nUse {_CHOICES}, or {other}."
         )
-    shapes = [value.shape for value in state.values() if isinstance(value, Tensor)]
-    return sum(width if len(shape) > 1 and shape[1] > 1 else 1 for shape in shapes if shape[:1] == (_ROWS,))
+    columns = {key: v for key, v in state.items() if isinstance(v, Tensor) and v.shape[:1] == (_ROWS,)}
+    narrow = frozenset(key for key, column in columns.items() if column.numel() == _ROWS)
+    return StateLayout(frozenset(columns) - narrow, narrow, frozenset(state) - frozenset(columns))
 
 
 def _train(like: Optimizer, settings: Settings, rows: slice, sparse: bool) -> tuple[Tensor, dict[str, Any]]:
@@ -52,5 +69,6 @@ def _train(like: Optimizer, settings: Settings, rows: slice, sparse: bool) -> tu
         optimizer = object.__new__(type(like))
         vars(optimizer).update(vars(like), state=type(like.state)(dict))
     for grad in grads:
-        own_step(optimizer, settings, weight, weight.detach(), grad.to_sparse(1) if sparse else grad.contiguous())
+        grad = grad.to_sparse(1) if sparse else grad.contiguous()
+        settings.update(own_step(optimizer, settings, weight, weight.detach(), grad))
     return weight.detach(), optimizer.state[weight]

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.optim.ownership import Owner
-from lightning_sharedemb.optim.updates import localize
+from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
+
+State = dict[str, Any]
+_REBUILD = "It belongs to a table of another size, or to other ranks. Build a new optimizer, or resize its state too."
 
 
 class Rows(NamedTuple):
@@ -17,39 +21,82 @@ class Rows(NamedTuple):
     table: Table
 
 
-def saved_state(owner: Owner) -> dict[str, Any]:
-    """The optimizer's ``state_dict``, with :class:`Rows` in place of shards. Every rank calls it."""
-    with owner.groups_as_built():
-        saved = owner.optimizer.state_dict()
-        numbers = _numbers(owner, saved)
-    tables = {numbers[charge.parameter]: charge.table for charge in owner.charges if charge.table}
-    for number, table in tables.items():
-        if number in saved["state"]:
-            held = (len(table.local_rows),)
-            saved["state"][number] = {
-                key: Rows(value, table) if isinstance(value, Tensor) and value.shape[:1] == held else value
-                for key, value in saved["state"][number].items()
-            }
+def column(state: State, name: str, managed: ManagedTable, shape: torch.Size, first_value: float) -> Tensor:
+    """A column of the state as a fused kernel needs it, whatever the user has put there."""
+    store = managed.table.seated().group.store
+    found = state.get(name)
+    if found is None:
+        state[name] = store.new_column(shape, store.dtype).fill_(first_value)
+    elif found.shape != shape or not store.can_update(found):
+        localize(state, managed)
+        if state[name].shape != shape:  # the kernels check no bounds
+            raise ValueError(f"The optimizer's {name!r} has shape {tuple(found.shape)}, not {tuple(shape)}. {_REBUILD}")
+    return state[name]
+
+
+def localize(state: State, managed: ManagedTable, from_file: bool = False) -> None:
+    """Keep this rank's rows of each column, beside the shard. Only a file must hold every column whole."""
+    table = managed.table
+    store, held = table.seated().group.store, len(table.rows)
+    for name, value in state.items():
+        if not managed.state.is_column(name, value):
+            if isinstance(value, Tensor) and (from_file or store.device.type == "cpu"):
+                state[name] = value.to(store.device if value.dim() else "cpu", copy=from_file)
+            continue
+        is_local = len(value) == held and not from_file
+        if not is_local and len(value) != table.count:
+            raise ValueError(
+                f"The optimizer's {name!r} has {len(value):,} rows, and '{table.name}' has {table.count:,}. {_REBUILD}"
+            )
+        dtype = store.dtype if value.is_floating_point() else value.dtype
+        if value.is_sparse:
+            state[name] = (value if is_local else _sparse_share(value, table)).to(store.device, dtype).coalesce()
+        elif not (is_local and store.can_update(value)):
+            own = value if is_local else table.share_of(value)
+            state[name] = store.new_column(own.shape, dtype).copy_(own)
+
+
+def saved_state(managed: ManagedOptimizer) -> dict[str, Any]:
+    """The optimizer's ``state_dict``, with :class:`Rows` in place of columns. Every rank calls it."""
+    with managed.groups_as_built():
+        saved = managed.optimizer.state_dict()
+        numbers = _numbers(managed, saved)
+    for weight, _, table, layout in managed.tables:
+        if state := saved["state"].get(numbers[weight]):
+            state = saved["state"][numbers[weight]] = dict(state)
+            for name, value in state.items():
+                if layout.is_column(name, value) and len(value) == len(table.local_rows):  # else the user loaded all
+                    state[name] = Rows(value, table)
     return saved
 
 
-def load_state(owner: Owner, saved: dict[str, Any], rank: int, holds: Callable[[Tensor], bool]) -> None:
+def load_state(managed: ManagedOptimizer, saved: dict[str, Any], rank: int, holds: Callable[[Tensor], bool]) -> None:
     """Load a whole ``state_dict``. Only the parts that this rank steps are copied out of the file."""
-    if rank not in owner.ranks and "param_groups" in saved:  # its hooks may have added groups elsewhere
-        saved = {**saved, "param_groups": saved["param_groups"][: len(owner.optimizer.param_groups)]}
-    stepped, state = set(owner.parameters()), saved.get("state", {})
-    with owner.groups_as_built():
-        found = {parameter: state.get(number) for parameter, number in _numbers(owner, saved).items()}
-        state = {key: value for key, value in state.items() if not isinstance(key, int)}
-        tables = {charge.parameter: charge.table for charge in owner.charges if charge.table}
-        for parameter, number in _numbers(owner, saved).items():
-            if found[parameter] and parameter in stepped and parameter not in tables and holds(parameter):
-                state[number] = {k: v.clone() if isinstance(v, Tensor) else v for k, v in found[parameter].items()}
-        owner.optimizer.load_state_dict({**saved, "state": state})
-    for weight, table in tables.items():
-        owner.optimizer.state[weight] = dict(found[weight] or {})
-        localize(owner.optimizer.state[weight], table, whole=True)
+    optimizer = managed.optimizer
+    if rank not in managed.ranks and "param_groups" in saved:  # its hooks may have added groups elsewhere
+        saved = {**saved, "param_groups": saved["param_groups"][: len(optimizer.param_groups)]}
+    dense = set(managed.parameters()) - {table.weight for table in managed.tables}
+    states = saved.get("state", {})
+    with managed.groups_as_built():
+        numbers = _numbers(managed, saved)
+        loaded = {key: value for key, value in states.items() if not isinstance(key, int)}
+        for parameter, number in numbers.items():
+            if states.get(number) and parameter in dense and holds(parameter):
+                loaded[number] = {k: v.clone() if isinstance(v, Tensor) else v for k, v in states[number].items()}
+        optimizer.load_state_dict({**saved, "state": loaded})
+    for table in managed.tables:
+        optimizer.state[table.weight] = dict(states.get(numbers[table.weight], {}))
+        localize(optimizer.state[table.weight], table, from_file=True)
 
 
-def _numbers(owner: Owner, saved: dict[str, Any]) -> dict[Tensor, int]:
-    return dict(zip(owner.parameters(), (n for group in saved.get("param_groups", ()) for n in group["params"])))
+def _sparse_share(whole: Tensor, table: Table) -> Tensor:
+    ids, values = torch_compat.sparse_parts(whole)
+    own = table.row_map.owners(ids[0]) == table.control.rank
+    indices = torch.cat([table.row_map.rows(ids[:1, own]), ids[1:, own]])
+    return torch.sparse_coo_tensor(
+        indices, values[own], (len(table.local_rows), *whole.shape[1:]), check_invariants=True
+    )
+
+
+def _numbers(managed: ManagedOptimizer, saved: dict[str, Any]) -> dict[Tensor, int]:
+    return dict(zip(managed.parameters(), (n for group in saved.get("param_groups", ()) for n in group["params"])))

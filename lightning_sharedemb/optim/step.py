@@ -1,220 +1,231 @@
-"""The optimizer step: each model's own, then one update of every table."""
+"""One optimizer step: gradients accumulate, are exchanged, and are applied."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from types import MethodType
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, auto
+from typing import NamedTuple
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
-from torch.optim import Optimizer
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.transport import Transport
+from lightning_sharedemb.embedding.errors import DeviceErrors
+from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.optim import clipping
-from lightning_sharedemb.optim.exchange import Exchange
-from lightning_sharedemb.optim.ownership import Charge, Owner
-from lightning_sharedemb.optim.updates import Settings, own_step, update_shard
-from lightning_sharedemb.patching import patched
+from lightning_sharedemb.optim.formulas import Settings
+from lightning_sharedemb.optim.gradients import TableGradients
+from lightning_sharedemb.optim.managed import ManagedOptimizer
+from lightning_sharedemb.optim.placed_hooks import PlacedHooks
+from lightning_sharedemb.optim.updates import Update
+from lightning_sharedemb.profiling import Stage
+from lightning_sharedemb.sync.dense import DenseGradients
 
 
-class Stepper:
-    """Takes over ``optimizer.step``, so that it is right whoever calls it: Lightning, a GradScaler or the user."""
+class Phase(Enum):
+    ACCUMULATING = auto()
+    """This rank may have gradients that the others have not seen."""
+    EXCHANGED = auto()
+    """Every ``.grad`` holds what one process would have, or this rank's rows of it."""
+    APPLIED = auto()
+    """Tables have been updated from those gradients."""
 
-    def __init__(self, exchange: Exchange, owners: Sequence[Owner], prepare: Callable[[], None]) -> None:
-        """``prepare`` runs when a step is called directly, without Lightning."""
-        self.exchange = exchange
-        self.world = exchange.world
-        self.owners = {owner.optimizer: owner for owner in owners}
-        self.prepared = False
-        self.collecting = False
-        self.stepped: set[Owner] = set()
-        """The owners that moved in the last step, whose schedulers follow."""
-        self._prepare = prepare
-        self._due: dict[Owner, list[Settings]] = {}
-        self._clips: dict[Owner, list[clipping.Clip]] = {}
+
+class _Order(NamedTuple):
+    """How to update what one optimizer manages. Without settings it has only been clipped."""
+
+    settings: dict[int, Settings] | None
+    clips: list[clipping.Clip]
+
+
+class Step:
+    """A driver calls these methods in the order in which they stand here, on every rank unless one says otherwise."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        tables: TableGradients,
+        dense: DenseGradients,
+        errors: DeviceErrors,
+        placed_hooks: PlacedHooks | None,
+        tolerates_overflow: bool,
+    ) -> None:
+        """With ``tolerates_overflow``, a gradient that is not finite is left to a GradScaler."""
+        self.phase = Phase.APPLIED
+        self.tables = tables
+        self.optimizers: Sequence[ManagedOptimizer] = ()
+        self.models_with_loss: set[str] = set()
+        """In this step: on this rank, and after the exchange on any."""
+        self._transport = transport
+        self._control = transport.control
+        self._dense = dense
+        self._errors = errors
+        self._placed_hooks = placed_hooks
+        self._tolerates_overflow = tolerates_overflow
+        self._never_zeroed: list[Table] = []
+        self._orders: dict[ManagedOptimizer, _Order] = {}
+        self._after_update: list[Callable[[], None]] = []
+        self._is_collecting = False
+
+    def manage(self, optimizers: Sequence[ManagedOptimizer]) -> None:
+        self.optimizers = optimizers
+        zeroed = {each.table for managed in optimizers if not managed.belongs_to_table for each in managed.tables}
+        self._never_zeroed = [table for table in self.tables.tables if table not in zeroed]
+
+    # Accumulating
+
+    def begin_batch(self) -> None:
+        self.accumulate()
+        self._errors.start_deferring()
+        if self._placed_hooks:
+            self._placed_hooks.follow_freezing()
+
+    def accumulate(self) -> None:
+        self.phase = Phase.ACCUMULATING
+
+    def note_losses(self, models: Iterable[str]) -> None:
+        self.models_with_loss.update(models)
+
+    def follow_clearing(self) -> None:
+        if self._placed_hooks:
+            self._placed_hooks.follow_clearing()
+
+    def backward(self, run_backward: Callable[[], None], then_exchange: bool) -> None:
+        """A rank that has no loss leaves it out."""
+        self.accumulate()
+        self.tables.expect_exchange(then_exchange)
+        try:
+            run_backward()
+        finally:
+            self.tables.expect_exchange(False)
+        if then_exchange:
+            self.exchange()
+
+    # Exchanged
+
+    def exchange(self, at_batch_end: bool = False) -> None:
+        """Take table gradients to their owners and average dense ones, unless that has been done."""
+        if self.phase is not Phase.ACCUMULATING:
+            return
+        with Stage.EXCHANGE.range(), torch.no_grad():
+            self._errors.raise_from_snapshots()
+            self._dense.equalize_renormalized()
+            note = self._dense.changes(), self.models_with_loss
+            where = Point.EXCHANGE.of(self._control.subject)
+            received, notes = self._transport.deliver(where, self.tables.take_outgoing(at_batch_end), note)
+            changes, models = zip(*notes)
+            self.models_with_loss = set().union(*models)
+            self.tables.add(received)
+            self._dense.average(changes)
+            if received or any(changes):
+                self.tables.agree_on_norms()  # and after this meeting nobody reads the mailboxes
+                self._transport.recycle()
+                if not self._tolerates_overflow:
+                    self.tables.refuse_not_finite()
+        self.phase = Phase.EXCHANGED
+
+    def overflow(self, tables: Iterable[Table]) -> Tensor:
+        """For a GradScaler, which itself sees only the dense gradients on its own rank."""
+        found = self.tables.overflow(tables)
+        if self._placed_hooks:
+            found = found | ~self._transport.add_up(Point.NORMS, self._dense.checksum()[None]).isfinite()[0]
+        return found
+
+    def share_norms(self) -> None:
+        """Under placement, hooks and clipping run on some ranks only, so all agree on the norms beforehand."""
+        if self._placed_hooks:
+            self.tables.agree_on_norms()
+            self.tables.show_norms()
+
+    def clip(self, optimizers: Sequence[ManagedOptimizer], limit: float, by_value: bool) -> None:
+        """Clip the gradients of each of some optimizers that have the same ranks. Only those ranks call it."""
+        with Stage.CLIP.range(), torch.no_grad():
+            if by_value:
+                clips = clipping.clip_by_value(optimizers, self.tables, limit)
+            else:
+                clips = clipping.clip_by_norm(optimizers, self.tables, limit, self._control.everyone)
+        for managed, clip in zip(optimizers, clips):
+            if managed.manages_any and managed.ranks != self._control.everyone:
+                self._orders.setdefault(managed, _Order(None, [])).clips.append(clip)
+
+    # Applied
+
+    def apply(
+        self, managed: ManagedOptimizer, settings: dict[int, Settings], afterwards: Callable[[], None] | None = None
+    ) -> None:
+        """Update what the optimizer manages. In :meth:`collecting`, that happens later."""
+        if managed.manages_any:
+            clips = self._orders[managed].clips if managed in self._orders else []
+            self._orders[managed] = _Order(settings, clips)
+        if afterwards:
+            self._after_update.append(afterwards)
+        if not self._is_collecting:
+            self._update()
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for owner in self.owners.values():
-                stack.enter_context(patched(owner.optimizer, step=self._step_of(owner)))
-                if owner.model is None or self.world.rank not in owner.ranks:
-                    torch_compat.mark_stepped(owner.optimizer)
+    def collecting(self) -> Iterator[None]:
+        """Make one update of all that is applied in the block, by any rank."""
+        self._is_collecting = True
+        try:
             yield
+        finally:
+            self._is_collecting = False
+        self.follow_clearing()
+        self._update()
 
-    def step_together(self, step_model: Callable[[Owner], None]) -> None:
-        """Step every model that had a loss, then every table and shared parameter that has a gradient."""
-        active = self.exchange.had_loss
-        with patched(self, collecting=True):
-            for owner in self.owners.values():
-                if owner.model not in active:
-                    self._mark_due(owner)
-                elif self.world.rank in owner.ranks:
-                    step_model(owner)
-        if self.exchange.following:
-            self.exchange.following.clearing()
-        self._update_charges()
+    def finish(self) -> set[ManagedOptimizer]:
+        """Drop the table gradients that no model's ``zero_grad`` will. Returns the optimizers that had work."""
+        moved = set()
+        for managed in self.optimizers:
+            if managed.model in self.models_with_loss or (managed.belongs_to_table and managed.tables[0].has_gradient):
+                moved.add(managed)
+        self.tables.clear(self._never_zeroed)
+        self.models_with_loss, self._orders = set(), {}
+        self._errors.take_snapshot()
+        return moved
 
-    def step_held_back(self) -> None:
-        """Under manual optimization, step the tables that have their own optimizer. It ends each batch."""
-        if owners := [owner for owner in self.owners.values() if owner.model is None]:
-            self.exchange.end_step()
-            self.exchange(held_back=True)
-            for owner in owners if not self.exchange.overflow else ():
-                self._mark_due(owner)
-            self._update_charges()
-        self.end_step()
+    def _update(self) -> None:
+        orders, self._orders = self._orders, {}
+        actions, self._after_update = self._after_update, []
+        if orders or self._placed_hooks:
+            with Stage.UPDATE.range(), torch.no_grad():
+                # No rank may still be reading rows when the first one is written, nor read again before the last is.
+                update = Update()
+                for managed, order in self._agree_on(orders).items():
+                    self._add(update, managed, order)
+                update.launch()
+                self._errors.take_snapshot(update.undo_counts)
+                self._transport.fence(Point.UPDATE_END)
+            self.phase = Phase.APPLIED
+        for action in actions:
+            action()
 
-    def end_step(self) -> None:
-        """Drop the table gradients that no model's ``zero_grad`` will."""
-        self.stepped = {
-            owner
-            for owner in self.owners.values()
-            if owner.model in self.exchange.had_loss or (owner.model is None and any(map(_has_gradient, owner.charges)))
-        }
-        zeroed = {c.table for owner in self.owners.values() if owner.model is not None for c in owner.charges}
-        for table in self.exchange.tables.values():
-            if table not in zeroed and table.gradient is not None:
-                table.gradient.clear()
-        self._clips = {}
-        self.exchange.end_step()
+    def _agree_on(self, orders: dict[ManagedOptimizer, _Order]) -> dict[ManagedOptimizer, _Order]:
+        """The first rank of each model says how to update, since the other ranks do not see what its hooks do."""
+        if self._transport.is_local:
+            return orders
+        if self._transport.fence_waits:  # so an error that only this rank has found costs nothing to read
+            self._errors.raise_noted()
+        agreed, sent = {}, {}
+        for number, managed in enumerate(self.optimizers):
+            if managed in orders and managed.ranks == self._control.everyone:
+                agreed[number] = orders[managed]
+            elif managed in orders and managed.ranks[0] == self._control.rank:
+                sent[number] = apply_to_collection(orders[managed], Tensor, Tensor.cpu)
+        for posted in self._transport.fence(Point.UPDATE.of(f"optimizers {list(agreed)}"), sent):
+            agreed.update(posted)
+        return {self.optimizers[number]: agreed[number] for number in sorted(agreed)}
 
-    @torch.no_grad()
-    def clip(self, owner: Owner, limit: float, by_value: bool) -> None:
-        """Clip one optimizer's gradients. The ranks that run its model call it."""
-        tables = self.exchange.tables
-        gradients = [c.table.gradient for c in owner.charges if c.table and c.table.gradient and _has_gradient(c)]
-        dense = [clipping.gradient_values(p) for p in owner.parameters() if p not in tables and p.grad is not None]
-        if by_value:
-            clip = clipping.Clip(limit=limit)
-        elif not gradients:
-            clip = clipping.by_norm(dense, 0.0, limit)
-        elif owner.ranks == self.world.everyone:
-            local = sum(gradient.squared_norm() for gradient in gradients)
-            clip = clipping.by_norm(dense, sum(self.world.meet("gradient clipping", local)), limit)
-        else:  # some owners of rows are not here, so use the norms that all have just agreed on
-            clip = clipping.by_norm(dense, sum(gradient.whole_squared_norm for gradient in gradients), limit)
-        clip.apply([*dense, *(gradient.values() for gradient in gradients)])
-        self._clips.setdefault(owner, []).append(clip)
-
-    def _step_of(self, owner: Owner) -> Callable[..., Any]:
-        original = owner.optimizer.step
-
-        @functools.wraps(original)
-        def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-            if self.prepared and not owner.charges:
-                return original(**kwargs) if closure is None else original(closure, **kwargs)
-            if not self.prepared and not owner.charges and closure is not None:
-                return original(lambda: (closure(), self._prepare())[0], **kwargs)
-            with torch.enable_grad():
-                loss = None if closure is None else closure()
-            if not self.prepared:
-                self._prepare()
-            self._mark_due(owner)
-            with _hidden(owner.charges):
-                original(**kwargs)
-            if not self.collecting:
-                self._update_charges()
-            return loss
-
-        del step.__wrapped__  # it is unbound, and `original` is not
-        return MethodType(step, owner.optimizer)
-
-    def _mark_due(self, owner: Owner) -> None:
-        if owner.charges:
-            self._due[owner] = [owner.settings(charge) for charge in owner.charges]
-
-    @torch.no_grad()
-    def _update_charges(self) -> None:
-        """The first rank of each owner's model says how to update, since others do not see what its hooks do."""
-        owners, due, self._due = list(self.owners.values()), self._due, {}
-        if not any(owner.charges for owner in owners):
+    def _add(self, update: Update, managed: ManagedOptimizer, order: _Order) -> None:
+        if self._control.rank not in managed.ranks:
+            for clip in order.clips:
+                clipping.repeat(clip, managed, self.tables)
+        if order.settings is None:
             return
-        rank, everyone = self.world.rank, self.world.everyone
-        orders = {n: (due.get(owner), self._clips.get(owner, [])) for n, owner in enumerate(owners) if owner.charges}
-        sent = {n: order for n, order in orders.items() if owners[n].ranks != everyone and owners[n].ranks[0] == rank}
-        orders = {number: order for number, order in orders.items() if owners[number].ranks == everyone}
-        stepping = [number for number, (settings, _) in orders.items() if settings]
-        # No rank may still be reading rows when the first one is written, nor read again before the last is.
-        for posted in self.world.meet(f"the update of the tables by optimizers {stepping}", sent):
-            orders.update(posted)
-        for number, (settings, clips) in sorted(orders.items()):
-            owner = owners[number]
-            for clip in clips if rank not in owner.ranks else ():
-                clip.apply(_gradient_values(charge) for charge in owner.charges if _has_gradient(charge))
-            if settings:
-                self._update(owner, settings)
-        self.world.meet("the end of the update")
-
-    def _update(self, owner: Owner, settings: list[Settings]) -> None:
-        if len(settings) != len(owner.charges):
+        if managed.ranks != self._control.everyone and order.settings.keys() != managed.settings().keys():
             raise RuntimeError(
-                f"The optimizer of '{owner.model}' holds different tables on different ranks. Under `placement`, add"
+                f"The optimizer of '{managed.model}' holds different tables on different ranks. Under `placement`, add"
                 " parameter groups in `configure_optimizers` or in a Trainer callback, which run on every rank."
             )
-        for charge, setting in zip(owner.charges, settings):
-            if not _has_gradient(charge):
-                continue
-            table, parameter = charge.table, charge.parameter
-            after = dict(setting)
-            if table and table.gradient:
-                update_shard(owner.optimizer, after, parameter, table)
-            elif parameter.grad is not None:
-                own_step(owner.optimizer, after, parameter, parameter.detach(), parameter.grad)
-            changed = {key: value for key, value in after.items() if setting.get(key, after) is not value}
-            owner.optimizer.param_groups[charge.group_index].update(changed)  # some optimizers count steps there
-
-
-class AllOptimizers(Optimizer):
-    """Every optimizer of a step, as the one that a precision plugin expects."""
-
-    def __init__(self, stepper: Stepper, step_model: Callable[[Owner], None], device: torch.device) -> None:
-        self._stepper = stepper
-        self._step_model = step_model
-        self._flag = torch.zeros(1, dtype=torch.float32, device=device, requires_grad=True)
-        self.__setstate__({"defaults": {}})
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        groups = [group for optimizer in self._stepper.owners for group in optimizer.param_groups]
-        if self._stepper.exchange.scaler is None:
-            return groups
-        # The scaler sees only this rank's gradients. This one makes it skip the step if any rank's overflowed.
-        self._flag.grad = torch.full_like(self._flag, torch.inf if self._stepper.exchange.overflow else 0)
-        return [*groups, {"params": [self._flag]}]
-
-    @property
-    def state(self) -> Mapping[Tensor, Any]:  # type: ignore[override]
-        return {key: value for optimizer in self._stepper.owners for key, value in optimizer.state.items()}
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        self._stepper.step_together(self._step_model)
-        return loss
-
-    step.hooked = True  # type: ignore[attr-defined]  # so that global step hooks fire for the real optimizers only
-
-
-def _gradient_values(charge: Charge) -> Tensor:
-    gradient = charge.table.gradient if charge.table else None
-    return gradient.values() if gradient else clipping.gradient_values(charge.parameter)
-
-
-def _has_gradient(charge: Charge) -> bool:
-    gradient = charge.table.gradient if charge.table else None
-    return (gradient.summed if gradient else charge.parameter.grad) is not None
-
-
-@contextmanager
-def _hidden(charges: Sequence[Charge]) -> Iterator[None]:
-    """Optimizers pass over a parameter that has no gradient."""
-    with ExitStack() as stack:
-        for charge in charges:
-            if charge.table and charge.table.gradient:
-                stack.enter_context(patched(charge.table.gradient, summed=None, parcels=[]))
-            else:
-                stack.callback(setattr, charge.parameter, "grad", charge.parameter.grad)
-                charge.parameter.grad = None
-        yield
+        update.add(managed, order.settings)

@@ -11,17 +11,16 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.tensors import gather, whole_rows
-from lightning_sharedemb.distributed.world import World
 from lightning_sharedemb.embedding.initializer import block_rows
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.optim.ownership import Owner
+from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import Rows, saved_state
 from lightning_sharedemb.storage import archive
 from lightning_sharedemb.storage.checkpoint import read
 from lightning_sharedemb.storage.mapped import spool
-
-_TAG = "a checkpoint"
 
 
 class CheckpointFiles(TorchCheckpointIO):
@@ -36,20 +35,20 @@ class CheckpointFiles(TorchCheckpointIO):
         return read(path, weights_only)
 
 
-def optimizer_state(owner: Owner, world: World) -> dict[str, Any]:
+def optimizer_state(managed: ManagedOptimizer, control: Control) -> dict[str, Any]:
     """An optimizer's state as its model's first rank has it, with :class:`Rows` for shards. Every rank calls it."""
-    saved = saved_state(owner)
-    if owner.ranks[0] == 0:
+    saved, source = saved_state(managed), managed.ranks[0]
+    if source == 0:
         return saved
     shards = {n: state for n, state in saved["state"].items() if any(isinstance(v, Rows) for v in state.values())}
-    sent = None
-    if world.rank == owner.ranks[0]:
+    sent = {}
+    if control.rank == source:
         sent = {**saved, "state": {n: state for n, state in saved["state"].items() if n not in shards}}
-    first = world.meet(_TAG, move_data_to_device(sent, "cpu"))[owner.ranks[0]]
+    first = control.broadcast(Point.CHECKPOINT, move_data_to_device(sent, "cpu"), source)
     return {**first, "state": dict(sorted({**first["state"], **shards}.items()))}
 
 
-def assemble(value: Any, world: World, receiver: int, beside: Any, done: dict[int, Any] | None = None) -> Any:
+def assemble(value: Any, control: Control, receiver: int, beside: Any, done: dict[int, Any] | None = None) -> Any:
     """Replace each stand-in for sharded rows by a whole tensor that is mapped from a temporary file.
 
     Every rank calls it, and only ``receiver`` gets tensors. A table that stands under several keys is stored once.
@@ -64,7 +63,7 @@ def assemble(value: Any, world: World, receiver: int, beside: Any, done: dict[in
     if isinstance(value, dict | list):
         given = value
         for key in list(given) if isinstance(given, dict) else range(len(given)):
-            if (whole := assemble(given[key], world, receiver, beside, done)) is not given[key]:
+            if (whole := assemble(given[key], control, receiver, beside, done)) is not given[key]:
                 value = copy.copy(given) if value is given else value  # a callback may still be using it
                 value[key] = whole
     return value
@@ -72,22 +71,23 @@ def assemble(value: Any, world: World, receiver: int, beside: Any, done: dict[in
 
 def _whole(rows: Rows, receiver: int, beside: Any) -> Tensor | None:
     local, table = rows
-    world, shape = table.world, (table.count, *local.shape[1:])
-    if world.size == 1 and local.is_cpu and (local.is_sparse or local.untyped_storage().nbytes() == local.nbytes):
+    control, shape = table.control, (table.count, *local.shape[1:])
+    where = Point.CHECKPOINT.of(repr(table.name))
+    if control.size == 1 and local.is_cpu and (local.is_sparse or local.untyped_storage().nbytes() == local.nbytes):
         return local
 
     def collect(chunks: Iterator[Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-        return spool(chunks, shape, dtype, beside) if world.rank == receiver else deque(chunks, maxlen=0) or None
+        return spool(chunks, shape, dtype, beside) if control.rank == receiver else deque(chunks, maxlen=0) or None
 
     if not local.is_sparse:
-        return collect(whole_rows(world, f"{_TAG} of '{table.name}'", local, table.count, receiver), shape, local.dtype)
+        return collect(whole_rows(control, where, local, table.row_map, receiver), shape, local.dtype)
     indices, values = torch_compat.sparse_parts(local)
-    counts, step = world.meet(_TAG, len(values)), block_rows(table.width)
+    counts, step = control.gather(where, len(values)), block_rows(table.width)
 
     def parts(tensor: Tensor) -> Iterator[Tensor]:
         for start in range(0, max(counts), step):
-            yield from (part.cpu() for part in gather(world, _TAG, tensor[start : start + step], to=receiver))
+            yield from (part.cpu() for part in gather(control, where, tensor[start : start + step], to=receiver))
 
-    ids = collect(parts(indices[0] * world.size + world.rank), (sum(counts),), torch.int64)
+    ids = collect(parts(table.row_map.ids(control.rank, indices[0])), (sum(counts),), torch.int64)
     values = collect(parts(values), (sum(counts), *shape[1:]), local.dtype)
     return None if ids is None else torch.sparse_coo_tensor(ids[None], values, shape, check_invariants=False)

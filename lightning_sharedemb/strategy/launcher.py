@@ -9,6 +9,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.joint import compat
@@ -73,13 +74,13 @@ class ProcessLauncher(compat.ProcessLauncher):
         """Write the weights, with whole tables, for the parent on each host. Every rank calls it."""
         if trainer.state.fn != TrainerFn.FITTING:
             return None
-        world = self.strategy.world
-        with world.together():
-            for receiver in range(0, world.size, self.strategy.num_processes):
-                state = assemble(trainer.lightning_module.state_dict(), world, receiver, None)
-                if world.rank == receiver:
+        control = self.strategy.control
+        with control.together():
+            for receiver in range(0, control.size, self.strategy.num_processes):
+                state = assemble(trainer.lightning_module.state_dict(), control, receiver, None)
+                if control.rank == receiver:
                     handover.put(state, self._handover)
-            world.meet("the return of the weights")
+            control.barrier(Point.RETURN)
         return self._handover
 
     def load_weights(self, trainer: pl.Trainer, path: str) -> None:

@@ -8,9 +8,10 @@ from datetime import timedelta
 import torch
 
 from lightning_sharedemb.distributed.collective import Collective, Server
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.shared_memory import SharedMemory
 from lightning_sharedemb.distributed.transport import Alone, Transport
-from lightning_sharedemb.distributed.world import World
 
 _TRANSPORTS = ("auto", "shared_memory", "collective")
 _START_METHODS = ("auto", "popen", "spawn", "fork", "forkserver")
@@ -66,11 +67,11 @@ class Layout:
         return automatic if self.transport == "auto" else self.transport, backend
 
 
-def open_transport(name: str, world: World, device: torch.device, automatic: bool) -> Transport:
+def open_transport(name: str, control: Control, device: torch.device, automatic: bool) -> Transport:
     """Every rank calls it. A lone rank skips all exchanges, unless it was asked for collectives by name."""
-    if world.size == 1 and (automatic or name == "shared_memory"):
-        return Alone(name, world, device if name == "collective" else torch.device("cpu"))
-    server = Server.of(world)
-    served = name == "collective" or any(world.meet("the choice of a transport", bool(server.shards)))
-    world.serve = server if served else None
-    return Collective(world, device) if name == "collective" else SharedMemory(world)
+    if control.size == 1 and (automatic or name == "shared_memory"):
+        return Alone(name, control, device)
+    server = Server.of(control)
+    (any_served,) = control.agree(Point.SET_UP, name == "collective" or bool(server.memories))
+    control.serve_lookups(server if any_served else None)
+    return Collective(control, device) if name == "collective" else SharedMemory(control, device)

@@ -1,209 +1,204 @@
 """One call of ``fit``, ``validate``, ``test`` or ``predict``, from its set-up to its end."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 import lightning.pytorch as pl
-from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import callbacks
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.placement import Group, union
+from lightning_sharedemb.distributed.placement import Placement
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import Transport
-from lightning_sharedemb.embedding.convert import claimed, hand_back
-from lightning_sharedemb.embedding.discovery import Embedding, find_embeddings
-from lightning_sharedemb.embedding.gradient import Gradient
-from lightning_sharedemb.embedding.module import SharedEmbedding
-from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.embedding.discovery import find_embeddings
 from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.loaders import Data
+from lightning_sharedemb.joint.loaders import Loaders
 from lightning_sharedemb.joint.logs import Logs
-from lightning_sharedemb.joint.model import Member, trainer_view
+from lightning_sharedemb.joint.model import Model
+from lightning_sharedemb.joint.view import trainer_view
 from lightning_sharedemb.kernels import buffers, dispatch
-from lightning_sharedemb.optim.exchange import Exchange
-from lightning_sharedemb.optim.ownership import Owner
+from lightning_sharedemb.optim.gradients import TableGradients
+from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
-from lightning_sharedemb.patching import patched
-from lightning_sharedemb.strategy import summary
+from lightning_sharedemb.optim.step import Step
+from lightning_sharedemb.strategy import replicas
+from lightning_sharedemb.strategy.checks import check_agreement
+from lightning_sharedemb.strategy.drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
 from lightning_sharedemb.strategy.loops import Loops
-from lightning_sharedemb.strategy.optimization import Optimization
+from lightning_sharedemb.strategy.optimizers import Optimizers, users_of_parameters
+from lightning_sharedemb.strategy.tables import Tables, holds_table
 from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.dense import DenseGradients, GradientSync
-from lightning_sharedemb.sync.renorm import Renormalizer
-from lightning_sharedemb.sync.values import common_buffers, equalize
 
 _CLEAN_UP_SECONDS = 4.0
 
 
 class Run:
+    """Puts the parts of a run together, and takes them apart again. Lightning calls the public methods in order."""
+
     def __init__(
         self,
         trainer: pl.Trainer,
         transport: Transport,
-        models: Mapping[str, pl.LightningModule],
-        groups: Mapping[str, Group],
+        modules: Mapping[str, pl.LightningModule],
+        placement: Placement,
         shard: Sequence[str] | None,
         gradient_sync: GradientSync | None,
+        earlier_optimizers: Sequence[ManagedOptimizer],
     ) -> None:
         self.trainer = trainer
-        self.world = world = transport.world
-        turns = getattr(trainer.lightning_module, "turns", None) if len(models) > 1 else None
-        self.members = [Member(name, model, groups[name], world, turns) for name, model in models.items()]
-        self.placed = any(member.ranks != world.everyone for member in self.members)
-        self.data = Data(trainer, world, self.members)
-        self.loops = Loops(trainer, world, self.members)
-        self.logs = Logs(trainer, world, self.members)
-        self.tables: dict[Tensor, Table] = {}
-        self.optimization: Optimization | None = None
-        self.past_owners: Mapping[Optimizer, Owner] = {}
-        self.ready = False
+        self.control = control = transport.control
+        turns = getattr(trainer.lightning_module, "turns", None) if placement.is_joint else None
+        self.models = [Model(name, modules[name], ranks, control, turns) for name, ranks in placement.models.items()]
+        self.loaders = Loaders(trainer, control, self.models)
+        self.loops = Loops(trainer, control, self.models, self.raise_device_errors)
+        self.logs = Logs(trainer, control, self.models, placement)
+        self.is_ready = False
         """Whether set-up is complete and the run has not ended."""
+        self._placement = placement
         self._transport = transport
         self._shard = shard
-        self._dense = DenseGradients(transport, gradient_sync)
-        self._embeddings: list[Embedding] | None = None
-        self._training = ExitStack()
-        self._hooks = ExitStack()
+        self.dense = DenseGradients(transport, gradient_sync)
+        self._tables: Tables | None = None
+        self._driver: Driver | None = None
+        self._earlier_optimizers = earlier_optimizers
+        self._until_release = ExitStack()
+        self._until_end = ExitStack()
 
     @property
-    def training(self) -> Optimization:
-        if self.optimization is None:
+    def driver(self) -> Driver:
+        if self._driver is None:
             raise RuntimeError("Backward and optimizer steps go through the strategy only during `trainer.fit`.")
-        return self.optimization
+        return self._driver
 
     @property
-    def owners(self) -> Mapping[Optimizer, Owner]:
+    def step(self) -> Step:
+        return self.driver.step
+
+    @property
+    def optimizers(self) -> Sequence[ManagedOptimizer]:
         """Of this fit or the last one, whose optimizers a checkpoint still holds after a later validate or test."""
-        return self.optimization.stepper.owners if self.optimization else self.past_owners
+        return self._driver.optimizers.managed if self._driver else self._earlier_optimizers
 
     def begin(self) -> None:
         dispatch.chosen.cache_clear()
-        self._hooks.enter_context(patched(type(self.world), active=self.world))
-        self._hooks.enter_context(patched(self.world, running=self.world.everyone))
-        for part in (self.data, self.loops, self.logs):
-            self._hooks.enter_context(part.attached())
-        for member in self.members:
-            if member.name:
-                self._hooks.enter_context(compat.with_trainer(member.module, trainer_view(self.trainer, member)))
+        self._until_end.enter_context(self.control.activated())
+        for part in (self.loaders, self.loops, self.logs):
+            self._until_end.enter_context(part.attached())
+        if self._placement.is_joint:
+            for model in self.models:
+                self._until_end.enter_context(self._own_trainer(model))
 
-    def claim(self) -> None:
+    def claim(self) -> Tables:
         """Take over the tables, before weights are restored. It allocates nothing, and acts once."""
-        if self._embeddings is not None:
-            return
-        self._embeddings = find_embeddings({member.name: member.module for member in self.members}, self._shard)
-        summary.check_agreement(self.world, self._facts())
-        for key, embedding in enumerate(self._sharded):
-            self._training.enter_context(claimed(embedding, key, self._transport))
-            assert isinstance(embedding.weight, TableWeight)
-            self.tables[embedding.weight] = embedding.weight.table
-        for member in self.members:
-            compat.drop_hyperparameters(member.module, _holds_table)
+        if self._tables is None:
+            embeddings = find_embeddings({model.name: model.module for model in self.models}, self._shard)
+            self._tables = Tables(embeddings, self._transport)
+            check_agreement(self.control, self._parameter_facts() + self._tables.facts())
+            self._until_release.enter_context(self._tables.claimed())
+            for model in self.models:
+                compat.drop_hyperparameters(model.module, holds_table)
+        return self._tables
 
     def set_up(self) -> None:
-        self.claim()
-        fitting = self.trainer.state.fn == TrainerFn.FITTING
-        self.trainer.precision_plugin.convert_module(self.trainer.lightning_module)
+        tables, root = self.claim(), self.trainer.lightning_module
+        self.trainer.precision_plugin.convert_module(root)
         self._move_to_device()
-        self.equalize_weights()
-        if fitting:
-            self._refuse_averaging()
+        replicas.equalize_weights(self.models, tables.by_weight)
+        optimizers = None
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            self._refuse_averaging(tables)
             self._synchronize_layers()
-            self._configure_optimizers()
-        self._allocate()
-        if fitting:
-            self.training.place_state()
-        self.ready = True
+            self._track_dense_parameters(tables)
+            optimizers = Optimizers(self.trainer, self.control, self.models, tables, self.dense)
+            optimizers.configure()
+        plan = tables.plan(self._placement, optimizers.updates() if optimizers else {})
+        tables.allocate(plan, self._is_training, manual=not root.automatic_optimization)
+        if optimizers:
+            optimizers.place_state()
+            self._start_driver(tables, optimizers)
+        self.is_ready = True
 
-    def equalize_weights(self) -> None:
-        """Give every rank each model's parameters and buffers, as its first rank has them."""
-        seen: set[Tensor] = set(self.tables)
-        for member in self.members:
-            found = common_buffers(self.world, member.module, self.world.everyone)
-            values = [value for value in (*member.module.parameters(), *found) if value not in seen]
-            seen.update(values)
-            equalize(self.world, "the copying of weights", values, member.ranks[0], self.world.everyone)
+    def raise_device_errors(self) -> None:
+        """Raise what a GPU has found since it was last asked. A run that has failed already only warns."""
+        try:
+            if self._tables:
+                self._tables.errors.stop_deferring()
+        except Exception as error:
+            if not self.trainer.interrupted:
+                raise
+            warnings.warn(f"The tables have skipped the last step: {error}", stacklevel=1)
 
-    def equalize_buffers(self) -> None:
-        for member in self.members:
-            if member.here:
-                found = common_buffers(self.world, member.module, member.ranks)
-                equalize(self.world, "the copying of buffers", found, member.ranks[0], member.ranks)
-
-    def settle(self) -> None:
+    def synchronize_state(self) -> None:
         """Make what every rank holds the state that a checkpoint saves."""
-        if self.ready:
-            self.world.meet("a checkpoint or the end of the run")
-            for action in self.optimization.exchange.before if self.optimization else ():
-                action()
-            if self.placed:
-                self.equalize_weights()
-                self._copy_extra_state()
-            else:
-                self.equalize_buffers()
+        if not self.is_ready or self._tables is None:
+            return
+        self.raise_device_errors()
+        self._tables.wait_for_kernels()
+        self.control.barrier(Point.STATE)
+        self.dense.equalize_renormalized()
+        if self._placement.is_split:
+            replicas.equalize_weights(self.models, self._tables.by_weight)
+            replicas.copy_extra_state(self.models)
+        else:
+            replicas.equalize_buffers(self.models)
+
+    def stop_training(self) -> None:
+        if self._tables:
+            with suppress(Exception):  # which only a run that has failed can have left
+                self.raise_device_errors()
+            self._tables.close()
 
     def release(self, failed: bool) -> None:
         """Give the models back. After a failure, tables are gathered only if every rank turns up."""
-        self.ready = False
-        self._training.close()
-        weights = [weight for weight in self.tables if isinstance(weight, TableWeight) and weight.table.shard]
-        self.tables = {}
+        self.is_ready = False
+        self._until_release.close()
+        self._earlier_optimizers, self._driver = self.optimizers, None
+        tables, self._tables = self._tables, None
         if not failed:
-            return _hand_back(weights)
+            return tables.hand_back() if tables else None
         with suppress(Exception):
-            with patched(self.world, seconds=_CLEAN_UP_SECONDS):
-                self.world.meet("the clean-up after an error")
+            with self.control.impatient(_CLEAN_UP_SECONDS):
+                self.control.barrier(Point.CLEAN_UP)
             # A late rank passes that meeting on our old message. It learns here that we have stopped waiting.
-            counts = self.world.meet("the return of the tables", len(weights))
-            if len(set(counts)) == 1:
-                _hand_back(weights)
+            counts = self.control.gather(Point.RETURN, len(tables.still_sharded()) if tables else 0)
+            if tables and len(set(counts)) == 1:
+                tables.hand_back()
 
     def end(self) -> None:
-        self._hooks.close()
+        self._until_end.close()
+        self._transport.close()
         buffers.release()
 
-    @property
-    def _sharded(self) -> list[Embedding]:
-        return [embedding for embedding in self._embeddings or () if embedding.why_whole is None]
+    def _own_trainer(self, model: Model) -> AbstractContextManager[None]:
+        return compat.with_trainer(model.module, trainer_view(self.trainer, model, self.loaders))
 
-    def _facts(self) -> list[str]:
+    def _is_training(self) -> bool:
+        return self.trainer.training
+
+    def _parameter_facts(self) -> list[str]:
         facts = []
         for name, parameter in self.trainer.lightning_module.named_parameters():
             if nn.parameter.is_lazy(parameter):
                 raise ValueError(f"'{name}' belongs to a lazy module. Run one batch through the model before the run.")
             facts.append(f"'{name}' of shape {tuple(parameter.shape)} and {parameter.dtype}")
-        for embedding in self._sharded:
-            padding = [module.padding_idx for module in embedding.modules]
-            facts.append(f"the table {list(embedding.paths)} with sparse={embedding.sparse} and padding_idx={padding}")
         return facts
-
-    def _copy_extra_state(self) -> None:
-        for member in self.members:
-            parts = [m for m in member.module.modules() if type(m).get_extra_state is not nn.Module.get_extra_state]
-            states = [part.get_extra_state() for part in parts] if self.world.rank == member.ranks[0] else None
-            states = self.world.meet("the copying of extra state", move_data_to_device(states, "cpu"))[member.ranks[0]]
-            for part, state in zip(parts, states) if not member.here else ():
-                part.set_extra_state(state)
 
     def _move_to_device(self) -> None:
         """Models that run elsewhere stay on the CPU."""
-        if not self.placed:
-            self.trainer.lightning_module.to(self.trainer.strategy.root_device)
-        for member in self.members:
-            if self.placed and member.here:
-                member.module.to(self.trainer.strategy.root_device)
+        modules = [self.trainer.lightning_module]
+        if self._placement.is_split:
+            modules = [model.module for model in self.models if model.runs_here]
+        for module in modules:
+            module.to(self._transport.device)
 
-    def _refuse_averaging(self) -> None:
+    def _refuse_averaging(self, tables: Tables) -> None:
         for callback in compat.callbacks(self.trainer):
             inner = getattr(callback, "callback", callback)
-            if self.tables and isinstance(inner, callbacks.StochasticWeightAveraging | callbacks.WeightAveraging):
+            if tables.sharded and isinstance(inner, callbacks.StochasticWeightAveraging | callbacks.WeightAveraging):
                 raise ValueError(
                     f"{type(inner).__name__} keeps a second copy of every weight, which a sharded table cannot give."
                     " Remove it, or keep plain embeddings whole with `shard=[]`."
@@ -212,84 +207,38 @@ class Run:
     def _synchronize_layers(self) -> None:
         root, plugin = self.trainer.lightning_module, compat.layer_sync(self.trainer.strategy)
         if type(plugin) is TorchSyncBatchNorm:
-            self._training.enter_context(batchnorm.synchronized(root, self.world))
+            self._until_release.enter_context(batchnorm.synchronized(root, self.control))
         elif plugin is not None:
             plugin.apply(root)
-            self._training.callback(plugin.revert, root)
+            self._until_release.callback(plugin.revert, root)
 
-    def _configure_optimizers(self) -> None:
-        trainer, lone = self.trainer, self.members[0]
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
-        exchange = Exchange(self._transport, self.tables, self._dense, scaler)
-        if exchange.scaler and self.tables and self._transport.device.type == "cpu":
-            self._training.enter_context(torch_compat.unscaling_on_the_host(exchange.scaler))
-        shared = self._track_dense_parameters()
-        self._training.callback(self._dense.release)
-        if self.placed:
-            held = [tensor if self.world.rank in self._dense.groups[tensor] else None for tensor in shared]
-            exchange.following = PlacedHooks(self.world, [*self.tables, *held])
-        for embedding in self._embeddings or ():
+    def _track_dense_parameters(self, tables: Tables) -> None:
+        self._until_release.callback(self.dense.release)
+        for parameter, models in users_of_parameters(self.models).items():
+            if parameter not in tables.by_weight:
+                self.dense.track(parameter, [model.ranks for model in models])
+        self.control.create_process_groups(self.dense.holders.values())
+        for embedding in tables.embeddings:
             for module in embedding.modules:
-                if module.max_norm is not None and self.world.size > 1:
-                    exchange.before.append(renormalizer := Renormalizer(self.world, module))
-                    self._training.callback(renormalizer.hook.remove)
-        self.optimization = Optimization(trainer, self.members, self._sharded, exchange)
-        self._training.enter_context(self.optimization.attached())
-        self.optimization.configure()
-        if not lone.name and len(lone.optimizers) < len(trainer.optimizers):  # it must not see the tables' optimizers
-            self._training.enter_context(compat.with_trainer(lone.module, trainer_view(trainer, lone)))
+                if module.max_norm is not None and self.control.size > 1:
+                    self.dense.track_max_norm(module)
 
-    def _track_dense_parameters(self) -> list[Tensor]:
-        """Tell the exchange who holds each parameter. Returns those of models that run on different ranks."""
-        users: dict[Tensor, list[Group]] = {}
-        for member in self.members:
-            for parameter in member.module.parameters():
-                if parameter not in self.tables:
-                    users.setdefault(parameter, []).append(member.ranks)
-        for tensor, groups in users.items():
-            self._dense.groups[tensor] = ranks = union(groups)
-            if len(set(groups)) > 1 and tensor.is_floating_point():
-                trainable = tensor.requires_grad
-                hook = tensor.requires_grad_().register_hook(partial(self._weigh, len(ranks)))
-                tensor.requires_grad_(trainable)
-                self._training.callback(hook.remove)
-        return [tensor for tensor, groups in users.items() if len(set(groups)) > 1]
+    def _start_driver(self, tables: Tables, optimizers: Optimizers) -> None:
+        trainer, first = self.trainer, self.models[0]
+        gradients = TableGradients(tables.groups, self._transport, tables.errors)
+        has_scaler = grad_scaler(trainer) is not None
+        step = Step(self._transport, gradients, self.dense, tables.errors, self._placed_hooks(tables), has_scaler)
+        kind = AutomaticDriver if trainer.lightning_module.automatic_optimization else ManualDriver
+        self._driver = kind(trainer, self._placement, self.models, optimizers, step)
+        self._until_release.enter_context(self._driver.attached())
+        if first.is_lone and optimizers.of_tables:  # it must not see the tables' optimizers
+            self._until_release.enter_context(self._own_trainer(first))
 
-    def _weigh(self, holders: int, grad: Tensor) -> Tensor:
-        """The average will be over all ranks that hold the parameter, but each model's loss is a mean over its own."""
-        return grad * (holders / len(self.world.running or self.world.everyone))
-
-    def _is_training(self) -> bool:
-        return self.trainer.training
-
-    def _allocate(self) -> None:
-        owners = self.optimization.owners if self.optimization else []
-        per_row = self.optimization.state_per_row if self.optimization else {}
-        rank_zero_info(summary.summary(self._embeddings or (), self.tables, owners, per_row, self._transport))
-        pairs = [(embedding, self.tables[embedding.weight]) for embedding in self._sharded]
-        needed = sum(t.bytes_to_allocate(e.weight.dtype) + summary.extra_bytes(e, t, per_row) for e, t in pairs)
-        summary.check_memory(self._transport, needed)
-        first_rank = {member.name: member.ranks[0] for member in self.members}
-        for embedding, table in pairs:
-            table.allocate(embedding.weight.dtype, first_rank[embedding.models[0]])
-            table.gradient = Gradient(
-                self.world, table.name, table.rows, table.count, embedding.sparse, self._is_training
-            )
-
-
-def _hand_back(weights: Sequence[Tensor]) -> None:
-    for weight in weights:
-        hand_back(weight)
-
-
-def _holds_table(value: Any) -> bool:
-    """Whether a constructor argument is, or contains, a table that cannot be stored as a hyperparameter."""
-    if type(value) in (list, tuple, dict):
-        return any(map(_holds_table, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, nn.Module) and any(
-        isinstance(part, SharedEmbedding) or any(isinstance(p, TableWeight) for p in part.parameters(recurse=False))
-        for part in value.modules()
-    )
-
-
-compat.filter_hyperparameters(_holds_table)
+    def _placed_hooks(self, tables: Tables) -> PlacedHooks | None:
+        if not self._placement.is_split:
+            return None
+        shared: list[Tensor | None] = list(tables.by_weight)
+        for parameter, models in users_of_parameters(self.models).items():
+            if parameter not in tables.by_weight and len({model.ranks for model in models}) > 1:
+                shared.append(parameter if self.dense.is_held_here(parameter) else None)
+        return PlacedHooks(self.control, shared)

@@ -12,18 +12,20 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.joint.callbacks import CollectiveCallback
-from lightning_sharedemb.joint.model import Member
-from lightning_sharedemb.patching import patched
+from lightning_sharedemb.joint.model import LONE, Model
 from lightning_sharedemb.sync.values import Packed, modules_outside_metrics, packable, source_rank
 
 
 @dataclass
-class _Plan:
-    member: Member
+class _Tracked:
+    """The tensors of one model that are kept equal."""
+
+    model: Model
     source: int
     slots: list[tuple[dict[str, Any], str]]
     """Where the tensors are kept, since a module may replace a buffer instead of changing it."""
@@ -61,22 +63,22 @@ class StatisticsSync(CollectiveCallback):
         self.names = [names] if isinstance(names, str) else list(names or ())
         self.mode = mode
         self.group_src = group_src
-        self._plans: list[_Plan] = []
+        self._plans: list[_Tracked] = []
         self._changes_between_batches = False
         self._under_ddp: ExitStack | None = None
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         matched: set[str] = set()
-        members = self._members(trainer, pl_module)
-        plans = [_Plan(m, source_rank(m.ranks, self.group_src), self._slots(m, matched)) for m in members]
+        models = self._models(trainer, pl_module)
+        plans = [_Tracked(m, source_rank(m.ranks, self.group_src), self._slots(m, matched)) for m in models]
         if unmatched := [pattern for pattern in self.names if pattern not in matched]:
             raise ValueError(
                 f"The StatisticsSync pattern {unmatched[0]!r} matches no buffer or parameter. Use a name from"
                 f" `named_parameters()`, such as {[name for name, _ in pl_module.named_parameters()][:5]}, or a glob."
             )
-        self._plans = [plan for plan in plans if plan.member.here and len(plan.member.ranks) > 1]
+        self._plans = [plan for plan in plans if plan.model.runs_here and len(plan.model.ranks) > 1]
         # Callbacks run before the module's on_train_batch_end, which is where formulas often are.
-        late = any(is_overridden("on_train_batch_end", member.module) for member in members)
+        late = any(is_overridden("on_train_batch_end", model.module) for model in models)
         self._changes_between_batches = bool(self.names) or late
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -104,25 +106,25 @@ class StatisticsSync(CollectiveCallback):
     def on_exception(self, *_: Any) -> None:
         self.teardown()
 
-    def _members(self, trainer: pl.Trainer, root: pl.LightningModule) -> list[Member]:
+    def _models(self, trainer: pl.Trainer, root: pl.LightningModule) -> list[Model]:
         strategy = trainer.strategy
         if isinstance(strategy, compat.StrategyBase):
-            return [member for member in strategy.run.members if member.module is root] or strategy.run.members
+            return [model for model in strategy.run.models if model.module is root] or strategy.run.models
         if trainer.world_size > 1 and not isinstance(strategy, DDPStrategy):
             raise ValueError(f"StatisticsSync needs SharedEmbeddingStrategy or DDP, not {type(strategy).__name__}.")
-        world = World.join(one_host=trainer.num_nodes == 1) if trainer.world_size > 1 else World()
+        control = Control.join(one_host=trainer.num_nodes == 1) if trainer.world_size > 1 else Control()
         self._under_ddp = ExitStack()
-        self._under_ddp.enter_context(patched(World, active=world))  # for `broadcast`
-        return [Member("", root, world.everyone, world)]
+        self._under_ddp.enter_context(control.activated())  # for `broadcast`
+        return [Model(LONE, root, control.everyone, control)]
 
-    def _slots(self, member: Member, matched: set[str]) -> list[tuple[dict[str, Any], str]]:
+    def _slots(self, model: Model, matched: set[str]) -> list[tuple[dict[str, Any], str]]:
         slots = []
-        for path, module in modules_outside_metrics(member.module):
+        for path, module in modules_outside_metrics(model.module):
             buffers = torch_compat.own_buffers(module)
             for holder in (buffers, torch_compat.own_parameters(module)):
                 for key in holder:
                     name = f"{path}.{key}".lstrip(".")
-                    hits = {p for p in self.names if fnmatchcase(name, p) or fnmatchcase(f"{member.name}.{name}", p)}
+                    hits = {p for p in self.names if fnmatchcase(name, p) or fnmatchcase(f"{model.name}.{name}", p)}
                     matched |= hits
                     if holder is buffers or (hits and not isinstance(holder[key], TableWeight)):
                         slots.append((holder, key))
@@ -132,5 +134,5 @@ class StatisticsSync(CollectiveCallback):
         for plan in self._plans:
             for packed in plan.packed():
                 packed.equalize(
-                    plan.member.world, "StatisticsSync", plan.source, plan.member.ranks, self.mode == "average"
+                    plan.model.control, Point.STATISTICS_SYNC, plan.source, plan.model.ranks, self.mode == "average"
                 )

@@ -3,7 +3,7 @@
 import atexit
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -21,22 +21,22 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_sharedemb.distributed.placement import place
-from lightning_sharedemb.distributed.watch import watching
-from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.placement import Placement
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.joint.loaders import NoBatch
-from lightning_sharedemb.joint.model import sampler_arguments
+from lightning_sharedemb.joint.model import LONE, sampler_arguments
 from lightning_sharedemb.joint.module import JointModule
-from lightning_sharedemb.optim.ownership import Owner
+from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import load_state
-from lightning_sharedemb.patching import patched
 from lightning_sharedemb.storage.checkpoint import FORMAT, KEY, read
 from lightning_sharedemb.strategy import checkpoint as checkpoints
+from lightning_sharedemb.strategy import replicas
+from lightning_sharedemb.strategy.checks import check_agreement
 from lightning_sharedemb.strategy.launcher import ProcessLauncher, ScriptLauncher
 from lightning_sharedemb.strategy.layout import Layout, open_transport
 from lightning_sharedemb.strategy.run import Run
-from lightning_sharedemb.strategy.summary import check_agreement
 from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.sync.values import AllGather, reduce
 
@@ -61,6 +61,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     """
 
     strategy_name = "shared_embedding"
+    _control: Control | None = None
+    _earlier_optimizers: Sequence[ManagedOptimizer] = ()
 
     def __init__(
         self,
@@ -89,8 +91,6 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         self.transport: str = transport
         self._gradient_sync = gradient_sync
         self._run: Run | None = None
-        self._world: World | None = None
-        self._past_owners: Mapping[Optimizer, Owner] = {}
         self._failed = False
         self._watch: ExitStack | None = None
         self._owns_process_group = False
@@ -113,13 +113,15 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return sampler_arguments(self.world.running or tuple(range(self.world_size)), self.global_rank)
+        return sampler_arguments(
+            self.control.running if self.has_run else tuple(range(self.world_size)), self.global_rank
+        )
 
     @property
-    def world(self) -> World:
+    def control(self) -> Control:
         """The ranks of the last run. Before one, and in the parent of a spawn, this process alone."""
-        self._world = self._world or World()
-        return self._world
+        self._control = self._control or Control()
+        return self._control
 
     @property
     def has_run(self) -> bool:
@@ -147,21 +149,22 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         if self._layout.placement is not None and not isinstance(model, JointModule):
             raise ValueError("placement says where the models of a JointModule run. Leave it out for a lone model.")
         if self._layout.placement is not None and isinstance(model, JointModule):
-            place(self._layout.placement, list(model.models), self.num_processes * self.num_nodes)
+            Placement.check(self._layout.placement, list(model.models), self.num_processes * self.num_nodes)
             if not model.automatic_optimization:
                 raise ValueError("placement needs automatic optimization. Use that, or run every model on every rank.")
 
     def run_as_rank(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Run a Trainer's entry point, so that it succeeds on every rank or fails on every rank."""
-        self._past_owners = self._run.owners if self._run else self._past_owners
+        if self._run is not None:
+            self._earlier_optimizers = self._run.optimizers
         self._run, self._failed, self._watch = None, False, ExitStack()
         try:
             with self._watch:
                 result = function(*args, **kwargs)
-            self.world.meet("the end of the run")
+            self.control.barrier(Point.RUN_END)
         except BaseException as error:
             self._failed = True
-            self.world.links.report(error)
+            self.control.report(error)
             raise
         self._end()
         return result
@@ -170,21 +173,28 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         Strategy.setup_environment(self)
         reset_seed()
         self.set_world_ranks()
-        world = self._world = self._join(str(self.process_group_backend))
-        world.seconds = self._layout.timeout.total_seconds()
+        control = self._control = self._join(str(self.process_group_backend))
+        control.set_timeout(self._layout.timeout.total_seconds())
         assert self._watch is not None and self.lightning_module is not None
         root = self.lightning_module
-        models = root.models if isinstance(root, JointModule) else {"": root}
-        groups = place(self._layout.placement, list(models), world.size)
-        facts = [f"the call {root.trainer.state.fn}", f"the models {list(models)}", f"the placement {groups}"]
+        models = root.models if isinstance(root, JointModule) else {LONE: root}
+        placement = Placement.check(self._layout.placement, list(models), control.size)
+        facts = [f"the call {root.trainer.state.fn}", f"the models {list(models)}", f"the placement {placement.models}"]
         check_agreement(
-            world, [*facts, f"the transport {self.transport}", f"gradient_sync={bool(self._gradient_sync)}"]
+            control, [*facts, f"the transport {self.transport}", f"gradient_sync={bool(self._gradient_sync)}"]
         )
-        self._watch.enter_context(watching(world.rank, world.links.sockets))
-        world.create_groups(groups.values())
-        transport = open_transport(self.transport, world, self.root_device, self._layout.transport == "auto")
-        self._run = Run(root.trainer, transport, models, groups, self._layout.shard, self._gradient_sync)
-        self._run.past_owners = self._past_owners
+        self._watch.enter_context(control.watching_for_deaths())
+        control.create_process_groups(placement.models.values())
+        transport = open_transport(self.transport, control, self.root_device, self._layout.transport == "auto")
+        self._run = Run(
+            root.trainer,
+            transport,
+            models,
+            placement,
+            self._layout.shard,
+            self._gradient_sync,
+            self._earlier_optimizers,
+        )
         self._run.begin()
 
     def setup(self, trainer: pl.Trainer) -> None:
@@ -194,28 +204,30 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         self.setup_precision_plugin()
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
-        self.run.training.configure()
-        self.run.training.place_state()
+        driver = self.run.driver
+        driver.optimizers.configure()
+        driver.optimizers.place_state()
+        driver.take_over_optimizers()
 
     def teardown(self) -> None:
         run = self._run
-        if run is not None and run.ready and not self._failed:
-            run.settle()
+        if run is not None and run.is_ready and not self._failed:
+            run.synchronize_state()
             self._share_checkpoint_paths(run.trainer)
-        for table in run.tables.values() if run else ():
-            table.gradient = None
+        if run is not None:
+            run.stop_training()
         super(pl.strategies.DDPStrategy, self).teardown()
         if run is not None:
             run.release(self._failed)
         if self._failed:
             self._end()
 
-    def _join(self, backend: str) -> World:
+    def _join(self, backend: str) -> Control:
         layout, size = self._layout, self.num_processes * self.num_nodes
         timeout = layout.timeout + timedelta(seconds=2)  # ours should end first, because its message says more
         if size == 1:  # a process group would outlive the run, so there is one only if something will use it
             if not (layout.transport == "collective" or layout.backend or self._gradient_sync):
-                return World()
+                return Control()
             if not dist.is_initialized():
                 dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
                 self._owns_process_group = True
@@ -228,7 +240,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
                 f"This process is in a group of {dist.get_world_size()} ranks, and the Trainer asks for {size}."
                 " Use one number of ranks in a script, and change it by resuming from a checkpoint."
             )
-        return World.join(one_host=self.num_nodes == 1)
+        return Control.join(one_host=self.num_nodes == 1)
 
     def _end(self) -> None:
         if self._run is not None:
@@ -237,8 +249,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
             self._owns_process_group = False
             dist.destroy_process_group()
         atexit.unregister(_answer_until_all_exit)
-        if self.world.serve and self.world.size > 1 and not self._failed:
-            atexit.register(_answer_until_all_exit, self.world)
+        if self.control.size > 1 and not self._failed:
+            atexit.register(_answer_until_all_exit, self.control)
 
     # Training
 
@@ -250,30 +262,34 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
                 "Under manual optimization a batch must be None on all ranks or on none. Yield an empty one."
             )
         skipped = isinstance(args[0], NoBatch) and not isinstance(module, JointModule)
-        return self.run.training.training_step((lambda: None) if skipped else step)
+        return self.run.driver.training_step((lambda: None) if skipped else step)
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         module, precision = self.lightning_module, self.precision_plugin
         assert module is not None
+        self.pre_backward(closure_loss)
         closure_loss = precision.pre_backward(closure_loss, module)
-        self.run.training.backward(partial(precision.backward, closure_loss, module, optimizer, *args, **kwargs))
-        return precision.post_backward(closure_loss, module)  # on_after_backward sees the exchanged gradients
+        self.run.driver.backward(partial(precision.backward, closure_loss, module, optimizer, *args, **kwargs))
+        closure_loss = precision.post_backward(closure_loss, module)  # on_after_backward sees the exchanged gradients
+        self.post_backward(closure_loss)
+        return closure_loss
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        with patched(self.run.training, blocked=True):
+        with self.run.driver.accumulating():
             yield
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        return self.run.training.step(optimizer, closure, **kwargs)
+        return self.run.driver.optimizer_step(optimizer, closure, **kwargs)
 
     # Evaluation
 
     def on_validation_start(self) -> None:
-        self.run.equalize_buffers()
+        self.run.raise_device_errors()
+        replicas.equalize_buffers(self.run.models)
 
     def on_validation_end(self) -> None:
-        self.run.loops.agree("the end of validation")
+        self.run.loops.agree(Point.VALIDATION_END)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         self.run.loops.check()
@@ -290,29 +306,27 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     # Collectives. Inside a model's code they span that model's ranks.
 
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
-        self.world.meet("a barrier", None, self.world.running)
+        self.control.barrier(Point.BARRIER, self.control.running)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        ranks = self.world.group_of(None)
+        ranks = self.control.running
         source = ranks[0] if src == 0 else src
         if source not in ranks:
             raise ValueError(f"broadcast from rank {src}, which is not among {list(ranks)}. Use one of those.")
-        return self.world.meet("strategy.broadcast()", obj if self.world.rank == source else None, ranks)[
-            ranks.index(source)
-        ]
+        return self.control.broadcast(Point.BROADCAST_OBJECT, obj, source, ranks)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
-        return reduce(self.world, tensor, reduce_op, self.world.group_of(group))
+        return reduce(self.control, tensor, reduce_op, self.control.ranks_of(group))
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        decisions = self.world.meet("a decision of all ranks", bool(decision), self.world.running)
-        return False not in decisions if all else True in decisions
+        any_yes, any_no = self.control.agree(Point.DECISION, bool(decision), not decision, ranks=self.control.running)
+        return not any_no if all else any_yes
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         tensor = tensor if sync_grads else tensor.detach()
-        return AllGather.apply(tensor, self.world, "all_gather()", self.world.group_of(group))
+        return AllGather.apply(tensor, self.control, Point.ALL_GATHER, self.control.ranks_of(group))
 
     # Checkpoints
 
@@ -327,29 +341,32 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         Strategy.checkpoint_io.fset(self, io)  # type: ignore[attr-defined]
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self.world.meet("trainer.save_checkpoint()")
+        self.control.barrier(Point.SAVE)
         if self._run is not None:
-            self._run.settle()
+            self._run.synchronize_state()
         return super().lightning_module_state_dict()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        owner = self._run.owners.get(optimizer) if self._run else None
-        return checkpoints.optimizer_state(owner, self.world) if owner else super().optimizer_state(optimizer)
+        if self._run is not None:
+            for managed in self._run.optimizers:
+                if managed.optimizer is optimizer:
+                    return checkpoints.optimizer_state(managed, self.control)
+        return super().optimizer_state(optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         checkpoint.setdefault(KEY, {})["format"] = FORMAT
-        with self.world.together():
+        with self.control.together():
             super().save_checkpoint(
-                checkpoints.assemble(checkpoint, self.world, 0, filepath), filepath, storage_options
+                checkpoints.assemble(checkpoint, self.control, 0, filepath), filepath, storage_options
             )
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Read rank 0's path, since a name that holds an unsynced metric differs between ranks."""
-        path = self.world.meet("the loading of a checkpoint", str(checkpoint_path))[0]
+        path = self.control.broadcast(Point.LOAD, str(checkpoint_path))
         if type(self.checkpoint_io) is not checkpoints.CheckpointFiles:
             return super().load_checkpoint(path, weights_only)
         checked = read(path, weights_only) if self.local_rank == 0 else None  # once on each host
-        self.world.meet("the check of a checkpoint")
+        self.control.barrier(Point.LOAD)
         return checked or read(path, weights_only, verify=False)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -357,24 +374,24 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        training, states = self.run.training, checkpoint["optimizer_states"]
-        training.follow_changes(self.optimizers[0])
-        if len(states) != len(training.owners):
+        self.run.driver.follow_changes(self.optimizers[0])
+        optimizers, states = self.run.optimizers, checkpoint["optimizer_states"]
+        if len(states) != len(optimizers):
             rank_zero_warn(
-                f"The checkpoint holds {len(states)} optimizers and the run has {len(training.owners)}, so some state"
+                f"The checkpoint holds {len(states)} optimizers and the run has {len(optimizers)}, so some state"
                 " is not restored. Resume with the same `optimizer=` arguments as the run that saved it."
             )
-        for owner, state in zip(training.owners, states):
-            load_state(owner, state, self.world.rank, training.holds)
+        for managed, state in zip(optimizers, states):
+            load_state(managed, state, self.control.rank, self.run.dense.is_held_here)
 
     def _share_checkpoint_paths(self, trainer: pl.Trainer) -> None:
         savers = [callback for callback in compat.callbacks(trainer) if isinstance(callback, ModelCheckpoint)]
         paths = [(saver.best_model_path, saver.last_model_path) for saver in savers]
-        for saver, first in zip(savers, self.world.meet("the paths of the checkpoints", paths)[0]):
+        for saver, first in zip(savers, self.control.broadcast(Point.CHECKPOINT_PATHS, paths)):
             saver.best_model_path, saver.last_model_path = first
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_run": None, "_world": None, "_watch": None, "_past_owners": {}}
+        return {**super().__getstate__(), "_run": None, "_control": None, "_watch": None, "_earlier_optimizers": ()}
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
@@ -382,14 +399,13 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         strategy_registry.register(cls.strategy_name, cls, description=description, override=True)
 
 
-def _answer_until_all_exit(world: World) -> None:
+def _answer_until_all_exit(control: Control) -> None:
     """A rank that has finished its script still holds rows that the others may look up.
 
     It waits only briefly for each lookup, because they may instead be waiting for it in a call that we cannot see.
     """
-    if not hasattr(sys, "last_value") and World.current is world:
-        with suppress(Exception), patched(world, seconds=8.0), patched(world.links, report=lambda error: None):
-            world.meet("the end of its script")
+    if not hasattr(sys, "last_value") and Control.current is control:
+        control.serve_until_all_exit(seconds=8.0)
 
 
 SharedEmbeddingStrategy.register_strategies(StrategyRegistry)

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.patching import Forward, patched
 from lightning_sharedemb.sync.values import AllGather
 
 
 @contextmanager
-def synchronized(root: nn.Module, world: World) -> Iterator[None]:
+def synchronized(root: nn.Module, control: Control) -> Iterator[None]:
     """Make every BatchNorm under ``root`` use joined statistics while it trains.
 
     The modules stay what they are, subclasses too: only their call of ``F.batch_norm`` is replaced. So they keep their
@@ -26,7 +27,7 @@ def synchronized(root: nn.Module, world: World) -> Iterator[None]:
     with ExitStack() as stack:
         for path, module in root.named_modules():
             if isinstance(module, torch_compat.BatchNorm):
-                around = partial(_forward, module, _Joined(world, f"BatchNorm '{path}'"))
+                around = partial(_forward, module, _Joined(control, Point.BATCH_NORM.of(repr(path))))
                 stack.enter_context(patched(module, forward=Forward(module, around)))
         yield
 
@@ -34,17 +35,17 @@ def synchronized(root: nn.Module, world: World) -> Iterator[None]:
 def _forward(module: nn.Module, joined: "_Joined", original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if type(module) is nn.SyncBatchNorm:  # its own forward refuses the CPU, and knows nothing of placement
         original = partial(torch_compat.BatchNorm.forward, module)
-    if not module.training or len(joined.world.running or joined.world.everyone) == 1:
+    if not module.training or len(joined.control.running) == 1:
         return original(*args, **kwargs)
     with joined:
         return original(*args, **kwargs)
 
 
 class _Joined(TorchFunctionMode):
-    def __init__(self, world: World, tag: str) -> None:
+    def __init__(self, control: Control, where: Where) -> None:
         super().__init__()
-        self.world = world
-        self.tag = tag
+        self.control = control
+        self.where = where
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -52,7 +53,11 @@ class _Joined(TorchFunctionMode):
         if func is not F.batch_norm or not kwargs or not kwargs["training"]:
             return func(*args, **kwargs or {})
         kwargs = {name: value for name, value in kwargs.items() if name != "training"}
-        return (self._on_cuda if args[0].is_cuda else self._anywhere)(*args, **kwargs)
+        control, input = self.control, args[0]
+        # With an empty batch in half precision, torch's own would send statistics of another dtype than the others.
+        if input.is_cuda and not any(control.agree(self.where, input.numel() == 0, ranks=control.running)):
+            return self._on_cuda(*args, **kwargs)
+        return self._anywhere(*args, **kwargs)
 
     def _on_cuda(
         self,
@@ -64,14 +69,13 @@ class _Joined(TorchFunctionMode):
         momentum: float,
         eps: float,
     ) -> Tensor:
-        """torch's own SyncBatchNorm, with a meeting before each of its collectives."""
-        world, group = self.world, self.world.running or self.world.everyone
-        world.meet(self.tag, None, group)
-        arguments = weight, bias, running_mean, running_var, eps, momentum, world.process_group(group), len(group)
+        """torch's own SyncBatchNorm. The ranks have just met, and meet again before its backward."""
+        control, ranks = self.control, self.control.running
+        arguments = weight, bias, running_mean, running_var, eps, momentum, control.process_group(ranks), len(ranks)
         output = torch_compat.cuda_sync_batch_norm(input, *arguments)
 
         def meet(_: Any) -> None:
-            world.meet(f"the backward of {self.tag}", None, group)
+            control.barrier(Point.BACKWARD.of(str(self.where)), ranks)
 
         if output.grad_fn is not None:
             output.grad_fn.register_prehook(meet)
@@ -100,12 +104,12 @@ class _Joined(TorchFunctionMode):
                 (values - mean.view(per_channel)).square().sum(others),
             ]
         )
-        counts, means, squares = AllGather.apply(
-            local, self.world, self.tag, self.world.running or self.world.everyone
-        ).unbind(1)
+        counts, means, squares = AllGather.apply(local, self.control, self.where, self.control.running).unbind(1)
         total = int(counts[:, 0].sum())
         if total == 1:
-            raise ValueError(f"{self.tag} needs more than 1 value per channel over all ranks. Use larger batches.")
+            raise ValueError(
+                f"For {self.where}, all ranks together need more than 1 value per channel. Use larger batches."
+            )
         mean = (counts * means).sum(0) / max(total, 1)
         deviations = (squares + counts * (means - mean).square()).sum(0)
         if running_mean is not None and running_var is not None and total:

@@ -1,4 +1,4 @@
-"""Group tensors so that each group travels as one vector."""
+"""Ranks tensors so that each group travels as one vector."""
 
 from collections.abc import Iterable
 

@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.tensors import gather
-from lightning_sharedemb.distributed.world import World
 
 
 class Renormalizer:
-    def __init__(self, world: World, module: nn.Embedding | nn.EmbeddingBag) -> None:
-        self._world = world
+    def __init__(self, control: Control, module: nn.Embedding | nn.EmbeddingBag) -> None:
+        self._control = control
         self._module = module
         self._seen = torch.empty(0, dtype=torch.int64)
         self.hook = module.register_forward_pre_hook(self._note, with_kwargs=True)
@@ -26,6 +27,6 @@ class Renormalizer:
     def __call__(self) -> None:
         """Shrink here the rows that other ranks have looked up. Every rank calls it."""
         module = self._module
-        ids = torch.cat(gather(self._world, "the rows that max_norm changed", self._seen))
+        ids = torch.cat(gather(self._control, Point.MAX_NORM, self._seen))
         F.embedding(ids.to(module.weight.device), module.weight, max_norm=module.max_norm, norm_type=module.norm_type)
         self._seen = self._seen[:0]

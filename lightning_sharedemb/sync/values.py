@@ -10,8 +10,9 @@ from torchmetrics import Metric
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed import tensors
-from lightning_sharedemb.distributed.placement import Group
-from lightning_sharedemb.distributed.world import World
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.placement import Ranks
+from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.sync.buckets import buckets
 
 _REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
@@ -34,29 +35,29 @@ def broadcast(tensor: Tensor, group_src: int = 0) -> Tensor:
     >>> broadcast(torch.ones(2))
     tensor([1., 1.])
     """
-    world = World.active
-    if world is None and torch_compat.inside_ddp_forward():
-        world = World.join(one_host=False)
-    if world is None:
+    control = Control.active
+    if control is None and torch_compat.inside_ddp_forward():
+        control = Control.join(one_host=False)
+    if control is None:
         return tensor
     if not isinstance(tensor, Tensor):
         raise TypeError(f"broadcast() takes a tensor, not {type(tensor).__name__}. Wrap the value in torch.tensor.")
-    return _broadcast(world, tensor, group_src)
+    return _broadcast(control, tensor, group_src)
 
 
 @torch.compiler.disable
-def _broadcast(world: World, tensor: Tensor, group_src: int) -> Tensor:
-    group = world.running or world.everyone
-    return tensors.broadcast(world, "broadcast()", tensor, source_rank(group, group_src), group).clone()
+def _broadcast(control: Control, tensor: Tensor, group_src: int) -> Tensor:
+    ranks = control.running
+    return tensors.broadcast(control, Point.BROADCAST, tensor, source_rank(ranks, group_src), ranks).clone()
 
 
-def source_rank(group: Group, group_src: int) -> int:
-    if type(group_src) is not int or not 0 <= group_src < len(group):
+def source_rank(ranks: Ranks, group_src: int) -> int:
+    if type(group_src) is not int or not 0 <= group_src < len(ranks):
         raise ValueError(
-            f"group_src={group_src!r} is outside the model's {len(group)} ranks, {list(group)}. It counts within those:"
-            f" use 0 to {len(group) - 1}."
+            f"group_src={group_src!r} is outside the model's {len(ranks)} ranks, {list(ranks)}. It counts within those:"
+            f" use 0 to {len(ranks) - 1}."
         )
-    return group[group_src]
+    return ranks[group_src]
 
 
 def modules_outside_metrics(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -67,25 +68,26 @@ def modules_outside_metrics(module: nn.Module, path: str = "") -> Iterator[tuple
             yield from modules_outside_metrics(child, f"{path}.{name}" if path else name)
 
 
-def common_buffers(world: World, module: nn.Module, group: Group) -> list[Tensor]:
-    """The buffers that have one shape on all of ``group``. Only a cache, which is not saved, may differ."""
+def common_buffers(control: Control, module: nn.Module, ranks: Ranks) -> list[Tensor]:
+    """The buffers that have one shape on all of ``ranks``. Only a cache, which is not saved, may differ."""
     parts = modules_outside_metrics(module)
     found = {name: (part, buffer) for path, part in parts for name, buffer in part.named_buffers(path, recurse=False)}
-    shapes = world.meet("the copying of buffers", {name: tuple(b.shape) for name, (_, b) in found.items()}, group)
+    shapes = control.gather(Point.BUFFERS, {name: tuple(b.shape) for name, (_, b) in found.items()}, ranks)
     differing = {name for some in shapes for name in some if len({other.get(name) for other in shapes}) > 1}
     for name in sorted(differing & found.keys()):
         if name.rpartition(".")[2] in found[name][0].state_dict():
             raise ValueError(
-                f"The buffer '{name}' has the shapes {[some.get(name) for some in shapes]} on ranks {list(group)}, so"
+                f"The buffer '{name}' has the shapes {[some.get(name) for some in shapes]} on ranks {list(ranks)}, so"
                 " it cannot be kept equal. Give it one shape, or register it with persistent=False."
             )
     return [buffer for name, (_, buffer) in found.items() if name not in differing]
 
 
-def equalize(world: World, tag: str, values: Iterable[Tensor], source: int, group: Group) -> None:
+def equalize(control: Control, where: Where, values: Iterable[Tensor], source: int, ranks: Ranks) -> None:
     """Overwrite ``values`` with those of ``source``, in one transfer for each dtype."""
-    for bucket in packable(values) if len(group) > 1 else ():
-        Packed(bucket).equalize(world, tag, source, group)
+    if len(ranks) > 1:
+        for bucket in packable(values):
+            Packed(bucket).equalize(control, where, source, ranks)
 
 
 def packable(values: Iterable[Tensor]) -> list[list[Tensor]]:
@@ -102,31 +104,31 @@ class Packed:
         self._parts = torch_compat.unflatten(self._flat, values)
 
     @torch.inference_mode()
-    def equalize(self, world: World, tag: str, source: int, group: Group, average: bool = False) -> None:
+    def equalize(self, control: Control, where: Where, source: int, ranks: Ranks, average: bool = False) -> None:
         flat = self._flat
         average = average and (flat.is_floating_point() or flat.is_complex())
-        if average or world.rank == source:
+        if average or control.rank == source:
             torch_compat.copy_all(self._parts, self._values)
         if average:
-            parts = tensors.gather_alike(world, tag, flat, group)
+            parts = tensors.gather_alike(control, where, flat, ranks)
             torch.where((parts == parts[0]).all(0), parts[0], parts.mean(0), out=flat)  # constants must not drift
         else:
-            flat.copy_(tensors.broadcast(world, tag, flat, source, group))
-        if average or world.rank != source:
+            flat.copy_(tensors.broadcast(control, where, flat, source, ranks))
+        if average or control.rank != source:
             torch_compat.copy_all(self._values, self._parts)
 
 
-def reduce(world: World, tensor: Tensor, operation: Any, group: Group) -> Tensor:
+def reduce(control: Control, tensor: Tensor, operation: Any, ranks: Ranks) -> Tensor:
     """What ``all_reduce`` gives, in place as it does. The mean of integers is a new floating-point tensor."""
     name = "sum" if operation is None else operation
     name = name if isinstance(name, str) else next((known for known, op in _NAMED.items() if op == name), "")
     if (function := _REDUCTIONS.get(name.lower())) is None:
         raise ValueError(f"Cannot reduce by {operation!r}. Use one of {list(_REDUCTIONS)}.")
-    if len(group) == 1:
+    if len(ranks) == 1:
         return tensor
-    parts = tensors.gather_alike(world, f"a reduction{world.about}, such as self.log(sync_dist=True)", tensor, group)
+    parts = tensors.gather_alike(control, Point.REDUCTION.of(control.subject), tensor, ranks)
     if function is torch.mean and not tensor.is_floating_point():
-        return parts.sum(0) / len(group)
+        return parts.sum(0) / len(ranks)
     tensor.detach().copy_(function(parts, 0))
     return tensor
 
@@ -135,12 +137,12 @@ class AllGather(torch.autograd.Function):
     """Every rank's tensor, stacked. Backward gives each rank the sum of all ranks' gradients for its own."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, world: World, tag: str, group: Group) -> Tensor:
-        ctx.meeting = world, tag, group
-        return tensors.gather_alike(world, tag, tensor, group)
+    def forward(ctx: Any, tensor: Tensor, control: Control, where: Where, ranks: Ranks) -> Tensor:
+        ctx.meeting = control, where, ranks
+        return tensors.gather_alike(control, where, tensor, ranks)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        world, tag, group = ctx.meeting
-        parts = tensors.gather_alike(world, f"the backward of {tag}", grad, group)
-        return parts[:, group.index(world.rank)].sum(0), None, None, None
+        control, where, ranks = ctx.meeting
+        parts = tensors.gather_alike(control, Point.BACKWARD.of(str(where)), grad, ranks)
+        return parts[:, ranks.index(control.rank)].sum(0), None, None, None

@@ -17,16 +17,21 @@ from torch.utils.data import DataLoader
 
 from lightning_sharedemb import JointModule, SharedEmbedding, to_plain
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared, start, whole
-from tests.support.ranks import Exited, Raised, Ranks
-from tests.support.scenario import Loader, assert_same, quiet_trainer
+from tests.support.ranks import Exited, Raised, Ranks, until_the_task_ends
+from tests.support.scenario import Loader, assert_same, code_paths, quiet_trainer
 
 PROMPTLY = {"seconds": 10}
 
 
-@pytest.fixture(params=[False, True], ids=["lone", "placed"])
-def layout(request, transport, ranks):
-    ranks(3).run(fit, (transport, request.param))  # the 10 s are for the fault, not for a first launch
-    return transport, request.param
+LAYOUTS = [
+    (transport, placed) for transport in ("shared_memory", "collective", "like NCCL") for placed in (False, True)
+]
+
+
+@pytest.fixture(params=LAYOUTS, ids=lambda layout: f"{layout[0]}-{'placed' if layout[1] else 'lone'}")
+def layout(request, ranks):
+    ranks(3).run(fit, request.param)  # the 10 s are for the fault, not for a first launch
+    return request.param
 
 
 @pytest.fixture(params=[0, 2], ids=["first", "last"])
@@ -38,6 +43,9 @@ def assemble(layout, model, **options):
     """Under placement `model` runs on ranks 0 and 2, and a model whose loss counts for nothing on rank 1."""
     transport, placed = layout
     root = JointModule({"a": model, "b": Tiny(model.embed)}, loss_weights={"b": 0}) if placed else model
+    if transport == "like NCCL":
+        until_the_task_ends.enter_context(code_paths(like_nccl=True))
+        transport = "collective"
     strategy = {"transport": transport, "placement": {"a": [0, 2], "b": [1]} if placed else None}
     return quiet_trainer(3, {**strategy, **options.pop("strategy", {})}, **options), root
 

@@ -15,7 +15,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.kernels import dispatch, reference
+from lightning_sharedemb.kernels import dispatch
+from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, Formula, IdRange, Rates, Target, Term
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -77,7 +78,7 @@ def test_average(count, n, dtype):
 def test_gradients_whose_memory_does_not_hold_their_values(start, value):
     grad = (torch._neg_view(torch.ones(8, 20)) if value else torch._efficientzerotensor(8, 20))[start : start + 5]
     kernels.stream(copy := torch.full((5, 20), 7.0), grad)
-    kernels.sum_rows(sums := torch.full((5, 20), 7.0), torch.arange(5), grad, 1.0)
+    kernels.sum_rows(sums := torch.full((5, 20), 7.0), torch.arange(5), [Term(5, grad)])
     assert copy.tolist() == sums.tolist() == [[value] * 20] * 5
 
 
@@ -107,99 +108,162 @@ def random_offsets(n, device):
     return torch.cat([torch.tensor([0, 0]), cuts, torch.tensor([n, n])]).to(device)
 
 
+def bags_of(offsets, weights=None, mean=False):
+    return Bags(len(offsets) - 1, torch.stack([offsets[:-1], offsets[1:]], 1), weights, mean)
+
+
 def plain_pool(source, index, offsets, weights, mean):
-    rows = source[index] if weights is None else source[index] * weights[:, None]
-    bags = rows.split(offsets.diff().tolist())
-    return torch.stack([bag.sum(0) / (max(len(bag), 1) if mean else 1) for bag in bags])
+    """A negative index is padding."""
+    rows = source[index.clamp(min=0)] * (index >= 0)[:, None] * (1 if weights is None else weights[:, None])
+    sizes = offsets.diff().tolist()
+    bags = zip(rows.split(sizes), (index >= 0).split(sizes))
+    return torch.stack([bag.sum(0) / (kept.sum().clamp(min=1) if mean else 1) for bag, kept in bags])
 
 
-def test_out_of_range(device):
-    ids = torch.randint(50, (1000,), device=device)
-    assert kernels.out_of_range(ids, 50) is None
-    assert kernels.out_of_range(ids[:0], 0) is None
-    for place, bad in [(0, 50), (999, -1), (500, 2**63 - 1), (7, -(2**63)), (3, 2**32)]:
-        broken = ids.clone()
-        broken[place] = bad
-        assert kernels.out_of_range(broken, 50) == bad
+def new_check(device, number=7):
+    return Check(torch.zeros(3, dtype=torch.int64, device=device), number)
 
 
-@pytest.mark.parametrize("owners", [1, 2, 3, 7])
-@pytest.mark.parametrize("n", [0, 500])
-def test_positions(device, owners, n):
-    ids = torch.randint(2**40, (n,), device=device)
-    assert torch.equal(kernels.positions(ids, owners, 2**41), ids % owners * 2**41 + ids // owners)
+def with_padding(addresses, row=4):
+    return torch.where(addresses == row, ~addresses, addresses)
 
 
-def check_distinct(ids, owners, limit, skip):
-    rows, inverse, counts = kernels.distinct(ids, owners, limit, skip)
-    assert len(counts) == owners and all(type(count) is int for count in counts)
-    assert rows.dtype == inverse.dtype == torch.int64 and rows.is_contiguous()
-    found = rows * owners + torch.arange(owners).repeat_interleave(torch.tensor(counts)).to(ids.device)
-    kept = ids != (-1 if skip is None else skip)
-    assert torch.equal(found.sort().values, ids[kept].unique())
-    assert torch.equal(found[inverse[kept]], ids[kept])
-    assert (inverse[~kept] == -1).all()
+@pytest.mark.parametrize("owners", [1, 2, 7])
+@pytest.mark.parametrize("periods", [0, 1, 30])
+def test_locate(device, owners, periods):
+    ranges = IdRange(3, 2**40, 0, 0, -1), IdRange(3, 9, 5, 0, -1), IdRange(8, 4, 2**40, owners - 1, 2)
+    large, small = torch.randint(2**40, (periods, 3)), torch.randint(4, (periods, 5))
+    of_small = (small + owners - 1) % owners * 2**41 + 2**40 + small // owners
+    expected = torch.cat([large % owners * 2**41 + large // owners, torch.where(small == 2, ~of_small, of_small)], 1)
+    ids, check = torch.cat([large, small], 1).flatten().to(device), new_check(device)
+    assert torch.equal(kernels.locate(ids, ranges, owners, 2**41, check).cpu(), expected.flatten())
+    assert not check.record.any()
+
+
+@pytest.mark.parametrize(("place", "bad"), [(0, 50), (999, -1), (500, 2**63 - 1), (7, -(2**63)), (603, 2**32)])
+def test_a_bad_id_is_reported_once_with_its_feature_and_reads_no_bad_memory(device, place, bad):
+    source, ids, check = (
+        torch.randn(100, 4, device=device),
+        torch.randint(50, (1000,), device=device),
+        new_check(device),
+    )
+    ranges, ids[place] = (IdRange(600, 50, 0, 0, -1), IdRange(1000, 50, 50, 0, -1)), bad
+    addresses, rows = kernels.look_up(source, ids, ranges, 1, 100, check)
+    assert (addresses < 0).nonzero().tolist() == [[place]] and torch.equal(rows[place], source[0])
+    kernels.locate(torch.full_like(ids, 77), ranges, 1, 100, Check(check.record, 8))
+    assert check.record.tolist() == [7, place >= 600, bad]
+
+
+def test_bound_bags(device):
+    """Offsets, then bags of one size, a feature with no bags, and a last offset that leaves ids over."""
+    ranges = (
+        BagRange(0, 3, 0, 5, 0, 3),
+        BagRange(3, 2, 5, 6, 3, 0),
+        BagRange(5, 0, 11, 0, 3, 0),
+        BagRange(5, 2, 11, 5, 3, 3),
+    )
+    addresses, check = torch.arange(16, device=device), new_check(device)
+    bounds = kernels.bound_bags(addresses, torch.tensor([0, 0, 4, 0, 1, 3], device=device), ranges, check)
+    assert bounds.tolist() == [[0, 0], [0, 4], [4, 5], [5, 8], [8, 11], [11, 12], [12, 14]]
+    assert addresses.tolist() == [*range(14), -1, -1] and not check.record.any()
+
+
+@pytest.mark.parametrize("offsets", [[1, 2, 3], [0, 3, 2], [0, 2, 6], [0, -1, 2], [0, 2**40, 2]], ids=str)
+def test_bad_offsets_are_reported_and_reach_no_bad_memory(device, offsets):
+    addresses, check, source = torch.arange(7, device=device), new_check(device), torch.ones(7, 3, device=device)
+    ranges = BagRange(0, 1, 0, 2, 0, 0), BagRange(1, 3, 2, 5, 0, 3)
+    bounds = kernels.bound_bags(addresses, torch.tensor(offsets, device=device), ranges, check)
+    assert check.record.tolist()[:2] == [7, 1] and bounds.min() >= 0 and bounds.max() <= 7
+    pooled, shares = kernels.pool(source, addresses, Bags(4, bounds, None, False))
+    kernels.fold(addresses, [Term(7, pooled, 1.0, shares)])
+    assert pooled[0].tolist() == [2, 2, 2]
+
+
+def check_distinct(addresses, owners, stride):
+    found, inverse, counts = kernels.distinct(addresses, owners, stride)
+    found = found[: counts.sum()]
+    assert torch.equal(found.sort().values, addresses.unique())
+    assert torch.equal(torch.maximum(found, ~found) // stride, torch.repeat_interleave(counts))
+    assert len(counts) == owners and torch.equal(inverse < 0, addresses < 0)
+    assert torch.equal(found[torch.maximum(inverse, ~inverse)], addresses)
 
 
 @pytest.mark.parametrize("owners", [1, 2, 5])
-@pytest.mark.parametrize(("n", "limit"), [(0, 5), (1, 1), (40, 3), (520, 400), (300, 2**45)])
-def test_distinct(device, owners, n, limit):
-    ids = torch.randint(limit, (n,), device=device)
-    for skip in [None, 0, *ids[:1].tolist()]:
-        check_distinct(ids, owners, limit, skip)
+@pytest.mark.parametrize(("n", "stride"), [(0, 5), (1, 1), (40, 3), (520, 400), (300, 2**45)])
+def test_distinct(device, owners, n, stride):
+    addresses = torch.randint(owners * stride, (n,), device=device)
+    check_distinct(addresses, owners, stride)
+    check_distinct(torch.where(torch.rand(n, device=device) < 0.2, ~addresses, addresses), owners, stride)
 
 
-def test_distinct_of_ids_that_share_their_low_bits(device):
-    check_distinct(torch.arange(512, device=device).repeat(2) << 32, 2, 2**41, None)
-
-
-@each_dtype
-@each_shape
-def test_gather(device, dtype, n, width):
-    source, index = torch.randn(50, width).to(device, dtype), torch.randint(50, (n,), device=device)
-    out = kernels.gather(source, index)
-    assert out.dtype == dtype and torch.equal(out, source[index])
-    assert out._base is None
+def test_distinct_of_addresses_that_share_their_low_bits(device):
+    check_distinct(torch.arange(512, device=device).repeat(2) << 32, 2, 2**40)
 
 
 @each_dtype
 @each_shape
-@pytest.mark.parametrize(("weighted", "mean"), [(False, False), (False, True), (True, False), (True, True)])
-def test_pool(device, dtype, n, width, weighted, mean):
-    source, index = eighths(50, width, dtype=dtype, device=device), torch.randint(50, (n,), device=device)
-    offsets = random_offsets(n, device)
-    weights = eighths(n, 2, dtype=dtype, device=device)[:, 0] if weighted else None
-    out = kernels.pool(source, index, offsets, weights, mean)
-    torch.testing.assert_close(out, plain_pool(source.double(), index, offsets, weights, mean).to(dtype))
+def test_gather_and_look_up(device, dtype, n, width):
+    source, ids = torch.randn(50, width).to(device, dtype), torch.randint(50, (n,), device=device)
+    addresses, looked_up = kernels.look_up(source, ids, (IdRange(1, 50, 0, 0, 4),), 1, 50, new_check(device))
+    assert torch.equal(addresses, with_padding(ids))
+    for out in (looked_up, kernels.gather(source, addresses), kernels.gather(source, ids + 9, first=9)):
+        assert out.dtype == dtype and torch.equal(out, source[ids]) and out._base is None
+
+
+@each_dtype
+@each_shape
+@pytest.mark.parametrize("kind", ["sum", "mean", "weighted"])
+def test_pool(device, dtype, n, width, kind):
+    source, index = eighths(50, width, dtype=dtype, device=device), with_padding(torch.randint(9, (n,), device=device))
+    offsets, weights = random_offsets(n, device), eighths(n, dtype=dtype, device=device) if kind == "weighted" else None
+    out, _ = kernels.pool(source, index, bags_of(offsets, weights, kind == "mean"))
+    torch.testing.assert_close(out, plain_pool(source.double(), index, offsets, weights, kind == "mean").to(dtype))
     assert out._base is None
 
 
 def test_pool_is_embedding_bag(device):
     source, index = torch.randn(50, 9, device=device), torch.randint(50, (200,), device=device)
-    offsets = random_offsets(200, device)
     for mode in ("sum", "mean"):
-        expected = functional.embedding_bag(index, source, offsets, mode=mode, include_last_offset=True)
-        torch.testing.assert_close(kernels.pool(source, index, offsets, None, mode == "mean"), expected)
-    assert kernels.pool(source, index[:0], offsets[:1], None, True).shape == (0, 9)
-    assert not kernels.pool(source[:0], index[:0], offsets[:2], None, True).any()
+        expected = functional.embedding_bag(index.view(40, 5), source, mode=mode, padding_idx=4)
+        found, _ = kernels.pool(source, with_padding(index), Bags(40, None, None, mode == "mean"))
+        torch.testing.assert_close(found, expected)
+    assert kernels.pool(source, index[:0], Bags(0, None, None, True))[0].shape == (0, 9)
+    assert kernels.pool(source[:0], index[:0], Bags(2, None, None, True))[0].tolist() == [[0] * 9] * 2
+
+
+def backward_of_lookups(device, dtype, n, width):
+    """Addresses and terms of four lookups in 30 rows, and the gradient that autograd gives those rows."""
+    source = torch.zeros(30, width, dtype=torch.float64, device=device, requires_grad=True)
+    all_addresses, terms = [], []
+    for kind in ("mean", "plain", "weighted", "sum"):
+        addresses, shares = with_padding(torch.randint(30, (n,), device=device)), None
+        if kind == "plain":
+            rows = source[addresses.clamp(min=0)] * (addresses >= 0)[:, None]
+        else:
+            offsets = random_offsets(n, device)
+            weights = eighths(n, dtype=dtype, device=device) if kind == "weighted" else None
+            rows = plain_pool(source, addresses, offsets, weights, kind == "mean")
+            _, shares = kernels.pool(source.detach().to(dtype), addresses, bags_of(offsets, weights, kind == "mean"))
+        grad, scale = eighths(*rows.shape, dtype=dtype, device=device), 0.5 ** len(terms)
+        rows.backward(grad.double() * scale)
+        all_addresses.append(addresses)
+        terms.append(Term(n, grad, scale, shares))
+    return torch.cat(all_addresses), terms, source.grad.to(wide(dtype))
 
 
 @each_dtype
 @each_shape
-@pytest.mark.parametrize("kind", ["plain", "sum", "mean", "weighted"])
-def test_sum_rows_is_the_backward_of_a_lookup(device, dtype, n, width, kind):
-    rows, inverse, _ = reference.distinct(torch.randint(30, (n,), device=device), 2, 30, skip=4)
-    offsets = None if kind == "plain" else random_offsets(n, device)
-    weights = eighths(n, dtype=dtype, device=device) if kind == "weighted" else None
-    source = torch.zeros(len(rows) + 1, width, dtype=torch.float64, device=device, requires_grad=True)
-    looked_up = source[inverse] if kind == "plain" else plain_pool(source, inverse, offsets, weights, kind == "mean")
-    grad = eighths(*looked_up.shape, dtype=dtype, device=device)
-    looked_up.backward(grad.double() * 0.25)
-
-    memory = torch.full((len(rows) + 2, width), torch.nan, dtype=wide(dtype), device=device)
-    kernels.sum_rows(memory[1:-1], inverse, grad, 0.25, offsets, weights, kind == "mean")
-    torch.testing.assert_close(memory[1:-1], source.grad[:-1].to(wide(dtype)))
+def test_sum_rows_and_fold_are_the_backward_of_lookups(device, dtype, n, width):
+    addresses, terms, expected = backward_of_lookups(device, dtype, n, width)
+    used = addresses[addresses >= 0].unique()
+    memory = torch.full((32, width), torch.nan, dtype=wide(dtype), device=device)
+    kernels.sum_rows(memory[1:-1], addresses, terms)
+    torch.testing.assert_close(memory[1:-1][used], expected[used])
     assert memory[0].isnan().all() and memory[-1].isnan().all()
+
+    found, sums = kernels.fold(addresses, terms)
+    assert torch.equal(found[found >= 0].sort().values, used)
+    torch.testing.assert_close(sums[found >= 0], expected[found[found >= 0]])
 
 
 def test_sum_rows_reads_any_strides(device):
@@ -208,71 +272,69 @@ def test_sum_rows_reads_any_strides(device):
     expanded = [part.expand(40, 8) for part in (base[0, 0], base[0, :8], base[:, :1])]
     for grad in slices + expanded:
         out = base.new_empty(7, 8)
-        kernels.sum_rows(out, inverse, grad, 1)
+        kernels.sum_rows(out, inverse, [Term(40, grad)])
         assert torch.equal(out, torch.zeros_like(out).index_add_(0, inverse, grad))
 
 
 def test_sum_rows_reads_the_lazy_zeros_of_autograd(device):
     leaf, out = torch.randn(5, 8, device=device, requires_grad=True), torch.ones(5, 8, device=device)
     looked_up = leaf * 1
-    looked_up.register_hook(lambda grad: kernels.sum_rows(out, torch.arange(5, device=device), grad, 1.0))
+    looked_up.register_hook(lambda grad: kernels.sum_rows(out, torch.arange(5, device=device), [Term(5, grad)]))
     looked_up.sgn().sum().backward()
     assert not out.any()
 
 
-def test_sum_rows_ignores_skipped_gradients_that_are_not_finite(device):
+def test_sum_rows_ignores_gradients_of_padding_that_are_not_finite(device):
     out, grad = torch.empty(1, 2, device=device), torch.tensor([[torch.inf, torch.nan], [1, 2]], device=device)
-    kernels.sum_rows(out, torch.tensor([-1, 0], device=device), grad, 1.0)
+    kernels.sum_rows(out, torch.tensor([-1, 0], device=device), [Term(2, grad)])
     assert out.tolist() == [[1, 2]]
 
 
 @each_dtype
-@pytest.mark.parametrize("sizes", [[0], [9], [0, 0], [0, 20], [40, 0, 25, 50]], ids=str)
-def test_merge(device, dtype, sizes):
-    pieces = [(torch.randperm(50, device=device)[:n], eighths(n, 6, dtype=dtype, device=device)) for n in sizes]
-    expected = torch.zeros(50, 6, dtype=dtype, device=device)
-    for rows, values in pieces:
-        expected[rows] += values
-    touched = torch.cat([rows for rows, _ in pieces]).unique()
-    rows, values = kernels.merge(pieces, 50)
-    for piece in pieces:
-        piece[0].fill_(-1), piece[1].fill_(torch.nan)
-    assert torch.equal(rows.sort().values, touched)
-    assert values.dtype == dtype and torch.equal(values, expected[rows])
+@pytest.mark.parametrize(("n", "tables"), [(0, 2), (1, 1), (300, 3), (4500, 70)][: 3 if INTERPRETED else 4])
+def test_squared_norms(device, dtype, n, tables):
+    values, addresses = torch.randn(n, 63).to(device, dtype), torch.randint(-2, 10 * tables, (n,), device=device)
+    squares = values.double().square().sum(1)
+    expected = torch.stack([squares[addresses // 10 == table].sum() for table in range(tables)])
+    torch.testing.assert_close(kernels.squared_norms(None, values)[0], squares.sum(), rtol=1e-10, atol=0)
+    values[addresses < 0] = torch.nan
+    found = kernels.squared_norms(addresses, values, tuple(range(0, 10 * tables, 10)))
+    torch.testing.assert_close(found, expected, rtol=1e-10, atol=0)
 
 
-@each_dtype
-@pytest.mark.parametrize("n", [0, 1, 4500])
-def test_squared_norm(device, dtype, n):
-    values = torch.randn(n, 63).to(device, dtype)
-    torch.testing.assert_close(kernels.squared_norm(values), values.double().square().sum(), rtol=1e-10, atol=0)
-
-
-def test_squared_norm_is_finite_only_if_the_values_are(device):
-    assert kernels.squared_norm(torch.full((9, 33), 3e38, device=device)).isfinite()
-    for bad in (torch.inf, -torch.inf, torch.nan):
-        for place in (0, 150, -1):
-            values = torch.ones(9, 33, device=device)
+def test_a_norm_is_finite_only_if_its_tables_values_are(device):
+    addresses = torch.arange(9, device=device)
+    for bad in (3e38, torch.inf, -torch.inf, torch.nan):
+        for place in (0, 150, 296):
+            values, check = torch.ones(9, 33, device=device), new_check(device)
             values.view(-1)[place] = bad
-            assert not kernels.squared_norm(values).isfinite()
+            norms = kernels.squared_norms(addresses, values, (0, 3, 6))
+            kernels.check_finite(norms, check)
+            assert norms.isfinite().tolist() == [bad == 3e38 or table != place // 99 for table in range(3)]
+            assert check.record.tolist()[:2] == ([0, 0] if bad == 3e38 else [7, place // 99])
 
 
-def update(name, table, state, rows, grad, *, step=1, weight_decay=0.0, sign=1):
-    """Step `table` with the kernel that stands for the optimizer `name`. `state` holds three tensors like it."""
-    shared = {"weight_decay": weight_decay, "sign": sign}
+def target_of(name, table, state, first=0, *, lr=0.1, step=1, weight_decay=0.0, sign=1):
+    """The formula and the target that stand for the optimizer `name`. `state` holds three tensors like `table`."""
+    rates = Rates(lr, weight_decay, sign, 1e-3)
     if name == "sgd":
-        kernels.sgd(table, rows, grad, lr=0.1, **shared)
-    elif name == "adagrad":
-        kernels.adagrad(table, state[0], rows, grad, lr=0.1, eps=1e-3, **shared)
-    elif name == "rowwise_adagrad":
-        kernels.rowwise_adagrad(table, state[0].view(-1)[: len(table)], rows, grad, lr=0.1, eps=1e-3, **shared)
-    else:
-        root = (1 - 0.99**step) ** 0.5
-        settings = {"step_size": 0.1 * root / (1 - 0.9**step), "eps": 1e-3 * root, "shrink": 1, **shared}
-        if name == "adamw":
-            settings.update(weight_decay=0, shrink=1 - 0.1 * weight_decay)
-        peak = state[2] if name == "amsgrad" else None
-        kernels.adam(table, state[0], state[1], peak, rows, grad, beta1=0.9, beta2=0.99, **settings)
+        return Formula.SGD, Target(first, table, (), rates)
+    if name == "adagrad":
+        return Formula.ADAGRAD, Target(first, table, (state[0],), rates)
+    if name == "rowwise_adagrad":
+        return Formula.ROWWISE_ADAGRAD, Target(first, table, (state[0].view(-1)[: len(table)],), rates)
+    root = (1 - 0.99**step) ** 0.5
+    rates = Rates(lr * root / (1 - 0.9**step), weight_decay, sign, 1e-3 * root, 1 - 0.9, 1 - 0.99)
+    if name == "adamw":
+        rates = rates._replace(weight_decay=0, shrink=1 - lr * weight_decay)
+    if name == "amsgrad":
+        return Formula.AMSGRAD, Target(first, table, tuple(state[:3]), rates)
+    return Formula.ADAM, Target(first, table, tuple(state[:2]), rates)
+
+
+def update(name, table, state, rows, grad, **settings):
+    formula, target = target_of(name, table, state, **settings)
+    kernels.update(formula, rows, grad.to(wide(grad.dtype)), [target], new_check(rows.device).record)
 
 
 class PlainRowwiseAdagrad:
@@ -320,16 +382,31 @@ def test_updates_are_the_optimizers_on_the_touched_rows(device, name, n, width, 
 
 @each_optimizer
 @pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype.itemsize == 2], ids=str)
-@pytest.mark.parametrize("wide_state", [False, True])
-def test_half_precision_updates_are_computed_in_float32(device, name, dtype, wide_state):
+def test_half_precision_updates_are_computed_in_float32(device, name, dtype):
     table, grad = torch.randn(30, 20).to(device, dtype), torch.randn(12, 20).to(device, dtype)
-    state = [torch.rand(30, 20).to(device, torch.float32 if wide_state else dtype) for _ in range(3)]
+    state = [torch.rand(30, 20).to(device, dtype) for _ in range(3)]
     rows = torch.randperm(30, device=device)[:12]
     expected = [tensor.to(torch.float32, copy=True) for tensor in (table, *state)]
     update(name, expected[0], expected[1:], rows, grad.float(), weight_decay=0.25)
     update(name, table, state, rows, grad, weight_decay=0.25)
     for found, exact in zip((table, *state), expected):
         torch.testing.assert_close(found, exact.to(found.dtype))
+
+
+@each_optimizer
+def test_one_update_gives_each_table_its_own_rates_and_passes_over_other_addresses(device, name):
+    found, addresses = torch.rand(3, 4, 10, 5, device=device), torch.randperm(70, device=device)[:50] - 5
+    before, expected, grad, targets = found.clone(), found.clone(), torch.randn(50, 5, device=device), []
+    for number, first in enumerate([3, 13, 40]):
+        settings = {"lr": 0.1 * (number + 1), "step": number + 1, "weight_decay": 0.25 * number}
+        own = (first <= addresses) & (addresses < first + 10)
+        update(name, expected[number, 0], expected[number, 1:], addresses[own] - first, grad[own], **settings)
+        formula, target = target_of(name, found[number, 0], found[number, 1:], first, **settings)
+        targets.append(target)
+    kernels.update(formula, addresses, grad, targets, torch.ones(3, dtype=torch.int64, device=device))
+    assert torch.equal(found, before)  # since something was reported
+    kernels.update(formula, addresses, grad, targets, new_check(device).record)
+    torch.testing.assert_close(found, expected)
 
 
 @each_optimizer
@@ -345,7 +422,7 @@ def test_kernels_take_inference_tensors(device):
         source, ids = torch.randn(9, 64, device=device), torch.randint(9, (600,), device=device)
         inside = kernels.gather(source, ids)
     assert torch.equal(kernels.gather(source, ids).mul_(2), inside * 2)
-    check_distinct(ids, 2, 9, None)
+    check_distinct(ids, 2, 9)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is mapped but never touched")
@@ -362,10 +439,12 @@ def test_offsets_past_two_to_the_31(device):
     values = eighths(3, width, dtype=torch.float32, device=device).abs() + 1
     huge[rows] = values
     assert torch.equal(kernels.gather(huge, rows), values)
-    assert torch.equal(kernels.pool(huge, rows, near[:2] * 3, None, False)[0], values.sum(0))
+    whole = (IdRange(1, height, 0, 0, -1),)
+    assert torch.equal(kernels.look_up(huge, rows, whole, 1, height, new_check(device))[1], values)
+    assert torch.equal(kernels.pool(huge, rows, Bags(1, None, None, False))[0][0], values.sum(0))
 
     out, far_apart = torch.empty_like(values), huge[:: 2**24]
-    kernels.sum_rows(out, near, far_apart, 1.0)
+    kernels.sum_rows(out, near, [Term(3, far_apart)])
     assert torch.equal(out, far_apart)
 
     for name in ("sgd", "adagrad", "rowwise_adagrad", "amsgrad"):

@@ -13,8 +13,19 @@ import torch
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import cpu, dispatch, reference
+from lightning_sharedemb.kernels.arguments import Formula, Rates, Target, Term
 from lightning_sharedemb.kernels.cpu import launch
-from tests.kernels.test_contracts import OPTIMIZERS, choose, each_dtype, one_thread, random_offsets, update  # noqa: F401 - one_thread is a fixture
+from tests.kernels.test_contracts import (
+    OPTIMIZERS,
+    bags_of,
+    choose,
+    each_dtype,
+    new_check,
+    one_thread,  # noqa: F401 - a fixture
+    random_offsets,
+    update,
+    with_padding,
+)
 from tests.support.models import IDS, Tiny
 from tests.support.ranks import Ranks
 from tests.support.scenario import quiet_trainer
@@ -36,13 +47,13 @@ def every_result():
     torch.manual_seed(0)
     table, grad, weights = torch.randn(2000, 37), torch.randn(9000, 37), torch.randn(9000)
     ids, offsets = (2000 ** torch.rand(9000)).long() - 1, random_offsets(9000, "cpu")
-    rows, inverse, _ = kernels.distinct(ids, 1, 2000, skip=3)
-    sums, bag_sums = torch.empty(2, len(rows), 37)
-    kernels.sum_rows(sums, inverse, grad, 0.3)
-    kernels.sum_rows(bag_sums, inverse, grad[: len(offsets) - 1], 0.3, offsets, weights, True)
-    results = [kernels.gather(table, ids), kernels.pool(table, ids, offsets, weights, True), sums, bag_sums]
-    results += [*kernels.merge([(rows, sums), (rows.flip(0), bag_sums), (rows[:9], sums[:9])], 2000)]
-    results.append(kernels.squared_norm(grad.repeat(3, 1)))
+    ids = with_padding(ids)
+    pooled, shares = kernels.pool(table, ids, bags_of(offsets, weights))
+    rows, sums = kernels.fold(ids.repeat(2), [Term(9000, grad, 0.3), Term(9000, grad[: len(pooled)], 0.3, shares)])
+    order = rows.argsort()[1:]  # without the hole
+    rows, sums = rows[order], sums[order]
+    results = [kernels.gather(table, ids), pooled, rows, sums]
+    results.append(kernels.squared_norms(ids.repeat(3), grad.repeat(3, 1), (0, 50)))
     for name in OPTIMIZERS:
         tensors = torch.rand(4, 2000, 37)
         update(name, tensors[0], tensors[1:], rows, sums, weight_decay=0.1)
@@ -59,13 +70,9 @@ def test_results_do_not_depend_on_the_number_of_threads(use_threads, threads):
 
 
 def test_numba_agrees_with_the_reference(monkeypatch):
-    monkeypatch.setattr(cpu, "distinct", reference.distinct)  # The same order of rows, so that results line up.
     found = every_result()
     choose(monkeypatch, "reference")
     expected = every_result()
-    for results in (found, expected):
-        order = results[4].argsort()
-        results[4:6] = results[4][order], results[5][order]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)  # Hundreds of float32 terms per frequent id.
 
 
@@ -83,8 +90,8 @@ def test_callers_on_several_threads_do_not_mix(use_threads):
 
     def looks_up_correctly(seed):
         ids = torch.randint(500, (1000 + seed,), generator=torch.Generator().manual_seed(seed))
-        rows, inverse, _ = kernels.distinct(ids, 1, 500)
-        return torch.equal(kernels.gather(kernels.gather(table, rows), inverse), table[ids])
+        rows, inverse, counts = kernels.distinct(ids, 1, 500)
+        return torch.equal(kernels.gather(kernels.gather(table, rows[: counts[0]]), inverse), table[ids])
 
     with ThreadPoolExecutor(4) as callers:
         assert all(callers.map(looks_up_correctly, range(100)))
@@ -136,30 +143,30 @@ def test_kernels_work_in_a_thread_that_outlives_the_main_one():
 
 def test_a_tensor_that_would_be_misread_is_refused():
     table, ids = torch.randn(8, 8), torch.arange(8)
-    for source, index in [(table.T, ids), (table, ids.int()), (table, ids[::2]), (table, ids.to("meta"))]:
+    for source, index in [(table.T, ids), (table, ids.int()), (table, ids[::2]), (table.to("meta"), ids)]:
         with pytest.raises(TypeError, match="contiguous"):
             kernels.gather(source, index)
 
 
-def test_whole_numbers_and_tensors_as_settings_compile_nothing_new():
-    table, rows = torch.ones(2, 2), torch.arange(2)
-    kernels.sgd(table, rows, table.clone(), lr=0.5, weight_decay=0.0, sign=1.0)
-    compiled = len(cpu.updates._sgd.signatures)
-    kernels.sgd(table, rows, table.clone(), lr=torch.tensor(0.5), weight_decay=0, sign=1)
-    assert len(cpu.updates._sgd.signatures) == compiled and (table == 0.25).all()
+def test_whole_numbers_as_settings_compile_nothing_new():
+    table, rows, compiled = torch.ones(2, 2), torch.arange(2), []
+    for rates in (Rates(0.5, 0.0, 1.0), Rates(1, 0, -1)):
+        kernels.update(Formula.SGD, rows, torch.ones(2, 2), [Target(0, table, (), rates)], new_check("cpu").record)
+        compiled.append(len(cpu.updates._update.signatures))
+    assert compiled[0] == compiled[1] and (table == 1.5).all()
 
 
 def test_the_choice_of_version(monkeypatch):
     assert dispatch.backend(torch.zeros(1)) is dispatch.backend(torch.zeros(1).double()) is cpu
     assert dispatch.backend(torch.zeros(1).half()) is dispatch.backend(torch.zeros(1, device="meta")) is reference
-    assert dispatch.backend(torch.zeros(1), None, torch.zeros(1).double()) is reference
+    assert dispatch.backend(torch.arange(1), torch.zeros(1).half()) is reference
     choose(monkeypatch, "triton")
     assert dispatch.backend(torch.zeros(1)) is cpu
     choose(monkeypatch, "reference")
     assert dispatch.backend(torch.zeros(1)) is reference
     choose(monkeypatch, "fast")
     with pytest.raises(ValueError, match=r"LIGHTNING_SHAREDEMB_KERNELS is 'fast'.*auto, reference, triton"):
-        kernels.out_of_range(torch.arange(3), 3)
+        kernels.distinct(torch.arange(3), 1, 3)
 
 
 def chosen_in_runs():

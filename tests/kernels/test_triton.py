@@ -10,7 +10,19 @@ import torch
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import dispatch, reference
-from tests.kernels.test_contracts import ON_GPU, OPTIMIZERS, check_distinct, choose, eighths, random_offsets, update
+from lightning_sharedemb.kernels.arguments import BagRange, Bags, IdRange, Term
+from tests.kernels.test_contracts import (
+    ON_GPU,
+    OPTIMIZERS,
+    bags_of,
+    check_distinct,
+    choose,
+    eighths,
+    new_check,
+    random_offsets,
+    update,
+    with_padding,
+)
 
 triton = pytest.importorskip("triton")
 
@@ -22,6 +34,23 @@ def test_the_interpreter_passes_the_kernel_tests():
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def call_every_kernel(table, ids, check):
+    ranges, bag_ranges = (IdRange(2, 4, 0, 0, -1), IdRange(4, 4, 0, 0, 1)), (BagRange(0, 4, 0, 4, 0, 4),)
+    kernels.look_up(table, ids, ranges, 1, 4, check)
+    kernels.distinct(kernels.locate(ids, ranges, 3, 4, check), 3, 4)
+    kernels.gather(table, ids)
+    kernels.pool(table, ids, Bags(2, None, None, True))
+    bounds = kernels.bound_bags(ids, ids, bag_ranges, check)
+    _, shares = kernels.pool(table, ids, Bags(4, bounds, table[:, 0].contiguous(), False))
+    terms = [Term(2, table[:2]), Term(2, table, 0.5, shares)]
+    kernels.sum_rows(torch.empty_like(table, dtype=torch.float32), ids, terms)
+    addresses, sums = kernels.fold(ids, terms)
+    kernels.check_finite(kernels.squared_norms(addresses, sums, (0, 2)), check)
+    kernels.squared_norms(None, table)
+    for name in OPTIMIZERS:
+        update(name, table, [table] * 3, ids, table)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 64), (torch.bfloat16, 1100)], ids=str)
@@ -47,19 +76,11 @@ def test_every_kernel_compiles_for_sm_90(monkeypatch, dtype, width):
         assert ".approx" not in binary.asm["ptx"] and "div.full" not in binary.asm["ptx"]
         compiled.add(kernel.__name__)
 
-    for module in (cuda.ids, cuda.rows, cuda.updates):
+    for module in (cuda.hashing, cuda.gradients, cuda.rows, cuda.updates):
         monkeypatch.setattr(module, "launch", compile_instead)
     monkeypatch.setattr(dispatch, "_choose", lambda *_: cuda)
 
-    table, ids, offsets = torch.zeros(4, width, dtype=dtype), torch.arange(4), torch.arange(5)
-    weights, mean = (None, False) if dtype == torch.float32 else (torch.ones(4, dtype=dtype), True)
-    kernels.distinct(ids, 3 if mean else 1, 4)
-    kernels.pool(table, ids, offsets, weights, mean)
-    kernels.sum_rows(table.float(), ids, table, 1.0)
-    kernels.sum_rows(table.float(), ids, table, 1.0, offsets, weights, mean)
-    kernels.squared_norm(table)
-    for name in OPTIMIZERS:
-        update(name, table, [table] * 3, ids, table)
+    call_every_kernel(torch.zeros(4, width, dtype=dtype), torch.arange(4), new_check("cpu"))
     assert len(compiled) == 10
 
 
@@ -77,14 +98,17 @@ def test_a_million_ids_race_for_slots_and_rows(gpu, owners, zipf):
     for _ in range(5):
         draws = torch.rand(n, device=gpu, dtype=torch.float64)
         ids = (limit**draws if zipf else limit * draws).long()
-        check_distinct(ids, owners, limit, skip=2)
-    rows, inverse, _ = kernels.distinct(ids, owners, limit, skip=2)
-    for offsets in (None, random_offsets(n, gpu)):
-        grad = eighths(n if offsets is None else len(offsets) - 1, 64, dtype=torch.float32, device=gpu)
-        found, expected = grad.new_empty(2, len(rows), 64)
-        kernels.sum_rows(found, inverse, grad, 0.5, offsets)
-        reference.sum_rows(expected, inverse, grad, 0.5, offsets)
+        check_distinct(ids := with_padding(ids), owners, -(-limit // owners))
+    source, offsets = torch.zeros(limit, 64, device=gpu), random_offsets(n, gpu)
+    for rows, shares in [(n, None), (len(offsets) - 1, kernels.pool(source, ids, bags_of(offsets))[1])]:
+        terms = [Term(n, eighths(rows, 64, dtype=torch.float32, device=gpu), 0.5, shares)]
+        found, expected = source.clone(), source.clone()
+        reference.sum_rows(expected, ids, terms)
+        kernels.sum_rows(found, ids, terms)
         assert torch.equal(found, expected)
+        addresses, sums = kernels.fold(ids, terms)
+        assert torch.equal(addresses[addresses >= 0].sort().values, ids[ids >= 0].unique())
+        assert torch.equal(sums[addresses >= 0], expected[addresses[addresses >= 0]])
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -103,11 +127,13 @@ def test_deterministic_mode_repeats_every_bit(gpu):
     ids, grad = torch.randint(1000, (200_000,), device=gpu), torch.randn(200_000, 64, device=gpu)
 
     def step():
-        rows, inverse, _ = kernels.distinct(ids, 1, 1000)
-        sums = grad.new_empty(len(rows), 64)
-        kernels.sum_rows(sums, inverse, grad, 0.5)
-        rows, sums = kernels.merge([(rows, sums), (rows[::2].clone(), sums[::2] / 3), (rows, sums / 7)], 1000)
-        return rows.tolist(), sums.tolist(), kernels.squared_norm(sums).item()
+        found, inverse, counts = kernels.distinct(ids, 2, 500)
+        sums = grad.new_empty(int(counts.sum()), 64)
+        kernels.sum_rows(sums, inverse, [Term(len(ids), grad, 0.5)])
+        addresses, sums = kernels.fold(
+            torch.cat([found[: len(sums)], ids]), [Term(len(sums), sums), Term(len(ids), grad)]
+        )
+        return addresses.tolist(), sums.tolist(), kernels.squared_norms(addresses, sums, (0, 300)).tolist()
 
     torch.use_deterministic_algorithms(True)
     try:
@@ -116,24 +142,12 @@ def test_deterministic_mode_repeats_every_bit(gpu):
         torch.use_deterministic_algorithms(False)
 
 
-def test_the_host_waits_only_for_counts(gpu):
-    table, ids = torch.randn(100, 64, device=gpu), torch.arange(100, device=gpu)
-    offsets, state = torch.arange(101, device=gpu), [torch.ones_like(table) for _ in range(3)]
-    torch.cuda.set_sync_debug_mode("warn")
+def test_no_kernel_makes_the_host_wait(gpu):
+    table, ids, check = torch.ones(4, 64, device=gpu), torch.arange(4, device=gpu), new_check(gpu)
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        with pytest.warns(UserWarning, match="synchronizing") as waits:
-            kernels.out_of_range(ids, 100)
-            kernels.distinct(ids, 3, 100, skip=1)
-            kernels.merge([(ids, table), (ids, table)], 100)
-            kernels.merge([(ids, table)], 100)
-            kernels.positions(ids, 2, 50)
-            kernels.gather(table, ids)
-            kernels.pool(table, ids, offsets, None, True)
-            kernels.sum_rows(state[0], ids, table, 1.0)
-            kernels.sum_rows(state[0], ids, table, 1.0, offsets, None, True)
-            kernels.squared_norm(table)
-            for name in OPTIMIZERS:
-                update(name, table, state, ids, table.clone())
+        call_every_kernel(table, ids, check)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            check.record.tolist()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing" in str(wait.message) for wait in waits) == 3

@@ -18,7 +18,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_sharedemb import JointModule, SharedEmbedding, extract_model
 from lightning_sharedemb.distributed import tensors
 from lightning_sharedemb.storage import archive
-from lightning_sharedemb.strategy import summary
+from lightning_sharedemb.strategy import checks
 from tests.support.models import IDS, Scored, Tiny, plain, rank, same_everywhere, shared
 from tests.support.ranks import Exited, Ranks
 from tests.support.scenario import Case, Model, Table, assert_same, build, quiet_trainer, reference, train, weights_of
@@ -246,7 +246,7 @@ def too_big(transport, rows, optimizer, free):
     table = SharedEmbedding(rows, 64, optimizer=optimizer)
     with pytest.MonkeyPatch.context() as patch:
         if free:
-            patch.setattr(summary, "available_bytes", lambda device: free)
+            patch.setattr(checks, "available_bytes", lambda device: free)
         model = Tiny(table, training_step=lambda self, batch, _: self.embed(batch).sum())
         try:
             quiet_trainer(2, {"transport": transport}).fit(model, IDS)

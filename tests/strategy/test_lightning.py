@@ -8,6 +8,7 @@ from datetime import timedelta
 import lightning as L
 import pytest
 import torch
+from lightning.fabric.utilities.spike import TrainingSpikeException
 from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision, TorchCheckpointIO
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_sharedemb import JointModule, SharedEmbedding
+from lightning_sharedemb.patching import patched
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
@@ -177,11 +179,9 @@ SETTINGS = {
     "fast_dev_run": lambda: {"fast_dev_run": 2},
     "max_steps": lambda: {"max_steps": 5},
     "min_epochs": lambda: {"min_epochs": 2, "callbacks": [callbacks.EarlyStopping("score", stopping_threshold=99)]},
-    "max_time": lambda: {"max_time": timedelta(hours=1)},
     "limits": lambda: {"limit_train_batches": 0.5, "limit_val_batches": 1},
     "overfit_batches": lambda: {"overfit_batches": 2},
     "val_check_interval": lambda: {"val_check_interval": 3, "accumulate_grad_batches": 2},
-    "val_check_by_time": lambda: {"val_check_interval": timedelta(milliseconds=3)},
     "check_val_every_n_epoch": lambda: {"check_val_every_n_epoch": 2, "reload_dataloaders_every_n_epochs": 1},
     "detect_anomaly": lambda: {"detect_anomaly": True, "deterministic": True, "inference_mode": False},
     "profiler": lambda: {"profiler": "simple"},
@@ -196,7 +196,6 @@ SETTINGS = {
         "callbacks": [callbacks.LambdaCallback(on_train_epoch_end=lambda trainer, _: trainer.print(end=""))]
     },
     "pruning": lambda: {"callbacks": [PruneHead("l1_unstructured", amount=0.3)]},
-    "spikes": lambda: {"callbacks": [callbacks.SpikeDetection(warmup=99)]},
 }
 
 
@@ -220,6 +219,42 @@ def fit_with(name, size):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_setting_does_what_it_does_in_one_process(ranks, name):
     assert_same(ranks(2).run(fit_with, name, 2), ranks(1).run(fit_with, name, 1)[0])
+
+
+def fit_by_the_clock(**options):
+    """Only rank 0's clock moves: by an hour, in the second batch."""
+    now = [0.0]
+
+    def tick(self, batch, batch_idx):
+        now[0] += 3600 * (rank() == 0 and self.global_step == 1)
+
+    model = Scored(on_train_batch_start=tick, on_validation_start=lambda self: self.seen.append(self.global_step))
+    with patched(time, monotonic=lambda real=time.monotonic: real() + now[0]):
+        quiet_trainer(2, num_sanity_val_steps=0, **options).fit(model, IDS, IDS)
+    return model.weights(), model.seen
+
+
+def test_max_time_stops_every_rank_after_the_same_batch(ranks):
+    results = ranks(2).run(fit_by_the_clock, max_time=timedelta(minutes=30))
+    assert_same([weights for weights, _ in results], same_everywhere(1, IDS.batches[:2]))
+
+
+def test_validation_by_time_starts_on_every_rank_after_the_same_batch(ranks):
+    for weights, validated in ranks(2).run(fit_by_the_clock, val_check_interval=timedelta(minutes=30)):
+        assert_same([weights], same_everywhere())
+        assert validated == [2]
+
+
+def spike_on_one_rank(folder):
+    def step(self, batch, batch_idx):
+        return self.loss(batch) + 1000 * (rank() == 1 and batch_idx == 3)
+
+    detector = callbacks.SpikeDetection(window=2, atol=100, exclude_batches_path=folder / "skip.json")
+    quiet_trainer(2, callbacks=[detector]).fit(Tiny(training_step=step), IDS)
+
+
+def test_a_spike_on_one_rank_stops_all(ranks, tmp_path):
+    ranks(2).fails(TrainingSpikeException, "in batch 3", spike_on_one_rank, tmp_path)
 
 
 def fit_lbfgs(size):

@@ -11,6 +11,7 @@ import socket
 import time
 import traceback
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
@@ -18,6 +19,7 @@ import torch
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["lightning_sharedemb", "torch._dynamo", "tests.support.scenario", "pytest"])
+until_the_task_ends = ExitStack()
 
 
 @dataclass
@@ -53,14 +55,15 @@ def _serve(pipe, environment, log):
             return
         os.environ.update(environment)
         try:
-            result = function(*args, **kwargs)
+            with until_the_task_ends:
+                result = function(*args, **kwargs)
         except BaseException as error:
             result = Raised(type(error).__name__, str(error), traceback.format_exc())
         pipe.send_bytes(pickle.dumps(result))
 
 
 class Ranks:
-    def __init__(self, size, hosts=1, environment=None, logs=None):
+    def __init__(self, size, hosts=1, environment=None, logs=None, context=CONTEXT):
         self.size = size
         self.pipes, self.processes = [], []
         port = free_port()
@@ -71,9 +74,9 @@ class Ranks:
                 own |= environment(rank, host, local)
             elif size > 1:
                 own |= {"LOCAL_RANK": local, "NODE_RANK": host}
-            ours, theirs = CONTEXT.Pipe()
+            ours, theirs = context.Pipe()
             arguments = theirs, {key: str(value) for key, value in own.items()}, logs and f"{logs}/rank{rank}.log"
-            self.processes.append(CONTEXT.Process(target=_serve, args=arguments))
+            self.processes.append(context.Process(target=_serve, args=arguments))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)

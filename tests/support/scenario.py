@@ -3,6 +3,7 @@
 import math
 import os
 import random
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,8 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 
-from lightning_sharedemb import JointModule, RowWiseAdagrad, SharedEmbedding, SharedEmbeddingStrategy
+from lightning_sharedemb import (
+    EmbeddingCollection,
+    JointModule,
+    RowWiseAdagrad,
+    SharedEmbedding,
+    SharedEmbeddingStrategy,
+)
 from lightning_sharedemb.distributed import collective
+from lightning_sharedemb.embedding import errors, members
 from lightning_sharedemb.patching import patched
 
 
@@ -34,6 +42,9 @@ class SignMomentum(optim.Optimizer):
         return loss
 
 
+# With torch's tiny default eps and no first accumulator, Adam's and Adagrad's first step is lr * sign(gradient). Where
+# a summed gradient nearly cancels, the order of additions decides that sign, even in one process. The larger eps and
+# the accumulator make the step continuous, so that a tight tolerance means something. DEFAULTS has torch's own.
 OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=0.1),
     "sgd_maximize": partial(optim.SGD, lr=0.02, maximize=True),
@@ -52,7 +63,9 @@ OPTIMIZERS = {
     "rmsprop": partial(optim.RMSprop, lr=0.01, eps=1e-3, momentum=0.5),
     "nadam": partial(optim.NAdam, lr=0.01, eps=1e-4),
 }
-LAZY = ("adam", "amsgrad", "adamw", "sgd_decay", "adagrad_decay")
+DEFAULTS = {"adagrad_default": optim.Adagrad, "adam_default": optim.Adam, "sparse_adam_default": optim.SparseAdam}
+MAKERS = OPTIMIZERS | DEFAULTS
+LAZY = ("adam_default", "adam", "amsgrad", "adamw", "sgd_decay", "adagrad_decay")
 DENSE_ONLY = ("rmsprop", "nadam")
 
 
@@ -74,6 +87,8 @@ class Model:
     scheduler: bool = False
     ranks: tuple | None = None
     weight: float = 1.0
+    calls: str = "one by one"
+    """Or through an EmbeddingCollection, with a "mapping" or with "columns" of ids."""
 
 
 @dataclass(frozen=True)
@@ -90,12 +105,17 @@ class Case:
     clip: float | None = None
     clip_by: str = "norm"
     turns: tuple | None = None
-    shared_layer: bool = False
+    shared_layer: bool | str = False
+    """True for all models, or the names of some."""
     erratic: bool = False
     """Ranks skip, repeat and reorder lookups, leave a layer unused, and return no loss, each in its own way."""
     double: bool = False
     hosts: int = 1
     seed: int = 0
+    like_nccl: bool = True
+    """The collective transport uses all_to_all_single and all_reduce, as it does on GPUs and for large batches."""
+    like_gpu: bool = False
+    """Errors are deferred and sums are not counted, as on a GPU."""
 
     @property
     def dtype(self):
@@ -106,7 +126,7 @@ class Case:
 
 
 def own_optimizer(name, parameters):
-    optimizer = OPTIMIZERS[name](parameters)
+    optimizer = MAKERS[name](parameters)
     return with_scheduler(optimizer)
 
 
@@ -129,11 +149,41 @@ class Net(L.LightningModule):
         if batch["skip"]:
             return None
         hidden = self.gate * self.gate.new_ones(3)
-        for use, ids, offsets, weights in batch["lookups"]:
-            hidden = hidden + self.heads[use](self.read(*self.spec.uses[use], ids, offsets, weights)).tanh().sum(0) / 4
+        for use, rows in self.read_columns(batch["columns"]) if "columns" in batch else self.read_all(batch["lookups"]):
+            if use != batch["unused"]:
+                hidden = hidden + self.heads[use](rows).tanh().sum(0) / 4
         hidden = self.extra(hidden) if batch["extra"] else hidden
         hidden = self.shared(hidden) if self.shared else hidden
         return (hidden - batch["target"]).square().mean()
+
+    def collect(self):
+        tables = {f"use{use}": self.tables[str(number)] for use, (number, _) in enumerate(self.spec.uses)}
+        modes = [{"rows": None, "weighted": "sum", "learned": "sum"}.get(mode, mode) for _, mode in self.spec.uses]
+        self.collection = EmbeddingCollection(tables, pooling=dict(zip(tables, modes)))
+
+    def read_all(self, lookups):
+        if not hasattr(self, "collection"):
+            return [(use, self.read(*self.spec.uses[use], *arguments)) for use, *arguments in lookups]
+        calls = [{}]
+        for use, ids, offsets, weights in lookups:
+            if f"use{use}" in calls[-1]:
+                calls.append({})
+            ways = {"rows": ids, "weighted": (ids, offsets, weights), "learned": (ids, offsets, weights * self.gate)}
+            calls[-1][f"use{use}"] = ways.get(self.spec.uses[use][1], (ids, offsets))
+        return [(int(name[3:]), rows) for call in calls for name, rows in self.collection(call).items()]
+
+    def read_columns(self, ids):
+        if hasattr(self, "collection"):
+            joined = self.collection(ids)
+        else:
+            offsets = torch.arange(len(ids), device=ids.device) * ids.shape[2:].numel()
+            columns = zip(self.spec.uses, ids.unbind(1))
+            ones = torch.ones(ids[:, 0].numel(), dtype=self.gate.dtype, device=ids.device)
+            reads = [
+                (n, {"learned": "sum"}.get(mode, mode), some.flatten(), offsets, ones) for (n, mode), some in columns
+            ]
+            joined = torch.cat([self.read(*read) for read in reads], 1)
+        return enumerate(joined.split([head.in_features for head in self.heads], 1))
 
     def read(self, number, mode, ids, offsets, weights):
         table = self.tables[str(number)]
@@ -160,7 +210,7 @@ class Net(L.LightningModule):
         return F.embedding_bag(ids, table.weight, offsets, **options)
 
     def configure_optimizers(self):
-        optimizer = OPTIMIZERS[self.spec.optimizer](self.parameters())
+        optimizer = MAKERS[self.spec.optimizer](self.parameters())
         return with_scheduler(optimizer) if self.spec.scheduler else optimizer
 
 
@@ -184,7 +234,10 @@ def build(case, rank, ours):
     models = {}
     for number, (name, spec) in enumerate(case.models.items()):
         seed(20 + number, case.ranks_of(name)[0])
-        models[name] = Net(spec, tables, shared)
+        shares = case.shared_layer is True or name in (case.shared_layer or "")
+        models[name] = Net(spec, tables, shared if shares else None)
+        if ours and spec.calls != "one by one":
+            models[name].collect()
     return models, tables
 
 
@@ -202,12 +255,21 @@ def batch_of(case, name, rank, index):
         weights = torch.tensor([draw.uniform(-1, 1) for _ in ids], dtype=case.dtype)
         kind = draw.choice([torch.int32, torch.int64])
         lookups.append((use, torch.tensor(ids, dtype=kind), torch.tensor(offsets, dtype=kind), weights))
-    return {
+    batch = {
         "lookups": lookups,
         "target": torch.tensor([draw.gauss(0, 1) for _ in range(3)], dtype=case.dtype),
         "extra": not case.erratic or draw.random() < 0.5,
         "skip": case.erratic and draw.random() < 0.25,
+        "unused": draw.randrange(3 * len(uses) + 1) if case.erratic else None,
     }
+    spec = case.models[name]
+    if spec.calls == "columns":
+        samples = draw.randrange(0 if case.erratic else 2, 5)
+        bag = () if any(mode == "rows" for _, mode in spec.uses) else (3,)
+        generator = torch.Generator().manual_seed(draw.randrange(1 << 30))
+        columns = [torch.randint(case.tables[n].count, (samples, *bag), generator=generator) for n, _ in spec.uses]
+        batch["columns"] = torch.stack(columns, 1)
+    return batch
 
 
 class Loader:
@@ -284,10 +346,21 @@ def weights_of(root):
     }
 
 
+@contextmanager
+def code_paths(like_nccl=False, like_gpu=False):
+    """Make small tensors on the CPU take the paths of NCCL and of a GPU."""
+    with ExitStack() as stack:
+        if like_nccl:
+            stack.enter_context(patched(collective, _SMALL_BYTES=-1))
+        if like_gpu:
+            for module in (errors, members):
+                stack.enter_context(patched(module, is_asynchronous=lambda device: True))
+        yield
+
+
 def train(case, strategy=None, ckpt_path=None, save=None, **options):
     trainer, root, loaders = prepare(case, strategy, **options)
-    # Tables this small would never reach all_to_all_single, which is what large ones and GPUs use.
-    with patched(collective, _SMALL_BYTES=-1 if (case.seed + case.size) % 2 else collective._SMALL_BYTES):
+    with code_paths(case.like_nccl, case.like_gpu):
         trainer.fit(root, loaders, ckpt_path=ckpt_path)
     if save:
         trainer.save_checkpoint(save)
@@ -310,7 +383,7 @@ def reference(case, sizes=None, groups=None):
             (name, model.spec.optimizer, model.spec.scheduler, [p for p in model.parameters() if p not in taken])
         )
         taken.update(model.parameters())
-    optimizers = [OPTIMIZERS[kind](parameters) for _, kind, _, parameters in owners]
+    optimizers = [MAKERS[kind](parameters) for _, kind, _, parameters in owners]
     schedulers = [
         with_scheduler(o)["lr_scheduler"]["scheduler"] if owner[2] else None for o, owner in zip(optimizers, owners)
     ]

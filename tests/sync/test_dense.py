@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from lightning_sharedemb import JointModule
+from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.heap import Heap
 from lightning_sharedemb.distributed.mapping import Region, SharedFile
-from lightning_sharedemb.distributed.world import World
 from tests.support.models import rank
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
@@ -196,7 +196,7 @@ def test_shared_memory_does_not_grow_when_batches_use_different_layers(ranks):
 
 
 def test_the_heap_reuses_memory_only_after_its_last_view():
-    heap = Heap(Region(*SharedFile.one_per_rank(World())))
+    heap = Heap(Region(*SharedFile.one_per_rank(Control())))
     first = heap.empty((100, 3), torch.float32)
     at, view = heap.offset_of(first), first[1:]
     del first

@@ -1,23 +1,23 @@
 """The kernels in numba, for float32 and float64 on the CPU. Results don't depend on the number of threads."""
 
-from lightning_sharedemb.kernels.cpu.ids import distinct, out_of_range, positions
-from lightning_sharedemb.kernels.cpu.rows import average, gather, merge, pool, squared_norm, sum_rows
+from lightning_sharedemb.kernels.cpu.gradients import check_finite, fold, squared_norms, sum_rows
+from lightning_sharedemb.kernels.cpu.ids import bound_bags, distinct, locate
+from lightning_sharedemb.kernels.cpu.rows import average, gather, look_up, pool
 from lightning_sharedemb.kernels.cpu.streaming import stream
-from lightning_sharedemb.kernels.cpu.updates import adagrad, adam, rowwise_adagrad, sgd
+from lightning_sharedemb.kernels.cpu.updates import update
 
 __all__ = [
-    "adagrad",
-    "adam",
     "average",
+    "bound_bags",
+    "check_finite",
     "distinct",
+    "fold",
     "gather",
-    "merge",
-    "out_of_range",
+    "locate",
+    "look_up",
     "pool",
-    "positions",
-    "rowwise_adagrad",
-    "sgd",
-    "squared_norm",
+    "squared_norms",
     "stream",
     "sum_rows",
+    "update",
 ]

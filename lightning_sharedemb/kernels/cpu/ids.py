@@ -1,95 +1,105 @@
-"""Kernels on ids alone. They move a small fraction of the bytes that the rows do, and run on one thread."""
-
-from collections.abc import Sequence
+"""Kernels on ids and addresses alone. They move a small fraction of the bytes that rows do, and run on one thread."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_sharedemb.kernels import buffers, reference
-from lightning_sharedemb.kernels.cpu.jit import Address, integers, jit, pointer, prefetch
-from lightning_sharedemb.kernels.cpu.launch import address
-from lightning_sharedemb.kernels.reference import Distinct
+from lightning_sharedemb.kernels.arguments import BagRange, Check, Distinct, IdRange
+from lightning_sharedemb.kernels.cpu.jit import Memory, integers, jit, pointer, prefetch, report, row_of
+from lightning_sharedemb.kernels.cpu.launch import matrix, memory
 
-MAX_IDS = 1 << 31
-"""The hash table's entries have 32 bits, so that more of it stays in the cache."""
-
+_MAX_ADDRESSES = 1 << 31  # The hash table's entries have 32 bits, so that more of it stays in the cache.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HASH_AHEAD = 16
 
 
-def out_of_range(ids: Tensor, limit: int) -> int | None:
-    if _all_in_range(address(ids), ids.numel(), limit):
-        return None
-    return reference.out_of_range(ids, limit)
-
-
-def positions(ids: Tensor, owners: int, stride: int) -> Tensor:
+def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check) -> Tensor:
     out = buffers.empty(ids.shape, torch.int64, "cpu")
-    _positions(out.data_ptr(), address(ids), ids.numel(), owners, stride)
+    record = memory(check.record)
+    _locate(out.data_ptr(), memory(ids), ids.numel(), matrix(ranges), owners, stride, record, check.number)
     return out
 
 
-def distinct(ids: Tensor, owners: int, limit: int, skip: int | None = None) -> Distinct:
-    n = ids.numel()
-    if n >= MAX_IDS:
-        return reference.distinct(ids, owners, limit, skip)
-    rows, inverse = buffers.empty((n,), torch.int64, "cpu"), buffers.empty((n,), torch.int64, "cpu")
-    counts = _distinct(rows.data_ptr(), inverse.data_ptr(), address(ids), n, owners, -1 if skip is None else skip)
-    sizes = counts.tolist()
-    return Distinct(rows.resize_(sum(sizes)), inverse, sizes)
+def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:
+    out = buffers.empty((ranges[-1].first_bag + ranges[-1].bags, 2), torch.int64, "cpu")
+    _bound_bags(out.data_ptr(), memory(addresses), memory(offsets), matrix(ranges), memory(check.record), check.number)
+    return out
 
 
-def number(pieces: Sequence[Tensor]) -> tuple[Tensor, np.ndarray]:
-    """The distinct ids of several vectors in order of appearance, and where among them each id is."""
-    sizes = [ids.numel() for ids in pieces]
-    rows = buffers.empty((sum(sizes),), torch.int64, "cpu")
-    total, inverse = _number_pieces(rows.data_ptr(), np.array([[*map(address, pieces)], sizes]))
-    return rows.resize_(total), inverse
+def distinct(addresses: Tensor, owners: int, stride: int) -> Distinct:
+    n = addresses.numel()
+    if n >= _MAX_ADDRESSES:
+        return reference.distinct(addresses, owners, stride)
+    found, inverse = buffers.empty((n,), torch.int64, "cpu"), buffers.empty((n,), torch.int64, "cpu")
+    counts = _distinct(found.data_ptr(), inverse.data_ptr(), memory(addresses), n, owners, stride)
+    return Distinct(found, inverse, torch.from_numpy(counts))
 
 
 @jit
-def _all_in_range(ids_at: Address, n: int, limit: int) -> bool:
-    ids, good = integers(ids_at), True
-    for i in range(n):
-        good &= np.uint64(ids[i]) < np.uint64(limit)  # type: ignore[assignment]
-    return good
+def _divide(value: int, divisor: int) -> int:
+    """`value // divisor` for values below 2 ** 52. In a loop it is several times as fast as an integer division."""
+    quotient = int(value * (1.0 / divisor))
+    rest = value - quotient * divisor
+    return quotient + (rest >= divisor) - (rest < 0)
 
 
 @jit
-def _positions(out_at: Address, ids_at: Address, n: int, owners: int, stride: int) -> None:
-    out, ids = integers(out_at), integers(ids_at)
-    for i in range(n):
-        row = np.int64(np.uint64(ids[i]) // np.uint64(owners))
-        out[i] = (ids[i] - row * owners) * stride + row
+def _locate(
+    out_at: Memory, ids_at: Memory, n: int, ranges: np.ndarray, owners: int, stride: int, record_at: Memory, number: int
+) -> None:
+    out, ids, period = integers(out_at), integers(ids_at), 0
+    while period < n:
+        first = period
+        for feature in range(len(ranges)):
+            table_rows, start = ranges[feature, 1], ranges[feature, 2]
+            shift, padding = ranges[feature, 3], ranges[feature, 4]
+            end = n if len(ranges) == 1 else period + ranges[feature, 0]
+            for i in range(first, end):
+                key = ids[i]
+                if not 0 <= key < table_rows:
+                    report(record_at, number, feature, key)
+                    out[i] = -1
+                    continue
+                row = _divide(key, owners)
+                owner = key - row * owners + shift
+                address = (owner - owners * (owner >= owners)) * stride + start + row
+                out[i] = ~address if key == padding else address
+            first = end
+        period = first
 
 
 @jit
-def _distinct(rows_at: Address, inverse_at: Address, ids_at: Address, n: int, owners: int, skip: int) -> np.ndarray:
-    total = _number(rows_at, inverse_at, ids_at, n, skip)
-    return np.full(1, total) if owners == 1 else _group(rows_at, inverse_at, n, total, owners)
+def _bound_bags(
+    out_at: Memory, addresses_at: Memory, offsets_at: Memory, ranges: np.ndarray, record_at: Memory, number: int
+) -> None:
+    out, addresses, offsets = integers(out_at), integers(addresses_at), integers(offsets_at)
+    for feature in range(len(ranges)):
+        first_bag, bags, first_id, ids, first_offset, offset_count = ranges[feature]
+        size, stop = ids // max(bags, 1), ids
+        for bag in range(bags):
+            start, stop = bag * size, (bag + 1) * size
+            if offset_count:
+                start = offsets[first_offset + bag]
+                stop = offsets[first_offset + bag + 1] if bag + 1 < offset_count else ids
+            if not 0 <= start <= stop <= ids or (bag == 0 and start != 0):
+                report(record_at, number, feature, start)
+                start = stop = 0
+            out[2 * (first_bag + bag)], out[2 * (first_bag + bag) + 1] = first_id + start, first_id + stop
+        for i in range(stop, ids):
+            addresses[first_id + i] = -1
 
 
 @jit
-def _number_pieces(rows_at: Address, pieces: np.ndarray) -> tuple[int, np.ndarray]:
-    """`pieces` has a row of addresses and one of sizes."""
-    inverse, n = np.empty(pieces[1].sum(), np.int64), 0
-    for piece in range(pieces.shape[1]):
-        ids = integers(pieces[0, piece])
-        for i in range(pieces[1, piece]):
-            inverse[n + i] = ids[i]
-        n += pieces[1, piece]
-    at = np.int64(inverse.ctypes.data)
-    return _number(rows_at, at, at, n, -1), inverse
+def _distinct(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int, owners: int, stride: int) -> np.ndarray:
+    total = _number(found_at, inverse_at, keys_at, n)
+    return np.full(1, total) if owners == 1 else _group(found_at, inverse_at, n, total, owners, stride)
 
 
 @jit
-def _number(keys_at: Address, inverse_at: Address, ids_at: Address, n: int, skip: int) -> int:
-    """Number the distinct ids in order of appearance, with a linearly probed hash table. Return how many there are.
-
-    The numbers may overwrite the ids.
-    """
-    keys, inverse, ids = integers(keys_at), integers(inverse_at), integers(ids_at)
+def _number(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int) -> int:
+    """Number the distinct keys in order of appearance, with a linearly probed hash table. Return how many there are."""
+    found, inverse, keys = integers(found_at), integers(inverse_at), integers(keys_at)
     bits = 1
     while 1 << bits <= 2 * n:
         bits += 1
@@ -97,29 +107,25 @@ def _number(keys_at: Address, inverse_at: Address, ids_at: Address, n: int, skip
     slots, total = pointer(np.int64(table.ctypes.data), np.int32(0)), 0
     for i in range(n):
         if i + _HASH_AHEAD < n:
-            prefetch(slots, int(np.uint64(ids[i + _HASH_AHEAD]) * _GOLDEN >> shift), 1)
-        key = ids[i]
-        if key == skip:
-            inverse[i] = -1
-            continue
+            prefetch(slots, int(np.uint64(keys[i + _HASH_AHEAD]) * _GOLDEN >> shift), 1)
+        key = keys[i]
         at = np.uint64(key) * _GOLDEN >> shift
-        while table[at] >= 0 and keys[table[at]] != key:
+        while table[at] >= 0 and found[table[at]] != key:
             at = (at + np.uint64(1)) & mask
         if table[at] < 0:
-            table[at], keys[total] = total, key
+            table[at], found[total] = total, key
             total += 1
-        inverse[i] = table[at]
+        inverse[i] = table[at] ^ (key >> 63)
     return total
 
 
 @jit
-def _group(rows_at: Address, inverse_at: Address, n: int, total: int, owners: int) -> np.ndarray:
-    """Counting-sort the ids in `rows` by owner into local rows, and renumber `inverse`. Return the groups' sizes."""
-    rows, inverse = integers(rows_at), integers(inverse_at)
-    local, places, counts = np.empty(total, np.int64), np.empty(total, np.uint32), np.zeros(owners, np.int64)
+def _group(found_at: Memory, inverse_at: Memory, n: int, total: int, owners: int, stride: int) -> np.ndarray:
+    """Counting-sort the addresses in `found` by owner, and renumber `inverse`. Return the groups' sizes."""
+    found, inverse = integers(found_at), integers(inverse_at)
+    unsorted, places, counts = np.empty(total, np.int64), np.empty(total, np.uint32), np.zeros(owners, np.int64)
     for k in range(total):
-        local[k] = np.uint64(rows[k]) // np.uint64(owners)
-        places[k] = rows[k] - local[k] * owners
+        unsorted[k], places[k] = found[k], _divide(row_of(found[k]), stride)
         counts[places[k]] += 1
     cursors = np.zeros(owners, np.int64)
     for owner in range(1, owners):
@@ -127,8 +133,7 @@ def _group(rows_at: Address, inverse_at: Address, n: int, total: int, owners: in
     for k in range(total):
         place = cursors[places[k]]
         cursors[places[k]] = place + 1
-        rows[place], places[k] = local[k], place
+        found[place], places[k] = unsorted[k], place
     for i in range(n):
-        if inverse[i] >= 0:
-            inverse[i] = places[np.uint64(inverse[i])]
+        inverse[i] = np.int64(places[np.uint64(row_of(inverse[i]))]) ^ (inverse[i] >> 63)
     return counts

@@ -1,7 +1,7 @@
 """What the numba kernels are written with.
 
-Kernels take addresses, not arrays. That makes a call several times cheaper, compiles one version per dtype whatever
-the layout, and leaves no index wraparound to defeat the vectorizer. A scalar argument, `zero`, carries the dtype.
+Kernels take places in memory, not arrays. That makes a call several times cheaper, compiles one version per dtype
+whatever the layout, and leaves no index wraparound to defeat the vectorizer. A scalar, `zero`, carries the dtype.
 
 numba's disk cache only notices changes to a kernel's own file: after editing this one, delete `__pycache__`.
 """
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -18,7 +19,7 @@ from numba.extending import intrinsic
 
 from lightning_sharedemb.kernels.buffers import CACHE_LINE
 
-Address: TypeAlias = int
+Memory: TypeAlias = int
 Pointer: TypeAlias = Any
 Real: TypeAlias = Any
 
@@ -42,6 +43,31 @@ def lookahead(width: int) -> int:
     return 24 if width <= 16 else 16 if width <= 32 else 8 if width <= 128 else 4
 
 
+@jit
+def row_of(address: int) -> int:
+    """The row that an address stands for, as itself or as padding."""
+    return address ^ (address >> 63)
+
+
+@jit
+def last_not_above(matrix: np.ndarray, value: int) -> int:
+    """The last row of `matrix` whose rising first column does not pass `value`, else 0. It never branches on data."""
+    low, size = 0, len(matrix)
+    while size > 1:
+        half = size >> 1
+        low += half * (matrix[low + half, 0] <= value)
+        size -= half
+    return low
+
+
+@jit
+def report(record_at: Memory, number: int, item: int, value: int) -> None:
+    """Fill in the record of a `Check`, unless it is taken."""
+    record = integers(record_at)
+    if record[0] == 0:
+        record[0], record[1], record[2] = number, item, value
+
+
 def _as_pointer(element: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
@@ -50,15 +76,15 @@ def _as_pointer(element: Any) -> Any:
 
 
 @intrinsic
-def pointer(typing_context: Any, address: Any, like: Any) -> Any:
-    """`pointer(address, like)`: a pointer to elements of the type of the scalar `like`."""
+def pointer(typing_context: Any, memory: Any, like: Any) -> Any:
+    """`pointer(memory, like)`: a pointer to elements of the type of the scalar `like`."""
     result, emit = _as_pointer(like)
     return result(types.int64, like), emit
 
 
 @intrinsic
-def integers(typing_context: Any, address: Any) -> Any:
-    """`integers(address)`: a pointer to int64."""
+def integers(typing_context: Any, memory: Any) -> Any:
+    """`integers(memory)`: a pointer to int64."""
     result, emit = _as_pointer(types.int64)
     return result(types.int64), emit
 

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import chain
 
 import numpy as np
 import torch
@@ -19,8 +20,8 @@ MAX_THREADS = 64
 _ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
 
 
-def address(tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> int:
-    """A tensor's address, or 0 for None. Any other layout would be misread in silence, so it is refused."""
+def memory(tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> int:
+    """Where a tensor's memory starts, or 0 for None. Any other layout would be misread in silence, so it is refused."""
     if tensor is None:
         return 0
     if tensor.dtype != dtype or not tensor.is_cpu or not tensor.is_contiguous():
@@ -31,16 +32,25 @@ def address(tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> int:
     return tensor.data_ptr()
 
 
+def matrix(rows: Sequence[Sequence[float]], dtype: type = np.int64) -> np.ndarray:
+    """As `np.array`, which is several times slower for named tuples."""
+    return np.fromiter(chain.from_iterable(rows), dtype).reshape(len(rows), -1)
+
+
 def launch(
     kernel: Callable[..., None],
     elements: int,
     reals: tuple[Tensor, *tuple[Tensor | None, ...]],
     integers: Sequence[Tensor | None],
     *scalars: object,
+    keep: object = None,
 ) -> None:
-    """Run `kernel(part, parts, zero, *reals, *integers, *scalars)` for each part, with addresses for the tensors."""
+    """Run `kernel(part, parts, zero, *reals, *integers, *scalars)` for each part, with each tensor's memory.
+
+    `keep` holds the tensors that the kernel reaches through its scalars.
+    """
     dtype = reals[0].dtype
-    args = (_ZEROS[dtype], *[address(tensor, dtype) for tensor in reals], *map(address, integers), *scalars)
+    args = (_ZEROS[dtype], *[memory(tensor, dtype) for tensor in reals], *map(memory, integers), *scalars)
     parts = min(elements // MIN_ELEMENTS_PER_THREAD, torch.get_num_threads(), MAX_THREADS)
     if parts <= 1 or not threading.main_thread().is_alive():  # executors stop with the main thread
         kernel(0, 1, *args)
@@ -50,7 +60,7 @@ def launch(
         kernel(part, parts, *args)
 
     # The tasks hold the tensors, in case a KeyboardInterrupt unwinds the caller first.
-    others = [_workers.submit(run, part, (reals, integers)) for part in range(1, parts)]
+    others = [_workers.submit(run, part, (reals, integers, keep)) for part in range(1, parts)]
     try:
         kernel(0, parts, *args)
     finally:

@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.buffers import CACHE_LINE
-from lightning_sharedemb.kernels.cpu.jit import Address, Real, jit, pointer
+from lightning_sharedemb.kernels.cpu.jit import Memory, Real, jit, pointer
 from lightning_sharedemb.kernels.cpu.launch import launch
 
 
@@ -52,7 +52,7 @@ def _drain(typing_context: Any) -> Any:
 
 
 @jit
-def _stream(part: int, parts: int, zero: Real, out_at: Address, source_at: Address, n: int, itemsize: int) -> None:
+def _stream(part: int, parts: int, zero: Real, out_at: Memory, source_at: Memory, n: int, itemsize: int) -> None:
     out, source, per_line = pointer(out_at, zero), pointer(source_at, zero), CACHE_LINE // itemsize
     start, stop = n * part // parts, n * (part + 1) // parts
     first = min(stop, start + -(out_at // itemsize + start) % per_line)

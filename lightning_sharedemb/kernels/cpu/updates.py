@@ -1,189 +1,121 @@
-"""Fused optimizer steps: one pass over each touched row and its state."""
+"""Fused optimizer steps: one pass over each touched row and its state, for all tables of a group."""
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
+from lightning_sharedemb.kernels.arguments import Formula, Target
 from lightning_sharedemb.kernels.cpu.jit import (
-    Address,
+    Memory,
+    Pointer,
     Real,
     cast,
     integers,
     jit,
     jit_reduction,
+    last_not_above,
     lookahead,
     pointer,
     prefetch,
 )
-from lightning_sharedemb.kernels.cpu.launch import launch
+from lightning_sharedemb.kernels.cpu.launch import launch, matrix, memory
+
+_SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD = map(int, Formula)
+_CHUNK_ROWS = 4096
 
 
-def sgd(table: Tensor, rows: Tensor, grad: Tensor, *settings: float) -> None:
-    launch(_sgd, grad.numel(), (table, grad), (rows,), rows.numel(), table.shape[1], *settings)
-
-
-def adagrad(table: Tensor, sums: Tensor, rows: Tensor, grad: Tensor, *settings: float) -> None:
-    launch(_adagrad, grad.numel(), (table, sums, grad), (rows,), rows.numel(), table.shape[1], *settings)
-
-
-def rowwise_adagrad(table: Tensor, sums: Tensor, rows: Tensor, grad: Tensor, *settings: float) -> None:
-    launch(_rowwise_adagrad, grad.numel(), (table, sums, grad), (rows,), rows.numel(), table.shape[1], *settings)
-
-
-def adam(
-    table: Tensor,
-    exp_avg: Tensor,
-    exp_avg_sq: Tensor,
-    max_exp_avg_sq: Tensor | None,
-    rows: Tensor,
-    grad: Tensor,
-    *settings: float,
-) -> None:
-    reals = (table, exp_avg, exp_avg_sq, max_exp_avg_sq, grad)
-    launch(_adam, grad.numel(), reals, (rows,), rows.numel(), table.shape[1], *settings)
+def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Sequence[Target], record: Tensor) -> None:
+    pointers = matrix([target.pointers() for target in targets])
+    rates = matrix([target.rates for target in targets], np.float64)
+    arguments = int(formula), pointers, rates, *grad.shape, grad.itemsize
+    memory(targets[0].rows, grad.dtype)
+    launch(_update, grad.numel(), (grad,), (addresses, record), *arguments, keep=targets)
 
 
 @jit
-def _gradient(grad: Real, weight: Real, weight_decay: float, sign: float) -> Real:
-    g = cast(sign, grad) * grad
-    return g + cast(weight_decay, grad) * weight if weight_decay else g  # An infinite weight times 0 would be NaN.
-
-
-@jit
-def _sgd(
+def _update(
     part: int,
     parts: int,
     zero: Real,
-    table_at: Address,
-    grad_at: Address,
-    rows_at: Address,
+    grad_at: Memory,
+    addresses_at: Memory,
+    record_at: Memory,
+    formula: int,
+    targets: np.ndarray,
+    rates: np.ndarray,
     n: int,
     width: int,
-    lr: float,
-    weight_decay: float,
-    sign: float,
+    itemsize: int,
 ) -> None:
-    table, grad, rows = pointer(table_at, zero), pointer(grad_at, zero), integers(rows_at)
-    ahead = lookahead(width)
-    for i in range(n * part // parts, n * (part + 1) // parts):
-        if i + ahead < n:
-            prefetch(table, rows[i + ahead] * width, width)
-        row = rows[i] * width
-        for d in range(width):
-            table[row + d] -= cast(lr, zero) * _gradient(grad[i * width + d], table[row + d], weight_decay, sign)
+    """The rows of a chunk are found first, so that they can be fetched ahead of their turn."""
+    if integers(record_at)[0]:
+        return
+    addresses, ahead, stop = integers(addresses_at), lookahead(width), n * (part + 1) // parts
+    state_width = 1 if formula == _ROWWISE_ADAGRAD else width
+    found = np.empty((_CHUNK_ROWS, 3), np.int64)
+    for first in range(n * part // parts, stop, _CHUNK_ROWS):
+        count = 0
+        for i in range(first, min(first + _CHUNK_ROWS, stop)):
+            table = last_not_above(targets, addresses[i])
+            found[count, 0], found[count, 1], found[count, 2] = i, table, addresses[i] - targets[table, 0]
+            count += (targets[table, 0] <= addresses[i]) & (addresses[i] < targets[table, 1])
+        for k in range(count):
+            if k + ahead < count:
+                table, row = found[k + ahead, 1], found[k + ahead, 2]
+                prefetch(pointer(targets[table, 2], zero), row * width, width)
+                for column in range(3, 6):
+                    if targets[table, column]:
+                        prefetch(pointer(targets[table, column], zero), row * state_width, state_width)
+            i, table, row = found[k, 0], found[k, 1], found[k, 2]
+            grad = pointer(grad_at + i * width * itemsize, zero)
+            weight = pointer(targets[table, 2] + row * width * itemsize, zero)
+            skipped = row * state_width * itemsize
+            state = pointer(targets[table, 3] + skipped, zero)
+            lr, decay = cast(rates[table, 0], zero), cast(rates[table, 1], zero)
+            sign, eps = cast(rates[table, 2], zero), cast(rates[table, 3], zero)
+            if formula == _SGD:
+                for d in range(width):
+                    weight[d] -= lr * _gradient(grad[d], weight[d], decay, sign)
+            elif formula == _ADAGRAD:
+                for d in range(width):
+                    g = _gradient(grad[d], weight[d], decay, sign)
+                    total = state[d] + g * g
+                    state[d] = total
+                    weight[d] -= lr * g / (math.sqrt(total) + eps)
+            elif formula == _ROWWISE_ADAGRAD:
+                state[0] += _sum_of_squares(grad, weight, width, decay, sign) / cast(width, zero)
+                rate = lr / (math.sqrt(state[0]) + eps)
+                for d in range(width):
+                    weight[d] -= rate * _gradient(grad[d], weight[d], decay, sign)
+            else:
+                second = pointer(targets[table, 4] + skipped, zero)
+                rate1, rate2 = cast(rates[table, 4], zero), cast(rates[table, 5], zero)
+                shrink = cast(rates[table, 6], zero)
+                # Short loops over few arrays: the vectorizer gives up when it must prove too many of them disjoint.
+                for d in range(width):
+                    g = _gradient(grad[d], weight[d], decay, sign)
+                    state[d] += (g - state[d]) * rate1
+                    second[d] += (g * g - second[d]) * rate2
+                if formula == _AMSGRAD:
+                    peak = pointer(targets[table, 5] + skipped, zero)
+                    for d in range(width):
+                        peak[d] = peak[d] if peak[d] > second[d] else second[d]
+                    second = peak
+                for d in range(width):
+                    weight[d] = weight[d] * shrink - lr * state[d] / (math.sqrt(second[d]) + eps)
 
 
 @jit
-def _adagrad(
-    part: int,
-    parts: int,
-    zero: Real,
-    table_at: Address,
-    sums_at: Address,
-    grad_at: Address,
-    rows_at: Address,
-    n: int,
-    width: int,
-    lr: float,
-    eps: float,
-    weight_decay: float,
-    sign: float,
-) -> None:
-    table, sums, grad, rows = pointer(table_at, zero), pointer(sums_at, zero), pointer(grad_at, zero), integers(rows_at)
-    ahead = lookahead(width)
-    for i in range(n * part // parts, n * (part + 1) // parts):
-        if i + ahead < n:
-            prefetch(table, rows[i + ahead] * width, width)
-            prefetch(sums, rows[i + ahead] * width, width)
-        row = rows[i] * width
-        for d in range(width):
-            weight = table[row + d]
-            g = _gradient(grad[i * width + d], weight, weight_decay, sign)
-            total = sums[row + d] + g * g
-            sums[row + d] = total
-            table[row + d] = weight - cast(lr, zero) * g / (math.sqrt(total) + cast(eps, zero))
+def _gradient(grad: Real, weight: Real, decay: Real, sign: Real) -> Real:
+    return sign * grad + decay * weight if decay else sign * grad  # An infinite weight times 0 would be NaN.
 
 
 @jit_reduction
-def _row_squares(table: Real, grad: Real, row: int, source: int, width: int, weight_decay: float, sign: float) -> Real:
-    total = cast(0, grad[source])
+def _sum_of_squares(grad: Pointer, weight: Pointer, width: int, decay: Real, sign: Real) -> Real:
+    total = cast(0, sign)
     for d in range(width):
-        g = _gradient(grad[source + d], table[row + d], weight_decay, sign)
+        g = _gradient(grad[d], weight[d], decay, sign)
         total += g * g
     return total
-
-
-@jit
-def _rowwise_adagrad(
-    part: int,
-    parts: int,
-    zero: Real,
-    table_at: Address,
-    sums_at: Address,
-    grad_at: Address,
-    rows_at: Address,
-    n: int,
-    width: int,
-    lr: float,
-    eps: float,
-    weight_decay: float,
-    sign: float,
-) -> None:
-    table, sums, grad, rows = pointer(table_at, zero), pointer(sums_at, zero), pointer(grad_at, zero), integers(rows_at)
-    ahead = lookahead(width)
-    for i in range(n * part // parts, n * (part + 1) // parts):
-        if i + ahead < n:
-            prefetch(table, rows[i + ahead] * width, width)
-            prefetch(sums, rows[i + ahead], 1)
-        row = rows[i] * width
-        sums[rows[i]] += _row_squares(table, grad, row, i * width, width, weight_decay, sign) / cast(width, zero)
-        rate = cast(lr, zero) / (math.sqrt(sums[rows[i]]) + cast(eps, zero))
-        for d in range(width):
-            table[row + d] -= rate * _gradient(grad[i * width + d], table[row + d], weight_decay, sign)
-
-
-@jit
-def _adam(
-    part: int,
-    parts: int,
-    zero: Real,
-    table_at: Address,
-    exp_avg_at: Address,
-    exp_avg_sq_at: Address,
-    peak_at: Address,
-    grad_at: Address,
-    rows_at: Address,
-    n: int,
-    width: int,
-    step_size: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    weight_decay: float,
-    shrink: float,
-    sign: float,
-) -> None:
-    table, grad, rows = pointer(table_at, zero), pointer(grad_at, zero), integers(rows_at)
-    exp_avg, exp_avg_sq, peak = pointer(exp_avg_at, zero), pointer(exp_avg_sq_at, zero), pointer(peak_at, zero)
-    ahead = lookahead(width)
-    for i in range(n * part // parts, n * (part + 1) // parts):
-        if i + ahead < n:
-            prefetch(table, rows[i + ahead] * width, width)
-            prefetch(exp_avg, rows[i + ahead] * width, width)
-            prefetch(exp_avg_sq, rows[i + ahead] * width, width)
-            if peak_at:
-                prefetch(peak, rows[i + ahead] * width, width)
-        row = rows[i] * width
-        # Short loops over few arrays: the vectorizer gives up when it must prove too many of them disjoint.
-        for d in range(width):
-            g = _gradient(grad[i * width + d], table[row + d], weight_decay, sign)
-            exp_avg[row + d] += (g - exp_avg[row + d]) * cast(1 - beta1, zero)
-            exp_avg_sq[row + d] += (g * g - exp_avg_sq[row + d]) * cast(1 - beta2, zero)
-        if peak_at:
-            for d in range(width):
-                v, most = exp_avg_sq[row + d], peak[row + d]
-                peak[row + d] = most if most > v else v
-        second = peak if peak_at else exp_avg_sq
-        for d in range(width):
-            step = cast(step_size, zero) * exp_avg[row + d] / (math.sqrt(second[row + d]) + cast(eps, zero))
-            table[row + d] = table[row + d] * cast(shrink, zero) - step

@@ -1,26 +1,24 @@
 """The kernels in Triton, for float32, float16 and bfloat16 on CUDA. They compute in float32.
 
-The host waits for the device once in each of `out_of_range`, `distinct` and a `merge` of several pieces, and nowhere
-else. The kernels whose results depend on the order of atomics give way to the reference when torch is asked for
-deterministic algorithms.
+None makes the host wait for the device, and each takes one or two launches however many tables it serves. Those whose
+results depend on the order of atomics give way to the reference when torch is asked for deterministic algorithms.
 """
 
-from lightning_sharedemb.kernels.cuda.ids import distinct
-from lightning_sharedemb.kernels.cuda.rows import merge, pool, squared_norm, sum_rows
-from lightning_sharedemb.kernels.cuda.updates import adagrad, adam, rowwise_adagrad, sgd
-from lightning_sharedemb.kernels.reference import gather, out_of_range, positions
+from lightning_sharedemb.kernels.cuda.gradients import check_finite, fold, squared_norms, sum_rows
+from lightning_sharedemb.kernels.cuda.hashing import distinct
+from lightning_sharedemb.kernels.cuda.rows import bound_bags, gather, locate, look_up, pool
+from lightning_sharedemb.kernels.cuda.updates import update
 
 __all__ = [
-    "adagrad",
-    "adam",
+    "bound_bags",
+    "check_finite",
     "distinct",
+    "fold",
     "gather",
-    "merge",
-    "out_of_range",
+    "locate",
+    "look_up",
     "pool",
-    "positions",
-    "rowwise_adagrad",
-    "sgd",
-    "squared_norm",
+    "squared_norms",
     "sum_rows",
+    "update",
 ]

@@ -13,7 +13,9 @@ Block: TypeAlias = tl.tensor
 Pointer: TypeAlias = tl.tensor
 
 # Triton would compile again for each count that is 1 or a multiple of 16, and counts change with every batch.
-jit = functools.partial(triton.jit, do_not_specialize=["n", "skip", "bits"])
+jit = functools.partial(
+    triton.jit, do_not_specialize=["n", "bits", "entries", "number", "period", "first", "size", "stride"]
+)
 
 
 def launch(kernel: Any, items: int, per_program: int, first: Tensor, *args: object, warps: int = 4) -> None:
@@ -44,3 +46,38 @@ def span(size: tl.constexpr) -> Block:
 @triton.jit
 def read(pointers: Block, mask: Block) -> Block:
     return tl.load(pointers, mask, other=0).to(tl.float32)
+
+
+@triton.jit
+def row_of(address: Block) -> Block:
+    """The row that an address stands for, as itself or as padding."""
+    return address ^ (address >> 63)
+
+
+@triton.jit
+def last_not_above(
+    matrix: Pointer, entries: tl.int32, value: Block, COLUMNS: tl.constexpr, BITS: tl.constexpr
+) -> Block:
+    """The last row of `matrix` whose rising first column does not pass `value`, else 0. `BITS` bits number the rows."""
+    low = value * 0
+    for bit in tl.static_range(BITS):
+        probe = low + (1 << (BITS - 1 - bit))
+        passed = tl.load(matrix + probe * COLUMNS, probe < entries, other=0) <= value
+        low = tl.where(passed & (probe < entries), probe, low)
+    return low
+
+
+@triton.jit
+def report(record: Pointer, number: tl.int64, bad: Block, items: Block, values: Block, BLOCK: tl.constexpr) -> None:
+    """Fill in the record of a `Check` with one of the `bad` entries, unless there is none or the record is taken."""
+    lane = tl.arange(0, BLOCK)
+    chosen = tl.min(tl.where(bad, lane, BLOCK))
+    if chosen < BLOCK:
+        item, value = tl.sum(tl.where(lane == chosen, items, 0)), tl.sum(tl.where(lane == chosen, values, 0))
+        if tl.atomic_cas(record, tl.zeros([], tl.int64), number.to(tl.int64)) == 0:
+            tl.store(record + 1, item)
+            tl.store(record + 2, value)
+
+
+def bits_for(entries: int) -> int:
+    return (entries - 1).bit_length()

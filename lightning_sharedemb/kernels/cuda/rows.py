@@ -1,165 +1,229 @@
-"""Kernels that pool rows, and that add up their gradients."""
+"""Kernels that find rows, and read or pool them."""
 
-from collections.abc import Sequence
+import functools
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from lightning_sharedemb.kernels import reference
-from lightning_sharedemb.kernels.cuda.ids import distinct
-from lightning_sharedemb.kernels.cuda.launch import Pointer, jit, launch, read, span, tile
-from lightning_sharedemb.kernels.strides import with_packed_rows
+from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, IdRange, Shares
+from lightning_sharedemb.kernels.buffers import constant
+from lightning_sharedemb.kernels.cuda.launch import (
+    Pointer,
+    bits_for,
+    jit,
+    last_not_above,
+    launch,
+    read,
+    report,
+    row_of,
+    span,
+    tile,
+)
 
+_BLOCK = 256
 _BAG_TILE = 512
-_NORM_BLOCK = 4096
 
 
-def pool(source: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool) -> Tensor:
-    bags, width = offsets.numel() - 1, source.shape[1]
-    out = source.new_empty(bags, width)
-    launch(_pool, bags, 1, out, source, index, offsets, weights, mean, width, *tile(width, _BAG_TILE), warps=1)
+def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check) -> Tensor:
+    return _locate_into(None, None, ids, ranges, owners, stride, check, 0, _BLOCK, 1)
+
+
+def look_up(
+    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check
+) -> tuple[Tensor, Tensor]:
+    width = source.shape[1]
+    out = ids.new_empty((ids.numel(), width), dtype=source.dtype)
+    return _locate_into(out, source, ids, ranges, owners, stride, check, width, *tile(width, 2048)), out
+
+
+def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:
+    n, entries = ranges[-1].first_bag + ranges[-1].bags, len(ranges)
+    out, matrix = addresses.new_empty(n, 2), constant(ranges, torch.int64, addresses.device)
+    launch(_bound_bags, n, _BLOCK, out, addresses, offsets, matrix, *check, n, entries, bits_for(entries), _BLOCK)
     return out
 
 
-def sum_rows(
-    out: Tensor,
-    inverse: Tensor,
-    grad: Tensor,
-    scale: float,
-    offsets: Tensor | None = None,
-    weights: Tensor | None = None,
-    mean: bool = False,
+def gather(source: Tensor, addresses: Tensor, first: int) -> Tensor:
+    n, width = addresses.numel(), source.shape[1]
+    out, (height, columns) = addresses.new_empty((n, width), dtype=source.dtype), tile(width, 2048)
+    launch(_gather, n, height, out, source, addresses, n, first, width, height, columns)
+    return out
+
+
+def pool(source: Tensor, addresses: Tensor, bags: Bags) -> tuple[Tensor, Shares]:
+    n, width = addresses.numel(), source.shape[1]
+    out = addresses.new_empty((bags.number, width), dtype=source.dtype)
+    shares = Shares(torch.empty_like(addresses), addresses.new_empty(n, dtype=torch.float32))
+    arguments = out, source, addresses, bags.bounds, bags.weights, *shares, n // max(bags.number, 1), bags.mean
+    launch(_pool, bags.number, 1, *arguments, width, *tile(width, _BAG_TILE), warps=1)
+    return out, shares
+
+
+def _locate_into(
+    out: Tensor | None,
+    source: Tensor | None,
+    ids: Tensor,
+    ranges: tuple[IdRange, ...],
+    owners: int,
+    stride: int,
+    check: Check,
+    width: int,
+    height: int,
+    columns: int,
+) -> Tensor:
+    addresses, n, entries = torch.empty_like(ids), ids.numel(), len(ranges)
+    tensors = addresses, out, source, ids, _by_first_position(ranges, ids.device), *check
+    launch(
+        _locate,
+        n,
+        height,
+        *tensors,
+        n,
+        ranges[-1].end,
+        entries,
+        stride,
+        owners,
+        bits_for(entries),
+        width,
+        height,
+        columns,
+    )
+    return addresses
+
+
+@functools.lru_cache(1024)
+def _by_first_position(ranges: tuple[IdRange, ...], device: torch.device) -> Tensor:
+    """The ranges, with where each one starts in place of where it ends."""
+    firsts = [0] + [each.end for each in ranges]
+    return constant(tuple((first, *each[1:]) for first, each in zip(firsts, ranges)), torch.int64, device)
+
+
+@jit
+def _locate(
+    addresses: Pointer,
+    out: Pointer,
+    source: Pointer,
+    ids: Pointer,
+    ranges: Pointer,
+    record: Pointer,
+    number: tl.int64,
+    n: tl.int64,
+    period: tl.int64,
+    entries: tl.int32,
+    stride: tl.int64,
+    OWNERS: tl.constexpr,
+    BITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    if torch.are_deterministic_algorithms_enabled() or out.numel() == 0:
-        reference.sum_rows(out, inverse, grad, scale, offsets, weights, mean)
-    elif offsets is None:
-        _add_rows(out.zero_(), inverse, grad, weights, scale)
-    else:
-        grad = with_packed_rows(grad)
-        bags, width = grad.shape
-        arguments = out.zero_(), inverse, grad, offsets, weights, grad.stride(0), scale, mean
-        launch(_scatter_bags, bags, 1, *arguments, width, *tile(width, _BAG_TILE), warps=1)
+    """Write the addresses, and with a `source` the rows too."""
+    i = span(HEIGHT)
+    feature = last_not_above(ranges, entries, i % period, 5, BITS)
+    key, own = tl.load(ids + i, i < n, other=0), ranges + feature * 5
+    bad = (i < n) & ((key < 0) | (key >= tl.load(own + 1)))
+    report(record, number, bad, feature, key, HEIGHT)
+    address = (key + tl.load(own + 3)) % OWNERS * stride + tl.load(own + 2) + key // OWNERS
+    address = tl.where(bad, -1, tl.where(key == tl.load(own + 4), -1 - address, address))
+    tl.store(addresses + i, address, i < n)
+    if source is not None:
+        for left in range(0, WIDTH, COLUMNS):
+            column = left + tl.arange(0, COLUMNS)[None, :]
+            mask = (i[:, None] < n) & (column < WIDTH)
+            values = tl.load(source + row_of(address)[:, None] * WIDTH + column, mask)
+            tl.store(out + i[:, None] * WIDTH + column, values, mask)
 
 
-def merge(pieces: Sequence[tuple[Tensor, Tensor]], limit: int) -> tuple[Tensor, Tensor]:
-    if len(pieces) == 1:
-        return reference.merge(pieces, limit)
-    rows, inverse, (total,) = distinct(torch.cat([rows for rows, _ in pieces]), 1, limit)
-    first = pieces[0][1]
-    sums = first.new_zeros(total, first.shape[1], dtype=torch.float32)
-    # No two atomics of one launch meet, so the sums are deterministic.
-    for (_, values), slots in zip(pieces, inverse.split([values.shape[0] for _, values in pieces])):
-        if values.numel():
-            _add_rows(sums, slots, values, None, 1.0)
-    return rows, sums.to(first.dtype)
+@jit
+def _bound_bags(
+    out: Pointer,
+    addresses: Pointer,
+    offsets: Pointer,
+    ranges: Pointer,
+    record: Pointer,
+    number: tl.int64,
+    n: tl.int64,
+    entries: tl.int32,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    i = span(BLOCK)
+    feature = last_not_above(ranges, entries, i, 6, BITS)
+    own = ranges + feature * 6
+    bag, bags, first_id, ids = i - tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+    at, offset_count = offsets + tl.load(own + 4) + bag, tl.load(own + 5)
+    size, given = ids // tl.maximum(bags, 1), (i < n) & (offset_count > 0)
+    start = tl.where(given, tl.load(at, given, other=0), bag * size)
+    has_end = given & (bag + 1 < offset_count)
+    stop = tl.where(has_end, tl.load(at + 1, has_end, other=0), tl.where(given, ids, start + size))
+    bad = (i < n) & ((start < 0) | (start > stop) | (stop > ids) | ((bag == 0) & (start != 0)))
+    report(record, number, bad, feature, start, BLOCK)
+    start, stop = tl.where(bad, 0, start), tl.where(bad, 0, stop)
+    tl.store(out + 2 * i, first_id + start, i < n)
+    tl.store(out + 2 * i + 1, first_id + stop, i < n)
+    left_over = tl.where(bag == bags - 1, ids - stop, 0)
+    while tl.max(left_over) > 0:
+        left_over -= 1
+        tl.store(addresses + first_id + stop + left_over, -1, left_over >= 0)
 
 
-def squared_norm(values: Tensor) -> Tensor:
-    n = values.numel()
-    sums = values.new_empty(-(-n // _NORM_BLOCK), dtype=torch.float64)
-    launch(_squared_norm, n, _NORM_BLOCK, sums, values, n, _NORM_BLOCK)
-    return sums.sum()
-
-
-def _add_rows(out: Tensor, inverse: Tensor, grad: Tensor, weights: Tensor | None, scale: float) -> None:
-    grad = with_packed_rows(grad)
-    n, width = grad.shape
-    height, columns = tile(width)
-    launch(_scatter, n, height, out, inverse, grad, weights, n, grad.stride(0), scale, width, height, columns)
+@jit
+def _gather(
+    out: Pointer,
+    source: Pointer,
+    addresses: Pointer,
+    n: tl.int64,
+    first: tl.int64,
+    WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    i = span(HEIGHT)[:, None]
+    row = row_of(tl.load(addresses + i, i < n, other=0)) - first
+    for left in range(0, WIDTH, COLUMNS):
+        column = left + tl.arange(0, COLUMNS)[None, :]
+        mask = (i < n) & (column < WIDTH)
+        tl.store(out + i * WIDTH + column, tl.load(source + row * WIDTH + column, mask), mask)
 
 
 @jit
 def _pool(
     out: Pointer,
     source: Pointer,
-    index: Pointer,
-    offsets: Pointer,
+    addresses: Pointer,
+    bounds: Pointer,
     weights: Pointer,
+    bag_of: Pointer,
+    factors: Pointer,
+    size: tl.int64,
     MEAN: tl.constexpr,
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     bag = tl.program_id(0).to(tl.int64)
-    start, stop = tl.load(offsets + bag), tl.load(offsets + bag + 1)
+    start, stop = bag * size, (bag + 1) * size
+    if bounds is not None:
+        start, stop = tl.load(bounds + 2 * bag), tl.load(bounds + 2 * bag + 1)
+    length = tl.full([], 1, tl.float32)
+    if MEAN:
+        kept, at = tl.zeros([HEIGHT], tl.int32), start
+        while at < stop:
+            place = at + tl.arange(0, HEIGHT)
+            kept += (tl.load(addresses + place, place < stop, other=-1) >= 0).to(tl.int32)
+            at += HEIGHT
+        length = tl.maximum(tl.sum(kept), 1).to(tl.float32)
     for left in range(0, WIDTH, COLUMNS):
         column = left + tl.arange(0, COLUMNS)
         totals, at = tl.zeros([HEIGHT, COLUMNS], tl.float32), start
         while at < stop:
             i = at + tl.arange(0, HEIGHT)[:, None]
-            row = tl.load(index + i, i < stop, other=0)
-            values = read(source + row * WIDTH + column[None, :], (i < stop) & (column[None, :] < WIDTH))
+            row, weight = tl.load(addresses + i, i < stop, other=-1), tl.full([HEIGHT, 1], 1, tl.float32)
             if weights is not None:
-                values *= read(weights + i, i < stop)
-            totals += values
+                weight = read(weights + i, row >= 0)
+            totals += weight * read(source + row * WIDTH + column[None, :], (row >= 0) & (column[None, :] < WIDTH))
+            tl.store(bag_of + i, bag, i < stop)
+            tl.store(factors + i, tl.div_rn(weight, length), i < stop)
             at += HEIGHT
-        total = tl.sum(totals, 0)
-        if MEAN:
-            total = tl.div_rn(total, tl.maximum(stop - start, 1).to(tl.float32))
-        tl.store(out + bag * WIDTH + column, total, column < WIDTH)
-
-
-@jit
-def _scatter(
-    out: Pointer,
-    inverse: Pointer,
-    grad: Pointer,
-    weights: Pointer,
-    n: tl.int64,
-    grad_stride: tl.int64,
-    scale: tl.float32,
-    WIDTH: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    i = span(HEIGHT)[:, None]
-    row = tl.load(inverse + i, i < n, other=-1)
-    if weights is not None:
-        scale *= read(weights + i, i < n)
-    for left in range(0, WIDTH, COLUMNS):
-        column = left + tl.arange(0, COLUMNS)[None, :]
-        mask = (row >= 0) & (column < WIDTH)
-        values = read(grad + i * grad_stride + column, mask) * scale
-        tl.atomic_add(out + row * WIDTH + column, values, mask, sem="relaxed")
-
-
-@jit
-def _scatter_bags(
-    out: Pointer,
-    inverse: Pointer,
-    grad: Pointer,
-    offsets: Pointer,
-    weights: Pointer,
-    grad_stride: tl.int64,
-    scale: tl.float32,
-    MEAN: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    bag = tl.program_id(0).to(tl.int64)
-    start, stop = tl.load(offsets + bag), tl.load(offsets + bag + 1)
-    for left in range(0, WIDTH, COLUMNS):
-        column = left + tl.arange(0, COLUMNS)[None, :]
-        share, at = read(grad + bag * grad_stride + column, column < WIDTH) * scale, start
-        if MEAN:
-            share = tl.div_rn(share, tl.maximum(stop - start, 1).to(tl.float32))
-        while at < stop:
-            i = at + tl.arange(0, HEIGHT)[:, None]
-            row, values = tl.load(inverse + i, i < stop, other=-1), tl.broadcast_to(share, HEIGHT, COLUMNS)
-            if weights is not None:
-                values *= read(weights + i, i < stop)
-            tl.atomic_add(out + row * WIDTH + column, values, (row >= 0) & (column < WIDTH), sem="relaxed")
-            at += HEIGHT
-
-
-@jit
-def _squared_norm(sums: Pointer, values: Pointer, n: tl.int64, BLOCK: tl.constexpr) -> None:
-    i = span(BLOCK)
-    if tl.program_id(0) + 1 < tl.num_programs(0):  # noqa: SIM108 - a mask on every block would forbid wide loads
-        block = tl.load(values + i).to(tl.float32)
-    else:
-        block = read(values + i, i < n)
-    wide = block.to(tl.float64)
-    tl.store(sums + tl.program_id(0), tl.sum(wide * wide))
+        tl.store(out + bag * WIDTH + column, tl.div_rn(tl.sum(totals, 0), length), column < WIDTH)

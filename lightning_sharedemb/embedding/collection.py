@@ -1,0 +1,204 @@
+"""Many tables in one call."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.embedding import members
+from lightning_sharedemb.embedding.features import MODES, Feature, Input, check_input
+from lightning_sharedemb.embedding.lookup import look_up_columns, look_up_each
+from lightning_sharedemb.embedding.members import Member, Name
+
+
+class EmbeddingCollection(nn.Module):
+    """Looks up many features in one call, which is one round on the collective transport.
+
+    Widths may differ, and one table may serve several features. Outside a run it is an ordinary module.
+
+    Args:
+        tables: Each feature's ``nn.Embedding``, ``nn.EmbeddingBag`` or ``SharedEmbedding``, by name or in a list.
+            State keys are those of a ``ModuleDict`` or a ``ModuleList``.
+        pooling: ``"sum"``, ``"mean"`` or ``"max"`` for all features, or a mapping from some of them to one of those.
+            An ``nn.EmbeddingBag`` uses its own mode.
+
+    >>> users, items = nn.Embedding(100, 4), nn.Embedding(500, 8)
+    >>> tables = EmbeddingCollection({"user": users, "item": items, "history": items}, pooling={"history": "mean"})
+    >>> rows = tables({"user": torch.tensor([3, 7]), "history": (torch.tensor([1, 2, 9]), torch.tensor([0, 2]))})
+    >>> rows["user"].shape, rows["history"].shape
+    (torch.Size([2, 4]), torch.Size([2, 8]))
+    >>> tables(torch.tensor([[3, 1, 2], [7, 4, 9]])).shape
+    torch.Size([2, 20])
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, Member] | Iterable[Member],
+        *,
+        pooling: str | Mapping[Any, str | None] | None = None,
+    ) -> None:
+        super().__init__()
+        self._keys: dict[Name, str] = {}
+        """Each feature's key among the submodules."""
+        self._pooling: dict[Name, str | None] = {}
+        if isinstance(tables, Mapping | nn.ModuleDict):
+            for name, table in tables.items():
+                self._add(name, name, table)
+        elif isinstance(tables, Iterable):
+            for number, table in enumerate(tables):
+                self._add(number, str(number), table)
+        else:
+            raise TypeError(f"tables must be a mapping or a list of embeddings, not {type(tables).__name__}.")
+        if not self._keys:
+            raise ValueError("An EmbeddingCollection needs at least one table.")
+        if isinstance(pooling, Mapping):
+            for name, mode in pooling.items():
+                self._set_pooling(name, mode)
+        else:
+            for name in self._keys:
+                self._set_pooling(name, pooling)
+
+    @override
+    def forward(self, ids: Any) -> Any:
+        """Give a mapping of any of the features for a dict of their rows, or one tensor for all rows side by side.
+
+        In a mapping, a pooled feature takes ``(samples, bag)`` ids or a tuple of 1-D ids and offsets. One tensor is
+        ``(samples, features)`` or ``(samples, features, bag)``. A tuple may end in per-sample weights.
+        """
+        if any(map(members.may_be_sharded, self.children())):
+            return self._look_up_uncompiled(ids)
+        return self._look_up(ids)
+
+    def __getitem__(self, name: Name) -> Member:
+        """The table of a feature."""
+        if name not in self._keys:
+            raise KeyError(f"The collection has no feature {name!r}. Its features are {list(self._keys)}.")
+        return torch_compat.own_modules(self)[self._keys[name]]
+
+    def __iter__(self) -> Iterator[Name]:
+        """The features, in the order of the columns."""
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    @override
+    def extra_repr(self) -> str:
+        pooled = {name: mode for name, mode in self._pooling.items() if mode is not None}
+        return f"pooling={pooled}" if pooled else ""
+
+    def _add(self, name: Name, key: str, table: Member) -> None:
+        if not isinstance(table, nn.Embedding | nn.EmbeddingBag):
+            raise TypeError(
+                f"The feature {name!r} has a {type(table).__name__}."
+                " Give it an nn.Embedding, an nn.EmbeddingBag or a SharedEmbedding."
+            )
+        try:
+            self.add_module(key, table)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"The feature {name!r} cannot name a submodule: {error.args[0]}. Rename it.") from None
+        self._keys[name] = key
+
+    def _set_pooling(self, name: Name, mode: str | None) -> None:
+        if name not in self._keys:
+            raise ValueError(f"pooling names the unknown feature {name!r}. The features are {list(self._keys)}.")
+        if mode is not None and mode not in MODES:
+            raise ValueError(f"The pooling of the feature {name!r} must be 'sum', 'mean' or 'max', not {mode!r}.")
+        self._pooling[name] = mode
+
+    def _mode(self, name: Name, table: Member) -> str | None:
+        return table.mode if isinstance(table, nn.EmbeddingBag) else self._pooling.get(name)
+
+    @torch.compiler.disable
+    def _look_up_uncompiled(self, ids: Any) -> Any:
+        return self._look_up(ids)
+
+    def _look_up(self, ids: Any) -> Any:
+        if isinstance(ids, Mapping):
+            return self._look_up_each(ids)
+        return self._look_up_joined(ids)
+
+    def _look_up_each(self, arguments: Mapping[Name, Any]) -> dict[Name, Tensor]:
+        features, inputs, rows = {}, [], {}
+        for name, argument in arguments.items():
+            table = self[name]
+            mode = self._mode(name, table)
+            given = _input_of(name, table, mode, argument)
+            if feature := members.sharded_feature(name, table, mode):
+                features[name] = feature
+                inputs.append(given)
+            else:
+                rows[name] = members.call(name, table, mode, given)
+        if features:
+            rows.update(zip(features, look_up_each(list(features.values()), inputs)))
+        return {name: rows[name] for name in arguments}
+
+    def _look_up_joined(self, argument: Any) -> Tensor:
+        ids, weights = self._checked_columns(argument)
+        bags = ids if ids.dim() == 3 else ids[:, :, None]
+        features: list[Feature] = []
+        for name, key in self._keys.items():
+            table = torch_compat.own_modules(self)[key]
+            mode = self._mode(name, table)
+            if mode is None and (ids.dim() == 3 or weights is not None):
+                raise _not_pooled(name)
+            if feature := members.sharded_feature(name, table, mode):
+                features.append(feature)
+        if len(features) == len(self._keys) and (rows := look_up_columns(features, bags, weights)) is not None:
+            return rows
+        columns: Iterable[Any] = ids.unbind(1) if weights is None else zip(ids.unbind(1), weights.unbind(1))
+        return torch.cat(list(self._look_up_each(dict(zip(self._keys, columns))).values()), dim=1)
+
+    def _checked_columns(self, argument: Any) -> tuple[Tensor, Tensor | None]:
+        ids, weights = argument, None
+        if isinstance(argument, tuple | list) and len(argument) == 2:
+            ids, weights = argument
+        if not isinstance(ids, Tensor) or not (weights is None or _is_weights(weights)):
+            raise TypeError(
+                "A collection takes a mapping from features to their ids, one tensor of ids with a column for each"
+                " feature, or a tuple of that tensor and floating-point per-sample weights."
+            )
+        check_input(Input(ids), None, "a collection")
+        if ids.dim() not in (2, 3) or ids.shape[1] != len(self._keys):
+            raise ValueError(
+                f"The ids have shape {tuple(ids.shape)}, and the collection has the {len(self._keys)} features"
+                f" {list(self._keys)}. Pass (samples, {len(self._keys)}) or (samples, {len(self._keys)}, bag), or a"
+                " mapping with some of the features."
+            )
+        if weights is not None and weights.shape != ids.shape:
+            raise ValueError(f"The weights have shape {tuple(weights.shape)}. Give that of ids, {tuple(ids.shape)}.")
+        return ids, weights
+
+
+def _input_of(name: Name, table: Member, mode: str | None, argument: Any) -> Input:
+    """From ids, or a tuple of ids, optional offsets and optional weights. A loader turns tuples into lists."""
+    ids, offsets, weights = argument, None, None
+    if isinstance(argument, tuple | list):
+        if not 1 <= len(argument) <= 3 or not all(part is None or isinstance(part, Tensor) for part in argument):
+            raise TypeError(
+                f"The feature {name!r} takes a tensor of ids, or a tuple of tensors: (ids, offsets), (ids, weights)"
+                " or (ids, offsets, weights)."
+            )
+        ids, offsets, weights = (*argument, None, None)[:3]
+        if len(argument) == 2 and _is_weights(offsets):
+            offsets, weights = None, offsets
+    if mode is None and not (offsets is None and weights is None):
+        raise _not_pooled(name)
+    if mode is not None and offsets is None and isinstance(ids, Tensor) and ids.dim() == 1:  # one id in each bag
+        ids, weights = ids[:, None], None if weights is None else weights.unsqueeze(-1)
+    given = Input(ids, offsets, weights, offsets is not None and getattr(table, "include_last_offset", False))
+    check_input(given, mode, f"the feature {name!r}")
+    return given
+
+
+def _is_weights(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _not_pooled(name: Name) -> ValueError:
+    return ValueError(
+        f"The feature {name!r} is not pooled, so it takes no bags, offsets or weights. Give it a mode in `pooling`."
+    )

@@ -1,0 +1,163 @@
+"""What a lookup is asked for, checked and laid out as the kernels take it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.embedding.group import TableGroup
+from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.kernels.arguments import BagRange, IdRange
+
+MODES = ("sum", "mean", "max")
+_INTEGERS = (torch.int64, torch.int32)
+
+
+class Feature(NamedTuple):
+    """One use of a sharded table."""
+
+    table: Table
+    dtype: torch.dtype
+    trainable: bool
+    padding_idx: int | None = None
+    mode: str | None = None
+    """How its ids are pooled, if they are."""
+    name: str | int | None = None
+    """In a collection."""
+
+    def __str__(self) -> str:
+        if self.name is None:
+            return repr(self.table.name)
+        return f"the feature {self.name!r} (table {self.table.name!r})"
+
+    def id_range(self, end: int) -> IdRange:
+        table = self.table
+        padding = -1 if self.padding_idx is None else self.padding_idx % table.count
+        return IdRange(end, table.count, table.seated().start, table.row_map.shift, padding)
+
+
+class Input(NamedTuple):
+    """A feature's arguments, as ``F.embedding_bag`` takes them."""
+
+    ids: Tensor
+    offsets: Tensor | None = None
+    weights: Tensor | None = None
+    include_last_offset: bool = False
+
+
+class Output(NamedTuple):
+    """The size of one tensor that a lookup gives."""
+
+    ids: int
+    rows: int
+
+
+class Batch(NamedTuple):
+    """The ids of features that one kernel reads: of one group and mode, and trainable or not alike."""
+
+    group: TableGroup
+    features: Sequence[Feature]
+    outputs: Sequence[Output]
+    """One for each feature, or one for all."""
+    ids: Tensor
+    id_ranges: tuple[IdRange, ...]
+    weights: Tensor | None = None
+    offsets: Tensor | None = None
+    bag_ranges: tuple[BagRange, ...] = ()
+    """Empty unless the bags may differ in size."""
+
+
+def check_input(given: Input, mode: str | None, where: object) -> None:
+    """Check all that shapes and dtypes tell. ``where`` prints as the table or the feature."""
+    ids, offsets, weights, include_last_offset = given
+    if not isinstance(ids, Tensor) or ids.dtype not in _INTEGERS:
+        raise TypeError(
+            f"rank {_rank()} looked up ids of type {getattr(ids, 'dtype', type(ids).__name__)} in {where}."
+            " The table was not changed.\nPass a tensor of int64 or int32 ids, for example `ids.long()`."
+        )
+    if mode is None:
+        return
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}.")
+    if weights is not None and mode != "sum":
+        raise NotImplementedError(f"In {where}, per_sample_weights needs mode='sum', not mode={mode!r}.")
+    if weights is not None and weights.shape != ids.shape:
+        raise ValueError(
+            f"In {where}, per_sample_weights has shape {tuple(weights.shape)}. Give that of ids, {tuple(ids.shape)}."
+        )
+    if offsets is None and ids.dim() == 2:
+        return
+    if offsets is None or ids.dim() != 1 or offsets.dim() != 1 or offsets.dtype not in _INTEGERS:
+        raise ValueError(f"In {where}, bags need 2-D ids and no offsets, or 1-D ids and 1-D integer offsets.")
+    if include_last_offset and not len(offsets):
+        raise bad_offsets(where, len(ids))
+
+
+def bad_id(where: object, value: int, count: int) -> IndexError:
+    return IndexError(
+        f"rank {_rank()} looked up id {value} in {where}, which has rows 0 to {count - 1}."
+        " The table was not changed.\nCheck that the vocabulary and num_embeddings agree."
+    )
+
+
+def bad_offsets(where: object, ids: int) -> ValueError:
+    return ValueError(f"In {where}, offsets must start at 0, never fall, and not pass the number of ids, {ids}.")
+
+
+def batch_of_rows(feature: Feature, ids: Tensor) -> Batch:
+    """One feature that is not pooled, which is the most common call."""
+    group, n = feature.table.seated().group, ids.numel()
+    return Batch(group, (feature,), (Output(n, n),), _joined([ids], group.device_for(ids)), (feature.id_range(1),))
+
+
+def batch_of_inputs(features: Sequence[Feature], inputs: Sequence[Input]) -> Batch:
+    """Features that each have their own input, and get their own output."""
+    group = features[0].table.seated().group
+    device, pooled = group.device_for(inputs[0].ids), features[0].mode is not None
+    outputs, id_ranges, bag_ranges = [], [], []
+    id_count = bag_count = offset_count = 0
+    for feature, (ids, offsets, _, include_last_offset) in zip(features, inputs):
+        n = rows = ids.numel()
+        if pooled:
+            own_offsets = 0 if offsets is None else len(offsets)
+            rows = ids.shape[0] if offsets is None else own_offsets - include_last_offset
+            bag_ranges.append(BagRange(bag_count, rows, id_count, n, offset_count, own_offsets))
+            bag_count, offset_count = bag_count + rows, offset_count + own_offsets
+        id_count += n
+        outputs.append(Output(n, rows))
+        id_ranges.append(feature.id_range(id_count))
+    batch = Batch(group, features, outputs, _joined([given.ids for given in inputs], device), tuple(id_ranges))
+    if inputs[0].weights is not None:
+        batch = batch._replace(weights=_joined([given.weights for given in inputs], device, group.store.dtype))
+    if pooled and not _bags_are_alike(inputs):
+        all_offsets = [given.offsets for given in inputs if given.offsets is not None]
+        batch = batch._replace(offsets=_joined(all_offsets or [batch.ids[:0]], device), bag_ranges=tuple(bag_ranges))
+    return batch
+
+
+def batch_of_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Batch:
+    """Ids of shape ``(samples, features, bag)``, for one output that has a row for each sample and feature."""
+    group = features[0].table.seated().group
+    device, (samples, columns, size) = group.device_for(ids), ids.shape
+    id_ranges = tuple([feature.id_range(size * (column + 1)) for column, feature in enumerate(features)])
+    if weights is not None:
+        weights = _joined([weights], device, group.store.dtype)
+    return Batch(group, features, (Output(ids.numel(), samples * columns),), _joined([ids], device), id_ranges, weights)
+
+
+def _rank() -> int:
+    control = Control.active or Control.current
+    return control.rank if control else 0
+
+
+def _bags_are_alike(inputs: Sequence[Input]) -> bool:
+    return all(given.offsets is None and given.ids.shape[1] == inputs[0].ids.shape[-1] for given in inputs)
+
+
+def _joined(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """The tensors' elements as one contiguous vector."""
+    if len(tensors) == 1:
+        return tensors[0].to(device, dtype).contiguous().view(-1)
+    return torch.cat([tensor.reshape(-1) for tensor in tensors]).to(device, dtype)

@@ -1,0 +1,85 @@
+"""How a collection reads each of its tables: together with the others, or by calling its module."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_sharedemb import kernels, torch_compat
+from lightning_sharedemb.embedding.errors import DeviceErrors, is_asynchronous
+from lightning_sharedemb.embedding.features import Feature, Input, bad_id, bad_offsets
+from lightning_sharedemb.embedding.module import SharedEmbedding, is_plain_lookup
+from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.kernels.arguments import IdRange
+
+Member = nn.Embedding | nn.EmbeddingBag
+Name = str | int
+"""A feature's key in a mapping, or its place in a list."""
+
+_KNOWN_FORWARDS = (nn.Embedding.forward, nn.EmbeddingBag.forward, SharedEmbedding.forward)
+
+
+def may_be_sharded(table: nn.Module) -> bool:
+    """It does not touch the weight, so a compiler can trace it."""
+    return isinstance(table, SharedEmbedding) or hasattr(table, "local_rows")
+
+
+def sharded_feature(name: Name, table: Member, mode: str | None) -> Feature | None:
+    """The feature, if its table is sharded and a call of its module would do no more than read rows."""
+    weight = torch_compat.own_parameters(table).get("weight")
+    if isinstance(weight, TableWeight) and weight.sharded and _only_reads_rows(table):
+        return weight.feature(table.padding_idx, mode, name)
+    return None
+
+
+def call(name: Name, table: Member, mode: str | None, given: Input) -> Tensor:
+    """Read a feature through torch, whose own errors do not say which feature was at fault."""
+    if torch.compiler.is_compiling():
+        return _call(table, mode, given)
+    if is_asynchronous(given.ids.device):  # where torch's error would end the process's use of the GPU
+        return _call(table, mode, given._replace(ids=_checked_ids(name, table, given.ids)))
+    if given.offsets is not None and not _are_valid(given.offsets, given.ids.numel()):
+        raise bad_offsets(f"the feature {name!r}", given.ids.numel())
+    try:
+        return _call(table, mode, given)
+    except (IndexError, RuntimeError):
+        _checked_ids(name, table, given.ids)
+        raise
+
+
+def _only_reads_rows(table: Member) -> bool:
+    return type(table).forward in _KNOWN_FORWARDS and is_plain_lookup(table) and not torch_compat.has_call_hooks(table)
+
+
+def _call(table: Member, mode: str | None, given: Input) -> Tensor:
+    ids, offsets, weights, _ = given
+    if mode is None:
+        return table(ids)
+    if isinstance(table, nn.EmbeddingBag):
+        return table(ids, offsets, weights)
+    options: dict[str, Any] = {"offsets": offsets, "per_sample_weights": weights, "mode": mode}
+    if _only_reads_rows(table) and mode != "max":  # torch has no sparse "max"
+        return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=table.sparse, **options)
+    n = ids.numel()
+    places = torch.arange(n, device=ids.device).view_as(ids)
+    if table.padding_idx is not None:
+        places = places.masked_fill(ids == table.padding_idx, n)
+    rows_and_padding = F.pad(table(ids).flatten(0, -2), (0, 0, 0, 1))
+    return F.embedding_bag(places, rows_and_padding, padding_idx=n, **options)
+
+
+def _checked_ids(name: Name, table: Member, ids: Tensor) -> Tensor:
+    """While errors are deferred, a bad id becomes 0."""
+
+    def explain(_: int, value: int) -> Exception:
+        return bad_id(f"the feature {name!r}", value, table.num_embeddings)
+
+    errors, count = DeviceErrors.deferring or DeviceErrors(ids.device), table.num_embeddings
+    flat, ranges = ids.long().contiguous().view(-1), (IdRange(1, count, start=0, shift=0, padding=-1),)
+    return errors.checked(explain, ids.device, kernels.locate, flat, ranges, 1, count).clamp_(min=0).view_as(ids)
+
+
+def _are_valid(offsets: Tensor, ids: int) -> bool:
+    edges = F.pad(offsets, (0, 1), value=ids)
+    return not len(offsets) or bool(edges[0] == 0 and (edges.diff() >= 0).all())

@@ -1,0 +1,138 @@
+"""A group's gradient on the rank that ran backward, until it goes to the owners of the rows."""
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb import kernels, torch_compat
+from lightning_sharedemb.distributed.transport import RowSums
+from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.kernels.arguments import Term
+from lightning_sharedemb.kernels.reference import wide
+from lightning_sharedemb.profiling import Stage
+
+if TYPE_CHECKING:
+    from lightning_sharedemb.embedding.group import TableGroup
+
+_PILE_BYTES = 8 << 20
+_PILE_BYTES_ON_GPU = 256 << 20  # There it takes a wait to count the rows.
+
+
+class Fetched(NamedTuple):
+    """The distinct addresses that a lookup sent to their owners. Its gradient goes the same way."""
+
+    addresses: Tensor
+    inverse: Tensor
+    counts: list[int]
+
+
+class Note(NamedTuple):
+    """Gradients for addresses that may repeat."""
+
+    addresses: Tensor
+    terms: Sequence[Term]
+    tables: frozenset[int]
+    fetched: Fetched | None = None
+
+    @classmethod
+    def of(cls, sums: RowSums) -> "Note":
+        return cls(sums.addresses, [Term(len(sums.addresses), sums.values)], sums.tables)
+
+    @classmethod
+    def join(cls, notes: Sequence["Note"]) -> "Note":
+        if len(notes) == 1:
+            return notes[0]
+        terms = [term for note in notes for term in note.terms]
+        tables = frozenset().union(*[note.tables for note in notes])
+        return cls(torch.cat([note.addresses for note in notes]), terms, tables)
+
+    def folded(self) -> RowSums:
+        """The sum for each address, without counting them."""
+        return RowSums(*kernels.fold(self.addresses, self.terms), self.tables)
+
+
+class OutgoingGradient:
+    """Lookups add notes during backward, which are folded into sums when the pass ends.
+
+    It cannot wait longer, because a note's gradient may share memory with a parameter's, which the next pass changes.
+    """
+
+    def __init__(self, group: "TableGroup") -> None:
+        self.scale = 1.0
+        """An extra factor for the notes that are made from now on."""
+        self._group = group
+        self._notes: list[Note] = []
+        self._sums: list[RowSums] = []
+        self._leaves_soon = False
+
+    def set_scale(self, scale: float) -> None:
+        self.scale = scale
+
+    def expect_exchange(self, expected: bool) -> None:
+        """Sums that the next exchange is about to take are written straight into the transport's outbox."""
+        self._leaves_soon = expected
+
+    def add(self, note: Note) -> None:
+        if note.terms:
+            self._notes.append(note)
+            torch_compat.after_backward(self._fold)
+
+    def has(self, table: int) -> bool:
+        return any(table in note.tables for note in self._notes) or any(table in sums.tables for sums in self._sums)
+
+    def take(self) -> list[RowSums]:
+        self._fold()
+        sums, self._sums = self._sums, []
+        return sums
+
+    def drop(self, tables: Collection[int]) -> None:
+        self._fold()
+        remaining = (without_tables(self._group, sums, tables) for sums in self._sums)
+        self._sums = [sums for sums in remaining if sums is not None]
+
+    def _fold(self) -> None:
+        notes, self._notes = self._notes, []
+        if not notes:
+            return
+        group = self._group
+        with Stage.FOLD.range(), torch.no_grad():
+            if group.transport.is_local:
+                self._sums.append(Note.join(notes).folded())
+            elif group.errors.is_asynchronous and all(note.fetched for note in notes):  # spares counting them again
+                self._sums += [sum_by_owner(group, note, self._leaves_soon) for note in notes]
+            else:
+                self._sums.append(sum_by_owner(group, Note.join(notes), self._leaves_soon))
+            if not self._leaves_soon and is_piled_up(group, self._sums):
+                self._sums = [sum_by_owner(group, Note.join([Note.of(sums) for sums in self._sums]))]
+
+
+def sum_by_owner(group: "TableGroup", note: Note, into_outbox: bool = False) -> RowSums:
+    """The sum for each address, in the order of the owners and in no more memory than that takes."""
+    if note.fetched is None:
+        found, inverse, counted = kernels.distinct(note.addresses, group.control.size, group.store.stride)
+        counts = group.errors.read(counted)
+        addresses = found[: sum(counts)].clone()
+    else:
+        addresses, inverse, counts = note.fetched
+    shape, dtype = (len(addresses), group.store.width), wide(group.store.dtype)
+    values = group.transport.outbox(shape, dtype) if into_outbox else buffers.empty(shape, dtype, group.device)
+    kernels.sum_rows(values, inverse, note.terms)
+    return RowSums(addresses, values, note.tables, counts)
+
+
+def is_piled_up(group: "TableGroup", sums: Sequence[RowSums]) -> bool:
+    """Whether the later sums outweigh the first. Merging only then keeps the work in proportion to what is added."""
+    first, *later = (part.values.nbytes + part.addresses.nbytes for part in sums)
+    return sum(later) > max(first, _PILE_BYTES_ON_GPU if group.errors.is_asynchronous else _PILE_BYTES)
+
+
+def without_tables(group: "TableGroup", sums: RowSums, tables: Collection[int]) -> RowSums | None:
+    """What is left of ``sums`` for the other tables, if anything."""
+    remaining = sums.tables.difference(tables)
+    if not remaining:
+        return None
+    if len(remaining) == len(sums.tables):
+        return sums
+    return RowSums(group.without(sums.addresses, sums.tables - remaining), sums.values, remaining, sums.counts)

@@ -1,0 +1,83 @@
+"""One rank's rows of some tables, and the columns of optimizer state beside them."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb import kernels
+from lightning_sharedemb.distributed.transport import RowMemory, Transport
+from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.kernels.arguments import Formula, Target
+
+
+class RowStore:
+    """``stride`` rows on each rank. Each table's shard is a slice of them, at the same place on every rank.
+
+    A store outlives a run, and a later one takes it over if it wants the rows in the same place.
+    """
+
+    def __init__(self, memory: RowMemory, transport: Transport) -> None:
+        self.memory = memory
+        self.stride, self.width = memory.own.shape
+        self.dtype = memory.own.dtype
+        self.device = memory.own.device
+        self.first_address = transport.control.rank * self.stride
+        self._transport_name = transport.name
+        self._gpu: torch.device | None = None
+        """The GPU whose kernels read and write the rows in host memory."""
+        self._pins = ExitStack()
+
+    def suits(self, transport: Transport, dtype: torch.dtype) -> bool:
+        return (self._transport_name, self.device, self.dtype) == (transport.name, transport.storage_device, dtype)
+
+    def shard(self, start: int, rows: int) -> Tensor:
+        """Some rows, with a storage of their own, so that saving or pickling them does not take along the rest."""
+        if rows == self.stride:
+            return self.memory.own
+        if rows == 0:
+            return self.memory.own.new_empty(0, self.width)
+        return torch.from_dlpack(self.memory.own[start : start + rows])
+
+    def new_column(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Uninitialised room for a shard's optimizer state, where the update can reach it."""
+        if self._gpu is None:
+            return buffers.allocate(shape, dtype, self.device)
+        column = buffers.allocate_pages(shape, dtype)
+        if column.numel():
+            self._pins.enter_context(buffers.pinned(column))
+        return column
+
+    def can_update(self, column: Tensor) -> bool:
+        """Whether :meth:`update` can use a tensor as state, just as it is."""
+        if column.dtype != self.dtype or column.device != self.device or not column.is_contiguous():
+            return False
+        return self._gpu is None or column.is_pinned()
+
+    def update(self, formula: Formula, addresses: Tensor, grad: Tensor, targets: list[Target], record: Tensor) -> None:
+        if targets:
+            kernels.update(formula, addresses, grad, targets, record)
+
+    def open_to(self, device: torch.device) -> None:
+        """If the rows are in host memory and ``device`` is a GPU, let its kernels reach them until :meth:`close`."""
+        if device == self.device or self.memory.everyone is None:
+            return
+        try:
+            self._pins.enter_context(buffers.pinned(self.memory.everyone))
+            self._gpu = device
+        except torch.cuda.CudaError as error:
+            with suppress(RuntimeError):  # CUDA reports the failure once more, to the next launch
+                torch.zeros(1, device=device)
+            warnings.warn(f"A table in host memory could not be pinned ({error}), so its steps are slow.", stacklevel=1)
+
+    def wait_for_kernels(self) -> None:
+        """Call this before the host touches the rows or their state."""
+        if self._gpu is not None:
+            torch.cuda.synchronize(self._gpu)
+
+    def close(self) -> None:
+        self.wait_for_kernels()
+        self._gpu = None
+        self._pins.close()

@@ -1,0 +1,129 @@
+"""What the kernels take and give, besides plain tensors.
+
+An *address* is a row's number when the stores of all ranks are laid end to end: ``owner * stride + row``. A negative
+address ``a`` stands for the row ``~a`` as padding, which a lookup reads, a bag leaves out and no gradient reaches.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+LARGEST_SQUARE = 1e290
+"""Stands for the squared norm of a finite row whose squares overflow."""
+
+
+class Check(NamedTuple):
+    """Where a kernel reports bad input, so that the host need not wait for the answer.
+
+    ``record`` holds three integers. The first is zero until a kernel finds something. That kernel writes its
+    ``number``, the feature or table at fault and the bad value, and later kernels leave them as they are.
+    """
+
+    record: Tensor
+    number: int
+
+
+class IdRange(NamedTuple):
+    """The ids of one feature, and the table that they refer to."""
+
+    end: int
+    """Where the feature's ids end. The features follow each other, and start again after the last one."""
+    table_rows: int
+    start: int
+    """The table's first row in each rank's store."""
+    shift: int
+    """The rank that owns id 0."""
+    padding: int
+    """The padding id, or -1."""
+
+
+class BagRange(NamedTuple):
+    """The bags of one feature, among the ids and offsets of all."""
+
+    first_bag: int
+    bags: int
+    first_id: int
+    ids: int
+    first_offset: int
+    offsets: int
+    """The number of its offsets. If there are none, its bags are of one size."""
+
+
+class Bags(NamedTuple):
+    """How rows are pooled. ``bounds`` has each bag's first position and its end. Without it, bags are of one size."""
+
+    number: int
+    bounds: Tensor | None
+    weights: Tensor | None
+    mean: bool
+
+
+class Shares(NamedTuple):
+    """For each pooled id, its bag and the factor with which its row went into it. Undefined for padding."""
+
+    bags: Tensor
+    factors: Tensor
+
+
+class Term(NamedTuple):
+    """The gradient of some consecutive ids. ``grad`` has a row for each id, or for each bag from ``first_bag`` on."""
+
+    ids: int
+    grad: Tensor
+    scale: float = 1.0
+    shares: Shares | None = None
+    first_bag: int = 0
+
+
+class Distinct(NamedTuple):
+    """The distinct addresses of a batch."""
+
+    addresses: Tensor
+    """Owner 0's first, in any order within an owner. Entries past the sum of ``counts`` are undefined."""
+    inverse: Tensor
+    """For each address of the batch, its index in ``addresses``, or the complement of that for padding."""
+    counts: Tensor
+    """How many each owner has."""
+
+
+class Formula(IntEnum):
+    """An update of a row and its state, where ``g = sign * grad + weight_decay * row``."""
+
+    SGD = 0
+    """``row -= lr * g``."""
+    ADAGRAD = 1
+    """``sum += g * g``, then ``row -= lr * g / (sqrt(sum) + eps)``."""
+    ROWWISE_ADAGRAD = 2
+    """As Adagrad, but ``sum`` is one number, which grows by the mean of ``g * g``."""
+    ADAM = 3
+    """``m`` and ``v`` move towards ``g`` and ``g * g``, then ``row = row * shrink - lr * m / (sqrt(v) + eps)``."""
+    AMSGRAD = 4
+    """As Adam, but a third column keeps the largest ``v`` so far, and stands in for it."""
+
+
+class Rates(NamedTuple):
+    """The numbers in a formula. Decay of the rate and corrections of bias are folded into ``lr`` and ``eps``."""
+
+    lr: float
+    weight_decay: float = 0.0
+    sign: float = 1.0
+    eps: float = 0.0
+    rate1: float = 0.0
+    """``1 - beta1``, which a float32 kernel could not work out exactly."""
+    rate2: float = 0.0
+    shrink: float = 1.0
+
+
+class Target(NamedTuple):
+    """One table's shard, which starts at the address ``first``, with its state columns and its own rates."""
+
+    first: int
+    rows: Tensor
+    state: tuple[Tensor, ...]
+    rates: Rates
+
+    def pointers(self) -> tuple[int, ...]:
+        """The first address, the end, and the memory of the rows and of three columns, for a compiled kernel."""
+        columns = [column.data_ptr() for column in self.state] + [0] * (3 - len(self.state))
+        return self.first, self.first + self.rows.shape[0], self.rows.data_ptr(), *columns

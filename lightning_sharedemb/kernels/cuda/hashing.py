@@ -1,0 +1,109 @@
+"""Distinct addresses from a hash table, in which any one occurrence of an address stands for the rest.
+
+The hash table has two to four entries for each address of the batch, so its size does not depend on the tables'.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lightning_sharedemb.kernels import reference
+from lightning_sharedemb.kernels.arguments import Distinct
+from lightning_sharedemb.kernels.cuda.launch import Block, Pointer, jit, launch, row_of, span
+
+BLOCK = 128
+"""One address for each thread."""
+
+
+def can_hash(addresses: Tensor) -> bool:
+    """Entries have 32 bits, and which occurrence gets one is up to a race."""
+    return 0 < addresses.numel() < 1 << 30 and not torch.are_deterministic_algorithms_enabled()
+
+
+def hash_bits(n: int) -> int:
+    return (2 * n).bit_length()
+
+
+def distinct(addresses: Tensor, owners: int, stride: int) -> Distinct:
+    n = addresses.numel()
+    if n == 0:
+        return Distinct(addresses, addresses, addresses.new_zeros(owners))
+    if not can_hash(addresses):
+        return reference.distinct(addresses, owners, stride)
+    bits = hash_bits(n)
+    counts = addresses.new_zeros(owners + (1 << bits) // 2)  # The hash table follows, so one launch clears both.
+    found, inverse, places = (torch.empty_like(addresses) for _ in range(3))
+    launch(_count, n, BLOCK, counts, inverse, places, addresses, n, bits, stride, owners, BLOCK)
+    launch(_place, n, BLOCK, counts, inverse, places, addresses, found, n, stride, owners, BLOCK)
+    return Distinct(found, inverse, counts[:owners])
+
+
+@triton.jit
+def representative(slots: Pointer, bits: tl.int32, addresses: Pointer, i: Block, searching: Block) -> Block:
+    """For each position `i`, the one that stands for its address, or -1. `slots` holds such positions plus one."""
+    key = tl.load(addresses + i, searching, other=0)
+    last = ((key * 0 + 1) << bits) - 1
+    slot, result = (key * -0x61C8864680B583EB >> (64 - bits)) & last, key * 0 - 1
+    while tl.max(searching.to(tl.int32)) > 0:
+        # Looking first keeps frequent ids from queueing on one entry. A stale zero only costs a failed swap.
+        held = tl.load(slots + slot, searching, other=-1, cache_modifier=".cg")
+        vacant = held == 0
+        if tl.max(vacant.to(tl.int32)) > 0:
+            # atomic_cas takes no mask, so the other lanes compare scattered entries with a value that none holds.
+            own = (i + 1).to(tl.int32)
+            before = tl.atomic_cas(
+                slots + tl.where(vacant, slot, i & last), tl.where(vacant, 0, -1), own, sem="relaxed"
+            )
+            held = tl.where(vacant, tl.where(before == 0, own, before), held)
+        found = searching & (tl.load(addresses + held - 1, searching, other=0) == key)
+        result = tl.where(found, held - 1, result)
+        searching &= ~found
+        slot = (slot + 1) & last
+    return result
+
+
+@jit
+def _count(
+    counts: Pointer,
+    inverse: Pointer,
+    places: Pointer,
+    addresses: Pointer,
+    n: tl.int64,
+    bits: tl.int32,
+    stride: tl.int64,
+    OWNERS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Leave each position's representative in `inverse`, and give each representative a place among its owner's."""
+    i = span(BLOCK)
+    stands_for = representative((counts + OWNERS).to(tl.pointer_type(tl.int32)), bits, addresses, i, i < n)
+    owner_of, place = row_of(tl.load(addresses + i, i < n, other=0)) // stride, i * 0
+    for owner in range(OWNERS):
+        new = ((stands_for == i) & (owner_of == owner)).to(tl.int32)
+        start = tl.atomic_add(counts + owner, tl.sum(new).to(tl.int64), sem="relaxed")
+        place = tl.where(new > 0, start + tl.cumsum(new, 0) - 1, place)
+    tl.store(places + i, place, stands_for == i)
+    tl.store(inverse + i, stands_for, i < n)
+
+
+@jit
+def _place(
+    counts: Pointer,
+    inverse: Pointer,
+    places: Pointer,
+    addresses: Pointer,
+    found: Pointer,
+    n: tl.int64,
+    stride: tl.int64,
+    OWNERS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Now that each owner's count is known, turn places among an owner's into places in `found`."""
+    i = span(BLOCK)
+    address, stands_for = tl.load(addresses + i, i < n, other=0), tl.load(inverse + i, i < n, other=-1)
+    owner_of, place = row_of(address) // stride, tl.load(places + stands_for, i < n, other=0)
+    for owner in range(OWNERS - 1):
+        place += tl.where(owner_of > owner, tl.load(counts + owner), 0)
+    tl.store(found + place, address, stands_for == i)
+    tl.store(inverse + i, place ^ (address >> 63), i < n)

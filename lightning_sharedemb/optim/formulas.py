@@ -1,0 +1,136 @@
+"""The optimizers whose step we know, as the fused kernels' formulas, and a way to run any other's own step."""
+
+import functools
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adagrad, Adam, Optimizer, SparseAdam
+
+from lightning_sharedemb.kernels.arguments import Formula, Rates
+from lightning_sharedemb.optim.rowwise import RowWiseAdagrad
+from lightning_sharedemb.patching import patched
+
+Settings = dict[str, Any]
+"""A parameter group without its parameters."""
+
+
+class Fused(NamedTuple):
+    """One parameter group's step, for a kernel. Its state has the names and types that torch's optimizer keeps."""
+
+    formula: Formula
+    rates: Callable[[float], Rates]
+    """For a table's step of that number, counted from 1."""
+    columns: tuple[str, ...] = ()
+    first_value: float = 0.0
+    step_type: Callable[[float], Any] | None = None
+    """Makes the ``step`` entry of the state, if there is one."""
+
+
+def settings_of(group: dict[str, Any]) -> Settings:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def known_class(optimizer: Optimizer) -> type[Optimizer] | None:
+    """The known optimizer whose ``step`` this one has. A subclass with a step of its own has none."""
+    return _class_of(type(optimizer).step)
+
+
+def fused_step(optimizer: Optimizer, settings: Settings) -> Fused | None:
+    known = known_class(optimizer)
+    return None if known is None else _FUSED[known]({**optimizer.defaults, **settings})
+
+
+def describe(optimizer: Optimizer, settings: Settings, sparse: bool) -> str:
+    known = known_class(optimizer)
+    if not sparse:
+        how = "dense"
+    elif known is Adam or (known and settings.get("weight_decay")):
+        how = "lazy"
+    elif fused_step(optimizer, settings):
+        how = "fused"
+    else:
+        how = "own step"
+    return f"{type(optimizer).__name__} ({how})"
+
+
+def sign_of(settings: Settings) -> float:
+    return -1.0 if settings.get("maximize") else 1.0
+
+
+@torch.no_grad()
+def own_step(optimizer: Optimizer, settings: Settings, parameter: Tensor, values: Tensor, grad: Tensor) -> Settings:
+    """Run the optimizer's step on ``values`` alone, with the state of ``parameter``. Its hooks do not fire.
+
+    Returns the settings that the step has changed, since some optimizers count their steps there.
+    """
+    stand_in = torch.nn.Parameter(values)
+    stand_in.grad = grad
+    given, state = dict(settings), optimizer.state[parameter]
+    if values.device != parameter.device:  # a table in host memory, under an optimizer that was set up for a GPU
+        given.update({key: False for key in ("fused", "capturable") if key in given})
+    if given.get("fused") or given.get("capturable"):  # these keep their counts on the device
+        state.update({key: value.to(values.device) for key, value in state.items() if isinstance(value, Tensor)})
+    group, states = {**given, "params": [stand_in]}, defaultdict(dict, {stand_in: state})
+    step = type(optimizer).step
+    with patched(optimizer, param_groups=[group], state=states):
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)  # type: ignore[attr-defined]
+    optimizer.state[parameter] = states[stand_in]
+    if not stand_in.is_set_to(values):
+        values.copy_(stand_in)
+    return {key: value for key, value in settings_of(group).items() if key not in given or given[key] is not value}
+
+
+@functools.lru_cache
+def _class_of(step: Callable[..., Any]) -> type[Optimizer] | None:
+    return next((known for known in _FUSED if inspect.unwrap(known.step) is inspect.unwrap(step)), None)
+
+
+def _step_tensor(step: float) -> Tensor:
+    return torch.scalar_tensor(step, dtype=torch.float32, device="cpu")
+
+
+def _sgd(settings: Settings) -> Fused | None:
+    if settings["momentum"]:  # which moves the rows that were not touched too
+        return None
+    rates = Rates(float(settings["lr"]), float(settings["weight_decay"]), sign_of(settings))
+    return Fused(Formula.SGD, lambda step: rates)
+
+
+def _adagrad(formula: Formula, settings: Settings) -> Fused:
+    lr, decay, sign = float(settings["lr"]), float(settings["weight_decay"]), sign_of(settings)
+
+    def rates(step: float) -> Rates:
+        return Rates(lr / (1 + (step - 1) * settings["lr_decay"]), decay, sign, float(settings["eps"]))
+
+    return Fused(formula, rates, ("sum",), settings["initial_accumulator_value"], _step_tensor)
+
+
+def _adam(is_sparse_adam: bool, settings: Settings) -> Fused:
+    lr, decay, shrink = float(settings["lr"]), float(settings.get("weight_decay", 0)), 1.0
+    beta1, beta2 = map(float, settings["betas"])
+    if settings.get("decoupled_weight_decay"):
+        decay, shrink = 0.0, 1 - lr * decay
+
+    def rates(step: float) -> Rates:
+        correction, eps = math.sqrt(1 - beta2**step), float(settings["eps"])
+        if not is_sparse_adam:  # Adam adds eps after correcting the second moment's bias, and SparseAdam before.
+            eps *= correction
+        return Rates(lr * correction / (1 - beta1**step), decay, sign_of(settings), eps, 1 - beta1, 1 - beta2, shrink)
+
+    if settings.get("amsgrad"):
+        return Fused(Formula.AMSGRAD, rates, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), 0.0, _step_tensor)
+    return Fused(Formula.ADAM, rates, ("exp_avg", "exp_avg_sq"), 0.0, int if is_sparse_adam else _step_tensor)
+
+
+_FUSED: dict[type[Optimizer], Callable[[Settings], Fused | None]] = {
+    SGD: _sgd,
+    Adagrad: functools.partial(_adagrad, Formula.ADAGRAD),
+    RowWiseAdagrad: functools.partial(_adagrad, Formula.ROWWISE_ADAGRAD),
+    SparseAdam: functools.partial(_adam, True),
+    Adam: functools.partial(_adam, False),
+}

@@ -1,0 +1,111 @@
+"""The gradients of all of a run's tables, with one vector for their norms."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb import kernels
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.transport import Deliveries, Transport
+from lightning_sharedemb.embedding.errors import DeviceErrors
+from lightning_sharedemb.embedding.gradient import GroupGradient
+from lightning_sharedemb.embedding.group import TableGroup
+from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.kernels.buffers import constant
+
+
+class TableGradients:
+    """A vector with a number for each table follows the order of ``tables``."""
+
+    def __init__(self, groups: Sequence[TableGroup], transport: Transport, errors: DeviceErrors) -> None:
+        self.tables = [table for group in groups for table in group.tables]
+        self.squared_norms = torch.zeros(len(self.tables), dtype=torch.float64, device=transport.device)
+        """Of the whole gradients, as the ranks last agreed on them."""
+        self._gradients = [group.gradient for group in groups if group.gradient is not None]
+        self._sizes = [len(group.tables) for group in groups]
+        self._transport = transport
+        self._errors = errors
+
+    def expect_exchange(self, expected: bool) -> None:
+        for gradient in self._gradients:
+            gradient.outgoing.expect_exchange(expected and not gradient.at_batch_end)
+
+    def scale_those_at_batch_end(self, scale: float) -> None:
+        for gradient in self._gradients:
+            if gradient.at_batch_end:
+                gradient.outgoing.set_scale(scale)
+
+    def take_outgoing(self, at_batch_end: bool) -> Deliveries:
+        outgoing = {}
+        for number, gradient in enumerate(self._gradients):
+            if (at_batch_end or not gradient.at_batch_end) and (sums := gradient.outgoing.take()):
+                outgoing[number] = sums
+        return outgoing
+
+    def add(self, received: Deliveries) -> None:
+        for number, sums in received.items():
+            self._gradients[number].add(sums)
+
+    def agree_on_norms(self) -> None:
+        """Every rank calls it. It is a meeting even if there are no tables."""
+        if not self._gradients:
+            return self._transport.control.barrier(Point.NORMS)
+        own = [gradient.squared_norms() for gradient in self._gradients]
+        self.squared_norms = self._transport.add_up(Point.NORMS, own[0] if len(own) == 1 else torch.cat(own))
+
+    def show_norms(self) -> None:
+        """Let ``weight.grad.norm()`` give the agreed norms, on ranks that cannot meet the others for them."""
+        if self._gradients:
+            for gradient, norms in zip(self._gradients, self.squared_norms.cpu().split(self._sizes)):
+                gradient.remember_norms(norms.tolist())
+
+    def refuse_not_finite(self) -> None:
+        if self._gradients:
+            self._errors.checked(self._not_finite, self._transport.device, kernels.check_finite, self.squared_norms)
+
+    def overflow(self, tables: Iterable[Table]) -> Tensor:
+        """Whether the gradient of any of ``tables`` was not finite."""
+        arrived = [table for table in tables if table.gradient and table.gradient.has_arrived(table.seated().number)]
+        return (self.mask(arrived) & ~self.squared_norms.isfinite()).any()
+
+    def mask(self, tables: Iterable[Table]) -> Tensor:
+        chosen = set(tables)
+        return constant(tuple([table in chosen for table in self.tables]), torch.bool, self._transport.device)
+
+    def scale(self, tables: Sequence[Table], factor: Tensor) -> None:
+        """``factor`` is a scalar, or has a number for every table of the run."""
+        self._edit(Tensor.mul_, tables, torch.where(self.mask(tables), factor.to(self._transport.device), 1))
+
+    def clamp(self, tables: Sequence[Table], limit: float) -> None:
+        limits = torch.full_like(self.squared_norms, torch.inf).masked_fill_(self.mask(tables), limit)
+        self._edit(lambda values, most: values.clamp_(-most, most), tables, limits)
+
+    def clear(self, tables: Iterable[Table]) -> None:
+        for gradient, numbers in _by_group(tables).items():
+            gradient.clear(numbers)
+
+    def hide(self, hidden: bool) -> None:
+        for gradient in self._gradients:
+            gradient.hide(hidden)
+
+    def _edit(self, operation: Callable[[Tensor, Tensor], object], tables: Sequence[Table], numbers: Tensor) -> None:
+        if chosen := _by_group(tables):
+            for gradient, own_numbers in zip(self._gradients, numbers.split(self._sizes)):
+                if gradient in chosen:
+                    gradient.edit(operation, own_numbers, chosen[gradient])
+
+    def _not_finite(self, place: int, _: int) -> Exception:
+        return RuntimeError(
+            f"The gradient of '{self.tables[place].name}' is not finite. The table was not changed.\n"
+            "Look for NaN or infinity in the loss and the data, or lower the learning rate."
+        )
+
+
+def _by_group(tables: Iterable[Table]) -> dict[GroupGradient, set[int]]:
+    numbers: dict[GroupGradient, set[int]] = {}
+    for table in tables:
+        group, number, _, _ = table.seated()
+        if group.gradient is not None:
+            numbers.setdefault(group.gradient, set()).add(number)
+    return numbers

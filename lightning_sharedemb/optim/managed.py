@@ -1,0 +1,159 @@
+"""Decide which optimizer steps each table, and each parameter that several models hold."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_sharedemb.distributed.placement import Ranks
+from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.optim.formulas import Settings, settings_of
+from lightning_sharedemb.optim.probe import StateLayout, probe
+
+_LISTS = ("params", "param_names")
+
+
+class ManagedTable(NamedTuple):
+    """A table in one of an optimizer's parameter groups."""
+
+    weight: Tensor
+    group_index: int
+    table: Table
+    state: StateLayout
+
+    @property
+    def has_gradient(self) -> bool:
+        gradient = self.table.gradient
+        return gradient is not None and gradient.has_arrived(self.table.seated().number)
+
+
+class SharedParameter(NamedTuple):
+    """A replicated parameter of several models, in one of an optimizer's parameter groups."""
+
+    parameter: Tensor
+    group_index: int
+
+
+class ManagedOptimizer:
+    """A user's optimizer, with the tables and shared parameters that the run steps on its behalf.
+
+    Those are stepped whenever any model has used them, and on every rank that holds them. ``model`` is ``None`` for a
+    table's own optimizer.
+    """
+
+    def __init__(self, optimizer: Optimizer, model: str | None, ranks: Ranks) -> None:
+        self.optimizer = optimizer
+        self.model = model
+        self.ranks = ranks
+        self.tables: list[ManagedTable] = []
+        self.shared: list[SharedParameter] = []
+        self._as_built: dict[int, dict[str, Any]] = {}
+        """The lists of the groups that lost a parameter to another optimizer."""
+
+    @property
+    def belongs_to_table(self) -> bool:
+        return self.model is None
+
+    @property
+    def manages_any(self) -> bool:
+        return bool(self.tables or self.shared)
+
+    def __str__(self) -> str:
+        if self.belongs_to_table:
+            return "its own"
+        return f"model {self.model}'s" if self.model else "the model's"
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def settings(self) -> dict[int, Settings]:
+        """Of the groups that hold a table or a shared parameter, by their index."""
+        indices = {managed.group_index for managed in self.tables} | {shared.group_index for shared in self.shared}
+        return {index: settings_of(self.optimizer.param_groups[index]) for index in indices}
+
+    def manage(self, tables: Mapping[Tensor, Table], shared: set[Tensor]) -> None:
+        """Find its tables and shared parameters. A table that it cannot step shard by shard is refused."""
+        self.tables, self.shared = [], []
+        for index, group in enumerate(self.optimizer.param_groups):
+            layouts: dict[bool, StateLayout] = {}
+            for parameter in dict.fromkeys(group["params"]):
+                if table := tables.get(parameter):
+                    if table.sparse not in layouts:
+                        layouts[table.sparse] = probe(self.optimizer, settings_of(group), table)
+                    self.tables.append(ManagedTable(parameter, index, table, layouts[table.sparse]))
+                elif parameter in shared:
+                    self.shared.append(SharedParameter(parameter, index))
+
+    def give_up(self, group_index: int, parameter: Tensor) -> None:
+        group = self.optimizer.param_groups[group_index]
+        lists = {key: group[key] for key in _LISTS if key in group}
+        self._as_built.setdefault(group_index, lists)
+        kept = [place for place, held in enumerate(group["params"]) if held is not parameter]
+        for key, items in lists.items():
+            group[key] = [items[place] for place in kept]
+        self.optimizer.state.pop(parameter, None)
+
+    @contextmanager
+    def groups_as_built(self) -> Iterator[None]:
+        """Number the parameters as the model's code does, so that saved state fits the optimizer without us too."""
+        groups = self.optimizer.param_groups
+        now = {index: {key: groups[index][key] for key in lists} for index, lists in self._as_built.items()}
+        try:
+            self._set_lists(self._as_built)
+            yield
+        finally:
+            self._set_lists(now)
+
+    def _set_lists(self, lists: dict[int, dict[str, Any]]) -> None:
+        for index, values in lists.items():
+            self.optimizer.param_groups[index].update(values)
+
+
+class _Holder(NamedTuple):
+    managed: ManagedOptimizer
+    group_index: int
+
+    def settings(self) -> Settings:
+        return settings_of(self.managed.optimizer.param_groups[self.group_index])
+
+    def describe(self, keys: Sequence[str]) -> str:
+        settings = ", ".join(f"{key}={self.settings()[key]}" for key in keys)
+        return f"{self.managed} {type(self.managed.optimizer).__name__}({settings})"
+
+
+def assign(
+    optimizers: Sequence[ManagedOptimizer],
+    tables: Mapping[Tensor, Table],
+    names: Mapping[Tensor, str],
+    shared: set[Tensor],
+) -> None:
+    """Give each parameter to its table's own optimizer, else to the first model that holds it. Others lose it."""
+    first: dict[Tensor, _Holder] = {}
+    contested = set()
+    for managed in sorted(optimizers, key=lambda managed: not managed.belongs_to_table):
+        for index, group in enumerate(managed.optimizer.param_groups):
+            for parameter in group["params"]:
+                if managed.belongs_to_table and parameter is not managed.parameters()[0]:
+                    managed.give_up(index, parameter)  # a callback has added it to every optimizer
+                    continue
+                keeper = first.setdefault(parameter, _Holder(managed, index))
+                if keeper.managed.model != managed.model:
+                    _warn_if_different(names.get(parameter, "a parameter"), keeper, _Holder(managed, index))
+                    managed.give_up(index, parameter)
+                    contested.add(parameter)
+    for managed in optimizers:
+        managed.manage(tables, shared | contested)
+
+
+def _warn_if_different(name: str, keeper: _Holder, loser: _Holder) -> None:
+    kept, lost = keeper.settings(), loser.settings()
+    differing = [key for key in kept if key in lost and repr(kept[key]) != repr(lost[key])]
+    if differing or type(keeper.managed.optimizer) is not type(loser.managed.optimizer):
+        warnings.warn(
+            f"'{name}' is stepped once, by {keeper.describe(differing)}, and is taken out of"
+            f" {loser.describe(differing)}, whose settings differ. Leave it out of that optimizer to silence this.",
+            stacklevel=2,
+        )

@@ -1,0 +1,124 @@
+"""Take over an optimizer's ``step`` and ``zero_grad``, so that they are right whoever calls them."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.optim.managed import ManagedOptimizer
+from lightning_sharedemb.optim.step import Step
+from lightning_sharedemb.patching import patched
+
+
+class Takeover:
+    """The step of one optimizer during a run. ``prepare`` makes sure that the gradients have been exchanged."""
+
+    def __init__(self, managed: ManagedOptimizer, step: Step, prepare: Callable[[], None]) -> None:
+        self._managed = managed
+        self._tables = [each.table for each in managed.tables]
+        self._step = step
+        self._prepare = prepare
+        self._original = managed.optimizer.step
+
+    @contextmanager
+    def attached(self, wrappers: Sequence[Optimizer]) -> Iterator[None]:
+        """``wrappers`` are Lightning's for this optimizer, which have a ``zero_grad`` of their own."""
+        optimizer = self._managed.optimizer
+
+        @functools.wraps(self._original)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return (
+                self._step_with_hooks(args, kwargs) if self._managed.manages_any else self._plain_step(*args, **kwargs)
+            )
+
+        del step.__wrapped__  # it is unbound, and the original is not
+        with ExitStack() as stack:
+            stack.enter_context(patched(optimizer, step=MethodType(step, optimizer)))
+            for each in (optimizer, *wrappers):
+                if self._tables and getattr(each.zero_grad, "__func__", None) is Optimizer.zero_grad:
+                    stack.enter_context(patched(each, zero_grad=self._zero_grad))
+            yield
+
+    def _zero_grad(self, set_to_none: bool = True) -> None:
+        """torch reads each ``.grad`` before it drops it, which would build those of the tables."""
+        if set_to_none:
+            self._step.tables.clear(self._tables)
+        Optimizer.zero_grad(self._managed.optimizer, set_to_none)
+
+    def _plain_step(self, _: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        if closure is None:
+            self._prepare()
+            return self._original(**kwargs)
+        return self._original(functools.partial(self._evaluate, closure), **kwargs)
+
+    def _step_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As in torch, the pre-hooks come before the closure, and the post-hooks see everything updated."""
+        optimizer = self._managed.optimizer
+        before, after = torch_compat.step_hooks(optimizer)
+        for hook in before:
+            args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+
+        def call_post_hooks() -> None:
+            for hook in after:
+                hook(optimizer, args, kwargs)
+
+        options = dict(kwargs)
+        loss = self._evaluate(options.pop("closure", args[1] if len(args) > 1 else None))
+        settings = self._managed.settings()  # before the step, which may count itself there
+        if not self._managed.belongs_to_table:
+            with torch_compat.without_step_hooks(optimizer) if before or after else nullcontext():
+                self._step_the_rest(options)
+        self._step.apply(self._managed, settings, call_post_hooks)
+        return loss
+
+    def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._prepare()
+        return loss
+
+    def _step_the_rest(self, options: dict[str, Any]) -> None:
+        """The optimizer's own step, which passes over what we manage because that shows no gradient."""
+        shared = [(parameter, parameter.grad) for parameter, _ in self._managed.shared]
+        try:
+            self._step.tables.hide(True)
+            for parameter, _ in shared:
+                parameter.grad = None
+            self._original(**options)
+        finally:
+            self._step.tables.hide(False)
+            for parameter, grad in shared:
+                parameter.grad = grad
+
+
+class AllOptimizers(Optimizer):
+    """Every optimizer of a step, as the one that a precision plugin expects."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], step_all: Callable[[], None]) -> None:
+        self._optimizers = optimizers
+        self._step_all = step_all
+        self.__setstate__({"defaults": {}})
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    @property
+    def state(self) -> Mapping[Tensor, Any]:  # type: ignore[override]
+        return {key: value for optimizer in self._optimizers for key, value in optimizer.state.items()}
+
+    @override
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._step_all()
+        return loss
+
+    step.hooked = True  # type: ignore[attr-defined]  # so that global step hooks fire for the real optimizers only

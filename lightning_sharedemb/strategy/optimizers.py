@@ -1,0 +1,168 @@
+"""Build a run's optimizers, decide what each steps, and keep that up to date when callbacks change them."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+
+import lightning.pytorch as pl
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.joint import compat
+from lightning_sharedemb.joint.model import Model, prefixed
+from lightning_sharedemb.optim.formulas import describe
+from lightning_sharedemb.optim.managed import ManagedOptimizer, assign
+from lightning_sharedemb.optim.state import localize
+from lightning_sharedemb.strategy.plan import UpdatePlan
+from lightning_sharedemb.strategy.tables import Tables
+from lightning_sharedemb.sync.dense import DenseGradients
+from lightning_sharedemb.sync.values import equalize
+
+
+class Optimizers:
+    """``trainer.optimizers`` holds the users' own objects: each model's in turn, then those of tables."""
+
+    def __init__(
+        self, trainer: pl.Trainer, control: Control, models: Sequence[Model], tables: Tables, dense: DenseGradients
+    ) -> None:
+        self.managed: list[ManagedOptimizer] = []
+        self.table_schedulers: list[LRSchedulerConfig] = []
+        self._trainer = trainer
+        self._control = control
+        self._models = models
+        self._tables = tables
+        self._dense = dense
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._parameter_count = 0
+
+    @property
+    def step_together(self) -> bool:
+        """Whether Lightning's one optimizer step has to stand for several."""
+        return self._automatic and (len(self._models) > 1 or len(self.managed) > 1)
+
+    @property
+    def of_tables(self) -> list[ManagedOptimizer]:
+        return [managed for managed in self.managed if managed.belongs_to_table]
+
+    def find(self, optimizer: Optimizer) -> ManagedOptimizer | None:
+        return next((managed for managed in self.managed if managed.optimizer is optimizer), None)
+
+    def configure(self) -> None:
+        """Build every optimizer on every rank, so that schedulers run everywhere. State stays with a model's ranks."""
+        self.managed, self.table_schedulers = [], []
+        for model in self._models:
+            model.configure_optimizers()
+            self.managed += [ManagedOptimizer(optimizer, model.name, model.ranks) for optimizer in model.optimizers]
+            if not model.is_lone:
+                self._name_schedulers(model)
+        for embedding in self._tables.sharded:
+            if callable(embedding.make_optimizer):
+                optimizers, schedulers = compat.parse_optimizers(embedding.make_optimizer([embedding.weight]))
+                managed = ManagedOptimizer(optimizers[0], None, self._control.everyone)
+                if len(optimizers) != 1 or list(map(id, managed.parameters())) != [id(embedding.weight)]:
+                    raise ValueError(
+                        f"optimizer= of '{embedding.name}' must return one optimizer, of its argument alone."
+                    )
+                self.managed.append(managed)
+                self.table_schedulers += schedulers
+        strategy, of_models = self._trainer.strategy, [config for model in self._models for config in model.schedulers]
+        strategy.optimizers = [managed.optimizer for managed in self.managed]
+        strategy.lr_scheduler_configs = of_models + self.table_schedulers
+        self._assign()
+
+    def updates(self) -> dict[Tensor, UpdatePlan]:
+        """For the plan: how each parameter is stepped, by the first optimizer that holds it."""
+        found: dict[Tensor, UpdatePlan] = {}
+        for managed in self.managed:
+            settings = managed.settings()
+            for weight, index, table, state in managed.tables:
+                how = describe(managed.optimizer, settings[index], table.sparse)
+                found.setdefault(weight, UpdatePlan(how, managed.model, state.numbers_per_row(table.width)))
+            for parameter in managed.parameters():
+                found.setdefault(parameter, UpdatePlan(type(managed.optimizer).__name__, managed.model))
+        return found
+
+    def place_state(self) -> None:
+        """Once shards exist: keep on this rank only the optimizer state that it steps, on the right device."""
+        for managed in self.managed:
+            state = managed.optimizer.state
+            of_tables = [state.pop(table.weight, {}) for table in managed.tables]
+            for parameter in managed.parameters():
+                if not self._dense.is_held_here(parameter):
+                    state.pop(parameter, None)
+            compat.optimizer_to_device(managed.optimizer, self._trainer.strategy.root_device)
+            for table, own in zip(managed.tables, of_tables):
+                if own:
+                    localize(own, table)
+                    state[table.weight] = own
+
+    def follow_changes(self, optimizer: Optimizer) -> bool:
+        """Callbacks may add parameter groups, or replace a lone model's optimizers. Tells whether they have."""
+        if self.find(optimizer) is None:
+            model, of_tables = self._models[0], self.of_tables
+            if not model.is_lone:
+                raise RuntimeError("The optimizers of a JointModule cannot be replaced in a run. Change them in place.")
+            taken = [managed.optimizer for managed in of_tables]
+            model.use_optimizers([each for each in self._trainer.optimizers if each not in taken])
+            self.managed = [ManagedOptimizer(each, model.name, model.ranks) for each in model.optimizers] + of_tables
+        elif self._count_parameters() == self._parameter_count:
+            return False
+        self._assign()
+        self.place_state()
+        return True
+
+    def _name_schedulers(self, model: Model) -> None:
+        for config in model.schedulers:
+            if config.monitor:
+                config.monitor = prefixed(config.monitor, model.name, [each.name for each in self._models])
+            if config.name:
+                config.name = f"{model.name}/{config.name}"
+
+    def _count_parameters(self) -> int:
+        return sum(len(group["params"]) for managed in self.managed for group in managed.optimizer.param_groups)
+
+    def _assign(self) -> None:
+        names: dict[Tensor, str] = {p: name for name, p in self._trainer.lightning_module.named_parameters()}
+        users = users_of_parameters(self._models)
+        shared = {parameter for parameter, models in users.items() if len(models) > 1}
+        assign(self.managed, self._tables.by_weight, names, shared)
+        for managed in self.managed:
+            self._track_new_parameters(managed, users)
+            self._check(managed, names, shared)
+            if managed.manages_any or self.step_together:
+                torch_compat.leave_unscaling_to_scaler(managed.optimizer)
+            if managed.belongs_to_table or self._control.rank not in managed.ranks:
+                torch_compat.mark_stepped(managed.optimizer)
+        self._parameter_count = self._count_parameters()
+
+    def _track_new_parameters(self, managed: ManagedOptimizer, users: Mapping[Tensor, list[Model]]) -> None:
+        new = [p for p in managed.parameters() if p not in self._tables.by_weight and p not in self._dense.holders]
+        for parameter in new:
+            self._dense.track(parameter, [model.ranks for model in users.get(parameter, ())] or [managed.ranks])
+        if new and self._control.rank in managed.ranks:
+            equalize(self._control, Point.WEIGHTS, new, managed.ranks[0], managed.ranks)
+
+    def _check(self, managed: ManagedOptimizer, names: Mapping[Tensor, str], shared: set[Tensor]) -> None:
+        held = [names[parameter] for parameter in managed.parameters() if parameter in shared]
+        if held and not self._automatic and not managed.belongs_to_table:
+            raise ValueError(
+                f"Under manual optimization no model can step '{held[0]}', which several share."
+                " Make it a SharedEmbedding with its own `optimizer=`, or use automatic optimization."
+            )
+        closure = inspect.signature(type(managed.optimizer).step).parameters.get("closure")
+        if self.step_together and closure is not None and closure.default is closure.empty:
+            raise ValueError(
+                f"{type(managed.optimizer).__name__} evaluates the loss repeatedly, and a step of several optimizers"
+                " evaluates it once. Use an optimizer that needs no closure."
+            )
+
+
+def users_of_parameters(models: Sequence[Model]) -> dict[Tensor, list[Model]]:
+    users: dict[Tensor, list[Model]] = {}
+    for model in models:
+        for parameter in model.module.parameters():
+            users.setdefault(parameter, []).append(model)
+    return users

@@ -1,0 +1,115 @@
+"""A frozen description of a run. Making one takes no process, device or memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from lightning_sharedemb.distributed.placement import Placement
+from lightning_sharedemb.distributed.row_map import RowMap
+from lightning_sharedemb.storage.memory import format_bytes
+
+
+class UpdatePlan(NamedTuple):
+    """Who steps an embedding, and how."""
+
+    how: str
+    """The optimizer's class, and for a table the kind of its update."""
+    model: str | None
+    """Whose optimizer it is, or ``None`` for a table's own."""
+    state_per_row: int = 0
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    """One embedding. It is sharded if it has a ``row_map``, and else replicated for the reason ``why_whole``."""
+
+    name: str
+    count: int
+    width: int
+    dtype: torch.dtype
+    models: tuple[str, ...]
+    sparse: bool = True
+    plain: bool = False
+    row_map: RowMap | None = None
+    why_whole: str | None = None
+    update: UpdatePlan | None = None
+    kept_in: int | None = None
+    """A number for the store of an earlier run, if its rows stay there."""
+
+    @property
+    def has_own_optimizer(self) -> bool:
+        return self.update is not None and self.update.model is None
+
+    def row_bytes(self, rank: int) -> int:
+        rows = self.count if self.row_map is None else len(self.row_map.ids_of(rank))
+        return rows * self.width * self.dtype.itemsize
+
+    def training_bytes(self, rank: int) -> int:
+        """A shard's optimizer state, and its gradient if that is dense."""
+        if self.row_map is None or self.update is None:
+            return 0
+        numbers = self.update.state_per_row + (0 if self.sparse else self.width)
+        return len(self.row_map.ids_of(rank)) * numbers * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The models and their ranks, the tables and their groups, and who steps what. It prints as the summary."""
+
+    placement: Placement
+    transport: str
+    tables: tuple[TablePlan, ...]
+    groups: tuple[tuple[TablePlan, ...], ...]
+
+    def first_rank(self, table: TablePlan) -> int:
+        """The rank whose first values count."""
+        return self.placement.models[table.models[0]][0]
+
+    def bytes_to_allocate(self, rank: int) -> int:
+        sharded = [table for group in self.groups for table in group]
+        rows = sum(table.row_bytes(rank) for table in sharded if table.kept_in is None)
+        return rows + sum(table.training_bytes(rank) for table in sharded)
+
+    def __str__(self) -> str:
+        ranks = "1 rank" if self.placement.size == 1 else f"{self.placement.size} ranks"
+        lines = [f"Shared embeddings: {ranks}, {self.transport} transport"]
+        if not self.tables:
+            return f"{lines[0]}\n  no embeddings"
+        rows = [("embedding", "size", "used by", "optimizer", "per rank", "layout"), *map(self._cells, self.tables)]
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        for group in self.groups:
+            if len(group) > 1:
+                lines.append(f"  {len(group)} tables, from {group[0].name} to {group[-1].name}, step as one group.")
+        return "\n".join(lines)
+
+    def _cells(self, table: TablePlan) -> tuple[str, ...]:
+        used_by, optimizer = "the model", "-"
+        if table.update is not None:
+            optimizer = table.update.how
+        if self.placement.is_joint:
+            used_by = ", ".join(table.models)
+        if table.has_own_optimizer:
+            optimizer += ", its own"
+        elif table.update is not None and self.placement.is_joint:
+            optimizer += f" of {table.update.model}"
+        rank = 0 if table.row_map is None else table.row_map.shift  # which holds the most rows
+        size = format_bytes(table.row_bytes(rank) + table.training_bytes(rank))
+        layout = "sharded" if table.row_map else f"replicated: {table.why_whole}"
+        return table.name, f"{table.count:,} x {table.width}", used_by, optimizer, size, layout
+
+
+def make_plan(placement: Placement, transport: str, tables: Sequence[TablePlan]) -> Plan:
+    """Group the sharded tables that can share a store, a gradient and a kernel.
+
+    Plain tables are kept apart from the others, because their store is freed when the run ends.
+    """
+    groups: dict[tuple[object, ...], list[TablePlan]] = {}
+    for table in tables:
+        if table.row_map is not None:
+            how = table.update and table.update.how
+            key = table.width, table.dtype, table.sparse, table.plain, table.kept_in, how, table.has_own_optimizer
+            groups.setdefault(key, []).append(table)
+    return Plan(placement, transport, tuple(tables), tuple(map(tuple, groups.values())))

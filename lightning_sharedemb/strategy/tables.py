@@ -1,0 +1,133 @@
+"""A run's tables, from the claim on their weights to their return."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+
+from lightning_sharedemb.distributed.placement import Placement
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.transport import Transport
+from lightning_sharedemb.embedding import allocation
+from lightning_sharedemb.embedding.convert import claimed, hand_back
+from lightning_sharedemb.embedding.discovery import Embedding
+from lightning_sharedemb.embedding.errors import DeviceErrors
+from lightning_sharedemb.embedding.group import TableGroup
+from lightning_sharedemb.embedding.module import SharedEmbedding
+from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.joint import compat
+from lightning_sharedemb.strategy.checks import check_memory
+from lightning_sharedemb.strategy.plan import Plan, TablePlan, UpdatePlan, make_plan
+
+_shifts: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+"""A table keeps the shift of its first run, because an optimizer that is used again keeps its sharded state."""
+
+
+class Tables:
+    """The models' embeddings, and the tables and groups of those that are sharded."""
+
+    def __init__(self, embeddings: Sequence[Embedding], transport: Transport) -> None:
+        self.embeddings = embeddings
+        self.sharded = [embedding for embedding in embeddings if embedding.why_whole is None]
+        self.by_weight: dict[Tensor, Table] = {}
+        self.groups: list[TableGroup] = []
+        self.errors = DeviceErrors(transport.device)
+        self._transport = transport
+        self._control = transport.control
+
+    def facts(self) -> list[str]:
+        """What must be the same on every rank."""
+        facts = []
+        for embedding in self.sharded:
+            padding = [module.padding_idx for module in embedding.modules]
+            facts.append(f"the table {list(embedding.paths)} with sparse={embedding.sparse} and padding_idx={padding}")
+        return facts
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Every rank calls it. It allocates nothing."""
+        own = [_shifts.setdefault(embedding.modules[0], number) for number, embedding in enumerate(self.sharded)]
+        with ExitStack() as stack:
+            for embedding, shift in zip(self.sharded, self._control.broadcast(Point.SET_UP, own)):
+                table = stack.enter_context(claimed(embedding, self._control, shift % self._control.size))
+                self.by_weight[embedding.weight] = table
+            stack.callback(self.close)
+            yield
+
+    def plan(self, placement: Placement, updates: Mapping[Tensor, UpdatePlan]) -> Plan:
+        stores: dict[object, int] = {}
+        plans = []
+        for embedding in self.embeddings:
+            weight, row_map, kept_in = embedding.weight, None, None
+            if table := self.by_weight.get(weight):
+                row_map = table.row_map
+                if store := allocation.kept_store(table, self._transport, weight.dtype):
+                    kept_in = stores.setdefault(store, len(stores))
+            about = embedding.name, weight.shape[0], weight.shape[1], weight.dtype, tuple(embedding.models)
+            layout = embedding.sparse, embedding.plain, row_map, embedding.why_whole
+            plans.append(TablePlan(*about, *layout, updates.get(weight), kept_in))
+        return make_plan(placement, self._transport.name, plans)
+
+    def allocate(self, plan: Plan, is_training: Callable[[], bool], manual: bool) -> None:
+        """Every rank calls it. Under ``manual`` optimization, a table's own optimizer steps when the batch ends."""
+        rank_zero_info(str(plan))
+        transport, by_name = self._transport, {table.name: table for table in self.by_weight.values()}
+        sources = {by_name[table.name]: plan.first_rank(table) for group in plan.groups for table in group}
+        origins = allocation.agree_on_origins(transport, sources)
+        needed = plan.bytes_to_allocate(self._control.rank) - self._bytes_moved(plan, by_name)
+        check_memory(self._control, transport.storage_device, needed)
+        for planned in plan.groups:
+            tables = [by_name[table.name] for table in planned]
+            self.groups.append(group := allocation.make_group(tables, planned[0].dtype, transport, self.errors))
+            allocation.fill(group, origins)
+            group.open(is_training, at_batch_end=manual and planned[0].has_own_optimizer)
+
+    def wait_for_kernels(self) -> None:
+        for group in self.groups:
+            group.store.wait_for_kernels()
+
+    def close(self) -> None:
+        """End the training of the tables. Their rows stay."""
+        for group in self.groups:
+            group.close()
+        self.groups = []
+
+    def still_sharded(self) -> list[Tensor]:
+        return [weight for weight in self.by_weight if isinstance(weight, TableWeight) and weight.sharded]
+
+    def hand_back(self) -> None:
+        """Every rank calls it."""
+        for weight in self.still_sharded():
+            hand_back(weight)
+
+    def _bytes_moved(self, plan: Plan, by_name: Mapping[str, Table]) -> int:
+        """Rows that move into a store free their old memory. Only the table that is being copied is there twice."""
+        moved = 0
+        for group in plan.groups:
+            sizes = [
+                table.row_bytes(self._control.rank)
+                for table in group
+                if allocation.movable_values(by_name[table.name], self._transport, table.dtype) is not None
+            ]
+            if len(group) == 1:
+                moved += sum(sizes)
+            elif sizes and self._transport.storage_device.type == "cpu":  # where memory is taken as it is written
+                moved += sum(sizes) - max(sizes)
+        return moved
+
+
+def holds_table(value: Any) -> bool:
+    """Whether a constructor argument is, or contains, a table that cannot be stored as a hyperparameter."""
+    if type(value) in (list, tuple, dict):
+        return any(map(holds_table, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, nn.Module) and any(
+        isinstance(part, SharedEmbedding) or any(isinstance(p, TableWeight) for p in part.parameters(recurse=False))
+        for part in value.modules()
+    )
+
+
+compat.filter_hyperparameters(holds_table)
