@@ -24,6 +24,8 @@ soak: $(SETUP)
 
 bench: $(SETUP)
 	$(RUN) benchmarks/compare.py
+	$(RUN) benchmarks/release.py e60b014
+	$(RUN) benchmarks/accumulation.py
 
 test-gpu: $(SETUP)
 	$(RUN) -m pytest -v -m gpu tests/kernels tests/test_cuda.py

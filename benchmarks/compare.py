@@ -16,64 +16,63 @@ import workload
 from workload import Work
 
 BASE, SMALL = Work(), Work(ids=3_600, steps=40)
-CASES = {
-    "cpu": [
-        BASE,
-        replace(BASE, zipf=False),
-        SMALL,
-        replace(SMALL, zipf=False),
-        replace(BASE, width=16),
-        replace(BASE, width=256, rows=500_000, steps=10),
-        replace(BASE, optimizer="SparseAdam"),
-        replace(BASE, pooled=True),
-        replace(SMALL, pooled=True),
-        replace(BASE, tables=26),
-        replace(BASE, tables=26, pooled=True),
-        replace(BASE, optimizer="SGD"),
-        replace(BASE, optimizer="SGD", rows=20_000_000),
-        replace(BASE, ranks=1),
-        replace(SMALL, ranks=1),
-    ],
-    "cuda": [
-        replace(BASE, ranks=1, steps=60),
-        replace(BASE, ranks=1, steps=60, zipf=False),
-        replace(BASE, ranks=1, steps=60, pooled=True),
-        replace(BASE, ranks=1, steps=20, ids=1_000_000),
-        replace(BASE, ranks=1, steps=20, ids=1_000_000, pooled=True),
-        replace(BASE, ranks=4),
-    ],
-}
+POOLED = replace(BASE, pooled=True)
+CASES = [
+    BASE,
+    replace(BASE, tables=26, calls="columns"),
+    replace(BASE, tables=300, calls="columns"),
+    replace(BASE, tables=26),
+    POOLED,
+    replace(POOLED, tables=26, calls="columns"),
+    replace(POOLED, tables=300, calls="columns"),
+    replace(POOLED, tables=26, calls="a mapping"),
+    replace(POOLED, tables=26),
+    replace(BASE, zipf=False),
+    SMALL,
+    replace(SMALL, zipf=False),
+    replace(SMALL, pooled=True),
+    replace(BASE, width=16),
+    replace(BASE, width=256, rows=500_000, steps=10),
+    replace(BASE, optimizer="SparseAdam"),
+    replace(BASE, optimizer="SGD"),
+    replace(BASE, optimizer="SGD", rows=20_000_000),
+    replace(BASE, ranks=1),
+    replace(SMALL, ranks=1),
+]
 COLUMNS = ["ours", "shared_memory", "collective", "DDP", "TorchRec", "one process", "ceiling"]
 Times = dict[str, dict[str, list[float]]]
 
 
-def contenders(work: Work, device: str) -> list[str]:
+def contenders(work: Work) -> list[str]:
     if work.ranks == 1:
-        return ["ours", *["shared_memory"] * (device == "cuda"), "one process", "ceiling"]
-    torchrec = workload.HAS_TORCHREC and device == "cpu" and work.optimizer != "SparseAdam"  # it has none on the CPU
+        return ["ours", "one process", "ceiling"]
+    if work.calls == "columns":  # these are set against one table
+        return ["shared_memory", "collective", "one process", "ceiling"]
+    torchrec = workload.HAS_TORCHREC and work.optimizer != "SparseAdam"  # it has none on the CPU
     offered = workload.SHARDINGS[work.pooled :]  # nor does it split bags by rows there
     shardings = [f"TorchRec {sharding}" for sharding in offered if torchrec]
     return ["shared_memory", "collective", "DDP", *shardings, "one process", "ceiling"]
 
 
-def measure(works: list[Work], device: str, rounds: int, path: Path) -> None:
-    for work in works:
-        times: dict[str, list[float]] = {name: [] for name in contenders(work, device)}
-        for _ in range(rounds):
-            results = {name: workload.run(name, work, device) for name in times}
+def measure(works: list[Work], rounds: int, path: Path) -> None:
+    """Each round takes every work in turn, so that a machine whose speed drifts treats them alike."""
+    all_times: Times = {str(work): {name: [] for name in contenders(work)} for work in works}
+    for _ in range(rounds):
+        for work in works:
+            times = all_times[str(work)]
+            results = {name: workload.run(name, work) for name in times}
             if harness.rank() == 0:
                 workload.check_same(work, {name: probe for name, (_, probe) in results.items()})
                 for name, (milliseconds, _) in results.items():
                     times[name].append(milliseconds)
+                print(f"{work}: " + ", ".join(f"{name} {found[-1]:.3g}" for name, found in times.items()), flush=True)
             if work.ranks > 1:  # TorchRec goes on in its best sharding only
                 slower = sorted((name for name in times if name.startswith("TorchRec")), key=times.__getitem__)[1:]
                 dist.broadcast_object_list(shared := [slower])
-                times = {name: found for name, found in times.items() if name not in shared[0]}
-        if harness.rank() == 0:
-            print(
-                f"{work}: " + ", ".join(f"{name} {harness.spread(found)}" for name, found in times.items()), flush=True
-            )
-            path.write_text(json.dumps({**json.loads(path.read_text()), str(work): times}))
+                for name in shared[0]:
+                    del times[name]
+    if harness.rank() == 0:
+        path.write_text(json.dumps({**json.loads(path.read_text()), **all_times}))
 
 
 def column_of(contender: str) -> str:
@@ -113,19 +112,18 @@ def plot(times: Times, title: str, path: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=list(CASES), default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", type=int, nargs="+", help="numbers of the cases to run, from 0")
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
-    chosen = [work for number, work in enumerate(CASES[arguments.device]) if number in (arguments.only or [number])]
+    chosen = [work for number, work in enumerate(CASES) if number in (arguments.only or [number])]
     arguments.output.mkdir(parents=True, exist_ok=True)
-    results = arguments.output / f"{arguments.device}.json"
+    results = arguments.output / "cpu.json"
     results.write_text("{}")
     for ranks in dict.fromkeys(work.ranks for work in chosen):
         same_ranks = [work for work in chosen if work.ranks == ranks]
-        harness.launch(measure, ranks, same_ranks, arguments.device, arguments.rounds, results)
-    measured, machine = json.loads(results.read_text()), harness.hardware(arguments.device)
+        harness.launch(measure, ranks, same_ranks, arguments.rounds, results)
+    measured, machine = json.loads(results.read_text()), harness.hardware()
     results.with_suffix(".md").write_text(f"Milliseconds per step on {machine}.\n\n{table(measured)}\n")
     plot(measured, machine, results.with_suffix(".png"))
     print(results.with_suffix(".md").read_text())

@@ -85,7 +85,7 @@ def time_kernels(batches: list[Batch], grad: Tensor, rows: int, bandwidth: float
 
     def update(formula: Formula, *state: Tensor) -> Callable[[Batch], object]:
         return lambda b: kernels.update(
-            formula, b.rows, grad[: b.count], [Target(0, table, state, RATES)], check.record
+            formula, b.rows, grad[: b.count], [(Target(0, table, state), RATES)], check.record
         )
 
     of_rows, of_bags = [Term(n, grad, 0.5)], [Term(n, grad[: bags.number], 0.5, shares)]
@@ -114,7 +114,7 @@ def time_chain(batches: list[Batch], grad: Tensor, rows: int, rounds: int) -> No
     def ours(i: int) -> None:
         addresses, _ = kernels.look_up(table, batches[i].ids, ranges, 1, rows, check)
         touched, sums = kernels.fold(addresses, [Term(len(addresses), grad)])
-        kernels.update(Formula.ADAGRAD, touched, sums, [Target(0, table, (state,), RATES)], check.record)
+        kernels.update(Formula.ADAGRAD, touched, sums, [(Target(0, table, (state,)), RATES)], check.record)
 
     def theirs(i: int) -> None:
         plain(batches[i].ids).backward(grad)

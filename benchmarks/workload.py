@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
+import lightning_sharedemb
 from lightning_sharedemb import SharedEmbedding, SharedEmbeddingStrategy
 
 BAG = 8
@@ -37,10 +38,14 @@ class Work:
     tables: int = 1
     ranks: int = 2
     steps: int = 16
+    calls: str = "one by one"
+    """Or "a mapping" or "columns", for one call of a collection."""
 
     def __str__(self) -> str:
         parts = [f"{self.rows / 1e6:g}M x {self.width}", f"{self.ids:,} {'Zipf' if self.zipf else 'uniform'} ids"]
-        parts += [self.optimizer] + ["pooled"] * self.pooled + [f"{self.tables} tables"] * (self.tables > 1)
+        parts += (
+            [self.optimizer] + ["pooled"] * self.pooled + [f"{self.tables} tables, {self.calls}"] * (self.tables > 1)
+        )
         return ", ".join(parts + [f"{self.ranks} rank{'s' * (self.ranks > 1)}"] * (self.ranks != 2))
 
     def batches(self, rank: int, device: str = "cpu") -> list[tuple[Tensor, Tensor]]:
@@ -49,6 +54,9 @@ class Work:
         draws = torch.rand(shape, generator=generator, dtype=torch.float64)
         ids = ((draws * math.log(rows)).exp().long() - 1) * 7919 % rows if self.zipf else (draws * rows).long()
         targets = torch.randn((*shape[:3], 1 if self.pooled else BAG), generator=generator)
+        if self.calls == "columns":  # (steps, 1, samples, tables, bag), as if for one table
+            ids, targets = (each if self.pooled else each.flatten(2)[..., None] for each in (ids, targets))
+            ids, targets = (each.transpose(1, 2)[:, None].squeeze(-1).contiguous() for each in (ids, targets))
         return list(zip(ids.to(device), targets.to(device)))
 
 
@@ -98,17 +106,31 @@ class Plain(Regression):
         return nn.Embedding.from_pretrained(values, freeze=False, sparse=True)
 
     def look_up(self, ids: Tensor) -> list[Tensor]:
+        if self.work.calls == "columns":
+            return [torch.stack([table(some) for table, some in zip(self.tables, ids[0].unbind(1))], 1)]
         return [table(some) for table, some in zip(self.tables, ids)]
 
 
+class Collected(Plain):
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self.tables = lightning_sharedemb.EmbeddingCollection(self.tables)
+
+    def look_up(self, ids: Tensor) -> list[Tensor]:
+        if self.work.calls == "columns":
+            return [self.tables(ids[0]).view(-1, self.work.tables, self.work.width)]
+        return list(self.tables(dict(enumerate(ids))).values())
+
+
 class Ours(Plain):
+    """One table that is never whole."""
+
     def table(self, rows: int) -> nn.Module:
         return SharedEmbedding(rows, self.work.width, init=first_values)
 
     def look_up(self, ids: Tensor) -> list[Tensor]:
-        if not self.work.pooled:
-            return super().look_up(ids)
-        return [table.bag(some, mode="sum") for table, some in zip(self.tables, ids)]
+        (table,) = self.tables
+        return [table.bag(ids[0], mode="sum") if self.work.pooled else table(ids[0])]
 
 
 class Ceiling(Regression):
@@ -116,7 +138,7 @@ class Ceiling(Regression):
 
     def look_up(self, ids: Tensor) -> list[Tensor]:
         if not hasattr(self, "given"):
-            shape = ids.shape[1:2] if self.work.pooled else ids.shape[1:]
+            shape = ids.shape[1:-1] if self.work.pooled else ids.shape[1:]
             self.given = [torch.ones(*shape, self.work.width, device=self.device) for _ in ids]
         return [rows.detach().requires_grad_() for rows in self.given]
 
@@ -190,7 +212,12 @@ def run(contender: str, work: Work, device: str = "cpu") -> tuple[float, Tensor 
         return timed(model, batches, strategy=DDPStrategy(parallel_devices=devices, process_group_backend="gloo"))
     transport = contender if contender in ("shared_memory", "collective") else "auto"
     strategy = SharedEmbeddingStrategy(transport=transport, processes_per_device=work.ranks // layout["devices"])
-    return timed(Ceiling(work) if contender == "ceiling" else Ours(work), batches, strategy=strategy)
+    kind: type[Regression] = Ours
+    if contender == "ceiling":
+        kind = Ceiling
+    elif work.tables > 1:
+        kind = Plain if work.calls == "one by one" else Collected
+    return timed(kind(work), batches, strategy=strategy)
 
 
 def check_same(work: Work, probes: dict[str, Tensor]) -> None:

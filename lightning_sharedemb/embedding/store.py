@@ -1,5 +1,6 @@
 """One rank's rows of some tables, and the columns of optimizer state beside them."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
+from lightning_sharedemb.distributed.mapping import round_up
 from lightning_sharedemb.distributed.transport import RowMemory, Transport
 from lightning_sharedemb.kernels import buffers
-from lightning_sharedemb.kernels.arguments import Formula, Target
+from lightning_sharedemb.kernels.arguments import Formula, Targets
+
+_BLOCK_BYTES = 64 << 20
 
 
 class RowStore:
@@ -29,6 +33,8 @@ class RowStore:
         self._gpu: torch.device | None = None
         """The GPU whose kernels read and write the rows in host memory."""
         self._pins = ExitStack()
+        self._spare: Tensor | None = None
+        """The bytes of the last block that no column has yet."""
 
     def suits(self, transport: Transport, dtype: torch.dtype) -> bool:
         return (self._transport_name, self.device, self.dtype) == (transport.name, transport.storage_device, dtype)
@@ -42,13 +48,22 @@ class RowStore:
         return torch.from_dlpack(self.memory.own[start : start + rows])
 
     def new_column(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Uninitialised room for a shard's optimizer state, where the update can reach it."""
-        if self._gpu is None:
+        """Uninitialised room for a shard's optimizer state, where the update can reach it.
+
+        In host memory, small columns lie side by side in blocks, so that they share huge pages.
+        """
+        size = math.prod(shape) * dtype.itemsize
+        if self.device.type != "cpu" or size == 0:
             return buffers.allocate(shape, dtype, self.device)
-        column = buffers.allocate_pages(shape, dtype)
-        if column.numel():
-            self._pins.enter_context(buffers.pinned(column))
-        return column
+        room = self._spare
+        if room is None or len(room) < size:
+            for_several = min(self.memory.own.nbytes, _BLOCK_BYTES) if size < _BLOCK_BYTES // 4 else 0
+            room = buffers.allocate_pages((max(size, for_several),), torch.uint8)
+            if self._gpu is not None:
+                self._pins.enter_context(buffers.pinned(room))
+        rest = room[round_up(size, buffers.CACHE_LINE) :]
+        self._spare = rest if len(rest) else None
+        return torch.frombuffer(room[:size].numpy().data, dtype=dtype).resize_(shape)  # with a storage of its own
 
     def can_update(self, column: Tensor) -> bool:
         """Whether :meth:`update` can use a tensor as state, just as it is."""
@@ -56,9 +71,8 @@ class RowStore:
             return False
         return self._gpu is None or column.is_pinned()
 
-    def update(self, formula: Formula, addresses: Tensor, grad: Tensor, targets: list[Target], record: Tensor) -> None:
-        if targets:
-            kernels.update(formula, addresses, grad, targets, record)
+    def update(self, formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor) -> None:
+        kernels.update(formula, addresses, grad, targets, record)
 
     def open_to(self, device: torch.device) -> None:
         """If the rows are in host memory and ``device`` is a GPU, let its kernels reach them until :meth:`close`."""
@@ -81,3 +95,4 @@ class RowStore:
         self.wait_for_kernels()
         self._gpu = None
         self._pins.close()
+        self._spare = None

@@ -118,6 +118,12 @@ class Table:
         return None if self.seat is None else self.seat.group.gradient
 
     @property
+    def has_gradient(self) -> bool:
+        """Whether one has arrived at the owners of the rows."""
+        seat = self.seat
+        return seat is not None and seat.group.gradient is not None and seat.group.gradient.has_arrived(seat.number)
+
+    @property
     def local_rows(self) -> range:
         """The ids that this rank holds."""
         return self.row_map.ids_of(self.control.rank)

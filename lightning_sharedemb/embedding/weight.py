@@ -105,10 +105,10 @@ class TableWeight(nn.Parameter):
 
     @property
     def grad(self) -> Tensor | None:
-        gradient = self.table.gradient
-        if gradient is None or self.origin is not None:
+        seat = self.table.seat
+        if seat is None or seat.group.gradient is None or self.origin is not None:
             return None
-        return gradient.get(self.table.seated().number)
+        return seat.group.gradient.get(seat.number)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:

@@ -4,6 +4,7 @@ An *address* is a row's number when the stores of all ranks are laid end to end:
 address ``a`` stands for the row ``~a`` as padding, which a lookup reads, a bag leaves out and no gradient reaches.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -115,15 +116,17 @@ class Rates(NamedTuple):
     shrink: float = 1.0
 
 
-class Target(NamedTuple):
-    """One table's shard, which starts at the address ``first``, with its state columns and its own rates."""
+class Target:
+    """One table's shard, which starts at the address ``first``, with its state columns."""
 
-    first: int
-    rows: Tensor
-    state: tuple[Tensor, ...]
-    rates: Rates
-
-    def pointers(self) -> tuple[int, ...]:
+    def __init__(self, first: int, rows: Tensor, state: tuple[Tensor, ...]) -> None:
+        self.first = first
+        self.rows = rows
+        self.state = state
+        columns = [column.data_ptr() for column in state] + [0] * (3 - len(state))
+        self.pointers = first, first + len(rows), rows.data_ptr(), *columns
         """The first address, the end, and the memory of the rows and of three columns, for a compiled kernel."""
-        columns = [column.data_ptr() for column in self.state] + [0] * (3 - len(self.state))
-        return self.first, self.first + self.rows.shape[0], self.rows.data_ptr(), *columns
+
+
+Targets = Sequence[tuple[Target, Rates]]
+"""Each table with its own rates, by rising address."""

@@ -32,7 +32,7 @@ from lightning_sharedemb.kernels.arguments import (
     Formula,
     IdRange,
     Shares,
-    Target,
+    Targets,
     Term,
 )
 
@@ -161,13 +161,13 @@ def check_finite(norms: Tensor, check: Check) -> None:
     backend(check.record).check_finite(norms, check)
 
 
-def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Sequence[Target], record: Tensor) -> None:
+def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor) -> None:
     """Step the rows at distinct `addresses` in place, unless `record` holds a report.
 
-    The targets rise, and their state has the dtype of their rows. Addresses outside them are passed over. `grad` is
+    The state of the targets has the dtype of their rows. Addresses outside them are passed over. `grad` is
     contiguous, and has the dtype that `sum_rows` gives for such rows.
     """
-    backend(addresses, targets[0].rows).update(formula, addresses, grad, targets, record)
+    backend(addresses, targets[0][0].rows).update(formula, addresses, grad, targets, record)
 
 
 def average(vectors: Sequence[Tensor]) -> None:

@@ -18,8 +18,10 @@ from lightning_sharedemb.kernels.arguments import (
     Distinct,
     Formula,
     IdRange,
+    Rates,
     Shares,
     Target,
+    Targets,
     Term,
 )
 
@@ -133,14 +135,15 @@ def check_finite(norms: Tensor, check: Check) -> None:
     _report(check, ~norms.isfinite(), places, places)
 
 
-def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Sequence[Target], record: Tensor) -> None:
+def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor) -> None:
     if record[0]:
         return
     addresses, order = addresses.sort()
-    edges = torch.tensor([[target.first, target.first + len(target.rows)] for target in targets], device=order.device)
-    for target, (start, stop) in zip(targets, torch.searchsorted(addresses, edges).tolist()):
+    edges = torch.tensor([target.pointers[:2] for target, _ in targets], device=order.device)
+    for (target, rates), (start, stop) in zip(targets, torch.searchsorted(addresses, edges).tolist()):
         device = target.rows.device
-        _update(formula, (addresses[start:stop] - target.first).to(device), grad[order[start:stop]].to(device), target)
+        rows = addresses[start:stop] - target.first
+        _update(formula, rows.to(device), grad[order[start:stop]].to(device), target, rates)
 
 
 def average(vectors: Sequence[Tensor]) -> None:
@@ -159,8 +162,8 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _update(formula: Formula, rows: Tensor, grad: Tensor, target: Target) -> None:
-    rates, columns = target.rates, (target.rows, *target.state)
+def _update(formula: Formula, rows: Tensor, grad: Tensor, target: Target, rates: Rates) -> None:
+    columns = target.rows, *target.state
     weight, *state = (column.index_select(0, rows).to(grad.dtype) for column in columns)
     g = grad * rates.sign
     if rates.weight_decay:  # An infinite weight times 0 would be NaN.

@@ -47,7 +47,10 @@ def clip_by_norm(
         gradients.agree_on_norms()
     norms = gradients.squared_norms
     places = {
-        each.table: place for place, managed in enumerate(optimizers) for each in managed.tables if each.has_gradient
+        each.table: place
+        for place, managed in enumerate(optimizers)
+        for each in managed.tables
+        if each.table.has_gradient
     }
     place_of = constant(tuple([places.get(table, -1) for table in gradients.tables]), torch.int64, norms.device)
     holds = place_of == torch.arange(len(optimizers), device=norms.device)[:, None]
@@ -82,7 +85,7 @@ def _dense(managed: ManagedOptimizer) -> list[Tensor]:
 
 
 def _tables(optimizers: Sequence[ManagedOptimizer]) -> list[Table]:
-    return [each.table for managed in optimizers for each in managed.tables if each.has_gradient]
+    return [each.table for managed in optimizers for each in managed.tables if each.table.has_gradient]
 
 
 def _gradient_values(parameter: Tensor) -> Tensor:

@@ -27,8 +27,8 @@ class Fused(NamedTuple):
     """For a table's step of that number, counted from 1."""
     columns: tuple[str, ...] = ()
     first_value: float = 0.0
-    step_type: Callable[[float], Any] | None = None
-    """Makes the ``step`` entry of the state, if there is one."""
+    count_type: type | None = None
+    """That of the ``step`` entry of the state, if there is one."""
 
 
 def settings_of(group: dict[str, Any]) -> Settings:
@@ -90,10 +90,6 @@ def _class_of(step: Callable[..., Any]) -> type[Optimizer] | None:
     return next((known for known in _FUSED if inspect.unwrap(known.step) is inspect.unwrap(step)), None)
 
 
-def _step_tensor(step: float) -> Tensor:
-    return torch.scalar_tensor(step, dtype=torch.float32, device="cpu")
-
-
 def _sgd(settings: Settings) -> Fused | None:
     if settings["momentum"]:  # which moves the rows that were not touched too
         return None
@@ -107,7 +103,7 @@ def _adagrad(formula: Formula, settings: Settings) -> Fused:
     def rates(step: float) -> Rates:
         return Rates(lr / (1 + (step - 1) * settings["lr_decay"]), decay, sign, float(settings["eps"]))
 
-    return Fused(formula, rates, ("sum",), settings["initial_accumulator_value"], _step_tensor)
+    return Fused(formula, rates, ("sum",), settings["initial_accumulator_value"], Tensor)
 
 
 def _adam(is_sparse_adam: bool, settings: Settings) -> Fused:
@@ -123,8 +119,8 @@ def _adam(is_sparse_adam: bool, settings: Settings) -> Fused:
         return Rates(lr * correction / (1 - beta1**step), decay, sign_of(settings), eps, 1 - beta1, 1 - beta2, shrink)
 
     if settings.get("amsgrad"):
-        return Fused(Formula.AMSGRAD, rates, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), 0.0, _step_tensor)
-    return Fused(Formula.ADAM, rates, ("exp_avg", "exp_avg_sq"), 0.0, int if is_sparse_adam else _step_tensor)
+        return Fused(Formula.AMSGRAD, rates, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), 0.0, Tensor)
+    return Fused(Formula.ADAM, rates, ("exp_avg", "exp_avg_sq"), 0.0, int if is_sparse_adam else Tensor)
 
 
 _FUSED: dict[type[Optimizer], Callable[[Settings], Fused | None]] = {

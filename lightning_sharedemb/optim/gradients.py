@@ -66,7 +66,7 @@ class TableGradients:
 
     def overflow(self, tables: Iterable[Table]) -> Tensor:
         """Whether the gradient of any of ``tables`` was not finite."""
-        arrived = [table for table in tables if table.gradient and table.gradient.has_arrived(table.seated().number)]
+        arrived = [table for table in tables if table.has_gradient]
         return (self.mask(arrived) & ~self.squared_norms.isfinite()).any()
 
     def mask(self, tables: Iterable[Table]) -> Tensor:
@@ -82,7 +82,7 @@ class TableGradients:
         self._edit(lambda values, most: values.clamp_(-most, most), tables, limits)
 
     def clear(self, tables: Iterable[Table]) -> None:
-        for gradient, numbers in _by_group(tables).items():
+        for gradient, numbers in by_group(tables).items():
             gradient.clear(numbers)
 
     def hide(self, hidden: bool) -> None:
@@ -90,7 +90,7 @@ class TableGradients:
             gradient.hide(hidden)
 
     def _edit(self, operation: Callable[[Tensor, Tensor], object], tables: Sequence[Table], numbers: Tensor) -> None:
-        if chosen := _by_group(tables):
+        if chosen := by_group(tables):
             for gradient, own_numbers in zip(self._gradients, numbers.split(self._sizes)):
                 if gradient in chosen:
                     gradient.edit(operation, own_numbers, chosen[gradient])
@@ -102,7 +102,8 @@ class TableGradients:
         )
 
 
-def _by_group(tables: Iterable[Table]) -> dict[GroupGradient, set[int]]:
+def by_group(tables: Iterable[Table]) -> dict[GroupGradient, set[int]]:
+    """The tables' numbers, under the gradient of their group."""
     numbers: dict[GroupGradient, set[int]] = {}
     for table in tables:
         group, number, _, _ = table.seated()

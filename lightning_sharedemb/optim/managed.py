@@ -24,11 +24,6 @@ class ManagedTable(NamedTuple):
     table: Table
     state: StateLayout
 
-    @property
-    def has_gradient(self) -> bool:
-        gradient = self.table.gradient
-        return gradient is not None and gradient.has_arrived(self.table.seated().number)
-
 
 class SharedParameter(NamedTuple):
     """A replicated parameter of several models, in one of an optimizer's parameter groups."""

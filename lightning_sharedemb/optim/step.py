@@ -18,7 +18,7 @@ from lightning_sharedemb.optim.formulas import Settings
 from lightning_sharedemb.optim.gradients import TableGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
-from lightning_sharedemb.optim.updates import Update
+from lightning_sharedemb.optim.updates import Updater
 from lightning_sharedemb.profiling import Stage
 from lightning_sharedemb.sync.dense import DenseGradients
 
@@ -63,6 +63,7 @@ class Step:
         self._errors = errors
         self._placed_hooks = placed_hooks
         self._tolerates_overflow = tolerates_overflow
+        self._updater = Updater()
         self._never_zeroed: list[Table] = []
         self._orders: dict[ManagedOptimizer, _Order] = {}
         self._after_update: list[Callable[[], None]] = []
@@ -178,7 +179,9 @@ class Step:
         """Drop the table gradients that no model's ``zero_grad`` will. Returns the optimizers that had work."""
         moved = set()
         for managed in self.optimizers:
-            if managed.model in self.models_with_loss or (managed.belongs_to_table and managed.tables[0].has_gradient):
+            if managed.model in self.models_with_loss or (
+                managed.belongs_to_table and managed.tables[0].table.has_gradient
+            ):
                 moved.add(managed)
         self.tables.clear(self._never_zeroed)
         self.models_with_loss, self._orders = set(), {}
@@ -191,11 +194,10 @@ class Step:
         if orders or self._placed_hooks:
             with Stage.UPDATE.range(), torch.no_grad():
                 # No rank may still be reading rows when the first one is written, nor read again before the last is.
-                update = Update()
                 for managed, order in self._agree_on(orders).items():
-                    self._add(update, managed, order)
-                update.launch()
-                self._errors.take_snapshot(update.undo_counts)
+                    self._add(managed, order)
+                undo_counts = self._updater.launch()
+                self._errors.take_snapshot(undo_counts)
                 self._transport.fence(Point.UPDATE_END)
             self.phase = Phase.APPLIED
         for action in actions:
@@ -217,7 +219,7 @@ class Step:
             agreed.update(posted)
         return {self.optimizers[number]: agreed[number] for number in sorted(agreed)}
 
-    def _add(self, update: Update, managed: ManagedOptimizer, order: _Order) -> None:
+    def _add(self, managed: ManagedOptimizer, order: _Order) -> None:
         if self._control.rank not in managed.ranks:
             for clip in order.clips:
                 clipping.repeat(clip, managed, self.tables)
@@ -228,4 +230,4 @@ class Step:
                 f"The optimizer of '{managed.model}' holds different tables on different ranks. Under `placement`, add"
                 " parameter groups in `configure_optimizers` or in a Trainer callback, which run on every rank."
             )
-        update.add(managed, order.settings)
+        self._updater.add(managed, order.settings)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.optim.gradients import by_group
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.patching import patched
@@ -22,7 +23,8 @@ class Takeover:
 
     def __init__(self, managed: ManagedOptimizer, step: Step, prepare: Callable[[], None]) -> None:
         self._managed = managed
-        self._tables = [each.table for each in managed.tables]
+        self._weights = {id(each.weight) for each in managed.tables}
+        self._numbers = by_group(each.table for each in managed.tables)
         self._step = step
         self._prepare = prepare
         self._original = managed.optimizer.step
@@ -42,15 +44,19 @@ class Takeover:
         with ExitStack() as stack:
             stack.enter_context(patched(optimizer, step=MethodType(step, optimizer)))
             for each in (optimizer, *wrappers):
-                if self._tables and getattr(each.zero_grad, "__func__", None) is Optimizer.zero_grad:
+                if self._weights and getattr(each.zero_grad, "__func__", None) is Optimizer.zero_grad:
                     stack.enter_context(patched(each, zero_grad=self._zero_grad))
             yield
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
         """torch reads each ``.grad`` before it drops it, which would build those of the tables."""
-        if set_to_none:
-            self._step.tables.clear(self._tables)
-        Optimizer.zero_grad(self._managed.optimizer, set_to_none)
+        if not set_to_none:
+            return Optimizer.zero_grad(self._managed.optimizer, set_to_none)
+        for gradient, numbers in self._numbers.items():
+            gradient.clear(numbers)
+        for parameter in self._managed.parameters():
+            if id(parameter) not in self._weights:
+                parameter.grad = None
 
     def _plain_step(self, _: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         if closure is None:

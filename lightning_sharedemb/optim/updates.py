@@ -1,79 +1,109 @@
 """Update tables and shared parameters: by one kernel for a group where we know the formula, else by their own step."""
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.optim import SGD
 
 from lightning_sharedemb.embedding.group import TableGroup
+from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.arguments import Formula, Rates, Target
 from lightning_sharedemb.optim.formulas import Fused, Settings, fused_step, known_class, own_step, sign_of
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.state import State, column, localize
 
 
-class Update:
-    """One update, by any number of optimizers. :meth:`add` gathers the fused steps, and :meth:`launch` runs them."""
+class _Prepared:
+    """A table's state as a kernel takes it. Checking it takes longer than the rest of a step's Python for the table.
+
+    So it serves until the user, or the loading of a checkpoint, puts other tensors there.
+    """
+
+    def __init__(self, managed: ManagedTable, state: State, step: Fused) -> None:
+        self.group, number, _, shard = managed.table.seated()
+        self.formula = step.formula
+        shape = shard.shape[:1] if step.formula is Formula.ROWWISE_ADAGRAD else shard.shape
+        columns = tuple([column(state, name, managed, shape, step.first_value) for name in step.columns])
+        self.target = Target(self.group.first_addresses[number], shard, columns)
+        self._count: np.ndarray | None = None
+        names = list(step.columns)
+        if step.count_type is Tensor:  # NumPy changes one number several times as fast
+            self._count = np.array(float(state.get("step", 0)), np.float32)
+            state["step"] = torch.from_numpy(self._count)
+            names.append("step")
+        self._state = state
+        self._entries = [(name, state[name], state[name].data_ptr()) for name in names]
+
+    def is_current(self, state: State, step: Fused) -> bool:
+        if state is not self._state or step.formula is not self.formula:
+            return False
+        for name, tensor, memory in self._entries:
+            if state.get(name) is not tensor or tensor.data_ptr() != memory:
+                return False
+        return True
+
+    def count(self, change: int) -> float:
+        """Change the state's count of steps, and return it."""
+        if self._count is not None:
+            self._count[()] = count = self._count.item() + change
+            return count
+        if self.formula is Formula.SGD:
+            return 1
+        self._state["step"] = count = int(self._state.get("step", 0)) + change
+        return count
+
+
+class Updater:
+    """:meth:`add` gathers the fused steps of any number of optimizers, and :meth:`launch` runs them."""
 
     def __init__(self) -> None:
-        self._targets: dict[tuple[TableGroup, Formula], list[Target]] = {}
-        self._counts_before: list[tuple[State, Any]] = []
+        self._prepared: dict[Table, _Prepared] = {}
+        self._steps: list[tuple[_Prepared, Rates]] = []
 
     def add(self, managed: ManagedOptimizer, settings: dict[int, Settings]) -> None:
         """Step whatever the optimizer manages and has a gradient, with the ``settings`` of each parameter group."""
         optimizer = managed.optimizer
         fused = {index: fused_step(optimizer, some) for index, some in settings.items()}
         rates: dict[tuple[int, float], Rates] = {}
-        for table in managed.tables:
+        for each in managed.tables:
+            weight, index, table, _ = each
             if not table.has_gradient:
                 continue
-            index = table.group_index
             step = fused[index]
-            if step is None or not table.table.sparse:
-                optimizer.param_groups[index].update(_own_step(managed, table, settings[index]))
+            if step is None or not table.sparse:
+                optimizer.param_groups[index].update(_own_step(managed, each, settings[index]))
                 continue
-            state = optimizer.state[table.weight]
-            count = self._count_step(state, step)
-            if (index, count) not in rates:
-                rates[index, count] = step.rates(count)
-            self._add_target(table, state, step, rates[index, count])
+            state, prepared = optimizer.state[weight], self._prepared.get(table)
+            if prepared is None or not prepared.is_current(state, step):
+                prepared = self._prepared[table] = _Prepared(each, state, step)
+            key = index, prepared.count(+1)
+            if key not in rates:
+                rates[key] = step.rates(key[1])
+            self._steps.append((prepared, rates[key]))
         for parameter, index in managed.shared:
             if parameter.grad is not None:
                 changed = own_step(optimizer, settings[index], parameter, parameter.detach(), parameter.grad)
                 optimizer.param_groups[index].update(changed)
 
-    def launch(self) -> None:
-        for (group, formula), targets in self._targets.items():
+    def launch(self) -> Callable[[], None]:
+        """Returns what takes back the counts, for when the kernels turn out to have done nothing."""
+        steps, self._steps = self._steps, []
+        targets: dict[tuple[TableGroup, Formula], list[tuple[Target, Rates]]] = defaultdict(list)
+        for prepared, rates in sorted(steps, key=lambda step: step[0].target.first):
+            if prepared.target.rows.numel():
+                targets[prepared.group, prepared.formula].append((prepared.target, rates))
+        for (group, formula), some in targets.items():
             assert group.gradient is not None
-            targets.sort(key=_first_address)
-            group.store.update(formula, *group.gradient.joined(), targets, group.errors.record)
-        self._targets = {}
+            group.store.update(formula, *group.gradient.joined(), some, group.errors.record)
 
-    def undo_counts(self) -> None:
-        """For when the kernels turn out to have done nothing."""
-        for state, count in self._counts_before:
-            state["step"] = count
+        def undo_counts() -> None:
+            for prepared, _ in steps:
+                prepared.count(-1)
 
-    def _count_step(self, state: State, step: Fused) -> float:
-        if step.step_type is None:
-            return 1
-        before = state["step"] if "step" in state else step.step_type(0)
-        count = float(before) + 1
-        state["step"] = step.step_type(count)
-        self._counts_before.append((state, before))
-        return count
-
-    def _add_target(self, managed: ManagedTable, state: State, step: Fused, rates: Rates) -> None:
-        group, number, _, shard = managed.table.seated()
-        shape = shard.shape[:1] if step.formula is Formula.ROWWISE_ADAGRAD else shard.shape
-        columns = tuple([column(state, name, managed, shape, step.first_value) for name in step.columns])
-        targets = self._targets.setdefault((group, step.formula), [])
-        if shape[0]:
-            targets.append(Target(group.first_addresses[number], shard, columns, rates))
-
-
-def _first_address(target: Target) -> int:
-    return target.first
+        return undo_counts
 
 
 def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: Settings) -> Settings:

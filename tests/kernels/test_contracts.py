@@ -318,18 +318,18 @@ def target_of(name, table, state, first=0, *, lr=0.1, step=1, weight_decay=0.0, 
     """The formula and the target that stand for the optimizer `name`. `state` holds three tensors like `table`."""
     rates = Rates(lr, weight_decay, sign, 1e-3)
     if name == "sgd":
-        return Formula.SGD, Target(first, table, (), rates)
+        return Formula.SGD, (Target(first, table, ()), rates)
     if name == "adagrad":
-        return Formula.ADAGRAD, Target(first, table, (state[0],), rates)
+        return Formula.ADAGRAD, (Target(first, table, (state[0],)), rates)
     if name == "rowwise_adagrad":
-        return Formula.ROWWISE_ADAGRAD, Target(first, table, (state[0].view(-1)[: len(table)],), rates)
+        return Formula.ROWWISE_ADAGRAD, (Target(first, table, (state[0].view(-1)[: len(table)],)), rates)
     root = (1 - 0.99**step) ** 0.5
     rates = Rates(lr * root / (1 - 0.9**step), weight_decay, sign, 1e-3 * root, 1 - 0.9, 1 - 0.99)
     if name == "adamw":
         rates = rates._replace(weight_decay=0, shrink=1 - lr * weight_decay)
     if name == "amsgrad":
-        return Formula.AMSGRAD, Target(first, table, tuple(state[:3]), rates)
-    return Formula.ADAM, Target(first, table, tuple(state[:2]), rates)
+        return Formula.AMSGRAD, (Target(first, table, tuple(state[:3])), rates)
+    return Formula.ADAM, (Target(first, table, tuple(state[:2])), rates)
 
 
 def update(name, table, state, rows, grad, **settings):

@@ -151,7 +151,7 @@ def test_a_tensor_that_would_be_misread_is_refused():
 def test_whole_numbers_as_settings_compile_nothing_new():
     table, rows, compiled = torch.ones(2, 2), torch.arange(2), []
     for rates in (Rates(0.5, 0.0, 1.0), Rates(1, 0, -1)):
-        kernels.update(Formula.SGD, rows, torch.ones(2, 2), [Target(0, table, (), rates)], new_check("cpu").record)
+        kernels.update(Formula.SGD, rows, torch.ones(2, 2), [(Target(0, table, ()), rates)], new_check("cpu").record)
         compiled.append(len(cpu.updates._update.signatures))
     assert compiled[0] == compiled[1] and (table == 1.5).all()
 

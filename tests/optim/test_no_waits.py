@@ -123,7 +123,6 @@ def readers(optimizer, size):
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "amsgrad"])
 def test_a_step_reads_nothing_back_but_one_count_for_each_lookup_on_nccl(interpreters, optimizer):
-    on_the_host = {"_count_step", "raise_from_snapshots"}  # the optimizer's step count, and a copy from the step before
     for found in interpreters.run(interpreted, readers, optimizer, interpreters.size):
-        assert "_count_step" in found
-        assert [name for name in found if name not in on_the_host] == ["read"] * 4 * 4 * (interpreters.size > 1)
+        waits = [name for name in found if name != "raise_from_snapshots"]  # which reads a copy from the step before
+        assert found and waits == ["read"] * 4 * 4 * (interpreters.size > 1)

@@ -1,12 +1,11 @@
 """Fused optimizer steps: one pass over each touched row and its state, for all tables of a group."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
-from lightning_sharedemb.kernels.arguments import Formula, Target
+from lightning_sharedemb.kernels.arguments import Formula, Targets
 from lightning_sharedemb.kernels.cpu.jit import (
     Memory,
     Pointer,
@@ -26,11 +25,11 @@ _SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD = map(int, Formula)
 _CHUNK_ROWS = 4096
 
 
-def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Sequence[Target], record: Tensor) -> None:
-    pointers = matrix([target.pointers() for target in targets])
-    rates = matrix([target.rates for target in targets], np.float64)
+def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor) -> None:
+    pointers = matrix([target.pointers for target, _ in targets])
+    rates = matrix([rates for _, rates in targets], np.float64)
     arguments = int(formula), pointers, rates, *grad.shape, grad.itemsize
-    memory(targets[0].rows, grad.dtype)
+    memory(targets[0][0].rows, grad.dtype)
     launch(_update, grad.numel(), (grad,), (addresses, record), *arguments, keep=targets)
 
 

@@ -1,13 +1,11 @@
 """Fused optimizer steps, in one launch for all tables. Roots and quotients are correctly rounded."""
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_sharedemb.kernels.arguments import Formula, Target
+from lightning_sharedemb.kernels.arguments import Formula, Targets
 from lightning_sharedemb.kernels.buffers import constant
 from lightning_sharedemb.kernels.cuda.launch import (
     Block,
@@ -24,12 +22,12 @@ from lightning_sharedemb.kernels.cuda.launch import (
 _SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD = (tl.constexpr(int(formula)) for formula in Formula)
 
 
-def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Sequence[Target], record: Tensor) -> None:
+def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor) -> None:
     (n, width), entries, device = grad.shape, len(targets), grad.device
-    pointers = constant(tuple([target.pointers() for target in targets]), torch.int64, device)
-    rates = constant(tuple([target.rates for target in targets]), torch.float32, device)
+    pointers = constant(tuple([target.pointers for target, _ in targets]), torch.int64, device)
+    rates = constant(tuple([rates for _, rates in targets]), torch.float32, device)
     height, columns = tile(width)
-    tensors = addresses, grad, targets[0].rows, pointers, rates, record
+    tensors = addresses, grad, targets[0][0].rows, pointers, rates, record
     launch(_update, n, height, *tensors, n, entries, int(formula), bits_for(entries), width, height, columns)
 
 

@@ -1,0 +1,49 @@
+"""One table's step in this checkout and at an earlier commit, alternating in one run. Each is a fresh process."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import harness
+import workload
+
+ROOT = Path(__file__).parents[1]
+TRANSPORTS = ("shared_memory", "collective")
+
+
+def measure() -> None:
+    times = [workload.run(transport, workload.Work(steps=40))[0] for transport in TRANSPORTS]
+    if harness.rank() == 0:
+        print(*times, flush=True)
+
+
+def compare(commit: str, rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit, "lightning_sharedemb"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        times: dict[str, list[list[float]]] = {"this checkout": [], commit: []}
+        for _ in range(rounds):
+            for found, package in zip(times.values(), (ROOT, folder)):
+                environment = {**os.environ, "PYTHONPATH": str(package)}
+                output = subprocess.check_output([sys.executable, __file__], env=environment, timeout=600)
+                found.append([float(number) for number in output.split()])
+    print(f"{workload.Work()}; {harness.hardware()}")
+    for number, transport in enumerate(TRANSPORTS):
+        now, then = ([row[number] for row in found] for found in times.values())
+        ratio = statistics.median(now) / statistics.median(then)
+        print(f"{transport}: {harness.spread(now)} ms, at {commit} {harness.spread(then)} ms: {ratio:.2f}x the time")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit", nargs="?", help="without it, only print this checkout's milliseconds")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if arguments.commit:
+        compare(arguments.commit, arguments.rounds)
+    else:
+        harness.launch(measure, 2)
