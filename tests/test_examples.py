@@ -1,5 +1,6 @@
 """Each recipe runs once, in a small form, as a user would run it. Its readers and its errors run in this process."""
 
+import gzip
 import os
 import random
 import re
@@ -176,3 +177,54 @@ def test_two_tower_learns_on_one_table(launch):
     scores = last_line(launch("two_tower", "--data.users", 12_800, "--data.items", 500, "--trainer.max_epochs", 2))
     assert scores["retrieval/recall@10"] > 0.5  # 0.04 by chance
     assert scores["genre/accuracy"] > 0.9
+
+
+def criteo_lines(count):
+    """The third category gives the click away. Every fourth field is missing."""
+    draw = random.Random(0)
+    for _ in range(count):
+        fields = [str(draw.randrange(-1, 99)) for _ in range(13)] + [
+            f"{draw.randrange(3 + n**2):08x}" for n in range(26)
+        ]
+        fields = ["" if draw.random() < 0.25 else field for field in fields]
+        fields[15] = f"{(clue := draw.randrange(6)):08x}"
+        yield "\t".join([str(clue % 2), *fields])
+
+
+def test_dlrm_learns_made_up_clicks(launch):
+    assert last_line(launch("dlrm", "--samples", 30_000))["auroc"] > 0.65
+
+
+def test_dlrm_learns_a_criteo_file(launch, tmp_path):
+    (path := tmp_path / "day_0.gz").write_bytes(gzip.compress("\n".join(criteo_lines(3001)).encode()))
+    assert last_line(launch("dlrm", path, "--batch-size", 64, "--epochs", 2))["auroc"] > 0.95
+
+
+@pytest.mark.parametrize("saved", ["clean", "by Windows", "by pandas"])
+def test_criteo_lines_read_alike_as_people_save_them(tmp_path, saved):
+    rows = [["1", "5", "", "-1", *["0"] * 10, "a1", "", *["ff"] * 24], ["0", *["2"] * 13, "b2", "a1", *["ff"] * 23, ""]]
+    if saved == "by pandas":
+        rows = [[*(field and f"{field}.0" for field in row[:14]), *row[14:]] for row in rows]
+        rows.insert(0, ["label", *(f"I{n}" for n in range(13)), *(f"C{n}" for n in range(26))])
+    text = "".join("\t".join(row) + ("\r\n\r\n" if saved == "by Windows" else "\n") for row in rows)
+    (path := tmp_path / "train.txt").write_bytes(text.encode("utf-8-sig" if saved == "by Windows" else "ascii"))
+    labels, counts, ids = load("dlrm")["read_criteo"](str(path))
+    assert labels.tolist() == [1, 0] and counts.tolist() == [[5, 0, -1, *[0] * 10], [2] * 13]
+    assert ids.tolist() == [[1, 0, *[1] * 24], [2, 1, *[1] * 23, 0]]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda line: line[2:], "Line 1 has 39 tab-separated fields"),
+        (lambda line: line.replace("\t", ","), "Line 1 has 1 tab-separated"),
+        (lambda line: "2" + line[1:], "the click, 0 or 1"),
+        (lambda line: line[:2] + "x" + line[2:], "in place of an integer"),
+        (lambda line: "0" + line[1:], "both clicks and others"),
+        (lambda line: "", "no samples"),
+    ],
+)
+def test_dlrm_refuses_a_bad_file_before_training(exits, tmp_path, change, message):
+    (path := tmp_path / "train.txt").write_text("\n".join(map(change, criteo_lines(50))))
+    status, text = exits("dlrm", path)
+    assert status == 2 and message in text.splitlines()[-1]

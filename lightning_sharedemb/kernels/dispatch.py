@@ -23,7 +23,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.kernels import reference
+from lightning_sharedemb.kernels import reference, trial
 from lightning_sharedemb.kernels.arguments import (
     BagRange,
     Bags,
@@ -75,14 +75,11 @@ def _choose(choice: str, device: torch.device, dtype: torch.dtype) -> ModuleType
 
 @functools.cache
 def _triton_works(device: torch.device) -> bool:
-    """Try the most demanding kernel on a tiny table. Triton also needs a C compiler, which this package does not."""
+    """Try a step on a tiny table. Triton also needs a C compiler, which this package does not."""
     if importlib.util.find_spec("triton") is None:
         return False
     try:
-        ids, ones = torch.arange(300, device=device) % 3, torch.ones(300, 4, dtype=torch.float32, device=device)
-        addresses, sums = importlib.import_module("lightning_sharedemb.kernels.cuda").fold(ids, [Term(300, ones)])
-        if sums[addresses >= 0].tolist() != [[100.0] * 4] * 3:
-            raise ArithmeticError("it gave a wrong sum")
+        trial.compare_with_reference(importlib.import_module("lightning_sharedemb.kernels.cuda"), device)
     except Exception as error:
         message = f"Triton failed ({error}), so slower torch ops are used. Set {VARIABLE}=reference to silence this."
         warnings.warn(message, stacklevel=2)

@@ -35,13 +35,13 @@ class _Prepared:
             state["step"] = torch.from_numpy(self._count)
             names.append("step")
         self._state = state
-        self._entries = [(name, state[name], state[name].data_ptr()) for name in names]
+        self._entries: list[tuple[str, Tensor, int]] = [(name, state[name], state[name].data_ptr()) for name in names]
 
     def is_current(self, state: State, step: Fused) -> bool:
         if state is not self._state or step.formula is not self.formula:
             return False
         for name, tensor, memory in self._entries:
-            if state.get(name) is not tensor or tensor.data_ptr() != memory:
+            if tensor.data_ptr() != memory or state.get(name) is not tensor:
                 return False
         return True
 

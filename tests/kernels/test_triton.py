@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,19 @@ def test_every_kernel_compiles_for_sm_90(monkeypatch, dtype, width):
 
     call_every_kernel(torch.zeros(4, width, dtype=dtype), torch.arange(4), new_check("cpu"))
     assert len(compiled) == 10
+
+
+@pytest.mark.parametrize(
+    ("broken", "reason"),
+    [(None, None), (lambda *_: None, "updated rows differ"), (lambda *_: 1 / 0, "division by zero")],
+)
+def test_kernels_that_fail_their_trial_give_way_to_the_reference(monkeypatch, broken, reason):
+    from lightning_sharedemb.kernels import cpu, cuda
+
+    for name in cuda.__all__:
+        monkeypatch.setattr(cuda, name, broken if broken and name == "update" else getattr(cpu, name))
+    with pytest.warns(UserWarning, match=f"{reason}.*slower torch ops") if broken else nullcontext():
+        assert dispatch._triton_works.__wrapped__(torch.device("cpu")) == (broken is None)
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=ON_GPU)])
