@@ -20,7 +20,9 @@ POOLED = replace(BASE, pooled=True)
 CASES = [
     BASE,
     replace(BASE, tables=26, calls="columns"),
+    replace(BASE, tables=26, calls="stacked"),
     replace(BASE, tables=300, calls="columns"),
+    replace(BASE, tables=300, calls="stacked"),
     replace(BASE, tables=26),
     POOLED,
     replace(POOLED, tables=26, calls="columns"),
@@ -46,7 +48,7 @@ Times = dict[str, dict[str, list[float]]]
 def contenders(work: Work) -> list[str]:
     if work.ranks == 1:
         return ["ours", "one process", "ceiling"]
-    if work.calls == "columns":  # these are set against one table
+    if work.calls in ("columns", "stacked"):  # these are set against one table
         return ["shared_memory", "collective", "one process", "ceiling"]
     torchrec = workload.HAS_TORCHREC and work.optimizer != "SparseAdam"  # it has none on the CPU
     offered = workload.SHARDINGS[work.pooled :]  # nor does it split bags by rows there

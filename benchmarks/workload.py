@@ -39,7 +39,7 @@ class Work:
     ranks: int = 2
     steps: int = 16
     calls: str = "one by one"
-    """Or "a mapping" or "columns", for one call of a collection."""
+    """Or "a mapping" or "columns", for one call of a collection, or "stacked" for the same ids in one table."""
 
     def __str__(self) -> str:
         parts = [f"{self.rows / 1e6:g}M x {self.width}", f"{self.ids:,} {'Zipf' if self.zipf else 'uniform'} ids"]
@@ -54,7 +54,9 @@ class Work:
         draws = torch.rand(shape, generator=generator, dtype=torch.float64)
         ids = ((draws * math.log(rows)).exp().long() - 1) * 7919 % rows if self.zipf else (draws * rows).long()
         targets = torch.randn((*shape[:3], 1 if self.pooled else BAG), generator=generator)
-        if self.calls == "columns":  # (steps, 1, samples, tables, bag), as if for one table
+        if self.calls == "stacked":
+            ids = ids + rows * torch.arange(self.tables)[:, None, None]
+        if self.calls in ("columns", "stacked"):  # (steps, 1, samples, tables, bag), as if for one table
             ids, targets = (each if self.pooled else each.flatten(2)[..., None] for each in (ids, targets))
             ids, targets = (each.transpose(1, 2)[:, None].squeeze(-1).contiguous() for each in (ids, targets))
         return list(zip(ids.to(device), targets.to(device)))
@@ -97,7 +99,8 @@ class Regression(L.LightningModule):
 class Plain(Regression):
     def __init__(self, work: Work) -> None:
         super().__init__(work)
-        self.tables = nn.ModuleList(self.table(work.rows // work.tables) for _ in range(work.tables))
+        count = 1 if work.calls == "stacked" else work.tables
+        self.tables = nn.ModuleList(self.table(work.rows // count) for _ in range(count))
 
     def table(self, rows: int) -> nn.Module:
         first_values(values := torch.empty(rows, self.work.width))
@@ -106,6 +109,8 @@ class Plain(Regression):
         return nn.Embedding.from_pretrained(values, freeze=False, sparse=True)
 
     def look_up(self, ids: Tensor) -> list[Tensor]:
+        if self.work.calls == "stacked":
+            return [self.tables[0](ids[0].flatten(0, 1))]
         if self.work.calls == "columns":
             return [torch.stack([table(some) for table, some in zip(self.tables, ids[0].unbind(1))], 1)]
         return [table(some) for table, some in zip(self.tables, ids)]
@@ -216,7 +221,7 @@ def run(contender: str, work: Work, device: str = "cpu") -> tuple[float, Tensor 
     if contender == "ceiling":
         kind = Ceiling
     elif work.tables > 1:
-        kind = Plain if work.calls == "one by one" else Collected
+        kind = Plain if work.calls in ("one by one", "stacked") else Collected
     return timed(kind(work), batches, strategy=strategy)
 
 

@@ -16,7 +16,7 @@ from lightning_sharedemb.profiling import Stage
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.group import TableGroup
 
-_PILE_BYTES = 8 << 20
+_PILE_BYTES = 4 << 20
 _PILE_BYTES_ON_GPU = 256 << 20  # There it takes a wait to count the rows.
 
 

@@ -164,7 +164,7 @@ def held_while_accumulating(transport, size):
 @pytest.mark.parametrize("size", [1, 2])
 def test_accumulated_batches_are_folded(ranks, transport, size):
     for held, table in ranks(size).run(held_while_accumulating, transport, size):
-        assert 0 < held < 5000 * 64 * 4 + (8 << 20)  # all batches would be 256 MB
+        assert 0 < held < 5000 * 64 * 4 + (4 << 20)  # all batches would be 256 MB
         torch.testing.assert_close(table, torch.full((5000, 64), -0.1))
 
 

@@ -15,10 +15,10 @@ from lightning_sharedemb.kernels.cpu.jit import (
     Pointer,
     Real,
     cast,
+    find_tables,
     integers,
     jit,
     jit_reduction,
-    last_not_above,
     lookahead,
     pointer,
     prefetch,
@@ -49,7 +49,7 @@ def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, .
     # Chunks of a fixed size make the order of additions the same on any number of threads.
     n, width = values.shape
     sums = np.zeros((-(-n // _CHUNK_ROWS), len(firsts)))
-    launch(_squared_norms, n * width // 4, (values,), (addresses,), sums, np.array(firsts)[:, None], n, width)
+    launch(_squared_norms, n * width // 4, (values,), (addresses,), sums, np.array(firsts), n, width)
     return torch.from_numpy(sums.sum(0))
 
 
@@ -119,10 +119,13 @@ def _squared_norms(
     width: int,
 ) -> None:
     values, addresses = pointer(values_at, zero), integers(addresses_at)
+    tables = np.zeros(min(n, _CHUNK_ROWS), np.int64)
     for chunk in range(part, len(sums), parts):
-        for i in range(chunk * _CHUNK_ROWS, min((chunk + 1) * _CHUNK_ROWS, n)):
-            address = addresses[i] if addresses_at else 0
-            if address < 0:
+        first, stop = chunk * _CHUNK_ROWS, min((chunk + 1) * _CHUNK_ROWS, n)
+        if addresses_at:
+            find_tables(tables, firsts, addresses_at + 8 * first, stop - first)
+        for i in range(first, stop):
+            if addresses_at and addresses[i] < 0:
                 continue
             total = 0.0
             for d in range(width):
@@ -130,7 +133,7 @@ def _squared_norms(
                 total += value * value
             if total > LARGEST_SQUARE and _all_finite(values, i * width, width):
                 total = LARGEST_SQUARE
-            sums[chunk, last_not_above(firsts, address)] += total
+            sums[chunk, tables[i - first]] += total
 
 
 @jit

@@ -48,25 +48,25 @@ def _divide(value: int, divisor: int) -> int:
 def _locate(
     out_at: Memory, ids_at: Memory, n: int, ranges: np.ndarray, owners: int, stride: int, record_at: Memory, number: int
 ) -> None:
-    out, ids, period = integers(out_at), integers(ids_at), 0
-    while period < n:
-        first = period
-        for feature in range(len(ranges)):
-            table_rows, start = ranges[feature, 1], ranges[feature, 2]
-            shift, padding = ranges[feature, 3], ranges[feature, 4]
-            end = n if len(ranges) == 1 else period + ranges[feature, 0]
-            for i in range(first, end):
-                key = ids[i]
-                if not 0 <= key < table_rows:
-                    report(record_at, number, feature, key)
-                    out[i] = -1
-                    continue
-                row = _divide(key, owners)
-                owner = key - row * owners + shift
-                address = (owner - owners * (owner >= owners)) * stride + start + row
-                out[i] = ~address if key == padding else address
-            first = end
-        period = first
+    out, ids, own = integers(out_at), integers(ids_at), integers(np.int64(ranges.ctypes.data))
+    feature, period = 0, 0
+    end = n if len(ranges) == 1 else own[0]
+    for i in range(n):
+        while i >= end:
+            feature += 1
+            if feature == len(ranges):
+                feature, period = 0, end
+            end = period + own[5 * feature]
+        key, table_rows, start = ids[i], own[5 * feature + 1], own[5 * feature + 2]
+        shift, padding = own[5 * feature + 3], own[5 * feature + 4]
+        if not 0 <= key < table_rows:
+            report(record_at, number, feature, key)
+            out[i] = -1
+            continue
+        row = _divide(key, owners)
+        owner = key - row * owners + shift
+        address = (owner - owners * (owner >= owners)) * stride + start + row
+        out[i] = ~address if key == padding else address
 
 
 @jit

@@ -40,7 +40,7 @@ def jit_reduction(function: Callable[..., Any]) -> Any:
 @jit
 def lookahead(width: int) -> int:
     """How many rows ahead to prefetch: about as many cache lines as a core can have in flight."""
-    return 24 if width <= 16 else 16 if width <= 32 else 8 if width <= 128 else 4
+    return 24 if width <= 16 else 16 if width <= 32 else 12 if width <= 128 else 4
 
 
 @jit
@@ -50,14 +50,18 @@ def row_of(address: int) -> int:
 
 
 @jit
-def last_not_above(matrix: np.ndarray, value: int) -> int:
-    """The last row of `matrix` whose rising first column does not pass `value`, else 0. It never branches on data."""
-    low, size = 0, len(matrix)
+def find_tables(tables: np.ndarray, firsts: np.ndarray, addresses_at: Memory, n: int) -> None:
+    """For each address, the last of the rising `firsts` that does not pass it, else 0.
+
+    All searches take each step together. One after another, they would stall on every mispredicted branch.
+    """
+    addresses, size = integers(addresses_at), len(firsts)
+    tables[:n] = 0
     while size > 1:
         half = size >> 1
-        low += half * (matrix[low + half, 0] <= value)
+        for i in range(n):
+            tables[i] += half & (firsts[np.uint64(tables[i] + half)] - addresses[i] - 1) >> 63
         size -= half
-    return low
 
 
 @jit
@@ -107,6 +111,6 @@ def prefetch(typing_context: Any, base: Any, start: Any, count: Any) -> Any:
         stop = builder.add(first, builder.mul(args[2], i64(base.dtype.bitwidth // 8)))
         first = builder.and_(first, i64(-CACHE_LINE))
         with cgutils.for_range_slice(builder, first, stop, i64(CACHE_LINE)) as (line, _):
-            builder.call(hint, [builder.inttoptr(line, byte_pointer), i32(0), i32(3), i32(1)])
+            builder.call(hint, [builder.inttoptr(line, byte_pointer), i32(0), i32(2), i32(1)])  # into the L2 cache
 
     return types.void(base, types.int64, types.int64), emit

@@ -11,10 +11,10 @@ from lightning_sharedemb.kernels.cpu.jit import (
     Pointer,
     Real,
     cast,
+    find_tables,
     integers,
     jit,
     jit_reduction,
-    last_not_above,
     lookahead,
     pointer,
     prefetch,
@@ -53,11 +53,12 @@ def _update(
         return
     addresses, ahead, stop = integers(addresses_at), lookahead(width), n * (part + 1) // parts
     state_width = 1 if formula == _ROWWISE_ADAGRAD else width
-    found = np.empty((_CHUNK_ROWS, 3), np.int64)
+    found, tables, firsts = np.empty((_CHUNK_ROWS, 3), np.int64), np.empty(_CHUNK_ROWS, np.int64), targets[:, 0].copy()
     for first in range(n * part // parts, stop, _CHUNK_ROWS):
         count = 0
+        find_tables(tables, firsts, addresses_at + 8 * first, min(_CHUNK_ROWS, stop - first))
         for i in range(first, min(first + _CHUNK_ROWS, stop)):
-            table = last_not_above(targets, addresses[i])
+            table = tables[i - first]
             found[count, 0], found[count, 1], found[count, 2] = i, table, addresses[i] - targets[table, 0]
             count += (targets[table, 0] <= addresses[i]) & (addresses[i] < targets[table, 1])
         for k in range(count):
