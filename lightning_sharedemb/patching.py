@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from typing_extensions import override
 
 
 @contextmanager
@@ -46,5 +47,6 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._original, *args, **kwargs)
 
+    @override
     def __reduce__(self) -> Any:
         return partial, (type(self._module).forward, self._module)

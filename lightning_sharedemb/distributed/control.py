@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from typing_extensions import override
 
 from lightning_sharedemb.distributed.connect import connect_all
 from lightning_sharedemb.distributed.links import Links, RankExited
@@ -255,6 +256,7 @@ class Control:
             )
         )
 
+    @override
     def __reduce__(self) -> NoReturn:
         raise TypeError("The connections between ranks cannot be copied or pickled.")
 

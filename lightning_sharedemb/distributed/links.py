@@ -35,6 +35,8 @@ class RankExited(RuntimeError):
 
 @dataclass
 class _Peer:
+    """The connection to one other rank, with the bytes that wait in each direction."""
+
     rank: int
     link: socket.socket
     unsent: bytearray = field(default_factory=bytearray)

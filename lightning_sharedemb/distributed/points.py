@@ -3,6 +3,8 @@
 from enum import Enum
 from typing import NamedTuple
 
+from typing_extensions import override
+
 
 class Point(Enum):
     """Ranks compare the names. The sentences are for errors only."""
@@ -73,6 +75,7 @@ class Point(Enum):
     def of(self, subject: str) -> "Topic":
         return Topic(self, subject)
 
+    @override
     def __str__(self) -> str:
         return self.value
 
@@ -83,6 +86,7 @@ class Topic(NamedTuple):
     point: Point
     subject: str
 
+    @override
     def __str__(self) -> str:
         return f"{self.point} of {self.subject}" if self.subject else str(self.point)
 

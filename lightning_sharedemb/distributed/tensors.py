@@ -17,6 +17,8 @@ _CHUNK_BYTES = 1 << 25
 
 
 class _Packed(NamedTuple):
+    """A tensor as a meeting carries it. A large one leaves its ``data`` to a collective."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     data: bytearray | None

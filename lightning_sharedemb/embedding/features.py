@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.embedding.group import TableGroup
@@ -27,6 +28,7 @@ class Feature(NamedTuple):
     name: str | int | None = None
     """In a collection."""
 
+    @override
     def __str__(self) -> str:
         if self.name is None:
             return repr(self.table.name)

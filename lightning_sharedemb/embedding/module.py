@@ -76,6 +76,7 @@ class SharedEmbedding(nn.Embedding):
         self.weight = TableWeight.unallocated(self._initializer(dtype), torch.empty(0, dtype=dtype), requires_grad=True)
 
     @classmethod
+    @override
     def from_pretrained(  # type: ignore[override]
         cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None, **kwargs: Any
     ) -> Self:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class TableState(Enum):
+    """Where a table is in its life. The transitions are methods of :class:`Table`."""
+
     PENDING = auto()
     """No run has the table. Any use of its rows allocates all of them in this process."""
     CLAIMED = auto()

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.points import Point
@@ -92,18 +93,22 @@ class TableWeight(nn.Parameter):
             return Feature(self.table, self.dtype, self.requires_grad, padding_idx, mode, name)
 
     @property
+    @override
     def shape(self) -> torch.Size:  # type: ignore[override]
         return torch.Size((self.table.count, self.table.width))
 
     @property
+    @override
     def ndim(self) -> int:  # type: ignore[override]
         return 2
 
     @property
+    @override
     def nbytes(self) -> int:  # type: ignore[override]
         return self.numel() * self.itemsize
 
     @property
+    @override
     def grad(self) -> Tensor | None:
         seat = self.table.seat
         if seat is None or seat.group.gradient is None or self.origin is not None:
@@ -118,6 +123,7 @@ class TableWeight(nn.Parameter):
             self._whole("setting the gradient").grad = value
 
     @property
+    @override
     def data(self) -> Tensor:
         return self.detach()
 
@@ -129,24 +135,30 @@ class TableWeight(nn.Parameter):
         else:
             self.copy_(value)
 
+    @override
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
+    @override
     def dim(self) -> int:
         return 2
 
+    @override
     def numel(self) -> int:
         return self.table.count * self.table.width
 
+    @override
     def __len__(self) -> int:
         return self.table.count
 
     ndimension = dim
     nelement = numel
 
+    @override
     def detach(self) -> Tensor:
         return self._view(self) if self.sharded else self._whole("detach").detach()
 
+    @override
     def copy_(self, other: Any, non_blocking: bool = False) -> Tensor:
         if isinstance(other, TableWeight):
             other = self if other.table is self.table and not other.converted else other._whole("a copy of it")
@@ -160,24 +172,29 @@ class TableWeight(nn.Parameter):
             self._whole("a copy of it").copy_(other)
         return self
 
+    @override
     def __repr__(self) -> str:  # type: ignore[override]
         state = "not allocated yet" if self.table.seat is None else f"this rank holds {self.table.local_rows}"
         return f"TableWeight({self.table.count} x {self.table.width}, {self.dtype}, {state})"
 
+    @override
     def __format__(self, format_spec: str) -> str:
         return repr(self)
 
+    @override
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.sharded or self.origin is not None:
             return self._whole("copying, pickling or torch.save").__reduce_ex__(protocol)
         return TableWeight.unallocated, (self.initializer, self._empty(), self.requires_grad)
 
+    @override
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if self.sharded or self.origin is not None:
             return self._whole("copying, pickling or torch.save").clone()
         return memo.setdefault(id(self), self.unallocated(self.initializer, self._empty(), self.requires_grad))
 
     @classmethod
+    @override
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

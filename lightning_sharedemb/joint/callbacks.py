@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch import callbacks
+from typing_extensions import override
 
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.joint.model import Model, prefixed
@@ -58,19 +59,23 @@ class ModelCallback(pl.Callback):
         self.name = name
 
     @property
+    @override
     def state_key(self) -> str:
         return f"{self.name}/{self.callback.state_key}"
 
+    @override
     def state_dict(self) -> dict[str, Any]:
         state = self.callback.state_dict()
         return self._model.from_first_rank(state) if self._model else state
 
+    @override
     def on_save_checkpoint(self, trainer: pl.Trainer, joint: Any, checkpoint: dict[str, Any]) -> None:
         before = dict(checkpoint)
         self._forward("on_save_checkpoint", joint, checkpoint)
         if self._model:
             checkpoint.update(self._model.from_first_rank({k: v for k, v in checkpoint.items() if k not in before}))
 
+    @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.callback.load_state_dict(state_dict)
 

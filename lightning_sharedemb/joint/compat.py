@@ -25,6 +25,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
+from typing_extensions import override
 
 from lightning_sharedemb.patching import patched
 
@@ -225,6 +226,7 @@ class WrappingLoader(CombinedLoader):
         """One iterable for each of ``flattened``, and their limits."""
         raise NotImplementedError
 
+    @override
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         iterables, limits = self.stand_ins()
         self._iterator = iter(_SUPPORTED_MODES[self._mode]["iterator"](list(iterables), limits))
@@ -243,17 +245,20 @@ class ProcessLauncher(_MultiProcessingLauncher):
     def load_weights(self, trainer: pl.Trainer, path: str) -> None:
         raise NotImplementedError
 
+    @override
     def _wrapping_function(  # type: ignore[override]
         self, index: int, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any, *rest: Any
     ) -> None:
         # Hidden from Lightning, which would clone every parameter of the model, tables too.
         super()._wrapping_function(index, trainer, partial(self.in_child, function, args, kwargs), (), {}, *rest)
 
+    @override
     def _collect_rank_zero_results(self, trainer: pl.Trainer, results: Any) -> _WorkerOutput:
         weights = None if isinstance(results, BaseException) else self.save_weights(trainer)
         best = getattr(trainer.checkpoint_callback, "best_model_path", None)
         return _WorkerOutput(best, weights, trainer.state, results, self.get_extra_results(trainer))
 
+    @override
     def _recover_results_in_main_process(self, worker_output: _WorkerOutput, trainer: pl.Trainer) -> None:
         if worker_output.weights_path is not None:
             self.load_weights(trainer, str(worker_output.weights_path))
@@ -274,6 +279,7 @@ class StrategyBase(DDPStrategy):
     def make_launcher(self) -> Any:
         raise NotImplementedError
 
+    @override
     def _configure_launcher(self) -> None:
         self._launcher = self.make_launcher()
 

@@ -164,6 +164,7 @@ class _RankLoaders(compat.WrappingLoader):
         stand_ins = [_InStep(self._control, loader, length, whole_batch) for loader, (length, _) in zip(own, least)]
         return stand_ins, [limit for _, limit in least]
 
+    @override
     def __reduce__(self) -> Any:
         return CombinedLoader, (self.iterables, compat.loader_mode(self))
 

@@ -11,6 +11,7 @@ from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.loops.optimization.manual import ManualResult
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
+from typing_extensions import override
 
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.sharing import share_tables
@@ -94,6 +95,7 @@ class JointModule(pl.LightningModule):
         return {name: self[name] for name in self._names}
 
     @classmethod
+    @override
     def load_from_checkpoint(  # type: ignore[override]
         cls,
         checkpoint_path: str | os.PathLike[str],
@@ -118,6 +120,7 @@ class JointModule(pl.LightningModule):
 
     # Set-up. These hooks run on every rank, since every rank holds every model.
 
+    @override
     def configure_callbacks(self) -> list[pl.Callback]:
         if not isinstance(self.trainer.strategy, compat.StrategyBase):
             raise ValueError("A JointModule needs `Trainer(strategy=SharedEmbeddingStrategy())`, on one device too.")
@@ -131,62 +134,76 @@ class JointModule(pl.LightningModule):
         return [adopt(callback, name, self.models) for name, some in lists.items() for callback in some]
 
     @_if_a_model_has_it
+    @override
     def prepare_data(self) -> None:
         for name in self._overriding("prepare_data"):
             if self[name].prepare_data_per_node or self.trainer.is_global_zero:
                 compat.call_hook(self[name], "prepare_data")
 
+    @override
     def setup(self, stage: str) -> None:
         self._on_all("setup", stage=stage)
 
+    @override
     def configure_model(self) -> None:
         self._on_all("configure_model")
         share_tables(self, self._share)
 
+    @override
     def configure_optimizers(self) -> None:
         """The strategy asks each model instead."""
 
+    @override
     def teardown(self, stage: str) -> None:
         self._on_all("teardown", stage=stage)
 
     @_if_a_model_has_it
+    @override
     def train_dataloader(self) -> dict[str, Any]:
         return self._on_all("train_dataloader")
 
     @_if_a_model_has_it
+    @override
     def val_dataloader(self) -> dict[str, Any]:
         return self._on_all("val_dataloader")
 
     @_if_a_model_has_it
+    @override
     def test_dataloader(self) -> dict[str, Any]:
         return self._on_all("test_dataloader")
 
     @_if_a_model_has_it
+    @override
     def predict_dataloader(self) -> dict[str, Any]:
         return self._on_all("predict_dataloader")
 
     # Batches
 
     @_if_a_model_has_it
+    @override
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return self._transform("on_before_batch_transfer", batch, dataloader_idx)
 
     @_if_a_model_has_it
+    @override
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return self._transform("transfer_batch_to_device", batch, dataloader_idx, device)
 
     @_if_a_model_has_it
+    @override
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return self._transform("on_after_batch_transfer", batch, dataloader_idx)
 
     # Training
 
     @_if_a_model_has_it
+    @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         ends_epoch = -1 in self._forward("on_train_batch_start", batch, batch_idx)
         return -1 if any(self.router.run.control.agree(Point.BATCH_START, ends_epoch)) else None
 
     @_if_a_model_has_it
+    @override
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         """Callbacks get each model's output under its name, and the weighted sum as ``loss``."""
         router = self.router
@@ -211,10 +228,12 @@ class JointModule(pl.LightningModule):
         self._total = total.requires_grad_()
         return {"loss": self._total, **outputs}
 
+    @override
     def on_before_backward(self, loss: Tensor) -> None:
         if not self.automatic_optimization:
             self._forward("on_before_backward", loss)
 
+    @override
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Each model runs its own backward. The stand-in loss tells how Lightning has scaled it."""
         models = self.router.run.models
@@ -230,6 +249,7 @@ class JointModule(pl.LightningModule):
                 model.call("on_before_backward", scaled)
                 model.call("backward", scaled, *args, **kwargs)
 
+    @override
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
         run, particular = self.router.run, self._overriding("optimizer_zero_grad")
         for model in run.models:
@@ -240,6 +260,7 @@ class JointModule(pl.LightningModule):
         if particular:
             run.step.follow_clearing()
 
+    @override
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
@@ -255,10 +276,12 @@ class JointModule(pl.LightningModule):
             if model.runs_here and (model.name in managing or model.name in run.step.models_with_loss):
                 model.call("configure_gradient_clipping", model.optimizers[0], **options)
 
+    @override
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         self.router.run.logs.share()  # callbacks that monitor a value run before on_train_batch_end
 
+    @override
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         for model in self.router.run.models:
             if any(config.scheduler is scheduler for config in model.schedulers):
@@ -268,24 +291,29 @@ class JointModule(pl.LightningModule):
     # Evaluation
 
     @_if_a_model_has_it
+    @override
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         return self._evaluate("val", "validation_step", batch, batch_idx, dataloader_idx)
 
     @_if_a_model_has_it
+    @override
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         return self._evaluate("test", "test_step", batch, batch_idx, dataloader_idx)
 
+    @override
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         """A loader that feeds one model gives its outputs. One that feeds all gives dicts of outputs, by name."""
         return self._evaluate("predict", "predict_step", batch, batch_idx, dataloader_idx)
 
     # Checkpoints
 
+    @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         run = self.router.run if compat.has_trainer(self) and self.trainer.strategy.has_run else None  # type: ignore[attr-defined]
         arguments = {"share": self._share, "loss_weights": self._loss_weights, "turns": self.turns}
         joint_checkpoint.add_models(checkpoint, self.models, arguments, run)
 
+    @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         joint_checkpoint.restore_models(checkpoint, self.models)
 
@@ -344,6 +372,7 @@ class JointModule(pl.LightningModule):
         known = {path for path, _ in self.named_modules(remove_duplicate=False)}
         return all(path in known for paths in self._share for path in paths if path.partition(".")[0] in self._names)
 
+    @override
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_routing": None, "_total": None, "_losses": {}}
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 from torch.optim import Optimizer
+from typing_extensions import override
 
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.joint.loaders import Loaders
@@ -31,6 +32,7 @@ class View:
             raise AttributeError(f"One model cannot replace trainer.{name} for the others. Change it in place.")
         setattr(self._target, name, value)
 
+    @override
     def __reduce__(self) -> Any:
         return type(None), ()
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import override
 
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.embedding.table import Table
@@ -56,6 +57,7 @@ class ManagedOptimizer:
     def manages_any(self) -> bool:
         return bool(self.tables or self.shared)
 
+    @override
     def __str__(self) -> str:
         if self.belongs_to_table:
             return "its own"
@@ -108,6 +110,8 @@ class ManagedOptimizer:
 
 
 class _Holder(NamedTuple):
+    """An optimizer, and which of its parameter groups holds some parameter."""
+
     managed: ManagedOptimizer
     group_index: int
 

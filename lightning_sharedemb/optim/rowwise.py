@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
+from typing_extensions import override
 
 
 class RowWiseAdagrad(Optimizer):
@@ -45,6 +46,7 @@ class RowWiseAdagrad(Optimizer):
         super().__init__(params, {**defaults, "maximize": maximize})
 
     @torch.no_grad()
+    @override
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()

@@ -24,6 +24,8 @@ from lightning_sharedemb.sync.dense import DenseGradients
 
 
 class Phase(Enum):
+    """How far a step has come."""
+
     ACCUMULATING = auto()
     """This rank may have gradients that the others have not seen."""
     EXCHANGED = auto()

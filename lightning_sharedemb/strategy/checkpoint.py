@@ -9,6 +9,7 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
@@ -26,11 +27,13 @@ from lightning_sharedemb.storage.mapped import spool
 class CheckpointFiles(TorchCheckpointIO):
     """Writes beside the target and renames. Reads by mapping, and refuses a damaged file."""
 
+    @override
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise TypeError("storage_options needs a CheckpointIO plugin that uses it. Pass one in `plugins`.")
         archive.save(checkpoint, path)
 
+    @override
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         return read(path, weights_only)
 
@@ -62,7 +65,8 @@ def assemble(value: Any, control: Control, receiver: int, beside: Any, done: dic
         return _whole(value, receiver, beside)
     if isinstance(value, dict | list):
         given = value
-        for key in list(given) if isinstance(given, dict) else range(len(given)):
+        keys = list(given) if isinstance(given, dict) else range(len(given))
+        for key in keys:
             if (whole := assemble(given[key], control, receiver, beside, done)) is not given[key]:
                 value = copy.copy(given) if value is given else value  # a callback may still be using it
                 value[key] = whole

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import lightning.pytorch as pl
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
+from typing_extensions import override
 
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.module import SharedEmbedding
@@ -29,9 +30,11 @@ class ScriptLauncher(compat.ScriptLauncher):
         self._strategy = strategy
 
     @property
+    @override
     def is_interactive_compatible(self) -> bool:
         return self.num_processes == 1
 
+    @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
         self._strategy.check_layout(args[0])
         if self.num_processes * self.num_nodes == 1:
@@ -49,6 +52,7 @@ class ProcessLauncher(compat.ProcessLauncher):
         self._spawns = start_method != "fork"
         self._handover = ""
 
+    @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
         self.strategy.check_layout(args[0])
         if self._spawns and args[0] is not None:
@@ -59,9 +63,10 @@ class ProcessLauncher(compat.ProcessLauncher):
             raise result
         return result
 
+    @override
     def in_child(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        for module in args if self._spawns else ():
-            if isinstance(module, nn.Module):  # pickling has put its tensors in memory that all ranks share
+        for module in args:
+            if self._spawns and isinstance(module, nn.Module):  # pickling has put its tensors in memory that all share
                 for tensor in (*module.parameters(), *module.buffers()):
                     if not isinstance(tensor, TableWeight) and not self._only_read(module, tensor):
                         tensor.data = tensor.data.clone()
@@ -70,6 +75,7 @@ class ProcessLauncher(compat.ProcessLauncher):
         except (SystemExit, KeyboardInterrupt) as stop:  # these end a child quietly, and its parent would wait forever
             return stop
 
+    @override
     def save_weights(self, trainer: pl.Trainer) -> str | None:
         """Write the weights, with whole tables, for the parent on each host. Every rank calls it."""
         if trainer.state.fn != TrainerFn.FITTING:
@@ -83,6 +89,7 @@ class ProcessLauncher(compat.ProcessLauncher):
             control.barrier(Point.RETURN)
         return self._handover
 
+    @override
     def load_weights(self, trainer: pl.Trainer, path: str) -> None:
         """Not strictly, as in Lightning, because the ranks may have added or removed layers."""
         trainer.lightning_module.load_state_dict(handover.take(path), strict=False)
@@ -95,7 +102,9 @@ class ProcessLauncher(compat.ProcessLauncher):
 
 def _check_functions(model: nn.Module) -> None:
     for path, table in model.named_modules():
-        for name in ("init", "optimizer") if isinstance(table, SharedEmbedding) else ():
+        if not isinstance(table, SharedEmbedding):
+            continue
+        for name in ("init", "optimizer"):
             try:
                 pickle.dumps(getattr(table, name))
             except (pickle.PicklingError, AttributeError, TypeError) as error:

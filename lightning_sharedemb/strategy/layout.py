@@ -19,6 +19,8 @@ _START_METHODS = ("auto", "popen", "spawn", "fork", "forkserver")
 
 @dataclass(frozen=True)
 class Layout:
+    """The strategy's arguments that say where ranks and rows go."""
+
     shard: Sequence[str] | None
     placement: Mapping[str, Sequence[int]] | None
     transport: str

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from typing_extensions import override
 
 from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.distributed.row_map import RowMap
@@ -72,6 +73,7 @@ class Plan:
         rows = sum(table.row_bytes(rank) for table in sharded if table.kept_in is None)
         return rows + sum(table.training_bytes(rank) for table in sharded)
 
+    @override
     def __str__(self) -> str:
         ranks = "1 rank" if self.placement.size == 1 else f"{self.placement.size} ranks"
         lines = [f"Shared embeddings: {ranks}, {self.transport} transport"]

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import lightning.pytorch as pl
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
@@ -67,6 +68,7 @@ class StatisticsSync(CollectiveCallback):
         self._changes_between_batches = False
         self._under_ddp: ExitStack | None = None
 
+    @override
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         matched: set[str] = set()
         models = self._models(trainer, pl_module)
@@ -81,28 +83,35 @@ class StatisticsSync(CollectiveCallback):
         late = any(is_overridden("on_train_batch_end", model.module) for model in models)
         self._changes_between_batches = bool(self.names) or late
 
+    @override
     def on_train_batch_start(self, *_: Any) -> None:
         if self._changes_between_batches:
             self._sync()
 
+    @override
     def on_train_batch_end(self, *_: Any) -> None:
         self._sync()
 
+    @override
     def on_train_epoch_end(self, *_: Any) -> None:
         self.on_train_batch_start()
 
+    @override
     def on_validation_start(self, *_: Any) -> None:
         self.on_train_batch_start()
 
+    @override
     def on_train_end(self, *_: Any) -> None:
         self.on_train_batch_start()
 
+    @override
     def teardown(self, *_: Any, **__: Any) -> None:
         self._plans = []
         if self._under_ddp:
             self._under_ddp.close()
             self._under_ddp = None
 
+    @override
     def on_exception(self, *_: Any) -> None:
         self.teardown()
 

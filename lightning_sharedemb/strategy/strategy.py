@@ -20,6 +20,7 @@ from lightning.pytorch.strategies import Strategy, StrategyRegistry
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import override
 
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Placement
@@ -98,20 +99,24 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     # Ranks and devices
 
     @property
+    @override
     def num_processes(self) -> int:
         return len(self.parallel_devices or ()) * self._layout.processes_per_device
 
     @property
+    @override
     def local_rank(self) -> int:
         """A Trainer of one rank may run in any process of an earlier launch."""
         return super().local_rank if self.num_processes > 1 else 0
 
     @property
+    @override
     def root_device(self) -> torch.device:
         assert self.parallel_devices is not None
         return self.parallel_devices[self.local_rank // self._layout.processes_per_device]
 
     @property
+    @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return sampler_arguments(
             self.control.running if self.has_run else tuple(range(self.world_size)), self.global_rank
@@ -124,10 +129,12 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         return self._control
 
     @property
+    @override
     def has_run(self) -> bool:
         return self._run is not None
 
     @property
+    @override
     def run(self) -> Run:
         if self._run is None:
             raise RuntimeError("The strategy is not set up. Start with `trainer.fit`, `validate`, `test` or `predict`.")
@@ -135,6 +142,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     # The life of a run
 
+    @override
     def make_launcher(self) -> ScriptLauncher | ProcessLauncher:
         method = self._layout.start_method
         if method == "auto":
@@ -169,6 +177,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         self._end()
         return result
 
+    @override
     def setup_environment(self) -> None:
         Strategy.setup_environment(self)
         reset_seed()
@@ -197,18 +206,21 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         )
         self._run.begin()
 
+    @override
     def setup(self, trainer: pl.Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         self.run.set_up()
         self.setup_precision_plugin()
 
+    @override
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
         driver = self.run.driver
         driver.optimizers.configure()
         driver.optimizers.place_state()
         driver.take_over_optimizers()
 
+    @override
     def teardown(self) -> None:
         run = self._run
         if run is not None and run.is_ready and not self._failed:
@@ -254,6 +266,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     # Training
 
+    @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         step = partial(super().training_step, *args, **kwargs)
         module = self.run.trainer.lightning_module
@@ -264,6 +277,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         skipped = isinstance(args[0], NoBatch) and not isinstance(module, JointModule)
         return self.run.driver.training_step((lambda: None) if skipped else step)
 
+    @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         module, precision = self.lightning_module, self.precision_plugin
         assert module is not None
@@ -275,39 +289,48 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         return closure_loss
 
     @contextmanager
+    @override
     def block_backward_sync(self) -> Iterator[None]:
         with self.run.driver.accumulating():
             yield
 
+    @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         return self.run.driver.optimizer_step(optimizer, closure, **kwargs)
 
     # Evaluation
 
+    @override
     def on_validation_start(self) -> None:
         self.run.raise_device_errors()
         replicas.equalize_buffers(self.run.models)
 
+    @override
     def on_validation_end(self) -> None:
         self.run.loops.agree(Point.VALIDATION_END)
 
+    @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         self.run.loops.check()
         return super().validation_step(*args, **kwargs)
 
+    @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         self.run.loops.check()
         return super().test_step(*args, **kwargs)
 
+    @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         self.run.loops.check()
         return super().predict_step(*args, **kwargs)
 
     # Collectives. Inside a model's code they span that model's ranks.
 
+    @override
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         self.control.barrier(Point.BARRIER, self.control.running)
 
+    @override
     def broadcast(self, obj: T, src: int = 0) -> T:
         ranks = self.control.running
         source = ranks[0] if src == 0 else src
@@ -315,15 +338,18 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
             raise ValueError(f"broadcast from rank {src}, which is not among {list(ranks)}. Use one of those.")
         return self.control.broadcast(Point.BROADCAST_OBJECT, obj, source, ranks)
 
+    @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
         return reduce(self.control, tensor, reduce_op, self.control.ranks_of(group))
 
+    @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         any_yes, any_no = self.control.agree(Point.DECISION, bool(decision), not decision, ranks=self.control.running)
         return not any_no if all else any_yes
 
+    @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         tensor = tensor if sync_grads else tensor.detach()
         return AllGather.apply(tensor, self.control, Point.ALL_GATHER, self.control.ranks_of(group))
@@ -331,6 +357,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     # Checkpoints
 
     @property
+    @override
     def checkpoint_io(self) -> CheckpointIO:
         if self.given_checkpoint_io is None:
             self.checkpoint_io = checkpoints.CheckpointFiles()
@@ -340,12 +367,14 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     def checkpoint_io(self, io: CheckpointIO) -> None:
         Strategy.checkpoint_io.fset(self, io)  # type: ignore[attr-defined]
 
+    @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self.control.barrier(Point.SAVE)
         if self._run is not None:
             self._run.synchronize_state()
         return super().lightning_module_state_dict()
 
+    @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if self._run is not None:
             for managed in self._run.optimizers:
@@ -353,6 +382,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
                     return checkpoints.optimizer_state(managed, self.control)
         return super().optimizer_state(optimizer)
 
+    @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         checkpoint.setdefault(KEY, {})["format"] = FORMAT
         with self.control.together():
@@ -360,6 +390,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
                 checkpoints.assemble(checkpoint, self.control, 0, filepath), filepath, storage_options
             )
 
+    @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Read rank 0's path, since a name that holds an unsynced metric differs between ranks."""
         path = self.control.broadcast(Point.LOAD, str(checkpoint_path))
@@ -369,10 +400,12 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         self.control.barrier(Point.LOAD)
         return checked or read(path, weights_only, verify=False)
 
+    @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self.run.claim()
         super().load_model_state_dict(checkpoint, strict)
 
+    @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self.run.driver.follow_changes(self.optimizers[0])
         optimizers, states = self.run.optimizers, checkpoint["optimizer_states"]
@@ -390,10 +423,12 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         for saver, first in zip(savers, self.control.broadcast(Point.CHECKPOINT_PATHS, paths)):
             saver.best_model_path, saver.last_model_path = first
 
+    @override
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_run": None, "_control": None, "_watch": None, "_earlier_optimizers": ()}
 
     @classmethod
+    @override
     def register_strategies(cls, strategy_registry: Any) -> None:
         description = "Shards embeddings over the ranks and shares them between models"
         strategy_registry.register(cls.strategy_name, cls, description=description, override=True)

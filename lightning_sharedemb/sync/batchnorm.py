@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
@@ -42,11 +43,14 @@ def _forward(module: nn.Module, joined: "_Joined", original: Callable[..., Any],
 
 
 class _Joined(TorchFunctionMode):
+    """Gives ``F.batch_norm`` the statistics of all the ranks of the running model."""
+
     def __init__(self, control: Control, where: Where) -> None:
         super().__init__()
         self.control = control
         self.where = where
 
+    @override
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -12,6 +12,8 @@ from lightning_sharedemb.distributed.tensors import gather
 
 
 class Renormalizer:
+    """Notes the ids that a module with ``max_norm`` looks up. Calling it shrinks the same rows on every rank."""
+
     def __init__(self, control: Control, module: nn.Embedding | nn.EmbeddingBag) -> None:
         self._control = control
         self._module = module

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 from torchmetrics import Metric
+from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed import tensors
@@ -137,11 +138,13 @@ class AllGather(torch.autograd.Function):
     """Every rank's tensor, stacked. Backward gives each rank the sum of all ranks' gradients for its own."""
 
     @staticmethod
+    @override
     def forward(ctx: Any, tensor: Tensor, control: Control, where: Where, ranks: Ranks) -> Tensor:
         ctx.meeting = control, where, ranks
         return tensors.gather_alike(control, where, tensor, ranks)
 
     @staticmethod
+    @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         control, where, ranks = ctx.meeting
         parts = tensors.gather_alike(control, Point.BACKWARD.of(str(where)), grad, ranks)

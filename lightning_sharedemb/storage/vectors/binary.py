@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
+from typing_extensions import override
 
 from lightning_sharedemb.storage.vectors.format import (
     BLOCK_BYTES,
@@ -33,6 +34,7 @@ class Word2VecReader(Reader):
     The word2vec tool ends each row with a line route, and gensim does not.
     """
 
+    @override
     def read_header(self, size: int | None) -> None:
         self.unit = "line"
         header = HEADER.fullmatch(self.file.readline(MAX_HEADER_BYTES).decode("latin-1"))
@@ -44,6 +46,7 @@ class Word2VecReader(Reader):
         self.accept_header(int(header[1]), int(header[2]), 4, size)
         self.unit = "row"
 
+    @override
     def blocks(self, values: bool = True) -> Iterator[Block]:
         assert self.promised is not None
         row_bytes = 4 * self.width
@@ -94,6 +97,7 @@ class NpyReader(Reader):
 
     has_tokens = False
 
+    @override
     def read_header(self, size: int | None) -> None:
         shape, self._by_column, self._dtype = self._read_description()
         if len(shape) != 2 or self._dtype.kind not in "fiu" or self._dtype.itemsize > 8:
@@ -110,6 +114,7 @@ class NpyReader(Reader):
                 "Unpack the file, or save numpy.ascontiguousarray(array)."
             )
 
+    @override
     def blocks(self, values: bool = True) -> Iterator[Block]:
         assert self.promised is not None
         native = self._dtype.newbyteorder("=") if self._dtype.kind == "f" else np.dtype(np.float32)

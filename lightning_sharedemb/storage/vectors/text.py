@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
+from typing_extensions import override
 
 from lightning_sharedemb.storage.vectors.format import (
     BLOCK_BYTES,
@@ -27,9 +28,12 @@ _LAYOUT = "Each line must be a token and its numbers, with spaces between, as wo
 
 
 class TextReader(Reader):
+    """A token and its numbers on each line."""
+
     unit = "line"
     _width_source = "the header promises"
 
+    @override
     def read_header(self, size: int | None) -> None:
         self._lines = self._read_lines()
         first = next(self._lines, None)
@@ -46,6 +50,7 @@ class TextReader(Reader):
         if self.width > MAX_WIDTH:
             raise self.error(f"the row has {self.width} numbers, but a row can have {MAX_WIDTH} at most. {_LAYOUT}")
 
+    @override
     def blocks(self, values: bool = True) -> Iterator[Block]:
         rows = 0
         only_numbers, fraction = self.promised is None, None
@@ -79,7 +84,7 @@ class TextReader(Reader):
 
     def _read_lines(self) -> Iterator[str]:
         """Yield the lines that are not blank, without their ends, and keep ``position`` on the current one."""
-        # Undecodable bytes are held back as surrogates, so that their error can name the line.
+        # Undecodable bytes are kept as surrogates, so that their error can name the line.
         with io.TextIOWrapper(self.file, encoding="utf-8-sig", errors="surrogateescape") as text:
             while line := text.readline(MAX_LINE + 1):
                 if not line.isascii() or "\0" in line:
