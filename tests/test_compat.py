@@ -16,6 +16,7 @@ from lightning_sharedemb.joint import compat
 from tests.support.scenario import quiet_trainer
 
 PACKAGE = Path(lightning_sharedemb.__file__).parent
+PICKLED = Path(__file__).parent / "data" / "pickled_by_0.1.1.pt"
 LAYERS = ["kernels", "distributed", "storage", "embedding", "sync", "optim", "joint", "strategy", "trainer"]
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 ARGUMENTS = {
@@ -115,3 +116,22 @@ def test_torchs_private_helpers():
     assert torch_compat.has_gradient_hooks(weight)
     assert torch_compat.memory_holds_values(weight) and not torch_compat.ops_are_observed()
     assert torch.optim.Adam([weight], fused=True)._step_supports_amp_scaling
+
+
+def test_objects_that_release_0_1_1_pickled_still_work(ranks):
+    saved = torch.load(PICKLED, weights_only=False)
+    assert torch.equal(saved["pending"].full_tensor(), saved["values"])
+    assert torch.equal(saved["plain"].bag(torch.tensor([[0, 2]]), mode="sum")[0], saved["values"][[0, 2]].sum(0))
+    assert saved["optimizer"].param_groups[0]["params"][0] is saved["joint"]["b"].embed.weight
+    assert ranks(2).run(fit_pickled) == [(2, "collective", True)] * 2
+
+
+def fit_pickled():
+    saved = torch.load(PICKLED, weights_only=False)
+    trainer = quiet_trainer(2, saved["strategy"], callbacks=[saved["callback"]], max_steps=2, limit_val_batches=0)
+    trainer.fit(saved["joint"])
+    return (
+        trainer.global_step,
+        trainer.strategy.transport,
+        torch.equal(saved["joint"]["a"].embed.full_tensor(), saved["values"]),
+    )
