@@ -165,7 +165,6 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=512, help="over all ranks")
     parser.add_argument("--width", type=int, default=16)
     parser.add_argument("--lr", type=float, default=0.03)
-    parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
     for name in ("samples", "ranks", "epochs", "batch_size", "width", "lr"):
         if getattr(args, name) is not None and not getattr(args, name) > 0:
@@ -182,10 +181,12 @@ def main() -> None:
 
     disable_possible_user_warnings()
     L.seed_everything(0, verbose=False)
+    gpus = torch.cuda.device_count()
+    devices = math.gcd(gpus, args.ranks)  # ranks share a GPU if there are too few
     trainer = L.Trainer(
-        accelerator=args.accelerator,
-        devices=args.ranks,
-        strategy=SharedEmbeddingStrategy(),
+        accelerator="cuda" if gpus else "cpu",
+        devices=devices,
+        strategy=SharedEmbeddingStrategy(processes_per_device=args.ranks // devices),
         max_epochs=args.epochs,
         num_sanity_val_steps=0,
         logger=False,

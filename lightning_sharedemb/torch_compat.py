@@ -23,6 +23,8 @@ has_storage = torch._C._has_storage
 unscale = torch._amp_foreach_non_finite_check_and_unscale_
 cuda_sync_batch_norm = _SyncBatchNorm.apply
 profiler_is_running = torch.autograd._profiler_enabled
+reshaped = torch.ops.aten._unsafe_view.default
+"""``view`` for a tensor that nobody else uses. To autograd the result is a fresh tensor, free of a view's limits."""
 _optimizers = importlib.import_module("torch.optim.optimizer")
 
 

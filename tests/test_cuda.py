@@ -9,8 +9,9 @@ import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.utils.data import DataLoader
 
-from lightning_sharedemb import SharedEmbedding, to_plain
+from lightning_sharedemb import JointModule, SharedEmbedding, to_plain
 from lightning_sharedemb.kernels import dispatch
 from tests.embedding.test_collection import check_in_a_run
 from tests.embedding.test_errors import check_late_errors
@@ -99,8 +100,8 @@ def test_placement_and_resuming(layout, tmp_path):
     assert_same(ranks.run(train, case, ckpt_path=tmp_path / "half.ckpt", **on_gpu(case)), reference(case))
 
 
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true"])
-def test_reduced_precision(layout, precision):
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true", "64-true"])
+def test_precision(layout, precision):
     ranks, case = layout
     check_precision(ranks, precision, **on_gpu(case))
 
@@ -149,11 +150,32 @@ def test_evaluation_and_search(layout):
 
 def test_sync_batchnorm(layout):
     ranks, case = layout
-    check_joined_batch(ranks, (5, 0, 2, 3)[: case.size], 1, {}, **on_gpu(case))
+    for sizes in [(5, 0, 2), (5, 3, 2)]:  # torch's own kernels serve only the second
+        check_joined_batch(ranks, sizes[: case.size], 1, {}, **on_gpu(case))
 
 
 def test_triton_is_the_default():
     assert dispatch.backend(torch.ones(1, device="cuda")).__name__.endswith("cuda")
+
+
+def placed_tensor_rate(options):
+    def configure(self):
+        return torch.optim.SGD(self.parameters(), lr=torch.tensor(0.1, device="cuda"), fused=True)
+
+    model, size = (
+        Tiny(configure_optimizers=configure),
+        options["num_nodes"] * options["strategy"]["processes_per_device"],
+    )
+    options["strategy"]["placement"] = {"a": [0], "b": list(range(1, size))}
+    quiet_trainer(**options).fit(JointModule({"a": model, "b": Tiny(model.embed)}, loss_weights={"b": 0}), IDS)
+    return model.weights()
+
+
+def test_a_learning_rate_on_the_gpu_under_placement(layout):
+    ranks, case = layout
+    if case.size == 1:
+        pytest.skip("needs a second rank")
+    assert_same(ranks.run(placed_tensor_rate, on_gpu(case)), same_everywhere())
 
 
 def half_precision_statistics(options):
@@ -326,3 +348,16 @@ def test_a_shard_of_more_than_two_to_the_31_elements():
     with Ranks(1) as own:
         ((found, expected),) = own.run(fit_past_two_to_the_31, seconds=240)
     assert found == pytest.approx(expected, rel=1e-5) and len(set(found)) == 3
+
+
+def fit_with_forked_workers():
+    model = Tiny(on_train_start=lambda self: self.seen.append(self.embed.weight.table.rows.is_pinned()))
+    data = DataLoader(list(IDS.batches), None, num_workers=1, multiprocessing_context="fork")
+    quiet_trainer(1, {"transport": "shared_memory"}, accelerator="cuda", max_epochs=2).fit(model, data)
+    return model.seen, model.weights()
+
+
+def test_a_table_in_host_memory_is_pinned_beside_forked_workers(alone):
+    ((seen, weights),) = alone.run(fit_with_forked_workers)
+    assert seen == [True]
+    assert_same([weights], same_everywhere(2))

@@ -1,6 +1,8 @@
 """Which rank and row hold an id."""
 
+import zlib
 from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
 
@@ -9,8 +11,7 @@ from torch import Tensor
 class RowMap:
     """Deals a table's ``count`` ids to the ranks in turn, starting at the rank ``shift``.
 
-    That spreads the frequent words of a sorted vocabulary evenly. Tables start at different ranks, so that their most
-    frequent ids, and the rows of tables smaller than the number of ranks, are spread too.
+    That spreads the frequent words of a sorted vocabulary evenly.
 
     >>> row_map = RowMap(count=7, ranks=3, shift=1)
     >>> [list(row_map.ids_of(rank)) for rank in range(3)]
@@ -20,6 +21,14 @@ class RowMap:
     count: int
     ranks: int = 1
     shift: int = 0
+
+    @classmethod
+    def staggered(cls, count: int, ranks: int) -> Self:
+        """Tables start at different ranks, so that the first ids of many, and very small tables, are spread too.
+
+        Those of one size start at the same rank, so that a gradient or optimizer state of one fits the other.
+        """
+        return cls(count, ranks, zlib.crc32(str(count).encode()) % ranks)
 
     @property
     def height(self) -> int:

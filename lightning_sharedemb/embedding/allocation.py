@@ -42,11 +42,20 @@ def agree_on_origins(transport: Transport, sources: dict[Table, int]) -> dict[Ta
     return chosen
 
 
-def kept_store(table: Table, transport: Transport, dtype: torch.dtype) -> RowStore | None:
-    """The store of an earlier run, if the table's rows can stay in it."""
-    if table.seat is not None and table.seat.group.store.suits(transport, dtype):
-        return table.seat.group.store
-    return None
+def kept_stores(dtypes: dict[Table, torch.dtype], transport: Transport) -> dict[Table, int]:
+    """For the tables whose rows can stay in the store of an earlier run, a number for that store.
+
+    Tables that fill less than half of one move out, so that the memory of those that were dropped is freed.
+    """
+    by_store: dict[RowStore, list[Table]] = {}
+    for table, dtype in dtypes.items():
+        if table.seat is not None and table.seat.group.store.suits(transport, dtype):
+            by_store.setdefault(table.seat.group.store, []).append(table)
+    kept = {}
+    for number, (store, tables) in enumerate(by_store.items()):
+        if 2 * round_up(sum(table.row_map.height for table in tables), buffers.CACHE_LINE) >= store.stride:
+            kept.update(dict.fromkeys(tables, number))
+    return kept
 
 
 def movable_values(table: Table, transport: Transport, dtype: torch.dtype) -> Tensor | None:
@@ -59,9 +68,12 @@ def movable_values(table: Table, transport: Transport, dtype: torch.dtype) -> Te
     return tensor if in_place and tensor.dtype == dtype and tensor.is_contiguous() else None
 
 
-def make_group(tables: Sequence[Table], dtype: torch.dtype, transport: Transport, errors: DeviceErrors) -> TableGroup:
-    """The tables have all kept the same store, or none has kept one. Every rank calls it."""
-    if store := kept_store(tables[0], transport, dtype):
+def make_group(
+    tables: Sequence[Table], dtype: torch.dtype, kept: bool, transport: Transport, errors: DeviceErrors
+) -> TableGroup:
+    """In a new store, or in the one that all the tables have ``kept``. Every rank calls it."""
+    if kept:
+        store = tables[0].seated().group.store
         return TableGroup(store, {table: table.seated().start for table in tables}, transport, errors)
     *starts, stride = accumulate((table.row_map.height for table in tables), initial=0)
     if len(tables) == 1 and (values := movable_values(tables[0], transport, dtype)) is not None:
@@ -88,7 +100,7 @@ def fill(group: TableGroup, origins: dict[Table, Origin]) -> None:
             assert isinstance(first_values, Initializer) and origin.seed is not None
             _initialize(table, seat, replace(first_values, seed=origin.seed))
         group.control.barrier(Point.FIRST_VALUES.of(repr(table.name)))
-        table.become_sharded(seat)
+        table.become_sharded(seat, movable_values(table, group.transport, group.store.dtype))
 
 
 def _origin(table: Table, rank: int) -> Origin:
@@ -100,7 +112,7 @@ def _origin(table: Table, rank: int) -> Origin:
 
 def _copy(shard: Tensor, rows: Tensor) -> None:
     if shard.data_ptr() != rows.data_ptr():
-        shard.copy_(rows)
+        buffers.copy_rows(shard, rows)
 
 
 def _initialize(table: Table, seat: Seat, initializer: Initializer) -> None:

@@ -74,13 +74,13 @@ class EmbeddingCollection(nn.Module):
 
     def __getitem__(self, name: Name) -> Member:
         """The table of a feature."""
-        if name not in self._keys:
-            raise KeyError(f"The collection has no feature {name!r}. Its features are {list(self._keys)}.")
-        return torch_compat.own_modules(self)[self._keys[name]]
+        if isinstance(name, int) and name < 0 and name + len(self) in self._keys:
+            name += len(self)
+        return self._table(name)
 
-    def __iter__(self) -> Iterator[Name]:
-        """The features, in the order of the columns."""
-        return iter(self._keys)
+    def __iter__(self) -> Iterator[Any]:
+        """As a ``ModuleDict`` gives its keys, and a ``ModuleList`` its tables."""
+        return map(self.__getitem__, self._keys) if 0 in self._keys else iter(self._keys)
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -109,6 +109,11 @@ class EmbeddingCollection(nn.Module):
             raise ValueError(f"The pooling of the feature {name!r} must be 'sum', 'mean' or 'max', not {mode!r}.")
         self._pooling[name] = mode
 
+    def _table(self, name: Name) -> Member:
+        if name not in self._keys:
+            raise KeyError(f"The collection has no feature {name!r}. Its features are {list(self._keys)}.")
+        return torch_compat.own_modules(self)[self._keys[name]]
+
     def _mode(self, name: Name, table: Member) -> str | None:
         return table.mode if isinstance(table, nn.EmbeddingBag) else self._pooling.get(name)
 
@@ -124,7 +129,7 @@ class EmbeddingCollection(nn.Module):
     def _look_up_each(self, arguments: Mapping[Name, Any]) -> dict[Name, Tensor]:
         features, inputs, rows = {}, [], {}
         for name, argument in arguments.items():
-            table = self[name]
+            table = self._table(name)
             mode = self._mode(name, table)
             given = _input_of(name, table, mode, argument)
             if feature := members.sharded_feature(name, table, mode):
@@ -134,6 +139,8 @@ class EmbeddingCollection(nn.Module):
                 rows[name] = members.call(name, table, mode, given)
         if features:
             rows.update(zip(features, look_up_each(list(features.values()), inputs)))
+        if len(features) < len(arguments):
+            members.raise_for_all_ranks()
         return {name: rows[name] for name in arguments}
 
     def _look_up_joined(self, argument: Any) -> Tensor:

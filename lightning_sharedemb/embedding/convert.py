@@ -22,11 +22,11 @@ M = TypeVar("M", bound=nn.Module)
 
 
 @contextmanager
-def claimed(embedding: Embedding, control: Control, shift: int) -> Iterator[Table]:
+def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
     """Put an embedding's weight under a run's control. Its modules stay the objects, and classes, that they were."""
     weight = TableWeight.take_over(embedding.weight)
     table = weight.table
-    table.claim(embedding.name, embedding.plain, embedding.sparse, control, shift)
+    table.claim(embedding.name, embedding.plain, embedding.sparse, control, embedding.is_collected)
     try:
         with ExitStack() as stack:
             for module in embedding.modules:

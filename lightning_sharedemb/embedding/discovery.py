@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.embedding.collection import EmbeddingCollection
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.weight import TableWeight
 
@@ -24,6 +25,8 @@ class Embedding:
     required: bool = False
     """Whether the user asked for sharding, so that it is an error to leave the table whole."""
     why_whole: str | None = None
+    is_collected: bool = False
+    """Whether it is in an EmbeddingCollection. Other tables promise that rank 0 owns id 0."""
 
     @property
     def name(self) -> str:
@@ -50,8 +53,11 @@ def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None
     """All embeddings of ``models``, in order. Those to shard have no ``why_whole``."""
     found: dict[int, Embedding] = {}
     holders: dict[int, dict[str, nn.Module]] = {}
+    collected: set[nn.Module] = set()
     for name, model in models.items():
         for path, module in model.named_modules(prefix=name, remove_duplicate=False):
+            if isinstance(module, EmbeddingCollection):
+                collected.update(module.children())
             parameters = torch_compat.own_parameters(module)
             for key, parameter in parameters.items():
                 holders.setdefault(id(parameter), {})[f"{path}.{key}".lstrip(".")] = module
@@ -65,6 +71,7 @@ def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None
         raise ValueError(f"shard names {unknown[0]!r}, which is no embedding of this model. Choose from {known}.")
     by_storage = _tensors_by_storage(models)
     for embedding in found.values():
+        embedding.is_collected = not collected.isdisjoint(embedding.modules)
         embedding.required = not embedding.plain or any(path in embedding.paths for path in shard or ())
         obstacle = _obstacle(embedding, holders.get(id(embedding.weight), {})) or _storage_tie(embedding, by_storage)
         if obstacle and embedding.required:

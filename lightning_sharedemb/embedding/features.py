@@ -97,10 +97,11 @@ def check_input(given: Input, mode: str | None, where: object) -> None:
         raise bad_offsets(where, len(ids))
 
 
-def bad_id(where: object, value: int, count: int) -> IndexError:
+def bad_id(where: object, value: int, count: int, is_sharded: bool = True) -> IndexError:
+    unchanged = " The table was not changed." if is_sharded else ""
     return IndexError(
-        f"rank {_rank()} looked up id {value} in {where}, which has rows 0 to {count - 1}."
-        " The table was not changed.\nCheck that the vocabulary and num_embeddings agree."
+        f"rank {_rank()} looked up id {value} in {where}, which has rows 0 to {count - 1}.{unchanged}\n"
+        "Check that the vocabulary and num_embeddings agree."
     )
 
 

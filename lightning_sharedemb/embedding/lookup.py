@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import kernels
+from lightning_sharedemb import kernels, torch_compat
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import Request
 from lightning_sharedemb.embedding import features as layouts
@@ -28,7 +28,9 @@ def look_up_one(feature: Feature, given: Input) -> Tensor:
     else:
         batch = layouts.batch_of_inputs([feature], [given])
     ((rows,),) = _read([batch])
-    return _shaped(rows, feature, given.ids)
+    if feature.mode is None and given.ids.dim() != 1:
+        rows = torch_compat.reshaped(rows, (*given.ids.shape, feature.table.width))
+    return rows.to(given.ids.device, feature.dtype)
 
 
 def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[Tensor]:
@@ -43,7 +45,12 @@ def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[T
     found: dict[int, Tensor] = {}
     for places, outputs in zip(alike.values(), _read(batches)):
         found.update(zip(places, outputs))
-    return [_shaped(found[place], feature, inputs[place].ids) for place, feature in enumerate(features)]
+    results = []
+    for place, (feature, given) in enumerate(zip(features, inputs)):
+        # This also gives each its own node in the graph, so that the hooks of an unused one are not called.
+        shape = (*given.ids.shape, feature.table.width) if feature.mode is None else found[place].shape
+        results.append(torch_compat.reshaped(found[place], shape).to(given.ids.device, feature.dtype))
+    return results
 
 
 def look_up_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Tensor | None:
@@ -53,7 +60,9 @@ def look_up_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | 
         return None
     batch = layouts.batch_of_columns(features, ids, weights)
     ((rows,),) = _read([batch])
-    return rows.view(len(ids), len(features) * batch.group.store.width).to(ids.device, features[0].dtype)
+    return torch_compat.reshaped(rows, (len(ids), len(features) * batch.group.store.width)).to(
+        ids.device, features[0].dtype
+    )
 
 
 def _read(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
@@ -180,7 +189,8 @@ class _NoteGradient(torch.autograd.Function):
     @staticmethod
     @override
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
-        _ = ctx.saved_tensors  # as in torch, this raises if the weights were changed in place
+        if len(grads) == 1:  # Several features have a copy of their weights, and may each have their own backward pass.
+            _ = ctx.saved_tensors  # As in torch, this raises if the weights were changed in place.
         _note(ctx.trace, grads)
         return None, None, None, None
 
@@ -223,12 +233,6 @@ def _note_of_parts(trace: _Trace, grads: Sequence[Tensor | None], scale: float) 
 def _torch_pools(mode: str | None, weights: Tensor | None) -> bool:
     """Whether the pooling needs a gradient that our kernels do not give."""
     return mode == "max" or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
-
-
-def _shaped(rows: Tensor, feature: Feature, ids: Tensor) -> Tensor:
-    if feature.mode is None and ids.dim() != 1:
-        rows = rows.view(*ids.shape, feature.table.width)
-    return rows.to(ids.device, feature.dtype)
 
 
 def _bad_id(features: Sequence[Feature], place: int, value: int) -> Exception:

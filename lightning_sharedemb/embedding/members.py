@@ -7,11 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_sharedemb import kernels, torch_compat
+from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.embedding.errors import DeviceErrors, is_asynchronous
 from lightning_sharedemb.embedding.features import Feature, Input, bad_id, bad_offsets
 from lightning_sharedemb.embedding.module import SharedEmbedding, is_plain_lookup
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.kernels.arguments import IdRange
+from lightning_sharedemb.kernels.arguments import BagRange, IdRange
+from lightning_sharedemb.patching import Forward
 
 Member = nn.Embedding | nn.EmbeddingBag
 Name = str | int
@@ -38,17 +40,28 @@ def call(name: Name, table: Member, mode: str | None, given: Input) -> Tensor:
     if torch.compiler.is_compiling():
         return _call(table, mode, given)
     if is_asynchronous(given.ids.device):  # where torch's error would end the process's use of the GPU
-        return _call(table, mode, given._replace(ids=_checked_ids(name, table, given.ids)))
+        return _call(table, mode, _checked(name, table, given))
     if given.offsets is not None and not _are_valid(given.offsets, given.ids.numel()):
         raise bad_offsets(f"the feature {name!r}", given.ids.numel())
     try:
         return _call(table, mode, given)
     except (IndexError, RuntimeError):
-        _checked_ids(name, table, given.ids)
+        _checked(name, table, given)
         raise
 
 
+def raise_for_all_ranks() -> None:
+    """A note of bad input holds back only this rank's update, so with other ranks it cannot wait for the next step.
+
+    It costs nothing after a lookup on NCCL, which has just read the note.
+    """
+    if not torch.compiler.is_compiling() and DeviceErrors.deferring and Control.active and Control.active.size > 1:
+        DeviceErrors.deferring.raise_noted()
+
+
 def _only_reads_rows(table: Member) -> bool:
+    if "forward" in vars(table) and not isinstance(table.forward, Forward):  # which is our own
+        return False
     return type(table).forward in _KNOWN_FORWARDS and is_plain_lookup(table) and not torch_compat.has_call_hooks(table)
 
 
@@ -59,7 +72,7 @@ def _call(table: Member, mode: str | None, given: Input) -> Tensor:
     if isinstance(table, nn.EmbeddingBag):
         return table(ids, offsets, weights)
     options: dict[str, Any] = {"offsets": offsets, "per_sample_weights": weights, "mode": mode}
-    if _only_reads_rows(table) and mode != "max":  # torch has no sparse "max"
+    if _only_reads_rows(table) and "forward" not in vars(table) and mode != "max":  # torch has no sparse "max"
         return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=table.sparse, **options)
     n = ids.numel()
     places = torch.arange(n, device=ids.device).view_as(ids)
@@ -69,15 +82,21 @@ def _call(table: Member, mode: str | None, given: Input) -> Tensor:
     return F.embedding_bag(places, rows_and_padding, padding_idx=n, **options)
 
 
-def _checked_ids(name: Name, table: Member, ids: Tensor) -> Tensor:
-    """While errors are deferred, a bad id becomes 0."""
-
-    def explain(_: int, value: int) -> Exception:
-        return bad_id(f"the feature {name!r}", value, table.num_embeddings)
-
-    errors, count = DeviceErrors.deferring or DeviceErrors(ids.device), table.num_embeddings
-    flat, ranges = ids.long().contiguous().view(-1), (IdRange(1, count, start=0, shift=0, padding=-1),)
-    return errors.checked(explain, ids.device, kernels.locate, flat, ranges, 1, count).clamp_(min=0).view_as(ids)
+def _checked(name: Name, table: Member, given: Input) -> Input:
+    """Check on the device. Since the error may come later, bad ids and offsets are replaced by harmless ones."""
+    ids, offsets, weights, include_last_offset = given
+    where, count, n, device = f"the feature {name!r}", int(table.num_embeddings), ids.numel(), ids.device
+    errors = DeviceErrors.deferring or DeviceErrors(device)
+    arguments = ids.long().contiguous().view(-1), (IdRange(1, count, start=0, shift=0, padding=-1),), 1, count
+    rows = errors.checked(
+        lambda _, value: bad_id(where, value, count, is_sharded=False), device, kernels.locate, *arguments
+    )
+    if offsets is not None and len(offsets) > include_last_offset:
+        ranges = (BagRange(0, len(offsets) - include_last_offset, 0, n, 0, len(offsets)),)
+        bags = rows.clone(), offsets.long().contiguous(), ranges
+        errors.checked(lambda *_: bad_offsets(where, n), device, kernels.bound_bags, *bags)
+        offsets = F.pad(offsets[1:].clamp(0, n).cummax(0).values, (1, 0))
+    return Input(rows.clamp_(min=0).view_as(ids), offsets, weights, include_last_offset)
 
 
 def _are_valid(offsets: Tensor, ids: int) -> bool:

@@ -59,6 +59,8 @@ class ShardGradient(Tensor):
             return first
         if first is not None and name in _NORMS and len(args) < 3 and kwargs.get("dim") is None:
             return first._norm(args[1] if len(args) > 1 else kwargs.get("p", kwargs.get("ord")))
+        if name == "_foreach_zero_":  # from the zero_grad of a fused or foreach optimizer
+            return [grad.zero_() for grad in args[0]]
         if first is not None and name == "zero_":
             if gradient := first.table.gradient:
                 gradient.note_zeroed(first.table.seated().number)

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.mapping import round_up
 from lightning_sharedemb.distributed.transport import RowMemory, Transport
-from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.kernels import buffers, dispatch
 from lightning_sharedemb.kernels.arguments import Formula, Targets
 
 _BLOCK_BYTES = 64 << 20
@@ -60,7 +60,7 @@ class RowStore:
             for_several = min(self.memory.own.nbytes, _BLOCK_BYTES) if size < _BLOCK_BYTES // 4 else 0
             room = buffers.allocate_pages((max(size, for_several),), torch.uint8)
             if self._gpu is not None:
-                self._pins.enter_context(buffers.pinned(room))
+                self._pin(room, self._gpu)
         rest = room[round_up(size, buffers.CACHE_LINE) :]
         self._spare = rest if len(rest) else None
         return torch.frombuffer(room[:size].numpy().data, dtype=dtype).resize_(shape)  # with a storage of its own
@@ -76,15 +76,10 @@ class RowStore:
 
     def open_to(self, device: torch.device) -> None:
         """If the rows are in host memory and ``device`` is a GPU, let its kernels reach them until :meth:`close`."""
-        if device == self.device or self.memory.everyone is None:
+        if device == self.device or self.memory.everyone is None or dispatch.chosen() == "reference":
             return
-        try:
-            self._pins.enter_context(buffers.pinned(self.memory.everyone))
-            self._gpu = device
-        except torch.cuda.CudaError as error:
-            with suppress(RuntimeError):  # CUDA reports the failure once more, to the next launch
-                torch.zeros(1, device=device)
-            warnings.warn(f"A table in host memory could not be pinned ({error}), so its steps are slow.", stacklevel=1)
+        if dispatch.triton_works(device, on_host=True):
+            self._pin(self.memory.everyone, device)
 
     def wait_for_kernels(self) -> None:
         """Call this before the host touches the rows or their state."""
@@ -96,3 +91,14 @@ class RowStore:
         self._gpu = None
         self._pins.close()
         self._spare = None
+
+    def _pin(self, memory: Tensor, gpu: torch.device) -> None:
+        """If that fails nothing stays pinned, and torch ops serve the store."""
+        try:
+            self._pins.enter_context(buffers.pinned(memory))
+            self._gpu = gpu
+        except torch.cuda.CudaError as error:
+            with suppress(RuntimeError):  # CUDA reports the failure once more, to the next launch
+                torch.zeros(1, device=gpu)
+            self.close()
+            warnings.warn(f"A table in host memory could not be pinned ({error}), so its steps are slow.", stacklevel=1)

@@ -1,5 +1,6 @@
 """A table whose rows are not in one ordinary tensor: not made yet, or sharded over the ranks."""
 
+import weakref
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
@@ -66,20 +67,21 @@ class Table:
         self.control = Control()
         self.row_map = RowMap(count)
         self.seat: Seat | None = None
+        self._home: tuple[weakref.ref[torch.UntypedStorage], int] | None = None
 
     # Transitions
 
     def start_from(self, first_values: Initializer | Values) -> None:
         self.first_values = first_values
 
-    def claim(self, name: str, plain: bool, sparse: bool, control: Control, shift: int) -> None:
+    def claim(self, name: str, plain: bool, sparse: bool, control: Control, staggered: bool) -> None:
         """Hand the table to a run. Rows that it has kept stay where they are."""
         if self.in_run:
             raise RuntimeError(
                 f"'{self.name}' is in use by a run that has not ended. Call the model directly from there."
             )
         if self.state is TableState.PENDING:
-            self.row_map = RowMap(self.count, control.size, shift)
+            self.row_map = RowMap.staggered(self.count, control.size) if staggered else RowMap(self.count, control.size)
         elif self.control is not control:
             raise RuntimeError(
                 f"'{self.name}' is still sharded over {self.control.size} ranks. For a Trainer with others, build a new"
@@ -88,7 +90,10 @@ class Table:
         self.name, self.plain, self.sparse, self.control = name, plain, sparse, control
         self.state = TableState.CLAIMED
 
-    def become_sharded(self, seat: Seat) -> None:
+    def become_sharded(self, seat: Seat, moved_from: Tensor | None) -> None:
+        """If the user still holds the tensor that the rows have ``moved_from``, they return to it after the run."""
+        if moved_from is not None:
+            self._home = weakref.ref(moved_from.untyped_storage()), int(moved_from.storage_offset())
         self.seat, self.first_values, self.state = seat, None, TableState.SHARDED
 
     def release(self) -> Tensor | None:
@@ -100,7 +105,7 @@ class Table:
         if isinstance(self.first_values, Values):  # the run ended before it allocated
             return self.first_values.tensor
         if self.seat is not None and self.control.size == 1:
-            return self.rows
+            return self._rows_at_home()
         return None
 
     def drop_rows(self) -> None:
@@ -181,3 +186,13 @@ class Table:
                 f" {format_bytes(free)} is available on {device}. {remedy}"
             )
         return torch.empty(self.count, self.width, dtype=dtype, device=device)
+
+    def _rows_at_home(self) -> Tensor:
+        rows, home, self._home = self.rows, self._home, None
+        if home is None or (storage := home[0]()) is None:
+            return rows
+        with torch.inference_mode(False):
+            original = rows.new_empty(0).set_(storage, home[1], rows.shape, rows.stride())
+        if original.data_ptr() == rows.data_ptr():
+            return rows
+        return original if torch.equal(original, rows) else original.copy_(rows)  # a frozen one may be read-only

@@ -126,6 +126,7 @@ class Target:
         columns = [column.data_ptr() for column in state] + [0] * (3 - len(state))
         self.pointers = first, first + len(rows), rows.data_ptr(), *columns
         """The first address, the end, and the memory of the rows and of three columns, for a compiled kernel."""
+        self.is_aligned = all(memory % 16 == 0 for memory in self.pointers[2:])
 
 
 Targets = Sequence[tuple[Target, Rates]]

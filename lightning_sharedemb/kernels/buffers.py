@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,6 +26,9 @@ MAX_POOL_BYTES = 512 << 20
 MAX_POOL_BLOCKS = 128
 
 _LINUX = sys.platform == "linux"
+_COPY_ELEMENTS = 1 << 22
+_MADV_DONTFORK = 10
+_MADV_DOFORK = 11
 _MADV_HUGEPAGE = 14
 _MADV_COLLAPSE = 25
 _PORTABLE_AND_MAPPED = 3
@@ -62,13 +65,25 @@ def allocate_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 @contextmanager
 def pinned(tensor: Tensor) -> Iterator[None]:
-    """Let a GPU's kernels read and write whole pages of host memory across the bus, during the block."""
-    runtime = torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE_AND_MAPPED))
-    try:
+    """Let a GPU's kernels read and write whole pages of host memory across the bus, during the block.
+
+    A forked process, such as a DataLoader worker, does not get them: Linux would copy every pinned page for it.
+    """
+    runtime, start = torch.cuda.cudart(), tensor.data_ptr()
+    with ExitStack() as stack:
+        _madvise(start, tensor.nbytes, _MADV_DONTFORK)
+        stack.callback(_madvise, start, tensor.nbytes, _MADV_DOFORK)
+        torch.cuda.check_error(runtime.cudaHostRegister(start, tensor.nbytes, _PORTABLE_AND_MAPPED))
+        stack.callback(runtime.cudaHostUnregister, start)
         yield
-    finally:
-        runtime.cudaHostUnregister(tensor.data_ptr())
+
+
+def copy_rows(target: Tensor, source: Tensor) -> Tensor:
+    """`target.copy_(source)` in blocks. On its way to a GPU, torch first packs all of a strided source on the host."""
+    rows = max(_COPY_ELEMENTS // max(target.shape[1:].numel(), 1), 1)
+    for block, values in zip(target.split(rows), source.split(rows)):
+        block.copy_(values)
+    return target
 
 
 @functools.lru_cache(1024)
@@ -157,7 +172,12 @@ def _advise(tensor: Tensor, advice: int) -> None:
     start = -(-tensor.data_ptr() // HUGE_PAGE) * HUGE_PAGE
     stop = (tensor.data_ptr() + tensor.nbytes) // HUGE_PAGE * HUGE_PAGE
     if start < stop:
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
+        _madvise(start, stop - start, advice)
+
+
+def _madvise(start: int, size: int, advice: int) -> None:
+    if _LINUX:
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
 
 
 _pool = _Pool()

@@ -66,7 +66,7 @@ def _choose(choice: str, device: torch.device, dtype: torch.dtype) -> ModuleType
         return reference
     if device.type == "cpu" and dtype in _CPU_DTYPES:
         return importlib.import_module("lightning_sharedemb.kernels.cpu")
-    if device.type == "cuda" and dtype in _CUDA_DTYPES and (choice == "triton" or _triton_works(device)):
+    if device.type == "cuda" and dtype in _CUDA_DTYPES and (choice == "triton" or triton_works(device)):
         if importlib.util.find_spec("triton") is None:
             raise ImportError(f"{VARIABLE} is 'triton', but Triton is not installed. Install it or unset the variable.")
         return importlib.import_module("lightning_sharedemb.kernels.cuda")
@@ -74,12 +74,12 @@ def _choose(choice: str, device: torch.device, dtype: torch.dtype) -> ModuleType
 
 
 @functools.cache
-def _triton_works(device: torch.device) -> bool:
-    """Try a step on a tiny table. Triton also needs a C compiler, which this package does not."""
+def triton_works(device: torch.device, on_host: bool = False) -> bool:
+    """Try a step on a tiny table, on the device or in host memory. Triton also needs a C compiler, which we do not."""
     if importlib.util.find_spec("triton") is None:
         return False
     try:
-        trial.compare_with_reference(importlib.import_module("lightning_sharedemb.kernels.cuda"), device)
+        trial.compare_with_reference(importlib.import_module("lightning_sharedemb.kernels.cuda"), device, on_host)
     except Exception as error:
         message = f"Triton failed ({error}), so slower torch ops are used. Set {VARIABLE}=reference to silence this."
         warnings.warn(message, stacklevel=2)

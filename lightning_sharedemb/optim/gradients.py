@@ -1,6 +1,7 @@
 """The gradients of all of a run's tables, with one vector for their norms."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -85,9 +86,16 @@ class TableGradients:
         for gradient, numbers in by_group(tables).items():
             gradient.clear(numbers)
 
-    def hide(self, hidden: bool) -> None:
-        for gradient in self._gradients:
-            gradient.hide(hidden)
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """In the block, the tables show no gradient."""
+        try:
+            for gradient in self._gradients:
+                gradient.hide(True)
+            yield
+        finally:
+            for gradient in self._gradients:
+                gradient.hide(False)
 
     def _edit(self, operation: Callable[[Tensor, Tensor], object], tables: Sequence[Table], numbers: Tensor) -> None:
         if chosen := by_group(tables):

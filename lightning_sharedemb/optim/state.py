@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 
 State = dict[str, Any]
@@ -53,7 +54,7 @@ def localize(state: State, managed: ManagedTable, from_file: bool = False) -> No
             state[name] = (value if is_local else _sparse_share(value, table)).to(store.device, dtype).coalesce()
         elif not (is_local and store.can_update(value)):
             own = value if is_local else table.share_of(value)
-            state[name] = store.new_column(own.shape, dtype).copy_(own)
+            state[name] = buffers.copy_rows(store.new_column(own.shape, dtype), own)
 
 
 def saved_state(managed: ManagedOptimizer) -> dict[str, Any]:

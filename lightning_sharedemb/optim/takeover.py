@@ -94,12 +94,11 @@ class Takeover:
         """The optimizer's own step, which passes over what we manage because that shows no gradient."""
         shared = [(parameter, parameter.grad) for parameter, _ in self._managed.shared]
         try:
-            self._step.tables.hide(True)
             for parameter, _ in shared:
                 parameter.grad = None
-            self._original(**options)
+            with self._step.tables.hidden():
+                self._original(**options)
         finally:
-            self._step.tables.hide(False)
             for parameter, grad in shared:
                 parameter.grad = grad
 

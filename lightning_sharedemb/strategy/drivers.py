@@ -133,11 +133,8 @@ class Driver(ABC):
         """The scaler unscales the dense gradients, and we the tables. An overflow on any rank is one on all."""
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         tables = [parameter.table for parameter in parameters if isinstance(parameter, TableWeight)]
-        try:
-            self.step.tables.hide(True)
+        with self.step.tables.hidden():
             flags = original(optimizer, factor, flag, allow_fp16)
-        finally:
-            self.step.tables.hide(False)
         self.step.tables.scale(tables, factor)
         flags[flag.device] = flags.get(flag.device, flag) + self.step.overflow(tables).to(flag.device)
         return flags

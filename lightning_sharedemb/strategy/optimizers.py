@@ -36,7 +36,7 @@ class Optimizers:
         self._tables = tables
         self._dense = dense
         self._automatic = trainer.lightning_module.automatic_optimization
-        self._parameter_count = 0
+        self._assigned: list[list[int]] = []
 
     @property
     def step_together(self) -> bool:
@@ -100,7 +100,7 @@ class Optimizers:
                     state[table.weight] = own
 
     def follow_changes(self, optimizer: Optimizer) -> bool:
-        """Callbacks may add parameter groups, or replace a lone model's optimizers. Tells whether they have."""
+        """Callbacks may change parameter groups, or replace a lone model's optimizers. Tells whether they have."""
         if self.find(optimizer) is None:
             model, of_tables = self._models[0], self.of_tables
             if not model.is_lone:
@@ -108,7 +108,7 @@ class Optimizers:
             taken = [managed.optimizer for managed in of_tables]
             model.use_optimizers([each for each in self._trainer.optimizers if each not in taken])
             self.managed = [ManagedOptimizer(each, model.name, model.ranks) for each in model.optimizers] + of_tables
-        elif self._count_parameters() == self._parameter_count:
+        elif self._parameter_ids() == self._assigned:
             return False
         self._assign()
         self.place_state()
@@ -121,8 +121,8 @@ class Optimizers:
             if config.name:
                 config.name = f"{model.name}/{config.name}"
 
-    def _count_parameters(self) -> int:
-        return sum(len(group["params"]) for managed in self.managed for group in managed.optimizer.param_groups)
+    def _parameter_ids(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for managed in self.managed for group in managed.optimizer.param_groups]
 
     def _assign(self) -> None:
         names: dict[Tensor, str] = {p: name for name, p in self._trainer.lightning_module.named_parameters()}
@@ -136,7 +136,7 @@ class Optimizers:
                 torch_compat.leave_unscaling_to_scaler(managed.optimizer)
             if managed.belongs_to_table or self._control.rank not in managed.ranks:
                 torch_compat.mark_stepped(managed.optimizer)
-        self._parameter_count = self._count_parameters()
+        self._assigned = self._parameter_ids()
 
     def _track_new_parameters(self, managed: ManagedOptimizer, users: Mapping[Tensor, list[Model]]) -> None:
         new = [p for p in managed.parameters() if p not in self._tables.by_weight and p not in self._dense.holders]

@@ -117,6 +117,7 @@ class Run:
             optimizers.configure()
         plan = tables.plan(self._placement, optimizers.updates() if optimizers else {})
         tables.allocate(plan, self._is_training, manual=not root.automatic_optimization)
+        self.trainer.strategy.setup_precision_plugin()  # which makes Lightning wrap the optimizers anew
         if optimizers:
             optimizers.place_state()
             self._start_driver(tables, optimizers)

@@ -211,7 +211,6 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         self.run.set_up()
-        self.setup_precision_plugin()
 
     @override
     def setup_optimizers(self, trainer: pl.Trainer) -> None:

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_sharedemb.distributed.placement import Placement
-from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import Transport
 from lightning_sharedemb.embedding import allocation
 from lightning_sharedemb.embedding.convert import claimed, hand_back
@@ -22,9 +20,6 @@ from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.strategy.checks import check_memory
 from lightning_sharedemb.strategy.plan import Plan, TablePlan, UpdatePlan, make_plan
-
-_shifts: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
-"""A table keeps the shift of its first run, because an optimizer that is used again keeps its sharded state."""
 
 
 class Tables:
@@ -45,28 +40,29 @@ class Tables:
         for embedding in self.sharded:
             padding = [module.padding_idx for module in embedding.modules]
             facts.append(f"the table {list(embedding.paths)} with sparse={embedding.sparse} and padding_idx={padding}")
+            if embedding.is_collected:
+                facts.append(f"'{embedding.name}' in an EmbeddingCollection")
         return facts
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Every rank calls it. It allocates nothing."""
-        own = [_shifts.setdefault(embedding.modules[0], number) for number, embedding in enumerate(self.sharded)]
+        """It allocates nothing."""
         with ExitStack() as stack:
-            for embedding, shift in zip(self.sharded, self._control.broadcast(Point.SET_UP, own)):
-                table = stack.enter_context(claimed(embedding, self._control, shift % self._control.size))
+            for embedding in self.sharded:
+                table = stack.enter_context(claimed(embedding, self._control))
                 self.by_weight[embedding.weight] = table
             stack.callback(self.close)
             yield
 
     def plan(self, placement: Placement, updates: Mapping[Tensor, UpdatePlan]) -> Plan:
-        stores: dict[object, int] = {}
+        kept = allocation.kept_stores(
+            {table: weight.dtype for weight, table in self.by_weight.items()}, self._transport
+        )
         plans = []
         for embedding in self.embeddings:
             weight, row_map, kept_in = embedding.weight, None, None
             if table := self.by_weight.get(weight):
-                row_map = table.row_map
-                if store := allocation.kept_store(table, self._transport, weight.dtype):
-                    kept_in = stores.setdefault(store, len(stores))
+                row_map, kept_in = table.row_map, kept.get(table)
             about = embedding.name, weight.shape[0], weight.shape[1], weight.dtype, tuple(embedding.models)
             layout = embedding.sparse, embedding.plain, row_map, embedding.why_whole
             plans.append(TablePlan(*about, *layout, updates.get(weight), kept_in))
@@ -82,7 +78,10 @@ class Tables:
         check_memory(self._control, transport.storage_device, needed)
         for planned in plan.groups:
             tables = [by_name[table.name] for table in planned]
-            self.groups.append(group := allocation.make_group(tables, planned[0].dtype, transport, self.errors))
+            group = allocation.make_group(
+                tables, planned[0].dtype, planned[0].kept_in is not None, transport, self.errors
+            )
+            self.groups.append(group)
             allocation.fill(group, origins)
             group.open(is_training, at_batch_end=manual and planned[0].has_own_optimizer)
 

@@ -1,5 +1,6 @@
 """Errors that a GPU finds arrive at most one step late. `test_cuda.py` runs these checks on a real one."""
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -12,6 +13,7 @@ FAULTS = {
     "id": ("IndexError", "id 10 in 'embed'"),
     "offsets": ("ValueError", "In 'embed', offsets"),
     "nan": ("RuntimeError", "gradient of 'embed' is not finite"),
+    "replicated offsets": ("ValueError", "In the feature 'whole', offsets"),
     "replicated": ("IndexError", "id 12 in the feature 'whole'"),
 }
 
@@ -22,16 +24,19 @@ class Faulty(Scored):
     def __init__(self, fault):
         super().__init__(shared())
         self.fault, self.started = fault, []
-        self.others = EmbeddingCollection({"other": shared(), "whole": plain(sparse=False)})
+        self.others = EmbeddingCollection({"other": shared(), "whole": plain(sparse=False)}, pooling={"whole": "sum"})
+        self.others["whole"].num_embeddings = np.int64(10)
         self.register_buffer("offsets", torch.tensor([[0, 2], [0, 9]]))
 
     def training_step(self, ids, batch_idx):
         self.started.append(batch_idx)
         fault = self.fault if batch_idx == 1 and rank() == self.trainer.world_size - 1 else None
-        rows = self.others({"other": ids, "whole": ids.clamp(min=12) if fault == "replicated" else ids})
+        rows = self.others({"other": ids})
         loss = self.loss(ids.clamp(min=10) if fault == "id" else ids) + rows["other"].square().mean()
         loss = loss + self.embed.bag(ids, self.offsets[int(fault == "offsets")]).square().mean()
-        return loss + self.embed(ids).sum() * torch.inf if fault == "nan" else loss
+        loss = loss + self.embed(ids).sum() * torch.inf if fault == "nan" else loss
+        bags = ids.clamp(min=12) if fault == "replicated" else ids, self.offsets[int(fault == "replicated offsets")]
+        return loss + self.others({"whole": bags})["whole"].square().mean()  # last, so no other lookup reads the error
 
     def on_validation_epoch_start(self):
         self.started.append("validation")

@@ -95,7 +95,7 @@ def test_kernels_that_fail_their_trial_give_way_to_the_reference(monkeypatch, br
     for name in cuda.__all__:
         monkeypatch.setattr(cuda, name, broken if broken and name == "update" else getattr(cpu, name))
     with pytest.warns(UserWarning, match=f"{reason}.*slower torch ops") if broken else nullcontext():
-        assert dispatch._triton_works.__wrapped__(torch.device("cpu")) == (broken is None)
+        assert dispatch.triton_works.__wrapped__(torch.device("cpu")) == (broken is None)
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=ON_GPU)])

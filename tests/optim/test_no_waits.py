@@ -49,7 +49,7 @@ class Everything(L.LightningModule):
         ids, offsets = batch
         bags = ids.view(3, 1, 4).expand(3, len(self.tables), 4)
         rows = [self.tables[0](ids), self.tables[1].bag(ids, offsets), self.tables((bags, bags.cos())).view(-1, 4)]
-        rows += self.tables(dict.fromkeys(self.tables, (ids, offsets))).values()
+        rows += self.tables(dict.fromkeys(range(len(self.tables)), (ids, offsets))).values()
         return self.head(torch.cat(rows)).float().square().mean()
 
     def configure_optimizers(self):

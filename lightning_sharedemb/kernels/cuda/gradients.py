@@ -17,6 +17,7 @@ from lightning_sharedemb.kernels.cuda.launch import (
     jit,
     last_not_above,
     launch,
+    pointers_to,
     read,
     report,
     span,
@@ -64,20 +65,26 @@ def check_finite(norms: Tensor, check: Check) -> None:
 
 def _add_terms(out: Tensor, index: Tensor, found: Tensor | None, terms: Sequence[Term], bits: int) -> None:
     described = describe(terms)
-    matrix, blocks = _by_first_block(described.pointers, out.device)
+    matrix, blocks, aligned = _by_first_block(described.pointers, described.grads[0].itemsize, out.device)
     scales, entries, width = constant(described.scales, torch.float32, out.device), len(described.scales), out.shape[1]
     arguments = out, index, found, described.grads[0], matrix, scales, index.numel(), entries, bits
-    launch(_sum_rows, blocks, 1, *arguments, bits_for(entries), width, BLOCK, tile(width, 32)[1])
+    launch(_sum_rows, blocks, 1, *arguments, bits_for(entries), width, BLOCK, tile(width, 32)[1], aligned)
 
 
 @functools.lru_cache(256)
-def _by_first_block(pointers: tuple[tuple[int, ...], ...], device: torch.device) -> tuple[Tensor, int]:
-    """The terms, each led by the number of the first program that works on it, and the number of programs."""
+def _by_first_block(
+    pointers: tuple[tuple[int, ...], ...], itemsize: int, device: torch.device
+) -> tuple[Tensor, int, bool]:
+    """The terms, each led by the number of the first program that works on it, and the number of programs.
+
+    Also whether every row of their gradients starts on a multiple of 16 bytes.
+    """
     rows, blocks = [], 0
     for term in pointers:
         rows.append((blocks, *term))
         blocks += -(-term[1] // BLOCK)
-    return constant(tuple(rows), torch.int64, device), blocks
+    aligned = all(memory % 16 == 0 and stride * itemsize % 16 == 0 for _, _, memory, _, stride, *_ in pointers)
+    return constant(tuple(rows), torch.int64, device), blocks, aligned
 
 
 @jit
@@ -95,6 +102,7 @@ def _sum_rows(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
     """`index` has each id's row of `out`. With `found` it has addresses, and each goes to its representative's row."""
     block = tl.program_id(0).to(tl.int64)
@@ -114,11 +122,12 @@ def _sum_rows(
     factor = tl.load(factors.to(tl.pointer_type(tl.float32)) + k, pooled, other=1) * tl.load(scales + number)
     source = tl.where(pooled, bag, k)
     wanted = (row >= 0) & (source >= 0) & (source < tl.load(term + 4))  # bad offsets may leave an id in no bag
-    grad = tl.load(term + 3).to(like.dtype) + source * tl.load(term + 5)
+    row_bytes = tl.load(term + 5) * (like.dtype.element_ty.primitive_bitwidth // 8)
+    grad = pointers_to(like, tl.load(term + 3) + source[:, None] * row_bytes, ALIGNED)
     for left in range(0, WIDTH, COLUMNS):
         column = left + tl.arange(0, COLUMNS)[None, :]
         mask = wanted[:, None] & (column < WIDTH)
-        values = read(grad[:, None] + column, mask) * factor[:, None]
+        values = read(grad + column, mask) * factor[:, None]
         tl.atomic_add(out + row[:, None] * WIDTH + column, values, mask, sem="relaxed")
 
 

@@ -49,6 +49,15 @@ def read(pointers: Block, mask: Block) -> Block:
 
 
 @triton.jit
+def pointers_to(like: Pointer, memory: Block, ALIGNED: tl.constexpr) -> Block:
+    """A column of pointers from a column of integers. Only those known to be aligned are read 16 bytes at a time."""
+    pointers = memory.to(like.dtype)
+    if ALIGNED:
+        pointers = tl.multiple_of(pointers, [16, 16])
+    return pointers
+
+
+@triton.jit
 def row_of(address: Block) -> Block:
     """The row that an address stands for, as itself or as padding."""
     return address ^ (address >> 63)

@@ -14,6 +14,7 @@ from lightning_sharedemb.kernels.cuda.launch import (
     jit,
     last_not_above,
     launch,
+    pointers_to,
     read,
     span,
     tile,
@@ -28,7 +29,15 @@ def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, 
     rates = constant(tuple([rates for _, rates in targets]), torch.float32, device)
     height, columns = tile(width)
     tensors = addresses, grad, targets[0][0].rows, pointers, rates, record
-    launch(_update, n, height, *tensors, n, entries, int(formula), bits_for(entries), width, height, columns)
+    constants = (
+        int(formula),
+        bits_for(entries),
+        width,
+        height,
+        columns,
+        all(target.is_aligned for target, _ in targets),
+    )
+    launch(_update, n, height, *tensors, n, entries, *constants)
 
 
 @triton.jit
@@ -52,6 +61,7 @@ def _update(
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
     i = span(HEIGHT)[:, None]
     address = tl.load(addresses + i, i < n, other=-1)
@@ -59,7 +69,7 @@ def _update(
     target, rates = targets + table * 6, all_rates + table * 7
     row = address - tl.load(target)
     wanted = (row >= 0) & (address < tl.load(target + 1)) & (tl.load(record + i * 0) == 0)
-    weights, state = tl.load(target + 2).to(like.dtype), tl.load(target + 3).to(like.dtype)
+    weights, state = pointers_to(like, tl.load(target + 2), ALIGNED), pointers_to(like, tl.load(target + 3), ALIGNED)
     lr, eps = tl.load(rates), tl.load(rates + 3)
 
     if FORMULA == _ROWWISE_ADAGRAD:
@@ -86,13 +96,13 @@ def _update(
         elif FORMULA == _ROWWISE_ADAGRAD:
             change = tl.div_rn(g, tl.sqrt_rn(row_sum) + eps)
         else:
-            second = tl.load(target + 4).to(like.dtype) + at
+            second = pointers_to(like, tl.load(target + 4), ALIGNED) + at
             m, v = read(state + at, mask), read(second, mask)
             m, v = m + (g - m) * tl.load(rates + 4), v + (g * g - v) * tl.load(rates + 5)
             tl.store(state + at, m, mask)
             tl.store(second, v, mask)
             if FORMULA == _AMSGRAD:
-                peak = tl.load(target + 5).to(like.dtype) + at
+                peak = pointers_to(like, tl.load(target + 5), ALIGNED) + at
                 v = tl.maximum(v, read(peak, mask), propagate_nan=tl.PropagateNan.ALL)
                 tl.store(peak, v, mask)
             weight, change = weight * tl.load(rates + 6), tl.div_rn(m, tl.sqrt_rn(v) + eps)
