@@ -5,6 +5,7 @@ pip install --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0 && pip install tenso
 """
 
 import argparse
+import itertools
 import json
 import statistics
 from dataclasses import replace
@@ -56,9 +57,11 @@ def contenders(work: Work) -> list[str]:
     return ["shared_memory", "collective", "DDP", *shardings, "one process", "ceiling"]
 
 
-def measure(works: list[Work], rounds: int, path: Path) -> None:
+def measure(works: list[Work], columns: list[str], rounds: int, path: Path) -> None:
     """Each round takes every work in turn, so that a machine whose speed drifts treats them alike."""
-    all_times: Times = {str(work): {name: [] for name in contenders(work)} for work in works}
+    all_times: Times = {
+        str(work): {name: [] for name in contenders(work) if column_of(name) in columns} for work in works
+    }
     for _ in range(rounds):
         for work in works:
             times = all_times[str(work)]
@@ -91,6 +94,24 @@ def table(times: Times) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def ratios(times: Times) -> str:
+    """Our times against those of one table and of the peers. Each ratio is taken within a round."""
+    lines = []
+    for work, transport in itertools.product(CASES, ("shared_memory", "collective")):
+        ours = times.get(str(work), {}).get(transport)
+        if not ours:
+            continue
+        for name, theirs in times[str(work)].items():
+            if name.startswith(("DDP", "TorchRec")):
+                speeds = [their / our for our, their in zip(ours, theirs)]
+                lines.append(f"- {work}, {transport}: {harness.spread(speeds)} times as fast as {name}\n")
+        for other in (replace(work, tables=1), replace(work, calls="stacked")):
+            if work.calls == "columns" and str(other) in times:
+                costs = [our / one for our, one in zip(ours, times[str(other)][transport])]
+                lines.append(f"- {work}, {transport}: {harness.spread(costs)} times the time of {other}\n")
+    return "".join(lines)
+
+
 def plot(times: Times, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -116,6 +137,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", type=int, nargs="+", help="numbers of the cases to run, from 0")
+    parser.add_argument("--contenders", nargs="+", choices=COLUMNS, default=COLUMNS)
     parser.add_argument("--output", type=Path, default=Path("build/bench"))
     arguments = parser.parse_args()
     chosen = [work for number, work in enumerate(CASES) if number in (arguments.only or [number])]
@@ -124,8 +146,10 @@ if __name__ == "__main__":
     results.write_text("{}")
     for ranks in dict.fromkeys(work.ranks for work in chosen):
         same_ranks = [work for work in chosen if work.ranks == ranks]
-        harness.launch(measure, ranks, same_ranks, arguments.rounds, results)
+        harness.launch(measure, ranks, same_ranks, arguments.contenders, arguments.rounds, results)
     measured, machine = json.loads(results.read_text()), harness.hardware()
-    results.with_suffix(".md").write_text(f"Milliseconds per step on {machine}.\n\n{table(measured)}\n")
+    results.with_suffix(".md").write_text(
+        f"Milliseconds per step on {machine}.\n\n{table(measured)}\n\n{ratios(measured)}"
+    )
     plot(measured, machine, results.with_suffix(".png"))
     print(results.with_suffix(".md").read_text())

@@ -1,5 +1,6 @@
 """What the benchmarks share: starting ranks, and timing whole Trainer steps."""
 
+import faulthandler
 import gc
 import logging
 import os
@@ -35,6 +36,7 @@ def launch(function: Callable[..., None], ranks: int, *arguments: Any, seconds: 
 
 def _rank(rank: int, ranks: int, port: int, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
+    faulthandler.enable()  # a crash then shows which contender was running
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

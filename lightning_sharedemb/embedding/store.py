@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
@@ -98,7 +98,5 @@ class RowStore:
             self._pins.enter_context(buffers.pinned(memory))
             self._gpu = gpu
         except torch.cuda.CudaError as error:
-            with suppress(RuntimeError):  # CUDA reports the failure once more, to the next launch
-                torch.zeros(1, device=gpu)
             self.close()
             warnings.warn(f"A table in host memory could not be pinned ({error}), so its steps are slow.", stacklevel=1)

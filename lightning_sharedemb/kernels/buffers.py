@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -73,7 +73,11 @@ def pinned(tensor: Tensor) -> Iterator[None]:
     with ExitStack() as stack:
         _madvise(start, tensor.nbytes, _MADV_DONTFORK)
         stack.callback(_madvise, start, tensor.nbytes, _MADV_DOFORK)
-        torch.cuda.check_error(runtime.cudaHostRegister(start, tensor.nbytes, _PORTABLE_AND_MAPPED))
+        result = runtime.cudaHostRegister(start, tensor.nbytes, _PORTABLE_AND_MAPPED)
+        if result != runtime.cudaError.success:
+            with suppress(RuntimeError):  # CUDA reports the failure once more, to the next launch
+                torch.zeros(1, device="cuda")
+            raise torch.cuda.CudaError(result)
         stack.callback(runtime.cudaHostUnregister, start)
         yield
 

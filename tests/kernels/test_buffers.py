@@ -9,6 +9,8 @@ import os
 import pickle
 import random
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -147,3 +149,23 @@ def test_collapse_changes_no_value():
         buffers.collapse(tensor)
         assert torch.equal(tensor, expected)
     buffers.collapse(torch.empty(1 << 30, device="meta"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_pinned_memory_is_registered_and_kept_from_forks_only_during_the_block(monkeypatch):
+    calls = []
+    runtime = SimpleNamespace(
+        cudaError=SimpleNamespace(success=0),
+        cudaHostRegister=lambda start, size, flags: calls.append((start, size)) or 0,
+        cudaHostUnregister=calls.append,
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    rows = buffers.allocate_pages((100, 7), torch.float32)
+
+    def is_kept_from_forks():
+        mapping = Path("/proc/self/smaps").read_text().partition(f"\n{rows.data_ptr():x}-")[2]
+        return " dc " in mapping.partition("VmFlags:")[2].partition("\n")[0]
+
+    with buffers.pinned(rows):
+        assert calls == [(rows.data_ptr(), 2800)] and is_kept_from_forks()
+    assert calls[1:] == [rows.data_ptr()] and not is_kept_from_forks()
