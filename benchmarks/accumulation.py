@@ -42,5 +42,5 @@ def main(transport: str) -> None:
 
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
-    for name in ("shared_memory", "collective"):
+    for name in harness.TRANSPORTS:
         harness.launch(main, 2, name)

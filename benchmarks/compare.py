@@ -42,7 +42,7 @@ CASES = [
     replace(BASE, ranks=1),
     replace(SMALL, ranks=1),
 ]
-COLUMNS = ["ours", "shared_memory", "collective", "DDP", "TorchRec", "one process", "ceiling"]
+COLUMNS = ["ours", *harness.TRANSPORTS, "DDP", "TorchRec", "one process", "ceiling"]
 Times = dict[str, dict[str, list[float]]]
 
 
@@ -50,11 +50,11 @@ def contenders(work: Work) -> list[str]:
     if work.ranks == 1:
         return ["ours", "one process", "ceiling"]
     if work.calls in ("columns", "stacked"):  # these are set against one table
-        return ["shared_memory", "collective", "one process", "ceiling"]
+        return [*harness.TRANSPORTS, "one process", "ceiling"]
     torchrec = workload.HAS_TORCHREC and work.optimizer != "SparseAdam"  # it has none on the CPU
     offered = workload.SHARDINGS[work.pooled :]  # nor does it split bags by rows there
     shardings = [f"TorchRec {sharding}" for sharding in offered if torchrec]
-    return ["shared_memory", "collective", "DDP", *shardings, "one process", "ceiling"]
+    return [*harness.TRANSPORTS, "DDP", *shardings, "one process", "ceiling"]
 
 
 def measure(works: list[Work], columns: list[str], rounds: int, path: Path) -> None:
@@ -97,7 +97,7 @@ def table(times: Times) -> str:
 def ratios(times: Times) -> str:
     """Our times against those of one table and of the peers. Each ratio is taken within a round."""
     lines = []
-    for work, transport in itertools.product(CASES, ("shared_memory", "collective")):
+    for work, transport in itertools.product(CASES, harness.TRANSPORTS):
         ours = times.get(str(work), {}).get(transport)
         if not ours:
             continue

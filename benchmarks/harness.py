@@ -19,6 +19,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+TRANSPORTS = ("shared_memory", "collective")
+
 
 def launch(function: Callable[..., None], ranks: int, *arguments: Any, seconds: float = 3600) -> None:
     """Run `function` on `ranks` processes of one thread each, which share one gloo group for all their Trainers."""

@@ -12,11 +12,10 @@ import harness
 import workload
 
 ROOT = Path(__file__).parents[1]
-TRANSPORTS = ("shared_memory", "collective")
 
 
 def measure() -> None:
-    times = [workload.run(transport, workload.Work(steps=40))[0] for transport in TRANSPORTS]
+    times = [workload.run(transport, workload.Work(steps=40))[0] for transport in harness.TRANSPORTS]
     if harness.rank() == 0:
         print(*times, flush=True)
 
@@ -32,7 +31,7 @@ def compare(commit: str, rounds: int) -> None:
                 output = subprocess.check_output([sys.executable, __file__], env=environment, timeout=600)
                 found.append([float(number) for number in output.split()])
     print(f"{workload.Work()}; {harness.hardware()}")
-    for number, transport in enumerate(TRANSPORTS):
+    for number, transport in enumerate(harness.TRANSPORTS):
         now, then = ([row[number] for row in found] for found in times.values())
         ratio = statistics.median(now) / statistics.median(then)
         print(f"{transport}: {harness.spread(now)} ms, at {commit} {harness.spread(then)} ms: {ratio:.2f}x the time")

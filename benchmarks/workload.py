@@ -215,7 +215,7 @@ def run(contender: str, work: Work, device: str = "cpu") -> tuple[float, Tensor 
             return timed(model, batches, strategy=DDPStrategy(init_sync=False))
         devices = [torch.device("cuda", 0)] * work.ranks
         return timed(model, batches, strategy=DDPStrategy(parallel_devices=devices, process_group_backend="gloo"))
-    transport = contender if contender in ("shared_memory", "collective") else "auto"
+    transport = contender if contender in harness.TRANSPORTS else "auto"
     strategy = SharedEmbeddingStrategy(transport=transport, processes_per_device=work.ranks // layout["devices"])
     kind: type[Regression] = Ours
     if contender == "ceiling":
