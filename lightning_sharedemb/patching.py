@@ -42,6 +42,7 @@ class Forward:
         self._module = module
         self._original = module.forward
         self._around = around
+        self.wraps_class_method = "forward" not in vars(module)
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -49,4 +50,4 @@ class Forward:
 
     @override
     def __reduce__(self) -> Any:
-        return partial, (type(self._module).forward, self._module)
+        return partial, (type(self._module).forward, self._module) if self.wraps_class_method else (self._original,)

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.nn.modules._functions import SyncBatchNorm as _SyncBatchNorm
+from torch.utils import _pytree
 
 from lightning_sharedemb.patching import patched
 
@@ -25,11 +27,66 @@ cuda_sync_batch_norm = _SyncBatchNorm.apply
 profiler_is_running = torch.autograd._profiler_enabled
 reshaped = torch.ops.aten._unsafe_view.default
 """``view`` for a tensor that nobody else uses. To autograd the result is a fresh tensor, free of a view's limits."""
+inside_transform = torch._C._are_functorch_transforms_active
+"""Whether ``vmap``, ``grad`` or another transform of ``torch.func`` is at work."""
+outside_transforms = temporarily_clear_interpreter_stack
+no_torch_function = torch._C._disabled_torch_function_impl
+leaves = _pytree.tree_leaves
+map_only = _pytree.tree_map_only
+Operator = torch._ops.OpOverload
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_GRAD = vars(torch._C.TensorBase)["grad"]
 _optimizers = importlib.import_module("torch.optim.optimizer")
 
 
 def make_subclass(cls: type[T], data: Tensor, requires_grad: bool) -> T:
     return Tensor._make_subclass(cls, data, requires_grad)
+
+
+def make_wrapper(cls: type[T], size: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype) -> T:
+    """A tensor without memory, whose ``__torch_dispatch__`` answers for all else, even its device.
+
+    To torch it is of the ``meta`` kind, so that ``ordinary.data = wrapper`` is an error and not a null pointer.
+    """
+    meta = torch.device("meta")
+    return Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=meta, dispatch_device=True)
+
+
+def set_data(tensor: Tensor, data: Tensor) -> None:
+    """torch's own ``tensor.data = data``, for a subclass that overrides it."""
+    with without_subclass_dispatch():
+        vars(torch._C.TensorBase)["data"].__set__(tensor, data)
+
+
+def get_grad(tensor: Tensor) -> Tensor | None:
+    """torch's own ``tensor.grad``."""
+    with without_subclass_dispatch():
+        return _GRAD.__get__(tensor)
+
+
+def set_grad(tensor: Tensor, grad: Tensor | None) -> None:
+    with without_subclass_dispatch():
+        _GRAD.__set__(tensor, grad)
+
+
+def replace_memory(tensor: Tensor, values: Tensor) -> None:
+    """``tensor.data = values``, which torch refuses for one on ``meta``. It keeps its class, attributes and hooks."""
+    other = make_subclass(type(tensor), values, tensor.requires_grad)
+    vars(other).update(vars(tensor))
+    hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    torch.utils.swap_tensors(tensor, other)
+    for name, registered in hooks.items():
+        if registered:
+            setattr(tensor, name, registered)
+
+
+def reset_method(module: nn.Module) -> Callable[[], None] | None:
+    """torch's attention layers keep theirs private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def schema(operator: Operator) -> Any:
+    return operator._schema
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,12 +172,24 @@ def after_backward(action: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
+def inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def receives_gradient(accumulator: Any) -> bool | None:
+    """From inside a backward pass: whether it fills a leaf's ``.grad``. ``None`` if ``autograd.grad`` asks for it."""
+    try:
+        return torch._C._will_engine_execute_node(accumulator)
+    except RuntimeError:
+        return None
+
+
 def has_call_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    with without_subclass_dispatch():
-        return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def gradient_hooks(tensor: Tensor) -> int:
+    """How many it has. A subclass must be asked in ``without_subclass_dispatch``."""
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())

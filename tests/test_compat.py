@@ -111,9 +111,9 @@ def test_torchs_private_helpers():
     sparse = torch.sparse_coo_tensor([[2, 0]], [5.0, 6.0], (3,), check_invariants=True)
     assert [part.tolist() for part in torch_compat.sparse_parts(sparse)] == [[[2, 0]], [5, 6]]
     weight = torch.ones(1, requires_grad=True)
-    assert not torch_compat.has_gradient_hooks(weight) and not torch_compat.inside_ddp_forward()
+    assert torch_compat.gradient_hooks(weight) == 0 and not torch_compat.inside_ddp_forward()
     weight.register_hook(print)
-    assert torch_compat.has_gradient_hooks(weight)
+    assert torch_compat.gradient_hooks(weight) == 1
     assert torch_compat.memory_holds_values(weight) and not torch_compat.ops_are_observed()
     assert torch.optim.Adam([weight], fused=True)._step_supports_amp_scaling
 

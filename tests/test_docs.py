@@ -51,6 +51,7 @@ def test_links_lead_somewhere(page):
         "distributed.row_map",
         "embedding.collection",
         "embedding.module",
+        "embedding.views.geometry",
         "optim.rowwise",
         "sync.values",
     ],

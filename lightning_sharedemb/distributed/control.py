@@ -53,6 +53,8 @@ class Control:
         """The ranks of the model whose code is running, or all ranks between models."""
         self.subject = ""
         """The model or the logged name at hand."""
+        self.ranks_on_host = 1
+        """How many draw on this host's memory."""
         self.device = torch.device("cpu")
         """Where the process group's backend takes its tensors."""
         self._links = links or Links(rank, {})
@@ -72,6 +74,11 @@ class Control:
         if dist.get_backend() == "nccl":
             cls.current.device = torch.device("cuda", torch.cuda.current_device())
         return cls.current
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether the code at hand belongs to a model that some ranks do not run."""
+        return self.running != self.everyone
 
     # Meetings
 

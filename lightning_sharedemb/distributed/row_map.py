@@ -45,8 +45,8 @@ class RowMap:
         """Each id's row in its owner's shard."""
         return ids // self.ranks
 
-    def ids(self, rank: int, rows: Tensor) -> Tensor:
-        return rows * self.ranks + self.ids_of(rank).start
+    def ids(self, rank: int | Tensor, rows: Tensor) -> Tensor:
+        return rows * self.ranks + (rank - self.shift) % self.ranks
 
     def share(self, rank: int, block: Tensor, first_id: int = 0) -> Tensor:
         """A view of what ``rank`` owns in a block that has an entry for each id from ``first_id`` on."""

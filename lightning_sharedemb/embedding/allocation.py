@@ -111,7 +111,7 @@ def _origin(table: Table, rank: int) -> Origin:
 
 
 def _copy(shard: Tensor, rows: Tensor) -> None:
-    if shard.data_ptr() != rows.data_ptr():
+    if type(rows) is not Tensor or shard.data_ptr() != rows.data_ptr():
         buffers.copy_rows(shard, rows)
 
 

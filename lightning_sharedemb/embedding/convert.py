@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.embedding.discovery import EMBEDDINGS, Embedding
+from lightning_sharedemb.embedding import graph
+from lightning_sharedemb.embedding.discovery import EMBEDDINGS, Embedding, has_own_forward
 from lightning_sharedemb.embedding.features import Input
 from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.module import SharedEmbedding, bag, is_plain_lookup
 from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.embedding.views import contents
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.patching import Forward, patched
 
@@ -29,9 +31,11 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
     table.claim(embedding.name, embedding.plain, embedding.sparse, control, embedding.is_collected)
     try:
         with ExitStack() as stack:
+            stack.enter_context(graph.collecting(table, weight))
             for module in embedding.modules:
                 if not isinstance(module, SharedEmbedding):
-                    stack.enter_context(patched(module, forward=Forward(module, partial(_forward, module, weight))))
+                    around = partial(_forward, module, weight, has_own_forward(module))
+                    stack.enter_context(patched(module, forward=Forward(module, around)))
                     vars(module)["local_rows"] = table.local_rows
                     stack.callback(delattr, module, "local_rows")
             yield table
@@ -42,7 +46,8 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
 
 def hand_back(weight: Tensor) -> None:
     """Make a plain embedding whole again after a run. Every rank calls it."""
-    if isinstance(weight, TableWeight) and weight.table.plain and weight.sharded:
+    if isinstance(weight, TableWeight) and weight.table.plain and weight.sharded and not weight.table.stays_sharded:
+        contents.before_change([weight.table])
         weight.become_whole(weight.table.gather(Point.RETURN))
 
 
@@ -57,15 +62,17 @@ def to_plain(module: M) -> M:
         if isinstance(weight, TableWeight) and weight.sharded:
             whole = weight.table.gather(Point.TO_PLAIN).to(weight.device, weight.dtype)
             memo[id(weight)] = nn.Parameter(whole, weight.requires_grad)
-    for part in module.modules():
-        if isinstance(part, SharedEmbedding):
-            memo.update({id(part.init): None, id(part.optimizer): None})
-    result = copy.deepcopy(module, memo)
+    with ExitStack() as stack:
+        for part in module.modules():
+            if isinstance(part, SharedEmbedding):
+                stack.enter_context(patched(part, init=None, optimizer=None))
+        result = copy.deepcopy(module, memo)
     for part in result.modules():
         if isinstance(part, EMBEDDINGS):
             if isinstance(part.weight, TableWeight):
                 part.weight.materialize()
-            if vars(part).pop("local_rows", None) is not None:
+            vars(part).pop("local_rows", None)
+            if getattr(part.forward, "func", None) is type(part).forward:  # what a run's own `forward` is copied as
                 del part.forward
         if type(part) is SharedEmbedding:
             del part.init, part.optimizer
@@ -78,17 +85,14 @@ def to_plain(module: M) -> M:
 def _forward(
     module: nn.Embedding | nn.EmbeddingBag,
     weight: TableWeight,
+    is_own: bool,
     original: Callable[..., Tensor],
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
     """A plain module's ``forward`` during a run. The usual calls skip torch's dispatch, which would end here too."""
-    if module.weight is not weight:
-        raise RuntimeError(
-            f"The weight of '{weight.table.name}' was replaced during the run, so it would no longer be trained."
-            " Assign it before the run, or copy new values in with `weight.copy_` on every rank."
-        )
-    if kwargs or len(args) != 1 or not is_plain_lookup(module):
+    is_usual = not (is_own or kwargs) and len(args) == 1 and is_plain_lookup(module)
+    if not is_usual or module.weight is not weight or weight.table.first_values is not None:
         return original(*args, **kwargs)
     mode = module.mode if isinstance(module, nn.EmbeddingBag) else None
     return look_up_one(weight.feature(module.padding_idx, mode), Input(args[0]))

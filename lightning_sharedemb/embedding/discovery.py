@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.collection import EmbeddingCollection
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.weight import TableWeight
@@ -27,6 +30,8 @@ class Embedding:
     why_whole: str | None = None
     is_collected: bool = False
     """Whether it is in an EmbeddingCollection. Other tables promise that rank 0 owns id 0."""
+    is_average: bool = False
+    """Whether it belongs to a callback's copy of the model, which no optimizer steps."""
 
     @property
     def name(self) -> str:
@@ -46,11 +51,13 @@ class Embedding:
 
     @property
     def make_optimizer(self) -> object:
+        if self.is_average:
+            return None
         return next((m.optimizer for m in self.modules if isinstance(m, SharedEmbedding) and m.optimizer), None)
 
 
-def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None) -> list[Embedding]:
-    """All embeddings of ``models``, in order. Those to shard have no ``why_whole``."""
+def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None, control: Control) -> list[Embedding]:
+    """All embeddings of ``models``, in order. Those to shard have no ``why_whole``. Every rank calls it."""
     found: dict[int, Embedding] = {}
     holders: dict[int, dict[str, nn.Module]] = {}
     collected: set[nn.Module] = set()
@@ -67,51 +74,67 @@ def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None
                 embedding.paths[path] = module
                 embedding.models = list(dict.fromkeys([*embedding.models, name]))
     known = [path for embedding in found.values() for path in embedding.paths]
-    if unknown := [path for path in shard or () if path not in known]:
-        raise ValueError(f"shard names {unknown[0]!r}, which is no embedding of this model. Choose from {known}.")
+    named = {path for pattern in shard or () for path in _matching(pattern, known)}
     by_storage = _tensors_by_storage(models)
+    with torch_compat.without_subclass_dispatch():
+        own = {embedding.name for embedding in found.values() if torch_compat.gradient_hooks(embedding.weight)}
+    hooked = set().union(*control.gather(Point.SET_UP, own))  # a logger may watch the model on rank 0 alone
     for embedding in found.values():
         embedding.is_collected = not collected.isdisjoint(embedding.modules)
-        embedding.required = not embedding.plain or any(path in embedding.paths for path in shard or ())
-        obstacle = _obstacle(embedding, holders.get(id(embedding.weight), {})) or _storage_tie(embedding, by_storage)
+        is_kept = isinstance(embedding.weight, TableWeight) and embedding.weight.sharded
+        embedding.required = not embedding.plain or is_kept or not named.isdisjoint(embedding.paths)
+        obstacle = _obstacle(embedding) or _storage_tie(embedding, by_storage)
         if obstacle and embedding.required:
             remedy = "Leave it out of `shard`" if embedding.plain else "Use a plain nn.Embedding"
             raise ValueError(f"'{embedding.name}' cannot be sharded: {obstacle}. {remedy}, and it stays replicated.")
         if embedding.required:
             continue
+        reason = obstacle or _doubt(embedding, holders.get(id(embedding.weight), {}), embedding.name in hooked)
         if shard is not None:
             embedding.why_whole = "not in `shard`"
         elif not embedding.sparse and len(embedding.models) < 2:
-            embedding.why_whole = obstacle or "dense, and used by one model"
+            embedding.why_whole = reason or "dense, and used by one model"
         else:
-            embedding.why_whole = obstacle
+            embedding.why_whole = reason
     return list(found.values())
 
 
-def _obstacle(embedding: Embedding, holders: dict[str, nn.Module]) -> str | None:
+def has_own_forward(module: nn.Module) -> bool:
+    original = nn.EmbeddingBag if isinstance(module, nn.EmbeddingBag) else nn.Embedding
+    return getattr(module.forward, "__func__", None) is not original.forward
+
+
+def _matching(pattern: str, paths: Sequence[str]) -> list[str]:
+    if found := [pattern] if pattern in paths else [path for path in paths if fnmatchcase(path, pattern)]:
+        return found
+    raise ValueError(f"shard names {pattern!r}, which matches no embedding of this model. Choose from {paths}.")
+
+
+def _obstacle(embedding: Embedding) -> str | None:
+    """Why it cannot be sharded."""
     for module in embedding.modules:
-        original = nn.EmbeddingBag if isinstance(module, nn.EmbeddingBag) else nn.Embedding
         if "weight" not in torch_compat.own_parameters(module):
             return "its weight is parametrized"
-        if (
-            not isinstance(module, SharedEmbedding)
-            and getattr(module.forward, "__func__", None) is not original.forward
-        ):
-            return f"{type(module).__name__} has its own forward"
-        if module.max_norm is not None:
-            return "it sets max_norm"
         if module.scale_grad_by_freq:
             return "it sets scale_grad_by_freq"
-    for path, holder in holders.items():
-        if not isinstance(holder, EMBEDDINGS):
-            return f"its weight is tied to {path} of a {type(holder).__name__}"
     if type(embedding.weight) not in (nn.Parameter, TableWeight):
         return f"its weight is a {type(embedding.weight).__name__}"
     if not embedding.weight.is_floating_point() or embedding.weight.numel() == 0:
         return "it holds no floating-point numbers"
-    if torch_compat.has_gradient_hooks(embedding.weight):
-        return "its weight has gradient hooks"
     return None
+
+
+def _doubt(embedding: Embedding, holders: dict[str, nn.Module], has_hooks: bool) -> str | None:
+    """Why sharding may not pay, so that it takes the user's word."""
+    for module in embedding.modules:
+        if has_own_forward(module):
+            return f"{type(module).__name__} has its own forward"
+        if module.max_norm is not None:
+            return "it sets max_norm"
+    for path, holder in holders.items():
+        if not isinstance(holder, EMBEDDINGS):
+            return f"its weight is tied to {path} of a {type(holder).__name__}"
+    return "its weight has gradient hooks" if has_hooks else None
 
 
 class _Held(NamedTuple):

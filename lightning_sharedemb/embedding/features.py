@@ -21,12 +21,15 @@ class Feature(NamedTuple):
 
     table: Table
     dtype: torch.dtype
-    trainable: bool
+    weight: Tensor | None = None
+    trainable: bool = False
     padding_idx: int | None = None
     mode: str | None = None
     """How its ids are pooled, if they are."""
     name: str | int | None = None
     """In a collection."""
+    is_dense: bool = False
+    """Whether torch's gradient for it is dense even if the table is sparse, as that of ``weight[ids]`` is."""
 
     @override
     def __str__(self) -> str:

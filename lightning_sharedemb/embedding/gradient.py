@@ -1,20 +1,31 @@
 """A group's gradient on the rank that owns the rows."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels, torch_compat
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import RowSums
+from lightning_sharedemb.embedding.gradient_view import GradientView, refuse_partial_edit
 from lightning_sharedemb.embedding.outgoing import Note, OutgoingGradient, is_piled_up, sum_by_owner, without_tables
-from lightning_sharedemb.embedding.shard_gradient import ShardGradient, refuse_partial_edit
+from lightning_sharedemb.embedding.table_gradient import TableGradient, entries
 from lightning_sharedemb.kernels.buffers import constant
 from lightning_sharedemb.kernels.reference import wide
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.group import TableGroup
+    from lightning_sharedemb.embedding.table import Table
+
+
+class Forms(NamedTuple):
+    """The tables whose gradient one rank has in an unusual form. The ranks tell each other at an exchange."""
+
+    dense: frozenset[int]
+    whole: frozenset[int]
 
 
 class GroupGradient:
@@ -31,52 +42,83 @@ class GroupGradient:
         """Whether the exchange waits for the end of the batch, out of reach of any model's ``zero_grad``."""
         self.agreed_norms: Sequence[float] = [0.0] * len(group.tables)
         """Squared and over all ranks, as they last agreed on them. Only placement needs these."""
+        self.is_behind = False
+        """Whether the ranks have run a backward pass since the last exchange."""
+        self.exchange_early: Callable[[], None] = lambda: None
         self._group = group
         self._joined: RowSums | None = None
-        self._separate: dict[int, Tensor] = {}
-        self._distinct_rows: dict[int, Tensor] = {}
+        self._separate: dict[int, TableGradient] = {}
+        self._awaited: dict[int, TableGradient] = {}
+        """Those that users have asked for before anything arrived."""
+        self._dense: set[int] = set()
+        self._resent: dict[int, Tensor] = {}
         self._zeroed: set[int] = set()
         self._hidden = False
 
     # As ``weight.grad``
 
-    def get(self, table: int) -> Tensor | None:
+    def get(self, table: int, like: Callable[[], Tensor]) -> Tensor | None:
         """While a gradient is on its way this is not ``None``, so that ``zero_grad`` clears it."""
         if self._hidden or not self.exists(table):
             return None
-        if not self.has_arrived(table):
-            shard = self._shard(table)
-            return self._published(table, _sparse(shard, shard.new_empty(0, dtype=torch.int64), shard[:0]))
         self._split()
-        return self._separate[table]
+        own = self._separate.get(table) or self._awaited.setdefault(table, self._new(table))
+        own.is_dense |= table in self.outgoing.dense
+        if own.whole is not None and not self._is_incomplete(table) and not self._group.control.is_placed:
+            return own.whole
+        return GradientView.of(own, like())
 
     def set(self, table: int, value: Tensor | None) -> None:
         if value is None:
             return self.clear([table])
-        shard, own = self._shard(table), self._group.tables[table]
-        if value.shape != shard.shape:
+        if (
+            isinstance(value, GradientView)
+            and self.holds(value.gradient)
+            and value.gradient.table is self._table(table)
+        ):
+            return None
+        own, shard = self._table(table), self._table(table).seated().shard
+        if value.shape not in (shard.shape, (own.count, own.width)):
             raise RuntimeError(
-                f"The gradient of '{own.name}' holds this rank's rows, {tuple(shard.shape)}, so it cannot take"
-                f" the shape {tuple(value.shape)}. Change `weight.grad` in place."
+                f"The gradient of '{own.name}' has the shape {(own.count, own.width)}, so it cannot take the shape"
+                f" {tuple(value.shape)}. Assign a tensor with a row for each id."
             )
         refuse_partial_edit(own)
+        value = value.clone() if type(value) is not Tensor else value
         self._split()
-        self._separate[table] = self._published(table, value)
+        if table in self._separate and self._separate[table].whole is None:  # else some ranks would keep their share
+            own.control.barrier(Point.WHOLE_GRADIENT.of(repr(own.name)))
+        self.clear([table])
+        self._separate[table] = TableGradient(own)
+        return self._separate[table].assign(value)
 
     def clear(self, tables: Collection[int]) -> None:
         if not self.at_batch_end:
             self.outgoing.drop(tables)
         if self._joined is not None:
             self._joined = without_tables(self._group, self._joined, tables)
-        if self._separate:
+        if self._separate or self._awaited or self._dense:
+            self._dense.difference_update(tables)
             for table in tables:
                 self._separate.pop(table, None)
-                self._distinct_rows.pop(table, None)
+                self._awaited.pop(table, None)
+
+    def holds(self, gradient: TableGradient) -> bool:
+        number = gradient.table.seated().number
+        return gradient is self._separate.get(number) or gradient is self._awaited.get(number)
+
+    def catch_up(self, table: int) -> None:
+        """Before a use of the table's gradient, bring in what has accumulated on the ranks. Every rank calls it."""
+        if self._is_incomplete(table):
+            self.exchange_early()
 
     def note_zeroed(self, table: int) -> None:
         """The table's own tensor is about to be zeroed in place."""
         if not self.at_batch_end:
             self.outgoing.drop([table])
+            if table in self._awaited:  # a gradient of zero is not the same as none
+                none = self._table(table).seated().shard[:0]
+                self.outgoing.add_rows(table, torch.empty(0, dtype=torch.int64), none, 1, self._awaited[table].is_dense)
         self._zeroed.add(table)
 
     def hide(self, hidden: bool) -> None:
@@ -92,7 +134,35 @@ class GroupGradient:
     def is_zeroed(self, table: int) -> bool:
         return table in self._zeroed
 
+    def is_dense(self, table: int) -> bool:
+        """Whether the gradient that has arrived would be dense in one process."""
+        own = self._separate.get(table)
+        return table in self._dense if own is None else own.is_dense
+
     # In a step
+
+    def prepare_exchange(self) -> Forms | None:
+        """A whole gradient goes out again, since each rank may have changed or assigned it. The mean comes back."""
+        self.is_behind = False
+        for table, own in self._separate.items():
+            if (whole := own.take_whole()) is not None:
+                self._resent[table] = whole
+                self.outgoing.add_rows(table, *entries(whole), 1 / self._group.control.size, own.is_dense)
+        dense, self.outgoing.dense = self.outgoing.dense, set()
+        return Forms(frozenset(dense), frozenset(self._resent)) if dense or self._resent else None
+
+    def follow(self, forms: Sequence[Forms]) -> None:
+        """After an exchange, give each gradient the form that it had on any rank. Every rank calls it."""
+        self._dense.update(*[each.dense for each in forms])
+        whole = sorted(set().union(*[each.whole for each in forms]))
+        if whole:
+            self._split()
+        for table, own in self._separate.items():
+            own.is_dense |= table in self._dense
+        for table in whole:
+            earlier = self._resent.pop(table, None)
+            like = self._table(table).seated().shard.new_empty(0).to(self._group.device)
+            self._separate[table].gather(like if earlier is None else earlier, into=earlier)
 
     def add(self, received: Sequence[RowSums]) -> None:
         """Add what the ranks have sent. The result never lies in a mailbox."""
@@ -106,7 +176,7 @@ class GroupGradient:
             self._joined = Note.join([Note.of(part) for part in parts]).folded()
         for part in received:
             self._zeroed -= part.tables
-        if self._separate or not group.sparse:
+        if self._separate or self._awaited or not group.sparse:
             self._split()
 
     def squared_norms(self) -> Tensor:
@@ -116,7 +186,7 @@ class GroupGradient:
             return kernels.squared_norms(self._joined.addresses, self._joined.values, group.first_addresses)
         norms = torch.zeros(len(group.tables), dtype=torch.float64, device=group.device)
         for table in list(self._separate):
-            norms[table] = kernels.squared_norms(None, self.values(table).contiguous())[0]
+            norms[table] = kernels.squared_norms(None, self._separate[table].values().contiguous())[0]
         return norms
 
     def remember_norms(self, squared_norms: Sequence[float]) -> None:
@@ -126,8 +196,7 @@ class GroupGradient:
         """Call ``operation(values, number)`` with each table's number. Outside ``tables`` it must change nothing."""
         if self._joined is None:
             for table in self._separate.keys() & tables:
-                values = self.values(table)
-                operation(values, numbers[table].to(values.device))
+                self._separate[table].edit(partial(_with_number, operation, numbers[table]))
             return
         addresses, values, *_ = self._joined
         if len(numbers) > 1:
@@ -146,21 +215,13 @@ class GroupGradient:
 
     def touched(self, table: int) -> tuple[Tensor, Tensor]:
         """The distinct rows of a sparse table's gradient, and their values."""
-        self._split()
-        grad = self._separate[table]
-        known = self._distinct_rows.get(table)
-        if not grad.is_sparse:  # the user has assigned a dense one
-            self._keep_sparse(table, grad.as_subclass(Tensor).to_sparse(1))
-        elif known is None or not torch_compat.sparse_parts(grad)[0].is_set_to(known):  # its structure has changed
-            self._keep_sparse(table, grad.coalesce())
-        rows, values = torch_compat.sparse_parts(self._separate[table])
+        rows, values = torch_compat.sparse_parts(self.own(table))
         return rows[0], values
 
-    def values(self, table: int) -> Tensor:
-        """The numbers in one table's gradient, as a plain tensor that can be changed in place."""
+    def own(self, table: int) -> Tensor:
+        """This rank's rows of one table's gradient."""
         self._split()
-        grad = self._separate[table]
-        return self.touched(table)[1] if grad.is_sparse else grad.as_subclass(Tensor)
+        return self._separate[table].own()
 
     def _split(self) -> None:
         """Add each table's part of the joined sum to its own tensor. On a GPU this waits for the device."""
@@ -176,33 +237,23 @@ class GroupGradient:
             addresses, values = addresses[order], values[order]
         parts = list(zip(addresses.split(counts), values.split(counts)))
         for table in tables:
-            shard, (own_addresses, own_values) = self._shard(table), parts[table]
-            self._add_to(table, (own_addresses - group.first_addresses[table]).to(shard.device), own_values.to(shard))
-
-    def _add_to(self, table: int, rows: Tensor, values: Tensor) -> None:
-        shard = self._shard(table)
-        if not self._group.sparse:
+            shard, (own_addresses, own_values) = self._table(table).seated().shard, parts[table]
             if table not in self._separate:
-                self._separate[table] = self._published(table, torch.zeros_like(shard))
-            self.values(table).index_add_(0, rows, values)
-        elif table in self._separate:
-            earlier_rows, earlier_values = self.touched(table)
-            both = _sparse(shard, torch.cat([earlier_rows, rows]), torch.cat([earlier_values, values]))
-            self._keep_sparse(table, both.coalesce())
-        else:
-            self._keep_sparse(table, _sparse(shard, rows, values))
+                self._separate[table] = self._awaited.pop(table) if table in self._awaited else self._new(table)
+            rows = (own_addresses - group.first_addresses[table]).to(shard.device)
+            self._separate[table].add(rows, own_values.to(shard))
 
-    def _keep_sparse(self, table: int, grad: Tensor) -> None:
-        """``grad`` has no row twice."""
-        self._separate[table] = self._published(table, grad)
-        self._distinct_rows[table] = torch_compat.sparse_parts(grad)[0]
+    def _is_incomplete(self, table: int) -> bool:
+        return not self.at_batch_end and (self.is_behind or self.outgoing.has(table))
 
-    def _shard(self, table: int) -> Tensor:
-        return self._group.tables[table].seated().shard
+    def _new(self, table: int) -> TableGradient:
+        own = TableGradient(self._table(table))
+        own.is_dense |= table in self._dense
+        return own
 
-    def _published(self, table: int, grad: Tensor) -> Tensor:
-        return ShardGradient.of(self._group.tables[table], grad)
+    def _table(self, number: int) -> "Table":
+        return self._group.tables[number]
 
 
-def _sparse(shard: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    return torch.sparse_coo_tensor(rows[None], values, shard.shape, device=shard.device, check_invariants=False)
+def _with_number(operation: Callable[[Tensor, Tensor], object], number: Tensor, values: Tensor) -> None:
+    operation(values, number.to(values.device))

@@ -33,8 +33,6 @@ class TableGroup:
         self.device = transport.device
         self.errors = errors
         self.gradient: GroupGradient | None = None
-        self.anchor = torch.empty(0, dtype=torch.float32, device=self.device, requires_grad=True)
-        """The weights stay out of the autograd graph. This leaf only makes autograd call a lookup's backward."""
 
     def seat(self, number: int) -> Seat:
         start, table = self.starts[number], self.tables[number]
@@ -54,6 +52,10 @@ class TableGroup:
         if self.gradient is None and self.store.device != self.device:
             return ids.device
         return self.device
+
+    def addresses_of(self, number: int, ids: Tensor) -> Tensor:
+        row_map = self.tables[number].row_map
+        return row_map.owners(ids) * self.store.stride + self.starts[number] + row_map.rows(ids)
 
     def table_numbers(self, addresses: Tensor) -> Tensor:
         """The table of each address, of any owner. That of a hole is arbitrary."""

@@ -1,22 +1,22 @@
-"""From ids to rows, and in backward from the rows' gradients to a note for the table's group."""
+"""From ids to rows."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_sharedemb import kernels, torch_compat
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import Request
 from lightning_sharedemb.embedding import features as layouts
+from lightning_sharedemb.embedding import graph
+from lightning_sharedemb.embedding.backward import NoteGradient, Trace
 from lightning_sharedemb.embedding.features import Batch, Feature, Input, Output
-from lightning_sharedemb.embedding.group import TableGroup
-from lightning_sharedemb.embedding.outgoing import Fetched, Note
-from lightning_sharedemb.kernels.arguments import BagRange, Bags, Shares, Term
+from lightning_sharedemb.embedding.outgoing import Fetched
+from lightning_sharedemb.kernels.arguments import BagRange, Bags, Shares
 from lightning_sharedemb.profiling import Stage
 
 
@@ -36,9 +36,12 @@ def look_up_one(feature: Feature, given: Input) -> Tensor:
 def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[Tensor]:
     """The rows of several features, whose inputs have been checked. It is one round on the collective transport."""
     alike: dict[Any, list[int]] = {}
+    with torch_compat.without_subclass_dispatch():  # a weight's hooks must not be called if its feature is not used
+        hooked = {place for place, feature in enumerate(features) if graph.has_hooks(feature.weight)}
     for place, (feature, given) in enumerate(zip(features, inputs)):
         key = feature.table.seated().group, feature.mode, feature.trainable, given.weights is None, given.ids.is_cpu
-        alike.setdefault(place if _torch_pools(feature.mode, given.weights) else key, []).append(place)
+        is_alone = _torch_pools(feature.mode, given.weights) or place in hooked
+        alike.setdefault(place if is_alone else key, []).append(place)
     batches = [
         layouts.batch_of_inputs([features[p] for p in some], [inputs[p] for p in some]) for some in alike.values()
     ]
@@ -89,25 +92,14 @@ def _fetch(lookups: Sequence["_Lookup"]) -> None:
             lookup.receive(rows, Fetched(request.addresses, distinct.inverse, request.counts))
 
 
-class _Trace(NamedTuple):
-    """What backward needs of a lookup."""
-
-    group: TableGroup
-    features: Sequence[Feature]
-    outputs: Sequence[Output]
-    addresses: Tensor
-    shares: Shares | None
-    fetched: Fetched | None
-    ranks: int
-    """A model's loss is the mean over its ranks."""
-
-
 class _Lookup:
     """One batch on its way. It is located when it is made, then fetched if it is remote, and then finished."""
 
     def __init__(self, batch: Batch) -> None:
         group, device, mode = batch.group, batch.ids.device, batch.features[0].mode
         group.control.refuse_fork(Point.LOOKUP)
+        if torch.jit.is_tracing():
+            raise RuntimeError(f"{batch.features[0]} is sharded, so it cannot be traced. Trace `to_plain(model)`.")
         self.batch = batch
         self._source = group.store.memory.everyone
         self.is_remote = self._source is None
@@ -155,10 +147,9 @@ class _Lookup:
         if not (batch.features[0].trainable and torch.is_grad_enabled()):
             return parts
         group = batch.group
-        trace = _Trace(
-            group, batch.features, outputs, self.addresses, shares, self._fetched, len(group.control.running)
-        )
-        return _NoteGradient.apply(group.anchor, None if shares is None else batch.weights, trace, parts)
+        trace = Trace(group, batch.features, outputs, self.addresses, shares, self._fetched, len(group.control.running))
+        weights = [feature.weight for feature in batch.features]
+        return NoteGradient.apply(trace, parts, None if shares is None else batch.weights, *weights)
 
     def _pool_with_torch(self, rows: Tensor, bag_count: int, mode: str) -> Tensor:
         n = len(rows)
@@ -173,61 +164,6 @@ class _Lookup:
         return F.embedding_bag(
             index, with_padding, starts, mode=mode, per_sample_weights=self.batch.weights, padding_idx=n
         )
-
-
-class _NoteGradient(torch.autograd.Function):
-    """Backward only notes addresses and gradients. It never changes a table."""
-
-    @staticmethod
-    @override
-    def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, trace: _Trace, parts: Sequence[Tensor]) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(weights)
-        ctx.trace = trace
-        return tuple(parts)
-
-    @staticmethod
-    @override
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
-        if len(grads) == 1:  # Several features have a copy of their weights, and may each have their own backward pass.
-            _ = ctx.saved_tensors  # As in torch, this raises if the weights were changed in place.
-        _note(ctx.trace, grads)
-        return None, None, None, None
-
-
-@torch.compiler.disable
-def _note(trace: _Trace, grads: Sequence[Tensor | None]) -> None:
-    gradient = trace.group.gradient
-    if gradient is None:
-        name = trace.features[0].table.name
-        raise RuntimeError(f"'{name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
-    if not gradient.is_wanted():
-        return
-    scale = gradient.outgoing.scale / trace.ranks
-    if len(grads) > 1:
-        gradient.outgoing.add(_note_of_parts(trace, grads, scale))
-    elif grads[0] is not None:
-        term = Term(trace.outputs[0].ids, grads[0], scale, trace.shares)
-        tables = frozenset([feature.table.seated().number for feature in trace.features])
-        gradient.outgoing.add(Note(trace.addresses, [term], tables, trace.fetched))
-
-
-def _note_of_parts(trace: _Trace, grads: Sequence[Tensor | None], scale: float) -> Note:
-    """A feature whose output was not used gets no gradient, which differs from a gradient of zero."""
-    sizes = [output.ids for output in trace.outputs]
-    all_shares: Sequence[Shares | None] = [None] * len(sizes)
-    if trace.shares is not None:
-        all_shares = list(map(Shares, trace.shares.bags.split(sizes), trace.shares.factors.split(sizes)))
-    terms, tables, first_bag = [], set(), 0
-    for feature, output, grad, shares in zip(trace.features, trace.outputs, grads, all_shares):
-        if grad is not None:
-            terms.append(Term(output.ids, grad, scale, shares, first_bag))
-            tables.add(feature.table.seated().number)
-        first_bag += output.rows
-    if len(terms) == len(grads):
-        return Note(trace.addresses, terms, frozenset(tables), trace.fetched)
-    used = [some for some, grad in zip(trace.addresses.split(sizes), grads) if grad is not None]
-    return Note(torch.cat([trace.addresses[:0], *used]), terms, frozenset(tables))
 
 
 def _torch_pools(mode: str | None, weights: Tensor | None) -> bool:

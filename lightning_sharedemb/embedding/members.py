@@ -30,7 +30,7 @@ def may_be_sharded(table: nn.Module) -> bool:
 def sharded_feature(name: Name, table: Member, mode: str | None) -> Feature | None:
     """The feature, if its table is sharded and a call of its module would do no more than read rows."""
     weight = torch_compat.own_parameters(table).get("weight")
-    if isinstance(weight, TableWeight) and weight.sharded and _only_reads_rows(table):
+    if isinstance(weight, TableWeight) and weight.table.first_values is None and _only_reads_rows(table):
         return weight.feature(table.padding_idx, mode, name)
     return None
 
@@ -60,7 +60,7 @@ def raise_for_all_ranks() -> None:
 
 
 def _only_reads_rows(table: Member) -> bool:
-    if "forward" in vars(table) and not isinstance(table.forward, Forward):  # which is our own
+    if "forward" in vars(table) and not (isinstance(table.forward, Forward) and table.forward.wraps_class_method):
         return False
     return type(table).forward in _KNOWN_FORWARDS and is_plain_lookup(table) and not torch_compat.has_call_hooks(table)
 

@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,8 +18,10 @@ from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.embedding import search
 from lightning_sharedemb.embedding.features import Input
+from lightning_sharedemb.embedding.functional import bag_of_distinct_rows
 from lightning_sharedemb.embedding.initializer import FileRows, Initializer, block_rows
 from lightning_sharedemb.embedding.lookup import look_up_one
+from lightning_sharedemb.embedding.max_norm import apply_before_use
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.storage import vectors
@@ -42,6 +44,8 @@ class SharedEmbedding(nn.Embedding):
         optimizer: Builds the table's own optimizer from a list of parameters. It may return whatever
             ``configure_optimizers`` may return for one optimizer.
         dtype: The type of the rows.
+        max_norm: As in ``nn.Embedding``, a row that is looked up is first shrunk to this norm if it is longer.
+        norm_type: The order of that norm.
 
     >>> words = SharedEmbedding(1000, 8)
     >>> words(torch.tensor([[1, 2, 3]])).shape
@@ -58,6 +62,8 @@ class SharedEmbedding(nn.Embedding):
         init: Callable[[Tensor], Any] | None = None,
         optimizer: Callable[[list[nn.Parameter]], Any] | None = None,
         dtype: torch.dtype | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
     ) -> None:
         dtype = dtype or torch.get_default_dtype()
         if num_embeddings < 1 or embedding_dim < 1:
@@ -70,10 +76,15 @@ class SharedEmbedding(nn.Embedding):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, not {type(function).__name__}. Use functools.partial.")
         shape_only = torch.empty(num_embeddings, embedding_dim, device="meta")
-        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, _weight=shape_only)
+        super().__init__(
+            num_embeddings, embedding_dim, padding_idx, max_norm, norm_type, sparse=sparse, _weight=shape_only
+        )
         self.init = init
         self.optimizer = optimizer
-        self.weight = TableWeight.unallocated(self._initializer(dtype), torch.empty(0, dtype=dtype), requires_grad=True)
+        like = torch.empty(0, dtype=dtype)
+        if like.is_meta:  # it needs no such help to put off allocating
+            like = like.new_empty(0, device="cpu")
+        self.weight = TableWeight.unallocated(self._initializer(dtype), like, requires_grad=True)
 
     @classmethod
     @override
@@ -98,7 +109,7 @@ class SharedEmbedding(nn.Embedding):
         rows = FileRows(file) if tokens is None else FileRows.select(file, tokens)
         table = cls(file.count if tokens is None else len(tokens), file.width, **{"dtype": file.dtype, **kwargs})
         weight = table.weight
-        assert isinstance(weight, TableWeight)
+        assert isinstance(weight, TableWeight) and weight.initializer is not None
         weight.table.start_from(replace(weight.initializer, file_rows=rows))
         if weight.nbytes <= _LOAD_AT_ONCE_BYTES:
             weight.materialize()
@@ -108,7 +119,7 @@ class SharedEmbedding(nn.Embedding):
     @override
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if isinstance(weight, TableWeight) and weight.sharded and is_plain_lookup(self):
+        if isinstance(weight, TableWeight) and weight.table.first_values is None and is_plain_lookup(self):
             return look_up_one(weight.feature(self.padding_idx), Input(input))
         self._warn_if_optimizer_is_idle()
         return super().forward(input)
@@ -145,6 +156,7 @@ class SharedEmbedding(nn.Embedding):
         is sharded, every rank must call it.
         """
         if table := self._sharded:
+            apply_before_use(table)
             control, rows, row_map, name = table.control, table.rows, table.row_map, table.name
         else:
             control, rows, row_map, name = Control(), self.weight.detach(), RowMap(self.num_embeddings), ""
@@ -171,6 +183,7 @@ class SharedEmbedding(nn.Embedding):
             return vectors.write_vectors(path, tokens, *shape, self.weight.dtype, chunks)
         where = Point.SAVE_VECTORS.of(repr(table.name))
         with table.control.together():
+            apply_before_use(table)
             table.control.barrier(where)
             if table.control.rank == 0:
                 vectors.write_vectors(path, tokens, *shape, table.rows.dtype, table.chunks(Point.SAVE_VECTORS, to=0))
@@ -187,8 +200,16 @@ class SharedEmbedding(nn.Embedding):
         else:
             self._initializer(weight.dtype).fill(weight.detach())
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError("A SharedEmbedding cannot be scripted. Script the copy that `to_plain(model)` gives.")
+
     @override
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig" and value is not None:
+            warnings.warn(
+                "torch's quantization passes over a SharedEmbedding. Quantize the copy that `to_plain(model)` gives.",
+                stacklevel=2,
+            )
         current = torch_compat.own_parameters(self).get("weight") if name == "weight" else None
         if current is not None and value is not current:
             if isinstance(current, TableWeight) and current.table.in_run:
@@ -219,19 +240,8 @@ class SharedEmbedding(nn.Embedding):
 
 
 def is_plain_lookup(module: nn.Embedding | nn.EmbeddingBag) -> bool:
-    """Whether it leaves the rows and their gradients as they are, which a sharded table needs."""
-    return module.max_norm is None and not module.scale_grad_by_freq
-
-
-def bag_of_distinct_rows(
-    look_up: Callable[[Tensor], Tensor], ids: Tensor, padding_idx: int | None, **options: Any
-) -> Tensor:
-    """Let torch pool a small dense copy of the rows in use."""
-    distinct, inverse = ids.unique(return_inverse=True)
-    padding = [] if padding_idx is None else (distinct == padding_idx).nonzero().flatten().tolist()
-    return F.embedding_bag(
-        inverse.to(ids.dtype), look_up(distinct), padding_idx=padding[0] if padding else None, **options
-    )
+    """Whether a call can go straight to the kernels. Any other takes torch's path, on which the weight decides."""
+    return module.max_norm is None and not module.scale_grad_by_freq and not torch_compat.inside_transform()
 
 
 def bag(
@@ -252,4 +262,5 @@ def bag(
     is_sharded = isinstance(table.weight, TableWeight) and table.weight.sharded
     if mode == "max" and table.sparse and not is_sharded:  # torch has no sparse "max"
         return bag_of_distinct_rows(table, ids, table.padding_idx, **options)
+    options |= {"max_norm": table.max_norm, "norm_type": table.norm_type}
     return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=table.sparse, **options)

@@ -62,6 +62,8 @@ class OutgoingGradient:
     def __init__(self, group: "TableGroup") -> None:
         self.scale = 1.0
         """An extra factor for the notes that are made from now on."""
+        self.dense: set[int] = set()
+        """The tables whose gradient would be dense in one process."""
         self._group = group
         self._notes: list[Note] = []
         self._sums: list[RowSums] = []
@@ -77,7 +79,16 @@ class OutgoingGradient:
     def add(self, note: Note) -> None:
         if note.terms:
             self._notes.append(note)
-            torch_compat.after_backward(self._fold)
+
+    def add_rows(self, table: int, ids: Tensor, values: Tensor, scale: float, is_dense: bool) -> None:
+        group = self._group
+        term = Term(len(ids), values.detach().to(group.device, group.store.dtype), scale)
+        self.add(Note(group.addresses_of(table, ids.to(group.device)), [term], frozenset([table])))
+        if is_dense:
+            self.dense.add(table)
+
+    def fold_after_backward(self) -> None:
+        torch_compat.after_backward(self._fold)
 
     def has(self, table: int) -> bool:
         return any(table in note.tables for note in self._notes) or any(table in sums.tables for sums in self._sums)
@@ -89,6 +100,7 @@ class OutgoingGradient:
 
     def drop(self, tables: Collection[int]) -> None:
         self._fold()
+        self.dense.difference_update(tables)
         remaining = (without_tables(self._group, sums, tables) for sums in self._sums)
         self._sums = [sums for sums in remaining if sums is not None]
 

@@ -1,7 +1,9 @@
 """A table whose rows are not in one ordinary tensor: not made yet, or sharded over the ranks."""
 
+import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,13 +13,18 @@ from torch import Tensor
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.row_map import RowMap
-from lightning_sharedemb.distributed.tensors import whole_rows
+from lightning_sharedemb.distributed.tensors import broadcast, whole_rows
+from lightning_sharedemb.embedding import max_norm
 from lightning_sharedemb.embedding.initializer import Initializer
 from lightning_sharedemb.storage.memory import available_bytes, format_bytes
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.gradient import GroupGradient
     from lightning_sharedemb.embedding.group import TableGroup
+
+_UNCHECKED_BYTES = 1 << 24  # Asking for the free memory takes longer than reading less.
+_LARGE_READ_BYTES = 256_000_000
+_CHEAPER = "Read only the rows that you need, with `table(ids)` or `weight[ids]`, which keep the gradient."
 
 
 class TableState(Enum):
@@ -67,6 +74,10 @@ class Table:
         self.control = Control()
         self.row_map = RowMap(count)
         self.seat: Seat | None = None
+        self.renormalized: max_norm.Pending | None = None
+        self.stays_sharded = False
+        """Whether plain modules keep it sharded after a run, because it never was whole."""
+        self._has_warned = False
         self._home: tuple[weakref.ref[torch.UntypedStorage], int] | None = None
 
     # Transitions
@@ -98,12 +109,10 @@ class Table:
 
     def release(self) -> Tensor | None:
         """End the run. Returns all rows, if this process has them."""
-        if self.seat is None:
-            self.state = TableState.PENDING
-        else:
-            self.state = TableState.KEPT
+        self.state = TableState.PENDING if self.seat is None else TableState.KEPT
+        self.renormalized = None
         if isinstance(self.first_values, Values):  # the run ended before it allocated
-            return self.first_values.tensor
+            return self.first_values.tensor if type(self.first_values.tensor) is Tensor else None
         if self.seat is not None and self.control.size == 1:
             return self._rows_at_home()
         return None
@@ -153,39 +162,91 @@ class Table:
         """This rank's part of a tensor that has an entry for each id."""
         return self.row_map.share(self.control.rank, whole)
 
-    def assign(self, values: Tensor) -> None:
-        """Take the whole table's values, which every rank passes."""
-        values = values.detach().expand(self.count, self.width)
-        if self.state is TableState.CLAIMED:
-            self.first_values = Values(values, on_every_rank=True)
-            return
-        transport, where = self.seated().group.transport, Point.ASSIGNMENT.of(repr(self.name))
-        transport.fence(where)
-        self.rows.copy_(self.share_of(values))
+    def start_from_whole(self, values: Tensor) -> None:
+        """While a run is set up: take the whole table's values, which every rank passes."""
+        self.first_values = Values(values.detach().expand(self.count, self.width), on_every_rank=True)
+
+    def fill_with_first_values(self, whole: Tensor) -> None:
+        if isinstance(self.first_values, Values):
+            whole.copy_(self.first_values.tensor)
+        elif self.first_values is not None:
+            self.first_values.fill(whole)
+
+    def whole_first_values(self) -> Tensor:
+        """While a run is set up. The first call, which every rank makes, gives them all those of rank 0."""
+        values = self.first_values
+        assert values is not None
+        if isinstance(values, Values) and (values.on_every_rank or self.control.size == 1):
+            return values.tensor.contiguous()
+        dtype = values.tensor.dtype if isinstance(values, Values) else values.dtype
+        remedy = "Use its values in `on_fit_start` or later, when it is sharded."
+        whole = self.room_for("Reading, during set-up,", (self.count, self.width), dtype, torch.device("cpu"), remedy)
+        self.fill_with_first_values(whole)
+        whole = broadcast(self.control, Point.FIRST_VALUES.of(repr(self.name)), whole, 0, self.control.everyone)
+        self.start_from_whole(whole)
+        return whole
+
+    @contextmanager
+    def changing(self, change: str) -> Iterator[None]:
+        """Every rank changes its rows in the block, and no rank reads them. All must describe the ``change`` alike."""
+        transport, where = self.seated().group.transport, Point.WRITE.of(repr(self.name))
+        changes = transport.fence(where, change)
+        if other := next((rank for rank, theirs in enumerate(changes) if theirs != changes[0]), 0):
+            raise RuntimeError(
+                f"The ranks make different writes to '{self.name}': rank 0 has {changes[0]}, and rank {other} has"
+                f" {changes[other]}. The table was not changed.\nMake the same write on every rank. If the ids come"
+                " from a batch, first gather them from all ranks."
+            )
+        with self.control.together():
+            yield
         transport.fence(where)
 
     def chunks(self, point: Point, to: int | None = None) -> Iterator[Tensor]:
         """The whole table, in consecutive CPU chunks. Every rank must read to the end."""
         return whole_rows(self.control, point.of(repr(self.name)), self.rows, self.row_map, to)
 
-    def gather(self, point: Point) -> Tensor:
-        """The whole table on the CPU. Every rank calls it."""
+    def gather(self, point: Point, shard: Tensor | None = None) -> Tensor:
+        """The whole table on the CPU, or another matrix of which each rank has a ``shard``. Every rank calls it."""
+        if shard is None:
+            max_norm.apply_before_use(self)
+            shard = self.rows
+        where, cpu = point.of(repr(self.name)), torch.device("cpu")
+        remedy = "Read rows with `table(ids)`, or write them to a file with `save_vectors` or a checkpoint."
+        try:
+            whole, refusal = self.room_for(str(point), (self.count, shard.shape[1]), shard.dtype, cpu, remedy), ""
+        except MemoryError as error:
+            refusal = str(error)
+        if refusal := max(self.control.gather(where, refusal)):  # no rank fills its copy before all have checked
+            raise MemoryError(refusal)
         with self.control.together():
-            whole = self.room_for_whole(self.rows.dtype, torch.device("cpu"), "Use `save_vectors` or a checkpoint.")
             start = 0
-            for chunk in self.chunks(point):
+            for chunk in whole_rows(self.control, where, shard, self.row_map):
                 whole[start : start + len(chunk)] = chunk
                 start += len(chunk)
         return whole
 
-    def room_for_whole(self, dtype: torch.dtype, device: torch.device, remedy: str) -> Tensor:
-        needed, free = self.count * self.width * dtype.itemsize, available_bytes(device)
-        if free is not None and needed > free:
+    def room_for(
+        self, use: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device, remedy: str = _CHEAPER
+    ) -> Tensor:
+        """Memory for a copy of some rows. Every rank of the host is taken to need as much."""
+        size = shape[0] * shape[1] * dtype.itemsize
+        copies = self.control.ranks_on_host if device.type == "cpu" and self.state is not TableState.PENDING else 1
+        free = available_bytes(device) if size > _UNCHECKED_BYTES else None
+        if free is not None and size * copies > free:
+            for_each = f" on each of the host's {copies} ranks" if copies > 1 else ""
             raise MemoryError(
-                f"All of a {self.count:,} x {self.width} table in one process needs {format_bytes(needed)}, and"
-                f" {format_bytes(free)} is available on {device}. {remedy}"
+                f"{use} needs {shape[0]:,} x {shape[1]} numbers of '{self.name}' at once, which is {format_bytes(size)}"
+                f"{for_each}, and {format_bytes(free)} is available on {device}. The table was not changed.\n{remedy}"
             )
-        return torch.empty(self.count, self.width, dtype=dtype, device=device)
+        if remedy is _CHEAPER:
+            self.warn_of_large_read(use, size)
+        with torch.inference_mode(False):
+            return torch.empty(*shape, dtype=dtype, device=device)
+
+    def warn_of_large_read(self, use: str, size: int) -> None:
+        if size > _LARGE_READ_BYTES and not self._has_warned and self.gradient and self.gradient.is_wanted():
+            self._has_warned = True
+            warnings.warn(f"{use} reads {format_bytes(size)} of '{self.name}' in training. {_CHEAPER}", stacklevel=1)
 
     def _rows_at_home(self) -> Tensor:
         rows, home, self._home = self.rows, self._home, None

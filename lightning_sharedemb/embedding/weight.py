@@ -6,60 +6,53 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.embedding.features import Feature, Input
-from lightning_sharedemb.embedding.initializer import Initializer, block_rows
-from lightning_sharedemb.embedding.lookup import look_up_one
+from lightning_sharedemb.embedding import functional, indexing, max_norm, metadata
+from lightning_sharedemb.embedding.features import Feature
+from lightning_sharedemb.embedding.initializer import Initializer
 from lightning_sharedemb.embedding.table import Table, TableState, Values
+from lightning_sharedemb.embedding.views import contents
+from lightning_sharedemb.embedding.views.matrix import Relabelled
+from lightning_sharedemb.embedding.views.view import TableView
+from lightning_sharedemb.embedding.views.writing import cannot_reshape
 
-_METADATA = {
-    *("dtype", "device", "layout", "names", "itemsize", "element_size", "get_device", "__dir__"),
-    *("requires_grad", "requires_grad_", "is_leaf", "retains_grad", "grad_fn"),
-    *("is_cpu", "is_cuda", "is_meta", "is_mps", "is_xpu", "is_xla", "is_shared", "is_inference", "is_contiguous"),
-    *("is_sparse", "is_sparse_csr", "is_mkldnn", "is_nested", "is_quantized", "is_complex", "is_floating_point"),
-    torch_compat.shallow_copy_check.__name__,
-}
-_CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type"}
 _FILLS: dict[str, Any] = {"zeros_like": 0, "empty_like": 0, "ones_like": 1, "full_like": None}
 
 
 class TableWeight(nn.Parameter):
-    """A parameter with the table's shape, dtype and device, and no elements, so nothing can mistake a shard for it.
+    """A parameter with the table's shape, dtype and device, and no memory.
 
-    Lookups go to the table. Before a run, any other use allocates the rows and turns this very object into an
-    ordinary parameter. While the table is sharded, such a use is an error.
+    Before a run, any use of its values allocates the rows and turns this very object into an ordinary parameter. While
+    the table is sharded, rows by index are a lookup, and any other use gets a :class:`TableView` in its place.
     """
 
     table: Table
-    origin: "TableWeight | None" = None
-    """The sharded weight that this one was detached or converted from."""
-    converted = False
-    """Whether torch would have made this one as a copy. It serves lookups and ``Module.to``, and holds no values."""
 
     @classmethod
     def unallocated(cls, initializer: Initializer, like: Tensor, requires_grad: bool) -> Self:
-        weight = torch_compat.make_subclass(cls, like.new_empty(0), requires_grad)
-        weight.table = Table(initializer.count, initializer.width, initializer)
-        return weight
+        return cls._of(Table(initializer.count, initializer.width, initializer), like, requires_grad)
 
     @classmethod
     def take_over(cls, parameter: Tensor) -> Self:
         """Turn an ordinary parameter into a TableWeight. Optimizers and other modules that hold it follow."""
         if not isinstance(parameter, cls):
             table = Table(parameter.shape[0], parameter.shape[1], Values(parameter.data))
-            parameter.grad, parameter.data = None, parameter.new_empty(0)
+            parameter.grad, parameter.data = None, metadata.placeholder(parameter.shape, parameter)
             parameter.__class__ = cls
             vars(parameter)["table"] = table
         assert isinstance(parameter, cls)
         return parameter
 
     def become_whole(self, values: Tensor) -> None:
-        """Turn into an ordinary parameter that holds ``values``."""
-        values = values.to(self.device, self.dtype)
-        self.table.drop_rows()
+        """Turn into an ordinary parameter that holds ``values``. Views that users have kept follow it."""
+        table, values = self.table, values.to(self.device, self.dtype)
+        contents.before_change([table])
+        for each in contents.following([table]):
+            each.become_whole(values.to(each.matrix.device, each.matrix.dtype).contiguous())
+        table.drop_rows()
         del self.table
         parameter: Tensor = self
         parameter.__class__ = nn.Parameter
@@ -67,13 +60,14 @@ class TableWeight(nn.Parameter):
 
     def materialize(self, values: Tensor | None = None) -> Tensor:
         """Allocate all rows in this process, with ``values`` or else the table's first values."""
+        table = self.table
         with torch.inference_mode(False), torch.no_grad():
             remedy = "Leave `.weight` alone until the run starts, and give first values with `init=`."
-            whole = self.table.room_for_whole(self.dtype, self.device, remedy)
+            whole = table.room_for("Allocating it in one process", self.shape, self.dtype, self.device, remedy)
             if values is not None:
                 whole.copy_(values)
             else:
-                self.initializer.fill(whole)
+                table.fill_with_first_values(whole)
             self.become_whole(whole)
         return self
 
@@ -83,94 +77,77 @@ class TableWeight(nn.Parameter):
         return self.table.state is not TableState.PENDING
 
     @property
-    def initializer(self) -> Initializer:
-        """Of a table that is not sharded."""
-        assert isinstance(self.table.first_values, Initializer)
-        return self.table.first_values
+    def initializer(self) -> Initializer | None:
+        """Of a table that no run has, if nothing else gives its first values."""
+        first_values = self.table.first_values
+        return first_values if isinstance(first_values, Initializer) and not self.sharded else None
 
-    def feature(self, padding_idx: int | None, mode: str | None = None, name: str | int | None = None) -> Feature:
+    def feature(
+        self,
+        padding_idx: int | None = None,
+        mode: str | None = None,
+        name: str | int | None = None,
+        limit: max_norm.Limit | None = None,
+    ) -> Feature:
+        if self.table.renormalized is not None:
+            max_norm.apply_before_use(self.table, limit)
         with torch_compat.without_subclass_dispatch():
-            return Feature(self.table, self.dtype, self.requires_grad, padding_idx, mode, name)
-
-    @property
-    @override
-    def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size((self.table.count, self.table.width))
-
-    @property
-    @override
-    def ndim(self) -> int:  # type: ignore[override]
-        return 2
-
-    @property
-    @override
-    def nbytes(self) -> int:  # type: ignore[override]
-        return self.numel() * self.itemsize
+            return Feature(self.table, self.dtype, self, self.requires_grad, padding_idx, mode, name)
 
     @property
     @override
     def grad(self) -> Tensor | None:
-        seat = self.table.seat
-        if seat is None or seat.group.gradient is None or self.origin is not None:
-            return None
-        return seat.group.gradient.get(seat.number)
+        """During backward it is this rank's own, as under DDP."""
+        local, gradient = torch_compat.get_grad(self), self.table.gradient
+        if local is not None or gradient is None:
+            return local
+        return gradient.get(self.table.seated().number, self._empty)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        if self.table.gradient is not None:
+        if value is not None and not self.sharded:
+            self.materialize().grad = value
+        elif torch_compat.get_grad(self) is not None:
+            torch_compat.set_grad(self, value)
+        elif self.table.gradient is not None:
             self.table.gradient.set(self.table.seated().number, value)
         elif value is not None:
-            self._whole("setting the gradient").grad = value
+            raise RuntimeError(
+                f"'{self.table.name}' is sharded, so only a run can train it. For a copy, use `to_plain`."
+            )
 
     @property
     @override
     def data(self) -> Tensor:
-        return self.detach()
+        return self.detach().data
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if isinstance(value, TableWeight) and value._same_rows(self):  # how Module.to changes dtype and device
-            with torch_compat.without_subclass_dispatch():
-                Tensor.data.__set__(self, value.new_empty(0))  # type: ignore[attr-defined]
-        else:
-            self.copy_(value)
-
-    @override
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    @override
-    def dim(self) -> int:
-        return 2
-
-    @override
-    def numel(self) -> int:
-        return self.table.count * self.table.width
-
-    @override
-    def __len__(self) -> int:
-        return self.table.count
-
-    ndimension = dim
-    nelement = numel
+        table = self.table
+        if self._has_same_rows(value):  # how Module.to changes dtype and device
+            torch_compat.set_data(self, metadata.placeholder(self.shape, value))
+            return
+        if value.shape != self.shape and table.in_run:
+            raise cannot_reshape(table, f"assigning {tuple(value.shape)} to `.data`")
+        for old in contents.following([table]):
+            if old.is_table:  # as in torch, a view from before keeps the old values
+                old.compute("keeping a view from before `.data` was assigned")
+        if value.shape == self.shape:
+            self.copy_(value.detach())
+            return
+        value = value.ordinary("`.data`") if isinstance(value, TableView) else value.detach()
+        if self.sharded:
+            contents.before_change([table])
+            with table.changing(f"`.data` of shape {tuple(value.shape)}"):
+                pass
+        self.become_whole(value)
 
     @override
     def detach(self) -> Tensor:
-        return self._view(self) if self.sharded else self._whole("detach").detach()
-
-    @override
-    def copy_(self, other: Any, non_blocking: bool = False) -> Tensor:
-        if isinstance(other, TableWeight):
-            other = self if other.table is self.table and not other.converted else other._whole("a copy of it")
-        if other is self:
-            return self
-        if self.sharded and not self.converted:
-            self.table.assign(other)
-        elif self.origin is None:
-            self.materialize(other)
-        else:
-            self._whole("a copy of it").copy_(other)
-        return self
+        if not self.sharded:
+            return self.materialize().detach()
+        with torch_compat.outside_transforms():
+            return TableView.of_table(self.table, self.dtype, self.device)
 
     @override
     def __repr__(self) -> str:  # type: ignore[override]
@@ -183,116 +160,123 @@ class TableWeight(nn.Parameter):
 
     @override
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.sharded or self.origin is not None:
-            return self._whole("copying, pickling or torch.save").__reduce_ex__(protocol)
-        return TableWeight.unallocated, (self.initializer, self._empty(), self.requires_grad)
+        if initializer := self.initializer:
+            return TableWeight.unallocated, (initializer, self._empty(), self.requires_grad)
+        return nn.Parameter, (self.detach(), self.requires_grad)
 
     @override
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if self.sharded or self.origin is not None:
-            return self._whole("copying, pickling or torch.save").clone()
-        return memo.setdefault(id(self), self.unallocated(self.initializer, self._empty(), self.requires_grad))
+        if initializer := self.initializer:
+            return memo.setdefault(id(self), self.unallocated(initializer, self._empty(), self.requires_grad))
+        values = self.detach().clone()
+        if isinstance(values, TableView):  # of this rank's rows, which a run will shard
+            table = Table(self.table.count, self.table.width, Values(values, on_every_rank=True))
+            table.stays_sharded = self.table.stays_sharded
+            return memo.setdefault(id(self), self._of(table, values, self.requires_grad))
+        return memo.setdefault(id(self), nn.Parameter(values, self.requires_grad))
 
     @classmethod
     @override
+    @torch.compiler.disable
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__  # type: ignore[attr-defined]
-        if name in _METADATA:
-            with torch_compat.without_subclass_dispatch():
-                return func(*args, **kwargs)
-        if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls) and args[1].sharded:
-            return args[1]._look_up(args[0], func is F.embedding_bag, **kwargs)
-        if name == "equal":  # Lightning's fine-tuning callbacks compare parameters by value
-            for one, other in (args, args[::-1]):
-                if isinstance(one, cls) and one.sharded:
-                    return one._equals(other)
+        kwargs, name = kwargs or {}, metadata.name_of(func)
+        if name in metadata.NAMES:
+            return metadata.answer(func, name, args, kwargs)
+        if func in (torch.autograd.grad, torch.autograd.backward):
+            return _differentiate(func, args, kwargs)
+        if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls) and args[1]._can_look_up():
+            return functional.look_up(args[1].feature, args[0], func is F.embedding_bag, **kwargs)
         if args and isinstance(weight := args[0], cls):
-            if name == "numel":
-                return weight.numel()
-            if name in _CONVERSIONS and (weight.sharded or not torch.is_grad_enabled()):
-                return weight._convert(lambda tensor: func(tensor, *args[1:], **kwargs))
-            if name in _FILLS and weight.sharded:
-                value: Any = _FILLS[name] if name != "full_like" else (*args[1:], kwargs.get("fill_value"))[0]
-                filled = torch.full((), value, dtype=kwargs.get("dtype") or weight.dtype).expand(weight.shape)
-                if weight.table.state is TableState.CLAIMED:
-                    return filled  # optimizer state, which takes no memory until each rank copies its own rows
-                return filled.to(kwargs.get("device") or weight.device).contiguous()
-        if any(isinstance(arg, cls) for arg in args[1:]) and name in ("to", "type_as"):  # `x.to(weight)` reads no rows
-            return func(args[0], *(arg._empty() if isinstance(arg, cls) else arg for arg in args[1:]), **kwargs)
-        if name.startswith("new_") and isinstance(args[0], cls):
-            return func(args[0]._empty(), *args[1:], **kwargs)
+            if (result := weight._without_view(func, name, args[1:], kwargs)) is not NotImplemented:
+                return result
+        elif name in ("to", "type_as"):  # `x.to(weight)` reads no rows
+            return func(*torch_compat.map_only(cls, cls._empty, args), **kwargs)
 
-        def whole(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(whole, value))
-            return value._whole(f"`{name}`") if isinstance(value, TableWeight) else value
+        weights = {id(leaf): leaf for leaf in torch_compat.leaves((args, kwargs)) if isinstance(leaf, cls)}
+        views = {key: indexing.view_of(w.feature()) if w.sharded else w.materialize() for key, w in weights.items()}
+        args, kwargs = torch_compat.map_only(cls, lambda weight: views[id(weight)], (args, kwargs))
+        if args and isinstance(args[0], TableView) and func is getattr(Tensor, name, None):
+            func = getattr(TableView, name)  # which may override it
+        result = func(*args, **kwargs)
+        for key, view in views.items():
+            if result is view:
+                if isinstance(view, TableView) and view.table is None:
+                    raise cannot_reshape(weights[key].table, f"`{name}`")
+                return weights[key]
+        return result
 
-        return func(*map(whole, args), **{key: whole(value) for key, value in kwargs.items()})
-
-    def _look_up(self, ids: Tensor, pooled: bool, padding_idx: int | None = None, **options: Any) -> Tensor:
-        if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
-            self._whole("a lookup with max_norm or scale_grad_by_freq")
-        if not pooled:
-            return look_up_one(self.feature(padding_idx), Input(ids))
-        given = Input(ids, options["offsets"], options["per_sample_weights"], options["include_last_offset"])
-        return look_up_one(self.feature(padding_idx, options["mode"]), given)
-
-    def _equals(self, other: Tensor) -> bool:
-        table = self.table
-        theirs = other.table if isinstance(other, TableWeight) and other.sharded else None
-        if theirs is table or other.shape != self.shape:
-            return theirs is table
-        with torch.no_grad():
-            if theirs is None:
-                differs = not torch.equal(table.rows, table.share_of(other).to(table.rows))
-            else:  # its ids may be dealt to other ranks
-                ids = table.row_map.ids(table.control.rank, torch.arange(len(table.rows), device=table.rows.device))
-                step = block_rows(table.width)
-                blocks = zip(table.rows.split(step), ids.split(step))
-                differs = not all(torch.equal(rows, F.embedding(some, other).to(rows)) for rows, some in blocks)
-        return not table.control.agree(Point.COMPARISON.of(repr(table.name)), differs)[0]
+    def _without_view(self, func: Callable[..., Any], name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of a call that needs only some rows, or none."""
+        if name in metadata.CONVERSIONS:
+            return self._convert(lambda tensor: func(tensor, *rest, **kwargs))
+        if name.startswith("new_"):
+            return func(self._empty(), *rest, **kwargs)
+        if name == "copy_" and not self.sharded and rest:
+            return self if rest[0] is self else self.materialize(rest[0])
+        if name == "copy_" and rest and self.requires_grad and torch.is_grad_enabled():
+            with torch.no_grad():  # torch would refuse this, but 0.1 takes it
+                return self.copy_(*rest, **kwargs)
+        if name in _FILLS and self.table.state is TableState.CLAIMED:
+            value: Any = _FILLS[name] if name != "full_like" else (*rest, kwargs.get("fill_value"))[0]
+            # It is optimizer state, which takes no memory until each rank copies its own rows.
+            return torch.full((), value, dtype=kwargs.get("dtype") or self.dtype).expand(self.shape)
+        if name == "__getitem__" and self._can_look_up():
+            return indexing.get_item(self.feature(), *rest)
+        if name == "index_select" and self._can_look_up():
+            given = dict(zip(("dim", "index"), rest), **kwargs)
+            if given.keys() == {"dim", "index"} and given["dim"] in (0, -2) and given["index"].dim() == 1:
+                return indexing.select(self.feature(), given["index"])
+        return NotImplemented
 
     def _convert(self, convert: Callable[[Tensor], Any]) -> Any:
-        """``to``, ``cpu`` and the like, without touching rows."""
+        """``to``, ``cpu`` and the like. Without a gradient they touch no rows, since ``Module.to`` calls them."""
         empty = self._empty()
         like = convert(empty)
         if like is empty or not isinstance(like, Tensor):
             return self if like is empty else like
-        if self.origin is not None:  # a snapshot, as of a state_dict, which needs values of its own
-            return convert(self._whole("a copy of it"))
-        if self.sharded:
-            return self._view(like)
-        return self.unallocated(self.initializer, like, requires_grad=False)
+        if like.is_meta:
+            return like.new_empty(self.shape)
+        if self.sharded and not (torch.is_grad_enabled() and self.requires_grad):
+            return TableView.of_result(Relabelled(self.table, like.dtype, like.device), tuple(self.shape))
+        if (initializer := self.initializer) and not torch.is_grad_enabled():
+            return self.unallocated(initializer, like, requires_grad=False)
+        return NotImplemented
 
-    def _same_rows(self, other: "TableWeight") -> bool:
-        if other.sharded:
-            return self.table is other.table
-        return not self.sharded and self.table.first_values is other.table.first_values
+    def _can_look_up(self) -> bool:
+        return self.sharded and self.table.first_values is None and not torch_compat.inside_transform()
+
+    def _has_same_rows(self, other: Tensor) -> bool:
+        if isinstance(other, TableWeight):
+            return other is self or (self.initializer is not None and self.initializer is other.initializer)
+        return isinstance(other, TableView) and other.is_form_of(self.table)
 
     def _empty(self) -> Tensor:
         with torch_compat.without_subclass_dispatch():
             return self.new_empty(0)
 
-    def _view(self, like: Tensor) -> "TableWeight":
-        trainable = like is not self and self.requires_grad and torch.is_grad_enabled()
-        view = torch_compat.make_subclass(TableWeight, self._empty() if like is self else like, trainable)
-        view.table, view.origin = self.table, self if self.origin is None else self.origin
-        view.converted = self.converted or like is not self
-        return view
+    @classmethod
+    def _of(cls, table: Table, like: Tensor, requires_grad: bool) -> Self:
+        weight = torch_compat.make_subclass(cls, metadata.placeholder((table.count, table.width), like), requires_grad)
+        weight.table = table
+        return weight
 
-    def _whole(self, use: str) -> Tensor:
-        """All rows as an ordinary tensor, which only a table outside a run can give."""
-        table = self.table
-        if not self.sharded and not self.converted:
-            return self.materialize() if self.origin is None else self.origin.detach()
-        if table.plain:
-            remedy = "To keep a whole copy on each rank, pass `shard=[]` to SharedEmbeddingStrategy."
-        else:
-            remedy = (
-                "Read rows with `table(ids)`. On every rank, `table.full_tensor()` gives all rows, `to_plain(model)` a"
-                " whole copy and `trainer.save_checkpoint` a file. Give first values with `init=`."
-            )
-        raise RuntimeError(f"'{table.name}' is sharded over the ranks, and {use} needs its whole weight. {remedy}")
+
+def _differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """``autograd.grad`` or ``backward`` with weights among its inputs.
+
+    They go in as edges of the graph, because the pass may run model code again, which must still reach this class.
+    """
+
+    def edge(weight: TableWeight) -> Any:
+        with torch_compat.without_subclass_dispatch(), torch.enable_grad():
+            return get_gradient_edge(weight)
+
+    wants_zeros = kwargs.get("materialize_grads", False)
+    options = kwargs | {"materialize_grads": False, "allow_unused": True} if wants_zeros else kwargs
+    edges, options = torch_compat.map_only(TableWeight, edge, (args, options))
+    found = func(*edges, **options)
+    if wants_zeros:
+        return tuple(torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(args[1], found))
+    return found

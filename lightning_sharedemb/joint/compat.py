@@ -22,7 +22,9 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
 from lightning.pytorch.utilities.compile import _maybe_unwrap_optimized
 from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import nn
 from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
 from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
 from typing_extensions import override
@@ -298,6 +300,17 @@ def stepping_schedulers(trainer: pl.Trainer) -> AbstractContextManager[None]:
 
 def callbacks(trainer: pl.Trainer) -> list[pl.Callback]:
     return vars(trainer)["callbacks"]
+
+
+def averaged_model(callback: Any) -> nn.Module | None:
+    """The copy that WeightAveraging or StochasticWeightAveraging keeps."""
+    model = callback._average_model
+    return model.module if isinstance(model, AveragedModel) else model
+
+
+def wrapped_swap(callback: Any, wrapper: Callable[..., None]) -> AbstractContextManager[None]:
+    """Call ``wrapper(original, module)`` where WeightAveraging swaps a model's weights with their averages."""
+    return patched(callback, _swap_models=partial(wrapper, callback._swap_models))
 
 
 def has_trainer(model: pl.LightningModule) -> bool:

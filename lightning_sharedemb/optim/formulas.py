@@ -45,11 +45,16 @@ def fused_step(optimizer: Optimizer, settings: Settings) -> Fused | None:
     return None if known is None else _FUSED[known]({**optimizer.defaults, **settings})
 
 
-def describe(optimizer: Optimizer, settings: Settings, sparse: bool) -> str:
+def is_lazy(optimizer: Optimizer, settings: Settings) -> bool:
+    """Whether a dense step would move rows whose gradient is zero, which our step on a sparse gradient does not."""
     known = known_class(optimizer)
+    return known is Adam or bool(known and settings.get("weight_decay"))
+
+
+def describe(optimizer: Optimizer, settings: Settings, sparse: bool) -> str:
     if not sparse:
         how = "dense"
-    elif known is Adam or (known and settings.get("weight_decay")):
+    elif is_lazy(optimizer, settings):
         how = "lazy"
     elif fused_step(optimizer, settings):
         how = "fused"

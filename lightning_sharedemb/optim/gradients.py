@@ -9,11 +9,15 @@ from torch import Tensor
 from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import Deliveries, Transport
+from lightning_sharedemb.embedding import max_norm
 from lightning_sharedemb.embedding.errors import DeviceErrors
-from lightning_sharedemb.embedding.gradient import GroupGradient
+from lightning_sharedemb.embedding.gradient import Forms, GroupGradient
 from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.buffers import constant
+
+News = tuple[dict[int, Forms], list[int]] | None
+"""Of one rank: the forms of gradients by their group, and the tables that it has read with ``max_norm``."""
 
 
 class TableGradients:
@@ -36,6 +40,30 @@ class TableGradients:
         for gradient in self._gradients:
             if gradient.at_batch_end:
                 gradient.outgoing.set_scale(scale)
+
+    def exchange_early_with(self, exchange: Callable[[], None]) -> None:
+        for gradient in self._gradients:
+            gradient.exchange_early = exchange
+
+    def fall_behind(self) -> None:
+        for gradient in self._gradients:
+            gradient.is_behind = True
+
+    def prepare_exchange(self, at_batch_end: bool) -> News:
+        going = [
+            (n, gradient) for n, gradient in enumerate(self._gradients) if at_batch_end or not gradient.at_batch_end
+        ]
+        forms = {number: some for number, gradient in going if (some := gradient.prepare_exchange())}
+        renormalized = self._renormalized()
+        return (forms, renormalized) if forms or renormalized else None
+
+    def follow(self, news: Sequence[News]) -> None:
+        """Act on what the ranks have told each other at an exchange. Every rank calls it."""
+        told = [each for each in news if each is not None]
+        for number in sorted({number for forms, _ in told for number in forms}):
+            self._gradients[number].follow([forms[number] for forms, _ in told if number in forms])
+        for place in sorted({place for _, places in told for place in places}):
+            max_norm.apply(self.tables[place])
 
     def take_outgoing(self, at_batch_end: bool) -> Deliveries:
         outgoing = {}
@@ -96,6 +124,9 @@ class TableGradients:
         finally:
             for gradient in self._gradients:
                 gradient.hide(False)
+
+    def _renormalized(self) -> list[int]:
+        return [place for place, table in enumerate(self.tables) if table.renormalized is not None]
 
     def _edit(self, operation: Callable[[Tensor, Tensor], object], tables: Sequence[Table], numbers: Tensor) -> None:
         if chosen := by_group(tables):

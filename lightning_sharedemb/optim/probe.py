@@ -2,6 +2,8 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +38,7 @@ def probe(optimizer: Optimizer, settings: Settings, table: Table) -> StateLayout
     sparse_grads = sparse and (known_class(optimizer) is None or isinstance(optimizer, SparseAdam))
     other = "keep the table whole with `shard=[]`" if table.plain else "give the table its own with `optimizer=`"
     try:
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"), warnings.catch_warnings(action="ignore"):
+        with _quietly():
             whole, state = _train(optimizer, settings, slice(None), sparse_grads)
             split = [_train(optimizer, settings, slice(rank, None, 2), sparse_grads)[0] for rank in range(2)]
     except Exception as error:
@@ -51,6 +53,27 @@ def probe(optimizer: Optimizer, settings: Settings, table: Table) -> StateLayout
             f"{cls.__name__} cannot step the sharded table '{name}': it is not elementwise, so its result would depend"
             f" on how rows are split.\nUse {_CHOICES}, or {other}."
         )
+    return _layout(state)
+
+
+def state_per_row(optimizer: Optimizer, settings: Settings, width: int, sparse: bool) -> int:
+    """For a replicated embedding. Only torch's optimizers and ours are tried, since a trial runs their code."""
+    if known_class(optimizer) is None and not type(optimizer).__module__.startswith("torch.optim."):
+        return 0
+    try:
+        with _quietly():
+            return _layout(_train(optimizer, settings, slice(None), sparse)[1]).numbers_per_row(width)
+    except Exception:  # torch says what is wrong at the first step, if it is a fault at all
+        return 0
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def _layout(state: dict[str, Any]) -> StateLayout:
     columns = {key: v for key, v in state.items() if isinstance(v, Tensor) and v.shape[:1] == (_ROWS,)}
     narrow = frozenset(key for key, column in columns.items() if column.numel() == _ROWS)
     return StateLayout(frozenset(columns) - narrow, narrow, frozenset(state) - frozenset(columns))

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.transport import Transport
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.embedding.views import contents
 from lightning_sharedemb.optim import clipping
 from lightning_sharedemb.optim.formulas import Settings
 from lightning_sharedemb.optim.gradients import TableGradients
@@ -70,6 +72,7 @@ class Step:
         self._orders: dict[ManagedOptimizer, _Order] = {}
         self._after_update: list[Callable[[], None]] = []
         self._is_collecting = False
+        tables.exchange_early_with(partial(self._exchange, Point.WHOLE_GRADIENT))
 
     def manage(self, optimizers: Sequence[ManagedOptimizer]) -> None:
         self.optimizers = optimizers
@@ -104,6 +107,8 @@ class Step:
             self.tables.expect_exchange(False)
         if then_exchange:
             self.exchange()
+        else:
+            self.tables.fall_behind()
 
     # Exchanged
 
@@ -111,21 +116,7 @@ class Step:
         """Take table gradients to their owners and average dense ones, unless that has been done."""
         if self.phase is not Phase.ACCUMULATING:
             return
-        with Stage.EXCHANGE.range(), torch.no_grad():
-            self._errors.raise_from_snapshots()
-            self._dense.equalize_renormalized()
-            note = self._dense.changes(), self.models_with_loss
-            where = Point.EXCHANGE.of(self._control.subject)
-            received, notes = self._transport.deliver(where, self.tables.take_outgoing(at_batch_end), note)
-            changes, models = zip(*notes)
-            self.models_with_loss = set().union(*models)
-            self.tables.add(received)
-            self._dense.average(changes)
-            if received or any(changes):
-                self.tables.agree_on_norms()  # and after this meeting nobody reads the mailboxes
-                self._transport.recycle()
-                if not self._tolerates_overflow:
-                    self.tables.refuse_not_finite()
+        self._exchange(Point.EXCHANGE.of(self._control.subject), at_batch_end)
         self.phase = Phase.EXCHANGED
 
     def overflow(self, tables: Iterable[Table]) -> Tensor:
@@ -190,11 +181,31 @@ class Step:
         self._errors.take_snapshot()
         return moved
 
+    def _exchange(self, where: Where, at_batch_end: bool = False) -> None:
+        with Stage.EXCHANGE.range(), torch.no_grad():
+            self._errors.raise_from_snapshots()
+            self._dense.equalize_renormalized()
+            note = self._dense.changes(), self.models_with_loss, self.tables.prepare_exchange(at_batch_end)
+            received, notes = self._transport.deliver(where, self.tables.take_outgoing(at_batch_end), note)
+            changes, models, news = zip(*notes)
+            self.models_with_loss = set().union(*models)
+            self.tables.add(received)
+            self._dense.average(changes)
+            if received or any(changes):
+                self.tables.agree_on_norms()  # and after this meeting nobody reads the mailboxes
+                self._transport.recycle()
+            if any(news):
+                self.tables.follow(news)
+            if (received or any(changes)) and not self._tolerates_overflow:
+                self.tables.refuse_not_finite()
+
     def _update(self) -> None:
         orders, self._orders = self._orders, {}
         actions, self._after_update = self._after_update, []
         if orders or self._placed_hooks:
             with Stage.UPDATE.range(), torch.no_grad():
+                if contents.are_any():
+                    contents.before_update({table for table in self.tables.tables if table.has_gradient})
                 # No rank may still be reading rows when the first one is written, nor read again before the last is.
                 for managed, order in self._agree_on(orders).items():
                     self._add(managed, order)

@@ -11,7 +11,7 @@ from torch.optim import SGD
 from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.arguments import Formula, Rates, Target
-from lightning_sharedemb.optim.formulas import Fused, Settings, fused_step, known_class, own_step, sign_of
+from lightning_sharedemb.optim.formulas import Fused, Settings, fused_step, is_lazy, known_class, own_step, sign_of
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.state import State, column, localize
 
@@ -67,13 +67,14 @@ class Updater:
         """Step whatever the optimizer manages and has a gradient, with the ``settings`` of each parameter group."""
         optimizer = managed.optimizer
         fused = {index: fused_step(optimizer, some) for index, some in settings.items()}
+        lazy = {index: is_lazy(optimizer, some) for index, some in settings.items()}
         rates: dict[tuple[int, float], Rates] = {}
         for each in managed.tables:
             weight, index, table, _ = each
             if not table.has_gradient:
                 continue
             step = fused[index]
-            if step is None or not table.sparse:
+            if step is None or not table.sparse or (lazy[index] and _has_dense_gradient(table)):
                 optimizer.param_groups[index].update(_own_step(managed, each, settings[index]))
                 continue
             state, prepared = optimizer.state[weight], self._prepared.get(table)
@@ -106,6 +107,11 @@ class Updater:
         return undo_counts
 
 
+def _has_dense_gradient(table: Table) -> bool:
+    """Then torch's own step is defined, and it moves the rows that were not touched too."""
+    return table.gradient is not None and table.gradient.is_dense(table.seated().number)
+
+
 def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: Settings) -> Settings:
     optimizer, weight, table = managed.optimizer, managed_table.weight, managed_table.table
     group, number, *_ = table.seated()
@@ -114,8 +120,8 @@ def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: 
     shard, state = table.rows, optimizer.state[weight]
     if any(managed_table.state.is_column(name, value) and len(value) != len(shard) for name, value in state.items()):
         localize(state, managed_table)  # the user has loaded whole state
-    if not table.sparse:
-        return own_step(optimizer, settings, weight, shard, group.gradient.values(number))
+    if not table.sparse or (is_lazy(optimizer, settings) and _has_dense_gradient(table)):
+        return own_step(optimizer, settings, weight, shard, group.gradient.own(number).to_dense())
     rows, values = group.gradient.touched(number)
     if known_class(optimizer) is SGD and (decay := settings["weight_decay"]):  # which torch refuses on sparse gradients
         values = values + sign_of(settings) * decay * shard[rows]

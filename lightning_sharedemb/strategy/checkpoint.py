@@ -16,6 +16,7 @@ from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.tensors import gather, whole_rows
 from lightning_sharedemb.embedding.initializer import block_rows
+from lightning_sharedemb.embedding.views.view import TableView
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import Rows, saved_state
@@ -57,10 +58,14 @@ def assemble(value: Any, control: Control, receiver: int, beside: Any, done: dic
     Every rank calls it, and only ``receiver`` gets tensors. A table that stands under several keys is stored once.
     """
     done = {} if done is None else done
-    if isinstance(value, TableWeight) and value.sharded and not value.converted:
-        if id(value.table) not in done:
-            done[id(value.table)] = _whole(Rows(value.table.rows, value.table), receiver, beside)
-        return done[id(value.table)]
+    if isinstance(value, TableWeight) and value.sharded:
+        value = value.detach()
+    if isinstance(value, TableView):
+        if (table := value.table) is None:
+            return value.ordinary("a checkpoint") if control.rank == receiver else None
+        if id(table) not in done:
+            done[id(table)] = _whole(Rows(table.rows, table), receiver, beside)
+        return done[id(table)]
     if isinstance(value, Rows):
         return _whole(value, receiver, beside)
     if isinstance(value, dict | list):

@@ -15,6 +15,7 @@ from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.storage import handover
+from lightning_sharedemb.strategy import meta
 from lightning_sharedemb.strategy.checkpoint import assemble
 
 if TYPE_CHECKING:
@@ -92,6 +93,7 @@ class ProcessLauncher(compat.ProcessLauncher):
     @override
     def load_weights(self, trainer: pl.Trainer, path: str) -> None:
         """Not strictly, as in Lightning, because the ranks may have added or removed layers."""
+        meta.materialize(trainer.lightning_module)
         trainer.lightning_module.load_state_dict(handover.take(path), strict=False)
 
     def _only_read(self, module: nn.Module, tensor: Any) -> bool:

@@ -1,7 +1,7 @@
 """The strategy's arguments, checked, and the transport and backend that follow from them."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -30,8 +30,11 @@ class Layout:
     timeout: timedelta
 
     def __post_init__(self) -> None:
-        if isinstance(self.shard, str) or not all(isinstance(path, str) for path in self.shard or ()):
-            raise TypeError(f"shard must be a list of module paths, such as ['embed'], not {self.shard!r}.")
+        is_list = isinstance(self.shard, Collection | None) and not isinstance(self.shard, str)
+        if not is_list or not all(isinstance(path, str) for path in self.shard or ()):
+            raise TypeError(
+                f"shard must be a list of module paths, such as ['embed'], or ['*'] for all, not {self.shard!r}."
+            )
         if not isinstance(self.placement, Mapping | None):
             raise TypeError("placement must map each model's name to its ranks, such as {'lm': [0], 'tag': [1]}.")
         if self.transport not in _TRANSPORTS:

@@ -21,12 +21,18 @@ class Loops:
     """Wraps the Trainer's loops for one run. ``raise_late`` raises the errors that a GPU has found."""
 
     def __init__(
-        self, trainer: pl.Trainer, control: Control, models: Sequence[Model], raise_late: Callable[[], None]
+        self,
+        trainer: pl.Trainer,
+        control: Control,
+        models: Sequence[Model],
+        raise_late: Callable[[], None],
+        meet_after_evaluation: Callable[[], None],
     ) -> None:
         self._trainer = trainer
         self._control = control
         self._models = models
         self._raise_late = raise_late
+        self._meet_after_evaluation = meet_after_evaluation
         self._terminate = False
         self._requeue: Callable[[], None] | None = None
         self._requeue_asked = False
@@ -101,7 +107,7 @@ class Loops:
         self.agree(Point.EPOCH_START)
 
     def _end_evaluation(self, report: Callable[[], None] | None, original: Callable[[], Any]) -> Any:
-        self._control.barrier(Point.EVALUATION_END)
+        self._meet_after_evaluation()
         if report:
             report()
         return original()

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities.types import LRSchedulerConfig
@@ -13,8 +14,9 @@ from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.joint.model import Model, prefixed
-from lightning_sharedemb.optim.formulas import describe
+from lightning_sharedemb.optim.formulas import describe, settings_of
 from lightning_sharedemb.optim.managed import ManagedOptimizer, assign
+from lightning_sharedemb.optim.probe import state_per_row
 from lightning_sharedemb.optim.state import localize
 from lightning_sharedemb.strategy.plan import UpdatePlan
 from lightning_sharedemb.strategy.tables import Tables
@@ -74,15 +76,19 @@ class Optimizers:
         self._assign()
 
     def updates(self) -> dict[Tensor, UpdatePlan]:
-        """For the plan: how each parameter is stepped, by the first optimizer that holds it."""
+        """For the plan: how each embedding is stepped, by the first optimizer that holds it."""
         found: dict[Tensor, UpdatePlan] = {}
+        replicated = {each.weight: each for each in self._tables.embeddings if each.why_whole}
         for managed in self.managed:
             settings = managed.settings()
             for weight, index, table, state in managed.tables:
                 how = describe(managed.optimizer, settings[index], table.sparse)
                 found.setdefault(weight, UpdatePlan(how, managed.model, state.numbers_per_row(table.width)))
-            for parameter in managed.parameters():
-                found.setdefault(parameter, UpdatePlan(type(managed.optimizer).__name__, managed.model))
+            for group in managed.optimizer.param_groups:
+                numbers = cache(partial(state_per_row, managed.optimizer, settings_of(group)))
+                for weight in (parameter for parameter in group["params"] if parameter in replicated):
+                    per_row = numbers(weight.shape[1], replicated[weight].sparse)
+                    found.setdefault(weight, UpdatePlan(type(managed.optimizer).__name__, managed.model, per_row))
         return found
 
     def place_state(self) -> None:

@@ -44,15 +44,17 @@ class TablePlan:
         return self.update is not None and self.update.model is None
 
     def row_bytes(self, rank: int) -> int:
-        rows = self.count if self.row_map is None else len(self.row_map.ids_of(rank))
-        return rows * self.width * self.dtype.itemsize
+        return self._rows(rank) * self.width * self.dtype.itemsize
 
     def training_bytes(self, rank: int) -> int:
-        """A shard's optimizer state, and its gradient if that is dense."""
-        if self.row_map is None or self.update is None:
+        """The optimizer's state, and the gradient if that is dense."""
+        if self.update is None:
             return 0
         numbers = self.update.state_per_row + (0 if self.sparse else self.width)
-        return len(self.row_map.ids_of(rank)) * numbers * self.dtype.itemsize
+        return self._rows(rank) * numbers * self.dtype.itemsize
+
+    def _rows(self, rank: int) -> int:
+        return self.count if self.row_map is None else len(self.row_map.ids_of(rank))
 
 
 @dataclass(frozen=True)

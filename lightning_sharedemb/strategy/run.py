@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 
 import lightning.pytorch as pl
-from lightning.pytorch import callbacks
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import Transport
-from lightning_sharedemb.embedding.discovery import find_embeddings
+from lightning_sharedemb.embedding.discovery import Embedding, find_embeddings
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.joint.loaders import Loaders
 from lightning_sharedemb.joint.logs import Logs
@@ -24,7 +23,8 @@ from lightning_sharedemb.optim.gradients import TableGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.step import Step
-from lightning_sharedemb.strategy import replicas
+from lightning_sharedemb.strategy import meta, replicas
+from lightning_sharedemb.strategy.averaging import Averaging
 from lightning_sharedemb.strategy.checks import check_agreement
 from lightning_sharedemb.strategy.drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
 from lightning_sharedemb.strategy.loops import Loops
@@ -54,7 +54,7 @@ class Run:
         turns = getattr(trainer.lightning_module, "turns", None) if placement.is_joint else None
         self.models = [Model(name, modules[name], ranks, control, turns) for name, ranks in placement.models.items()]
         self.loaders = Loaders(trainer, control, self.models)
-        self.loops = Loops(trainer, control, self.models, self.raise_device_errors)
+        self.loops = Loops(trainer, control, self.models, self.raise_device_errors, self._end_evaluation)
         self.logs = Logs(trainer, control, self.models, placement)
         self.is_ready = False
         """Whether set-up is complete and the run has not ended."""
@@ -62,6 +62,7 @@ class Run:
         self._transport = transport
         self._shard = shard
         self.dense = DenseGradients(transport, gradient_sync)
+        self._averaging = Averaging(trainer, self.models)
         self._tables: Tables | None = None
         self._driver: Driver | None = None
         self._earlier_optimizers = earlier_optimizers
@@ -88,15 +89,17 @@ class Run:
         self._until_end.enter_context(self.control.activated())
         for part in (self.loaders, self.loops, self.logs):
             self._until_end.enter_context(part.attached())
+        self._until_end.enter_context(self._averaging.attached(self._materialize))
         if self._placement.is_joint:
             for model in self.models:
                 self._until_end.enter_context(self._own_trainer(model))
 
     def claim(self) -> Tables:
-        """Take over the tables, before weights are restored. It allocates nothing, and acts once."""
+        """Take over the tables, before weights are restored. It allocates only what is on meta, and acts once."""
         if self._tables is None:
-            embeddings = find_embeddings({model.name: model.module for model in self.models}, self._shard)
-            self._tables = Tables(embeddings, self._transport)
+            self._materialize()
+            embeddings = self._find_embeddings()
+            self._tables = Tables([*embeddings, *self._averaging.copies_of(embeddings)], self._transport)
             check_agreement(self.control, self._parameter_facts() + self._tables.facts())
             self._until_release.enter_context(self._tables.claimed())
             for model in self.models:
@@ -110,7 +113,7 @@ class Run:
         replicas.equalize_weights(self.models, tables.by_weight)
         optimizers = None
         if self.trainer.state.fn == TrainerFn.FITTING:
-            self._refuse_averaging(tables)
+            self._refuse_placed_averaging(tables)
             self._synchronize_layers()
             self._track_dense_parameters(tables)
             optimizers = Optimizers(self.trainer, self.control, self.models, tables, self.dense)
@@ -139,7 +142,7 @@ class Run:
             return
         self.raise_device_errors()
         self._tables.wait_for_kernels()
-        self.control.barrier(Point.STATE)
+        self._tables.apply_max_norm(Point.STATE)
         self.dense.equalize_renormalized()
         if self._placement.is_split:
             replicas.equalize_weights(self.models, self._tables.by_weight)
@@ -174,6 +177,18 @@ class Run:
         self._transport.close()
         buffers.release()
 
+    def _find_embeddings(self) -> list[Embedding]:
+        return find_embeddings({model.name: model.module for model in self.models}, self._shard, self.control)
+
+    def _materialize(self) -> None:
+        root = self.trainer.lightning_module
+        if self.control.agree(Point.SET_UP, meta.has_meta_tensors(root))[0]:
+            check_agreement(self.control, self._parameter_facts())
+            meta.materialize(root, self._find_embeddings(), self._transport)
+
+    def _end_evaluation(self) -> None:
+        self.claim().apply_max_norm(Point.EVALUATION_END)
+
     def _own_trainer(self, model: Model) -> AbstractContextManager[None]:
         return compat.with_trainer(model.module, trainer_view(self.trainer, model, self.loaders))
 
@@ -186,6 +201,8 @@ class Run:
             if nn.parameter.is_lazy(parameter):
                 raise ValueError(f"'{name}' belongs to a lazy module. Run one batch through the model before the run.")
             facts.append(f"'{name}' of shape {tuple(parameter.shape)} and {parameter.dtype}")
+            if parameter.is_meta:
+                facts[-1] += " on the meta device"
         return facts
 
     def _move_to_device(self) -> None:
@@ -196,13 +213,12 @@ class Run:
         for module in modules:
             module.to(self._transport.device)
 
-    def _refuse_averaging(self, tables: Tables) -> None:
-        for callback in compat.callbacks(self.trainer):
-            inner = getattr(callback, "callback", callback)
-            if tables.sharded and isinstance(inner, callbacks.StochasticWeightAveraging | callbacks.WeightAveraging):
+    def _refuse_placed_averaging(self, tables: Tables) -> None:
+        for callback in self._averaging.callbacks:
+            if tables.sharded and self._placement.is_split:
                 raise ValueError(
-                    f"{type(inner).__name__} keeps a second copy of every weight, which a sharded table cannot give."
-                    " Remove it, or keep plain embeddings whole with `shard=[]`."
+                    f"{type(callback).__name__} averages every weight on every rank, and under `placement` a rank has"
+                    " only some of them up to date. Remove it, or run every model on every rank."
                 )
 
     def _synchronize_layers(self) -> None:
@@ -221,7 +237,7 @@ class Run:
         self.control.create_process_groups(self.dense.holders.values())
         for embedding in tables.embeddings:
             for module in embedding.modules:
-                if module.max_norm is not None and self.control.size > 1:
+                if module.max_norm is not None and embedding.why_whole and self.control.size > 1:
                     self.dense.track_max_norm(module)
 
     def _start_driver(self, tables: Tables, optimizers: Optimizers) -> None:

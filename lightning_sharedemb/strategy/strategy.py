@@ -3,7 +3,7 @@
 import atexit
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -48,8 +48,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     """Data-parallel training in which embeddings are sharded by rows, with the result of one process.
 
     Args:
-        shard: Paths of the plain ``nn.Embedding`` and ``nn.EmbeddingBag`` modules to shard. By default those that are
-            sparse or used by two models. A ``SharedEmbedding`` is always sharded.
+        shard: Paths or glob patterns of the plain ``nn.Embedding`` and ``nn.EmbeddingBag`` modules to shard. By default
+            those that are sparse or used by two models. A ``SharedEmbedding`` is always sharded.
         placement: The global ranks that run each model of a ``JointModule``. By default all ranks run all models.
         transport: How rows and gradients travel. ``"auto"`` picks ``"shared_memory"`` on one Linux host whose ranks
             are on the CPU or share a GPU, else ``"collective"``. After set-up the attribute names the one in use.
@@ -184,6 +184,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         self.set_world_ranks()
         control = self._control = self._join(str(self.process_group_backend))
         control.set_timeout(self._layout.timeout.total_seconds())
+        control.ranks_on_host = self.num_processes
         assert self._watch is not None and self.lightning_module is not None
         root = self.lightning_module
         models = root.models if isinstance(root, JointModule) else {LONE: root}
@@ -227,7 +228,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
             self._share_checkpoint_paths(run.trainer)
         if run is not None:
             run.stop_training()
-        super(pl.strategies.DDPStrategy, self).teardown()
+        with suppress(NotImplementedError) if self._failed else nullcontext():  # a model on meta cannot go to the CPU
+            super(pl.strategies.DDPStrategy, self).teardown()
         if run is not None:
             run.release(self._failed)
         if self._failed:
@@ -267,6 +269,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.run.claim().check_weights()
         step = partial(super().training_step, *args, **kwargs)
         module = self.run.trainer.lightning_module
         if isinstance(args[0], NoBatch) and not module.automatic_optimization:

@@ -8,8 +8,9 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_sharedemb.distributed.placement import Placement
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import Transport
-from lightning_sharedemb.embedding import allocation
+from lightning_sharedemb.embedding import allocation, max_norm
 from lightning_sharedemb.embedding.convert import claimed, hand_back
 from lightning_sharedemb.embedding.discovery import Embedding
 from lightning_sharedemb.embedding.errors import DeviceErrors
@@ -20,6 +21,7 @@ from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.strategy.checks import check_memory
 from lightning_sharedemb.strategy.plan import Plan, TablePlan, UpdatePlan, make_plan
+from lightning_sharedemb.torch_compat import own_parameters
 
 
 class Tables:
@@ -31,6 +33,7 @@ class Tables:
         self.by_weight: dict[Tensor, Table] = {}
         self.groups: list[TableGroup] = []
         self.errors = DeviceErrors(transport.device)
+        self._plain_modules = [(module, each.weight) for each in self.sharded if each.plain for module in each.modules]
         self._transport = transport
         self._control = transport.control
 
@@ -84,6 +87,22 @@ class Tables:
             self.groups.append(group)
             allocation.fill(group, origins)
             group.open(is_training, at_batch_end=manual and planned[0].has_own_optimizer)
+
+    def check_weights(self) -> None:
+        """A module that has been given another weight would go on without its table, and without being trained."""
+        for module, weight in self._plain_modules:
+            if own_parameters(module).get("weight") is not weight and all(p is not weight for p in module.parameters()):
+                raise RuntimeError(
+                    f"The weight of '{self.by_weight[weight].name}' was replaced during the run, so it would no longer"
+                    " be trained. Assign it before the run, or copy new values in with `weight.copy_` on every rank."
+                )
+
+    def apply_max_norm(self, where: Point) -> None:
+        """Shrink the rows that any rank has looked up with ``max_norm``. It is a meeting of all ranks."""
+        tables = list(self.by_weight.values())
+        own = [place for place, table in enumerate(tables) if table.renormalized is not None]
+        for place in sorted(set().union(*self._control.gather(where, own))):
+            max_norm.apply(tables[place])
 
     def wait_for_kernels(self) -> None:
         for group in self.groups:

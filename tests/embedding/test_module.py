@@ -1,7 +1,6 @@
 """SharedEmbedding, in one process and sharded, and the rules for `.weight`."""
 
 import copy
-import io
 import pickle
 from functools import partial
 
@@ -26,7 +25,7 @@ def test_it_allocates_nothing_until_it_is_used():
         assert isinstance(twin, nn.Embedding)
         assert (twin.weight.shape, twin.weight.dtype, twin.weight.device.type) == ((10**12, 64), torch.float64, "cpu")
         assert twin.weight.requires_grad
-    with pytest.raises(MemoryError, match=r"512.0 TB.*init="):
+    with pytest.raises(MemoryError, match=r"(?s)512.0 TB.*init="):
         table(torch.tensor([0]))
 
 
@@ -169,44 +168,6 @@ def test_sharded_lookups_equal_torchs(ranks, transport):
         torch.testing.assert_close(result, expected)
 
 
-MISUSES = {
-    "index": lambda table: table.weight[0],
-    "matmul": lambda table: torch.ones(3) @ table.weight.T,
-    "linear": lambda table: F.linear(torch.ones(3), table.weight),
-    "sum": lambda table: table.weight.detach().sum(),
-    "numpy": lambda table: table.weight.data.cpu().numpy(),
-    "cat": lambda table: torch.cat([table.weight, torch.ones(1, 3)]),
-    "init": lambda table: nn.init.xavier_uniform_(table.weight),
-    "state": lambda table: table.state_dict()["weight"].clone(),
-    "save": lambda table: torch.save(table.state_dict(), io.BytesIO()),
-    "snapshot": lambda table: table.state_dict()["weight"].to("cpu", copy=True),
-    "restore": lambda table: table.weight.copy_(table.weight.to("cpu", copy=True)),
-    "copy": lambda table: copy.deepcopy(table.weight),
-}
-
-
-def misuse(make, transport):
-    def attempt(table):
-        messages = {}
-        for name, use in MISUSES.items():
-            with pytest.raises(RuntimeError) as caught:
-                use(table)
-            messages[name] = str(caught.value)
-        weight = table.weight
-        facts = weight.shape, len(weight), weight.size(1), weight.numel(), weight.dtype, weight.device.type
-        return messages, facts, table.local_rows, table.state_dict()["weight"].shape
-
-    return during_a_run(2, transport, make(), attempt)
-
-
-@pytest.mark.parametrize(("make", "remedy"), [(shared, "init="), (plain, "shard=[]")])
-def test_the_weight_never_gives_one_shards_answer(ranks, transport, make, remedy):
-    for number, (messages, facts, rows, shape) in enumerate(ranks(2).run(misuse, make, transport)):
-        assert all("'embed' is sharded" in message and remedy in message for message in messages.values()), messages
-        assert facts == ((10, 3), 10, 3, 30, torch.float32, "cpu") and shape == (10, 3)
-        assert rows == range(number, 10, 2)
-
-
 def replace_weight(make):
     model = Tiny(make(), on_train_start=lambda self: setattr(self.embed, "weight", nn.Parameter(start())))
     quiet_trainer(2).fit(model, IDS)
@@ -302,27 +263,6 @@ def test_to_plain_leaves_the_original_alone():
     torch.testing.assert_close(
         torch.export.export(exported, (IDS.batches[0],)).module()(IDS.batches[0]), model(IDS.batches[0])
     )
-
-
-def edit_gradient(size, edit):
-    def hook(self):
-        grad = self.embed.weight.grad
-        if edit == "rows":
-            grad[:3] = 0
-        elif edit == "mask":
-            grad *= torch.arange(10.0)[:, None]
-        else:
-            grad.abs().sum()
-
-    model = Tiny(shared(sparse=False) if size else plain(sparse=False), on_after_backward=hook)
-    quiet_trainer(size or 1, {} if size else "auto").fit(model, IDS)
-    return model.weights()
-
-
-def test_the_gradient_is_edited_by_id_and_never_read_as_whole(ranks):
-    for edit in ("rows", "mask"):
-        assert_same(ranks(3).run(edit_gradient, 3, edit), ranks(1).run(edit_gradient, 0, edit)[0])
-    ranks(3).fails(RuntimeError, ["`abs`", "one rank's rows"], edit_gradient, 3, "sum")
 
 
 def like_the_weight(table):

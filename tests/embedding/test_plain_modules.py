@@ -61,7 +61,7 @@ class Halve(nn.Module):
         return weight / 2
 
 
-def unshardable(kind):
+def unusual(kind):
     model = Tiny(plain(max_norm=0.8 if kind == "max_norm" else None))
     if kind == "own forward":
         model.embed = Doubling.from_pretrained(start(), freeze=False, sparse=True)
@@ -98,18 +98,42 @@ def logged(action):
     return "\n".join(lines)
 
 
-def fit_unshardable(kind, shard=None):
-    model = unshardable(kind)
+def fit_unusual(kind, shard=None):
+    model = unusual(kind)
     text = logged(lambda: quiet_trainer(2, {"shard": shard}).fit(model, Loader(*IDS.batches[rank() :: 2])))
     return model.weights(), text
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_table_that_cannot_be_sharded_stays_replicated_and_exact(ranks, kind):
-    results = ranks(2).run(fit_unshardable, kind)
-    assert_same([weights for weights, _ in results], by_hand([IDS.batches[:2], IDS.batches[2:]], unshardable(kind)))
+def test_an_unusual_table_stays_replicated_unless_it_is_named(ranks, kind):
+    results = ranks(2).run(fit_unusual, kind)
+    expected = by_hand([IDS.batches[:2], IDS.batches[2:]], unusual(kind))
+    assert_same([weights for weights, _ in results], expected)
     assert "replicated: " in results[0][1] and kind in results[0][1] and not results[1][1]
-    ranks(2).fails(ValueError, ["'embed' cannot be sharded", kind, "`shard`"], fit_unshardable, kind, ["embed"])
+    if kind in ("shares memory", "parametrized", "scale_grad_by_freq"):
+        return ranks(2).fails(ValueError, ["'embed' cannot be sharded", kind, "`shard`"], fit_unusual, kind, ["embed"])
+    results = ranks(2).run(fit_unusual, kind, ["embed"])
+    assert_same([weights for weights, _ in results], expected)
+    assert "replicated" not in results[0][1] and " sharded" in results[0][1]
+
+
+def sharded_by(patterns):
+    def note(self):
+        self.seen = [path for path, module in self.named_modules() if hasattr(module, "local_rows")]
+
+    model = Tiny(plain(sparse=False), on_train_start=note)
+    model.fields = nn.ModuleDict({name: plain(sparse=False) for name in ("user", "item", "item[id]")})
+    quiet_trainer(2, {"shard": patterns}).fit(model, IDS)
+    return model.seen
+
+
+def test_shard_takes_glob_patterns(ranks):
+    assert ranks(2).run(sharded_by, ["*"])[0] == ["embed", "fields.user", "fields.item", "fields.item[id]"]
+    assert ranks(2).run(sharded_by, ["*.u*", "fields.item[id]"])[0] == ["fields.user", "fields.item[id]"]
+    ranks(2).fails(ValueError, ["'word*'", "matches no embedding", "'fields.user'"], sharded_by, ["embed", "word*"])
+    for bad in (True, "*", 3):
+        with pytest.raises(TypeError, match=r"\['\*'\] for all"):
+            sharded_by(bad)
 
 
 def summarize(shard):
@@ -127,10 +151,11 @@ def test_the_summary(ranks):
         "a.embed 10 x 3 a, b Adagrad (fused), its own 120 B sharded",
         "a.tags 10 x 3 a, b AdamW (dense) of a 240 B sharded",
         "a.big 100,000 x 8 a AdamW (lazy) of a 4.8 MB sharded",
-        "b.small 10 x 3 b SGD of b 120 B replicated: dense, and used by one model",
+        "b.small 10 x 3 b SGD of b 240 B replicated: dense, and used by one model",
     ]
     chosen = {line.split()[0]: line for line in ranks(2).run(summarize, ["b.small"])[0].splitlines() if line.strip()}
     assert "sharded" in chosen["b.small"] and "sharded" in chosen["a.embed"] and "not in `shard`" in chosen["a.tags"]
+    assert " 480 B " in chosen["a.tags"]  # rows, gradient and AdamW's state, all twice what they were when sharded
 
 
 def again_and_again(make, transports, new_trainer):

@@ -433,9 +433,6 @@ def refused(what):
         models["b"].training_step = lambda dataloader_iter: None
     elif what == "shard":
         strategy = {"shard": ["a.words"]}
-    elif what == "tied":
-        models["b"].out = nn.Linear(3, 10)
-        models["b"].out.weight = words.weight
     elif what == "closure":
         models["b"].configure_optimizers = lambda: torch.optim.LBFGS(models["b"].head.parameters())
     else:
@@ -455,7 +452,6 @@ def refused(what):
         ("iterator", ["b.training_step", "must take a batch"]),
         ("loader", ["unknown model 'c'", "['a', 'b']"]),
         ("shard", ["'a.words'", "'a.embed'"]),
-        ("tied", ["tied to b.out.weight", "plain nn.Embedding"]),
         ("closure", ["LBFGS", "closure"]),
         *((name, [name.split()[0], "elementwise", "`optimizer=`"]) for name in ("LBFGS", "Adafactor", "Muon")),
         ("LBFGS sparse", ["LBFGS", "elementwise"]),

@@ -159,12 +159,16 @@ class PruneHead(callbacks.ModelPruning):
         return [(module, name) for module, name in parameters_to_prune if getattr(module, name).shape == (1, 3)]
 
 
-def prune_everything():
-    quiet_trainer(2, callbacks=[callbacks.ModelPruning("l1_unstructured")]).fit(Tiny(plain()), IDS)
+def prune_everything(strategy):
+    model, pruning = Tiny(plain(sparse=False)), callbacks.ModelPruning("l1_unstructured", amount=0.3)
+    quiet_trainer(1 if strategy == "auto" else 2, strategy, callbacks=[pruning], max_epochs=2).fit(model, IDS)
+    return model.weights()
 
 
-def test_pruning_a_sharded_table_is_refused(ranks):
-    ranks(2).fails(RuntimeError, "shard=[]", prune_everything)
+def test_a_sharded_table_is_pruned_as_a_whole(ranks):
+    expected = ranks(1).run(prune_everything, "auto")[0]
+    assert_same(ranks(2).run(prune_everything, {"shard": ["embed"]}), expected)
+    assert (expected["embed"] == 0).sum() > 5
 
 
 def trainable_only(self):
@@ -304,8 +308,7 @@ def average(kind, shard):
 
 
 @pytest.mark.parametrize("kind", ["swa", "ema"])
-def test_weight_averaging_needs_whole_tables(ranks, kind):
-    ranks(2).fails(ValueError, ["WeightAveraging", "shard=[]"], average, kind, None)
+def test_weight_averaging_of_replicated_tables(ranks, kind):
     assert_same(ranks(2).run(average, kind, []), ranks(1).run(average, kind, "stock")[0])
 
 

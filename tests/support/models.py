@@ -1,5 +1,7 @@
 """A small model for tests that need behaviour of their own, given as functions in place of its hooks."""
 
+import os
+from contextlib import contextmanager
 from types import MethodType
 
 import lightning as L
@@ -8,6 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_sharedemb import SharedEmbedding
+from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.embedding.views import matrix
+from lightning_sharedemb.patching import patched
 from tests.support.scenario import Loader
 
 IDS = Loader(*(torch.tensor(ids) for ids in ([0, 1, 1, 7], [2, 3, 0, 0], [9, 8, 1, 4], [5, 5, 5, 6])))
@@ -15,6 +20,28 @@ IDS = Loader(*(torch.tensor(ids) for ids in ([0, 1, 1, 7], [2, 3, 0, 0], [9, 8, 
 
 def rank():
     return dist.get_rank() if dist.is_initialized() else 0
+
+
+def split_ids(size):
+    """This rank's part of each batch of IDS."""
+    return Loader(*(ids[int(os.environ.get("LOCAL_RANK", 0)) :: size] for ids in IDS))
+
+
+@contextmanager
+def largest_copy():
+    """Make small tables count as large. Notes the most rows that are copied at once, and how many views fetch."""
+    sizes, room_for, look_up = {"copied": 0, "fetched": 0}, Table.room_for, matrix.look_up_one
+
+    def noting_room(table, use, shape, *rest):
+        sizes["copied"] = max(sizes["copied"], shape[0])
+        return room_for(table, use, shape, *rest)
+
+    def noting_look_up(feature, given):
+        sizes["fetched"] += len(given.ids)
+        return look_up(feature, given)
+
+    with patched(Table, room_for=noting_room), patched(matrix, BLOCK_ELEMENTS=100, look_up_one=noting_look_up):
+        yield sizes
 
 
 def start():

@@ -1,0 +1,119 @@
+"""A lookup's backward: from the rows' gradients to a note for the table's group."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.embedding import graph
+from lightning_sharedemb.embedding.features import Feature, Output
+from lightning_sharedemb.embedding.group import TableGroup
+from lightning_sharedemb.embedding.outgoing import Fetched, Note
+from lightning_sharedemb.embedding.table_gradient import sparse_rows
+from lightning_sharedemb.kernels.arguments import Shares, Term
+
+
+class Trace(NamedTuple):
+    """What backward needs of a lookup."""
+
+    group: TableGroup
+    features: Sequence[Feature]
+    outputs: Sequence[Output]
+    addresses: Tensor
+    shares: Shares | None
+    fetched: Fetched | None
+    ranks: int
+    """A model's loss is the mean over its ranks."""
+
+
+class NoteGradient(torch.autograd.Function):
+    """Backward only notes addresses and gradients. It never changes a table."""
+
+    @staticmethod
+    @override
+    def forward(ctx: Any, trace: Trace, parts: Sequence[Tensor], sample_weights: Tensor | None, *_: Tensor) -> Any:
+        """The last arguments are the weight of each feature."""
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(sample_weights)
+        ctx.trace = trace
+        return tuple(parts)
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if len(grads) == 1:  # Several features have a copy of their weights, and may each have their own backward pass.
+            _ = ctx.saved_tensors  # As in torch, this raises if the weights were changed in place.
+        return None, None, None, *_send(ctx.trace, grads, ctx.next_functions[-len(ctx.trace.features) :])
+
+
+@torch.compiler.disable
+def _send(trace: Trace, grads: Sequence[Tensor | None], edges: Sequence[Any]) -> list[Tensor | None]:
+    """Note what can be noted. Returns for each feature the gradient that autograd must see, if any."""
+    group, features, gradient = trace.group, trace.features, trace.group.gradient
+    with torch_compat.without_subclass_dispatch():
+        routes = [graph.route(each.table, each.weight, edge[0]) for each, edge in zip(features, edges)]
+    scale = 1.0 if gradient is None else gradient.outgoing.scale / trace.ranks
+    tensors: list[Tensor | None] = [None] * len(features)
+    if all(grad is None for grad in grads):
+        return tensors
+    note = _note_of_parts(trace, grads, scale) if len(grads) > 1 else _note_of_all(trace, grads[0], scale)
+    if routes.count(graph.Route.NOTE) < len(routes):
+        others = {each.table.seated().number: p for p, each in enumerate(features) if routes[p] is not graph.Route.NOTE}
+        for number, place in others.items():
+            if routes[place] is graph.Route.TENSOR and number in note.tables:
+                tensors[place] = _as_tensor(features[place], note)
+        if not (remaining := note.tables.difference(others)):
+            return tensors
+        note = Note(group.without(note.addresses, others), note.terms, remaining)
+    if gradient is not None and gradient.is_wanted():
+        gradient.outgoing.add(note)
+        gradient.outgoing.fold_after_backward()
+        if features[0].is_dense:
+            gradient.outgoing.dense |= note.tables
+    return tensors
+
+
+def _note_of_all(trace: Trace, grad: Any, scale: float) -> Note:
+    tables = frozenset([feature.table.seated().number for feature in trace.features])
+    return Note(trace.addresses, [Term(trace.outputs[0].ids, grad, scale, trace.shares)], tables, trace.fetched)
+
+
+def _note_of_parts(trace: Trace, grads: Sequence[Tensor | None], scale: float) -> Note:
+    """A feature whose output was not used gets no gradient, which differs from a gradient of zero."""
+    sizes = [output.ids for output in trace.outputs]
+    all_shares: Sequence[Shares | None] = [None] * len(sizes)
+    if trace.shares is not None:
+        all_shares = list(map(Shares, trace.shares.bags.split(sizes), trace.shares.factors.split(sizes)))
+    terms, tables, first_bag = [], set(), 0
+    for feature, output, grad, shares in zip(trace.features, trace.outputs, grads, all_shares):
+        if grad is not None:
+            terms.append(Term(output.ids, grad, scale, shares, first_bag))
+            tables.add(feature.table.seated().number)
+        first_bag += output.rows
+    if len(terms) == len(grads):
+        return Note(trace.addresses, terms, frozenset(tables), trace.fetched)
+    used = [some for some, grad in zip(trace.addresses.split(sizes), grads) if grad is not None]
+    return Note(torch.cat([trace.addresses[:0], *used]), terms, frozenset(tables))
+
+
+def _as_tensor(feature: Feature, note: Note) -> Tensor:
+    """One table's gradient on this rank, as torch would give it. Autograd can differentiate it again."""
+    table, weight, (group, _, start, _) = feature.table, feature.weight, feature.table.seated()
+    assert weight is not None
+    all_ids, all_values = [], []
+    for addresses, term in zip(note.addresses.split([term.ids for term in note.terms]), note.terms):
+        owners, rows = addresses // group.store.stride, addresses % group.store.stride - start
+        is_own = (addresses >= 0) & (rows >= 0) & (rows < table.row_map.height)
+        all_ids.append(table.row_map.ids(owners[is_own], rows[is_own]))
+        if term.shares is None:
+            all_values.append(term.grad[is_own])
+        else:
+            factors = term.shares.factors[is_own, None]
+            all_values.append(term.grad[term.shares.bags[is_own] - term.first_bag] * factors)
+    ids, values = torch.cat(all_ids).to(weight.device), torch.cat(all_values).to(weight.device, weight.dtype)
+    if table.sparse and not feature.is_dense:
+        return sparse_rows(weight.shape, ids, values)
+    return values.new_zeros(weight.shape).index_add_(0, ids, values)

@@ -1,0 +1,61 @@
+"""``max_norm`` on a sharded table. A lookup shrinks the rows that it returns, and their owners follow later."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.tensors import gather
+
+if TYPE_CHECKING:
+    from lightning_sharedemb.embedding.table import Table
+
+
+class Limit(NamedTuple):
+    """The arguments of a lookup."""
+
+    max_norm: float
+    norm_type: float
+
+    def shrink(self, rows: Tensor, which: Tensor) -> None:
+        torch.embedding_renorm_(rows, which, self.max_norm, self.norm_type)
+
+
+class Pending(NamedTuple):
+    """The ids that this rank has looked up since the owners last followed."""
+
+    limit: Limit
+    ids: Tensor
+
+
+def note(table: "Table", limit: Limit, ids: Tensor) -> None:
+    """``ids`` are distinct. Outside a run, no meeting is sure to come, so the table stays as it is."""
+    if table.in_run:
+        earlier = table.renormalized
+        table.renormalized = Pending(limit, ids if earlier is None else torch.cat([earlier.ids, ids]).unique())
+
+
+def apply_before_use(table: "Table", limit: Limit | None = None) -> None:
+    """Any use but a lookup with the same ``limit`` must see the rows that the lookups of all ranks have shrunk."""
+    if table.renormalized is None or table.renormalized.limit == limit:
+        return
+    if table.control.is_placed:
+        raise RuntimeError(
+            f"Under `placement`, '{table.name}' cannot be read in two ways between steps if one has max_norm: the"
+            " result would depend on the order of models that run at once. Use the same max_norm in every lookup."
+        )
+    apply(table)
+
+
+@torch.no_grad()
+def apply(table: "Table") -> None:
+    """Every rank calls it."""
+    pending, table.renormalized = table.renormalized, None
+    control, where, shard = table.control, Point.MAX_NORM.of(repr(table.name)), table.rows
+    limits = control.gather(where, pending and pending.limit)
+    asked = gather(control, where, pending.ids.cpu() if pending else torch.empty(0, dtype=torch.int64))
+    with table.changing("max_norm"):
+        for limit in dict.fromkeys(filter(None, limits)):
+            ids = torch.cat([some for some, theirs in zip(asked, limits) if theirs == limit])
+            limit.shrink(shard, table.row_map.rows(ids[table.row_map.owners(ids) == control.rank]).to(shard.device))

@@ -1,0 +1,129 @@
+"""One table's gradient, once somebody has asked for it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.tensors import gather
+
+if TYPE_CHECKING:
+    from lightning_sharedemb.embedding.table import Table
+
+
+class TableGradient:
+    """This rank's rows of it, until user code needs it ``whole``. From then on, only the whole tensor counts."""
+
+    def __init__(self, table: "Table") -> None:
+        self.table = table
+        self.whole: Tensor | None = None
+        self.is_dense = not table.sparse
+        """Whether it would be dense in one process. A sparse table keeps its own rows sparse even so."""
+        self._rows = table.seated().shard
+        self._shard: Tensor | None = None
+
+    def own(self) -> Tensor:
+        """This rank's rows, in the table's layout. If that is sparse, no row is there twice."""
+        if self.whole is not None:
+            return self._in_layout(self._share_of(self.whole.detach()))
+        if self._shard is None:
+            self._shard = self._in_layout(sparse_rows(self._rows.shape, self._rows.new_empty(0).long(), self._rows[:0]))
+        return self._shard
+
+    def values(self) -> Tensor:
+        own = self.own()
+        return torch_compat.sparse_parts(own)[1] if own.is_sparse else own
+
+    def add(self, rows: Tensor, values: Tensor) -> None:
+        """Distinct rows of the shard."""
+        if not self.table.sparse:
+            self.own().index_add_(0, rows, values)
+        elif self._shard is None:
+            self._shard = sparse_rows(self._rows.shape, rows, values)
+        else:
+            earlier_rows, earlier_values = torch_compat.sparse_parts(self._shard)
+            rows, values = torch.cat([earlier_rows[0], rows]), torch.cat([earlier_values, values])
+            self._shard = sparse_rows(self._rows.shape, rows, values).coalesce()
+
+    def edit(self, operation: Callable[[Tensor], object]) -> None:
+        """Change the numbers in place, each by itself."""
+        if self.whole is None:
+            operation(self.values())
+        elif self.whole.is_sparse:
+            summed = self.whole.detach().coalesce()
+            operation(summed.values())
+            self.whole.detach().copy_(summed)
+        else:
+            operation(self.whole.detach())
+
+    def zero(self) -> None:
+        if self.whole is not None:
+            self.whole.detach().zero_()
+        self._shard = None
+
+    def assign(self, value: Tensor) -> None:
+        """A tensor with the shape of the table, or else of the shard."""
+        if len(value) == self.table.count:
+            self.whole, self._shard = value, None
+            self.is_dense = not (value.is_sparse and self.table.sparse)
+        else:
+            self.whole, self._shard = None, self._in_layout(value.detach())
+
+    def take_whole(self) -> Tensor | None:
+        """Start again from nothing."""
+        whole, self.whole = self.whole, None
+        return whole
+
+    def gather(self, like: Tensor, into: Tensor | None = None) -> Tensor:
+        """Make it whole, with the dtype and device of ``like``, and ``into`` a tensor that users hold if that suits.
+
+        Every rank calls it.
+        """
+        if self.whole is not None:
+            return self.whole
+        table, own = self.table, self.own()
+        shape, where = torch.Size((table.count, table.width)), Point.WHOLE_GRADIENT.of(repr(table.name))
+        if not own.is_sparse:
+            whole = own if table.control.size == 1 else table.gather(Point.WHOLE_GRADIENT, own)
+        else:
+            rows, values = torch_compat.sparse_parts(own)
+            ids = torch.cat(gather(table.control, where, table.row_map.ids(table.control.rank, rows[0])))
+            values, order = torch.cat(gather(table.control, where, values)), ids.argsort()
+            whole = sparse_rows(shape, ids[order], values[order])
+            if self.is_dense:
+                whole = table.room_for(str(Point.WHOLE_GRADIENT), shape, own.dtype, own.device).zero_().add_(whole)
+        if into is not None and into.layout is whole.layout and not into.requires_grad:
+            self.whole = into.copy_(whole.to(into))
+        else:
+            self.whole = whole.to(like.device, like.dtype)
+        self._shard = None
+        return self.whole
+
+    def _share_of(self, whole: Tensor) -> Tensor:
+        if not whole.is_sparse:
+            return self.table.share_of(whole)
+        ids, values = entries(whole)
+        row_map = self.table.row_map
+        is_own = row_map.owners(ids) == self.table.control.rank
+        return sparse_rows(self._rows.shape, row_map.rows(ids[is_own]), values[is_own])
+
+    def _in_layout(self, grad: Tensor) -> Tensor:
+        grad = grad.to(self._rows.device, self._rows.dtype)
+        if not self.table.sparse:
+            return grad.to_dense().contiguous()
+        return grad.coalesce() if grad.is_sparse and grad.sparse_dim() == 1 else grad.to_dense().to_sparse(1)
+
+
+def sparse_rows(shape: torch.Size, rows: Tensor, values: Tensor) -> Tensor:
+    return torch.sparse_coo_tensor(rows[None], values, shape, device=values.device, check_invariants=False)
+
+
+def entries(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The ids of a gradient of any layout, which may repeat, and their rows."""
+    if grad.is_sparse and grad.sparse_dim() == 1:
+        ids, values = torch_compat.sparse_parts(grad)
+        return ids[0], values
+    return torch.arange(len(grad), device=grad.device), grad.to_dense()

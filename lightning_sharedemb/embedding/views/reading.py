@@ -1,0 +1,141 @@
+"""Operations that read a table. None of them needs another rank to make the same call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.embedding.features import bad_id
+from lightning_sharedemb.embedding.views import matrix as matrices
+from lightning_sharedemb.embedding.views.contents import Region
+from lightning_sharedemb.embedding.views.geometry import Ids, as_slice
+from lightning_sharedemb.embedding.views.matrix import Computed
+from lightning_sharedemb.embedding.views.operators import Call
+
+
+def read(call: Call) -> Any:
+    """Fetch the rows that the call needs, and let torch compute."""
+    first = call.first
+    if call.reads_only_shapes:
+        return call.with_each(Region, _stand_in).run()
+    if call.name == "equal":
+        return _are_equal(*call.arguments.values())
+    if indexed := by_distinct_rows(call):
+        call, ids = indexed
+        rows = first.geometry.in_rows(first.matrix.read(ids, call.use))
+        return call.with_each(Region, lambda region: rows if region is first else region.read(call.use)).run()
+    if call.name == "clone":
+        return _cloned(first, call)
+    return call.with_each(Region, lambda region: region.read(call.use)).run()
+
+
+def by_distinct_rows(call: Call) -> tuple[Call, Tensor] | None:
+    """If the call selects rows of its first argument by an index: the same call for just those rows, and their ids."""
+    first, index = call.first, call.row_index()
+    if not isinstance(first, Region) or first.rows is None or index is None:
+        return None
+    if any(region is first for region in call.all(Region)[1:]):
+        return None
+    index, count = index.read(call.use) if isinstance(index, Region) else index, first.geometry.size[0]
+    if index.dtype in (torch.bool, torch.uint8):
+        if index.shape != (count,):
+            return None
+        index = index.nonzero()[:, 0]
+    lowest = -count if call.family in ("index", "index_put", "_index_put_impl", "index_fill") else 0
+    if len(bad := index[(index < lowest) | (index >= count)]):
+        raise bad_id(repr(first.matrix.table.name), int(bad[0]), count)
+    places, inverse = (index.long() % count).unique(return_inverse=True)
+    call = call.with_row_index(inverse.to(index.dtype))
+    if call.arguments.get("padding_idx", -1) >= 0:
+        padding = (places == call.arguments["padding_idx"]).nonzero().flatten().tolist()
+        call = call.with_arguments(padding_idx=padding[0] if padding else -1)
+    ids = first.ids_at(places)
+    assert isinstance(ids, Tensor)
+    return call, ids
+
+
+def deferred(call: Call) -> Computed | None:
+    """The result as a recipe, if the table is large and the call keeps its rows apart.
+
+    So ``average.copy_(0.9 * average + 0.1 * weight)`` runs block by block, on the rank that owns the rows.
+    """
+    regions, tensors = call.all(Region), call.all(Tensor)
+    table, dimensions = regions[0].matrix.table, len(regions[0].geometry.size)
+    if table.count * table.width <= matrices.BLOCK_ELEMENTS or not call.keeps_rows_apart(dimensions):
+        return None
+    alike = (region.has_all_rows and region.geometry.size[0] == table.count for region in regions)
+    if not all(alike) or any(len(region.geometry.size) != dimensions for region in regions):
+        return None
+    small = max(table.count, matrices.BLOCK_ELEMENTS)
+    if not all(fits(tensor, table.count, dimensions) and tensor.numel() <= small for tensor in tensors):
+        return None
+    sources = frozenset().union(*[region.matrix.sources for region in regions])
+    result = Computed(table, _recipe(call, dimensions), sources)
+    return result if result.width else None
+
+
+def fits(tensor: Tensor, length: int, dimensions: int) -> bool:
+    """Whether :func:`part_of` can cut an ordinary operand to match a block of rows."""
+    if tensor.layout is not torch.strided or tensor.dim() > dimensions:
+        return False
+    return tensor.dim() < dimensions or len(tensor) in (1, length)
+
+
+def part_of(tensor: Tensor, places: Ids, dimensions: int) -> Tensor:
+    if tensor.dim() < dimensions or len(tensor) == 1:
+        return tensor
+    return tensor[as_slice(places) if isinstance(places, range) else places.to(tensor.device)]
+
+
+def _recipe(call: Call, dimensions: int) -> Callable[[Ids], Tensor]:
+    """It holds the operands as they are now, whatever is written to them later. It never changes them."""
+    in_place = bool(call.written())
+    kept = call.with_each(Tensor, lambda tensor: tensor.detach().clone())
+    kept = kept.with_each(Region, lambda region: _Operand(region, copies=in_place and region is call.first))
+
+    def compute(ids: Ids) -> Tensor:
+        on_block = kept.with_each(Tensor, lambda tensor: part_of(tensor, ids, dimensions))
+        on_block = on_block.with_each(_Operand, lambda operand: operand.rows(ids))
+        with torch.autocast(on_block.all(Tensor)[0].device.type, enabled=False):
+            result = on_block.run()
+        return on_block.first if in_place else torch_compat.leaves(result)[0]
+
+    return compute
+
+
+class _Operand:
+    """A region with the matrix that it has now."""
+
+    def __init__(self, region: Region, copies: bool) -> None:
+        self._matrix, self._geometry, self._copies = region.matrix, region.geometry, copies
+
+    def rows(self, ids: Ids) -> Tensor:
+        rows = self._geometry.in_rows(self._matrix.block(ids))
+        return rows.clone() if self._copies else rows
+
+
+def _cloned(region: Region, call: Call) -> Tensor:
+    """The rows that were fetched are a copy already."""
+    values = region.read(call.use, may_alias=False)
+    is_compact = values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
+    return values if is_compact else call.with_arguments(self=values).run()
+
+
+def _stand_in(region: Region) -> Tensor:
+    return torch.empty((), dtype=region.matrix.dtype, device=region.matrix.device).expand(region.geometry.size)
+
+
+def _are_equal(*pair: Region | Tensor) -> bool:
+    """Block by block, since Lightning's fine-tuning callbacks compare all parameters by value."""
+    one, other = sizes = [part.geometry.size if isinstance(part, Region) else tuple(part.shape) for part in pair]
+    regions = [part for part in pair if isinstance(part, Region)]
+    if one != other or (len(regions) == 2 and len({(part.contents, part.geometry) for part in regions}) == 1):
+        return one == other
+    if any(region.rows is None for region in regions):
+        return torch.equal(*[part.read("`equal`") if isinstance(part, Region) else part for part in pair])
+    return all(
+        torch.equal(*[part.entries(some) if isinstance(part, Region) else part[as_slice(some)] for part in pair])
+        for some in matrices.blocks(range(sizes[0][0]), regions[0].matrix.width)
+    )

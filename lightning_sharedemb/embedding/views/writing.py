@@ -1,0 +1,218 @@
+"""Operations that change a table. Every rank makes the same call, and changes its own rows."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.embedding import max_norm
+from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.embedding.views import contents as all_contents
+from lightning_sharedemb.embedding.views import reading
+from lightning_sharedemb.embedding.views.contents import Region
+from lightning_sharedemb.embedding.views.geometry import Geometry, Ids, as_slice, as_tensor, places_among
+from lightning_sharedemb.embedding.views.matrix import Computed, Stored, blocks, own_slice
+from lightning_sharedemb.embedding.views.operators import Call, aten
+
+
+def write(call: Call) -> None:
+    """``call`` changes a table. If torch refuses its arguments, the table is as it was."""
+    targets = [value for value in call.written() if isinstance(value, Region)]
+    for target in targets:
+        _check(target.matrix.table, call.use)
+    for region in call.all(Region):
+        for table in sorted(region.matrix.sources, key=lambda table: table.name):
+            max_norm.apply_before_use(table)
+    if any(target.matrix.table.first_values is not None for target in targets):
+        return _write_first_values(call, targets)
+    call = _simplified(call)
+    target = call.written()[0]
+    if len(call.written()) == 1 and _goes_by_rows(call, target):
+        return _write_by_rows(call, target)
+    if indexed := reading.by_distinct_rows(call):
+        return _write_copies(indexed[0], {target: indexed[1]}, call.row_index())
+    _write_copies(call, {each: each.geometry.span(each.matrix.width) for each in targets})
+
+
+def _check(table: Table, use: str) -> None:
+    if table.control.is_placed:
+        raise RuntimeError(
+            f"Under `placement`, {use} in a model's hook would change '{table.name}' on that model's ranks only."
+            " The table was not changed.\nMake the write in a Trainer callback, which every rank runs."
+        )
+    if table.control.size > 1 and torch_compat.inside_backward():
+        raise RuntimeError(
+            f"{use} would change '{table.name}' during backward, when each rank has only its own gradient."
+            " The table was not changed.\nMake the write after backward, or let an optimizer step the table."
+        )
+
+
+def _simplified(call: Call) -> Call:
+    """An equivalent call that goes by rows, for some that do not."""
+    target = call.first
+    if call.name == "index_put_" and len(call.arguments["indices"]) == 1 and not call.arguments.get("accumulate"):
+        (mask,), value = call.arguments["indices"], call.arguments["values"]
+        size, dtype = (mask.geometry.size, mask.matrix.dtype) if isinstance(mask, Region) else (mask.shape, mask.dtype)
+        fills = isinstance(value, Tensor) and value.dim() == 0 and dtype is torch.bool
+        if fills and isinstance(target, Region) and tuple(size) == target.geometry.size[: len(size)]:
+            extra = len(target.geometry.size) - len(size)
+            if isinstance(mask, Region):
+                size, stride, offset = mask.geometry
+                mask = Region(mask.contents, Geometry(size + (1,) * extra, stride + (1,) * extra, offset))
+            else:
+                mask = mask[(..., *[None] * extra)]
+            return Call(aten.masked_fill_.Tensor, {"self": target, "mask": mask, "value": value})
+    is_alone = len(call.all(Region)) == 1 and all(tensor.dim() == 0 for tensor in call.all(Tensor))
+    if is_alone and isinstance(target, Region) and (call.is_elementwise or call.is_random):
+        width = target.matrix.width
+        if target.geometry.fills_rows(width) and (call.is_elementwise or len(target.geometry.size) == 1):
+            as_rows = Region(target.contents, Geometry.of_rows(target.geometry.span(width), width))
+            return call.with_each(Region, lambda _: as_rows)
+    return call
+
+
+def _goes_by_rows(call: Call, target: Region) -> bool:
+    size = target.geometry.size
+    operands = [region.geometry.size for region in call.all(Region)] + [tensor.shape for tensor in call.all(Tensor)]
+    if target.rows is None or not all(reading.fits(tensor, size[0], len(size)) for tensor in call.all(Tensor)):
+        return False
+    if call.is_random:
+        return len(operands) == 1
+    return call.keeps_rows_apart(len(size)) and torch.broadcast_shapes(*operands) == size and _keeps_shape(call, size)
+
+
+def _keeps_shape(call: Call, size: tuple[int, ...]) -> bool:
+    """torch resizes an ``out=`` that the operands do not fill."""
+    if "out" not in call.arguments:
+        return True
+    inputs = call.with_arguments(out=None)
+    sizes = [region.geometry.size for region in inputs.all(Region)] + [tensor.shape for tensor in inputs.all(Tensor)]
+    return call.is_elementwise and torch.broadcast_shapes(*sizes) == size
+
+
+def _write_by_rows(call: Call, target: Region) -> None:
+    """Block by block. An operand that has the same rows, of any table, is read as it is needed."""
+    table, ids, dimensions = target.matrix.table, target.rows, len(target.geometry.size)
+    assert ids is not None
+
+    def prepared(region: Region) -> Region | Tensor:
+        is_alike = region.rows == ids and len(region.geometry.size) == dimensions
+        return region if is_alike else region.read(call.use, may_alias=False)
+
+    call = call.with_each(Region, prepared)
+    results = {region.contents for region in call.all(Region) if not region.contents.is_table}
+    results = {contents for contents in results if table in contents.matrix.sources}
+    becomes_table = _copies_everything(call, target)
+
+    def run(places: range, block: Tensor) -> None:
+        def entries(region: Region) -> Tensor:
+            return target.geometry.in_rows(block) if region is target else region.entries(places)
+
+        call.with_each(Tensor, lambda t: reading.part_of(t, places, dimensions)).with_each(Region, entries).run()
+
+    run(range(0), target.matrix.block(range(0)))  # so that every rank raises what torch would, before any change
+    all_contents.before_change([table], spared=results)
+    for contents in () if becomes_table else results:
+        contents.set_aside(call.use)
+    with _changing(table, call, [target]):
+        if call.is_random:
+            _draw(target, ids, run)
+        else:
+            for places in blocks(places_among(ids, table.local_rows), table.width):
+                block = target.matrix.block(ids[as_slice(places)])
+                run(places, block)
+                _store(table, ids[as_slice(places)], block)
+    for contents in results if becomes_table else ():
+        stored = Stored(table, target.matrix.dtype, target.matrix.device)
+        contents.matrix = Computed(table, stored.block, stored.sources)
+
+
+def _copies_everything(call: Call, target: Region) -> bool:
+    """Whether the source will equal the table, so that it need not be kept."""
+    source = call.all(Region)[-1]
+    if call.family != "copy" or not (source.is_everything and target.is_everything):
+        return False
+    kinds = {(each.geometry.size, each.matrix.dtype, each.matrix.device) for each in (source, target)}
+    return len(kinds) == 1 and target.matrix.dtype == target.matrix.table.rows.dtype
+
+
+def _draw(target: Region, ids: range, run: Callable[[range, Tensor], None]) -> None:
+    """Each rank draws the numbers for all rows and keeps its own, so a seed gives what it gives in one process."""
+    table, matrix = target.matrix.table, target.matrix
+    for places in blocks(range(len(ids)), table.width):
+        some = ids[as_slice(places)]
+        own = as_slice(places_among(some, table.local_rows))
+        block = torch.empty(len(some), table.width, dtype=matrix.dtype, device=matrix.device)
+        block[own] = matrix.block(some[own])
+        run(places, block)
+        _store(table, some[own], block[own])
+
+
+def _write_copies(call: Call, ids: dict[Region, Ids], index: Tensor | Region | None = None) -> None:
+    """Fetch the rows of each target, let torch change them, and keep those that this rank owns."""
+    copies = {target: target.matrix.read(some, call.use) for target, some in ids.items()}
+
+    def values(region: Region) -> Tensor:
+        if region not in copies:
+            return region.read(call.use)
+        return (region.geometry.in_span if index is None else region.geometry.in_rows)(copies[region])
+
+    on_copies = call.with_each(Region, values)
+    on_copies.run()
+    for given, changed in zip(call.written(), on_copies.written()):
+        if isinstance(given, Region) and index is None and tuple(changed.shape) != given.geometry.size:
+            raise cannot_reshape(given.matrix.table, call.use)
+    for target, some in ids.items():
+        table = target.matrix.table
+        all_contents.before_change([table])
+        with _changing(table, call, [target, some]):
+            _store(table, some, copies[target])
+
+
+def _write_first_values(call: Call, targets: list[Region]) -> None:
+    """While a run is set up, the table has no shards."""
+    target, source = call.first, call.arguments.get("src")
+    all_contents.before_change([each.matrix.table for each in targets])
+    if call.name == "copy_" and target.is_everything and len(target.geometry.size) == 2:
+        source = source.read(call.use, may_alias=False) if isinstance(source, Region) else source
+        return target.matrix.table.start_from_whole(source)
+    copies = {each: each.matrix.read(range(each.matrix.table.count), call.use) for each in targets}
+    call.with_each(Region, lambda r: r.geometry.in_storage(copies[r]) if r in copies else r.read(call.use)).run()
+    for each, whole in copies.items():
+        each.matrix.table.start_from_whole(whole)
+
+
+def cannot_reshape(table: Table, use: str) -> Exception:
+    return RuntimeError(
+        f"{use} would change the shape or the memory of '{table.name}', which is sharded. The table was not changed.\n"
+        "Use the form of the operation that returns a new tensor, or make the change before the run."
+    )
+
+
+@contextmanager
+def _changing(table: Table, call: Call, where: list[Region | Ids]) -> Iterator[None]:
+    with table.changing(f"{call.use} at {' and '.join(map(_fingerprint, where))}"):
+        yield
+
+
+def _fingerprint(where: Region | Ids) -> str:
+    if isinstance(where, Region):
+        return f"a view of shape {where.geometry.size} from element {where.geometry.offset}"
+    if isinstance(where, range):
+        return f"{len(where)} rows"
+    return f"{len(where)} ids with the checksum {zlib.crc32(where.cpu().numpy().tobytes()):08x}"
+
+
+def _store(table: Table, ids: Ids, block: Tensor) -> None:
+    """Keep those of the rows that this rank owns."""
+    shard = table.rows
+    if (own := own_slice(table, ids)) is not None:
+        if shard[own].data_ptr() != block.data_ptr():
+            shard[own] = block
+        return
+    ids = as_tensor(ids, block.device)
+    is_own = table.row_map.owners(ids) == table.control.rank
+    shard[table.row_map.rows(ids[is_own]).to(shard.device)] = block[is_own].to(shard)

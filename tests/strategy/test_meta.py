@@ -1,0 +1,130 @@
+"""A model that is built on the meta device gets its values at set-up, and its sharded tables are never whole."""
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import EMAWeightAveraging
+from torch import nn
+
+from lightning_sharedemb import SharedEmbedding
+from tests.support.models import IDS, Tiny, largest_copy, split_ids
+from tests.support.ranks import Ranks
+from tests.support.scenario import assert_same, quiet_trainer
+
+
+class Xavier(nn.Embedding):
+    def reset_parameters(self):
+        nn.init.xavier_uniform_(self.weight)
+
+
+class Net(L.LightningModule):
+    def __init__(self, tied):
+        super().__init__()
+        self.out = nn.Linear(4, 1001 if tied else 10)
+        self.words = nn.Embedding(1001, 4, padding_idx=1, sparse=True)
+        self.items = Xavier(900, 4)
+        self.small = nn.Embedding(10, 4)
+        self.norm = nn.LayerNorm(4)
+        if tied:
+            self.out.weight = self.words.weight
+        self.items.weight.register_hook(lambda grad: 0.5 * grad)
+
+    def training_step(self, ids, _):
+        return F.cross_entropy(self.out(self.norm(self.words(ids) + self.items(ids) + self.small(ids))), ids)
+
+    def configure_optimizers(self):
+        return torch.optim.Adagrad(self.parameters(), lr=0.1, initial_accumulator_value=0.1)
+
+
+def values_of(model):
+    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+
+def build(tied, on_meta):
+    with torch.device("meta" if on_meta else "cpu"):
+        model = Net(tied)
+    torch.manual_seed(0)
+    if not on_meta:
+        if tied:  # the embedding alone draws the tied weight
+            nn.init.uniform_(model.out.bias, -0.5, 0.5)
+        for layer in list(model.children())[tied:]:
+            layer.reset_parameters()
+    return model
+
+
+def fit(size, transport, tied=False, averaged=False, path=None):
+    model = build(tied, on_meta=bool(transport))
+    strategy = {"transport": transport, "shard": ["words", "items"]} if transport else "auto"
+    with largest_copy() as sizes:
+        for _ in range(2):
+            trainer = quiet_trainer(size, strategy, callbacks=[EMAWeightAveraging(decay=0.5)] if averaged else [])
+            trainer.fit(model, split_ids(size))
+    if path:
+        trainer.save_checkpoint(path)
+    return values_of(model), sizes, type(model.words.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("options", [{}, {"tied": True}, {"averaged": True}], ids=str)
+@pytest.mark.parametrize(("size", "transport"), [(1, "auto"), (2, "shared_memory"), (2, "collective")])
+def test_it_trains_as_one_that_was_built_in_memory(ranks, size, transport, options):
+    results = ranks(size).run(fit, size, transport, **options)
+    assert_same([values for values, *_ in results], ranks(1).run(fit, 1, None, **options)[0][0])
+    for _, sizes, is_whole in results:
+        assert is_whole == (size == 1) and (size == 1 or "tied" in options or sizes["copied"] <= 501)
+
+
+def resume(path):
+    model = build(False, on_meta=True)
+    quiet_trainer(2, {"shard": ["*"]}).fit(model, IDS, ckpt_path=path)
+    return values_of(model)
+
+
+def test_a_checkpoint_fills_it(ranks, tmp_path):
+    saved, *_ = ranks(2).run(fit, 2, "auto", path=tmp_path / "meta.ckpt")[0]
+    assert_same(ranks(2).run(resume, tmp_path / "meta.ckpt"), saved)
+
+
+def fit_forked():
+    model = build(False, on_meta=True)
+    quiet_trainer(2, {"start_method": "fork", "shard": ["*"]}).fit(model, IDS)
+    return values_of(model)
+
+
+def fit_in_memory():
+    model = build(False, on_meta=False)
+    quiet_trainer(1, "auto").fit(model, IDS)
+    return values_of(model)
+
+
+def test_the_parent_of_a_fork_gets_the_trained_values():
+    with Ranks(1) as parent:
+        assert_same(parent.run(fit_forked), parent.run(fit_in_memory)[0])
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1)
+        self.scale = nn.Parameter(torch.ones(1))
+
+
+def fit_with(make):
+    model = Tiny()
+    with torch.device("meta"):
+        model.layer = make()
+    quiet_trainer(2).fit(model, IDS)
+    return model.layer.full_tensor()
+
+
+def bare_parameters():
+    return nn.ParameterList([torch.ones(2)])
+
+
+def shared_table():
+    return SharedEmbedding(5, 2, init=nn.init.ones_)
+
+
+def test_a_layer_must_set_all_its_values(ranks):
+    ranks(2).fails(ValueError, ["'layer'", "ParameterList has no reset_parameters"], fit_with, bare_parameters)
+    ranks(2).fails(ValueError, ["'layer'", "without values"], fit_with, Scaled)
+    assert ranks(2).run(fit_with, shared_table)[0].tolist() == [[1, 1]] * 5
