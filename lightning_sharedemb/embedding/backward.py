@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding import graph
 from lightning_sharedemb.embedding.features import Feature, Output
 from lightning_sharedemb.embedding.group import TableGroup
@@ -34,10 +33,10 @@ class NoteGradient(torch.autograd.Function):
 
     @staticmethod
     @override
-    def forward(ctx: Any, trace: Trace, parts: Sequence[Tensor], sample_weights: Tensor | None, *_: Tensor) -> Any:
-        """The last arguments are the weight of each feature."""
+    def forward(ctx: Any, leaf: Tensor, weights: Tensor | None, trace: Trace, parts: Sequence[Tensor]) -> Any:
+        """``leaf`` is the weight of a lone feature, or the anchor of their group."""
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(sample_weights)
+        ctx.save_for_backward(weights)
         ctx.trace = trace
         return tuple(parts)
 
@@ -46,34 +45,32 @@ class NoteGradient(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if len(grads) == 1:  # Several features have a copy of their weights, and may each have their own backward pass.
             _ = ctx.saved_tensors  # As in torch, this raises if the weights were changed in place.
-        return None, None, None, *_send(ctx.trace, grads, ctx.next_functions[-len(ctx.trace.features) :])
+        return _send(ctx.trace, grads, ctx.next_functions[0][0]), None, None, None
 
 
 @torch.compiler.disable
-def _send(trace: Trace, grads: Sequence[Tensor | None], edges: Sequence[Any]) -> list[Tensor | None]:
-    """Note what can be noted. Returns for each feature the gradient that autograd must see, if any."""
-    group, features, gradient = trace.group, trace.features, trace.group.gradient
-    with torch_compat.without_subclass_dispatch():
-        routes = [graph.route(each.table, each.weight, edge[0]) for each, edge in zip(features, edges)]
-    scale = 1.0 if gradient is None else gradient.outgoing.scale / trace.ranks
-    tensors: list[Tensor | None] = [None] * len(features)
+def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Any) -> Tensor | None:
+    """Note what can be noted. Returns the gradient of the leaf, if autograd must see one."""
     if all(grad is None for grad in grads):
-        return tensors
+        return None
+    group, features, gradient = trace.group, trace.features, trace.group.gradient
+    scale = 1.0 if gradient is None else gradient.outgoing.scale / trace.ranks
     note = _note_of_parts(trace, grads, scale) if len(grads) > 1 else _note_of_all(trace, grads[0], scale)
-    if routes.count(graph.Route.NOTE) < len(routes):
-        others = {each.table.seated().number: p for p, each in enumerate(features) if routes[p] is not graph.Route.NOTE}
-        for number, place in others.items():
-            if routes[place] is graph.Route.TENSOR and number in note.tables:
-                tensors[place] = _as_tensor(features[place], note)
-        if not (remaining := note.tables.difference(others)):
-            return tensors
-        note = Note(group.without(note.addresses, others), note.terms, remaining)
-    if gradient is not None and gradient.is_wanted():
+    if len(features) == 1:
+        if (route := graph.route(features[0], accumulator)) is not graph.Route.NOTE:
+            return _as_tensor(features[0], note) if route is graph.Route.TENSOR else None
+    elif detours := graph.detours(features):
+        others = {feature.table.seated().number: (feature, route) for feature, route in detours}
+        for number, (feature, route) in others.items():
+            if route is graph.Route.TENSOR and number in note.tables:
+                graph.deliver(feature, _as_tensor(feature, note))
+        note = Note(group.without(note.addresses, others), note.terms, note.tables.difference(others))
+    if note.tables and gradient is not None and gradient.is_wanted():
         gradient.outgoing.add(note)
         gradient.outgoing.fold_after_backward()
         if features[0].is_dense:
             gradient.outgoing.dense |= note.tables
-    return tensors
+    return None
 
 
 def _note_of_all(trace: Trace, grad: Any, scale: float) -> Note:

@@ -28,6 +28,8 @@ class Feature(NamedTuple):
     """How its ids are pooled, if they are."""
     name: str | int | None = None
     """In a collection."""
+    has_hooks: bool = False
+    """Whether its weight has gradient hooks. They need a lookup of their own, which an unused output leaves alone."""
     is_dense: bool = False
     """Whether torch's gradient for it is dense even if the table is sparse, as that of ``weight[ids]`` is."""
 

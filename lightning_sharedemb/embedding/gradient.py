@@ -53,13 +53,13 @@ class GroupGradient:
         self._dense: set[int] = set()
         self._resent: dict[int, Tensor] = {}
         self._zeroed: set[int] = set()
-        self._hidden = False
+        self.is_hidden = False
 
     # As ``weight.grad``
 
     def get(self, table: int, like: Callable[[], Tensor]) -> Tensor | None:
         """While a gradient is on its way this is not ``None``, so that ``zero_grad`` clears it."""
-        if self._hidden or not self.exists(table):
+        if not self.exists(table):
             return None
         self._split()
         own = self._separate.get(table) or self._awaited.setdefault(table, self._new(table))
@@ -123,7 +123,7 @@ class GroupGradient:
 
     def hide(self, hidden: bool) -> None:
         """Optimizers and a GradScaler pass over a parameter that has no gradient."""
-        self._hidden = hidden
+        self.is_hidden = hidden
 
     def exists(self, table: int) -> bool:
         return self.has_arrived(table) or (not self.at_batch_end and self.outgoing.has(table))

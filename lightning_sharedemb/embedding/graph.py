@@ -4,16 +4,17 @@ It is a real leaf, but a lookup's backward only notes rows for their owners. A t
 when something will see it: a hook, ``autograd.grad``, or the backward of a read of the whole table.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.embedding.features import Feature
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.table_gradient import entries
 
@@ -27,21 +28,81 @@ class Route(Enum):
     TENSOR = auto()
 
 
-def route(table: Table, weight: Any, accumulator: Any) -> Route:
-    """From inside a backward pass, and in ``without_subclass_dispatch``."""
-    receives = torch_compat.receives_gradient(accumulator)
-    if receives is None:
+class _Request(NamedTuple):
+    """A pass that is for some ``inputs`` only, with the tables among them."""
+
+    tables: set[Table]
+    found: dict[Table, Tensor] | None
+    """For ``autograd.grad``: what has come through an anchor."""
+
+
+_requests: list[_Request] = []
+
+
+def route(feature: Feature, accumulator: Any) -> Route:
+    """From inside a backward pass, for a use that has the weight itself as its leaf."""
+    if (receives := torch_compat.receives_gradient(accumulator)) is None:
         return Route.TENSOR
-    if not (receives and weight.requires_grad):
-        return Route.NOWHERE
-    if table.gradient is None:
-        raise RuntimeError(f"'{table.name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
-    return Route.TENSOR if has_hooks(weight) else Route.NOTE
+    with torch_compat.without_subclass_dispatch():
+        return _route(feature) if receives else Route.NOWHERE
+
+
+def detours(features: Sequence[Feature]) -> list[tuple[Feature, Route]]:
+    """From inside a backward pass, for uses whose leaf is an anchor: those whose gradient is not just noted."""
+    routes = []
+    with torch_compat.without_subclass_dispatch():
+        for feature in features:
+            if _requests and feature.table not in _requests[-1].tables:
+                routes.append((feature, Route.NOWHERE))
+            elif _requests and _requests[-1].found is not None:
+                routes.append((feature, Route.TENSOR))
+            elif (found := _route(feature)) is not Route.NOTE:
+                routes.append((feature, found))
+    return routes
+
+
+def deliver(feature: Feature, grad: Tensor) -> None:
+    """Past an anchor: to ``autograd.grad``, or to a hook that was registered after the forward."""
+    if _requests and (found := _requests[-1].found) is not None:
+        found[feature.table] = _sum(found.get(feature.table), grad)
+    else:
+        torch.autograd.backward([_edge(feature.weight)], [grad])
+
+
+def differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], kind: type[Any]) -> Any:
+    """``autograd.grad`` or ``backward``, with weights of the class ``kind`` among the inputs.
+
+    They go in as edges of the graph, because the pass may run model code again, which must still reach that class.
+    """
+    captures = func is torch.autograd.grad
+    inputs = args[1] if captures else kwargs["inputs"]
+    tables = [leaf.table if isinstance(leaf, kind) else None for leaf in inputs]
+    anchors = {table.seat.group.anchor for table in tables if table and table.seat}
+    edges = [*torch_compat.map_only(kind, _edge, list(inputs)), *anchors]
+    _requests.append(request := _Request(set(filter(None, tables)), {} if captures else None))
+    try:
+        if request.found is None:
+            return func(*args, **kwargs | {"inputs": edges})
+        native = func(args[0], edges, **kwargs | {"allow_unused": True, "materialize_grads": False})
+    finally:
+        _requests.pop()
+    grads = [
+        _sum(grad, request.found[table]) if table in request.found else grad for table, grad in zip(tables, native)
+    ]
+    if kwargs.get("materialize_grads"):
+        return tuple(torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(inputs, grads))
+    if not kwargs.get("allow_unused") and any(grad is None for grad in grads):
+        raise RuntimeError("One of the inputs was not used in the graph. Set allow_unused=True if that is intended.")
+    return tuple(grads)
 
 
 def has_hooks(weight: Any) -> bool:
     """Besides that of :func:`collecting`. Ask in ``without_subclass_dispatch``."""
     return torch_compat.gradient_hooks(weight) > 1
+
+
+def only_a_run_trains(table: Table) -> Exception:
+    return RuntimeError(f"'{table.name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
 
 
 def note(table: Table, ids: Tensor, values: Tensor, is_dense: bool) -> None:
@@ -64,6 +125,27 @@ def collecting(table: Table, weight: Tensor) -> Iterator[None]:
     finally:
         hook.remove()
         torch_compat.set_grad(weight, None)
+
+
+def _route(feature: Feature) -> Route:
+    weight: Any = feature.weight
+    if not weight.requires_grad:
+        return Route.NOWHERE
+    if feature.table.gradient is None:
+        raise only_a_run_trains(feature.table)
+    return Route.TENSOR if has_hooks(weight) else Route.NOTE
+
+
+def _edge(weight: Any) -> Any:
+    with torch_compat.without_subclass_dispatch(), torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(weight)
+
+
+def _sum(earlier: Tensor | None, grad: Tensor) -> Tensor:
+    """torch adds a sparse tensor to a dense one, and not the other way round."""
+    if earlier is None:
+        return grad
+    return grad + earlier if earlier.is_sparse else earlier + grad
 
 
 def _collect_later(table: Table, weight: Tensor) -> None:

@@ -33,6 +33,8 @@ class TableGroup:
         self.device = transport.device
         self.errors = errors
         self.gradient: GroupGradient | None = None
+        self.anchor = torch.empty(0, dtype=torch.float32, device=self.device, requires_grad=True)
+        """The leaf of a lookup of several tables. Autograd would spend microseconds on each of their weights."""
 
     def seat(self, number: int) -> Seat:
         start, table = self.starts[number], self.tables[number]

@@ -64,9 +64,7 @@ class _View(torch.autograd.Function):
     @staticmethod
     @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        table = ctx.feature.table
-        with torch_compat.without_subclass_dispatch():
-            route = graph.route(table, ctx.feature.weight, ctx.next_functions[0][0])
+        table, route = ctx.feature.table, graph.route(ctx.feature, ctx.next_functions[0][0])
         if route is graph.Route.NOWHERE or ctx.ids is None:
             return None if route is graph.Route.NOWHERE else grad, None, None
         ids, grad = as_tensor(ctx.ids, grad.device), grad.to_dense()

@@ -12,7 +12,6 @@ from lightning_sharedemb import kernels, torch_compat
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import Request
 from lightning_sharedemb.embedding import features as layouts
-from lightning_sharedemb.embedding import graph
 from lightning_sharedemb.embedding.backward import NoteGradient, Trace
 from lightning_sharedemb.embedding.features import Batch, Feature, Input, Output
 from lightning_sharedemb.embedding.outgoing import Fetched
@@ -36,11 +35,9 @@ def look_up_one(feature: Feature, given: Input) -> Tensor:
 def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[Tensor]:
     """The rows of several features, whose inputs have been checked. It is one round on the collective transport."""
     alike: dict[Any, list[int]] = {}
-    with torch_compat.without_subclass_dispatch():  # a weight's hooks must not be called if its feature is not used
-        hooked = {place for place, feature in enumerate(features) if graph.has_hooks(feature.weight)}
     for place, (feature, given) in enumerate(zip(features, inputs)):
         key = feature.table.seated().group, feature.mode, feature.trainable, given.weights is None, given.ids.is_cpu
-        is_alone = _torch_pools(feature.mode, given.weights) or place in hooked
+        is_alone = _torch_pools(feature.mode, given.weights) or feature.has_hooks
         alike.setdefault(place if is_alone else key, []).append(place)
     batches = [
         layouts.batch_of_inputs([features[p] for p in some], [inputs[p] for p in some]) for some in alike.values()
@@ -58,7 +55,9 @@ def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[T
 
 def look_up_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Tensor | None:
     """``(samples, features, bag)`` ids to ``(samples, features * width)`` rows, if one kernel can read them all."""
-    kinds = {(feature.table.seated().group, feature.mode, feature.trainable, feature.dtype) for feature in features}
+    kinds = {(each.table.seated().group, each.mode, each.trainable, each.dtype, each.has_hooks) for each in features}
+    if features[0].has_hooks:
+        return None
     if len(kinds) > 1 or _torch_pools(features[0].mode, weights) or (weights is not None and features[0].mode != "sum"):
         return None
     batch = layouts.batch_of_columns(features, ids, weights)
@@ -148,8 +147,8 @@ class _Lookup:
             return parts
         group = batch.group
         trace = Trace(group, batch.features, outputs, self.addresses, shares, self._fetched, len(group.control.running))
-        weights = [feature.weight for feature in batch.features]
-        return NoteGradient.apply(trace, parts, None if shares is None else batch.weights, *weights)
+        leaf = batch.features[0].weight if len(batch.features) == 1 else group.anchor
+        return NoteGradient.apply(leaf, None if shares is None else batch.weights, trace, parts)
 
     def _pool_with_torch(self, rows: Tensor, bag_count: int, mode: str) -> Tensor:
         n = len(rows)

@@ -6,11 +6,10 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
-from lightning_sharedemb.embedding import functional, indexing, max_norm, metadata
+from lightning_sharedemb.embedding import functional, graph, indexing, max_norm, metadata
 from lightning_sharedemb.embedding.features import Feature
 from lightning_sharedemb.embedding.initializer import Initializer
 from lightning_sharedemb.embedding.table import Table, TableState, Values
@@ -92,16 +91,21 @@ class TableWeight(nn.Parameter):
         if self.table.renormalized is not None:
             max_norm.apply_before_use(self.table, limit)
         with torch_compat.without_subclass_dispatch():
-            return Feature(self.table, self.dtype, self, self.requires_grad, padding_idx, mode, name)
+            return Feature(
+                self.table, self.dtype, self, self.requires_grad, padding_idx, mode, name, graph.has_hooks(self)
+            )
 
     @property
     @override
     def grad(self) -> Tensor | None:
         """During backward it is this rank's own, as under DDP."""
-        local, gradient = torch_compat.get_grad(self), self.table.gradient
-        if local is not None or gradient is None:
+        seat = self.table.seat
+        gradient = None if seat is None else seat.group.gradient
+        if gradient is not None and gradient.is_hidden:
+            return None
+        if (local := torch_compat.get_grad(self)) is not None or seat is None or gradient is None:
             return local
-        return gradient.get(self.table.seated().number, self._empty)
+        return gradient.get(seat.number, self._empty)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
@@ -112,9 +116,7 @@ class TableWeight(nn.Parameter):
         elif self.table.gradient is not None:
             self.table.gradient.set(self.table.seated().number, value)
         elif value is not None:
-            raise RuntimeError(
-                f"'{self.table.name}' is sharded, so only a run can train it. For a copy, use `to_plain`."
-            )
+            raise graph.only_a_run_trains(self.table)
 
     @property
     @override
@@ -185,7 +187,7 @@ class TableWeight(nn.Parameter):
         if name in metadata.NAMES:
             return metadata.answer(func, name, args, kwargs)
         if func in (torch.autograd.grad, torch.autograd.backward):
-            return _differentiate(func, args, kwargs)
+            return graph.differentiate(func, args, kwargs, cls)
         if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls) and args[1]._can_look_up():
             return functional.look_up(args[1].feature, args[0], func is F.embedding_bag, **kwargs)
         if args and isinstance(weight := args[0], cls):
@@ -261,22 +263,3 @@ class TableWeight(nn.Parameter):
         weight = torch_compat.make_subclass(cls, metadata.placeholder((table.count, table.width), like), requires_grad)
         weight.table = table
         return weight
-
-
-def _differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """``autograd.grad`` or ``backward`` with weights among its inputs.
-
-    They go in as edges of the graph, because the pass may run model code again, which must still reach this class.
-    """
-
-    def edge(weight: TableWeight) -> Any:
-        with torch_compat.without_subclass_dispatch(), torch.enable_grad():
-            return get_gradient_edge(weight)
-
-    wants_zeros = kwargs.get("materialize_grads", False)
-    options = kwargs | {"materialize_grads": False, "allow_unused": True} if wants_zeros else kwargs
-    edges, options = torch_compat.map_only(TableWeight, edge, (args, options))
-    found = func(*edges, **options)
-    if wants_zeros:
-        return tuple(torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(args[1], found))
-    return found

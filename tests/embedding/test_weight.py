@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_sharedemb import JointModule, SharedEmbedding, to_plain
+from lightning_sharedemb import EmbeddingCollection, JointModule, SharedEmbedding, to_plain
 from lightning_sharedemb.embedding import table as table_file
 from lightning_sharedemb.embedding.views import matrix
 from lightning_sharedemb.patching import patched
@@ -104,6 +104,30 @@ def adversarial(self, weight, ids):
     weight.data = before
 
 
+def in_a_collection(step):
+    """`step(self, weight, loss)`, for a loss that reads the table and another in one lookup."""
+
+    def collect(self, stage):
+        self.both = EmbeddingCollection([self.embed, shared() if isinstance(self.embed, SharedEmbedding) else plain()])
+
+    def run(self, weight, ids):
+        step(self, weight, self.both(torch.stack([ids, 9 - ids], 1)).prod(1).mean() + self.loss(ids))
+
+    return manual(run) | {"setup": collect}
+
+
+def hook_after_forward(self, weight, loss):
+    with weight.register_hook(lambda grad: grad * FREE):
+        self.manual_backward(loss)
+
+
+def one_table_then_the_other(self, weight, loss):
+    self.manual_backward(2 * loss, inputs=[weight], retain_graph=True)
+    weight.requires_grad_(False)
+    self.manual_backward(loss)
+    weight.requires_grad_(True)
+
+
 def zero_sparse_values(self, weight):
     weight.grad._values()[weight.grad._indices()[0] < 4] = 0
 
@@ -133,6 +157,9 @@ IDIOMS = {
     "inputs": manual(only_some_inputs),
     "frozen after forward": manual(frozen_after_forward),
     "assigned gradient": manual(assigned_by_each_rank),
+    "collection, late hook": in_a_collection(hook_after_forward),
+    "collection, inputs": in_a_collection(one_table_then_the_other),
+    "collection, grad": in_a_collection(lambda _, w, loss: setattr(w, "grad", torch.autograd.grad(loss, w)[0])),
     "plain backward": manual(plain_backward_then_edit),
     "adversarial": manual(adversarial),
     "mask hook": {"on_fit_start": lambda self: self.embed.weight.register_hook(lambda grad: grad * FREE)},
@@ -216,7 +243,9 @@ def write_to_large_tables(transport):
     torch.manual_seed(0)
     kind = SharedEmbedding if transport else nn.Embedding
     model = Tiny(on_train_start=row_wise_writes)
-    model.embed, model.other = (kind.from_pretrained(values.clone(), freeze=False) for values in torch.randn(2, 1000, 3))
+    model.embed, model.other = (
+        kind.from_pretrained(values.clone(), freeze=False) for values in torch.randn(2, 1000, 3)
+    )
     torch.manual_seed(0)
     with largest_copy() as sizes:
         quiet_trainer(2 if transport else 1, {"transport": transport} if transport else "auto").fit(model, IDS)
