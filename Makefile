@@ -19,13 +19,14 @@ lint: $(SETUP)
 	$(RUN) -m mypy
 
 soak: $(SETUP)
-	SOAK_DRAWS=2000 $(RUN) -m pytest -q tests/test_property.py tests/storage/test_vector_fuzz.py --hypothesis-show-statistics
+	SOAK_DRAWS=2000 $(RUN) -m pytest -q tests/test_property.py tests/embedding/test_differential.py tests/storage/test_vector_fuzz.py --hypothesis-show-statistics
 	$(RUN) benchmarks/endurance.py
 
 bench: $(SETUP)
 	$(RUN) benchmarks/compare.py
 	$(RUN) benchmarks/release.py e60b014
 	$(RUN) benchmarks/accumulation.py
+	$(RUN) benchmarks/whole_weight.py
 
 test-gpu: $(SETUP)
 	$(RUN) -m pytest -v -m gpu tests/kernels tests/test_cuda.py

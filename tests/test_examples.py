@@ -13,6 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
+import transformers
 
 from lightning_sharedemb import read_tokens
 
@@ -227,4 +229,32 @@ def test_criteo_lines_read_alike_as_people_save_them(tmp_path, saved):
 def test_dlrm_refuses_a_bad_file_before_training(exits, tmp_path, change, message):
     (path := tmp_path / "train.txt").write_text("\n".join(map(change, criteo_lines(50))))
     status, text = exits("dlrm", path)
+    assert status == 2 and message in text.splitlines()[-1]
+
+
+def test_hugging_face_models_learn_and_are_saved_with_one_table(launch, tmp_path):
+    write_sentences(tmp_path, 200)
+    vocabulary = {word: n for n, word in enumerate(["<end>", "dull", "superb", *(f"w{n}" for n in range(30))])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(tmp_path / "tiny")
+    config = transformers.GPT2Config(vocab_size=33, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    transformers.set_seed(0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
+    files = sorted((tmp_path / "rt-polaritydata").iterdir())
+    options = ["--encoding", "latin-1", "--lr", 0.01, "--steps", 80, "--output", tmp_path / "out"]
+    scores = last_line(launch("hugging_face", tmp_path / "tiny", *files, *options))
+    assert scores["loss"] < scores["loss_before"] - 1 and scores["accuracy"] > 0.9
+    language = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "language")
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out" / "classifier")
+    assert language.lm_head.weight.equal(classifier.get_input_embeddings().weight)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"caf\xe9\n" * 50, "--encoding"), ("a b\n".encode("utf-16-le") * 50, "--encoding"), (b"a\n", "too few lines")],
+)
+def test_hugging_face_refuses_bad_text_before_it_loads_a_model(exits, tmp_path, content, message):
+    (path := tmp_path / "lines.txt").write_bytes(content)
+    status, text = exits("hugging_face", tmp_path, path, path, "--output", tmp_path / "out")
     assert status == 2 and message in text.splitlines()[-1]

@@ -35,7 +35,10 @@ def cases(draw):
         optimizer = draw(st.sampled_from([each for each in OPTIMIZERS if each not in refused]))
         ranks = groups[name] and tuple(sorted(groups[name]))
         calls = draw(st.sampled_from(["mapping", "columns", "one by one"]))
-        models[name] = Model(optimizer, uses, draw(st.booleans()), ranks, draw(st.sampled_from([1.0, 0.3])), calls)
+        takes_dense = tables[uses[0][0]].optimizer != "sparse_adam"
+        reads = draw(st.sampled_from([None, None, "index", "slice", "whole"])) if takes_dense else None
+        weight = draw(st.sampled_from([1.0, 0.3]))
+        models[name] = Model(optimizer, uses, draw(st.booleans()), ranks, weight, calls, reads)
     return Case(
         size,
         draw(st.sampled_from(["shared_memory", "collective"])),

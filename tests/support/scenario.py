@@ -89,6 +89,8 @@ class Model:
     weight: float = 1.0
     calls: str = "one by one"
     """Or through an EmbeddingCollection, with a "mapping" or with "columns" of ids."""
+    reads_weight: str | None = None
+    """Besides, it reads the weight of its first table by "index", by "slice" or "whole"."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,10 @@ class Net(L.LightningModule):
         for use, rows in self.read_columns(batch["columns"]) if "columns" in batch else self.read_all(batch["lookups"]):
             if use != batch["unused"]:
                 hidden = hidden + self.heads[use](rows).tanh().sum(0) / 4
+        if self.spec.reads_weight and batch["extra"]:
+            weight = self.tables[str(self.spec.uses[0][0])].weight
+            index = {"index": torch.tensor([0, -1, 0]), "slice": slice(1, None, 2), "whole": ...}
+            hidden = hidden + self.heads[0](weight[index[self.spec.reads_weight]]).tanh().sum(0) / 8
         hidden = self.extra(hidden) if batch["extra"] else hidden
         hidden = self.shared(hidden) if self.shared else hidden
         return (hidden - batch["target"]).square().mean()
@@ -428,6 +434,10 @@ def _step(optimizer, kind, parameters):
     """A lazy update is torch's dense one, undone for the rows that were not touched."""
     kept = []
     for parameter in parameters:
+        state = optimizer.state.get(parameter, {})
+        if parameter.grad is not None and "momentum_buffer" in state:  # torch cannot mix layouts from step to step
+            state["momentum_buffer"] = state["momentum_buffer"].to_dense()
+            parameter.grad = parameter.grad.to_dense() if kind == "nesterov" else parameter.grad
         if parameter.grad is not None and parameter.grad.is_sparse and kind in (*LAZY, "momentum_decay"):
             untouched = torch.ones(len(parameter), dtype=torch.bool).index_fill(0, parameter.grad.indices()[0], False)
             parameter.grad = parameter.grad.to_dense()
