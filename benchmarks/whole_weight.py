@@ -1,6 +1,6 @@
 """The time and memory of a step that uses `.weight` of a 2 GB table, beside one that only looks rows up. Linux only.
 
-Memory is the rise of a rank's peak resident size over the steps, so it counts other ranks' rows that a use has read.
+Memory is a rank's peak resident size after set-up, and its rise over the steps. It counts other ranks' rows once read.
 """
 
 import argparse
@@ -37,6 +37,7 @@ class Model(L.LightningModule):
         self.use, self.table = use, SharedEmbedding(ROWS, WIDTH, init=nn.init.uniform_)
 
     def on_fit_start(self) -> None:
+        self.set_up = peak_bytes()
         with torch.no_grad():  # so that the pages that any lookup touches are resident already
             self.table(self.ids)
         Path("/proc/self/clear_refs").write_text("5")
@@ -66,9 +67,11 @@ def main(use: str, transport: str) -> None:
         devices=2, strategy=SharedEmbeddingStrategy(transport=transport), callbacks=callbacks, max_epochs=STEPS
     )
     trainer.fit(model, harness.Batches([model.ids]))  # an epoch for each step, since SWA averages once an epoch
-    torch.distributed.all_reduce(rise := torch.tensor(peak_bytes() - model.before), torch.distributed.ReduceOp.MAX)
+    megabytes = torch.tensor([model.set_up, peak_bytes() - model.before]) / 1e6
+    torch.distributed.all_reduce(megabytes, torch.distributed.ReduceOp.MAX)
     if harness.rank() == 0:
-        print(f"{use}, {transport}: {statistics.median(clock.milliseconds()):.0f} ms, {rise / 1e6:.0f} MB", flush=True)
+        step, (set_up, rise) = statistics.median(clock.milliseconds()), megabytes.tolist()
+        print(f"{use}, {transport}: {step:.0f} ms, {set_up:.0f} MB at set-up and {rise:.0f} MB more", flush=True)
 
 
 if __name__ == "__main__":
