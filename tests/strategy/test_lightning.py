@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from lightning_sharedemb import JointModule, SharedEmbedding
 from lightning_sharedemb.patching import patched
-from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared
+from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared, start
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
 DISTINCT = Loader(*torch.arange(16).remainder(10).split(4))
@@ -159,16 +159,25 @@ class PruneHead(callbacks.ModelPruning):
         return [(module, name) for module, name in parameters_to_prune if getattr(module, name).shape == (1, 3)]
 
 
-def prune_everything(strategy):
-    model, pruning = Tiny(plain(sparse=False)), callbacks.ModelPruning("l1_unstructured", amount=0.3)
-    quiet_trainer(1 if strategy == "auto" else 2, strategy, callbacks=[pruning], max_epochs=2).fit(model, IDS)
+def prune_everything(strategy, lottery, epochs):
+    pruning = callbacks.ModelPruning("l1_unstructured", amount=0.3, use_lottery_ticket_hypothesis=lottery)
+    model = Tiny(plain(sparse=False))
+    quiet_trainer(1 if strategy == "auto" else 2, strategy, callbacks=[pruning], max_epochs=epochs).fit(model, IDS)
     return model.weights()
 
 
-def test_a_sharded_table_is_pruned_as_a_whole(ranks):
-    expected = ranks(1).run(prune_everything, "auto")[0]
-    assert_same(ranks(2).run(prune_everything, {"shard": ["embed"]}), expected)
+@pytest.mark.parametrize(("lottery", "epochs"), [(False, 2), (True, 1)])
+def test_a_sharded_table_is_pruned_as_a_whole(ranks, lottery, epochs):
+    expected = ranks(1).run(prune_everything, "auto", lottery, epochs)[0]
+    assert_same(ranks(2).run(prune_everything, {"shard": ["embed"]}, lottery, epochs), expected)
     assert (expected["embed"] == 0).sum() > 5
+
+
+def test_each_round_of_the_lottery_resets_a_sharded_table_to_its_first_values(ranks):
+    """Plain torch is no reference here: the first reset makes the weight share memory with the callback's copy."""
+    for weights in ranks(2).run(prune_everything, {"shard": ["embed"]}, True, 2):
+        kept = weights["embed"] != 0
+        assert 5 < kept.sum() < 25 and torch.equal(weights["embed"][kept], start()[kept])
 
 
 def trainable_only(self):
