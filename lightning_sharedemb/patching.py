@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import override
 
 
@@ -30,6 +30,17 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
                 setattr(target, name, before[name])
             else:
                 delattr(target, name)
+
+
+@contextmanager
+def unfrozen(parameter: Tensor) -> Iterator[None]:
+    """torch takes a gradient hook only from a tensor that requires a gradient. A frozen one may be thawed later."""
+    trainable = parameter.requires_grad
+    parameter.requires_grad_()
+    try:
+        yield
+    finally:
+        parameter.requires_grad_(trainable)
 
 
 class Forward:

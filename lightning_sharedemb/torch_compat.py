@@ -22,7 +22,6 @@ without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 shallow_copy_check = torch._has_compatible_shallow_copy_type
 has_storage = torch._C._has_storage
 """False for sparse tensors, and for those that ``vmap`` makes."""
-unscale = torch._amp_foreach_non_finite_check_and_unscale_
 cuda_sync_batch_norm = _SyncBatchNorm.apply
 profiler_is_running = torch.autograd._profiler_enabled
 reshaped = torch.ops.aten._unsafe_view.default

@@ -17,6 +17,7 @@ from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding.features import Feature
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.table_gradient import entries
+from lightning_sharedemb.patching import unfrozen
 
 
 class Route(Enum):
@@ -117,9 +118,8 @@ def note(table: Table, ids: Tensor, values: Tensor, is_dense: bool) -> None:
 @contextmanager
 def collecting(table: Table, weight: Tensor) -> Iterator[None]:
     """When a backward pass ends, turn what it has put in ``.grad`` into a note."""
-    trainable = weight.requires_grad
-    hook = weight.requires_grad_().register_post_accumulate_grad_hook(partial(_collect_later, table))
-    weight.requires_grad_(trainable)
+    with unfrozen(weight):
+        hook = weight.register_post_accumulate_grad_hook(partial(_collect_later, table))
     try:
         yield
     finally:

@@ -65,8 +65,10 @@ class _View(torch.autograd.Function):
     @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         table, route = ctx.feature.table, graph.route(ctx.feature, ctx.next_functions[0][0])
-        if route is graph.Route.NOWHERE or ctx.ids is None:
-            return None if route is graph.Route.NOWHERE else grad, None, None
+        if route is graph.Route.NOWHERE:
+            return None, None, None
+        if ctx.ids is None:
+            return grad, None, None
         ids, grad = as_tensor(ctx.ids, grad.device), grad.to_dense()
         if route is graph.Route.TENSOR:
             return grad.new_zeros(table.count, table.width).index_add(0, ids, grad), None, None

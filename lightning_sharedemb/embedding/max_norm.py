@@ -1,5 +1,6 @@
 """``max_norm`` on a sharded table. A lookup shrinks the rows that it returns, and their owners follow later."""
 
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -34,6 +35,17 @@ def note(table: "Table", limit: Limit, ids: Tensor) -> None:
     if table.in_run:
         earlier = table.renormalized
         table.renormalized = Pending(limit, ids if earlier is None else torch.cat([earlier.ids, ids]).unique())
+
+
+def pending_among(tables: Sequence["Table"]) -> list[int]:
+    """The places of those whose owners have yet to follow this rank's lookups."""
+    return [place for place, table in enumerate(tables) if table.renormalized is not None]
+
+
+def apply_pending(tables: Sequence["Table"], of_each_rank: Iterable[Iterable[int]]) -> None:
+    """Every rank calls it, with what :func:`pending_among` has given on all of them."""
+    for place in sorted({place for places in of_each_rank for place in places}):
+        apply(tables[place])
 
 
 def apply_before_use(table: "Table", limit: Limit | None = None) -> None:

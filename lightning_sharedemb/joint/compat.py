@@ -25,7 +25,6 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
-from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
 from typing_extensions import override
 
@@ -35,7 +34,6 @@ ScriptLauncher = _SubprocessScriptLauncher
 init_process_group = _init_dist_connection
 optimizer_to_device = _optimizer_to_device
 unwrap_compiled = _maybe_unwrap_optimized
-leaves = tree_leaves
 
 
 class TrainerMethod(NamedTuple):

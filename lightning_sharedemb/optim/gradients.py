@@ -50,11 +50,11 @@ class TableGradients:
             gradient.is_behind = True
 
     def prepare_exchange(self, at_batch_end: bool) -> News:
-        going = [
-            (n, gradient) for n, gradient in enumerate(self._gradients) if at_batch_end or not gradient.at_batch_end
-        ]
-        forms = {number: some for number, gradient in going if (some := gradient.prepare_exchange())}
-        renormalized = self._renormalized()
+        forms = {}
+        for number, gradient in self._due(at_batch_end):
+            if some := gradient.prepare_exchange():
+                forms[number] = some
+        renormalized = max_norm.pending_among(self.tables)
         return (forms, renormalized) if forms or renormalized else None
 
     def follow(self, news: Sequence[News]) -> None:
@@ -62,13 +62,12 @@ class TableGradients:
         told = [each for each in news if each is not None]
         for number in sorted({number for forms, _ in told for number in forms}):
             self._gradients[number].follow([forms[number] for forms, _ in told if number in forms])
-        for place in sorted({place for _, places in told for place in places}):
-            max_norm.apply(self.tables[place])
+        max_norm.apply_pending(self.tables, [places for _, places in told])
 
     def take_outgoing(self, at_batch_end: bool) -> Deliveries:
         outgoing = {}
-        for number, gradient in enumerate(self._gradients):
-            if (at_batch_end or not gradient.at_batch_end) and (sums := gradient.outgoing.take()):
+        for number, gradient in self._due(at_batch_end):
+            if sums := gradient.outgoing.take():
                 outgoing[number] = sums
         return outgoing
 
@@ -125,8 +124,11 @@ class TableGradients:
             for gradient in self._gradients:
                 gradient.hide(False)
 
-    def _renormalized(self) -> list[int]:
-        return [place for place, table in enumerate(self.tables) if table.renormalized is not None]
+    def _due(self, at_batch_end: bool) -> Iterator[tuple[int, GroupGradient]]:
+        """The gradients that an exchange takes, with the numbers of their groups."""
+        for number, gradient in enumerate(self._gradients):
+            if at_batch_end or not gradient.at_batch_end:
+                yield number, gradient
 
     def _edit(self, operation: Callable[[Tensor, Tensor], object], tables: Sequence[Table], numbers: Tensor) -> None:
         if chosen := by_group(tables):

@@ -15,6 +15,7 @@ from lightning_sharedemb.distributed.placement import Ranks, union
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.tensors import gather
 from lightning_sharedemb.distributed.transport import Transport, as_one
+from lightning_sharedemb.patching import unfrozen
 from lightning_sharedemb.profiling import Stage
 from lightning_sharedemb.sync.buckets import buckets
 from lightning_sharedemb.sync.renorm import Renormalizer
@@ -42,9 +43,8 @@ class DenseGradients:
         """Average a parameter from now on, over the ranks of the models that hold it."""
         self.holders[parameter] = ranks = union(models)
         if len(set(models)) > 1 and parameter.is_floating_point():
-            trainable = parameter.requires_grad
-            self._other_hooks.append(parameter.requires_grad_().register_hook(partial(self._weigh, len(ranks))))
-            parameter.requires_grad_(trainable)
+            with unfrozen(parameter):
+                self._other_hooks.append(parameter.register_hook(partial(self._weigh, len(ranks))))
 
     def track_max_norm(self, module: nn.Embedding | nn.EmbeddingBag) -> None:
         self._renormalizers.append(renormalizer := Renormalizer(self._control, module))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from torch import Tensor
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.torch_compat import Operator
 
-T = TypeVar("T")
 aten = torch.ops.aten
 
 # torch tags the other elementwise operators.

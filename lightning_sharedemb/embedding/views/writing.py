@@ -76,7 +76,7 @@ def _simplified(call: Call) -> Call:
 
 def _goes_by_rows(call: Call, target: Region) -> bool:
     size = target.geometry.size
-    operands = [region.geometry.size for region in call.all(Region)] + [tensor.shape for tensor in call.all(Tensor)]
+    operands = _shapes(call)
     if target.rows is None or not all(reading.fits(tensor, size[0], len(size)) for tensor in call.all(Tensor)):
         return False
     if call.is_random:
@@ -88,9 +88,11 @@ def _keeps_shape(call: Call, size: tuple[int, ...]) -> bool:
     """torch resizes an ``out=`` that the operands do not fill."""
     if "out" not in call.arguments:
         return True
-    inputs = call.with_arguments(out=None)
-    sizes = [region.geometry.size for region in inputs.all(Region)] + [tensor.shape for tensor in inputs.all(Tensor)]
-    return call.is_elementwise and torch.broadcast_shapes(*sizes) == size
+    return call.is_elementwise and torch.broadcast_shapes(*_shapes(call.with_arguments(out=None))) == size
+
+
+def _shapes(call: Call) -> list[tuple[int, ...]]:
+    return [region.geometry.size for region in call.all(Region)] + [tensor.shape for tensor in call.all(Tensor)]
 
 
 def _write_by_rows(call: Call, target: Region) -> None:
