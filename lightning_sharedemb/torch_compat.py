@@ -189,6 +189,16 @@ def has_call_hooks(module: nn.Module) -> bool:
     )
 
 
+def process_groups() -> list[Any]:
+    """All that this rank belongs to."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def accumulation_hooks(tensor: Tensor) -> int:
+    """How many run once its gradient is in ``.grad``."""
+    return len(tensor._post_accumulate_grad_hooks or ())
+
+
 def gradient_hooks(tensor: Tensor) -> int:
     """How many it has. A subclass must be asked in ``without_subclass_dispatch``."""
     return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())

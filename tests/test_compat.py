@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,9 @@ from torchmetrics import Metric
 
 import lightning_sharedemb
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed import signal_compat
 from lightning_sharedemb.joint import compat
+from tests.support.models import IDS, Scored, plain
 from tests.support.scenario import quiet_trainer
 
 PACKAGE = Path(lightning_sharedemb.__file__).parent
@@ -26,6 +29,7 @@ ARGUMENTS = {
     "_should_check_val_fx": {"data_fetcher"},
     "_training_step": {"kwargs"},
     "_update_learning_rates": {"interval update_plateau_schedulers"},
+    "update_lr_schedulers": {"interval update_plateau_schedulers"},
     "_get_monitor_value": {"key"},
     "_prepare_dataloader": {"dataloader shuffle mode"},
     "metrics": {"on_step"},
@@ -113,9 +117,30 @@ def test_torchs_private_helpers():
     weight = torch.ones(1, requires_grad=True)
     assert torch_compat.gradient_hooks(weight) == 0 and not torch_compat.inside_ddp_forward()
     weight.register_hook(print)
-    assert torch_compat.gradient_hooks(weight) == 1
+    assert torch_compat.gradient_hooks(weight) == 1 and torch_compat.accumulation_hooks(weight) == 0
+    weight.register_post_accumulate_grad_hook(print)
+    assert torch_compat.gradient_hooks(weight) == 2 and torch_compat.accumulation_hooks(weight) == 1
     assert torch_compat.memory_holds_values(weight) and not torch_compat.ops_are_observed()
     assert torch.optim.Adam([weight], fused=True)._step_supports_amp_scaling
+
+
+def test_pythons_private_signal_functions():
+    before = signal_compat.set_handler(signal.SIGUSR2, print)
+    try:
+        assert signal.getsignal(signal.SIGUSR2) is signal_compat.get_handler(signal.SIGUSR2) is print
+        assert (signal.SIGUSR2, print) in signal_compat.python_handlers()
+    finally:
+        signal_compat.set_handler(signal.SIGUSR2, before)
+
+
+def test_what_lightning_does_after_a_batch():
+    def note(self, *_):
+        fetcher = self.trainer.fit_loop._data_fetcher
+        self.seen.append((compat.is_last_batch(self.trainer), compat.fetches_next(self.trainer, fetcher)))
+
+    model = Scored(plain(), on_train_batch_end=note)
+    quiet_trainer(1, "auto", val_check_interval=2).fit(model, IDS, IDS)
+    assert model.seen == [(False, True), (False, False), (False, True), (True, False)]
 
 
 def test_objects_that_release_0_1_1_pickled_still_work(ranks):

@@ -47,6 +47,8 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     "name",
     [
+        "distributed.groups",
+        "distributed.meetings",
         "distributed.placement",
         "distributed.row_map",
         "embedding.collection",

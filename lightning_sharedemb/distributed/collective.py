@@ -1,56 +1,65 @@
 """The transport for any ranks: rows and gradients travel by ``all_to_all_single``, on gloo or NCCL alike.
 
-Only small exchanges between CPU ranks take our own sockets instead.
-
 Lookups go in rounds. A rank that wants rows says so in its header. Every other rank answers from wherever it next
 meets the rest, so ranks may look up different tables, in any order, or nothing at all.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
-from pickle import PickleBuffer
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb import kernels
+from lightning_sharedemb.distributed.all_to_all import Carried, Transfer, for_header, swap_counts
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point, Where
-from lightning_sharedemb.distributed.tensors import gather_alike
-from lightning_sharedemb.distributed.transport import Deliveries, Request, RowMemory, RowSums, Transport, as_one
+from lightning_sharedemb.distributed.shipment import Part, Shipment
+from lightning_sharedemb.distributed.transport import Deliveries, OnMet, Request, RowMemory, RowSums, Transport, as_one
 from lightning_sharedemb.kernels import buffers
 
-_SMALL_BYTES = 1 << 19
+T = TypeVar("T")
 
 _Slot = tuple[int, int]
 """A request's memory and its place among those of the call. Requests of the same slot are answered together."""
+_Kind = tuple[int, int, torch.dtype]
+"""The group, width and dtype of some sums."""
 
 
-class _Wanted(NamedTuple):
-    """A request as a header carries it. A few addresses are listed in it, as int64."""
+class _Room:
+    """Memory for what arrives can be taken only after the meeting, when a failure is final.
 
-    counts: list[int]
-    listed: bytes | None
+    So if more is due than has ever been found, the ranks meet once more after they have allocated it.
+    """
 
-    def listed_for(self, rank: int) -> bytes:
-        assert self.listed is not None
-        return self.listed[8 * sum(self.counts[:rank]) : 8 * sum(self.counts[: rank + 1])]
+    def __init__(self) -> None:
+        self._proven = 0
+        self._generation = 0
 
-
-class _Label(NamedTuple):
-    """What the other ranks must know of sums before they arrive."""
-
-    group: int
-    tables: frozenset[int]
-    width: int
-    dtype: torch.dtype
-    counts: list[int]
+    @contextmanager
+    def allocated(
+        self, control: Control, size: int, count: Callable[[], T], allocate: Callable[[T], Any]
+    ) -> Iterator[Any]:
+        """The block is committed. All ranks agree on ``size``, a bound on the bytes between any two."""
+        if self._generation != control.generation:
+            self._proven, self._generation = 0, control.generation
+        if size <= self._proven:
+            with control.committed():
+                yield allocate(count())
+            return
+        with control.committed():
+            counts = count()
+        with control.together():
+            allocation = allocate(counts)
+        with control.announced(Point.ALLOCATION):
+            self._proven = size + size // 4
+            yield allocation
 
 
 class Server:
@@ -62,7 +71,8 @@ class Server:
         self.memories: WeakValueDictionary[int, RowMemory] = WeakValueDictionary()
         self._control = proxy(control)  # which is its key above
         self._next_key = 0
-        self._asked: dict[_Slot, Tensor] = {}
+        self._room = _Room()
+        self._asked: dict[_Slot, Request] = {}
         self._fetched: dict[_Slot, Tensor] = {}
 
     @classmethod
@@ -71,51 +81,68 @@ class Server:
 
     def add(self, rows: Tensor) -> RowMemory:
         """Every rank calls it."""
-        key = max(self._control.gather(Point.ALLOCATION, self._next_key))
+        key = self._control.combine(Point.ALLOCATION, self._next_key)
         self._next_key = key + 1
         memory = self.memories[key] = RowMemory(rows, key=key)
         return memory
 
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
-        header, self._asked = {}, {}
-        for place, (memory, addresses, counts) in enumerate(requests):
-            listed = addresses.numpy().tobytes() if _is_small(addresses, self._control.size) else None
-            header[memory.key, place] = _Wanted(counts, listed)
-            self._asked[memory.key, place] = addresses
-        self._control.request_rows(header)
-        return [self._fetched.pop(slot) for slot in header]
+        """The header has, for each slot, the most rows that any rank wants of any other, and the bytes of a row."""
+        asked = {(request.memory.key, place): request for place, request in enumerate(requests)}
+        fetched = {slot: _room_for_rows(request.memory, len(request.addresses)) for slot, request in asked.items()}
+        header = {
+            slot: (max(request.counts), _row_bytes(request.memory), for_header(self._control, request.counts))
+            for slot, request in asked.items()
+        }
+        with self._control.uninterrupted():
+            try:
+                self._asked, self._fetched = asked, fetched
+                self._control.request_rows(header)
+            finally:
+                self._asked, self._fetched = {}, {}
+        return list(fetched.values())
 
-    def __call__(self, headers: dict[int, dict[_Slot, _Wanted]]) -> None:
-        for slot in sorted(set().union(*headers.values())):
-            self._answer(slot, {rank: header[slot] for rank, header in headers.items() if slot in header})
+    def __call__(self, header: dict[_Slot, tuple[int, int, Carried]]) -> None:
+        """Send each rank the rows that it wants from here, and receive our own."""
+        control, slots, nothing = self._control, sorted(header), [0] * self._control.size
+        wanted = [self._asked[slot].counts if slot in self._asked else nothing for slot in slots]
 
-    def _answer(self, slot: _Slot, requests: dict[int, _Wanted]) -> None:
-        """Send each rank in ``requests`` the rows that it wants from here, and receive our own."""
+        def allocate(counts: list[list[int]]) -> list[Callable[[], None]]:
+            return [self._prepare(slot, header[slot][0], *both) for slot, *both in zip(slots, wanted, counts)]
+
+        size = sum(most * row_bytes for most, row_bytes, _ in header.values())
+        count = partial(swap_counts, control, wanted, [header[slot][2] for slot in slots])
+        with self._room.allocated(control, size, count, allocate) as answers:
+            for answer in answers:
+                answer()
+
+    def _prepare(self, slot: _Slot, most: int, wanted: list[int], asked: list[int]) -> Callable[[], None]:
         control = self._control
         if (memory := self.memories.get(slot[0])) is None:
             raise RuntimeError("A rank looked up a table that this one has dropped. Keep the model on every rank.")
-        addresses, wanted = memory.own.new_empty(0, dtype=torch.int64), [0] * control.size
-        if control.rank in requests:
-            addresses, wanted = self._asked.pop(slot), requests[control.rank].counts
-        asked = [requests[rank].counts[control.rank] if rank in requests else 0 for rank in control.everyone]
-        most = max(max(request.counts) for request in requests.values())
-        if all(request.listed is not None for request in requests.values()):
-            listed = bytearray().join(requests[rank].listed_for(control.rank) for rank in sorted(requests))
-            addresses = torch.from_numpy(np.frombuffer(listed, np.int64))
-        else:
-            addresses = _all_to_all(control, addresses, wanted, asked, most)
-        rows = kernels.gather(memory.own, addresses, first=control.rank * len(memory.own))
-        fetched = _all_to_all(control, rows, asked, wanted, most)
-        if control.rank in requests:
-            self._fetched[slot] = fetched
+        own = self._asked[slot].addresses if slot in self._asked else memory.own.new_empty(0, dtype=torch.int64)
+        addresses = Transfer(own, wanted, asked, most)
+        rows = Transfer(memory.own, asked, wanted, most, self._fetched.get(slot))
+        spare = [_room_for_rows(memory, sum(asked))]  # the kernel allocates for itself, and will find this free
+
+        def answer() -> None:
+            spare.clear()
+            found = kernels.gather(memory.own, addresses.run(control, own), first=control.rank * len(memory.own))
+            rows.run(control, found)
+
+        return answer
 
 
 class Collective(Transport):
     """Each rank keeps its rows on its own device."""
 
+    overlaps_backward = True
+
     def __init__(self, control: Control, device: torch.device) -> None:
         super().__init__("collective", control, device)
+        self.sums_on_device = _sums_on(device)
         self._server = Server.of(control)
+        self._room = _Room()
 
     @override
     def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
@@ -126,86 +153,67 @@ class Collective(Transport):
         return self._server.fetch(requests)
 
     @override
-    def deliver(self, where: Where, outgoing: Deliveries, note: Any = None) -> tuple[Deliveries, list[Any]]:
-        """All groups travel together: one exchange of addresses and one of values for each dtype."""
-        own = [(group, sums) for group, some in outgoing.items() for sums in some]
-        labels = [_Label(group, s.tables, s.values.shape[1], s.values.dtype, s.counts or []) for group, s in own]
-        posts, notes = zip(*self.control.gather(where, (labels, note)))
-        received: dict[int, list[RowSums]] = {}
-        for dtype in sorted({label.dtype for posted in posts for label in posted}, key=str):
-            incoming = [[label for label in posted if label.dtype == dtype] for posted in posts]
-            sent = [sums for _, sums in own if sums.values.dtype == dtype]
-            addresses = self._send([sums.addresses for sums in sent], incoming, torch.int64)
-            values = self._send([sums.values.view(-1) for sums in sent], incoming, dtype)
-            in_order = [label for posted in incoming for label in posted]
-            for label, some_addresses, some_values in zip(in_order, addresses, values):
-                sums = RowSums(some_addresses, some_values.view(-1, label.width), label.tables)
-                received.setdefault(label.group, []).append(sums)
-        return received, list(notes)
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any, on_met: OnMet = None) -> tuple[Deliveries, Any]:
+        """All groups travel together: one exchange of counts, and one of addresses and of values for each dtype."""
+        control = self.control
+        own: dict[_Kind, list[RowSums]] = {}
+        for group, some in outgoing.items():
+            for sums in some:
+                own.setdefault((group, sums.values.shape[1], sums.values.dtype), []).append(sums)
+        counts = {kind: [sum(each) for each in zip(*[s.counts or () for s in some])] for kind, some in own.items()}
+        header = {
+            kind: (frozenset().union(*[s.tables for s in some]), max(counts[kind]), for_header(control, counts[kind]))
+            for kind, some in own.items()
+        }
+        with control.uninterrupted():
+            header, note = control.combine(where, (header, note))
+            if on_met:
+                on_met(note)
+            if not header:
+                return {}, note
+            kinds, nothing = sorted(header, key=str), [0] * control.size
+            sent = [counts.get(kind, nothing) for kind in kinds]
+
+            def allocate(received: list[list[int]]) -> list[Shipment]:
+                parts: dict[torch.dtype, list[Part]] = {}
+                for kind, some in zip(kinds, received):
+                    (group, width, dtype), (tables, most, _) = kind, header[kind]
+                    parts.setdefault(dtype, []).append(Part(group, width, dtype, tables, most, own.get(kind, ()), some))
+                return [Shipment(self, some) for some in parts.values()]
+
+            size = sum(header[kind][1] * kind[1] for kind in kinds)
+            count = partial(swap_counts, control, sent, [header[kind][2] for kind in kinds])
+            with self._room.allocated(control, size, count, allocate) as shipments:
+                for shipment in shipments:
+                    shipment.run()
+        arrived: dict[int, list[RowSums]] = {}
+        for shipment in shipments:
+            for group, sums in shipment.arrived():
+                arrived.setdefault(group, []).append(sums)
+        return arrived, note
 
     @override
     def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
         with as_one(vectors) as flat:
-            if _is_small(flat, len(ranks)):
-                torch.mean(gather_alike(self.control, Point.DENSE_SUM, flat, ranks), 0, out=flat)
-            else:
-                self.control.barrier(Point.DENSE_SUM, ranks)
-                dist.all_reduce(flat.div_(len(ranks)), group=self.control.process_group(ranks))
+            self.control.run(Point.DENSE_SUM, dist.all_reduce, flat.div_(len(ranks)), ranks=ranks)
 
     @override
-    def add_up(self, where: Where, vector: Tensor) -> Tensor:
-        if _is_small(vector, self.control.size):
+    def add_up(self, where: Where, vector: Tensor, has_met: bool = False) -> Tensor:
+        if not self.sums_on_device:
             return super().add_up(where, vector)
-        self.control.barrier(where)
-        dist.all_reduce(total := vector.clone())
+        total = vector.clone()
+        with self.control.committed() if has_met else self.control.announced(where):
+            self.control.run(where, dist.all_reduce, total)
         return total
 
-    def _send(self, vectors: list[Tensor], labels: list[list[_Label]], dtype: torch.dtype) -> Sequence[Tensor]:
-        """Split this rank's vectors among the owners, and return its part of every rank's. ``labels`` describes all."""
-        control, rank = self.control, self.control.rank
 
-        def sizes(label: _Label) -> list[int]:
-            return label.counts if dtype == torch.int64 else [count * label.width for count in label.counts]
-
-        most = max(sum(max(sizes(label)) for label in posted) for posted in labels)
-        incoming = [[sizes(label)[rank] for label in posted] for posted in labels]
-        if all(len(posted) == 1 for posted in labels):  # each is in the order of the owners already
-            totals = [sum(some) for some in incoming]
-            return _all_to_all(control, vectors[0], sizes(labels[rank][0]), totals, most).split(totals)
-        parts = [vector.split(sizes(label)) for vector, label in zip(vectors, labels[rank])]
-        by_owner = [[some[owner] for some in parts] for owner in control.everyone]
-        kept, by_owner[rank], incoming[rank] = by_owner[rank], [], []
-        sent = [sum(part.numel() for part in some) for some in by_owner]
-        flat = self.outbox((sum(sent),), dtype)
-        if any(by_owner):
-            torch.cat([part for some in by_owner for part in some], out=flat)
-        received = _all_to_all(control, flat, sent, [sum(some) for some in incoming], most)
-        pieces = received.split([size for some in incoming for size in some]) if any(incoming) else ()
-        before = sum(map(len, incoming[:rank]))
-        return [*pieces[:before], *kept, *pieces[before:]]
+def _sums_on(device: torch.device) -> bool:
+    return device.type != "cpu"
 
 
-def _is_small(tensor: Tensor, copies: int) -> bool:
-    return tensor.is_cpu and tensor.nbytes * copies <= _SMALL_BYTES
+def _row_bytes(memory: RowMemory) -> int:
+    return memory.own.shape[1] * memory.own.itemsize
 
 
-def _all_to_all(control: Control, tensor: Tensor, sent: list[int], received: list[int], most: int) -> Tensor:
-    """``most`` bounds the rows between any two ranks, and all ranks agree on it."""
-    result = buffers.empty((sum(received), *tensor.shape[1:]), tensor.dtype, tensor.device)
-    row_bytes = tensor.shape[1:].numel() * tensor.itemsize
-    if not tensor.is_cpu or most * row_bytes > _SMALL_BYTES:
-        dist.all_to_all_single(result, tensor, received, sent)
-        return result
-    # For so few bytes, gloo's threads take several times longer to hand over than our sockets take to deliver.
-    source, target = (each.view(-1).view(torch.uint8).numpy().data for each in (tensor, result))
-    parts = {rank: source[start * row_bytes : stop * row_bytes] for rank, (start, stop) in _spans(sent)}
-    own = parts.pop(control.rank)
-    parts = control.swap(Point.ROWS, {rank: PickleBuffer(part) for rank, part in parts.items()})
-    parts[control.rank] = own
-    for rank, (start, stop) in _spans(received):
-        target[start * row_bytes : stop * row_bytes] = parts[rank]
-    return result
-
-
-def _spans(sizes: list[int]) -> Iterator[tuple[int, tuple[int, int]]]:
-    return enumerate(pairwise(accumulate(sizes, initial=0)))
+def _room_for_rows(memory: RowMemory, count: int) -> Tensor:
+    return buffers.empty((count, memory.own.shape[1]), memory.own.dtype, memory.own.device)

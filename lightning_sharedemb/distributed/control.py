@@ -1,35 +1,32 @@
 """The small decisions that ranks take together: barriers, flags and Python values."""
 
 import os
+import pickle
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from typing import Any, ClassVar, NoReturn, TypeVar
 
-import torch
 import torch.distributed as dist
+from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb.distributed.connect import connect_all
-from lightning_sharedemb.distributed.links import Links, RankExited
+from lightning_sharedemb.distributed import meetings
+from lightning_sharedemb.distributed.groups import DEFAULT_TIMEOUT, Groups
+from lightning_sharedemb.distributed.links import Links
+from lightning_sharedemb.distributed.meetings import Headers
 from lightning_sharedemb.distributed.placement import Ranks
-from lightning_sharedemb.distributed.points import Point, Topic, Where
-from lightning_sharedemb.distributed.watch import watching
+from lightning_sharedemb.distributed.points import Point, Where
+from lightning_sharedemb.distributed.waiting import Waiting
+from lightning_sharedemb.distributed.wires.gloo import GlooWire
+from lightning_sharedemb.distributed.wires.unix import UnixWire
+from lightning_sharedemb.distributed.wires.wire import Wire
 
 T = TypeVar("T")
-LookupServer = Callable[[dict[int, Any]], None]
-"""Answers the requests of some ranks. All ranks call it together."""
-
-
-class _Header(NamedTuple):
-    """What a rank is waiting for. It travels as a plain tuple, which pickles faster."""
-
-    point: str
-    subject: str
-    ranks: Ranks
-    value: Any
-
-    def meets(self, other: "_Header") -> bool:
-        return self.point == other.point and self.subject == other.subject and self.ranks == other.ranks
+LookupServer = Callable[[Any], None]
+"""Answers the merged requests of some ranks. All ranks call it together."""
 
 
 class Control:
@@ -45,7 +42,7 @@ class Control:
     active: ClassVar["Control | None"] = None
     """That of the run in progress."""
 
-    def __init__(self, rank: int = 0, size: int = 1, links: Links | None = None) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, groups: Groups | None = None, wire: Wire | None = None) -> None:
         self.rank = rank
         self.size = size
         self.everyone: Ranks = tuple(range(size))
@@ -55,24 +52,26 @@ class Control:
         """The model or the logged name at hand."""
         self.ranks_on_host = 1
         """How many draw on this host's memory."""
-        self.device = torch.device("cpu")
-        """Where the process group's backend takes its tensors."""
-        self._links = links or Links(rank, {})
-        self._process = os.getpid()
-        self._seconds = 1800.0
+        self.groups = groups or Groups(size)
+        self.wire = wire
+        self.waiting = Waiting(rank, None if wire is None else Links(rank, wire))
+        self.waiting.on_failure.append(self.groups.after_failure)
         self._server: LookupServer | None = None
-        self._process_groups: dict[Ranks, Any] = {self.everyone: None}
-        self._default_group = dist.group.WORLD
+        self._has_subgroups = False
 
     @classmethod
-    def join(cls, one_host: bool) -> "Control":
+    def join(cls, one_host: bool, timeout: timedelta = DEFAULT_TIMEOUT) -> "Control":
         """The control of the initialised process group. The first call, on every rank, connects them."""
-        if cls.current is None or cls.current._default_group is not dist.group.WORLD:
-            rank, size = dist.get_rank(), dist.get_world_size()
-            polls = one_host and hasattr(os, "sched_getaffinity") and size <= len(os.sched_getaffinity(0))
-            cls.current = cls(rank, size, Links(rank, connect_all(one_host) if size > 1 else {}, polls))
-        if dist.get_backend() == "nccl":
-            cls.current.device = torch.device("cuda", torch.cuda.current_device())
+        if cls.current is None or cls.current.groups.default is not dist.group.WORLD:
+            rank, size, groups = dist.get_rank(), dist.get_world_size(), Groups.connect(timeout)
+            wire: Wire | None = None
+            if size > 1 and one_host and sys.platform == "linux":
+                wire = UnixWire.connect(groups.own)
+            elif size > 1:
+                wire = GlooWire(groups.own, meetings.partners(rank, size))
+            if cls.current is not None:
+                cls.current._close()
+            cls.current = cls(rank, size, groups, wire)
         return cls.current
 
     @property
@@ -80,79 +79,137 @@ class Control:
         """Whether the code at hand belongs to a model that some ranks do not run."""
         return self.running != self.everyone
 
+    @property
+    def generation(self) -> int:
+        """The number of failures so far."""
+        return 0 if self.wire is None else self.waiting.links.generation
+
     # Meetings
 
+    def combine(self, where: Where, value: Any, ranks: Ranks | None = None) -> Any:
+        """The ranks' values as one, by the rules of :func:`meetings.merge`."""
+        ranks = ranks or self.everyone
+        if len(ranks) == 1:
+            return value
+        key = meetings.key_of(where, None if ranks == self.everyone else ranks)
+        with self.uninterrupted():
+            while True:
+                headers = self._round(where, {key: (1, len(ranks), self.rank, value)}, ranks)
+                arrived, expected, _, merged = headers[key]
+                if arrived == expected:
+                    return merged
+                if not (self._server and meetings.can_some_go_on(headers)):
+                    self._raise_out_of_step(headers)
+
     def barrier(self, where: Where, ranks: Ranks | None = None) -> None:
-        self.gather(where, None, ranks)
+        self.combine(where, None, ranks)
 
     def agree(self, where: Where, *flags: bool, ranks: Ranks | None = None) -> list[bool]:
         """For each flag, whether any rank has set it."""
-        return [any(votes) for votes in zip(*self.gather(where, flags, ranks))]
+        return list(self.combine(where, tuple(map(bool, flags)), ranks))
 
     def broadcast(self, where: Where, value: T, source: int = 0, ranks: Ranks | None = None) -> T:
-        values = self.gather(where, value if self.rank == source else None, ranks)
-        return values[(ranks or self.everyone).index(source)]
+        found = self._collect(where, {source: value} if self.rank == source else {}, ranks)
+        if source not in found:
+            raise RuntimeError(f"The ranks are out of step at {where}: they name different sources. Give all the same.")
+        return found[source]
 
     def gather(self, where: Where, value: Any, ranks: Ranks | None = None) -> list[Any]:
-        """Each rank's value, in rank order."""
-        ranks = ranks or self.everyone
-        if len(ranks) == 1:
-            return [value]
-        header = _header(where, ranks, value)
-        while True:
-            headers = self._round(where, header)
-            if _all_arrived(header, headers):
-                return [headers[rank].value for rank in ranks]
-            moving = (other.point == "LOOKUP" or _all_arrived(other, headers) for other in headers.values())
-            if not self._server or not any(moving):
-                self._raise_out_of_step(headers)
+        """Each rank's value, in rank order. What a rank receives grows with their number, so a step avoids it."""
+        values = self._collect(where, {self.rank: value}, ranks)
+        return [values[rank] for rank in ranks or self.everyone]
+
+    # What follows a meeting
+
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        """Put a meeting in one block with what it announces."""
+        return self.waiting.uninterrupted()
+
+    def committed(self, ranks: Ranks | None = None) -> AbstractContextManager[None]:
+        """A collective or an update that the ranks have just met for. If it fails, they all give up."""
+        return self.waiting.committed(ranks or self.everyone)
+
+    @contextmanager
+    def announced(self, where: Where, ranks: Ranks | None = None) -> Iterator[None]:
+        """Meet, and see the block through. Whatever may fail, such as an allocation, comes before it."""
+        with self.uninterrupted():
+            self.barrier(where, ranks)
+            with self.committed(ranks):
+                yield
+
+    @contextmanager
+    def lending_group(self, where: Where, ranks: Ranks) -> Iterator[Any]:
+        """Meet, and give others' code a process group for its collectives."""
+        with self.uninterrupted():
+            self.barrier(where, ranks)
+            with self.waiting.foreign(ranks):
+                yield self.groups.public(ranks)
+
+    def run(
+        self, where: Where, collective: Callable[..., Any], tensor: Tensor, *rest: Any, ranks: Ranks | None = None
+    ) -> None:
+        """Make a collective of ``torch.distributed``, inside :meth:`committed`."""
+        group = self.groups.private(ranks or self.everyone, tensor.device)
+        self.finish(where, group, collective(tensor, *rest, group=group, async_op=True), tensor)
+
+    def finish(self, where: Where, group: Any, work: Any, tensor: Tensor) -> None:
+        """With NCCL only the device waits."""
+        if tensor.is_cpu or self.groups.device.type == "cpu":
+            self.waiting.for_collective(where, group, work)
+        else:
+            work.wait()
+
+    @property
+    def can_swap(self) -> bool:
+        return not isinstance(self.wire, GlooWire)
 
     def swap(self, where: Where, messages: dict[int, Any]) -> dict[int, Any]:
-        """Send every other rank a message of its own, and return theirs. All ranks must have just met."""
-        return self._wait(where, self._links.exchange_each, messages)
+        """Send every other rank of the host a message of its own, and return theirs. Call it in :meth:`committed`."""
+        if not messages:
+            return {}
+        with self.waiting.for_messages(where, None) as pause:
+            return self.waiting.links.swap(messages, pause)
 
-    def swap_descriptors(self, descriptor: int) -> dict[int, int]:
-        """Hand a file descriptor to every other rank of this host, and return theirs."""
-        self.barrier(Point.ALLOCATION)
-        return self._wait(Point.ALLOCATION, self._links.exchange_descriptors, descriptor)
+    def pass_descriptor(self, source: int, descriptor: int | None) -> int | None:
+        """Hand a file descriptor of rank ``source`` to the others. One that has too many open gets ``None``."""
+        wire = self.wire
+        assert isinstance(wire, UnixWire)
+        with self.announced(Point.ALLOCATION), self.waiting.for_messages(Point.ALLOCATION, None) as pause:
+            if descriptor is not None:
+                wire.send_descriptor(descriptor)
+                return descriptor
+            while not wire.descriptors:
+                pause([source])
+            return wire.descriptors.popleft()
 
     # Lookups that other ranks must answer
 
-    def serve_lookups(self, server: LookupServer | None) -> None:
+    def prepare_meetings(self, server: LookupServer | None, has_subgroups: bool) -> None:
         """With a server, every rank joins every round of headers, and answers lookups from wherever it waits."""
-        self._server = server
+        self._server, self._has_subgroups = server, has_subgroups
 
     def request_rows(self, request: Any) -> None:
-        with self.together():
-            self._round(Point.LOOKUP, _header(Point.LOOKUP, self.everyone, request))
-
-    def serve_until_all_exit(self, seconds: float) -> None:
-        """Answer lookups until all ranks are here, or none has come for `seconds`. Nothing is raised or reported."""
-        header = _header(Point.SCRIPT_END, self.everyone, None)
-        with suppress(Exception):
-            while self._server and self._answer(self._links.exchange(tuple(header), self.everyone, seconds)):
-                pass
+        """Call it in :meth:`uninterrupted`."""
+        self._round(Point.LOOKUP, {meetings.LOOKUP: (1, 0, self.rank, request)}, self.everyone)
 
     # Settings
 
-    def set_timeout(self, seconds: float) -> None:
-        self._seconds = seconds
-
     @contextmanager
     def impatient(self, seconds: float) -> Iterator[None]:
-        before, self._seconds = self._seconds, seconds
+        before, self.waiting.seconds = self.waiting.seconds, seconds
         try:
             yield
         finally:
-            self._seconds = before
+            self.waiting.seconds = before
 
     @contextmanager
     def activated(self) -> Iterator[None]:
-        before, Control.active = Control.active, self
+        before = Control.active, self.waiting.run_thread
+        Control.active, self.waiting.run_thread = self, threading.get_ident()
         try:
             yield
         finally:
-            Control.active = before
+            Control.active, self.waiting.run_thread = before
 
     @contextmanager
     def within(self, ranks: Ranks, subject: str) -> Iterator[None]:
@@ -166,29 +223,12 @@ class Control:
 
     # Failures
 
-    def report(self, error: BaseException) -> None:
-        """Make every other rank raise `error` where it next waits."""
-        if self._process == os.getpid():
-            self._links.report(error)
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> AbstractContextManager[None]:
         """Make an error in the block an error on every rank."""
-        try:
-            yield
-        except BaseException as error:
-            self.report(error)
-            raise
-
-    def raise_reported(self) -> None:
-        """Raise the error of another rank, if one has been reported. Does not wait."""
-        self._links.check()
-
-    def watching_for_deaths(self) -> AbstractContextManager[None]:
-        return watching(self.rank, self._links.sockets)
+        return self.waiting.together()
 
     def refuse_fork(self, where: Where) -> None:
-        if self.size > 1 and self._process != os.getpid():
+        if self.size > 1 and self.waiting.process != os.getpid():
             raise RuntimeError(
                 f"A forked process, such as a DataLoader worker, cannot make {where} in a sharded table."
                 " Return ids from the dataset, and look them up in the model."
@@ -198,70 +238,52 @@ class Control:
 
     def create_process_groups(self, wanted: Iterable[Ranks]) -> None:
         """Every rank calls this with the same lists of ranks."""
-        for ranks in sorted(set(wanted) - self._process_groups.keys()):
-            self.barrier(Point.PROCESS_GROUP)
-            self._process_groups[ranks] = dist.new_group(list(ranks))
-
-    def process_group(self, ranks: Ranks) -> Any:
-        return self._process_groups[ranks] or dist.group.WORLD
+        for ranks in sorted(set(wanted)):
+            if self.groups.lacks(ranks):
+                with self.announced(Point.PROCESS_GROUP):
+                    self.groups.add(ranks)
 
     def ranks_of(self, group: Any) -> Ranks:
         """The ranks that a Lightning ``group`` argument means. The default is those of the running model."""
         if group is None or group is dist.group.WORLD:
             return self.running
-        if isinstance(group, tuple):
-            return group
-        ranks = tuple(sorted(dist.get_process_group_ranks(group)))
-        self._process_groups.setdefault(ranks, group)
-        return ranks
+        return group if isinstance(group, tuple) else self.groups.adopt(group)
 
-    def _round(self, where: Where, header: _Header) -> dict[int, _Header]:
+    def _collect(self, where: Where, own: dict[int, Any], ranks: Ranks | None) -> dict[int, Any]:
+        """Values are pickled once, before the meeting, and other ranks pass them on as they are."""
+        if len(ranks or self.everyone) == 1:
+            return own
+        pickled = {rank: pickle.dumps(value, pickle.HIGHEST_PROTOCOL) for rank, value in own.items()}
+        found = self.combine(where, pickled, ranks)
+        return {rank: own[rank] if rank in own else pickle.loads(data) for rank, data in found.items()}
+
+    def _round(self, where: Where, headers: Headers, ranks: Ranks) -> Headers:
         self.refuse_fork(where)
-        ranks = self.everyone if self._server else header.ranks
-        received = self._wait(where, self._links.exchange, tuple(header), ranks)
-        self._answer(received)
-        return {rank: _Header(*other) for rank, other in received.items()}
+        if self.wire is not None:
+            if self._server or not self.can_swap:
+                ranks, hops = self.everyone, meetings.hops(self.rank, self.size)
+            elif self._has_subgroups or ranks != self.everyone:  # so that ranks at different meetings find out
+                hops = meetings.one_hop(self.rank, ranks)
+            else:
+                hops = meetings.hops(self.rank, self.size)
+            with self.waiting.for_messages(where, ranks) as pause:
+                headers = self.waiting.links.combine(headers, hops, pause)
+        if self._server and meetings.LOOKUP in headers:
+            with self.together():
+                self._server(headers[meetings.LOOKUP][-1])
+        return headers
 
-    def _answer(self, received: dict[int, Any]) -> bool:
-        """Answer the lookups among the headers of a round, and tell whether there were any."""
-        requests = {rank: value for rank, (point, *_, value) in received.items() if point == "LOOKUP"}
-        if requests and self._server:
-            self._server(requests)
-        return bool(requests)
-
-    def _wait(self, where: Where, exchange: Callable[..., dict[int, Any]], *arguments: Any) -> dict[int, Any]:
-        try:
-            return exchange(*arguments, self._seconds)
-        except RankExited as error:
-            self._fail(
-                RuntimeError(
-                    f"rank {error.rank} has exited or died, and rank {self.rank} needs it for {where}. If it"
-                    " ended normally, make this call on every rank, not under `is_global_zero`."
-                )
-            )
-        except BaseException as error:
-            if type(error) is not TimeoutError or hasattr(error, "relayed"):
-                self._fail(error)
-            self._fail(
-                TimeoutError(
-                    f"rank {self.rank} waited {self._seconds:g} s for ranks {error.args[0]} at {where}. Raise"
-                    " `timeout` if they are only slow. A direct torch.distributed call after lookups that differ"
-                    " between ranks is unsupported: call `trainer.strategy.barrier()` just before it."
-                )
+    def _raise_out_of_step(self, headers: Headers) -> NoReturn:
+        with self.together():
+            raise RuntimeError(
+                f"The ranks are out of step: {meetings.describe(headers)}. Each of these needs all its ranks. Make the"
+                " call on every rank, in the same order, not under `is_global_zero` or a condition on the data."
             )
 
-    def _fail(self, error: BaseException) -> NoReturn:
-        self.report(error)
-        raise error from error.__cause__
-
-    def _raise_out_of_step(self, headers: dict[int, _Header]) -> NoReturn:
-        places = [f"rank {rank} is at {Point[at.point].of(at.subject)}" for rank, at in sorted(headers.items())]
-        self._fail(
-            RuntimeError(
-                f"The ranks are out of step: {'; '.join(places)}. Each of these needs all its ranks. Make the call on"
-                " every rank, in the same order, not under `is_global_zero` or a condition on the data."
-            )
-        )
+    def _close(self) -> None:
+        self.waiting.watch.stop()
+        if self.wire is not None:
+            self.wire.close()
 
     @override
     def __reduce__(self) -> NoReturn:
@@ -269,20 +291,11 @@ class Control:
 
     @classmethod
     def _forget_after_fork(cls) -> None:
-        """A forked child that kept the sockets open would hide its parent's death from the other ranks."""
         if cls.current is not None:
-            cls.current._links.close()
+            cls.current.waiting.lock = threading.RLock()  # another thread may have held it
+            if cls.current.wire is not None:
+                cls.current.wire.forget()
         cls.current = cls.active = None
-
-
-def _header(where: Where, ranks: Ranks, value: Any) -> _Header:
-    if isinstance(where, Topic):
-        return _Header(where.point.name, where.subject, ranks, value)
-    return _Header(where.name, "", ranks, value)
-
-
-def _all_arrived(header: _Header, headers: dict[int, _Header]) -> bool:
-    return all(headers[rank].meets(header) for rank in header.ranks)
 
 
 if hasattr(os, "register_at_fork"):

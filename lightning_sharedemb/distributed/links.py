@@ -3,205 +3,109 @@
 A rank that fails tells every other rank, and starts a new *generation*. Each of those raises the same error where it
 would have waited, and follows it into that generation. Messages of older generations are dropped, so after a failure
 the ranks are in step again and can save a checkpoint or start another run.
+
+That does not hold if some ranks have made a collective or an update and others have not. Then the failure is *final*.
 """
 
-import builtins
-import os
 import pickle
-import selectors
-import socket
-import struct
-import time
-from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import Any
 
-_FRAME = struct.Struct("<QIB")  # bytes that follow, generation, kind
-_MESSAGE, _DESCRIPTOR, _FAILURE = range(3)
-_READ_BYTES = 1 << 18
-_REPORT_SECONDS = 2.0
-_POLL_SECONDS = 1e-3
+from lightning_sharedemb.distributed.failures import Description, Notice
+from lightning_sharedemb.distributed.meetings import Headers, Hop, merge_headers
+from lightning_sharedemb.distributed.placement import Ranks
+from lightning_sharedemb.distributed.wires.wire import Kind, Wire
 
-
-class RankExited(RuntimeError):
-    """A rank's process ended while this one still needed it."""
-
-    def __init__(self, rank: int) -> None:
-        super().__init__(rank)
-        self.rank = rank
-
-
-@dataclass
-class _Peer:
-    """The connection to one other rank, with the bytes that wait in each direction."""
-
-    rank: int
-    link: socket.socket
-    unsent: bytearray = field(default_factory=bytearray)
-    unread: bytearray = field(default_factory=bytearray)
-    descriptors: deque[int] = field(default_factory=deque)
-    inbox: deque[tuple[int, int, Any]] = field(default_factory=deque)
-    exited: bool = False
+Pause = Callable[[list[int]], None]
+"""Is called again and again with the ranks that a wait still lacks. It receives for a moment, or raises."""
 
 
 class Links:
-    """This rank's sockets to all the others."""
+    """This rank's messages and notices, and its count of what it has done with the others."""
 
-    def __init__(self, rank: int, sockets: dict[int, socket.socket], polls: bool = False) -> None:
-        """A rank that ``polls`` stays awake for the first millisecond of a wait. It needs a core of its own."""
-        self.rank = rank
-        self._poll_seconds = _POLL_SECONDS if polls else 0.0
-        self.sockets = sockets
-        self._peers = {peer: _Peer(peer, link) for peer, link in sockets.items()}
-        self._generation = 0
-        self._selector = selectors.DefaultSelector() if sockets else selectors.SelectSelector()  # with no descriptor
-        for peer in self._peers.values():
-            self._selector.register(peer.link, selectors.EVENT_READ, peer)
+    def __init__(self, rank: int, wire: Wire) -> None:
+        self.wire = wire
+        self.generation = 0
+        self.passed: Counter[Ranks] = Counter()
+        self.committed: Counter[Ranks] = Counter()
+        self.ended: set[int] = set()
+        """The partners that have closed their end."""
+        self.silent: set[int] = set()
+        self.generations: Counter[int] = Counter()
+        """Of the other ranks, as far as their notices have arrived."""
+        self._rank = rank
+        self._inboxes: dict[int, deque[tuple[int, Any]]] = defaultdict(deque)
+        self._notices: list[Notice] = []
+        self._own_notices: list[Notice] = []
+        """By generation."""
 
-    def exchange(self, message: Any, ranks: Sequence[int], seconds: float) -> dict[int, Any]:
-        """Send ``message`` to each of ``ranks``, and return the next message of each, this rank's included."""
-        peers = [self._peers[rank] for rank in ranks if rank != self.rank]
-        if peers:
-            frame = self._frame(_MESSAGE, message)
-            for peer in peers:
-                self._send(peer, frame)
-        return {self.rank: message, **self._receive(peers, seconds)}
+    def combine(self, message: Headers, hops: Sequence[Hop], pause: Pause) -> Headers:
+        for targets, sources in hops:
+            body = self._body(message) if targets else b""
+            for rank in targets:
+                self.wire.send(rank, body)
+            found = self._collect([rank for rank in sources if rank != self._rank], targets, pause)
+            found[self._rank] = message
+            message = reduce(merge_headers, [found[rank] for rank in sources])
+        return message
 
-    def exchange_each(self, messages: dict[int, Any], seconds: float) -> dict[int, Any]:
+    def swap(self, messages: dict[int, Any], pause: Pause) -> dict[int, Any]:
         """Send each of some other ranks a message of its own, and return theirs."""
         for rank, message in messages.items():
-            self._send(self._peers[rank], self._frame(_MESSAGE, message))
-        return self._receive([self._peers[rank] for rank in messages], seconds)
+            self.wire.send(rank, self._body(message))
+        return self._collect(list(messages), messages, pause)
 
-    def exchange_descriptors(self, descriptor: int, seconds: float) -> dict[int, int]:
-        """Hand a file descriptor to every other rank, and return theirs. All ranks must have just met."""
-        frame = self._frame(_DESCRIPTOR, None)
-        for peer in self._peers.values():
-            with suppress(ConnectionError):
-                socket.send_fds(peer.link, [frame], [descriptor])
-        return self._receive(list(self._peers.values()), seconds)
-
-    def check(self) -> None:
-        """Raise the failure of another rank, if one has been reported. Does not wait."""
-        if self._peers:
-            self._pump(0)
-        for peer in self._peers.values():
-            self._has_message(peer)
-
-    def report(self, error: BaseException) -> None:
-        """Tell every other rank of a failure, once however often it is passed in."""
-        if getattr(error, "reported_to_ranks", False):
-            return
-        vars(error)["reported_to_ranks"] = True
-        frame = self._frame(_FAILURE, vars(error).get("relayed") or _describe(error, self.rank))
-        self._generation += 1
-        for peer in self._peers.values():
-            self._send(peer, frame)
-        deadline = time.monotonic() + _REPORT_SECONDS
-        while any(peer.unsent for peer in self._peers.values()) and time.monotonic() < deadline:
-            self._pump(0.1)
-
-    def close(self) -> None:
-        self._selector.close()
-        for link in self.sockets.values():
-            link.close()
-
-    def _frame(self, kind: int, content: Any) -> bytes:
-        body = pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
-        return _FRAME.pack(len(body), self._generation, kind) + body
-
-    def _receive(self, peers: list[_Peer], seconds: float) -> dict[int, Any]:
-        deadline = time.monotonic() + seconds
-        while late := [peer for peer in peers if not self._has_message(peer) or peer.unsent]:
-            for peer in late:
-                if peer.exited:
-                    raise RankExited(peer.rank)
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError([peer.rank for peer in late])
-            self._pump(min(left, 3600))
-        return {peer.rank: peer.inbox.popleft()[2] for peer in peers}
-
-    def _has_message(self, peer: _Peer) -> bool:
-        while peer.inbox:
-            generation, kind, content = peer.inbox[0]
-            if generation >= self._generation and kind != _FAILURE:
-                return True
-            peer.inbox.popleft()
-            if generation >= self._generation:
-                raise _rebuild(content)
-            if kind == _DESCRIPTOR:
-                os.close(content)
-        return False
-
-    def _pump(self, seconds: float) -> None:
-        ready: list[tuple[selectors.SelectorKey, int]] = []
-        asleep_from = time.monotonic() + min(seconds, self._poll_seconds)
-        while not ready and time.monotonic() < asleep_from:  # waking takes longer than most waits
-            os.sched_yield()
-            ready = self._selector.select(0)
-        for key, events in ready or self._selector.select(seconds):
-            if events & selectors.EVENT_WRITE:
-                self._send(key.data, b"")
-            if events & selectors.EVENT_READ:
-                self._read(key.data)
-
-    def _send(self, peer: _Peer, frame: bytes) -> None:
-        if peer.exited:
-            return
-        was_blocked = bool(peer.unsent)
-        peer.unsent += frame
-        try:
-            del peer.unsent[: peer.link.send(peer.unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:  # the peer is gone: reading finds that out, after the messages that it left
-            peer.unsent.clear()
-        if was_blocked != bool(peer.unsent):
-            self._selector.modify(peer.link, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(peer.unsent), peer)
-
-    def _read(self, peer: _Peer) -> None:
-        try:
-            if peer.link.family in (socket.AF_INET, socket.AF_INET6):
-                data = peer.link.recv(_READ_BYTES)
+    def receive(self, seconds: float) -> None:
+        for rank, kind, body in self.wire.receive(seconds):
+            if kind is Kind.MESSAGE:
+                self._inboxes[rank].append(pickle.loads(body))
+            elif kind is Kind.NOTICE:
+                self.generations[rank] += 1
+                self._note(pickle.loads(body))
+            elif kind is Kind.END:
+                self.ended.add(rank)
             else:
-                data, descriptors, *_ = socket.recv_fds(peer.link, _READ_BYTES, 1)
-                peer.descriptors.extend(descriptors)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if not data:
-            peer.exited = True
-            peer.unsent.clear()
-            self._selector.unregister(peer.link)
-        peer.unread += data
-        while len(peer.unread) >= _FRAME.size:
-            size, generation, kind = _FRAME.unpack_from(peer.unread)
-            end = _FRAME.size + size
-            if len(peer.unread) < end:
-                break
-            body = peer.unread[_FRAME.size : end]
-            del peer.unread[:end]
-            peer.inbox.append(
-                (generation, kind, peer.descriptors.popleft() if kind == _DESCRIPTOR else pickle.loads(body))
-            )
+                self.silent.add(rank)
 
+    def raise_notice(self, concerns: Callable[[Notice], bool]) -> None:
+        """Raise the error of a notice that is final, or that is of this generation and ``concerns`` the caller."""
+        for notice in self._notices:
+            if notice.is_final or (notice.generation == self.generation and concerns(notice)):
+                raise notice.error.rebuilt()
 
-def _describe(error: BaseException, rank: int) -> tuple[str, Any]:
-    """The nearest built-in class and its argument. The error itself may not pickle, or may hold large tensors."""
-    if isinstance(error, SystemExit):
-        return "SystemExit", error.code if isinstance(error.code, int | None) else str(error.code)
-    name = next(cls.__name__ for cls in type(error).__mro__ if cls.__module__ == "builtins" and _takes_message(cls))
-    return "RuntimeError" if name == "Exception" else name, f"{error} [{type(error).__name__} on rank {rank}]"
+    def report(self, error: Description, is_final: bool) -> bool:
+        """Tell every other rank of a failure, and start the next generation. Returns whether the failure is final."""
+        own = Notice(self._rank, self.generation, error, self.passed, self.committed, is_final)
+        self._own_notices.append(own)
+        self.generation, self.passed, self.committed = self.generation + 1, Counter(), Counter()
+        notices, self._notices = self._notices, []
+        for notice in notices:
+            self._note(notice)
+        own = own._replace(is_final=is_final or any(notice.is_final for notice in self._notices))
+        self.wire.tell_all(pickle.dumps(own))
+        return own.is_final
 
+    def _note(self, notice: Notice) -> None:
+        if notice.is_final or notice.generation >= self.generation:
+            self._notices.append(notice)
+        elif notice.contradicts(self._own_notices[notice.generation]):
+            self._notices.append(notice._replace(is_final=True))
 
-def _takes_message(cls: type) -> bool:
-    return not issubclass(cls, UnicodeError | BaseExceptionGroup | StopIteration)
+    def _body(self, message: Any) -> bytes:
+        return pickle.dumps((self.generation, message), pickle.HIGHEST_PROTOCOL)
 
+    def _collect(self, sources: list[int], targets: Iterable[int], pause: Pause) -> dict[int, Any]:
+        while late := [rank for rank in sources if not self._has_message(rank)] or self._unsent(targets):
+            pause(late)
+        return {rank: self._inboxes[rank].popleft()[1] for rank in sources}
 
-def _rebuild(description: tuple[str, Any]) -> BaseException:
-    error = getattr(builtins, description[0])(description[1])
-    error.relayed = description
-    return error
+    def _unsent(self, targets: Iterable[int]) -> list[int]:
+        return [rank for rank in targets if self.wire.is_sending(rank)]
+
+    def _has_message(self, rank: int) -> bool:
+        inbox = self._inboxes[rank]
+        while inbox and inbox[0][0] < self.generation:
+            inbox.popleft()
+        return bool(inbox) and inbox[0][0] == self.generation

@@ -4,6 +4,7 @@ It comes from ``memfd_create``: nothing is left after a kill, and the size of ``
 """
 
 import ctypes
+import errno
 import math
 import mmap
 import os
@@ -20,6 +21,7 @@ from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.kernels.buffers import CACHE_LINE, HUGE_PAGE, collapse
 
 _MAP_FIXED = 0x10
+_CLOSE_ON_EXEC = 1
 _STEPS_REMEMBERED = 8
 _SPARE_BYTES = 16 << 20
 _private_in_forks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -37,13 +39,19 @@ class SharedFile:
         weakref.finalize(self, os.close, descriptor)
 
     @classmethod
-    def one_per_rank(cls, control: Control) -> list["SharedFile"]:
-        """A new empty file of each rank. Every rank calls it."""
-        own = os.memfd_create("sharedemb")
-        found = {control.rank: own, **control.swap_descriptors(own)}
-        for descriptor in found.values():
-            os.set_inheritable(descriptor, False)
-        return [cls(found[rank]) for rank in control.everyone]
+    def of_rank(cls, control: Control, source: int) -> "SharedFile":
+        """A new empty file, which rank ``source`` makes. Every rank calls it.
+
+        Files are handed over one at a time, because Linux counts all that are on their way against one ``ulimit -n``.
+        """
+        own = cls(_create_file()) if control.rank == source else None
+        descriptor = control.pass_descriptor(source, None if own is None else own.descriptor)
+        if descriptor is None:
+            raise OSError(
+                errno.EMFILE, "Too many open files to receive the other ranks' shared memory. Raise `ulimit -n`."
+            )
+        os.set_inheritable(descriptor, False)
+        return own or cls(descriptor)
 
     def resize(self, size: int) -> None:
         os.ftruncate(self.descriptor, size)
@@ -72,6 +80,14 @@ class SharedFile:
             raise OSError(ctypes.get_errno(), f"Could not map {size} bytes of shared memory")
 
 
+def _create_file() -> int:
+    """Through libc, since conda-forge's Python is built without ``os.memfd_create``."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"sharedemb", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"Could not create shared memory: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
 def _after_fork() -> None:
     for view in list(_private_in_forks.values()):
         view.make_private()
@@ -90,6 +106,7 @@ class Region:
         self._file = file
         self._size = self._mapped = 0
         self._memory: dict[torch.dtype, Tensor] = {}
+        self._raw = memoryview(b"")
 
     def take(self, size: int) -> int:
         """The offset of ``size`` further bytes. Only the rank that the region belongs to calls it."""
@@ -100,6 +117,16 @@ class Region:
             self._file.resize(self._size)
             use_huge_pages(self.view(before, (self._size - before,), torch.uint8))
         return offset
+
+    def put(self, data: bytes) -> int:
+        """Store some bytes, and return the offset for :meth:`get`."""
+        data = len(data).to_bytes(8) + data
+        offset = self.take(len(data))
+        self._bytes(offset, len(data))[:] = data
+        return offset
+
+    def get(self, offset: int) -> bytes:
+        return bytes(self._bytes(offset + 8, int.from_bytes(self._bytes(offset, 8))))
 
     def recycle(self) -> None:
         """Hand out all of it anew, and give back what recent uses have not needed. No rank may still be reading."""
@@ -112,13 +139,20 @@ class Region:
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A vector or a matrix that starts ``offset`` bytes in."""
-        end = offset + math.prod(shape) * dtype.itemsize
-        if end >= self._mapped:
-            self._mapped = round_up(2 * end + 1, HUGE_PAGE)  # the part past the file's end is never read
-            self._memory = {torch.uint8: self._file.map(self._mapped, private_in_forks=True)}
+        self._map_up_to(offset + math.prod(shape) * dtype.itemsize)
         if dtype not in self._memory:
             self._memory[dtype] = self._memory[torch.uint8].view(dtype)
         return self._memory[dtype].as_strided(shape, (*shape[1:], 1), offset // dtype.itemsize)
+
+    def _bytes(self, offset: int, size: int) -> memoryview:
+        self._map_up_to(offset + size)
+        return self._raw[offset : offset + size]
+
+    def _map_up_to(self, end: int) -> None:
+        if end >= self._mapped:
+            size = round_up(2 * end + 1, HUGE_PAGE)  # the part past the file's end is never read
+            memory = self._file.map(size, private_in_forks=True)
+            self._mapped, self._memory, self._raw = size, {torch.uint8: memory}, memory.numpy().data
 
 
 def use_huge_pages(memory: Tensor) -> None:

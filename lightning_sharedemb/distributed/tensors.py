@@ -12,7 +12,8 @@ from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Where
 from lightning_sharedemb.distributed.row_map import RowMap
 
-_INLINE_BYTES = 1 << 18
+_INLINE_BYTES = 1 << 19
+"""For all ranks together, since every rank gets whatever is in a meeting."""
 _CHUNK_BYTES = 1 << 25
 
 
@@ -24,9 +25,13 @@ class _Packed(NamedTuple):
     data: bytearray | None
 
     @classmethod
-    def of(cls, tensor: Tensor, send: bool = True) -> "_Packed":
-        inline = send and tensor.nbytes <= _INLINE_BYTES
+    def of(cls, tensor: Tensor, limit: int) -> "_Packed":
+        inline = tensor.nbytes <= limit
         return cls(tensor.dtype, tuple(tensor.shape), bytearray(_bytes(tensor.cpu()).numpy()) if inline else None)
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
 
     def tensor(self, device: torch.device) -> Tensor:
         """The tensor, if it came inline, else room for it."""
@@ -43,25 +48,45 @@ def gather(
     tensor = tensor.detach()
     if len(ranks) == 1:
         return [tensor]
-    wanted = to in (None, control.rank)
-    parts = []
-    for rank, packed in zip(ranks, control.gather(where, _Packed.of(tensor, to != control.rank), ranks)):
-        if rank == control.rank:
-            parts.append(tensor)
-            if packed.data is None and to != rank:
-                _transfer(control, tensor.to(control.device), rank, to, ranks)
-        elif wanted and packed.data is None:
-            parts.append(_transfer(control, packed.tensor(control.device), rank, to, ranks).to(tensor.device))
-        elif wanted:
-            parts.append(packed.tensor(tensor.device))
-    return parts if wanted else []
+    own = _Packed.of(tensor, 0 if to == control.rank else _INLINE_BYTES // len(ranks))
+    offers = dict(zip(ranks, control.gather(where, own, ranks)))
+    large = {rank: packed for rank, packed in offers.items() if packed.data is None and rank != to}
+    parts = {}
+    if large:
+        with control.together():
+            if to is None:
+                parts = _to_all(control, where, tensor, large, ranks)
+            else:
+                parts = _to_one(control, where, tensor, large, ranks, to)
+    if to not in (None, control.rank):
+        return []
+    parts[control.rank] = tensor
+    return [parts[rank].to(tensor.device) if rank in parts else offers[rank].tensor(tensor.device) for rank in ranks]
 
 
 def gather_alike(control: Control, where: Where, tensor: Tensor, ranks: Ranks) -> Tensor:
     """Every rank's tensor, stacked."""
     parts = gather(control, where, tensor, ranks)
-    _check_alike(where, ranks, parts)
+    check_alike(where, ranks, parts)
     return torch.stack(parts)
+
+
+def add_up(control: Control, where: Where, tensor: Tensor, ranks: Ranks) -> Tensor:
+    """The sum of the ranks' tensors, which have one shape and a floating-point dtype."""
+    tensor = tensor.detach()
+    if len(ranks) == 1:
+        return tensor
+    if tensor.nbytes <= _INLINE_BYTES:
+        return torch.as_tensor(control.combine(where, summable(tensor), ranks)).to(tensor)
+    total = tensor.to(control.groups.device, copy=True, memory_format=torch.contiguous_format)
+    with control.announced(where, ranks):
+        control.run(where, dist.all_reduce, total, ranks=ranks)
+    return total.to(tensor.device)
+
+
+def summable(tensor: Tensor) -> Any:
+    """The values as an array, which a meeting adds up. NumPy has no bfloat16."""
+    return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32)).resolve_conj().numpy()
 
 
 def broadcast(control: Control, where: Where, tensor: Tensor, source: int, ranks: Ranks) -> Tensor:
@@ -69,16 +94,21 @@ def broadcast(control: Control, where: Where, tensor: Tensor, source: int, ranks
     tensor = tensor.detach()
     if len(ranks) == 1:
         return tensor
-    sources, offers = zip(*control.gather(where, (source, _Packed.of(tensor, source == control.rank)), ranks))
-    if len(set(sources)) > 1:
-        raise RuntimeError(f"The ranks are out of step at {where}: they name the sources {sources}. Give all the same.")
-    _check_alike(where, ranks, offers)
-    packed = offers[ranks.index(source)]
+    own = _Packed.of(tensor, _INLINE_BYTES if source == control.rank else -1)
+    kinds, offers = control.combine(where, ({(source, own.dtype, own.shape)}, {source: own.data}), ranks)
+    if len(kinds) > 1:
+        sources, found = zip(*control.gather(where, (source, own._replace(data=None)), ranks))
+        if len(set(sources)) > 1:
+            raise RuntimeError(
+                f"The ranks are out of step at {where}: they name the sources {sources}. Give all the same."
+            )
+        check_alike(where, ranks, found)
+    packed = own._replace(data=offers[source])
     if packed.data is not None:
         return tensor if source == control.rank else packed.tensor(tensor.device)
-    staged = tensor.to(control.device) if source == control.rank else packed.tensor(control.device)
-    _transfer(control, staged, source, None, ranks)
-    return tensor if source == control.rank else staged.to(tensor.device)
+    with control.together():
+        arrived = _to_all(control, where, tensor, {source: packed}, ranks)[source]
+    return tensor if source == control.rank else arrived.to(tensor.device)
 
 
 def whole_rows(
@@ -94,23 +124,39 @@ def whole_rows(
             yield chunk
 
 
-def _transfer(control: Control, tensor: Tensor, source: int, to: int | None, ranks: Ranks) -> Tensor:
-    data = _bytes(tensor)  # backends take every dtype this way
-    if to is None:
-        dist.broadcast(data, source, control.process_group(ranks))
-    elif source == control.rank:
-        dist.send(data, to, control.process_group(ranks))
-    else:
-        dist.recv(data, source, control.process_group(ranks))
-    return tensor
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.reshape(-1)
-    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
-
-
-def _check_alike(where: Where, ranks: Ranks, parts: Sequence[Any]) -> None:
+def check_alike(where: Where, ranks: Ranks, parts: Sequence[Any]) -> None:
     if len({(part.dtype, tuple(part.shape)) for part in parts}) > 1:
         found = "; ".join(f"rank {rank} has {tuple(part.shape)} of {part.dtype}" for rank, part in zip(ranks, parts))
         raise ValueError(f"{where} needs one shape and dtype on all ranks, but {found}. Pass the same kind of tensor.")
+
+
+def _to_all(control: Control, where: Where, own: Tensor, large: dict[int, _Packed], ranks: Ranks) -> dict[int, Tensor]:
+    device = control.groups.device
+    parts = {rank: own.to(device) if rank == control.rank else packed.tensor(device) for rank, packed in large.items()}
+    data = {rank: _bytes(part) for rank, part in parts.items()}
+    with control.announced(where, ranks):
+        for rank, some in data.items():
+            for chunk in some.split(_CHUNK_BYTES):  # pings share the connection, and must not wait long
+                control.run(where, dist.broadcast, chunk, rank, ranks=ranks)
+    return parts
+
+
+def _to_one(
+    control: Control, where: Where, own: Tensor, large: dict[int, _Packed], ranks: Ranks, to: int
+) -> dict[int, Tensor]:
+    """One all-to-all, in which only ``to`` receives."""
+    device, arriving = control.groups.device, large if control.rank == to else {}
+    data = _bytes(own.to(device)) if control.rank in large else torch.empty(0, dtype=torch.uint8, device=device)
+    sent = [len(data) if rank == to else 0 for rank in ranks]
+    received = [arriving[rank].nbytes if rank in arriving else 0 for rank in ranks]
+    result = torch.empty(sum(received), dtype=torch.uint8, device=device)
+    with control.announced(where, ranks):
+        control.run(where, dist.all_to_all_single, result, data, received, sent, ranks=ranks)
+    parts = dict(zip(ranks, result.split(received)))
+    return {rank: parts[rank].view(packed.dtype).view(packed.shape) for rank, packed in arriving.items()}
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Backends take every dtype this way."""
+    flat = tensor.reshape(-1)
+    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)

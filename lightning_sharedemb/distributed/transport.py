@@ -1,21 +1,25 @@
 """What a transport does, and the one that a lone rank needs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed import tensors
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.heap import Heap
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Where
 from lightning_sharedemb.kernels import buffers
+
+T = TypeVar("T")
+OnMet = Callable[[Any], None] | None
 
 
 class RowSums(NamedTuple):
@@ -59,6 +63,10 @@ class Transport(ABC):
     """Whether nothing travels, so that nothing has to be counted or sorted by owner."""
     fence_waits = False
     """Whether :meth:`fence` waits for the device."""
+    sums_on_device = False
+    """Whether :meth:`add_up` is a collective, so that the host does not wait to read its numbers."""
+    overlaps_backward = False
+    """Whether dense gradients should set out during backward."""
     heap: Heap | None = None
     """Where dense gradients are quickest to average, if that is not ordinary memory."""
 
@@ -76,22 +84,33 @@ class Transport(ABC):
         """The rows of each request, for memory that this rank cannot read directly. Other ranks need not call it."""
         raise NotImplementedError
 
+    def read(self, read_rows: Callable[[], T]) -> T:
+        """Call a function that reads rows directly, at a time when no owner is changing them."""
+        with self.control.waiting.lock:
+            return read_rows()
+
+    def changing(self) -> AbstractContextManager[None]:
+        """The ranks have just met at a :meth:`fence`, and each changes its rows in the block."""
+        return self.control.committed()
+
     @abstractmethod
-    def deliver(self, where: Where, outgoing: Deliveries, note: Any = None) -> tuple[Deliveries, list[Any]]:
-        """Take sums to their owners. Returns this rank's part of each one, even if empty, and every rank's note."""
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any, on_met: OnMet = None) -> tuple[Deliveries, Any]:
+        """Meet, and take sums to their owners. Returns this rank's part of them, even if empty, and the merged note.
+
+        A transport that ``overlaps_backward`` shows ``on_met`` the merged note before its own collectives.
+        """
 
     @abstractmethod
     def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
-        """Replace vectors of one dtype and device by their mean over ``ranks``."""
+        """Replace vectors of one dtype and device by their mean over ``ranks``, inside ``committed``."""
 
-    def add_up(self, where: Where, vector: Tensor) -> Tensor:
-        """The sum of a short float64 vector over all ranks."""
-        parts = self.control.gather(where, vector.tolist())
-        return vector.new_tensor([sum(numbers) for numbers in zip(*parts)])
+    def add_up(self, where: Where, vector: Tensor, has_met: bool = False) -> Tensor:
+        """The sum of a short vector over all ranks. If it is a collective, ranks that have just met need no meeting."""
+        return tensors.add_up(self.control, where, vector, self.control.everyone)
 
-    def fence(self, where: Where, note: Any = None) -> list[Any]:
-        """Meet once this rank has finished with any rows that others can reach, and return every rank's note."""
-        return self.control.gather(where, note)
+    def fence(self, where: Where, note: Any = None) -> Any:
+        """Meet once this rank has finished with any rows that others can reach, and return the merged note."""
+        return self.control.combine(where, note)
 
     def outbox(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Room on ``device`` for values to deliver. It, and whatever is received, is valid until :meth:`recycle`."""
@@ -118,16 +137,12 @@ class Alone(Transport):
         return RowMemory(rows, rows)
 
     @override
-    def deliver(self, where: Where, outgoing: Deliveries, note: Any = None) -> tuple[Deliveries, list[Any]]:
-        return outgoing, [note]
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any, on_met: OnMet = None) -> tuple[Deliveries, Any]:
+        return outgoing, note
 
     @override
     def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
         pass
-
-    @override
-    def add_up(self, where: Where, vector: Tensor) -> Tensor:
-        return vector
 
 
 @contextmanager

@@ -1,44 +1,57 @@
 """Notice the death of a rank while this one computes, or waits inside gloo or NCCL."""
 
 import os
-import select
-import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lightning_sharedemb.distributed.wires.wire import Wire
+
 _GRACE_SECONDS = 3.0
+_TICK_SECONDS = 0.1
 
 
-@contextmanager
-def watching(rank: int, sockets: dict[int, socket.socket]) -> Iterator[None]:
-    """Name a rank that exits during the block. End this process if it is still in the block a few seconds later."""
-    if not sockets or not hasattr(select, "POLLRDHUP"):
-        yield
-        return
-    waker, woken = socket.socketpair()
-    thread = threading.Thread(target=_watch, args=(rank, sockets, woken), name="sharedemb-watch", daemon=True)
-    thread.start()
-    with waker, woken:
+class Watch:
+    """A thread that lasts as long as the connections do. Outside :meth:`exposed`, a rank is free to exit."""
+
+    def __init__(self, rank: int, wire: Wire | None) -> None:
+        self.dead: set[int] = set()
+        self._rank = rank
+        self._depth = 0
+        self._named: set[int] = set()
+        self._is_stopped = False
+        if wire is not None:
+            threading.Thread(target=self._watch, args=(wire,), name="sharedemb-watch", daemon=True).start()
+
+    @contextmanager
+    def exposed(self) -> Iterator[None]:
+        """Name a rank that is dead during the block. End this process if it is still in one a few seconds later."""
+        self._depth += 1
         try:
             yield
         finally:
-            waker.send(b"x")
-            thread.join()
+            self._depth -= 1
 
+    def name(self, ranks: set[int]) -> None:
+        """Print which ranks have died, once for each, inside :meth:`exposed`."""
+        for rank in sorted(ranks - self._named) if self._depth else ():
+            self._named.add(rank)
+            print(f"rank {self._rank}: rank {rank} died, so this run cannot go on.", file=sys.stderr, flush=True)
 
-def _watch(rank: int, sockets: dict[int, socket.socket], woken: socket.socket) -> None:
-    poll = select.poll()
-    poll.register(woken, select.POLLIN)
-    for link in sockets.values():
-        poll.register(link, select.POLLRDHUP)
-    ready = dict(poll.poll())
-    dead = [peer for peer, link in sockets.items() if link.fileno() in ready]
-    for peer in dead:
-        print(f"rank {rank}: rank {peer} died, so this run cannot go on.", file=sys.stderr, flush=True)
-        poll.unregister(sockets[peer])
-    for peer in sockets.keys() - dead:
-        poll.unregister(sockets[peer])
-    if not poll.poll(_GRACE_SECONDS * 1000):
-        os._exit(1)
+    def stop(self) -> None:
+        self._is_stopped = True
+
+    def _watch(self, wire: Wire) -> None:
+        while not self._is_stopped and not (dead := wire.wait_for_deaths(1.0)):
+            pass
+        ticks = 0
+        while not self._is_stopped:
+            self.dead = dead
+            ticks = ticks + 1 if self._depth else 0
+            if ticks == 2:  # by now a collective that a rank had finished before its exit has ended here too
+                self.name(dead)
+            if ticks * _TICK_SECONDS >= _GRACE_SECONDS:
+                os._exit(1)
+            time.sleep(_TICK_SECONDS)

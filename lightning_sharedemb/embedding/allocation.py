@@ -146,7 +146,7 @@ def _scatter(table: Table, seat: Seat, blocks: dict[int, Tensor]) -> None:
             target.copy_(row_map.share(owner, block, start))
         outgoing.append(RowSums(torch.cat(rows_by_owner), values, frozenset(), counts))
     where = Point.FIRST_VALUES.of(repr(table.name))
-    received, _ = transport.deliver(where, {0: outgoing})
+    received, _ = transport.deliver(where, {0: outgoing}, None)
     for part in received.get(0, ()):
         shard.index_copy_(0, part.addresses.to(shard.device), part.values.to(shard.device))
     table.control.barrier(where)

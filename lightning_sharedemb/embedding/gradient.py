@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Forms(NamedTuple):
-    """The tables whose gradient one rank has in an unusual form. The ranks tell each other at an exchange."""
+    """The tables whose gradient some rank has in an unusual form. The ranks tell each other at an exchange."""
 
     dense: frozenset[int]
     whole: frozenset[int]
@@ -151,15 +151,14 @@ class GroupGradient:
         dense, self.outgoing.dense = self.outgoing.dense, set()
         return Forms(frozenset(dense), frozenset(self._resent)) if dense or self._resent else None
 
-    def follow(self, forms: Sequence[Forms]) -> None:
+    def follow(self, forms: Forms) -> None:
         """After an exchange, give each gradient the form that it had on any rank. Every rank calls it."""
-        self._dense.update(*[each.dense for each in forms])
-        whole = sorted(set().union(*[each.whole for each in forms]))
-        if whole:
+        self._dense.update(forms.dense)
+        if forms.whole:
             self._split()
         for table, own in self._separate.items():
             own.is_dense |= table in self._dense
-        for table in whole:
+        for table in sorted(forms.whole):
             earlier = self._resent.pop(table, None)
             like = self._table(table).seated().shard.new_empty(0).to(self._group.device)
             self._separate[table].gather(like if earlier is None else earlier, into=earlier)

@@ -68,12 +68,20 @@ def look_up_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | 
 
 
 def _read(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
+    if not batches:
+        return []
+    group = batches[0].group
+    group.control.refuse_fork(Point.LOOKUP)
     with Stage.LOOKUP.range():
-        lookups = [_Lookup(batch) for batch in batches]
-        remote = [lookup for lookup in lookups if lookup.is_remote]
-        if remote:
-            _fetch(remote)
-        return [lookup.finish() for lookup in lookups]
+        return group.transport.read(partial(_read_now, batches))
+
+
+def _read_now(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
+    lookups = [_Lookup(batch) for batch in batches]
+    remote = [lookup for lookup in lookups if lookup.is_remote]
+    if remote:
+        _fetch(remote)
+    return [lookup.finish() for lookup in lookups]
 
 
 def _fetch(lookups: Sequence["_Lookup"]) -> None:
@@ -96,7 +104,6 @@ class _Lookup:
 
     def __init__(self, batch: Batch) -> None:
         group, device, mode = batch.group, batch.ids.device, batch.features[0].mode
-        group.control.refuse_fork(Point.LOOKUP)
         if torch.jit.is_tracing():
             raise RuntimeError(f"{batch.features[0]} is sharded, so it cannot be traced. Trace `to_plain(model)`.")
         self.batch = batch

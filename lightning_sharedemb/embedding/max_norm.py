@@ -1,6 +1,6 @@
 """``max_norm`` on a sharded table. A lookup shrinks the rows that it returns, and their owners follow later."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -37,14 +37,14 @@ def note(table: "Table", limit: Limit, ids: Tensor) -> None:
         table.renormalized = Pending(limit, ids if earlier is None else torch.cat([earlier.ids, ids]).unique())
 
 
-def pending_among(tables: Sequence["Table"]) -> list[int]:
+def pending_among(tables: Sequence["Table"]) -> set[int]:
     """The places of those whose owners have yet to follow this rank's lookups."""
-    return [place for place, table in enumerate(tables) if table.renormalized is not None]
+    return {place for place, table in enumerate(tables) if table.renormalized is not None}
 
 
-def apply_pending(tables: Sequence["Table"], of_each_rank: Iterable[Iterable[int]]) -> None:
-    """Every rank calls it, with what :func:`pending_among` has given on all of them."""
-    for place in sorted({place for places in of_each_rank for place in places}):
+def apply_pending(tables: Sequence["Table"], places: set[int]) -> None:
+    """Every rank calls it, with what :func:`pending_among` has given on any of them."""
+    for place in sorted(places):
         apply(tables[place])
 
 

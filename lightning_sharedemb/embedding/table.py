@@ -190,16 +190,18 @@ class Table:
     def changing(self, change: str) -> Iterator[None]:
         """Every rank changes its rows in the block, and no rank reads them. All must describe the ``change`` alike."""
         transport, where = self.seated().group.transport, Point.WRITE.of(repr(self.name))
-        changes = transport.fence(where, change)
-        if other := next((rank for rank, theirs in enumerate(changes) if theirs != changes[0]), 0):
-            raise RuntimeError(
-                f"The ranks make different writes to '{self.name}': rank 0 has {changes[0]}, and rank {other} has"
-                f" {changes[other]}. The table was not changed.\nMake the same write on every rank. If the ids come"
-                " from a batch, first gather them from all ranks."
-            )
-        with self.control.together():
-            yield
-        transport.fence(where)
+        with self.control.uninterrupted():
+            changes = transport.fence(where, {change: -self.control.rank})  # which keeps the lowest rank of each
+            if len(changes) > 1:
+                first, second, *_ = sorted(changes, key=changes.get, reverse=True)
+                raise RuntimeError(
+                    f"The ranks make different writes to '{self.name}': rank 0 has {first}, and rank"
+                    f" {-changes[second]} has {second}. The table was not changed.\nMake the same write on every rank."
+                    " If the ids come from a batch, first gather them from all ranks."
+                )
+            with transport.changing():
+                yield
+                transport.fence(where)
 
     def chunks(self, point: Point, to: int | None = None) -> Iterator[Tensor]:
         """The whole table, in consecutive CPU chunks. Every rank must read to the end."""

@@ -13,6 +13,7 @@ from lightning.fabric.utilities.optimizer import _optimizer_to_device
 from lightning.pytorch.core import optimizer as optimizer_module
 from lightning.pytorch.core.mixins import HyperparametersMixin
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher, _WorkerOutput
@@ -64,6 +65,8 @@ AFTER_EPOCH = TrainerMethod("fit_loop", "on_advance_end")
 VALIDATION_IS_DUE = TrainerMethod(_EPOCH, "_should_check_val_fx")
 TRAINING_STEP = TrainerMethod(f"{_EPOCH}.automatic_optimization", "_training_step")
 STEP_SCHEDULERS = TrainerMethod(_EPOCH, "_update_learning_rates")
+AFTER_STEP = TrainerMethod(_EPOCH, "update_lr_schedulers")
+COUNT_MANUAL_STEP = TrainerMethod(f"{_EPOCH}.manual_optimization", "_on_after_step")
 BEFORE_STEP = TrainerMethod("precision_plugin", "_after_closure")
 MONITORED_VALUE = TrainerMethod(_EPOCH, "_get_monitor_value")
 PREPARE_LOADER = TrainerMethod("_data_connector", "_prepare_dataloader")
@@ -106,6 +109,27 @@ def mark_sigterm(trainer: pl.Trainer) -> None:
 
 def validates_by_time(trainer: pl.Trainer) -> bool:
     return vars(trainer)["_val_check_time_interval"] is not None
+
+
+def is_last_batch(trainer: pl.Trainer) -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def fetches_next(trainer: pl.Trainer, fetcher: Any) -> bool:
+    """At the end of a batch: whether Lightning will go straight on to fetch another, with no validation or stop."""
+    loop = trainer.fit_loop.epoch_loop
+    if not isinstance(fetcher, _PrefetchDataFetcher) or fetcher.done or validates_by_time(trainer):
+        return False
+    return not (trainer.should_stop or loop._is_training_done or loop._should_check_val_fx(fetcher))
+
+
+def timed_as_fetching(trainer: pl.Trainer) -> AbstractContextManager[Any]:
+    return vars(trainer)["profiler"].profile("[_TrainingEpochLoop].train_dataloader_next")
+
+
+def loader_states(checkpoint: dict[str, Any]) -> list[Any] | None:
+    """The list in which a checkpoint keeps the positions of stateful training loaders."""
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
 
 
 def count_manual_step(trainer: pl.Trainer) -> None:

@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 from lightning.fabric.utilities.data import sized_len
@@ -19,14 +19,10 @@ from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.joint import compat
+from lightning_sharedemb.joint.in_step import Fetched, InStep, warn_of_uneven_data
 from lightning_sharedemb.joint.model import Model
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
-_END = object()
-
-
-class NoBatch(dict[str, Any]):
-    """Stands for a batch of ``None`` on a rank whose peers have one, since Lightning would skip the whole step."""
 
 
 class Route(NamedTuple):
@@ -55,6 +51,8 @@ class Loaders:
         self._control = control
         self._models = models
         self._unprepared: deque[Route] = deque()
+        self._training: _RankLoaders | None = None
+        self._saves_position = False
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -66,6 +64,20 @@ class Loaders:
                     method.wrapped(self._trainer, lambda original, stage=stage: self._route(original(), stage))
                 )
             yield
+
+    def read_ahead(self) -> tuple[Fetched, ...] | None:
+        """Fetch each training loader's next batch now, unless a checkpoint could then hold too late a position."""
+        if self._training is None or self._saves_position:
+            return None
+        with compat.timed_as_fetching(self._trainer):
+            fetched = [loader.read_ahead() for loader in self._training.in_step]
+        return None if None in fetched else tuple(filter(None, fetched))
+
+    def take_agreement(self, fetched: tuple[Fetched, ...]) -> None:
+        """What all ranks have read ahead."""
+        assert self._training is not None
+        for loader, each in zip(self._training.in_step, fetched):
+            loader.take_agreement(each)
 
     def _route(self, given: Any, stage: str) -> Any:
         mode = "max_size_cycle" if stage == "train" else "sequential"
@@ -87,7 +99,18 @@ class Loaders:
         self.routes[stage], self._unprepared = routes, deque(routes)
         if not joint and (stage != "train" or self._control.size == 1):
             return given
-        return _RankLoaders(loaders, mode, self._control, routes, in_step=stage == "train" and self._control.size > 1)
+        wrapped = _RankLoaders(loaders, mode, self._control, routes, stage == "train" and self._control.size > 1)
+        if stage == "train":
+            self._training, self._saves_position = wrapped, self._may_save_position(wrapped.flattened)
+        return wrapped
+
+    def _may_save_position(self, loaders: Sequence[Any]) -> bool:
+        parts = [getattr(each, name, None) for each in loaders for name in ("dataset", "sampler", "batch_sampler")]
+        return (
+            any(hasattr(part, "state_dict") for part in (*loaders, *parts))
+            or is_overridden("state_dict", getattr(self._trainer, "datamodule", None))
+            or any(is_overridden("on_save_checkpoint", model.module) for model in self._models)
+        )
 
     def _by_model(self, loaders: Mapping[str, Any], models: list[Model], stage: str, mode: str) -> dict[str, Any]:
         names = [model.name for model in self._models]
@@ -145,24 +168,29 @@ def _routes(models: list[Model], loaders: Any, mode: str, keyed: bool) -> list[R
 class _RankLoaders(compat.WrappingLoader):
     """A rank never reads the loader of a model that it does not run."""
 
-    def __init__(self, loaders: Any, mode: Any, control: Control, routes: list[Route], in_step: bool) -> None:
+    def __init__(self, loaders: Any, mode: Any, control: Control, routes: list[Route], ends_together: bool) -> None:
         super().__init__(loaders, mode)
+        self.in_step: list[InStep] = []
         self._control = control
         self._routes = routes
-        self._in_step = in_step
+        self._ends_together = ends_together
 
     @override
     def stand_ins(self) -> tuple[Sequence[Iterable[Any]], list[int | float] | None]:
         own = [
             loader if self._control.rank in route.ranks else None for loader, route in zip(self.flattened, self._routes)
         ]
-        if not self._in_step:
+        if not self._ends_together:
             return [() if loader is None else loader for loader in own], self.limits
         sizes = list(map(_length_and_limit, own, self.limits or itertools.repeat(math.inf)))
-        least = [tuple(map(min, zip(*found))) for found in zip(*self._control.gather(Point.LOADER_LENGTHS, sizes))]
-        whole_batch = self.iterables is self.flattened[0]
-        stand_ins = [_InStep(self._control, loader, length, whole_batch) for loader, (length, _) in zip(own, least)]
-        return stand_ins, [limit for _, limit in least]
+        whole_batch, self.in_step, limits = self.iterables is self.flattened[0], [], []
+        for loader, found in zip(own, zip(*self._control.gather(Point.LOADER_LENGTHS, sizes))):
+            length, limit = map(min, zip(*found))
+            if any(length < min(some) < math.inf for some in found):
+                warn_of_uneven_data()
+            self.in_step.append(InStep(self._control, loader, length, whole_batch))
+            limits.append(limit)
+        return self.in_step, limits
 
     @override
     def __reduce__(self) -> Any:
@@ -174,29 +202,3 @@ def _length_and_limit(loader: Any, limit: int | float) -> tuple[int | float, int
         return math.inf, math.inf
     length = sized_len(loader)
     return math.inf if length is None else length, limit
-
-
-class _InStep:
-    """A training loader that ends on every rank at once. Where its model does not run, it yields ``None``."""
-
-    def __init__(self, control: Control, loader: Iterable[Any] | None, length: int | float, whole_batch: bool) -> None:
-        self._control = control
-        self._loader = itertools.repeat(None) if loader is None else loader
-        self._length = length
-        self._whole_batch = whole_batch
-
-    def __len__(self) -> int:
-        if self._length == math.inf:
-            raise NotImplementedError
-        return int(self._length)
-
-    def __iter__(self) -> Self:
-        self._batches = iter(self._loader)
-        return self
-
-    def __next__(self) -> Any:
-        batch = next(self._batches, _END)
-        any_ended, any_batch = self._control.agree(Point.NEXT_BATCH, batch is _END, batch is not None)
-        if any_ended:
-            raise StopIteration
-        return NoBatch() if batch is None and self._whole_batch and any_batch else batch

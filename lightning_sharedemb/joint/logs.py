@@ -76,8 +76,9 @@ class Logs:
             holders = (model for model in self._models if any(part is metric for part in model.module.modules()))
             ranks = next((model.ranks for model in holders if model.runs_here), ranks)
         if len(ranks) > 1:
-            control.barrier(Point.METRIC.of(f"{type(metric).__name__} {control.subject}".strip()), ranks)
-            original(process_group=control.process_group(ranks))
+            where = Point.METRIC.of(f"{type(metric).__name__} {control.subject}".strip())
+            with control.lending_group(where, ranks) as group:
+                original(process_group=group)
 
 
 def _of(values: Values, models: Sequence[Model]) -> Values:

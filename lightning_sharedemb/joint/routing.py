@@ -8,7 +8,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.joint.loaders import Loaders, NoBatch
+from lightning_sharedemb.joint.in_step import NoBatch
+from lightning_sharedemb.joint.loaders import Loaders
 from lightning_sharedemb.joint.logs import Logs
 from lightning_sharedemb.joint.model import Model
 from lightning_sharedemb.optim.managed import ManagedOptimizer

@@ -16,8 +16,8 @@ from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.buffers import constant
 
-News = tuple[dict[int, Forms], list[int]] | None
-"""Of one rank: the forms of gradients by their group, and the tables that it has read with ``max_norm``."""
+News = tuple[dict[int, Forms], set[int]] | None
+"""The forms of gradients by their group, and the tables that have been read with ``max_norm``."""
 
 
 class TableGradients:
@@ -57,12 +57,12 @@ class TableGradients:
         renormalized = max_norm.pending_among(self.tables)
         return (forms, renormalized) if forms or renormalized else None
 
-    def follow(self, news: Sequence[News]) -> None:
+    def follow(self, news: News) -> None:
         """Act on what the ranks have told each other at an exchange. Every rank calls it."""
-        told = [each for each in news if each is not None]
-        for number in sorted({number for forms, _ in told for number in forms}):
-            self._gradients[number].follow([forms[number] for forms, _ in told if number in forms])
-        max_norm.apply_pending(self.tables, [places for _, places in told])
+        forms, renormalized = news or ({}, set())
+        for number in sorted(forms):
+            self._gradients[number].follow(forms[number])
+        max_norm.apply_pending(self.tables, renormalized)
 
     def take_outgoing(self, at_batch_end: bool) -> Deliveries:
         outgoing = {}
@@ -75,12 +75,20 @@ class TableGradients:
         for number, sums in received.items():
             self._gradients[number].add(sums)
 
-    def agree_on_norms(self) -> None:
-        """Every rank calls it. It is a meeting even if there are no tables."""
+    def own_squared_norms(self) -> Tensor:
+        """Of this rank's rows."""
+        own = [gradient.squared_norms() for gradient in self._gradients] or [self.squared_norms]
+        return own[0] if len(own) == 1 else torch.cat(own)
+
+    def agree_on_norms(self, has_met: bool = False) -> None:
+        """Every rank calls it. Afterwards they have met, even if there are no tables."""
         if not self._gradients:
             return self._transport.control.barrier(Point.NORMS)
-        own = [gradient.squared_norms() for gradient in self._gradients]
-        self.squared_norms = self._transport.add_up(Point.NORMS, own[0] if len(own) == 1 else torch.cat(own))
+        self.squared_norms = self._transport.add_up(Point.NORMS, self.own_squared_norms(), has_met)
+
+    def take_norms(self, squared_norms: Tensor) -> None:
+        """The sum of the ranks' own, if another meeting has carried them."""
+        self.squared_norms = squared_norms
 
     def show_norms(self) -> None:
         """Let ``weight.grad.norm()`` give the agreed norms, on ranks that cannot meet the others for them."""

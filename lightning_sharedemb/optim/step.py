@@ -1,15 +1,16 @@
 """One optimizer step: gradients accumulate, are exchanged, and are applied."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lightning_sharedemb.distributed import interrupts
 from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.transport import Transport
 from lightning_sharedemb.embedding.errors import DeviceErrors
@@ -54,6 +55,7 @@ class Step:
         errors: DeviceErrors,
         placed_hooks: PlacedHooks | None,
         tolerates_overflow: bool,
+        is_automatic: bool,
     ) -> None:
         """With ``tolerates_overflow``, a gradient that is not finite is left to a GradScaler."""
         self.phase = Phase.APPLIED
@@ -61,6 +63,8 @@ class Step:
         self.optimizers: Sequence[ManagedOptimizer] = ()
         self.models_with_loss: set[str] = set()
         """In this step: on this rank, and after the exchange on any."""
+        self.is_unfinished = False
+        """Whether some weights may have stepped while others, or Lightning's count, have not."""
         self._transport = transport
         self._control = transport.control
         self._dense = dense
@@ -68,26 +72,39 @@ class Step:
         self._placed_hooks = placed_hooks
         self._tolerates_overflow = tolerates_overflow
         self._updater = Updater()
+        self._numbers: dict[ManagedOptimizer, int] = {}
         self._never_zeroed: list[Table] = []
         self._orders: dict[ManagedOptimizer, _Order] = {}
         self._after_update: list[Callable[[], None]] = []
         self._is_collecting = False
+        needs_norms = tolerates_overflow or placed_hooks or errors.is_asynchronous or transport.is_local
+        self._norms_can_wait = is_automatic and not needs_norms
+        self._own_norms: Tensor | None = None
+        """From the exchange, until the next meeting carries them."""
+        self._is_in_batch = False
+        self._is_updating = False
+        self._hooks_may_read = False
+        self._until_counted = ExitStack()
         tables.exchange_early_with(partial(self._exchange, Point.WHOLE_GRADIENT))
 
     def manage(self, optimizers: Sequence[ManagedOptimizer]) -> None:
         self.optimizers = optimizers
+        self._numbers = {managed: number for number, managed in enumerate(optimizers)}
         zeroed = {each.table for managed in optimizers if not managed.belongs_to_table for each in managed.tables}
         self._never_zeroed = [table for table in self.tables.tables if table not in zeroed]
 
     # Accumulating
 
     def begin_batch(self) -> None:
+        self.end()
+        self._is_in_batch = True
         self.accumulate()
         self._errors.start_deferring()
         if self._placed_hooks:
             self._placed_hooks.follow_freezing()
 
     def accumulate(self) -> None:
+        self._send_norms()
         self.phase = Phase.ACCUMULATING
 
     def note_losses(self, models: Iterable[str]) -> None:
@@ -97,14 +114,16 @@ class Step:
         if self._placed_hooks:
             self._placed_hooks.follow_clearing()
 
-    def backward(self, run_backward: Callable[[], None], then_exchange: bool) -> None:
-        """A rank that has no loss leaves it out."""
+    def backward(self, run_backward: Callable[[], None], then_exchange: bool, is_plain: bool) -> None:
+        """A rank that has no loss leaves it out. Unless ``is_plain``, it may go on to change the gradients."""
         self.accumulate()
         self.tables.expect_exchange(then_exchange)
+        self._dense.expect_exchange(then_exchange and is_plain)
         try:
             run_backward()
         finally:
             self.tables.expect_exchange(False)
+            self._dense.expect_exchange(False)
         if then_exchange:
             self.exchange()
         else:
@@ -145,6 +164,37 @@ class Step:
 
     # Applied
 
+    @contextmanager
+    def updating(self, optimizers: Sequence[ManagedOptimizer], has_hooks: bool) -> Iterator[None]:
+        """Meet before any weight changes, so that an earlier error on one rank leaves all of them as they were.
+
+        The meeting serves for every update in the block, unless users' code runs there (``has_hooks``) and may read
+        rows. From here until :meth:`end`, signals wait.
+        """
+        if self._is_updating or self._control.is_placed:
+            yield
+            return
+        with ExitStack() as stack:
+            stack.enter_context(self._control.uninterrupted())
+            where = Point.UPDATE.of(f"optimizers {[self._numbers[managed] for managed in optimizers[:3]]}")
+            if any(managed.manages_any for managed in optimizers):
+                self._prepare_views()
+            own_norms, self._own_norms = self._own_norms, None
+            note = None if own_norms is None else own_norms.numpy(), has_hooks
+            norms, self._hooks_may_read = self._meet_before_update(where, note)
+            self._take_norms(norms)
+            self.is_unfinished = True
+            if self._is_in_batch:
+                self._until_counted.enter_context(interrupts.held())
+            if self._hooks_may_read:
+                stack.close()
+            self._is_updating = True
+            try:
+                yield
+            finally:
+                self._is_updating = False
+            self.is_unfinished = self._is_in_batch
+
     def apply(
         self, managed: ManagedOptimizer, settings: dict[int, Settings], afterwards: Callable[[], None] | None = None
     ) -> None:
@@ -170,6 +220,7 @@ class Step:
 
     def finish(self) -> set[ManagedOptimizer]:
         """Drop the table gradients that no model's ``zero_grad`` will. Returns the optimizers that had work."""
+        self._send_norms()
         moved = set()
         for managed in self.optimizers:
             if managed.model in self.models_with_loss or (
@@ -181,55 +232,93 @@ class Step:
         self._errors.take_snapshot()
         return moved
 
+    def note_whole(self) -> None:
+        self.is_unfinished = False
+
+    def end(self) -> None:
+        """Lightning has counted the step and moved the schedulers."""
+        self._is_in_batch = False
+        self.let_signals_act()
+
+    def let_signals_act(self) -> None:
+        self._until_counted.close()
+
     def _exchange(self, where: Where, at_batch_end: bool = False) -> None:
-        with Stage.EXCHANGE.range(), torch.no_grad():
+        control, transport = self._control, self._transport
+        with Stage.EXCHANGE.range(), torch.no_grad(), control.uninterrupted():
+            self._send_norms()
             self._errors.raise_from_snapshots()
             self._dense.equalize_renormalized()
             note = self._dense.changes(), self.models_with_loss, self.tables.prepare_exchange(at_batch_end)
-            received, notes = self._transport.deliver(where, self.tables.take_outgoing(at_batch_end), note)
-            changes, models, news = zip(*notes)
-            self.models_with_loss = set().union(*models)
-            self.tables.add(received)
-            self._dense.average(changes)
-            if received or any(changes):
-                self.tables.agree_on_norms()  # and after this meeting nobody reads the mailboxes
-                self._transport.recycle()
-            if any(news):
-                self.tables.follow(news)
-            if (received or any(changes)) and not self._tolerates_overflow:
+            outgoing = self.tables.take_outgoing(at_batch_end)
+            received, note = transport.deliver(where, outgoing, note, lambda merged: self._dense.catch_up(merged[0]))
+            changes, self.models_with_loss, news = note
+            has_gradients = bool(received or (changes and (changes.dense or changes.sparse)))
+            with control.committed() if transport.sums_on_device else nullcontext():
+                self._dense.average(changes)
+                self.tables.add(received)
+                if has_gradients and self._norms_can_wait:
+                    self._own_norms = self.tables.own_squared_norms()
+                elif has_gradients:
+                    self.tables.agree_on_norms(has_met=not self._dense.needs_meetings(changes))
+                    transport.recycle()
+            self._dense.plan(changes)
+            self.tables.follow(news)
+            if has_gradients and not (self._norms_can_wait or self._tolerates_overflow):
                 self.tables.refuse_not_finite()
+
+    def _send_norms(self) -> None:
+        """For norms that no update has carried."""
+        if self._own_norms is not None:
+            own, self._own_norms = self._own_norms, None
+            self._take_norms(self._control.combine(Point.NORMS, own.numpy()))
+
+    def _take_norms(self, summed: Any) -> None:
+        """The ranks have met since the exchange, so nobody reads the mailboxes any more."""
+        if summed is not None:
+            self._transport.recycle()
+            self.tables.take_norms(torch.from_numpy(summed))
+            self.tables.refuse_not_finite()
+
+    def _prepare_views(self) -> None:
+        if contents.are_any():
+            with torch.no_grad():
+                contents.before_update({table for table in self.tables.tables if table.has_gradient})
+
+    def _meet_before_update(self, where: Where, note: Any) -> Any:
+        """No rank may still be reading rows when the first one is written."""
+        if self._transport.is_local:
+            return note
+        if self._transport.fence_waits:  # so an error that only this rank has found costs nothing to read
+            self._errors.raise_noted()
+        return self._transport.fence(where, note)
 
     def _update(self) -> None:
         orders, self._orders = self._orders, {}
         actions, self._after_update = self._after_update, []
         if orders or self._placed_hooks:
-            with Stage.UPDATE.range(), torch.no_grad():
-                if contents.are_any():
-                    contents.before_update({table for table in self.tables.tables if table.has_gradient})
-                # No rank may still be reading rows when the first one is written, nor read again before the last is.
-                for managed, order in self._agree_on(orders).items():
+            with Stage.UPDATE.range(), torch.no_grad(), self._control.uninterrupted():
+                if self._placed_hooks or self._hooks_may_read or not self._is_updating:
+                    self._prepare_views()
+                    orders = self._agree_on(orders)
+                for managed, order in orders.items():
                     self._add(managed, order)
-                undo_counts = self._updater.launch()
+                with self._transport.changing():
+                    undo_counts = self._updater.launch()
                 self._errors.take_snapshot(undo_counts)
-                self._transport.fence(Point.UPDATE_END)
             self.phase = Phase.APPLIED
         for action in actions:
             action()
 
     def _agree_on(self, orders: dict[ManagedOptimizer, _Order]) -> dict[ManagedOptimizer, _Order]:
         """The first rank of each model says how to update, since the other ranks do not see what its hooks do."""
-        if self._transport.is_local:
-            return orders
-        if self._transport.fence_waits:  # so an error that only this rank has found costs nothing to read
-            self._errors.raise_noted()
         agreed, sent = {}, {}
         for number, managed in enumerate(self.optimizers):
             if managed in orders and managed.ranks == self._control.everyone:
                 agreed[number] = orders[managed]
             elif managed in orders and managed.ranks[0] == self._control.rank:
                 sent[number] = apply_to_collection(orders[managed], Tensor, Tensor.cpu)
-        for posted in self._transport.fence(Point.UPDATE.of(f"optimizers {list(agreed)}"), sent):
-            agreed.update(posted)
+        agreed |= self._meet_before_update(Point.UPDATE.of(f"optimizers {list(agreed)}"), sent)
         return {self.optimizers[number]: agreed[number] for number in sorted(agreed)}
 
     def _add(self, managed: ManagedOptimizer, order: _Order) -> None:

@@ -59,10 +59,15 @@ class Takeover:
                 parameter.grad = None
 
     def _plain_step(self, _: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        def evaluate() -> Any:
+            loss = self._evaluate(closure)
+            with self._step.updating([self._managed], has_hooks=False):
+                return loss
+
         if closure is None:
-            self._prepare()
+            evaluate()
             return self._original(**kwargs)
-        return self._original(functools.partial(self._evaluate, closure), **kwargs)
+        return self._original(evaluate, **kwargs)
 
     def _step_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As in torch, the pre-hooks come before the closure, and the post-hooks see everything updated."""
@@ -78,10 +83,11 @@ class Takeover:
         options = dict(kwargs)
         loss = self._evaluate(options.pop("closure", args[1] if len(args) > 1 else None))
         settings = self._managed.settings()  # before the step, which may count itself there
-        if not self._managed.belongs_to_table:
-            with torch_compat.without_step_hooks(optimizer) if before or after else nullcontext():
-                self._step_the_rest(options)
-        self._step.apply(self._managed, settings, call_post_hooks)
+        with self._step.updating([self._managed], has_hooks=bool(after)):
+            if not self._managed.belongs_to_table:
+                with torch_compat.without_step_hooks(optimizer) if before or after else nullcontext():
+                    self._step_the_rest(options)
+            self._step.apply(self._managed, settings, call_post_hooks)
         return loss
 
     def _evaluate(self, closure: Callable[[], Any] | None) -> Any:

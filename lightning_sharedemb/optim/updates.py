@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -57,11 +58,13 @@ class _Prepared:
 
 
 class Updater:
-    """:meth:`add` gathers the fused steps of any number of optimizers, and :meth:`launch` runs them."""
+    """:meth:`add` prepares the steps of any number of optimizers, and :meth:`launch` changes the rows."""
 
     def __init__(self) -> None:
         self._prepared: dict[Table, _Prepared] = {}
         self._steps: list[tuple[_Prepared, Rates]] = []
+        self._own_steps: list[tuple[Settings, Callable[[], Settings]]] = []
+        """Each with the parameter group that takes what it has changed in the settings."""
 
     def add(self, managed: ManagedOptimizer, settings: dict[int, Settings]) -> None:
         """Step whatever the optimizer manages and has a gradient, with the ``settings`` of each parameter group."""
@@ -75,7 +78,10 @@ class Updater:
                 continue
             step = fused[index]
             if step is None or not table.sparse or (lazy[index] and _has_dense_gradient(table)):
-                optimizer.param_groups[index].update(_own_step(managed, each, settings[index]))
+                table.seated().group.errors.raise_noted()  # only our kernels hold back after an error
+                self._own_steps.append(
+                    (optimizer.param_groups[index], partial(_own_step, managed, each, settings[index]))
+                )
                 continue
             state, prepared = optimizer.state[weight], self._prepared.get(table)
             if prepared is None or not prepared.is_current(state, step):
@@ -91,7 +97,9 @@ class Updater:
 
     def launch(self) -> Callable[[], None]:
         """Returns what takes back the counts, for when the kernels turn out to have done nothing."""
-        steps, self._steps = self._steps, []
+        steps, own_steps, self._steps, self._own_steps = self._steps, self._own_steps, [], []
+        for parameter_group, own in own_steps:
+            parameter_group.update(own())
         targets: dict[tuple[TableGroup, Formula], list[tuple[Target, Rates]]] = defaultdict(list)
         for prepared, rates in sorted(steps, key=lambda step: step[0].target.first):
             if prepared.target.rows.numel():
@@ -116,7 +124,6 @@ def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: 
     optimizer, weight, table = managed.optimizer, managed_table.weight, managed_table.table
     group, number, *_ = table.seated()
     assert group.gradient is not None
-    group.errors.raise_noted()  # only our kernels hold back after an error
     shard, state = table.rows, optimizer.state[weight]
     if any(managed_table.state.is_column(name, value) and len(value) != len(shard) for name, value in state.items()):
         localize(state, managed_table)  # the user has loaded whole state

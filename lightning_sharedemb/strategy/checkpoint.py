@@ -1,13 +1,15 @@
 """Write and read one ordinary checkpoint file, with every table whole, while no rank holds a table in memory."""
 
 import copy
+import pickle
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from typing_extensions import override
 
@@ -18,10 +20,11 @@ from lightning_sharedemb.distributed.tensors import gather, whole_rows
 from lightning_sharedemb.embedding.initializer import block_rows
 from lightning_sharedemb.embedding.views.view import TableView
 from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.joint import compat
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import Rows, saved_state
 from lightning_sharedemb.storage import archive
-from lightning_sharedemb.storage.checkpoint import read
+from lightning_sharedemb.storage.checkpoint import KEY, read
 from lightning_sharedemb.storage.mapped import spool
 
 
@@ -50,6 +53,34 @@ def optimizer_state(managed: ManagedOptimizer, control: Control) -> dict[str, An
         sent = {**saved, "state": {n: state for n, state in saved["state"].items() if n not in shards}}
     first = control.broadcast(Point.CHECKPOINT, move_data_to_device(sent, "cpu"), source)
     return {**first, "state": dict(sorted({**first["state"], **shards}.items()))}
+
+
+def add_positions(checkpoint: dict[str, Any], control: Control, placement: Mapping[str, Sequence[int]] | None) -> None:
+    """Lightning keeps only rank 0's position in a stateful loader. Where they differ, keep every rank's."""
+    found = control.gather(Point.CHECKPOINT, pickle.dumps(compat.loader_states(checkpoint)))
+    if len(set(found)) > 1:
+        states = [pickle.loads(data) for data in found]
+        checkpoint[KEY]["loaders"] = {"placement": _as_lists(placement), "states": states}
+
+
+def take_own_positions(
+    checkpoint: dict[str, Any], control: Control, placement: Mapping[str, Sequence[int]] | None
+) -> None:
+    saved, states = checkpoint.get(KEY, {}).get("loaders"), compat.loader_states(checkpoint)
+    if saved is None or states is None:
+        return
+    if len(saved["states"]) == control.size and saved["placement"] == _as_lists(placement):
+        states[:] = saved["states"][control.rank] or ()
+    else:
+        rank_zero_warn(
+            f"The checkpoint has a position in the training loaders for each of {len(saved['states'])} ranks, and this"
+            " run has other ranks or another placement. All take rank 0's position, so they may repeat or skip data."
+            " To go on exactly where the run stopped, resume it on the same ranks."
+        )
+
+
+def _as_lists(placement: Mapping[str, Sequence[int]] | None) -> dict[str, list[int]]:
+    return {name: sorted(ranks) for name, ranks in (placement or {}).items()}
 
 
 def assemble(value: Any, control: Control, receiver: int, beside: Any, done: dict[int, Any] | None = None) -> Any:

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
@@ -18,6 +19,7 @@ from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.joint.model import LONE, Model
 from lightning_sharedemb.optim.clipping import dense_parameters
+from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.optim.takeover import AllOptimizers, Takeover
 from lightning_sharedemb.patching import patched
@@ -45,6 +47,10 @@ class Driver(ABC):
         self._scaler = grad_scaler(trainer)
         self._takeovers = ExitStack()
         self._is_accumulating = False
+        self._has_own_backward = self._any_overrides("backward") or (
+            placement.is_joint and self._any_overrides("on_before_backward")
+        )
+        self._has_own_step = placement.is_joint and self._any_overrides("optimizer_step")
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -55,6 +61,7 @@ class Driver(ABC):
             self._takeovers,
             patched(precision, clip_grad_by_norm=by_norm, clip_grad_by_value=by_value),
             compat.STEP_SCHEDULERS.wrapped(trainer, self._schedulers.step),
+            compat.AFTER_STEP.wrapped(trainer, self._after_step),
             compat.BEFORE_STEP.wrapped(trainer, self._before_step),
             torch_compat.wrapped_unscaling(self._scaler, self._unscale) if self._scaler else nullcontext(),
         ):
@@ -87,7 +94,7 @@ class Driver(ABC):
     def training_step(self, run_step: Callable[[], Any]) -> Any: ...
 
     def backward(self, run_backward: Callable[[], None]) -> None:
-        self.step.backward(run_backward, then_exchange=not self._is_accumulating)
+        self.step.backward(run_backward, not self._is_accumulating, is_plain=not self._has_own_backward)
 
     @abstractmethod
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any: ...
@@ -99,6 +106,20 @@ class Driver(ABC):
     def _before_step(self, original: Callable[..., None], module: pl.LightningModule, optimizer: Optimizer) -> None:
         """Run the hooks and the clipping."""
         original(module, optimizer)
+
+    def _after_step(self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
+        """Lightning has counted the step. After an epoch's last one, it comes here again for the epoch's schedulers."""
+        self.step.note_whole()
+        original(interval, update_plateau_schedulers)
+        if interval == "epoch" or not compat.is_last_batch(self._trainer):
+            self.step.end()
+
+    def _any_overrides(self, hook: str) -> bool:
+        return any(is_overridden(hook, model.module) for model in self._models)
+
+    def _updating(self, optimizers: Sequence[ManagedOptimizer]) -> AbstractContextManager[None]:
+        has_hooks = any(any(torch_compat.step_hooks(managed.optimizer)) for managed in optimizers)
+        return self.step.updating(optimizers, has_hooks or self._has_own_step)
 
     def _step_in_precision(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         return self._trainer.precision_plugin.optimizer_step(
@@ -191,15 +212,16 @@ class AutomaticDriver(Driver):
     def _step_all(self) -> None:
         """A model's tables are updated within its step, unless some of their owners do not run that model."""
         stepping = [model for model in self._models if model.name in self.step.models_with_loss]
-        if not self._placement.is_split:
-            self._step_models(stepping)
-        with self.step.collecting():
-            if self._placement.is_split:
-                self._step_models([model for model in stepping if model.runs_here])
-            for managed in self.optimizers.managed:
-                if not managed.belongs_to_table and managed.model not in self.step.models_with_loss:
-                    self.step.apply(managed, managed.settings())  # another model may have used what it manages
-            self._step_own_optimizers()
+        with self._updating(self.optimizers.managed):
+            if not self._placement.is_split:
+                self._step_models(stepping)
+            with self.step.collecting():
+                if self._placement.is_split:
+                    self._step_models([model for model in stepping if model.runs_here])
+                for managed in self.optimizers.managed:
+                    if not managed.belongs_to_table and managed.model not in self.step.models_with_loss:
+                        self.step.apply(managed, managed.settings())  # another model may have used what it manages
+                self._step_own_optimizers()
 
     def _step_models(self, models: Sequence[Model]) -> None:
         for model in models:
@@ -216,6 +238,12 @@ class ManualDriver(Driver):
     _is_exchanged = False
 
     @override
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with super().attached(), compat.COUNT_MANUAL_STEP.wrapped(self._trainer, self._count_step):
+            yield
+
+    @override
     def training_step(self, run_step: Callable[[], Any]) -> Any:
         self.step.begin_batch()
         output = run_step()
@@ -224,7 +252,7 @@ class ManualDriver(Driver):
             self.step.exchange(at_batch_end=True)
             tables = [managed.tables[0].table for managed in of_tables]
             if not (self._scaler and self.step.overflow(tables)):
-                with self._exchanged(), self.step.collecting():
+                with self._exchanged(), self._updating(of_tables), self.step.collecting():
                     self._step_own_optimizers()
         self._schedulers.note_step(self.step.finish())
         return output
@@ -239,7 +267,10 @@ class ManualDriver(Driver):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         self.follow_changes(optimizer)
         with self._exchanged():
-            return self._step_in_precision(optimizer, partial(self._evaluate, optimizer, closure), **kwargs)
+            result = self._step_in_precision(optimizer, partial(self._evaluate, optimizer, closure), **kwargs)
+        if not self.optimizers.of_tables:
+            self.step.note_whole()
+        return result
 
     @override
     def _before_update(self) -> None:
@@ -250,6 +281,12 @@ class ManualDriver(Driver):
         loss = closure()
         self._exchange_anew()
         return self._agreed_loss(optimizer, loss)
+
+    def _count_step(self, original: Callable[[], None]) -> None:
+        """A JointModule counts one step for a whole batch instead."""
+        original()
+        if not (self.optimizers.of_tables or self._placement.is_joint):
+            self.step.let_signals_act()
 
     def _exchange_anew(self) -> None:
         """A plain ``loss.backward()`` on some rank would have passed unseen."""

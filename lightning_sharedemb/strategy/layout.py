@@ -72,11 +72,12 @@ class Layout:
         return automatic if self.transport == "auto" else self.transport, backend
 
 
-def open_transport(name: str, control: Control, device: torch.device, automatic: bool) -> Transport:
+def open_transport(name: str, control: Control, device: torch.device, automatic: bool, is_split: bool) -> Transport:
     """Every rank calls it. A lone rank skips all exchanges, unless it was asked for collectives by name."""
     if control.size == 1 and (automatic or name == "shared_memory"):
         return Alone(name, control, device)
     server = Server.of(control)
-    (any_served,) = control.agree(Point.SET_UP, name == "collective" or bool(server.memories))
-    control.serve_lookups(server if any_served else None)
+    with control.uninterrupted():
+        (any_served,) = control.agree(Point.SET_UP, name == "collective" or bool(server.memories))
+        control.prepare_meetings(server if any_served else None, is_split)
     return Collective(control, device) if name == "collective" else SharedMemory(control, device)

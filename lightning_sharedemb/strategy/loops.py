@@ -12,6 +12,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.joint import compat
+from lightning_sharedemb.joint.loaders import Loaders
 from lightning_sharedemb.joint.model import Model
 
 log = logging.getLogger("lightning.pytorch.sharedemb")
@@ -25,12 +26,14 @@ class Loops:
         trainer: pl.Trainer,
         control: Control,
         models: Sequence[Model],
+        loaders: Loaders,
         raise_late: Callable[[], None],
         meet_after_evaluation: Callable[[], None],
     ) -> None:
         self._trainer = trainer
         self._control = control
         self._models = models
+        self._loaders = loaders
         self._raise_late = raise_late
         self._meet_after_evaluation = meet_after_evaluation
         self._terminate = False
@@ -63,20 +66,22 @@ class Loops:
                 stack.enter_context(method.wrapped(trainer, wrapper))
             yield
 
-    def agree(self, where: Point) -> None:
-        """Stop everywhere if any rank should. Signals act only here, because a handler may run in mid-collective."""
+    def agree(self, where: Point, note: Any = None) -> Any:
+        """Stop everywhere if any rank should, and return the merged note. SIGTERM and a requeue act only here."""
         trainer = self._trainer
-        stop, terminate, requeue = self._control.agree(where, trainer.should_stop, self._terminate, self._requeue_asked)
+        flags = bool(trainer.should_stop), self._terminate, self._requeue_asked
+        (stop, terminate, requeue), note = self._control.combine(where, (flags, note))
         trainer.should_stop = stop
         if requeue and self._requeue:
             self._requeue_asked = False
             self._requeue()
         if terminate:
             compat.mark_sigterm(trainer)
+        return note
 
     def check(self) -> None:
         """Between evaluation batches, where ranks do not meet: leave if this rank was told to or another has failed."""
-        self._control.raise_reported()
+        self._control.waiting.raise_reported(Point.EVALUATION_END)
         if self._terminate:
             compat.mark_sigterm(self._trainer)
 
@@ -93,9 +98,13 @@ class Loops:
     def _by_first_clock(self, original: Callable[..., bool], *args: Any) -> bool:
         return self._control.broadcast(Point.CLOCK, original(*args))
 
-    def _after_batch(self, original: Callable[..., None], *args: Any) -> None:
-        self.agree(Point.BATCH_END)
-        original(*args)
+    def _after_batch(self, original: Callable[..., None], fetcher: Any) -> None:
+        """If the next batch is fetched first, this meeting can stand for the one that would follow the fetch."""
+        fetched = self._loaders.read_ahead() if compat.fetches_next(self._trainer, fetcher) else None
+        fetched, some_have_not = self.agree(Point.BATCH_END, (fetched, fetched is None))
+        if not some_have_not:
+            self._loaders.take_agreement(fetched)
+        original(fetcher)
 
     def _after_epoch(self, original: Callable[[], None]) -> None:
         self._raise_late()

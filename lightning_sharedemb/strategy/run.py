@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 
 import lightning.pytorch as pl
 from lightning.pytorch.plugins import TorchSyncBatchNorm
@@ -23,7 +24,8 @@ from lightning_sharedemb.optim.gradients import TableGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.step import Step
-from lightning_sharedemb.strategy import meta, replicas
+from lightning_sharedemb.patching import patched
+from lightning_sharedemb.strategy import leaving, meta, replicas
 from lightning_sharedemb.strategy.averaging import Averaging
 from lightning_sharedemb.strategy.checks import check_agreement
 from lightning_sharedemb.strategy.drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
@@ -54,10 +56,12 @@ class Run:
         turns = getattr(trainer.lightning_module, "turns", None) if placement.is_joint else None
         self.models = [Model(name, modules[name], ranks, control, turns) for name, ranks in placement.models.items()]
         self.loaders = Loaders(trainer, control, self.models)
-        self.loops = Loops(trainer, control, self.models, self.raise_device_errors, self._end_evaluation)
+        self.loops = Loops(trainer, control, self.models, self.loaders, self.raise_device_errors, self._end_evaluation)
         self.logs = Logs(trainer, control, self.models, placement)
         self.is_ready = False
         """Whether set-up is complete and the run has not ended."""
+        self.holds_half_a_step = False
+        """Whether it has failed while this rank's weights were stepping."""
         self._placement = placement
         self._transport = transport
         self._shard = shard
@@ -89,6 +93,8 @@ class Run:
         self._until_end.enter_context(self.control.activated())
         for part in (self.loaders, self.loops, self.logs):
             self._until_end.enter_context(part.attached())
+        save = partial(leaving.save_checkpoint, self.trainer, self.control, self.trainer.save_checkpoint)
+        self._until_end.enter_context(patched(self.trainer, save_checkpoint=save))
         self._until_end.enter_context(self._averaging.attached(self._materialize))
         if self._placement.is_joint:
             for model in self.models:
@@ -149,6 +155,11 @@ class Run:
             replicas.copy_extra_state(self.models)
         else:
             replicas.equalize_buffers(self.models)
+
+    def note_failure(self) -> None:
+        if self._driver is not None:
+            self.holds_half_a_step = self.step.is_unfinished
+            self.step.end()
 
     def stop_training(self) -> None:
         if self._tables:
@@ -244,8 +255,9 @@ class Run:
         trainer, first = self.trainer, self.models[0]
         gradients = TableGradients(tables.groups, self._transport, tables.errors)
         has_scaler = grad_scaler(trainer) is not None
-        step = Step(self._transport, gradients, self.dense, tables.errors, self._placed_hooks(tables), has_scaler)
-        kind = AutomaticDriver if trainer.lightning_module.automatic_optimization else ManualDriver
+        is_automatic, hooks = trainer.lightning_module.automatic_optimization, self._placed_hooks(tables)
+        step = Step(self._transport, gradients, self.dense, tables.errors, hooks, has_scaler, is_automatic)
+        kind = AutomaticDriver if is_automatic else ManualDriver
         self._driver = kind(trainer, self._placement, self.models, optimizers, step)
         self._until_release.enter_context(self._driver.attached())
         if first.is_lone and optimizers.of_tables:  # it must not see the tables' optimizers

@@ -1,7 +1,6 @@
 """The strategy: Lightning's entry points, each handed to the part of a run that serves it."""
 
 import atexit
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -17,23 +16,25 @@ from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_sharedemb.distributed import interrupts
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.loaders import NoBatch
+from lightning_sharedemb.joint.in_step import NoBatch
 from lightning_sharedemb.joint.model import LONE, sampler_arguments
 from lightning_sharedemb.joint.module import JointModule
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import load_state
 from lightning_sharedemb.storage.checkpoint import FORMAT, KEY, read
 from lightning_sharedemb.strategy import checkpoint as checkpoints
-from lightning_sharedemb.strategy import replicas
+from lightning_sharedemb.strategy import leaving, replicas
 from lightning_sharedemb.strategy.checks import check_agreement
 from lightning_sharedemb.strategy.launcher import ProcessLauncher, ScriptLauncher
 from lightning_sharedemb.strategy.layout import Layout, open_transport
@@ -42,6 +43,8 @@ from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.sync.values import AllGather, reduce
 
 T = TypeVar("T")
+_LATER_THAN_OURS = timedelta(seconds=2)
+"""Is added to a backend's timeout. Ours should end first, because its message says more."""
 
 
 class SharedEmbeddingStrategy(compat.StrategyBase):
@@ -172,7 +175,9 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
             self.control.barrier(Point.RUN_END)
         except BaseException as error:
             self._failed = True
-            self.control.report(error)
+            self.control.waiting.report(error)
+            with suppress(BaseException):  # a signal that was held back has nothing left to stop
+                self._note_failure()
             raise
         self._end()
         return result
@@ -183,7 +188,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         reset_seed()
         self.set_world_ranks()
         control = self._control = self._join(str(self.process_group_backend))
-        control.set_timeout(self._layout.timeout.total_seconds())
+        control.waiting.seconds = self._layout.timeout.total_seconds()
+        control.groups.prepare_run(self.root_device, self._layout.timeout + _LATER_THAN_OURS)
         control.ranks_on_host = self.num_processes
         assert self._watch is not None and self.lightning_module is not None
         root = self.lightning_module
@@ -193,9 +199,10 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         check_agreement(
             control, [*facts, f"the transport {self.transport}", f"gradient_sync={bool(self._gradient_sync)}"]
         )
-        self._watch.enter_context(control.watching_for_deaths())
+        self._watch.enter_context(control.waiting.watch.exposed())
         control.create_process_groups(placement.models.values())
-        transport = open_transport(self.transport, control, self.root_device, self._layout.transport == "auto")
+        is_automatic = self._layout.transport == "auto"
+        transport = open_transport(self.transport, control, self.root_device, is_automatic, placement.is_split)
         self._run = Run(
             root.trainer,
             transport,
@@ -237,7 +244,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     def _join(self, backend: str) -> Control:
         layout, size = self._layout, self.num_processes * self.num_nodes
-        timeout = layout.timeout + timedelta(seconds=2)  # ours should end first, because its message says more
+        timeout = layout.timeout + _LATER_THAN_OURS
         if size == 1:  # a process group would outlive the run, so there is one only if something will use it
             if not (layout.transport == "collective" or layout.backend or self._gradient_sync):
                 return Control()
@@ -253,7 +260,14 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
                 f"This process is in a group of {dist.get_world_size()} ranks, and the Trainer asks for {size}."
                 " Use one number of ranks in a script, and change it by resuming from a checkpoint."
             )
-        return Control.join(one_host=self.num_nodes == 1)
+        return Control.join(self.num_nodes == 1, timeout)
+
+    def _note_failure(self) -> None:
+        try:
+            if self._run is not None:
+                self._run.note_failure()
+        finally:
+            interrupts.release()
 
     def _end(self) -> None:
         if self._run is not None:
@@ -261,9 +275,9 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         if self._owns_process_group:
             self._owns_process_group = False
             dist.destroy_process_group()
-        atexit.unregister(_answer_until_all_exit)
+        atexit.unregister(leaving.answer_until_all_exit)
         if self.control.size > 1 and not self._failed:
-            atexit.register(_answer_until_all_exit, self.control)
+            atexit.register(leaving.answer_until_all_exit, self.control)
 
     # Training
 
@@ -371,7 +385,11 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self.control.barrier(Point.SAVE)
+        if self.control.agree(Point.SAVE, self._run is not None and self._run.holds_half_a_step)[0]:
+            raise RuntimeError(
+                "The run failed in the middle of an optimizer step, so some weights have stepped and others have not."
+                " Resume from an earlier checkpoint."
+            )
         if self._run is not None:
             self._run.synchronize_state()
         return super().lightning_module_state_dict()
@@ -388,6 +406,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         checkpoint.setdefault(KEY, {})["format"] = FORMAT
         with self.control.together():
+            checkpoints.add_positions(checkpoint, self.control, self._layout.placement)
             super().save_checkpoint(
                 checkpoints.assemble(checkpoint, self.control, 0, filepath), filepath, storage_options
             )
@@ -396,11 +415,15 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Read rank 0's path, since a name that holds an unsynced metric differs between ranks."""
         path = self.control.broadcast(Point.LOAD, str(checkpoint_path))
-        if type(self.checkpoint_io) is not checkpoints.CheckpointFiles:
-            return super().load_checkpoint(path, weights_only)
-        checked = read(path, weights_only) if self.local_rank == 0 else None  # once on each host
-        self.control.barrier(Point.LOAD)
-        return checked or read(path, weights_only, verify=False)
+        if type(self.checkpoint_io) is checkpoints.CheckpointFiles:
+            checked = read(path, weights_only) if self.local_rank == 0 else None  # once on each host
+            self.control.barrier(Point.LOAD)
+            checkpoint = checked or read(path, weights_only, verify=False)
+        else:
+            checkpoint = super().load_checkpoint(path, weights_only)
+        if self.lightning_module is not None and self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
+            checkpoints.take_own_positions(checkpoint, self.control, self._layout.placement)
+        return checkpoint
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -434,15 +457,6 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     def register_strategies(cls, strategy_registry: Any) -> None:
         description = "Shards embeddings over the ranks and shares them between models"
         strategy_registry.register(cls.strategy_name, cls, description=description, override=True)
-
-
-def _answer_until_all_exit(control: Control) -> None:
-    """A rank that has finished its script still holds rows that the others may look up.
-
-    It waits only briefly for each lookup, because they may instead be waiting for it in a call that we cannot see.
-    """
-    if not hasattr(sys, "last_value") and Control.current is control:
-        control.serve_until_all_exit(seconds=8.0)
 
 
 SharedEmbeddingStrategy.register_strategies(StrategyRegistry)

@@ -100,7 +100,7 @@ class Tables:
     def apply_max_norm(self, where: Point) -> None:
         """Shrink the rows that any rank has looked up with ``max_norm``. It is a meeting of all ranks."""
         tables = list(self.by_weight.values())
-        max_norm.apply_pending(tables, self._control.gather(where, max_norm.pending_among(tables)))
+        max_norm.apply_pending(tables, self._control.combine(where, max_norm.pending_among(tables)))
 
     def wait_for_kernels(self) -> None:
         for group in self.groups:

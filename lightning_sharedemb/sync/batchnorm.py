@@ -75,7 +75,7 @@ class _Joined(TorchFunctionMode):
     ) -> Tensor:
         """torch's own SyncBatchNorm. The ranks have just met, and meet again before its backward."""
         control, ranks = self.control, self.control.running
-        arguments = weight, bias, running_mean, running_var, eps, momentum, control.process_group(ranks), len(ranks)
+        arguments = weight, bias, running_mean, running_var, eps, momentum, control.groups.public(ranks), len(ranks)
         output = torch_compat.cuda_sync_batch_norm(input, *arguments)
 
         def meet(_: Any) -> None:

@@ -1,4 +1,4 @@
-"""Ranks tensors so that each group travels as one vector."""
+"""Group tensors so that each group travels as one vector."""
 
 from collections.abc import Iterable
 
@@ -7,14 +7,14 @@ from torch import Tensor
 _BUCKET_BYTES = 1 << 25
 
 
-def buckets(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+def buckets(tensors: Iterable[Tensor], size: int = _BUCKET_BYTES) -> list[list[Tensor]]:
     """One list for each dtype, and a further one whenever it is full. Equal inputs give equal lists on every rank."""
     result: list[list[Tensor]] = []
     filling: dict[object, list[Tensor]] = {}
     filled: dict[object, int] = {}
     for tensor in tensors:
         dtype = tensor.dtype
-        if filled.get(dtype, _BUCKET_BYTES) >= _BUCKET_BYTES:
+        if filled.get(dtype, size) >= size:
             filling[dtype], filled[dtype] = [], 0
             result.append(filling[dtype])
         filling[dtype].append(tensor)

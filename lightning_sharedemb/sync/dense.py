@@ -1,9 +1,8 @@
 """Average the gradients of replicated parameters over the ranks that run them."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +12,28 @@ from lightning_sharedemb import kernels, torch_compat
 from lightning_sharedemb.distributed.heap import Heap
 from lightning_sharedemb.distributed.placement import Ranks, union
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.tensors import gather
+from lightning_sharedemb.distributed.tensors import gather, summable
 from lightning_sharedemb.distributed.transport import Transport, as_one
 from lightning_sharedemb.patching import unfrozen
 from lightning_sharedemb.profiling import Stage
 from lightning_sharedemb.sync.buckets import buckets
+from lightning_sharedemb.sync.overlap import Overlap, Version
 from lightning_sharedemb.sync.renorm import Renormalizer
 
 GradientSync = Callable[[Tensor, Any], None]
-Changes = dict[int, bool]
-"""The parameters whose gradient changed on one rank, by index, and whether that gradient is sparse."""
+_CARRIED_BYTES = 1 << 18
+
+
+class Changes(NamedTuple):
+    """What backward has touched since the last average, with parameters by their index. The exchange merges them."""
+
+    dense: set[int]
+    sparse: set[int]
+    carried: Any
+    """The gradients themselves, end to end, if all are so few that the meeting can add them up."""
+    buckets_sent: int
+    stale: set[int]
+    """Those that have changed since their bucket was sent."""
 
 
 class DenseGradients:
@@ -34,7 +45,12 @@ class DenseGradients:
         self._transport = transport
         self._control = transport.control
         self._custom = custom
-        self._averaged: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._averaged: dict[int, Version] = {}
+        self._seen: set[int] = set()
+        """The parameters that have had a dense gradient on any rank, and so are likely to get one again."""
+        self._changed_late: set[int] = set()
+        self._carried: dict[int, Tensor] = {}
+        self._overlap = Overlap(self._control)
         self._heap_hooks: dict[Tensor, RemovableHandle] = {}
         self._other_hooks: list[RemovableHandle] = []
         self._renormalizers: list[Renormalizer] = []
@@ -60,6 +76,7 @@ class DenseGradients:
 
     def release(self) -> None:
         """Leave the parameters without hooks, and their gradients in ordinary memory."""
+        self._overlap.close()
         for hook in self._other_hooks:
             hook.remove()
         heap = self._transport.heap
@@ -69,53 +86,95 @@ class DenseGradients:
             if (grad := parameter.grad) is not None and heap.suits(grad) and heap.offset_of(grad) is not None:
                 parameter.grad = grad.clone()
 
-    def changes(self) -> Changes:
-        """What backward has touched here since the last average."""
-        found: Changes = {}
-        if self._control.size > 1 or self._custom:
-            for index, parameter in enumerate(self.holders):
-                if (grad := parameter.grad) is not None:
-                    last = self._averaged.get(index)
-                    if last is None or last[0]() is not grad or last[1] != torch_compat.version(grad):
-                        found[index] = grad.is_sparse
-        return found
+    def expect_exchange(self, expected: bool) -> None:
+        """Whether the gradients of the next backward pass may set out as soon as they exist."""
+        self._overlap.expect_exchange(expected)
 
-    def average(self, changes: Sequence[Changes]) -> None:
-        """Average whatever changed on any rank. A rank that did not use a parameter counts as zero."""
-        if any(changes):
-            with Stage.DENSE.range(), torch.no_grad():
-                self._average(changes)
+    def changes(self) -> Changes | None:
+        if self._control.size == 1 and not self._custom:
+            return None
+        dense: set[int] = set()
+        sparse: set[int] = set()
+        for index, parameter in enumerate(self.holders):
+            grad, averaged = parameter.grad, self._averaged.get(index)
+            if grad is not None and not (averaged and averaged.is_that_of(grad)) and self.is_held_here(parameter):
+                (sparse if grad.is_sparse else dense).add(index)
+        carried = None
+        if any(parameter.grad is not None for parameter in self._carried.values()):
+            carried = summable(torch.cat([_dense_gradient(each).reshape(-1) for each in self._carried.values()]))
+        return Changes(dense, sparse, carried, *self._overlap.progress())
 
-    def _average(self, changes: Sequence[Changes]) -> None:
-        dense: dict[Ranks, list[Tensor]] = {}
-        done: dict[int, Tensor] = {}
+    def catch_up(self, changes: Changes | None) -> None:
+        """Send the buckets that other ranks have sent, before any other collective. NCCL wants one order on all."""
+        if changes is not None:
+            self._overlap.catch_up(changes.buckets_sent)
+
+    def needs_meetings(self, changes: Changes | None) -> bool:
+        """Whether :meth:`average` makes any."""
+        return changes is not None and bool(changes.sparse or self._custom)
+
+    def average(self, changes: Changes | None) -> None:
+        """Average whatever changed on any rank, just after the exchange. One that did not use it counts as zero."""
+        if changes is None or not (changes.dense or changes.sparse or changes.buckets_sent):
+            return
+        with Stage.DENSE.range(), torch.no_grad():
+            parameters = list(self.holders)
+            changed = {index: parameters[index] for index in sorted(changes.dense | changes.sparse)}
+            changed = {index: parameter for index, parameter in changed.items() if self.is_held_here(parameter)}
+            self._average_dense(changes, {index: changed[index] for index in changed if index in changes.dense})
+            for index, parameter in changed.items():
+                if index not in changes.dense:
+                    self._average_sparse(parameter, self.holders[parameter])
+                self._averaged[index] = Version(parameter.grad)
+
+    def plan(self, changes: Changes | None) -> None:
+        """Choose how the next gradients travel, from what the ranks have had so far. Every rank calls it."""
+        if changes is None or self._custom or (changes.dense <= self._seen and not changes.stale):
+            return
+        self._seen |= changes.dense
+        self._changed_late |= changes.stale
+        device, usual = self._transport.device, {}
         for index, (parameter, ranks) in enumerate(self.holders.items()):
-            kinds = [changes[rank][index] for rank in ranks if index in changes[rank]]
-            if not kinds or self._control.rank not in ranks:
-                continue
-            done[index] = parameter
-            if all(kinds):
-                self._average_sparse(parameter, ranks)
-                continue
-            if parameter.grad is None or parameter.grad.is_sparse:
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            if not torch_compat.memory_holds_values(parameter.grad):
-                parameter.grad = parameter.grad.clone()
-            dense.setdefault(ranks, []).append(parameter.grad)
-            if len(ranks) > 1 and parameter not in self._heap_hooks:
-                self._send_to_heap(parameter, parameter.grad)
-        for ranks in sorted(dense):
-            if len(ranks) > 1 or self._custom:
-                for bucket in buckets(dense[ranks]):
-                    self._average_bucket(bucket, ranks)
-        for index, parameter in done.items():
-            assert parameter.grad is not None
-            self._averaged[index] = weakref.ref(parameter.grad), torch_compat.version(parameter.grad)
+            is_plain = parameter.device.type == device.type and parameter.is_floating_point()
+            if index in self._seen and ranks == self._control.everyone and is_plain:
+                usual[index] = parameter
+        is_small = device.type == "cpu" and sum(parameter.nbytes for parameter in usual.values()) <= _CARRIED_BYTES
+        self._carried = usual if is_small else {}
+        if self._transport.overlaps_backward and not is_small:
+            self._overlap.plan({index: usual[index] for index in usual if index not in self._changed_late})
 
     def checksum(self) -> Tensor:
         """A float64 that is finite if all gradients on this rank are."""
         sums = [parameter.grad.sum(dtype=torch.float64) for parameter in self.holders if parameter.grad is not None]
         return sum(sums, torch.zeros((), dtype=torch.float64, device=self._transport.device))
+
+    def _average_dense(self, changes: Changes, changed: dict[int, Tensor]) -> None:
+        for parameter in changed.values():
+            grad = _dense_gradient(parameter)
+            parameter.grad = grad if torch_compat.memory_holds_values(grad) else grad.clone()
+        if changes.carried is not None:
+            mean = torch.from_numpy(changes.carried / self._control.size)
+            parts = dict(zip(self._carried, torch_compat.unflatten(mean, list(self._carried.values()))))
+            changed = _take_means(changed, parts)
+        if self._custom:
+            self._average_by_ranks(changed)
+        elif changes.buckets_sent or not changes.dense <= self._carried.keys():
+            with self._control.committed():
+                means = self._overlap.finish(changes.dense - changes.stale)
+                self._average_by_ranks(_take_means(changed, means))
+
+    def _average_by_ranks(self, changed: dict[int, Tensor]) -> None:
+        """All ranks come first, since those who leave out a later average go on to the next meeting."""
+        grads: dict[Ranks, list[Tensor]] = {}
+        for parameter in changed.values():
+            ranks, grad = self.holders[parameter], _dense_gradient(parameter)
+            if len(ranks) > 1 or self._custom:
+                grads.setdefault(ranks, []).append(grad)
+            if len(ranks) > 1 and parameter not in self._heap_hooks:
+                self._send_to_heap(parameter, grad)
+        for ranks in sorted(grads, key=lambda ranks: (-len(ranks), ranks)):
+            for bucket in buckets(grads[ranks]):
+                self._average_bucket(bucket, ranks)
 
     def _weigh(self, holders: int, grad: Tensor) -> Tensor:
         """The average will be over all ranks that hold the parameter, but each model's loss is a mean over its own."""
@@ -139,8 +198,8 @@ class DenseGradients:
     def _average_as_user_says(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
         assert self._custom is not None
         with as_one(vectors) as flat:
-            self._control.barrier(Point.GRADIENT_SYNC, ranks)
-            returned: Any = self._custom(flat, self._control.process_group(ranks))
+            with self._control.lending_group(Point.GRADIENT_SYNC, ranks) as group:
+                returned: Any = self._custom(flat, group)
             if returned is not None and returned is not flat:
                 raise TypeError("gradient_sync returned a value. It must finish averaging in place, and return None.")
 
@@ -153,6 +212,17 @@ class DenseGradients:
         rows = torch.cat(gather(self._control, Point.SPARSE_SUM, rows, ranks), dim=1)
         values = torch.cat(gather(self._control, Point.SPARSE_SUM, values, ranks)) / len(ranks)
         parameter.grad = torch.sparse_coo_tensor(rows, values, parameter.shape, check_invariants=False).coalesce()
+
+
+def _dense_gradient(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+
+
+def _take_means(changed: dict[int, Tensor], means: dict[int, Tensor]) -> dict[int, Tensor]:
+    """Copy the means that are known into their gradients. Returns the other parameters."""
+    if known := [index for index in changed if index in means]:
+        torch_compat.copy_all([_dense_gradient(changed[index]) for index in known], [means[index] for index in known])
+    return {index: parameter for index, parameter in changed.items() if index not in means}
 
 
 def _into_heap(heap: Heap, parameter: Tensor, grad: Tensor) -> Tensor | None:

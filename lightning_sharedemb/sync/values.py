@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 from torchmetrics import Metric
@@ -37,19 +38,30 @@ def broadcast(tensor: Tensor, group_src: int = 0) -> Tensor:
     tensor([1., 1.])
     """
     control = Control.active
-    if control is None and torch_compat.inside_ddp_forward():
-        control = Control.join(one_host=False)
-    if control is None:
+    if control is None and not torch_compat.inside_ddp_forward():
         return tensor
     if not isinstance(tensor, Tensor):
         raise TypeError(f"broadcast() takes a tensor, not {type(tensor).__name__}. Wrap the value in torch.tensor.")
-    return _broadcast(control, tensor, group_src)
+    return _broadcast_under_ddp(tensor, group_src) if control is None else _broadcast(control, tensor, group_src)
 
 
 @torch.compiler.disable
 def _broadcast(control: Control, tensor: Tensor, group_src: int) -> Tensor:
     ranks = control.running
     return tensors.broadcast(control, Point.BROADCAST, tensor, source_rank(ranks, group_src), ranks).clone()
+
+
+@torch.compiler.disable
+def _broadcast_under_ddp(tensor: Tensor, group_src: int) -> Tensor:
+    """On the default group alone. The ranks compare their shapes first, since a backend would not."""
+    ranks = tuple(range(dist.get_world_size()))
+    source, offers = source_rank(ranks, group_src), [tensor] * len(ranks)
+    dist.all_gather_object(offers, torch.empty_like(tensor, device="meta"))
+    tensors.check_alike(Point.BROADCAST, ranks, offers)
+    on_gpu = "nccl" in dist.get_backend_config()
+    result = tensor.detach().to("cuda" if on_gpu else tensor.device, copy=True, memory_format=torch.contiguous_format)
+    dist.broadcast(result.view(-1).view(torch.uint8), source)
+    return result.to(tensor.device)
 
 
 def source_rank(ranks: Ranks, group_src: int) -> int:
@@ -147,5 +159,5 @@ class AllGather(torch.autograd.Function):
     @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         control, where, ranks = ctx.meeting
-        parts = tensors.gather_alike(control, Point.BACKWARD.of(str(where)), grad, ranks)
-        return parts[:, ranks.index(control.rank)].sum(0), None, None, None
+        total = tensors.add_up(control, Point.BACKWARD.of(str(where)), grad, ranks)
+        return total[ranks.index(control.rank)].clone(), None, None, None

@@ -1,9 +1,11 @@
 """Whatever goes wrong, every rank gets the one-process result or a clear error, within 10 s."""
 
 import gc
+import itertools
 import os
 import signal
 import time
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -23,15 +25,23 @@ from tests.support.scenario import Loader, assert_same, code_paths, quiet_traine
 PROMPTLY = {"seconds": 10}
 
 
-LAYOUTS = [
-    (transport, placed) for transport in ("shared_memory", "collective", "like NCCL") for placed in (False, True)
-]
+LAYOUTS = list(itertools.product(["shared_memory", "collective", "like NCCL", "three hosts"], [False, True]))
+
+
+def hosts_of(layout):
+    return 3 if layout[0] == "three hosts" else 1
 
 
 @pytest.fixture(params=LAYOUTS, ids=lambda layout: f"{layout[0]}-{'placed' if layout[1] else 'lone'}")
-def layout(request, ranks):
-    ranks(3).run(fit, request.param)  # the 10 s are for the fault, not for a first launch
+def layout(request):
     return request.param
+
+
+@pytest.fixture
+def three(ranks, layout):
+    three = ranks(3, hosts_of(layout))
+    three.run(fit, layout)  # the 10 s are for the fault, not for a first launch
+    return three
 
 
 @pytest.fixture(params=[0, 2], ids=["first", "last"])
@@ -45,9 +55,11 @@ def assemble(layout, model, **options):
     root = JointModule({"a": model, "b": Tiny(model.embed)}, loss_weights={"b": 0}) if placed else model
     if transport == "like NCCL":
         until_the_task_ends.enter_context(code_paths(like_nccl=True))
+    if transport in ("like NCCL", "three hosts"):
         transport = "collective"
     strategy = {"transport": transport, "placement": {"a": [0, 2], "b": [1]} if placed else None}
-    return quiet_trainer(3, {**strategy, **options.pop("strategy", {})}, **options), root
+    hosts = hosts_of(layout)
+    return quiet_trainer(3 // hosts, {**strategy, **options.pop("strategy", {})}, num_nodes=hosts, **options), root
 
 
 def fit(layout, model=None, data=IDS, val=None, **options):
@@ -78,7 +90,7 @@ def fail_in_third_batch(layout, culprit, fault, make):
 
 
 @pytest.mark.parametrize("make", [shared, plain])
-def test_errors_in_a_step_reach_every_rank_and_leave_the_table_unchanged(ranks, layout, culprit, make):
+def test_errors_in_a_step_reach_every_rank_and_leave_the_table_unchanged(three, layout, culprit, make):
     name = "'a.embed'" if layout[1] else "'embed'"
     for fault, kind, fragments in [
         (10, IndexError, [f"rank {culprit} looked up id 10 in {name}", "rows 0 to 9", "num_embeddings"]),
@@ -87,7 +99,7 @@ def test_errors_in_a_step_reach_every_rank_and_leave_the_table_unchanged(ranks, 
         ("nan", RuntimeError, [f"gradient of {name} is not finite"]),
         ("raise", ZeroDivisionError, ["my own bug"]),
     ]:
-        ranks(3).fails(kind, fragments, fail_in_third_batch, layout, culprit, fault, make, **PROMPTLY)
+        three.fails(kind, fragments, fail_in_third_batch, layout, culprit, fault, make, **PROMPTLY)
 
 
 class Stream:
@@ -106,8 +118,8 @@ def broken_loader(layout, culprit):
     fit(layout, data=Stream(IDS.batches[:2], OSError("disk gone")) if rank() == culprit else Stream(IDS.batches))
 
 
-def test_an_error_in_one_ranks_loader(ranks, layout, culprit):
-    ranks(3).fails(OSError, "disk gone", broken_loader, layout, culprit, **PROMPTLY)
+def test_an_error_in_one_ranks_loader(three, layout, culprit):
+    three.fails(OSError, "disk gone", broken_loader, layout, culprit, **PROMPTLY)
 
 
 def run_out(layout, culprit, sized):
@@ -118,9 +130,23 @@ def run_out(layout, culprit, sized):
 
 
 @pytest.mark.parametrize("sized", [False, True])
-def test_the_epoch_ends_everywhere_when_one_rank_runs_out(ranks, layout, culprit, sized):
+def test_the_epoch_ends_everywhere_when_one_rank_runs_out(three, layout, culprit, sized):
     expected = by_hand([IDS.batches[:2], [IDS.batches[2], None]] * 2)
-    assert_same(ranks(3).run(run_out, layout, culprit, sized, **PROMPTLY), expected)
+    assert_same(three.run(run_out, layout, culprit, sized, **PROMPTLY), expected)
+
+
+def warnings_about_data(sized, short):
+    batches = IDS.batches[: 3 if rank() == short else 4]
+    with warnings.catch_warnings(record=True) as found:
+        warnings.simplefilter("always")
+        fit(("auto", False), data=Loader(*batches) if sized else Stream(batches))
+    return any("fewer batches on some ranks" in str(warning.message) for warning in found)
+
+
+@pytest.mark.parametrize("sized", [False, True])
+@pytest.mark.parametrize("short", [0, 2, None])
+def test_batches_that_are_dropped_give_a_warning(ranks, sized, short):
+    assert ranks(3).run(warnings_about_data, sized, short) == [short is not None, False, False]
 
 
 def evaluate_unevenly(layout, culprit):
@@ -141,10 +167,10 @@ def evaluate_unevenly(layout, culprit):
     return {key.removeprefix("a/"): value for key, value in values.items()}
 
 
-def test_evaluation_finishes_every_ranks_batches(ranks, layout, culprit):
+def test_evaluation_finishes_every_ranks_batches(three, layout, culprit):
     others = len(ranks_of(layout)) - 1
     total = float(start()[torch.cat([*IDS.batches, *[IDS.batches[0]] * others])].sum())
-    for values in ranks(3).run(evaluate_unevenly, layout, culprit, **PROMPTLY):
+    for values in three.run(evaluate_unevenly, layout, culprit, **PROMPTLY):
         assert values == pytest.approx({"total": total, "batches": 4 + others}, abs=1e-5)
 
 
@@ -158,10 +184,10 @@ def no_loss(layout, culprit, how):
 
 
 @pytest.mark.parametrize("how", ["loss", "batch"])
-def test_no_loss_on_some_ranks_counts_as_zero(ranks, layout, culprit, how):
+def test_no_loss_on_some_ranks_counts_as_zero(three, layout, culprit, how):
     first, second, _, fourth = IDS.batches
     expected = by_hand([[first], [None if number == culprit else second for number in ranks_of(layout)], [fourth]])
-    assert_same(ranks(3).run(no_loss, layout, culprit, how, **PROMPTLY), expected)
+    assert_same(three.run(no_loss, layout, culprit, how, **PROMPTLY), expected)
 
 
 def look_up_alone(layout, culprit, then, folder):
@@ -185,8 +211,8 @@ def look_up_alone(layout, culprit, then, folder):
 
 
 @pytest.mark.parametrize("then", ["log", "metric", "checkpoint"])
-def test_a_lookup_on_one_rank_alone(ranks, layout, culprit, then, tmp_path):
-    seen = ranks(3).run(look_up_alone, layout, culprit, then, tmp_path, **PROMPTLY)[culprit]
+def test_a_lookup_on_one_rank_alone(three, layout, culprit, then, tmp_path):
+    seen = three.run(look_up_alone, layout, culprit, then, tmp_path, **PROMPTLY)[culprit]
     torch.testing.assert_close(seen, [same_everywhere()["embed"]] * 2)
 
 
@@ -205,10 +231,10 @@ def call_alone(layout, culprit, call, path):
     fit(layout, Tiny(on_train_batch_end=lambda self, *_: ALONE[call](self, path) if rank() == culprit else None))
 
 
-def test_a_call_that_needs_every_rank_made_by_one(ranks, layout, culprit, tmp_path):
+def test_a_call_that_needs_every_rank_made_by_one(three, layout, culprit, tmp_path):
     for call in ALONE:
         fragments = ["out of step", f"rank {culprit} is at", call, "every rank"]
-        ranks(3).fails(RuntimeError, fragments, call_alone, layout, culprit, call, tmp_path / "file", **PROMPTLY)
+        three.fails(RuntimeError, fragments, call_alone, layout, culprit, call, tmp_path / "file", **PROMPTLY)
     assert not list(tmp_path.iterdir())
 
 
@@ -234,8 +260,8 @@ def stop_on_one(layout, culprit, hook):
 @pytest.mark.parametrize(
     ("hook", "batches"), [("on_train_batch_end", 2), ("on_validation_end", 4), ("on_train_epoch_end", 4)]
 )
-def test_should_stop_on_one_rank_stops_all(ranks, layout, culprit, hook, batches):
-    assert_same(ranks(3).run(stop_on_one, layout, culprit, hook, **PROMPTLY), same_everywhere(1, IDS.batches[:batches]))
+def test_should_stop_on_one_rank_stops_all(three, layout, culprit, hook, batches):
+    assert_same(three.run(stop_on_one, layout, culprit, hook, **PROMPTLY), same_everywhere(1, IDS.batches[:batches]))
 
 
 def signalled(layout, culprit, number, folder, stage="training_step"):
@@ -261,15 +287,15 @@ def signalled(layout, culprit, number, folder, stage="training_step"):
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def test_sigterm_to_any_rank_stops_all_after_the_batch(ranks, layout, culprit, tmp_path):
-    assert ranks(3).run(signalled, layout, culprit, signal.SIGTERM, tmp_path, **PROMPTLY) == [2] * 3
+def test_sigterm_to_any_rank_stops_all_after_the_batch(three, layout, culprit, tmp_path):
+    assert three.run(signalled, layout, culprit, signal.SIGTERM, tmp_path, **PROMPTLY) == [2] * 3
     state = torch.load(tmp_path / "on_exception.ckpt")["state_dict"]
     torch.testing.assert_close(next(iter(state.values())), same_everywhere(1, IDS.batches[:2])["embed"])
-    assert ranks(3).run(signalled, layout, culprit, signal.SIGTERM, None, "validation_step", **PROMPTLY) == [0] * 3
+    assert three.run(signalled, layout, culprit, signal.SIGTERM, None, "validation_step", **PROMPTLY) == [0] * 3
 
 
-def test_ctrl_c_on_any_rank_stops_all(ranks, layout, culprit):
-    assert ranks(3).run(signalled, layout, culprit, signal.SIGINT, None, **PROMPTLY) == [1] * 3
+def test_ctrl_c_on_any_rank_stops_all(three, layout, culprit):
+    assert three.run(signalled, layout, culprit, signal.SIGINT, None, **PROMPTLY) == [1] * 3
 
 
 def die(layout, culprit, others_are_busy):
@@ -284,7 +310,7 @@ def die(layout, culprit, others_are_busy):
 
 
 def test_the_others_name_a_rank_that_dies(layout, culprit, tmp_path):
-    with Ranks(3, logs=tmp_path) as own:
+    with Ranks(3, hosts_of(layout), logs=tmp_path) as own:
         own.run(fit, layout)
         results = own.attempt(die, layout, culprit, False, **PROMPTLY)
     assert results.pop(culprit) == Exited(-9)

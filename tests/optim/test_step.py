@@ -11,6 +11,7 @@ from torch import nn
 from lightning_sharedemb import EmbeddingCollection, SharedEmbedding, SharedEmbeddingStrategy, kernels
 from lightning_sharedemb.distributed.collective import Server
 from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.patching import patched
 from tests.support.models import IDS, Tiny, same_everywhere, shared, start, whole
 from tests.support.scenario import Loader, assert_same, quiet_trainer
@@ -116,12 +117,12 @@ def test_each_table_of_a_group_keeps_its_rate_padding_freezing_and_step_count(ra
 
 
 def count_work(transport, tables, collected):
-    """How often four steps meet, fetch and update."""
+    """How often four steps meet, fetch and update. Meetings for more memory depend on what earlier runs needed."""
     counts = {}
 
     def counted(name, function):
         def call(*args, **kwargs):
-            counts[name] = counts.get(name, 0) + 1
+            counts[name] = counts.get(name, 0) + all(each is not Point.ALLOCATION for each in args)
             return function(*args, **kwargs)
 
         return call
@@ -131,7 +132,7 @@ def count_work(transport, tables, collected):
     )
     found = {}
     with (
-        patched(Control, gather=counted("meetings", Control.gather)),
+        patched(Control, combine=counted("meetings", Control.combine)),
         patched(Server, fetch=counted("fetches", Server.fetch)),
         patched(kernels, update=counted("updates", kernels.update)),
     ):

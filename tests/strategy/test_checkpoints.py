@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import warnings
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from lightning_sharedemb import JointModule, SharedEmbedding, extract_model
 from lightning_sharedemb.distributed import tensors
 from lightning_sharedemb.storage import archive
 from lightning_sharedemb.strategy import checks
-from tests.support.models import IDS, Scored, Tiny, plain, rank, same_everywhere, shared
+from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared
 from tests.support.ranks import Exited, Ranks
 from tests.support.scenario import Case, Model, Table, assert_same, build, quiet_trainer, reference, train, weights_of
 
@@ -301,3 +302,44 @@ def test_the_parent_of_a_fork_can_save(tmp_path):
     with Ranks(1) as own:
         weights = own.run(save_in_the_parent, tmp_path / "joint.ckpt")
     assert_same(weights, JointModule.load_from_checkpoint(tmp_path / "joint.ckpt", models=keepers())["b"].weights())
+
+
+class OwnFile:
+    """Each rank streams other ids, and keeps its own position."""
+
+    def __init__(self):
+        self.position = 100 * int(os.environ.get("LOCAL_RANK", 0))
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        while self.position % 100 < len(self):
+            self.position += 1
+            yield self.batch(self.position)
+
+    @staticmethod
+    def batch(position):
+        return torch.randint(10, (4,), generator=torch.Generator().manual_seed(position))
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def stream(size, folder, resume):
+    saver, model = ModelCheckpoint(folder, "half", every_n_train_steps=3), Tiny()
+    options = {} if resume else {"max_steps": 3, "callbacks": [saver], "enable_checkpointing": True}
+    with warnings.catch_warnings(record=True) as found:
+        warnings.simplefilter("always")
+        quiet_trainer(size, **options).fit(model, OwnFile(), ckpt_path=folder / "half.ckpt" if resume else None)
+    return model.weights(), any("All take rank 0's position" in str(warning.message) for warning in found)
+
+
+def test_each_rank_resumes_at_its_own_position_in_a_stateful_loader(ranks, tmp_path):
+    ranks(2).run(stream, 2, tmp_path, False)
+    results, warned = zip(*ranks(2).run(stream, 2, tmp_path, True))
+    assert_same(results, by_hand([[OwnFile.batch(step), OwnFile.batch(100 + step)] for step in range(1, 7)]))
+    assert not any(warned) and ranks(3).run(stream, 3, tmp_path, True)[0][1]

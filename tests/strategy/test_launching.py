@@ -48,16 +48,20 @@ def script(folder, *arguments, before=(), **environment):
     try:
         yield process
     finally:
+        if process.poll() is None:  # torchrun gives each of its workers a session
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.communicate()
 
 
-def finish(process, folder):
+def finish(process, folder, epochs=1):
     errors = process.communicate(timeout=180)[1]
     assert (folder / "result.pt").exists(), errors
     weights, *facts = torch.load(folder / "result.pt")
-    assert_same([weights], same_everywhere())
+    assert_same([weights], same_everywhere(epochs))
     return *facts, errors
 
 
@@ -83,6 +87,14 @@ def test_torchrun_starts_devices_times_processes_tasks(tmp_path):
     with script(tmp_path, "auto", "auto", before=torchrun) as process:
         assert finish(process, tmp_path)[:2] == ("shared_memory", 2)
     assert process.returncode == 0
+
+
+def test_torchrun_resumes_after_a_kill(tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    with script(tmp_path, "auto", "auto", "restart", before=torchrun, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1") as job:
+        steps, _ = finish(job, tmp_path, epochs=3)
+    assert steps == list(range(4, 12)) and job.returncode == 0
 
 
 def test_two_hosts_with_lightnings_own_launcher(tmp_path):

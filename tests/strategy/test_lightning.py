@@ -398,6 +398,27 @@ def test_the_strategys_collectives(ranks):
     assert ranks(2).run(collectives) == [[grad, 3, 1.5, 2, 1, 1, False] for grad in (2, 20)]
 
 
+def backward_of_a_gather():
+    """The gradient, and the largest allocation of backward as a multiple of what was gathered."""
+
+    def step(self, batch, _):
+        mine = torch.ones(100_000, requires_grad=True)
+        gathered = self.all_gather(mine, sync_grads=True)
+        upstream = torch.arange(4.0)[:, None].expand_as(gathered) + self.global_rank
+        with torch.profiler.profile(profile_memory=True) as profile:
+            gathered.backward(upstream)
+        largest = max(event.self_cpu_memory_usage for event in profile.events())
+        self.seen = mine.grad.unique().tolist(), largest / gathered.nbytes
+
+    model = Tiny(training_step=step)
+    quiet_trainer(4).fit(model, Loader(0))
+    return model.seen
+
+
+def test_the_gradient_of_a_gather_needs_no_more_room_than_its_result(ranks):
+    assert ranks(4).run(backward_of_a_gather) == [([6 + 4 * number], 1) for number in range(4)]
+
+
 class Lazy(L.LightningModule):
     def __init__(self):
         super().__init__()

@@ -1,11 +1,13 @@
 """A user's script, which `test_launching.py` starts in every way. Arguments: a folder, a start method, a transport."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
 
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_sharedemb import JointModule
@@ -21,6 +23,22 @@ class Endless(Tiny):
         time.sleep(0.01)
 
 
+class KilledOnce(Tiny):
+    def on_before_optimizer_step(self, optimizer):
+        self.seen.append(self.global_step)
+        if (self.global_rank, self.global_step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 6, "0"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def resume_after_a_kill(folder, strategy):
+    model, saving = KilledOnce(), ModelCheckpoint(folder, save_last=True)
+    trainer = quiet_trainer(2, strategy, max_epochs=3, callbacks=[saving], enable_checkpointing=True)
+    trainer.fit(model, IDS, ckpt_path="last")
+    weights = model.weights()
+    if trainer.is_global_zero:
+        torch.save((weights, model.seen), Path(folder, "result.pt"))
+
+
 def models():
     words = shared()
     return JointModule({"a": Tiny(words), "b": Tiny(words)}, loss_weights={"b": 0})
@@ -30,6 +48,8 @@ def main(folder, start_method, transport, mode="train"):
     strategy = {"start_method": start_method, "transport": transport}
     if mode == "endless":
         return quiet_trainer(2, strategy, max_epochs=-1).fit(Endless(), Loader(*IDS.batches * 100))
+    if mode == "restart":
+        return resume_after_a_kill(folder, strategy)
     hosts = 2 if mode == "hosts" else 1
     joint = models()
     trainer = quiet_trainer(1, {**strategy, "processes_per_device": 2 // hosts}, num_nodes=hosts)

@@ -17,6 +17,8 @@ from multiprocessing.connection import wait
 
 import torch
 
+from tests.support.hosts import enter
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["lightning_sharedemb", "torch._dynamo", "tests.support.scenario", "pytest"])
 until_the_task_ends = ExitStack()
@@ -42,6 +44,8 @@ def free_port():
 
 def _serve(pipe, environment, log):
     os.environ.update(environment)
+    if "TEST_HOST" in environment:
+        enter(environment["TEST_HOST"])
     if log:
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     torch.set_num_threads(1)

@@ -19,9 +19,10 @@ from lightning_sharedemb import (
     SharedEmbedding,
     SharedEmbeddingStrategy,
 )
-from lightning_sharedemb.distributed import collective
+from lightning_sharedemb.distributed import all_to_all, collective
 from lightning_sharedemb.embedding import errors, members
 from lightning_sharedemb.patching import patched
+from lightning_sharedemb.sync import dense
 
 
 class SignMomentum(optim.Optimizer):
@@ -357,7 +358,9 @@ def code_paths(like_nccl=False, like_gpu=False):
     """Make small tensors on the CPU take the paths of NCCL and of a GPU."""
     with ExitStack() as stack:
         if like_nccl:
-            stack.enter_context(patched(collective, _SMALL_BYTES=-1))
+            stack.enter_context(patched(all_to_all, _SMALL_BYTES=-1, _FEW_RANKS=0))
+            stack.enter_context(patched(collective, _sums_on=lambda device: True))
+            stack.enter_context(patched(dense, _CARRIED_BYTES=-1))
         if like_gpu:
             for module in (errors, members):
                 stack.enter_context(patched(module, is_asynchronous=lambda device: True))

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from lightning_sharedemb import JointModule
-from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.heap import Heap
 from lightning_sharedemb.distributed.mapping import Region, SharedFile
 from tests.support.models import rank
@@ -195,8 +194,8 @@ def test_shared_memory_does_not_grow_when_batches_use_different_layers(ranks):
         assert 0 < share < 1 and turn == [-20 - 40j] * 3
 
 
-def test_the_heap_reuses_memory_only_after_its_last_view():
-    heap = Heap(Region(*SharedFile.one_per_rank(Control())))
+def test_the_heap_reuses_memory_only_after_its_last_view(tmp_path):
+    heap = Heap(Region(SharedFile(os.open(tmp_path / "heap", os.O_RDWR | os.O_CREAT))))
     first = heap.empty((100, 3), torch.float32)
     at, view = heap.offset_of(first), first[1:]
     del first

@@ -1,0 +1,69 @@
+"""Each rank sends every other its part of a tensor. The ranks must have met for it, and be ``committed``."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.kernels import buffers
+
+_SMALL_BYTES = 1 << 19
+_FEW_RANKS = 4
+
+Carried = dict[int, tuple[int, ...]] | None
+"""The counts that a meeting has carried, by the rank that they are from."""
+
+
+class Transfer:
+    """It allocates when it is made, and sends in :meth:`run`. Sizes are in rows."""
+
+    def __init__(
+        self, like: Tensor, sent: Sequence[int], received: Sequence[int], most: int, result: Tensor | None = None
+    ) -> None:
+        """``most`` bounds the rows between any two ranks, and all ranks agree on it."""
+        if result is None:
+            result = buffers.empty((sum(received), *like.shape[1:]), like.dtype, like.device)
+        self.result = result
+        self._sent, self._received = list(sent), list(received)
+        self._row_bytes = like.shape[1:].numel() * like.itemsize
+        self._is_small = like.is_cpu and most * self._row_bytes <= _SMALL_BYTES
+
+    def run(self, control: Control, tensor: Tensor) -> Tensor:
+        if not (self._is_small and control.can_swap):
+            control.run(Point.ROWS, dist.all_to_all_single, self.result, tensor, self._received, self._sent)
+            return self.result
+        # For so few bytes, gloo's threads take several times longer to hand over than a Unix socket takes to deliver.
+        source, target = (each.view(-1).view(torch.uint8).numpy() for each in (tensor, self.result))
+        parts = {rank: source[span].tobytes() for rank, span in self._spans(self._sent)}
+        own = parts.pop(control.rank)
+        parts = {control.rank: own, **control.swap(Point.ROWS, parts)}
+        for rank, span in self._spans(self._received):
+            target.data[span] = parts[rank]
+        return self.result
+
+    def _spans(self, sizes: list[int]) -> Iterator[tuple[int, slice]]:
+        for rank, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
+            yield rank, slice(start * self._row_bytes, stop * self._row_bytes)
+
+
+def for_header(control: Control, counts: Sequence[int]) -> Carried:
+    """Among few ranks, the meeting before an exchange carries everybody's counts, which saves a round trip."""
+    return {control.rank: tuple(counts)} if control.size <= _FEW_RANKS else None
+
+
+def swap_counts(control: Control, counts: Sequence[Sequence[int]], carried: Sequence[Carried]) -> list[list[int]]:
+    """Each list has a number for each rank. Returns, for each, the ranks' numbers for this one."""
+    if control.size <= _FEW_RANKS:
+        ranks = control.everyone
+        return [[some[rank][control.rank] if some and rank in some else 0 for rank in ranks] for some in carried]
+    by_rank = list(zip(*counts))
+    if control.can_swap:
+        found = control.swap(Point.ROWS, {rank: own for rank, own in enumerate(by_rank) if rank != control.rank})
+        return [list(some) for some in zip(*[found.get(rank, own) for rank, own in enumerate(by_rank)])]
+    sent = torch.tensor(by_rank, dtype=torch.int64, device="cpu")
+    control.run(Point.ROWS, dist.all_to_all_single, received := torch.empty_like(sent), sent)
+    return received.T.tolist()

@@ -1,0 +1,1 @@
+"""How short messages travel between ranks: on Unix sockets within a Linux host, and otherwise on gloo."""

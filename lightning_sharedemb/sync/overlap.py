@@ -1,0 +1,160 @@
+"""Average dense gradients during backward, in buckets of a fixed order."""
+
+import weakref
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed import groups
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.patching import unfrozen
+from lightning_sharedemb.sync.buckets import buckets
+
+_BUCKET_BYTES = 1 << 23
+
+
+class Version:
+    """Tells whether a gradient is still the tensor that it was, with the same values."""
+
+    def __init__(self, grad: Tensor | None) -> None:
+        self._grad = None if grad is None else weakref.ref(grad)
+        self._count = None if grad is None else torch_compat.version(grad)
+
+    def is_that_of(self, grad: Tensor | None) -> bool:
+        if grad is None or self._grad is None:
+            return grad is None and self._grad is None
+        return self._grad() is grad and self._count == torch_compat.version(grad)
+
+
+class _Bucket:
+    """It sends a copy of the gradients, so that nothing is lost if one changes afterwards."""
+
+    def __init__(self, parameters: dict[int, Tensor]) -> None:
+        self.parameters = parameters
+        self.awaited: set[int] = set()
+        self.work: Any = None
+        own = list(parameters.values())
+        self.flat = own[0].new_empty(sum(parameter.numel() for parameter in own))
+        self.parts = dict(zip(parameters, torch_compat.unflatten(self.flat, own)))
+        self._sent: dict[int, Version] = {}
+
+    @torch.no_grad()
+    def send(self, group: Any) -> None:
+        for index, parameter in self.parameters.items():
+            grad, part = parameter.grad if self.fits(index) else None, self.parts[index]
+            if grad is None:
+                part.zero_()
+            else:
+                torch.div(grad.to_dense(), group.size(), out=part)
+            self._sent[index] = Version(grad)
+        self.work = dist.all_reduce(self.flat, group=group, async_op=True)
+
+    def stale(self) -> set[int]:
+        return {index for index, version in self._sent.items() if not version.is_that_of(self.parameters[index].grad)}
+
+    def fits(self, index: int) -> bool:
+        """A parameter may have been given other ``.data``. Its gradient is then left out, and so counts as stale."""
+        parameter, part = self.parameters[index], self.parts[index]
+        return (parameter.shape, parameter.dtype, parameter.device) == (part.shape, part.dtype, part.device)
+
+
+class Overlap:
+    """A rank sends a bucket as soon as it has the gradients, with no meeting. At the exchange the others catch up.
+
+    So the buckets have a process group to themselves, which a failure aborts.
+    """
+
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._group: Any = None
+        self._buckets: list[_Bucket] = []
+        self._hooks: list[RemovableHandle] = []
+        self._sent = 0
+        self._is_expecting = False
+        self._has_failed = False
+
+    def plan(self, parameters: Mapping[int, Tensor]) -> None:
+        """Every rank calls it, after an exchange. Backward tends to reach the last parameters first."""
+        self._drop_buckets()
+        if self._has_failed or not parameters:
+            return
+        indices = {parameter: index for index, parameter in parameters.items()}
+        for some in buckets(reversed(indices), _BUCKET_BYTES):
+            self._buckets.append(bucket := _Bucket({indices[parameter]: parameter for parameter in some}))
+            for index, parameter in bucket.parameters.items():
+                with unfrozen(parameter):
+                    self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._note, bucket, index)))
+        if self._group is None:
+            with self._control.announced(Point.PROCESS_GROUP):
+                self._group = self._control.groups.new(self._control.everyone)
+                self._control.waiting.on_failure.append(self._after_failure)
+                first = torch.zeros(1, device=self._control.groups.device)  # NCCL connects in a group's first call
+                work = dist.all_reduce(first, group=self._group, async_op=True)
+                self._control.finish(Point.PROCESS_GROUP, self._group, work, first)
+
+    def expect_exchange(self, expected: bool) -> None:
+        """Somebody else's hook could change a gradient through ``.data`` after it was sent, which leaves no trace."""
+        self._is_expecting = expected
+        if not expected:
+            return
+        for bucket in self._buckets:
+            bucket.awaited = {index for index, parameter in bucket.parameters.items() if parameter.requires_grad}
+            if any(torch_compat.accumulation_hooks(parameter) > 1 for parameter in bucket.parameters.values()):
+                self._is_expecting = False
+
+    def progress(self) -> tuple[int, set[int]]:
+        """How many buckets this rank has sent, and the parameters whose gradient has changed since."""
+        return self._sent, set().union(*[bucket.stale() for bucket in self._buckets[: self._sent]])
+
+    def catch_up(self, sent: int) -> None:
+        while self._sent < sent:
+            self._send_next()
+
+    def finish(self, wanted: Collection[int]) -> dict[int, Tensor]:
+        """Inside ``committed``, once all ranks have caught up. Returns the means of those ``wanted``."""
+        means: dict[int, Tensor] = {}
+        for bucket in self._buckets[: self._sent]:
+            self._control.finish(Point.DENSE_SUM, self._group, bucket.work, bucket.flat)
+            bucket.work = None
+            means |= {index: part for index, part in bucket.parts.items() if index in wanted and bucket.fits(index)}
+        self._sent = 0
+        return means
+
+    def close(self) -> None:
+        if self._group is not None:
+            self._after_failure(False)
+            self._control.waiting.on_failure.remove(self._after_failure)
+            with suppress(ValueError, AssertionError):  # the user has destroyed all groups
+                dist.destroy_process_group(self._group)
+        self._drop_buckets()
+        self._group = None
+
+    def _note(self, bucket: _Bucket, index: int, _: Tensor) -> None:
+        if self._is_expecting:
+            bucket.awaited.discard(index)
+            while self._sent < len(self._buckets) and not self._buckets[self._sent].awaited:
+                self._send_next()
+
+    def _send_next(self) -> None:
+        self._sent += 1
+        self._buckets[self._sent - 1].send(self._group)
+
+    def _after_failure(self, _: bool) -> None:
+        if self._sent:
+            groups.abort(self._group)
+            groups.abandon(self._group, *[bucket.work for bucket in self._buckets if bucket.work is not None])
+        self._has_failed, self._sent = True, 0
+        self._drop_buckets()
+
+    def _drop_buckets(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._buckets = []

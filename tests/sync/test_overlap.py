@@ -1,0 +1,125 @@
+"""Dense gradients that set out during backward, on the collective transport."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_sharedemb.patching import patched
+from lightning_sharedemb.sync import overlap
+from tests.support.models import IDS, Tiny, plain, rank, shared
+from tests.support.ranks import Ranks
+from tests.support.scenario import Loader, assert_same, code_paths, quiet_trainer
+from tests.sync.test_dense import BATCHES, Large
+
+
+class Steady(Large):
+    """Every layer has a gradient at every step. It notes how many buckets have left when backward reaches the first."""
+
+    def __init__(self, change=None):
+        super().__init__()
+        self.change, self.sent, self.sent_early = change, 0, []
+        self.first.weight.register_hook(lambda _: self.sent_early.append(self.sent))
+        if change == "hook":
+            self.late.weight.register_post_accumulate_grad_hook(lambda _: None)
+
+    def loss(self, index, rank):
+        inputs = torch.randn(2, self.first.in_features, generator=torch.Generator().manual_seed(10 * index + rank))
+        return self.late(self.sometimes(self.first(inputs).tanh()) @ self.turned).sub(1).square().mean()
+
+    def training_step(self, batch, batch_idx):
+        self.sent = 0
+        if self.change == "error" and batch_idx == 3 and rank() == 1:
+            self.first.bias.register_hook(lambda _: 1 / 0)
+        return self.loss(batch_idx, rank())
+
+
+def fit(hosts, change=None, **options):
+    def all_reduce(*args, original=dist.all_reduce, **kwargs):
+        model.sent += 1
+        return original(*args, **kwargs)
+
+    model = Steady(change)
+    with patched(overlap, _BUCKET_BYTES=400_000), patched(dist, all_reduce=all_reduce):
+        trainer = quiet_trainer(2 // hosts, {"transport": "collective"}, num_nodes=hosts, **options)
+        trainer.fit(model, Loader(*range(BATCHES)))
+    return model.state_dict(), model.sent_early
+
+
+def steady_by_hand(accumulate=1):
+    model = Steady()
+    optimizer = model.configure_optimizers()
+    for index in range(BATCHES):
+        (sum(model.loss(index, each) for each in range(2)) / 2 / accumulate).backward()
+        if (index + 1) % accumulate == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_buckets_leave_during_the_last_backward_of_a_step(ranks, hosts, accumulate):
+    results = ranks(2, hosts).run(fit, hosts, accumulate_grad_batches=accumulate)
+    assert_same([weights for weights, _ in results], steady_by_hand(accumulate))
+    expected = [index >= accumulate and (index + 1) % accumulate == 0 for index in range(BATCHES)]
+    for _, sent_early in results:
+        assert [count > 0 for count in sent_early] == expected
+
+
+def test_they_wait_if_a_hook_may_change_a_gradient(ranks):
+    for _, sent_early in ranks(2).run(fit, 1, "hook"):
+        assert sent_early == [0] * BATCHES
+
+
+class Growing(Tiny):
+    """A parameter gets more elements after two steps, and on rank 1 the fourth batch has no loss."""
+
+    def __init__(self, embed):
+        super().__init__(embed)
+        self.wide = torch.nn.ParameterList(torch.zeros(100_000) for _ in range(2))
+
+    def loss_of(self, ids, index, rank):
+        if index == 2:
+            self.wide[1].data = torch.cat([self.wide[1].data, torch.zeros(100_100 - len(self.wide[1]))])
+        if (index, rank) == (3, 1):
+            return None
+        return self.loss(ids) + sum((wide - rank).square().sum() for wide in self.wide)
+
+    def training_step(self, batch, batch_idx):
+        self.seen.append([])
+        return self.loss_of(batch, batch_idx, rank())
+
+
+def fit_growing():
+    def noting(original):
+        def call(*args, **kwargs):
+            for calls in model.seen[-1:]:
+                calls.append(original.__name__)
+            return original(*args, **kwargs)
+
+        return call
+
+    model = Growing(shared())
+    calls = {call.__name__: noting(call) for call in (dist.all_reduce, dist.all_to_all_single)}
+    with patched(dist, **calls), code_paths(like_nccl=True):
+        quiet_trainer(2, {"transport": "collective"}).fit(model, IDS)
+    return [wide.detach() for wide in model.wide], model.seen
+
+
+def test_a_parameter_that_grows_and_a_rank_that_must_catch_up(ranks):
+    model = Growing(plain())
+    optimizer = model.configure_optimizers()
+    for index, ids in enumerate(IDS):
+        optimizer.zero_grad()
+        (sum(model.loss_of(ids, index, each) or 0 for each in range(2)) / 2).backward()
+        optimizer.step()
+    (first, calls), (second, other_calls) = ranks(2).run(fit_growing)
+    torch.testing.assert_close([first, second], [[wide.detach() for wide in model.wide]] * 2)
+    assert calls == other_calls
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_an_error_in_backward_with_buckets_on_their_way(hosts):
+    with Ranks(2, hosts) as own:
+        own.fails(ZeroDivisionError, "division by zero", fit, hosts, "error", seconds=30)
+        assert_same([weights for weights, _ in own.run(fit, hosts)], steady_by_hand())
