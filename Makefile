@@ -20,6 +20,7 @@ lint: $(SETUP)
 
 soak: $(SETUP)
 	SOAK_DRAWS=2000 $(RUN) -m pytest -q tests/test_property.py tests/embedding/test_differential.py tests/storage/test_vector_fuzz.py --hypothesis-show-statistics
+	SOAK_INJECTIONS=500 $(RUN) -m pytest -q tests/distributed/test_interrupts.py -k random_line
 	$(RUN) benchmarks/endurance.py
 
 bench: $(SETUP)
@@ -27,6 +28,7 @@ bench: $(SETUP)
 	$(RUN) benchmarks/release.py e60b014
 	$(RUN) benchmarks/accumulation.py
 	$(RUN) benchmarks/whole_weight.py
+	$(RUN) benchmarks/cluster.py traffic
 
 test-gpu: $(SETUP)
 	$(RUN) -m pytest -v -m gpu tests/kernels tests/test_cuda.py

@@ -38,6 +38,7 @@ class Work:
     tables: int = 1
     ranks: int = 2
     steps: int = 16
+    hosts: int = 1
     calls: str = "one by one"
     """Or "a mapping" or "columns", for one call of a collection, or "stacked" for the same ids in one table."""
 
@@ -199,7 +200,9 @@ def run(contender: str, work: Work, device: str = "cpu") -> tuple[float, Tensor 
     """One fit: its median step in milliseconds, and some rows as its last step saw them. Every rank calls it."""
     gc.collect()  # the tables of the fit before must go on every rank before any rank builds the next
     harness.barrier()
-    layout: dict[str, Any] = {"accelerator": device, "devices": work.ranks if device == "cpu" else 1}
+    on_host = work.ranks // work.hosts
+    layout: dict[str, Any] = {"accelerator": device, "devices": on_host if device == "cpu" else 1}
+    layout["num_nodes"] = work.hosts
     batches = work.batches(harness.rank(), device)
 
     def timed(model: Regression, batches: list[Any], **options: Any) -> tuple[float, Tensor | None]:
@@ -216,7 +219,7 @@ def run(contender: str, work: Work, device: str = "cpu") -> tuple[float, Tensor 
         devices = [torch.device("cuda", 0)] * work.ranks
         return timed(model, batches, strategy=DDPStrategy(parallel_devices=devices, process_group_backend="gloo"))
     transport = contender if contender in harness.TRANSPORTS else "auto"
-    strategy = SharedEmbeddingStrategy(transport=transport, processes_per_device=work.ranks // layout["devices"])
+    strategy = SharedEmbeddingStrategy(transport=transport, processes_per_device=on_host // layout["devices"])
     kind: type[Regression] = Ours
     if contender == "ceiling":
         kind = Ceiling
