@@ -149,11 +149,19 @@ class SharedEmbedding(nn.Embedding):
             return self._sharded.gather(Point.FULL_TENSOR).to(self.weight.dtype)
         return self.weight.detach().to("cpu", copy=True)
 
-    def nearest(self, queries: Tensor, k: int = 10) -> tuple[Tensor, Tensor]:
-        """The cosines and ids of the ``k`` rows nearest to each query, best first.
+    def nearest(
+        self, queries: Tensor, k: int = 10, *, metric: str = "cosine", exclude: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The scores and ids of the ``k`` rows nearest to each query, best first.
 
-        ``queries`` holds vectors along its last dimension, or integer ids, which stand for their rows. While the table
-        is sharded, every rank must call it.
+        Ties go to the lower id, and a row that is not finite comes last. While the table is sharded, every rank must
+        call it.
+
+        Args:
+            queries: Vectors along the last dimension, or integer ids, which stand for their rows.
+            k: How many rows to find for each query.
+            metric: ``"cosine"`` or ``"dot"``.
+            exclude: For each query, ids to leave out, padded with -1. One vector of ids counts for all queries.
         """
         if table := self._sharded:
             apply_before_use(table)
@@ -169,8 +177,12 @@ class SharedEmbedding(nn.Embedding):
                 )
             if not 1 <= k <= self.num_embeddings:
                 raise ValueError(f"k={k} is outside 1 to {self.num_embeddings}, the number of rows.")
-            scores, ids = search.nearest(control, name, rows, row_map, queries.reshape(-1, self.embedding_dim), k)
-        return scores.view(*queries.shape[:-1], k), ids.view(*queries.shape[:-1], k)
+            if metric not in search.METRICS:
+                raise ValueError(f"metric={metric!r} is unknown. Use 'cosine' or 'dot'.")
+            shape, flat = queries.shape[:-1], queries.reshape(-1, self.embedding_dim)
+            excluded = search.excluded_pairs(exclude, shape, self.num_embeddings, k)
+            scores, ids = search.nearest(control, name, rows, row_map, flat, k, metric, excluded)
+        return scores.view(*shape, k), ids.view(*shape, k)
 
     def save_vectors(self, path: str | os.PathLike[str], tokens: Sequence[str] | None = None) -> None:
         """Stream the table to a file: ``.bin`` is word2vec binary, ``.npy`` NumPy, anything else word2vec text.

@@ -1,45 +1,122 @@
-"""Cosine top-k in bounded memory."""
+"""The rows that score highest against some queries, found in bounded memory."""
+
+from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.distributed.tensors import gather
 
+METRICS = ("cosine", "dot")
+_QUERIES_AT_ONCE = 1024
 _BLOCK_ELEMENTS = 1 << 22
+_CACHED_ELEMENTS = 1 << 18
+"""A CPU scores so few at once that they are still in its cache when they are compared."""
+
+
+def excluded_pairs(exclude: Tensor | None, shape: torch.Size, count: int, k: int) -> Tensor:
+    """Check ``exclude`` for queries of ``shape``. Each distinct row of the result is a query's number and an id."""
+    if exclude is None or not (exclude := torch.as_tensor(exclude)).numel():
+        return torch.empty(0, 2, dtype=torch.int64, device="cpu")
+    if exclude.is_floating_point() or exclude.is_complex() or exclude.dtype == torch.bool:
+        raise TypeError(f"exclude holds {exclude.dtype}. Pass the ids to leave out as integers, padded with -1.")
+    if exclude.dim() == 0 or exclude.shape[:-1] not in (shape, ()):
+        raise ValueError(
+            f"exclude has shape {tuple(exclude.shape)}. Pass a row of ids for each of the {tuple(shape)} queries,"
+            " padded with -1, or one vector for all."
+        )
+    ids = exclude.to("cpu", torch.int64).expand(*shape, -1).reshape(shape.numel(), exclude.shape[-1]).sort(dim=1).values
+    if len(bad := ids[(ids < -1) | (ids >= count)]):
+        raise IndexError(f"exclude holds id {int(bad[0])}, but the table has rows 0 to {count - 1}. Pad with -1.")
+    is_new = ids > F.pad(ids[:, :-1], (1, 0), value=-1)
+    if len(ids) and (left := count - int(is_new.sum(1).max())) < k:
+        raise ValueError(f"exclude leaves a query only {left} rows, and k={k}. Lower k, or exclude fewer.")
+    return torch.stack([is_new.nonzero()[:, 0], ids[is_new]], dim=1)
 
 
 @torch.no_grad()
 def nearest(
-    control: Control, name: str, rows: Tensor, row_map: RowMap, queries: Tensor, k: int
+    control: Control, name: str, rows: Tensor, row_map: RowMap, queries: Tensor, k: int, metric: str, excluded: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Scores and ids for this rank's 2-D ``queries``. Each rank searches its own ``rows`` for all ranks' queries."""
-    where = Point.NEAREST.of(f"{name!r} with k={k}")
-    dtype = torch.promote_types(rows.dtype, torch.float32)
-    asked = gather(control, where, F.normalize(queries.to(rows.device, dtype), dim=1))
-    alike = all(torch.equal(other, asked[0]) for other in asked[1:])
+    where = Point.NEAREST.of(f"{name!r} with k={k} and metric={metric!r}")
+    own = queries.to(rows.device, torch.promote_types(rows.dtype, torch.float32))
+    is_broken = ~own.isfinite().all(1, keepdim=True)
+    own = (F.normalize(own, dim=1) if metric == "cosine" else own).masked_fill(is_broken, 0)
+    asked, pairs = gather(control, where, own), gather(control, where, excluded)
+    if all(torch.equal(part, some[0]) for some in (asked, pairs) for part in some[1:]):
+        asked, pairs = asked[:1], pairs[:1]
+    starts = [sum(map(len, asked[:rank])) for rank in range(len(asked))]
+    numbers = torch.cat([some[:, 0] + start for some, start in zip(pairs, starts)])
+    ids = torch.cat([some[:, 1] for some in pairs])
+    left_out = torch.stack([row_map.rows(ids), numbers], dim=1)[row_map.owners(ids) == control.rank]
     with torch.autocast(rows.device.type, enabled=False):
-        scores, local = _search(rows, asked[0] if alike else torch.cat(asked), k)
-    start = 0 if alike else sum(len(other) for other in asked[: control.rank])
-    scores, ids = (
-        torch.cat([part[start : start + len(queries)] for part in gather(control, where, found)], dim=1)
-        for found in (scores, row_map.ids(control.rank, local))
+        scores, found = _search(rows, torch.cat(asked), k, metric, left_out)
+
+    start = starts[control.rank] if len(starts) > 1 else 0
+    scores, found = (
+        torch.cat([part[start : start + len(queries)] for part in gather(control, where, each)], dim=1)
+        for each in (scores, row_map.ids(control.rank, found))
     )
-    scores, order = scores.topk(k, dim=1)
-    return scores.to(queries.device), ids.gather(1, order).to(queries.device)
+    found, by_id = found.sort(dim=1)
+    scores, by_score = scores.gather(1, by_id).sort(dim=1, descending=True, stable=True)
+    scores, found = scores[:, :k], found.gather(1, by_score[:, :k])
+    _fill_empty_places(scores, found, excluded.to(rows.device))
+    return scores.masked_fill(is_broken, torch.nan).to(queries.device), found.to(queries.device)
 
 
-def _search(rows: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    scores = queries.new_empty(len(queries), 0)
-    found = torch.empty_like(scores, dtype=torch.int64)
-    step = max(k, _BLOCK_ELEMENTS // max(len(queries), rows.shape[1]))
-    for start in range(0, len(rows), step):
-        block = rows[start : start + step].to(queries.dtype)
-        cosines = (queries @ block.T).div_(torch.linalg.vector_norm(block, dim=1).clamp_min_(1e-12))
-        best, places = cosines.topk(min(k, len(block)), dim=1)
-        scores, order = torch.cat([scores, best], dim=1).topk(min(k, start + len(block)), dim=1)
-        found = torch.cat([found, places + start], dim=1).gather(1, order)
-    return scores, found
+def _search(rows: Tensor, queries: Tensor, k: int, metric: str, left_out: Tensor) -> tuple[Tensor, Tensor]:
+    """Each query's best scores, and their rows. A place that no row has taken scores ``-inf``.
+
+    ``left_out`` has pairs of a row and a query's number.
+    """
+    best = queries.new_full((len(queries), k), -torch.inf)
+    found = torch.zeros_like(best, dtype=torch.int64)
+    for first in range(0, len(queries), _QUERIES_AT_ONCE):
+        some, their_best, their_found = (each[first : first + _QUERIES_AT_ONCE] for each in (queries, best, found))
+        pairs = left_out[(left_out[:, 1] >= first) & (left_out[:, 1] < first + len(some))]
+        pairs[:, 1] -= first
+        for start, scores in _scores(rows, some, k, metric, pairs):
+            kernels.keep_best(their_best, their_found, scores, start)
+    return best, found
+
+
+def _scores(rows: Tensor, queries: Tensor, k: int, metric: str, left_out: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """The first row of each block, and its scores by row and query. All blocks use the same memory."""
+    elements = _CACHED_ELEMENTS if rows.is_cpu else _BLOCK_ELEMENTS
+    step = max(k, elements // max(len(queries), rows.shape[1]))
+    left_out = left_out[left_out[:, 0].argsort()]
+    starts = torch.arange(0, len(rows) + step, step, device="cpu")
+    bounds = torch.searchsorted(left_out[:, 0].contiguous(), starts).tolist()
+    places = (left_out[:, 0] % step * len(queries) + left_out[:, 1]).to(rows.device)
+    room, columns = queries.new_empty(min(step, len(rows)), len(queries)), queries.T.contiguous()
+    for number, (block, (low, high)) in enumerate(zip(_blocks(rows, step, queries.dtype, metric), pairwise(bounds))):
+        scores = torch.mm(block, columns, out=room if len(block) == len(room) else room[: len(block)])
+        if low < high:
+            scores.view(-1).index_fill_(0, places[low:high], -torch.inf)
+        yield number * step, scores
+
+
+def _blocks(rows: Tensor, step: int, dtype: torch.dtype, metric: str) -> Iterator[Tensor]:
+    """Several are converted at once, since each call of torch costs about a tenth of a block's product."""
+    for some in rows.split(step * max(1, _CACHED_ELEMENTS // (step * rows.shape[1]))):
+        some = some.to(dtype)
+        if metric == "cosine":
+            some = some / torch.linalg.vector_norm(some, dim=1, keepdim=True).clamp_min_(1e-12)
+        yield from some.split(step)
+
+
+def _fill_empty_places(scores: Tensor, found: Tensor, excluded: Tensor) -> None:
+    """A query that has any has found every row with a finite score. The others follow, in the order of their ids."""
+    is_empty = scores == -torch.inf
+    for query in is_empty.any(1).nonzero()[:, 0].tolist():
+        empty, ids = is_empty[query], found[query]
+        taken = torch.cat([ids[~empty], excluded[excluded[:, 0] == query, 1]])
+        lowest = torch.arange(len(taken) + len(ids), device=ids.device)
+        ids[empty] = lowest[~torch.isin(lowest, taken)][: int(empty.sum())]

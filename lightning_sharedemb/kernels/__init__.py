@@ -1,7 +1,7 @@
 """The embedding's inner loops: tensors in, tensors out, with no autograd.
 
-Each kernel has a reference in torch ops, a numba version for the CPU and a Triton version for CUDA. `dispatch` states
-each kernel's contract and picks the version, and `arguments` describes what they take.
+Each kernel has a reference in torch ops and a numba version for the CPU, and those of a GPU's step have one in Triton.
+`dispatch` states each kernel's contract and picks the version, and `arguments` describes what they take.
 """
 
 from lightning_sharedemb.kernels import buffers
@@ -12,6 +12,7 @@ from lightning_sharedemb.kernels.dispatch import (
     distinct,
     fold,
     gather,
+    keep_best,
     locate,
     look_up,
     pool,
@@ -29,6 +30,7 @@ __all__ = [
     "distinct",
     "fold",
     "gather",
+    "keep_best",
     "locate",
     "look_up",
     "pool",

@@ -40,6 +40,7 @@ VARIABLE = "LIGHTNING_SHAREDEMB_KERNELS"
 _CHOICES = ("auto", "reference", "triton")
 _CPU_DTYPES = (torch.int64, torch.float32, torch.float64)
 _CUDA_DTYPES = (torch.int64, torch.float32, torch.float16, torch.bfloat16)
+_MOST_BY_INSERTION = 1024
 
 
 def backend(index: Tensor, rows: Tensor | None = None) -> ModuleType:
@@ -175,3 +176,12 @@ def average(vectors: Sequence[Tensor]) -> None:
 def stream(out: Tensor, source: Tensor) -> None:
     """Copy between contiguous CPU tensors of one shape and dtype that don't overlap. `out` will not be read soon."""
     backend(out).stream(out, source)
+
+
+def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
+    """Merge the finite `scores`, of the rows from `first` on by queries, into each query's falling `best` and `found`.
+
+    All are contiguous. Of equal scores, the earlier stays ahead. A GPU takes the reference, and the host waits for it.
+    """
+    version = backend(scores) if scores.is_cpu and best.shape[1] <= _MOST_BY_INSERTION else reference
+    version.keep_best(best, found, scores, first)

@@ -196,3 +196,17 @@ def _columns(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
 def _report(check: Check, bad: Tensor, items: Tensor, values: Tensor) -> None:
     if bad.any() and not check.record[0]:
         check.record[0], check.record[1], check.record[2] = check.number, items[bad][0], values[bad][0]
+
+
+def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
+    k, by_query = best.shape[1], scores.T
+    queries, rows = ((by_query > best[:, -1:]) & (by_query < torch.inf)).nonzero(as_tuple=True)
+    if not len(rows):
+        return
+    changed, lines, counts = queries.unique_consecutive(return_inverse=True, return_counts=True)
+    columns = k + torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[lines]
+    more = 0, int(counts.max())
+    all_scores, all_rows = functional.pad(best[changed], more, value=-torch.inf), functional.pad(found[changed], more)
+    all_scores[lines, columns], all_rows[lines, columns] = by_query[queries, rows], first + rows
+    all_scores, order = all_scores.sort(dim=1, descending=True, stable=True)
+    best[changed], found[changed] = all_scores[:, :k], all_rows.gather(1, order[:, :k])

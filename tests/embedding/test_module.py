@@ -209,7 +209,7 @@ def after_a_run(transport, folder):
     quiet_trainer(3, {"transport": transport}).fit(model, IDS)
     table, queries = model.embed, torch.randn(2, rank() + 1, 3, generator=torch.Generator().manual_seed(rank()))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search, "_BLOCK_ELEMENTS", 100)
+        patch.setattr(search, "_CACHED_ELEMENTS", 100)
         found = table.nearest(queries, k=7), table.nearest(torch.tensor([4, 300]), k=301)
     for name in ("v.txt", "v.bin.gz", "v.npy"):
         table.save_vectors(folder / name, None if name == "v.npy" else [f"w{n}" for n in range(301)])

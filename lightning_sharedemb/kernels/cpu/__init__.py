@@ -2,6 +2,7 @@
 
 from lightning_sharedemb.kernels.cpu.gradients import check_finite, fold, squared_norms, sum_rows
 from lightning_sharedemb.kernels.cpu.ids import bound_bags, distinct, locate
+from lightning_sharedemb.kernels.cpu.ranking import keep_best
 from lightning_sharedemb.kernels.cpu.rows import average, gather, look_up, pool
 from lightning_sharedemb.kernels.cpu.streaming import stream
 from lightning_sharedemb.kernels.cpu.updates import update
@@ -13,6 +14,7 @@ __all__ = [
     "distinct",
     "fold",
     "gather",
+    "keep_best",
     "locate",
     "look_up",
     "pool",
