@@ -1,7 +1,7 @@
 """The rows that score highest against some queries, found in bounded memory."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
@@ -52,7 +52,7 @@ def nearest(
     asked, pairs = gather(control, where, own), gather(control, where, excluded)
     if all(torch.equal(part, some[0]) for some in (asked, pairs) for part in some[1:]):
         asked, pairs = asked[:1], pairs[:1]
-    starts = [sum(map(len, asked[:rank])) for rank in range(len(asked))]
+    starts = list(accumulate(map(len, asked[:-1]), initial=0))
     numbers = torch.cat([some[:, 0] + start for some, start in zip(pairs, starts)])
     ids = torch.cat([some[:, 1] for some in pairs])
     left_out = torch.stack([row_map.rows(ids), numbers], dim=1)[row_map.owners(ids) == control.rank]

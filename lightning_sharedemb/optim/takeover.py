@@ -61,7 +61,7 @@ class Takeover:
     def _plain_step(self, _: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         def evaluate() -> Any:
             loss = self._evaluate(closure)
-            with self._step.updating([self._managed], has_hooks=False):
+            with self._step.updating([self._managed], has_hooks=False):  # only to meet before torch changes a weight
                 return loss
 
         if closure is None:
