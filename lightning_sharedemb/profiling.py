@@ -16,6 +16,7 @@ class Stage(Enum):
 
     LOOKUP = "lookup"
     FETCH = "fetch_rows"
+    SCORE = "score"
     FOLD = "fold_gradients"
     EXCHANGE = "exchange"
     DENSE = "average_dense"

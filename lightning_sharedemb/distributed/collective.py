@@ -1,13 +1,14 @@
 """The transport for any ranks: rows and gradients travel by ``all_to_all_single``, on gloo or NCCL alike.
 
 Lookups go in rounds. A rank that wants rows says so in its header. Every other rank answers from wherever it next
-meets the rest, so ranks may look up different tables, in any order, or nothing at all.
+meets the rest, so ranks may look up different tables, in any order, or nothing at all. A question that each owner
+works out on its rows goes the same way.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
 
 import torch
@@ -16,12 +17,23 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb import kernels
+from lightning_sharedemb.distributed import messages
 from lightning_sharedemb.distributed.all_to_all import Carried, Transfer, for_header, swap_counts
 from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.messages import Layout, Message
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.shipment import Part, Shipment
-from lightning_sharedemb.distributed.transport import Deliveries, OnMet, Request, RowMemory, RowSums, Transport, as_one
+from lightning_sharedemb.distributed.transport import (
+    Answer,
+    Deliveries,
+    OnMet,
+    Request,
+    RowMemory,
+    RowSums,
+    Transport,
+    as_one,
+)
 from lightning_sharedemb.kernels import buffers
 
 T = TypeVar("T")
@@ -30,6 +42,14 @@ _Slot = tuple[int, int]
 """A request's memory and its place among those of the call. Requests of the same slot are answered together."""
 _Kind = tuple[int, int, torch.dtype]
 """The group, width and dtype of some sums."""
+
+
+class _Question(NamedTuple):
+    """What a header says of a rank's question to all owners."""
+
+    memory: int
+    answer: Answer
+    layout: Layout
 
 
 class _Room:
@@ -74,6 +94,8 @@ class Server:
         self._room = _Room()
         self._asked: dict[_Slot, Request] = {}
         self._fetched: dict[_Slot, Tensor] = {}
+        self._questions: dict[int, Message] = {}
+        self._answers: dict[int, Message] = {}
 
     @classmethod
     def of(cls, control: Control) -> "Server":
@@ -97,12 +119,48 @@ class Server:
         with self._control.uninterrupted():
             try:
                 self._asked, self._fetched = asked, fetched
-                self._control.request_rows(header)
+                self._control.request_rows((header, {}))
             finally:
                 self._asked, self._fetched = {}, {}
         return list(fetched.values())
 
-    def __call__(self, header: dict[_Slot, tuple[int, int, Carried]]) -> None:
+    def ask(self, memory: RowMemory, answer: Answer, questions: Sequence[Message]) -> list[Message]:
+        control, device = self._control, questions[0][0].device
+        header = {control.rank: _Question(memory.key, answer, messages.layout_of(questions[0]))}
+        with control.uninterrupted():
+            try:
+                self._questions = dict(enumerate(questions))
+                control.request_rows(({}, header))
+                return [[tensor.to(device) for tensor in message] for message in self._answers.values()]
+            finally:
+                self._questions, self._answers = {}, {}
+
+    def __call__(self, header: tuple[dict[_Slot, tuple[int, int, Carried]], dict[int, _Question]]) -> None:
+        lookups, questions = header
+        if lookups:
+            self._send_rows(lookups)
+        if questions:
+            self._answer(questions)
+
+    def _answer(self, questions: dict[int, _Question]) -> None:
+        """Work out each rank's question on the rows here, and receive the answers to our own."""
+        control, device = self._control, self._control.groups.device
+        layouts = {rank: question.layout for rank, question in questions.items()}
+        answers = {}
+        for rank, message in messages.swap(control, Point.SCORING, self._questions, layouts, device).items():
+            rows = self._memory(questions[rank].memory).own
+            answers[rank] = questions[rank].answer(rows, control.rank, [tensor.to(rows.device) for tensor in message])
+        expected = {}
+        if control.rank in answers:
+            expected = dict.fromkeys(control.everyone, messages.layout_of(answers[control.rank]))
+        self._answers = messages.swap(control, Point.SCORING, answers, expected, device)
+
+    def _memory(self, key: int) -> RowMemory:
+        if (memory := self.memories.get(key)) is None:
+            raise RuntimeError("A rank looked up a table that this one has dropped. Keep the model on every rank.")
+        return memory
+
+    def _send_rows(self, header: dict[_Slot, tuple[int, int, Carried]]) -> None:
         """Send each rank the rows that it wants from here, and receive our own."""
         control, slots, nothing = self._control, sorted(header), [0] * self._control.size
         wanted = [self._asked[slot].counts if slot in self._asked else nothing for slot in slots]
@@ -117,9 +175,7 @@ class Server:
                 answer()
 
     def _prepare(self, slot: _Slot, most: int, wanted: list[int], asked: list[int]) -> Callable[[], None]:
-        control = self._control
-        if (memory := self.memories.get(slot[0])) is None:
-            raise RuntimeError("A rank looked up a table that this one has dropped. Keep the model on every rank.")
+        control, memory = self._control, self._memory(slot[0])
         own = self._asked[slot].addresses if slot in self._asked else memory.own.new_empty(0, dtype=torch.int64)
         addresses = Transfer(own, wanted, asked, most)
         rows = Transfer(memory.own, asked, wanted, most, self._fetched.get(slot))
@@ -151,6 +207,10 @@ class Collective(Transport):
     @override
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
         return self._server.fetch(requests)
+
+    @override
+    def ask_owners(self, memory: RowMemory, answer: Answer, questions: Sequence[Message]) -> list[Message]:
+        return self._server.ask(memory, answer, questions)
 
     @override
     def deliver(self, where: Where, outgoing: Deliveries, note: Any, on_met: OnMet = None) -> tuple[Deliveries, Any]:

@@ -14,12 +14,15 @@ from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed import tensors
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.heap import Heap
+from lightning_sharedemb.distributed.messages import Message
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Where
 from lightning_sharedemb.kernels import buffers
 
 T = TypeVar("T")
 OnMet = Callable[[Any], None] | None
+Answer = Callable[[Tensor, int, Message], Message]
+"""From an owner's rows of a store, its rank and a question. It can be pickled. All answers have one layout."""
 
 
 class RowSums(NamedTuple):
@@ -83,6 +86,15 @@ class Transport(ABC):
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
         """The rows of each request, for memory that this rank cannot read directly. Other ranks need not call it."""
         raise NotImplementedError
+
+    def ask_owners(self, memory: RowMemory, answer: Answer, questions: Sequence[Message]) -> list[Message]:
+        """Each owner's answer to its question. The questions have one layout. Other ranks need not call it.
+
+        A rank that can read all rows works the answers out by itself.
+        """
+        assert memory.everyone is not None
+        stores = memory.everyone.split(len(memory.own))
+        return self.read(lambda: [answer(stores[owner], owner, question) for owner, question in enumerate(questions)])
 
     def read(self, read_rows: Callable[[], T]) -> T:
         """Call a function that reads rows directly, at a time when no owner is changing them."""

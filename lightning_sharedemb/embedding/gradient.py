@@ -12,6 +12,7 @@ from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import RowSums
 from lightning_sharedemb.embedding.gradient_view import GradientView, refuse_partial_edit
 from lightning_sharedemb.embedding.outgoing import Note, OutgoingGradient, is_piled_up, sum_by_owner, without_tables
+from lightning_sharedemb.embedding.output import scoring
 from lightning_sharedemb.embedding.table_gradient import TableGradient, entries
 from lightning_sharedemb.kernels.buffers import constant
 from lightning_sharedemb.kernels.reference import wide
@@ -26,6 +27,7 @@ class Forms(NamedTuple):
 
     dense: frozenset[int]
     whole: frozenset[int]
+    scored: frozenset[int]
 
 
 class GroupGradient:
@@ -149,7 +151,26 @@ class GroupGradient:
                 self._resent[table] = whole
                 self.outgoing.add_rows(table, *entries(whole), 1 / self._group.control.size, own.is_dense)
         dense, self.outgoing.dense = self.outgoing.dense, set()
-        return Forms(frozenset(dense), frozenset(self._resent)) if dense or self._resent else None
+        forms = Forms(frozenset(dense), frozenset(self._resent), self.outgoing.scored_tables())
+        return forms if any(forms) else None
+
+    def add_scored(self, tables: Collection[int]) -> None:
+        """Compute this rank's part of what all ranks have noted in ``cross_entropy``. Every rank calls it."""
+        self._split()
+        self._zeroed.difference_update(tables)
+        for table in sorted(tables):
+            with self._group.control.together():
+                grad = self._separate_one(table).every_row()
+            scoring.deliver(self._table(table), self.outgoing.take_scorings(table), grad)
+
+    def resolve_scored(self, table: int) -> None:
+        """Those notes hold only for the rows as they are. Before a write, every rank turns them into ordinary ones."""
+        own = self._table(table)
+        with own.control.together():
+            grad = torch.zeros_like(own.rows)
+            scoring.deliver(own, self.outgoing.take_scorings(table), grad)
+            ids = own.row_map.ids(own.control.rank, torch.arange(len(grad), device=grad.device))
+            self.outgoing.add_rows(table, ids, grad, 1, is_dense=True)
 
     def follow(self, forms: Forms) -> None:
         """After an exchange, give each gradient the form that it had on any rank. Every rank calls it."""
@@ -222,6 +243,11 @@ class GroupGradient:
         self._split()
         return self._separate[table].own()
 
+    def dense(self, table: int) -> Tensor:
+        """The same as a dense tensor."""
+        self._split()
+        return self._separate[table].dense()
+
     def _split(self) -> None:
         """Add each table's part of the joined sum to its own tensor. On a GPU this waits for the device."""
         if self._joined is None:
@@ -237,10 +263,13 @@ class GroupGradient:
         parts = list(zip(addresses.split(counts), values.split(counts)))
         for table in tables:
             shard, (own_addresses, own_values) = self._table(table).seated().shard, parts[table]
-            if table not in self._separate:
-                self._separate[table] = self._awaited.pop(table) if table in self._awaited else self._new(table)
             rows = (own_addresses - group.first_addresses[table]).to(shard.device)
-            self._separate[table].add(rows, own_values.to(shard))
+            self._separate_one(table).add(rows, own_values.to(shard))
+
+    def _separate_one(self, table: int) -> TableGradient:
+        if table not in self._separate:
+            self._separate[table] = self._awaited.pop(table) if table in self._awaited else self._new(table)
+        return self._separate[table]
 
     def _is_incomplete(self, table: int) -> bool:
         return not self.at_batch_end and (self.is_behind or self.outgoing.has(table))

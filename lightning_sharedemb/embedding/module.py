@@ -22,6 +22,7 @@ from lightning_sharedemb.embedding.functional import bag_of_distinct_rows
 from lightning_sharedemb.embedding.initializer import FileRows, Initializer, block_rows
 from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.max_norm import apply_before_use
+from lightning_sharedemb.embedding.output.functional import cross_entropy
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.storage import vectors
@@ -137,6 +138,42 @@ class SharedEmbedding(nn.Embedding):
         """Pool the rows of ``ids``, as ``nn.EmbeddingBag`` does."""
         self._warn_if_optimizer_is_idle()
         return bag(self, ids, offsets, per_sample_weights, mode=mode, include_last_offset=include_last_offset)
+
+    @torch.compiler.disable
+    def cross_entropy(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        *,
+        bias: Tensor | None = None,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+    ) -> Tensor:
+        """``F.cross_entropy(F.linear(hidden, self.weight, bias), targets, ...)``, without ever holding the logits.
+
+        Like a lookup, it needs no other rank to make the same call. Every row gets a gradient, in a sparse table too.
+
+        Args:
+            hidden: Vectors along the last dimension.
+            targets: An id for each vector, in the shape of the other dimensions.
+            bias: A number for each id, which is added to its logits.
+            ignore_index: A target that marks a vector to leave out. Such a vector costs no time.
+            label_smoothing: The share of each target that is spread evenly over all ids.
+            reduction: ``"mean"`` or ``"sum"`` over this rank's vectors, or ``"none"``.
+
+        >>> items = SharedEmbedding(1000, 8)
+        >>> items.cross_entropy(torch.zeros(2, 8), torch.tensor([3, 7])).exp().round().item()
+        1000.0
+        """
+        self._warn_if_optimizer_is_idle()
+        weight, feature = self.weight, None
+        if isinstance(weight, TableWeight):
+            if weight.sharded:
+                feature = weight.feature()
+            else:
+                weight.materialize()
+        return cross_entropy(weight, feature, hidden, targets, bias, ignore_index, label_smoothing, reduction)
 
     @property
     def local_rows(self) -> range:

@@ -1,6 +1,6 @@
 """A group's gradient on the rank that ran backward, until it goes to the owners of the rows."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_sharedemb import kernels, torch_compat
 from lightning_sharedemb.distributed.transport import RowSums
+from lightning_sharedemb.embedding.output.scoring import Scoring
 from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.kernels.arguments import Term
 from lightning_sharedemb.kernels.reference import wide
@@ -68,6 +69,7 @@ class OutgoingGradient:
         self._notes: list[Note] = []
         self._sums: list[RowSums] = []
         self._leaves_soon = False
+        self._scorings: dict[int, list[Scoring]] = {}
 
     def set_scale(self, scale: float) -> None:
         self.scale = scale
@@ -87,10 +89,23 @@ class OutgoingGradient:
         if is_dense:
             self.dense.add(table)
 
+    def add_scorings(self, table: int, notes: Iterable[Scoring]) -> None:
+        """Samples that were scored against every row. They are far smaller than the gradient that they stand for."""
+        self._scorings.setdefault(table, []).extend(notes)
+        self.dense.add(table)
+
+    def scored_tables(self) -> frozenset[int]:
+        return frozenset(self._scorings)
+
+    def take_scorings(self, table: int) -> list[Scoring]:
+        return self._scorings.pop(table, [])
+
     def fold_after_backward(self) -> None:
         torch_compat.after_backward(self._fold)
 
     def has(self, table: int) -> bool:
+        if table in self._scorings:
+            return True
         return any(table in note.tables for note in self._notes) or any(table in sums.tables for sums in self._sums)
 
     def take(self) -> list[RowSums]:
@@ -101,6 +116,7 @@ class OutgoingGradient:
     def drop(self, tables: Collection[int]) -> None:
         self._fold()
         self.dense.difference_update(tables)
+        self._scorings = {table: notes for table, notes in self._scorings.items() if table not in tables}
         remaining = (without_tables(self._group, sums, tables) for sums in self._sums)
         self._sums = [sums for sums in remaining if sums is not None]
 

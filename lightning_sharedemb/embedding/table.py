@@ -77,6 +77,8 @@ class Table:
         self.renormalized: max_norm.Pending | None = None
         self.stays_sharded = False
         """Whether plain modules keep it sharded after a run, because it never was whole."""
+        self.version = 0
+        """How often the sharded rows have been changed."""
         self._has_warned = False
         self._home: tuple[weakref.ref[torch.UntypedStorage], int] | None = None
 
@@ -121,6 +123,9 @@ class Table:
         """The weight has become an ordinary parameter. Optimizer state may still follow the row map."""
         self.seat = self.first_values = None
         self.state = TableState.PENDING
+
+    def note_change(self) -> None:
+        self.version += 1
 
     # Questions
 
@@ -189,9 +194,12 @@ class Table:
     @contextmanager
     def changing(self, change: str) -> Iterator[None]:
         """Every rank changes its rows in the block, and no rank reads them. All must describe the ``change`` alike."""
-        transport, where = self.seated().group.transport, Point.WRITE.of(repr(self.name))
+        (group, number, _, _), where = self.seated(), Point.WRITE.of(repr(self.name))
+        transport, gradient = group.transport, group.gradient
+        is_scored = gradient is not None and number in gradient.outgoing.scored_tables()
         with self.control.uninterrupted():
-            changes = transport.fence(where, {change: -self.control.rank})  # which keeps the lowest rank of each
+            own = {change: -self.control.rank}  # so that the meeting keeps the lowest rank of each
+            changes, is_scored = transport.fence(where, (own, is_scored))
             if len(changes) > 1:
                 first, second, *_ = sorted(changes, key=changes.get, reverse=True)
                 raise RuntimeError(
@@ -199,6 +207,10 @@ class Table:
                     f" {-changes[second]} has {second}. The table was not changed.\nMake the same write on every rank."
                     " If the ids come from a batch, first gather them from all ranks."
                 )
+            if is_scored and gradient is not None:
+                gradient.resolve_scored(number)
+                transport.fence(where)
+            self.note_change()
             with transport.changing():
                 yield
                 transport.fence(where)

@@ -24,6 +24,8 @@ class TableGradient:
         """Whether it would be dense in one process. A sparse table keeps its own rows sparse even so."""
         self._rows = table.seated().shard
         self._shard: Tensor | None = None
+        self._full: Tensor | None = None
+        """A sparse ``_shard`` that is known to have every row, in order."""
 
     def own(self) -> Tensor:
         """This rank's rows, in the table's layout. If that is sparse, no row is there twice."""
@@ -37,10 +39,22 @@ class TableGradient:
         own = self.own()
         return torch_compat.sparse_parts(own)[1] if own.is_sparse else own
 
+    def dense(self) -> Tensor:
+        """This rank's rows. It may or may not be a copy."""
+        own = self.own()
+        return self.values() if own is self._full else own.to_dense()
+
+    def every_row(self) -> Tensor:
+        """This rank's rows as a dense tensor, to add to. From now on, a sparse gradient has every row too."""
+        if self.table.sparse and self.own() is not self._full:
+            rows = torch.arange(len(self._rows), device=self._rows.device)
+            self._shard = self._full = sparse_rows(self._rows.shape, rows, self.dense())
+        return self.values()
+
     def add(self, rows: Tensor, values: Tensor) -> None:
         """Distinct rows of the shard."""
-        if not self.table.sparse:
-            self.own().index_add_(0, rows, values)
+        if not self.table.sparse or (self._full is not None and self._shard is self._full):
+            self.values().index_add_(0, rows, values)
         elif self._shard is None:
             self._shard = sparse_rows(self._rows.shape, rows, values)
         else:
@@ -62,7 +76,7 @@ class TableGradient:
     def zero(self) -> None:
         if self.whole is not None:
             self.whole.detach().zero_()
-        self._shard = None
+        self._shard = self._full = None
 
     def assign(self, value: Tensor) -> None:
         """A tensor with the shape of the table, or else of the shard."""
@@ -99,7 +113,7 @@ class TableGradient:
             self.whole = into.copy_(whole.to(into))
         else:
             self.whole = whole.to(like.device, like.dtype)
-        self._shard = None
+        self._shard = self._full = None
         return self.whole
 
     def _share_of(self, whole: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding import functional, graph, indexing, max_norm, metadata
 from lightning_sharedemb.embedding.features import Feature
 from lightning_sharedemb.embedding.initializer import Initializer
+from lightning_sharedemb.embedding.output.functional import linear_cross_entropy
 from lightning_sharedemb.embedding.table import Table, TableState, Values
 from lightning_sharedemb.embedding.views import contents
 from lightning_sharedemb.embedding.views.matrix import Relabelled
@@ -190,7 +191,10 @@ class TableWeight(nn.Parameter):
             return graph.differentiate(func, args, kwargs, cls)
         if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls) and args[1]._can_look_up():
             return functional.look_up(args[1].feature, args[0], func is F.embedding_bag, **kwargs)
-        if args and isinstance(weight := args[0], cls):
+        if name == "linear_cross_entropy" and isinstance(args[1], cls) and args[1]._can_look_up():
+            if (result := linear_cross_entropy(args[1].feature(), args[0], args[2], **kwargs)) is not NotImplemented:
+                return result
+        elif args and isinstance(weight := args[0], cls):
             if (result := weight._without_view(func, name, args[1:], kwargs)) is not NotImplemented:
                 return result
         elif name in ("to", "type_as"):  # `x.to(weight)` reads no rows

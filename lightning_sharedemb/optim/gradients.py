@@ -57,6 +57,14 @@ class TableGradients:
         renormalized = max_norm.pending_among(self.tables)
         return (forms, renormalized) if forms or renormalized else None
 
+    def add_scored(self, news: News) -> bool:
+        """Let the owners compute what ``cross_entropy`` has noted, and return whether it has. Every rank calls it."""
+        forms = news[0] if news else {}
+        scored = {number: forms[number].scored for number in sorted(forms) if forms[number].scored}
+        for number, tables in scored.items():
+            self._gradients[number].add_scored(tables)
+        return bool(scored)
+
     def follow(self, news: News) -> None:
         """Act on what the ranks have told each other at an exchange. Every rank calls it."""
         forms, renormalized = news or ({}, set())

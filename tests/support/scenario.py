@@ -92,6 +92,8 @@ class Model:
     """Or through an EmbeddingCollection, with a "mapping" or with "columns" of ids."""
     reads_weight: str | None = None
     """Besides, it reads the weight of its first table by "index", by "slice" or "whole"."""
+    scores: str | None = None
+    """Besides, its last table is an output layer, which is "bare", or has a "bias" and label smoothing."""
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,10 @@ class Net(L.LightningModule):
         self.gate = nn.Parameter(torch.randn(()))
         self.extra = nn.Linear(3, 3)
         self.shared = shared
+        if spec.scores:
+            scored = tables[spec.uses[-1][0]]
+            self.widen = nn.Linear(3, scored.embedding_dim)
+            self.bias = nn.Parameter(torch.randn(scored.num_embeddings)) if spec.scores == "bias" else None
 
     def training_step(self, batch, batch_idx):
         if batch["skip"]:
@@ -161,7 +167,17 @@ class Net(L.LightningModule):
             hidden = hidden + self.heads[0](weight[index[self.spec.reads_weight]]).tanh().sum(0) / 8
         hidden = self.extra(hidden) if batch["extra"] else hidden
         hidden = self.shared(hidden) if self.shared else hidden
-        return (hidden - batch["target"]).square().mean()
+        loss = (hidden - batch["target"]).square().mean()
+        return loss + self.score(hidden, *batch["scored"]) / 4 if "scored" in batch else loss
+
+    def score(self, hidden, offsets, targets):
+        table, hidden = self.tables[str(self.spec.uses[-1][0])], self.widen(hidden + offsets).tanh()
+        options = {"label_smoothing": 0.0 if self.bias is None else 0.1, "reduction": "sum"}
+        if isinstance(table, SharedEmbedding):
+            return table.cross_entropy(hidden, targets, bias=self.bias, **options)
+        if hasattr(table.weight, "table") and hasattr(F, "linear_cross_entropy"):
+            return F.linear_cross_entropy(hidden, table.weight, targets, linear_bias=self.bias, **options)
+        return F.cross_entropy(F.linear(hidden, table.weight, self.bias), targets, **options)
 
     def collect(self):
         tables = {f"use{use}": self.tables[str(number)] for use, (number, _) in enumerate(self.spec.uses)}
@@ -276,6 +292,11 @@ def batch_of(case, name, rank, index):
         generator = torch.Generator().manual_seed(draw.randrange(1 << 30))
         columns = [torch.randint(case.tables[n].count, (samples, *bag), generator=generator) for n, _ in spec.uses]
         batch["columns"] = torch.stack(columns, 1)
+    if spec.scores and (not case.erratic or draw.random() < 0.7):
+        ids = [-100, *range(case.tables[spec.uses[-1][0]].count)]
+        targets = torch.tensor(draw.choices(ids, k=draw.randrange(0 if case.erratic else 2, 7)), dtype=torch.int64)
+        offsets = torch.tensor([draw.gauss(0, 1) for _ in range(3 * len(targets))], dtype=case.dtype)
+        batch["scored"] = offsets.view(-1, 3), targets
     return batch
 
 

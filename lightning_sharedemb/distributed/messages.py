@@ -1,0 +1,63 @@
+"""Ranks send each other lists of tensors, of any shapes and dtypes, in one all-to-all."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.distributed.all_to_all import Transfer
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.mapping import round_up
+from lightning_sharedemb.distributed.points import Where
+from lightning_sharedemb.kernels import buffers
+
+Message = Sequence[Tensor]
+Layout = list[tuple[torch.dtype, tuple[int, ...]]]
+
+
+def layout_of(message: Message) -> Layout:
+    return [(tensor.dtype, tuple(tensor.shape)) for tensor in message]
+
+
+def swap(
+    control: Control, where: Where, sent: Mapping[int, Message], expected: Mapping[int, Layout], device: torch.device
+) -> dict[int, Message]:
+    """Returns the messages that are ``expected``, on ``device`` and in the order of their ranks. Every rank calls it.
+
+    The largest message that a rank sends or expects must have the same size on every rank.
+    """
+    if control.size == 1:
+        return {rank: [tensor.to(device) for tensor in message] for rank, message in sent.items()}
+    with control.together():
+        layouts = {rank: layout_of(message) for rank, message in sent.items()}
+        leaving, arriving = ([_size(each.get(rank, [])) for rank in control.everyone] for each in (layouts, expected))
+        flat = buffers.empty((sum(leaving),), torch.uint8, control.groups.device)
+        for rank, message in _messages(flat, leaving, layouts).items():
+            for room, tensor in zip(message, sent[rank]):
+                room.copy_(tensor)
+        transfer = Transfer(flat, leaving, arriving, max(leaving + arriving))
+    with control.announced(where):
+        transfer.run(control, flat)
+    return _messages(transfer.result.to(device), arriving, expected)
+
+
+def _size(layout: Layout) -> int:
+    return sum(_sizes(layout))
+
+
+def _sizes(layout: Layout) -> list[int]:
+    """In bytes, such that each tensor starts on a cache line."""
+    return [round_up(math.prod(shape) * dtype.itemsize, buffers.CACHE_LINE) for dtype, shape in layout]
+
+
+def _messages(flat: Tensor, sizes: list[int], layouts: Mapping[int, Layout]) -> dict[int, Message]:
+    """Views of bytes that have a part for each rank."""
+    parts = flat.split(sizes)
+    found: dict[int, Message] = {}
+    for rank, layout in sorted(layouts.items()):
+        found[rank] = [
+            data.view(dtype)[: math.prod(shape)].view(shape)
+            for data, (dtype, shape) in zip(parts[rank].split(_sizes(layout)), layout)
+        ]
+    return found

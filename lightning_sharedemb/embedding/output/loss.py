@@ -1,0 +1,175 @@
+"""Each sample's loss, in the autograd graph."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharedemb.distributed.row_map import RowMap
+from lightning_sharedemb.embedding import graph
+from lightning_sharedemb.embedding.features import Feature
+from lightning_sharedemb.embedding.output import scoring
+from lightning_sharedemb.embedding.output.scoring import Scoring
+from lightning_sharedemb.embedding.views.view import TableView
+from lightning_sharedemb.kernels.softmax import Slopes, Summary
+
+_SAMPLES_ON_CPU = 1024
+_SAMPLES_ON_GPU = 8192
+_ELEMENTS_IN_FLIGHT = 1 << 24
+"""Of the samples that all ranks send one owner at a time."""
+
+
+class Losses(torch.autograd.Function):
+    """For a matrix of samples, none of them ignored. ``feature`` is that of a sharded ``weight``, and else ``None``.
+
+    Backward computes the gradients of ``hidden`` and ``bias``. For a sharded weight it only notes the samples.
+    """
+
+    @staticmethod
+    @override
+    def forward(
+        ctx: Any,
+        weight: Tensor,
+        hidden: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        smoothing: float,
+        feature: Feature | None,
+        is_recorded: bool,
+    ) -> Tensor:
+        count = len(weight)
+        row_map = RowMap(count) if feature is None else feature.table.row_map
+        rows = weight.detach() if feature is None else feature.table
+        with_rows = is_recorded and ctx.needs_input_grad[1]
+        everything = Scoring(hidden, targets, scoring.bias_by_owner(bias, row_map, hidden))
+        summary = _joined([scoring.summarize(rows, part, with_rows) for part in _parts(everything, row_map)])
+
+        ctx.save_for_backward(weight if feature is None else None, hidden, bias, targets, *summary)
+        ctx.smoothing, ctx.feature, ctx.row_map = smoothing, feature, row_map
+        if feature is not None:
+            ctx.version, ctx.ranks = feature.table.version, len(feature.table.control.running)
+
+        aim = summary.target_logits - summary.top
+        if smoothing:
+            logit_sum = hidden.to(aim.dtype) @ summary.row_sum
+            if bias is not None:
+                logit_sum += bias.sum(dtype=aim.dtype)
+            aim = (1 - smoothing) * aim + smoothing * (logit_sum / count - summary.top)
+        return _total_mass(summary).log() - aim
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.autocast(grad.device.type, enabled=False):
+            return *_gradients(ctx, grad), None, None, None, None
+
+
+@torch.compiler.disable
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    weight, hidden, bias, targets, *saved = ctx.saved_tensors
+    summary, feature, (wants_rows, wants_hidden, wants_bias) = Summary(*saved), ctx.feature, ctx.needs_input_grad[:3]
+    route = graph.Route.TENSOR if wants_rows else graph.Route.NOWHERE
+    if feature is not None:
+        _refuse_changed_rows(feature, ctx.version)
+        weight = feature.weight
+        if wants_rows:
+            route = graph.route(feature, ctx.next_functions[0][0])
+
+    if torch.is_grad_enabled():
+        grads = _differentiable(weight, hidden, bias, targets, ctx.smoothing, grad)
+        return None if route is graph.Route.NOWHERE else grads[0], grads[1], grads[2]
+
+    total = _total_mass(summary)
+    of_target, of_all = grad * (ctx.smoothing - summary.rest / total), grad * (-ctx.smoothing / ctx.row_map.count)
+    slopes = Slopes(summary.top, grad / total, of_target, of_all)
+    of_hidden = _of_hidden(summary, slopes) if wants_hidden else None
+
+    if feature is None or route is graph.Route.TENSOR:
+        whole = weight.detach()
+        if isinstance(whole, TableView):
+            whole = whole.ordinary("A gradient of `cross_entropy` for a hook or for `autograd.grad`")
+        note = Scoring(hidden, targets, scoring.bias_by_owner(bias, RowMap(len(whole)), hidden), slopes)
+        of_rows, of_bias = _whole_gradients(whole, note, ctx.row_map, route is graph.Route.TENSOR, wants_bias)
+        return of_rows, of_hidden, of_bias
+
+    note = Scoring(hidden, targets, scoring.bias_by_owner(bias, ctx.row_map, hidden), slopes)
+    of_bias = None
+    if wants_bias:
+        of_bias = grad.new_zeros(ctx.row_map.count)
+        for part in _parts(note, ctx.row_map):
+            of_bias += scoring.bias_gradient(feature.table, part)
+    if route is graph.Route.NOTE:
+        _note(feature, note, ctx.ranks)
+    return None, of_hidden, of_bias
+
+
+def _of_hidden(summary: Summary, slopes: Slopes) -> Tensor:
+    grad = slopes.of_mass[:, None] * summary.rest_rows
+    return grad.addcmul_(slopes.of_target[:, None], summary.target_rows).addr_(slopes.of_all, summary.row_sum)
+
+
+def _note(feature: Feature, note: Scoring, ranks: int) -> None:
+    """A model's loss is the mean over its ``ranks``."""
+    table, gradient = feature.table, feature.table.gradient
+    if gradient is None or not gradient.is_wanted():
+        return
+    assert note.slopes is not None
+    top, *factors = note.slopes
+    scaled = Slopes(top, *[factor * (gradient.outgoing.scale / ranks) for factor in factors])
+    gradient.outgoing.add_scorings(table.seated().number, _parts(note._replace(slopes=scaled), table.row_map))
+
+
+def _whole_gradients(
+    rows: Tensor, note: Scoring, row_map: RowMap, wants_rows: bool, wants_bias: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    assert note.slopes is not None
+    like = note.slopes.top
+    of_rows = like.new_zeros(rows.shape, device=rows.device) if wants_rows else None
+    of_bias = like.new_zeros(len(rows)) if wants_bias else None
+    if wants_rows or wants_bias:
+        for part in _parts(note, row_map):
+            scoring.add_whole_gradients(rows, part, of_rows, of_bias)
+    return of_rows, of_bias
+
+
+def _differentiable(
+    weight: Tensor, hidden: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The gradients for ``create_graph=True``. The graph has to keep all logits, so this builds them."""
+    rows = weight.to(hidden.device, hidden.dtype)
+    wanted = F.one_hot(targets, len(rows)).to(grad.dtype) * (1 - smoothing) + smoothing / len(rows)
+    slopes = (grad[:, None] * (F.linear(hidden, rows, bias).softmax(1, dtype=grad.dtype) - wanted)).to(hidden.dtype)
+    return (slopes.T @ hidden).to(weight.device), slopes @ rows, None if bias is None else slopes.sum(0)
+
+
+def _refuse_changed_rows(feature: Feature, version: int) -> None:
+    if feature.table.version != version:
+        raise RuntimeError(
+            f"{feature} was changed in place between `cross_entropy` and its backward, which needs the same rows."
+            " Call backward before the optimizer step or the write."
+        )
+
+
+def _parts(everything: Scoring, row_map: RowMap) -> Iterator[Scoring]:
+    """Equal runs of the samples, each of which is scored at once. There is one even without samples."""
+    hidden, targets, bias, slopes = everything
+    most = _SAMPLES_ON_CPU if hidden.is_cpu else _SAMPLES_ON_GPU
+    most = max(1, min(most, _ELEMENTS_IN_FLIGHT // (row_map.ranks * hidden.shape[1])))
+    count = max(1, -(-len(hidden) // most))
+    for some_hidden, some_targets, *some_slopes in zip(
+        *[each.tensor_split(count) for each in (hidden, targets, *(slopes or ()))]
+    ):
+        yield Scoring(some_hidden, some_targets, bias, Slopes(*some_slopes) if slopes else None)
+
+
+def _joined(parts: list[Summary]) -> Summary:
+    """Of consecutive samples."""
+    *by_sample, row_sums = zip(*parts)
+    return Summary._make([*map(torch.cat, by_sample), row_sums[0]])
+
+
+def _total_mass(summary: Summary) -> Tensor:
+    return summary.rest + (summary.target_logits - summary.top).exp()

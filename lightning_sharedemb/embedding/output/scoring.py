@@ -1,0 +1,120 @@
+"""Samples on their way to the rows that they are scored against."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.distributed import messages
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.row_map import RowMap
+from lightning_sharedemb.kernels import softmax
+from lightning_sharedemb.kernels.reference import wide
+from lightning_sharedemb.kernels.softmax import Samples, Slopes, Summary
+from lightning_sharedemb.profiling import Stage
+
+if TYPE_CHECKING:
+    from lightning_sharedemb.embedding.table import Table
+
+_Work = Callable[[Tensor, int, Sequence[Tensor]], Sequence[Tensor]]
+"""Takes a shard, the most rows that any shard has, and a message. Its results have the same shapes for all shards."""
+
+
+class Scoring(NamedTuple):
+    """Some samples of one call. With ``slopes`` they are a note, from which each owner computes its rows' gradient."""
+
+    hidden: Tensor
+    targets: Tensor
+    bias: Tensor
+    """A row for each owner, from :func:`bias_by_owner`."""
+    slopes: Slopes | None = None
+
+    def to_owners(self, row_map: RowMap) -> list[Sequence[Tensor]]:
+        """A message for each."""
+        owners, rows = row_map.owners(self.targets), row_map.rows(self.targets)
+        return [
+            (self.hidden, rows.masked_fill(owners != owner, -1), self.bias[owner], *(self.slopes or ()))
+            for owner in range(row_map.ranks)
+        ]
+
+
+def bias_by_owner(bias: Tensor | None, row_map: RowMap, like: Tensor) -> Tensor:
+    """A copy with a row for each owner, padded to one length. Without a bias it has no columns."""
+    if bias is None:
+        return like.new_empty(row_map.ranks, 0)
+    shares = like.new_zeros(row_map.ranks, row_map.height)
+    for owner, room in enumerate(shares):
+        share = row_map.share(owner, bias)
+        room[: len(share)] = share
+    return shares
+
+
+def summarize(rows: "Table | Tensor", scoring: Scoring, with_rows: bool) -> Summary:
+    """Over all rows, of a sharded table or an ordinary tensor. No other rank has to make the same call."""
+    answers = _ask(rows, partial(_summarize_shard, with_rows), scoring)
+    return softmax.merge([Summary(*answer) for answer in answers])
+
+
+def bias_gradient(table: "Table", note: Scoring) -> Tensor:
+    """No other rank has to make the same call."""
+    answers = _ask(table, _bias_gradient_of_shard, note)
+    grad = answers[0][0].new_empty(table.count)
+    for owner, (padded,) in enumerate(answers):
+        share = table.row_map.share(owner, grad)
+        share.copy_(padded[: len(share)])
+    return grad
+
+
+def add_whole_gradients(rows: Tensor, note: Scoring, of_rows: Tensor | None, of_bias: Tensor | None) -> None:
+    """For a rank that has all ``rows``, and a note whose bias is laid out for one owner."""
+    assert note.slopes is not None
+    softmax.add_gradients(rows, Samples(note.hidden, note.targets, note.bias[0]), note.slopes, of_rows, of_bias)
+
+
+def deliver(table: "Table", notes: Sequence[Scoring], grad: Tensor) -> None:
+    """Add what all ranks' notes give this rank's rows to ``grad``. Every rank calls it, and they end at a meeting."""
+    control, where, device = table.control, Point.SCORING.of(repr(table.name)), table.seated().group.device
+    waiting = list(notes)
+    with Stage.SCORE.range(), control.together(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        total = grad.to(wide(grad.dtype))
+        while True:
+            sent = waiting.pop(0).to_owners(table.row_map) if waiting else None
+            own = {} if sent is None else {control.rank: messages.layout_of(sent[0])}
+            if not (layouts := control.combine(where, own)):
+                break
+            for message in messages.swap(control, where, dict(enumerate(sent or ())), layouts, device).values():
+                softmax.add_gradients(table.rows, Samples(*message[:3]), Slopes(*message[3:]), total, None)
+        if total is not grad:
+            grad.copy_(total)
+
+
+def _ask(rows: "Table | Tensor", work: _Work, scoring: Scoring) -> list[Sequence[Tensor]]:
+    """Each owner's results."""
+    if isinstance(rows, Tensor):
+        return [work(rows, len(rows), (scoring.hidden, scoring.targets, scoring.bias[0]))]
+    group, _, start, _ = rows.seated()
+    group.control.refuse_fork(Point.SCORING)
+    group.store.wait_for_kernels()
+    answer = partial(_answer, work, start, rows.row_map)
+    return group.transport.ask_owners(group.store.memory, answer, scoring.to_owners(rows.row_map))
+
+
+def _answer(
+    work: _Work, start: int, row_map: RowMap, store: Tensor, owner: int, message: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """An owner may run it from any meeting, so it sets the modes that it needs."""
+    with Stage.SCORE.range(), torch.no_grad(), torch.autocast(message[0].device.type, enabled=False):
+        return work(store[start : start + len(row_map.ids_of(owner))], row_map.height, message)
+
+
+def _summarize_shard(with_rows: bool, shard: Tensor, height: int, message: Sequence[Tensor]) -> Summary:
+    return softmax.summarize(shard, Samples(*message), with_rows)
+
+
+def _bias_gradient_of_shard(shard: Tensor, height: int, message: Sequence[Tensor]) -> Sequence[Tensor]:
+    slopes = Slopes(*message[3:])
+    grad = slopes.top.new_zeros(height)
+    softmax.add_gradients(shard, Samples(*message[:3]), slopes, None, grad)
+    return [grad]

@@ -1,0 +1,171 @@
+"""A softmax over some rows and its gradients, one block of logits at a time. Torch ops serve every device.
+
+A sample's target is kept apart from the rest of the rows. Its probability minus one would otherwise lose all digits in
+half precision, where that probability is near one.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.kernels.reference import wide
+
+_CPU_BLOCK_ELEMENTS = 1 << 18
+"""So few logits stay in a core's cache between the operations on them."""
+_GPU_BLOCK_ELEMENTS = 1 << 25
+_FLOOR = -50.0
+"""A logit so far below the top has probability zero. A CPU takes up to 100 times as long on subnormal numbers."""
+
+
+class Samples(NamedTuple):
+    """What is scored. The work runs on the device of `hidden`, and the logits are rounded to its dtype."""
+
+    hidden: Tensor
+    targets: Tensor
+    """Each sample's target among the rows at hand, or -1 if it is elsewhere."""
+    bias: Tensor
+    """At least one entry for each row, or none at all."""
+
+
+class Summary(NamedTuple):
+    """What a softmax needs of some rows. A row's *mass* for a sample is `exp(logit - top)`."""
+
+    top: Tensor
+    """Each sample's largest logit."""
+    rest: Tensor
+    """The mass of all rows but its target."""
+    rest_rows: Tensor
+    """The sum of those rows, each times its mass. Like `target_rows`, it has no columns unless it was asked for."""
+    target_logits: Tensor
+    """Zero where the target is elsewhere, as in `target_rows`."""
+    target_rows: Tensor
+    row_sum: Tensor
+    """One vector, the sum of all rows."""
+
+
+class Slopes(NamedTuple):
+    """The gradient of each sample's logits, in factors."""
+
+    top: Tensor
+    of_mass: Tensor
+    """A row that is not the target gets its mass times this."""
+    of_target: Tensor
+    of_all: Tensor
+    """Every row gets this besides, from label smoothing."""
+
+
+class _Block(NamedTuple):
+    span: slice
+    rows: Tensor
+    logits: Tensor
+    """By sample and row. All blocks use the same memory."""
+    targets: tuple[Tensor, Tensor] | None
+    """The samples whose target is here, and its place among the block's rows."""
+
+
+def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
+    """`with_rows` adds what the gradient of `hidden` needs, which spares backward a pass over the rows."""
+    (n, width), like = samples.hidden.shape, samples.hidden.new_empty(0, dtype=wide(samples.hidden.dtype))
+    top = like.new_full((n,), torch.finfo(like.dtype).min)  # and not -inf, which a bias may make of a whole block
+    rest, target_logits, row_sum = like.new_zeros(n), like.new_zeros(n), like.new_zeros(width)
+    rest_rows, target_rows = like.new_zeros(2, n, width if with_rows else 0)
+    for block in _blocks(rows, samples):
+        if block.targets is not None:
+            aiming, places = block.targets
+            target_logits[aiming] = block.logits[aiming, places]
+            if with_rows:
+                target_rows[aiming] = block.rows[places].to(like.dtype)
+        earlier_top, top = top, torch.maximum(top, block.logits.amax(1))
+        shrinking, masses = _exp_(earlier_top - top), _masses(block, top)
+        rest = torch.addcmul(masses.sum(1), rest, shrinking)
+        row_sum += block.rows.sum(0, dtype=like.dtype)
+        if with_rows:
+            _add_product(rest_rows.mul_(shrinking[:, None]), masses, block.rows)
+    return Summary(top, rest, rest_rows, target_logits, target_rows, row_sum)
+
+
+def merge(parts: list[Summary]) -> Summary:
+    """The summary of all the parts' rows."""
+    top = torch.stack([part.top for part in parts]).amax(0)
+    rest, rest_rows, target_logits, target_rows, row_sum = map(torch.zeros_like, parts[0][1:])
+    for part in parts:
+        shrinking = _exp_(part.top - top)
+        rest.addcmul_(part.rest, shrinking)
+        rest_rows.addcmul_(part.rest_rows, shrinking[:, None])
+        target_logits += part.target_logits
+        target_rows += part.target_rows
+        row_sum += part.row_sum
+    return Summary(top, rest, rest_rows, target_logits, target_rows, row_sum)
+
+
+def add_gradients(
+    rows: Tensor, samples: Samples, slopes: Slopes, of_rows: Tensor | None, of_bias: Tensor | None
+) -> None:
+    """Add to those that are given. They are float32 or wider, and `of_rows` may be on the device of the rows."""
+    hidden = samples.hidden.to(slopes.top.dtype)
+    scaled = (hidden * slopes.of_mass[:, None]).to(_product_dtype(samples.hidden.dtype))
+    for block in _blocks(rows, samples):
+        masses = _masses(block, slopes.top)
+        if of_rows is not None:
+            _add_product(of_rows[block.span], masses.T, scaled)
+        if of_bias is not None:
+            of_bias[block.span].addmv_(masses.T, slopes.of_mass)
+    aiming = (samples.targets >= 0).nonzero()[:, 0]
+    targets, of_target = samples.targets[aiming], slopes.of_target[aiming]
+    if of_rows is not None:
+        of_rows.index_add_(0, targets.to(of_rows.device), (hidden[aiming] * of_target[:, None]).to(of_rows))
+        if slopes.of_all.any():
+            of_rows += (slopes.of_all @ hidden).to(of_rows)
+    if of_bias is not None:
+        of_bias.index_add_(0, targets, of_target).add_(slopes.of_all.sum())
+
+
+def _blocks(rows: Tensor, samples: Samples) -> Iterator[_Block]:
+    """Both passes take the same blocks, so they round alike. That matters where the logits are very large."""
+    hidden, targets, bias = samples
+    if not len(hidden):
+        return
+    step = max(1, (_CPU_BLOCK_ELEMENTS if hidden.is_cpu else _GPU_BLOCK_ELEMENTS) // max(hidden.shape))
+    targets, order = targets.sort()
+    places = targets % step
+    bounds = torch.searchsorted(targets, torch.arange(0, len(rows) + step, step, device=hidden.device)).tolist()
+    room = hidden.new_empty(len(hidden) * min(step, len(rows)))
+    for start, (low, high) in zip(range(0, len(rows), step), pairwise(bounds)):
+        span = slice(start, min(start + step, len(rows)))
+        some = rows[span].to(hidden)
+        logits = room[: len(hidden) * len(some)].view(len(hidden), len(some))
+        if len(bias):
+            torch.addmm(bias[span], hidden, some.T, out=logits)
+        else:
+            torch.mm(hidden, some.T, out=logits)
+        aims = (order[low:high], places[low:high]) if low < high else None
+        yield _Block(span, some, logits.to(wide(hidden.dtype)), aims)
+
+
+def _masses(block: _Block, top: Tensor) -> Tensor:
+    """They take the place of the logits, and are zero for the targets."""
+    masses = _exp_(block.logits.sub_(top[:, None]))
+    if block.targets is not None:
+        masses[block.targets] = 0
+    return masses
+
+
+def _exp_(differences: Tensor) -> Tensor:
+    return torch.threshold_(differences.clamp_(_FLOOR - 1, 0).exp_(), math.exp(_FLOOR), 0)
+
+
+def _add_product(total: Tensor, masses: Tensor, vectors: Tensor) -> None:
+    dtype = _product_dtype(vectors.dtype)
+    if (total.dtype, total.device) == (dtype, masses.device):
+        total.addmm_(masses, vectors.to(dtype))
+    else:
+        total += (masses.to(dtype) @ vectors.to(dtype)).to(total.device)
+
+
+def _product_dtype(dtype: torch.dtype) -> torch.dtype:
+    """In float16, the masses of a large table would underflow."""
+    return torch.float32 if dtype == torch.float16 else dtype
