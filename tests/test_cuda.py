@@ -15,6 +15,7 @@ from lightning_sharedemb import JointModule, SharedEmbedding, to_plain
 from lightning_sharedemb.kernels import dispatch
 from tests.embedding.test_collection import check_in_a_run
 from tests.embedding.test_errors import check_late_errors
+from tests.embedding.test_output import HALF_PRECISIONS, check_half_precision
 from tests.optim.test_no_waits import FUSED, fit_everything
 from tests.strategy.test_lightning import check_precision
 from tests.support.models import IDS, Tiny, by_hand, plain, rank, same_everywhere, shared
@@ -78,6 +79,20 @@ def test_the_result_is_that_of_one_cpu_process(layout):
         )
         assert_same(ranks.run(train, case, **on_gpu(case)), reference(case))
     assert ranks.run(backend)[0] == ("nccl" if base.hosts > 1 else "gloo" if base.size > 1 else None)
+
+
+def test_an_output_layer(layout):
+    ranks, base = layout
+    for optimizer in ("adam", "sparse_adam"):
+        models = {"a": Model(scores="bias"), "b": Model(ranks=(0,), scores="bare")}
+        case = replace(base, tables=(Table(optimizer=optimizer),), models=models, accumulate=2, clip=0.3, erratic=True)
+        assert_same(ranks.run(train, case, **on_gpu(case)), reference(case))
+
+
+@pytest.mark.parametrize(("precision", "skipped", "tolerance"), HALF_PRECISIONS)
+def test_an_output_layer_in_half_precision(layout, precision, skipped, tolerance):
+    ranks, case = layout
+    check_half_precision(ranks, None, precision, skipped, tolerance, **on_gpu(case))
 
 
 def test_a_collection(layout):

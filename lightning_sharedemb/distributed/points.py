@@ -32,7 +32,7 @@ class Point(Enum):
 
     LOOKUP = "a lookup"
     ROWS = "an exchange of rows"
-    SCORING = "cross_entropy()"
+    SCORING = "the scoring"
     EXCHANGE = "the gradient exchange"
     DENSE_SUM = "the sum of dense gradients"
     DENSE_SUM_END = "the end of the sum of dense gradients"

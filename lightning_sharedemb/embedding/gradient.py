@@ -154,7 +154,7 @@ class GroupGradient:
         forms = Forms(frozenset(dense), frozenset(self._resent), self.outgoing.scored_tables())
         return forms if any(forms) else None
 
-    def add_scored(self, tables: Collection[int]) -> None:
+    def add_scorings(self, tables: Collection[int]) -> None:
         """Compute this rank's part of what all ranks have noted in ``cross_entropy``. Every rank calls it."""
         self._split()
         self._zeroed.difference_update(tables)
@@ -163,14 +163,15 @@ class GroupGradient:
                 grad = self._separate_one(table).every_row()
             scoring.deliver(self._table(table), self.outgoing.take_scorings(table), grad)
 
-    def resolve_scored(self, table: int) -> None:
-        """Those notes hold only for the rows as they are. Before a write, every rank turns them into ordinary ones."""
+    def resolve_scorings(self, table: int) -> None:
+        """Turn such notes into ordinary sums, because they pile up or the rows will change. Every rank calls it."""
         own = self._table(table)
         with own.control.together():
             grad = torch.zeros_like(own.rows)
             scoring.deliver(own, self.outgoing.take_scorings(table), grad)
             ids = own.row_map.ids(own.control.rank, torch.arange(len(grad), device=grad.device))
             self.outgoing.add_rows(table, ids, grad, 1, is_dense=True)
+            self.outgoing.fold()
 
     def follow(self, forms: Forms) -> None:
         """After an exchange, give each gradient the form that it had on any rank. Every rank calls it."""

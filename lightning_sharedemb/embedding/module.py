@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -13,9 +14,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.embedding import search
 from lightning_sharedemb.embedding.features import Input
 from lightning_sharedemb.embedding.functional import bag_of_distinct_rows
@@ -192,7 +191,7 @@ class SharedEmbedding(nn.Embedding):
         """The scores and ids of the ``k`` rows nearest to each query, best first.
 
         Ties go to the lower id, and a row that is not finite comes last. While the table is sharded, every rank must
-        call it.
+        call it, unless the call is in a model that ``placement`` runs on only some ranks.
 
         Args:
             queries: Vectors along the last dimension, or integer ids, which stand for their rows.
@@ -202,10 +201,7 @@ class SharedEmbedding(nn.Embedding):
         """
         if table := self._sharded:
             apply_before_use(table)
-            control, rows, row_map, name = table.control, table.rows, table.row_map, table.name
-        else:
-            control, rows, row_map, name = Control(), self.weight.detach(), RowMap(self.num_embeddings), ""
-        with control.together(), torch.no_grad():
+        with table.control.together() if table else nullcontext(), torch.no_grad():
             queries = torch.as_tensor(queries)
             queries = queries if queries.is_floating_point() else self(queries.to(self.weight.device))
             if queries.shape[-1:] != (self.embedding_dim,):
@@ -218,7 +214,7 @@ class SharedEmbedding(nn.Embedding):
                 raise ValueError(f"metric={metric!r} is unknown. Use 'cosine' or 'dot'.")
             shape, flat = queries.shape[:-1], queries.reshape(-1, self.embedding_dim)
             excluded = search.excluded_pairs(exclude, shape, self.num_embeddings, k)
-            scores, ids = search.nearest(control, name, rows, row_map, flat, k, metric, excluded)
+            scores, ids = search.nearest(table or self.weight.detach(), flat, k, metric, excluded)
         return scores.view(*shape, k), ids.view(*shape, k)
 
     def save_vectors(self, path: str | os.PathLike[str], tokens: Sequence[str] | None = None) -> None:

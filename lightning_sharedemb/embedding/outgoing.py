@@ -90,18 +90,25 @@ class OutgoingGradient:
             self.dense.add(table)
 
     def add_scorings(self, table: int, notes: Iterable[Scoring]) -> None:
-        """Samples that were scored against every row. They are far smaller than the gradient that they stand for."""
+        """Samples that were scored against every row. Their owners will compute the gradient."""
         self._scorings.setdefault(table, []).extend(notes)
         self.dense.add(table)
 
     def scored_tables(self) -> frozenset[int]:
         return frozenset(self._scorings)
 
+    def piled_up_scorings(self) -> list[int]:
+        tables = []
+        for table, notes in self._scorings.items():
+            if sum(note.nbytes for note in notes) > max(self._group.tables[table].seated().shard.nbytes, _PILE_BYTES):
+                tables.append(table)
+        return tables
+
     def take_scorings(self, table: int) -> list[Scoring]:
         return self._scorings.pop(table, [])
 
     def fold_after_backward(self) -> None:
-        torch_compat.after_backward(self._fold)
+        torch_compat.after_backward(self.fold)
 
     def has(self, table: int) -> bool:
         if table in self._scorings:
@@ -109,18 +116,18 @@ class OutgoingGradient:
         return any(table in note.tables for note in self._notes) or any(table in sums.tables for sums in self._sums)
 
     def take(self) -> list[RowSums]:
-        self._fold()
+        self.fold()
         sums, self._sums = self._sums, []
         return sums
 
     def drop(self, tables: Collection[int]) -> None:
-        self._fold()
+        self.fold()
         self.dense.difference_update(tables)
         self._scorings = {table: notes for table, notes in self._scorings.items() if table not in tables}
         remaining = (without_tables(self._group, sums, tables) for sums in self._sums)
         self._sums = [sums for sums in remaining if sums is not None]
 
-    def _fold(self) -> None:
+    def fold(self) -> None:
         notes, self._notes = self._notes, []
         if not notes:
             return

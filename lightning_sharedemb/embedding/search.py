@@ -1,6 +1,7 @@
 """The rows that score highest against some queries, found in bounded memory."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -8,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.messages import Message
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.distributed.tensors import gather
+from lightning_sharedemb.embedding import owners
+from lightning_sharedemb.embedding.table import Table
 
 METRICS = ("cosine", "dot")
 _QUERIES_AT_ONCE = 1024
@@ -41,34 +44,49 @@ def excluded_pairs(exclude: Tensor | None, shape: torch.Size, count: int, k: int
 
 
 @torch.no_grad()
-def nearest(
-    control: Control, name: str, rows: Tensor, row_map: RowMap, queries: Tensor, k: int, metric: str, excluded: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Scores and ids for this rank's 2-D ``queries``. Each rank searches its own ``rows`` for all ranks' queries."""
-    where = Point.NEAREST.of(f"{name!r} with k={k} and metric={metric!r}")
+def nearest(source: Table | Tensor, queries: Tensor, k: int, metric: str, excluded: Tensor) -> tuple[Tensor, Tensor]:
+    """Scores and ids for this rank's 2-D ``queries``, in a sharded table or in ordinary rows."""
+    rows = source if isinstance(source, Tensor) else source.rows
     own = queries.to(rows.device, torch.promote_types(rows.dtype, torch.float32))
     is_broken = ~own.isfinite().all(1, keepdim=True)
     own = (F.normalize(own, dim=1) if metric == "cosine" else own).masked_fill(is_broken, 0)
-    asked, pairs = gather(control, where, own), gather(control, where, excluded)
-    if all(torch.equal(part, some[0]) for some in (asked, pairs) for part in some[1:]):
-        asked, pairs = asked[:1], pairs[:1]
-    starts = list(accumulate(map(len, asked[:-1]), initial=0))
-    numbers = torch.cat([some[:, 0] + start for some, start in zip(pairs, starts)])
-    ids = torch.cat([some[:, 1] for some in pairs])
-    left_out = torch.stack([row_map.rows(ids), numbers], dim=1)[row_map.owners(ids) == control.rank]
     with torch.autocast(rows.device.type, enabled=False):
-        scores, found = _search(rows, torch.cat(asked), k, metric, left_out)
+        if isinstance(source, Tensor):
+            answers = [_search_shard(k, metric, rows, RowMap(len(rows)), 0, (own, excluded))]
+        elif source.control.is_placed:  # some owners do not run this model
+            answers = owners.ask(source, partial(_search_shard, k, metric), [(own, excluded)] * source.control.size)
+        else:
+            answers = _search_together(source, own, k, metric, excluded)
 
-    start = starts[control.rank] if len(starts) > 1 else 0
-    scores, found = (
-        torch.cat([part[start : start + len(queries)] for part in gather(control, where, each)], dim=1)
-        for each in (scores, row_map.ids(control.rank, found))
-    )
+    scores, found = (torch.cat(parts, dim=1) for parts in zip(*answers))
     found, by_id = found.sort(dim=1)
     scores, by_score = scores.gather(1, by_id).sort(dim=1, descending=True, stable=True)
     scores, found = scores[:, :k], found.gather(1, by_score[:, :k])
     _fill_empty_places(scores, found, excluded.to(rows.device))
     return scores.masked_fill(is_broken, torch.nan).to(queries.device), found.to(queries.device)
+
+
+def _search_together(table: Table, queries: Tensor, k: int, metric: str, excluded: Tensor) -> list[Message]:
+    """Each rank searches its own rows for all ranks' queries, and only once if they are the same."""
+    control, where = table.control, Point.NEAREST.of(f"{table.name!r} with k={k} and metric={metric!r}")
+    asked, pairs = gather(control, where, queries), gather(control, where, excluded)
+    if all(torch.equal(part, some[0]) for some in (asked, pairs) for part in some[1:]):
+        asked, pairs = asked[:1], pairs[:1]
+    starts = list(accumulate(map(len, asked[:-1]), initial=0))
+    renumbered = torch.cat([some + some.new_tensor([start, 0]) for some, start in zip(pairs, starts)])
+    answer = _search_shard(k, metric, table.rows, table.row_map, control.rank, (torch.cat(asked), renumbered))
+    start = starts[control.rank] if len(starts) > 1 else 0
+    own = slice(start, start + len(queries))
+    return [(scores[own], ids[own]) for scores, ids in zip(*[gather(control, where, part) for part in answer])]
+
+
+def _search_shard(k: int, metric: str, shard: Tensor, row_map: RowMap, owner: int, question: Message) -> Message:
+    """From queries and their excluded pairs to scores and ids."""
+    queries, excluded = question
+    numbers, ids = excluded.cpu().unbind(1)
+    left_out = torch.stack([row_map.rows(ids), numbers], dim=1)[row_map.owners(ids) == owner]
+    scores, rows = _search(shard, queries, k, metric, left_out)
+    return scores, row_map.ids(owner, rows)
 
 
 def _search(rows: Tensor, queries: Tensor, k: int, metric: str, left_out: Tensor) -> tuple[Tensor, Tensor]:

@@ -208,7 +208,7 @@ class Table:
                     " If the ids come from a batch, first gather them from all ranks."
                 )
             if is_scored and gradient is not None:
-                gradient.resolve_scored(number)
+                gradient.resolve_scorings(number)
                 transport.fence(where)
             self.note_change()
             with transport.changing():

@@ -129,6 +129,7 @@ def _blocks(rows: Tensor, samples: Samples) -> Iterator[_Block]:
     hidden, targets, bias = samples
     if not len(hidden):
         return
+    hidden = hidden.clone()  # its alignment in memory may change the rounding too
     step = max(1, (_CPU_BLOCK_ELEMENTS if hidden.is_cpu else _GPU_BLOCK_ELEMENTS) // max(hidden.shape))
     targets, order = targets.sort()
     places = targets % step

@@ -49,6 +49,16 @@ class TableGradients:
         for gradient in self._gradients:
             gradient.is_behind = True
 
+    def piled_up_scorings(self) -> set[tuple[int, int]]:
+        """The tables, by group and number, whose notes from ``cross_entropy`` outweigh the gradient that they give."""
+        groups = enumerate(self._gradients)
+        return {(group, table) for group, gradient in groups for table in gradient.outgoing.piled_up_scorings()}
+
+    def resolve_scorings(self, tables: set[tuple[int, int]]) -> None:
+        """Every rank calls it, with what :meth:`piled_up_scorings` has given on any of them."""
+        for group, table in sorted(tables):
+            self._gradients[group].resolve_scorings(table)
+
     def prepare_exchange(self, at_batch_end: bool) -> News:
         forms = {}
         for number, gradient in self._due(at_batch_end):
@@ -57,12 +67,12 @@ class TableGradients:
         renormalized = max_norm.pending_among(self.tables)
         return (forms, renormalized) if forms or renormalized else None
 
-    def add_scored(self, news: News) -> bool:
+    def add_scorings(self, news: News) -> bool:
         """Let the owners compute what ``cross_entropy`` has noted, and return whether it has. Every rank calls it."""
         forms = news[0] if news else {}
         scored = {number: forms[number].scored for number in sorted(forms) if forms[number].scored}
         for number, tables in scored.items():
-            self._gradients[number].add_scored(tables)
+            self._gradients[number].add_scorings(tables)
         return bool(scored)
 
     def follow(self, news: News) -> None:

@@ -253,7 +253,7 @@ class Step:
             outgoing = self.tables.take_outgoing(at_batch_end)
             received, note = transport.deliver(where, outgoing, note, lambda merged: self._dense.catch_up(merged[0]))
             changes, self.models_with_loss, news = note
-            were_scored = self.tables.add_scored(news)
+            were_scored = self.tables.add_scorings(news)
             has_gradients = bool(received or were_scored or (changes and (changes.dense or changes.sparse)))
             with control.committed() if transport.sums_on_device else nullcontext():
                 self._dense.average(changes)

@@ -14,6 +14,7 @@ from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.joint.loaders import Loaders
 from lightning_sharedemb.joint.model import Model
+from lightning_sharedemb.optim.gradients import TableGradients
 
 log = logging.getLogger("lightning.pytorch.sharedemb")
 
@@ -29,6 +30,7 @@ class Loops:
         loaders: Loaders,
         raise_late: Callable[[], None],
         meet_after_evaluation: Callable[[], None],
+        gradients: Callable[[], TableGradients],
     ) -> None:
         self._trainer = trainer
         self._control = control
@@ -36,6 +38,7 @@ class Loops:
         self._loaders = loaders
         self._raise_late = raise_late
         self._meet_after_evaluation = meet_after_evaluation
+        self._gradients = gradients
         self._terminate = False
         self._requeue: Callable[[], None] | None = None
         self._requeue_asked = False
@@ -44,11 +47,11 @@ class Loops:
     def attached(self) -> Iterator[None]:
         trainer = self._trainer
         wrappers: dict[compat.TrainerMethod, Callable[..., Any]] = {compat.AFTER_EPOCH: self._after_epoch}
+        wrappers[compat.AFTER_BATCH] = self._after_batch
         if self._control.size > 1:
             wrappers[compat.SIGTERM_BROADCAST] = _leave_out
             wrappers[compat.SIGTERM_HANDLER] = self._note_sigterm
             wrappers[compat.REQUEUE_HANDLER] = self._note_requeue
-            wrappers[compat.AFTER_BATCH] = self._after_batch
             wrappers[compat.MONITORED_VALUE] = self._monitored_value
             wrappers[compat.TRAINING_STEP] = self._training_step
             if compat.validates_by_time(trainer):
@@ -100,10 +103,14 @@ class Loops:
 
     def _after_batch(self, original: Callable[..., None], fetcher: Any) -> None:
         """If the next batch is fetched first, this meeting can stand for the one that would follow the fetch."""
-        fetched = self._loaders.read_ahead() if compat.fetches_next(self._trainer, fetcher) else None
-        fetched, some_have_not = self.agree(Point.BATCH_END, (fetched, fetched is None))
-        if not some_have_not:
-            self._loaders.take_agreement(fetched)
+        gradients = self._gradients()
+        piled_up = gradients.piled_up_scorings()
+        if self._control.size > 1:
+            fetched = self._loaders.read_ahead() if compat.fetches_next(self._trainer, fetcher) else None
+            fetched, some_have_not, piled_up = self.agree(Point.BATCH_END, (fetched, fetched is None, piled_up))
+            if not some_have_not:
+                self._loaders.take_agreement(fetched)
+        gradients.resolve_scorings(piled_up)
         original(fetcher)
 
     def _after_epoch(self, original: Callable[[], None]) -> None:

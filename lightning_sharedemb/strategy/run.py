@@ -56,7 +56,15 @@ class Run:
         turns = getattr(trainer.lightning_module, "turns", None) if placement.is_joint else None
         self.models = [Model(name, modules[name], ranks, control, turns) for name, ranks in placement.models.items()]
         self.loaders = Loaders(trainer, control, self.models)
-        self.loops = Loops(trainer, control, self.models, self.loaders, self.raise_device_errors, self._end_evaluation)
+        self.loops = Loops(
+            trainer,
+            control,
+            self.models,
+            self.loaders,
+            self.raise_device_errors,
+            self._end_evaluation,
+            lambda: self.step.tables,
+        )
         self.logs = Logs(trainer, control, self.models, placement)
         self.is_ready = False
         """Whether set-up is complete and the run has not ended."""

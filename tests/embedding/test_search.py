@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_sharedemb import SharedEmbedding
+from lightning_sharedemb import JointModule, SharedEmbedding
 from lightning_sharedemb.embedding import search
 from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.kernels.cpu import launch
 from lightning_sharedemb.patching import patched
-from tests.support.models import IDS, Scored, rank, shared
-from tests.support.scenario import quiet_trainer
+from tests.support.models import IDS, Scored, rank, shared, start
+from tests.support.scenario import Loader, quiet_trainer
 
 
 def by_sorting(rows, queries, k, metric, exclude):
@@ -67,6 +67,24 @@ def search_sharded(transport):
 
 def test_so_does_a_sharded_table_whatever_each_rank_asks(ranks, transport):
     ranks(3).run(search_sharded, transport)
+
+
+def search_from_a_placed_model(transport):
+    def look(self, *_):
+        self.seen.append(self.embed.nearest(torch.eye(3)[: 1 + rank()], 4, metric="dot", exclude=[rank()]))
+
+    table = shared()
+    joint = JointModule({"a": Scored(table), "b": Scored(table, validation_step=look)})
+    trainer = quiet_trainer(3, {"transport": transport, "placement": {"a": [0], "b": [1, 2]}}, precision="bf16-mixed")
+    trainer.validate(joint, {"a": IDS, "b": Loader(*IDS.batches[:2])}, verbose=False)
+    return joint["b"].seen
+
+
+def test_a_placed_model_searches_the_rows_of_ranks_that_do_not_run_it(ranks, transport):
+    for number, found in enumerate(ranks(3).run(search_from_a_placed_model, transport)):
+        queries = torch.eye(3)[: 1 + number]
+        expected = by_sorting(start(), queries, 4, "dot", torch.full((len(queries), 1), number))
+        torch.testing.assert_close(found, [expected] * (2 if number else 0))
 
 
 @pytest.mark.parametrize("metric", search.METRICS)

@@ -459,6 +459,10 @@ def _step(optimizer, kind, parameters):
     kept = []
     for parameter in parameters:
         state = optimizer.state.get(parameter, {})
+        if kind == "sparse_adam" and parameter.grad is not None and not parameter.grad.is_sparse:  # it was scored
+            parameter.grad = torch.sparse_coo_tensor(
+                torch.arange(len(parameter))[None], parameter.grad, check_invariants=True
+            )
         if parameter.grad is not None and "momentum_buffer" in state:  # torch cannot mix layouts from step to step
             state["momentum_buffer"] = state["momentum_buffer"].to_dense()
             parameter.grad = parameter.grad.to_dense() if kind == "nesterov" else parameter.grad

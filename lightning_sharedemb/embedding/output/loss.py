@@ -1,6 +1,7 @@
 """Each sample's loss, in the autograd graph."""
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from lightning_sharedemb.embedding import graph
 from lightning_sharedemb.embedding.features import Feature
 from lightning_sharedemb.embedding.output import scoring
 from lightning_sharedemb.embedding.output.scoring import Scoring
-from lightning_sharedemb.embedding.views.view import TableView
+from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.softmax import Slopes, Summary
 
 _SAMPLES_ON_CPU = 1024
@@ -43,9 +44,8 @@ class Losses(torch.autograd.Function):
         count = len(weight)
         row_map = RowMap(count) if feature is None else feature.table.row_map
         rows = weight.detach() if feature is None else feature.table
-        with_rows = is_recorded and ctx.needs_input_grad[1]
-        everything = Scoring(hidden, targets, scoring.bias_by_owner(bias, row_map, hidden))
-        summary = _joined([scoring.summarize(rows, part, with_rows) for part in _parts(everything, row_map)])
+        samples = Scoring(hidden, targets, scoring.bias_by_owner(bias, row_map, hidden))
+        summary = _summarize(rows, samples, row_map, with_rows=is_recorded and ctx.needs_input_grad[1])
 
         ctx.save_for_backward(weight if feature is None else None, hidden, bias, targets, *summary)
         ctx.smoothing, ctx.feature, ctx.row_map = smoothing, feature, row_map
@@ -82,28 +82,39 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Te
         grads = _differentiable(weight, hidden, bias, targets, ctx.smoothing, grad)
         return None if route is graph.Route.NOWHERE else grads[0], grads[1], grads[2]
 
-    total = _total_mass(summary)
-    of_target, of_all = grad * (ctx.smoothing - summary.rest / total), grad * (-ctx.smoothing / ctx.row_map.count)
-    slopes = Slopes(summary.top, grad / total, of_target, of_all)
+    slopes = _slopes(summary, grad, ctx.smoothing, ctx.row_map.count)
     of_hidden = _of_hidden(summary, slopes) if wants_hidden else None
-
-    if feature is None or route is graph.Route.TENSOR:
-        whole = weight.detach()
-        if isinstance(whole, TableView):
-            whole = whole.ordinary("A gradient of `cross_entropy` for a hook or for `autograd.grad`")
-        note = Scoring(hidden, targets, scoring.bias_by_owner(bias, RowMap(len(whole)), hidden), slopes)
-        of_rows, of_bias = _whole_gradients(whole, note, ctx.row_map, route is graph.Route.TENSOR, wants_bias)
+    note = Scoring(hidden, targets, scoring.bias_by_owner(bias, ctx.row_map, hidden), slopes)
+    if feature is None:
+        of_rows, of_bias = _whole_gradients(weight.detach(), note, wants_rows, wants_bias)
         return of_rows, of_hidden, of_bias
 
-    note = Scoring(hidden, targets, scoring.bias_by_owner(bias, ctx.row_map, hidden), slopes)
-    of_bias = None
-    if wants_bias:
-        of_bias = grad.new_zeros(ctx.row_map.count)
-        for part in _parts(note, ctx.row_map):
-            of_bias += scoring.bias_gradient(feature.table, part)
+    if route is graph.Route.TENSOR:
+        whole = weight.detach().ordinary("A gradient of `cross_entropy` for a hook or for `autograd.grad`")
+        row_map = RowMap(len(whole))
+        samples = Scoring(hidden, targets, scoring.bias_by_owner(bias, row_map, hidden))
+        summary = _summarize(whole, samples, row_map, with_rows=False)  # other blocks may round the logits otherwise
+        note = samples._replace(slopes=_slopes(summary, grad, ctx.smoothing, len(whole)))
+        of_rows, of_bias = _whole_gradients(whole, note, True, wants_bias)
+        return of_rows, of_hidden, of_bias
+
     if route is graph.Route.NOTE:
         _note(feature, note, ctx.ranks)
-    return None, of_hidden, of_bias
+    return None, of_hidden, _of_bias(feature.table, note) if wants_bias else None
+
+
+def _summarize(rows: Table | Tensor, samples: Scoring, row_map: RowMap, with_rows: bool) -> Summary:
+    *by_sample, row_sums = zip(*[scoring.summarize(rows, part, with_rows) for part in _parts(samples, row_map)])
+    return Summary._make([*map(torch.cat, by_sample), row_sums[0]])
+
+
+def _slopes(summary: Summary, grad: Tensor, smoothing: float, count: int) -> Slopes:
+    total = _total_mass(summary)
+    return Slopes(summary.top, grad / total, grad * (smoothing - summary.rest / total), grad * (-smoothing / count))
+
+
+def _of_bias(table: Table, note: Scoring) -> Tensor:
+    return reduce(torch.add, (scoring.bias_gradient(table, part) for part in _parts(note, table.row_map)))
 
 
 def _of_hidden(summary: Summary, slopes: Slopes) -> Tensor:
@@ -123,14 +134,14 @@ def _note(feature: Feature, note: Scoring, ranks: int) -> None:
 
 
 def _whole_gradients(
-    rows: Tensor, note: Scoring, row_map: RowMap, wants_rows: bool, wants_bias: bool
+    rows: Tensor, note: Scoring, wants_rows: bool, wants_bias: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     assert note.slopes is not None
     like = note.slopes.top
     of_rows = like.new_zeros(rows.shape, device=rows.device) if wants_rows else None
     of_bias = like.new_zeros(len(rows)) if wants_bias else None
     if wants_rows or wants_bias:
-        for part in _parts(note, row_map):
+        for part in _parts(note, RowMap(len(rows))):
             scoring.add_whole_gradients(rows, part, of_rows, of_bias)
     return of_rows, of_bias
 
@@ -163,12 +174,6 @@ def _parts(everything: Scoring, row_map: RowMap) -> Iterator[Scoring]:
         *[each.tensor_split(count) for each in (hidden, targets, *(slopes or ()))]
     ):
         yield Scoring(some_hidden, some_targets, bias, Slopes(*some_slopes) if slopes else None)
-
-
-def _joined(parts: list[Summary]) -> Summary:
-    """Of consecutive samples."""
-    *by_sample, row_sums = zip(*parts)
-    return Summary._make([*map(torch.cat, by_sample), row_sums[0]])
 
 
 def _total_mass(summary: Summary) -> Tensor:

@@ -1,6 +1,6 @@
 """Samples on their way to the rows that they are scored against."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.distributed import messages
+from lightning_sharedemb.distributed.messages import Message
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.row_map import RowMap
+from lightning_sharedemb.embedding import owners
 from lightning_sharedemb.kernels import softmax
 from lightning_sharedemb.kernels.reference import wide
 from lightning_sharedemb.kernels.softmax import Samples, Slopes, Summary
@@ -17,9 +19,6 @@ from lightning_sharedemb.profiling import Stage
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.table import Table
-
-_Work = Callable[[Tensor, int, Sequence[Tensor]], Sequence[Tensor]]
-"""Takes a shard, the most rows that any shard has, and a message. Its results have the same shapes for all shards."""
 
 
 class Scoring(NamedTuple):
@@ -31,11 +30,15 @@ class Scoring(NamedTuple):
     """A row for each owner, from :func:`bias_by_owner`."""
     slopes: Slopes | None = None
 
-    def to_owners(self, row_map: RowMap) -> list[Sequence[Tensor]]:
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (self.hidden, self.targets, self.bias, *(self.slopes or ())))
+
+    def to_owners(self, row_map: RowMap) -> list[Message]:
         """A message for each."""
-        owners, rows = row_map.owners(self.targets), row_map.rows(self.targets)
+        holders, rows = row_map.owners(self.targets), row_map.rows(self.targets)
         return [
-            (self.hidden, rows.masked_fill(owners != owner, -1), self.bias[owner], *(self.slopes or ()))
+            (self.hidden, rows.masked_fill(holders != owner, -1), self.bias[owner], *(self.slopes or ()))
             for owner in range(row_map.ranks)
         ]
 
@@ -53,13 +56,15 @@ def bias_by_owner(bias: Tensor | None, row_map: RowMap, like: Tensor) -> Tensor:
 
 def summarize(rows: "Table | Tensor", scoring: Scoring, with_rows: bool) -> Summary:
     """Over all rows, of a sharded table or an ordinary tensor. No other rank has to make the same call."""
-    answers = _ask(rows, partial(_summarize_shard, with_rows), scoring)
+    if isinstance(rows, Tensor):
+        return softmax.summarize(rows, Samples(scoring.hidden, scoring.targets, scoring.bias[0]), with_rows)
+    answers = owners.ask(rows, partial(_summarize_shard, with_rows), scoring.to_owners(rows.row_map))
     return softmax.merge([Summary(*answer) for answer in answers])
 
 
 def bias_gradient(table: "Table", note: Scoring) -> Tensor:
     """No other rank has to make the same call."""
-    answers = _ask(table, _bias_gradient_of_shard, note)
+    answers = owners.ask(table, _bias_gradient_of_shard, note.to_owners(table.row_map))
     grad = answers[0][0].new_empty(table.count)
     for owner, (padded,) in enumerate(answers):
         share = table.row_map.share(owner, grad)
@@ -90,31 +95,12 @@ def deliver(table: "Table", notes: Sequence[Scoring], grad: Tensor) -> None:
             grad.copy_(total)
 
 
-def _ask(rows: "Table | Tensor", work: _Work, scoring: Scoring) -> list[Sequence[Tensor]]:
-    """Each owner's results."""
-    if isinstance(rows, Tensor):
-        return [work(rows, len(rows), (scoring.hidden, scoring.targets, scoring.bias[0]))]
-    group, _, start, _ = rows.seated()
-    group.control.refuse_fork(Point.SCORING)
-    group.store.wait_for_kernels()
-    answer = partial(_answer, work, start, rows.row_map)
-    return group.transport.ask_owners(group.store.memory, answer, scoring.to_owners(rows.row_map))
+def _summarize_shard(with_rows: bool, shard: Tensor, row_map: RowMap, owner: int, question: Message) -> Summary:
+    return softmax.summarize(shard, Samples(*question), with_rows)
 
 
-def _answer(
-    work: _Work, start: int, row_map: RowMap, store: Tensor, owner: int, message: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """An owner may run it from any meeting, so it sets the modes that it needs."""
-    with Stage.SCORE.range(), torch.no_grad(), torch.autocast(message[0].device.type, enabled=False):
-        return work(store[start : start + len(row_map.ids_of(owner))], row_map.height, message)
-
-
-def _summarize_shard(with_rows: bool, shard: Tensor, height: int, message: Sequence[Tensor]) -> Summary:
-    return softmax.summarize(shard, Samples(*message), with_rows)
-
-
-def _bias_gradient_of_shard(shard: Tensor, height: int, message: Sequence[Tensor]) -> Sequence[Tensor]:
-    slopes = Slopes(*message[3:])
-    grad = slopes.top.new_zeros(height)
-    softmax.add_gradients(shard, Samples(*message[:3]), slopes, None, grad)
+def _bias_gradient_of_shard(shard: Tensor, row_map: RowMap, owner: int, question: Message) -> Message:
+    slopes = Slopes(*question[3:])
+    grad = slopes.top.new_zeros(row_map.height)
+    softmax.add_gradients(shard, Samples(*question[:3]), slopes, None, grad)
     return [grad]
