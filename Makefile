@@ -28,6 +28,7 @@ bench: $(SETUP)
 	$(RUN) benchmarks/release.py e60b014
 	$(RUN) benchmarks/accumulation.py
 	$(RUN) benchmarks/whole_weight.py
+	$(RUN) benchmarks/output_layer.py
 	$(RUN) benchmarks/search.py
 	$(RUN) benchmarks/cluster.py traffic
 

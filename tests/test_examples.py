@@ -232,6 +232,60 @@ def test_dlrm_refuses_a_bad_file_before_training(exits, tmp_path, change, messag
     assert status == 2 and message in text.splitlines()[-1]
 
 
+def walks(users):
+    """Each user walks a ring of 200 items. The test item of every fourth user is one that they have seen."""
+    draw = random.Random(0)
+    for user in range(users):
+        first = draw.randrange(200)
+        items = [(first + step) % 200 for step in range(draw.randrange(4, 9) if user else 70)]
+        yield from ((user, item) for item in [*items, *items[:1] * (user % 4 == 1)])
+
+
+def test_next_item_counts_each_user_once_and_ranks_only_unseen_items(launch, tmp_path):
+    (path := tmp_path / "walks.txt.gz").write_bytes(
+        gzip.compress("".join(f"{u} {i}\n" for u, i in walks(601)).encode())
+    )
+    scores = last_line(launch("next_item", path, "--batch-size", 32, "--lr", 0.003, "--epochs", 8))
+    assert scores["hr@10"] == round(451 / 601, 4) and 0.7 < scores["ndcg@10"] <= scores["hr@10"]
+
+
+@pytest.mark.parametrize(
+    ("header", "line"),
+    [
+        ("", "{user} {item}\n"),
+        ("", "  {user} \t  {item} \n\n"),
+        ("\ufeffuserId,movieId,rating\r\n", "{user},{item},4.5\r\n"),
+        ("customer\tproduct\n", "{user}\tB00 {item}\tgood, cheap\n"),
+        (",Item ID,user_id\n", '7,"{item}, blue",{user}\n'),
+        ("user;item;rating\n", "{user};{item};4,5\n;;\n"),
+        ("", "{user}, {item}\n"),
+    ],
+)
+def test_interactions_read_alike_as_people_save_them(tmp_path, header, line):
+    pairs = [(user, 10 * user + step) for step in range(4) for user in range(5)] + [(9, 99), (0, 10)]
+    text = header + "".join(line.format(user=user, item=item) for user, item in pairs)
+    (path := tmp_path / "data.csv").write_bytes(text.encode())
+    histories, items = load("next_item")["read_histories"](str(path))
+    assert items == 20
+    assert [each.tolist() for each in histories] == [[0, 1, 2, 3, 4], *np.arange(4, 20).reshape(4, 4).tolist()]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1 2\n1 3\n4\n", "Line 3 lacks a user or an item"),
+        ("1,2\n1,\n", "Line 2 lacks a user or an item"),
+        ("", "No user has three items"),
+        ("1 2\n1 3\n1 4\n", "fewer than 10 to rank"),
+        ("".join(f"{n // 3} {n}\n" for n in range(30)), "four items or more"),
+    ],
+)
+def test_next_item_refuses_a_bad_file_before_training(exits, tmp_path, text, message):
+    (path := tmp_path / "data.txt").write_text(text)
+    status, text = exits("next_item", path)
+    assert status == 2 and message in text.splitlines()[-1]
+
+
 def test_hugging_face_models_learn_and_are_saved_with_one_table(launch, tmp_path):
     write_sentences(tmp_path, 200)
     vocabulary = {word: n for n, word in enumerate(["<end>", "dull", "superb", *(f"w{n}" for n in range(30))])}

@@ -38,8 +38,7 @@ def cases(draw):
         takes_dense = tables[uses[0][0]].optimizer != "sparse_adam"
         reads = draw(st.sampled_from([None, None, "index", "slice", "whole"])) if takes_dense else None
         weight = draw(st.sampled_from([1.0, 0.3]))
-        can_score = tables[uses[-1][0]].optimizer != "sparse_adam"
-        scores = draw(st.sampled_from([None, "bias", None, "bare"])) if can_score else None
+        scores = draw(st.sampled_from([None, "bias", None, "bare"]))
         models[name] = Model(optimizer, uses, draw(st.booleans()), ranks, weight, calls, reads, scores)
     return Case(
         size,
