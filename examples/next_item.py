@@ -111,8 +111,8 @@ class Batches:
             yield [self.histories[user] for user in order[first + rank : stop : ranks].tolist()]
 
 
-def records(path: str) -> Iterator[tuple[int, list[str]]]:
-    """The fields of each line that has any, with its number. The separator is the first that most lines have."""
+def records(path: str) -> Iterator[tuple[int, list[str], str]]:
+    """The fields of each line that has any, with its number and the separator, the first that most lines have."""
     with fsspec.open(path, "rt", compression="infer", encoding="utf-8-sig", newline="", expand=False) as file:
         lines = list(file)
     sample = list(itertools.islice(filter(str.strip, lines), 1000))
@@ -122,12 +122,14 @@ def records(path: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     for row in reader:
         if any(fields := [field.strip() for field in row]):
-            yield reader.line_num, fields
+            yield reader.line_num, fields, separator
 
 
-def named_columns(fields: list[str]) -> tuple[int, int] | None:
+def named_columns(fields: list[str], separator: str) -> tuple[int, int] | None:
     """The places of the user and the item, if the fields are a header that names both."""
-    names = [re.sub(r"[\W_]*(id)?$", "", field.lower()) for field in fields]
+    if fields[0] == "#" and separator == " ":  # as NumPy writes it. In a spreadsheet, that would name a column.
+        fields = fields[1:]
+    names = [re.sub(r"^\W+|[\W_]*(id)?$", "", field.lower()) for field in fields]
     return (names.index("user"), names.index("item")) if {"user", "item"} <= set(names) else None
 
 
@@ -138,8 +140,8 @@ def read_histories(path: str) -> tuple[list[Tensor], int]:
     """
     by_user: dict[str, list[str]] = {}
     columns = 0, 1
-    for line, fields in records(path):
-        if named := named_columns(fields):
+    for line, fields, separator in records(path):
+        if named := named_columns(fields, separator):
             columns = named
         elif len(fields) > max(columns) and all(fields[column] for column in columns):
             by_user.setdefault(fields[columns[0]], []).append(fields[columns[1]])

@@ -259,6 +259,9 @@ def test_next_item_counts_each_user_once_and_ranks_only_unseen_items(launch, tmp
         (",Item ID,user_id\n", '7,"{item}, blue",{user}\n'),
         ("user;item;rating\n", "{user};{item};4,5\n;;\n"),
         ("", "{user}, {item}\n"),
+        ("# user item day\n", "{user} {item} 3\n"),
+        ("# item,user\n", "{item},{user}\n"),
+        ("#,user,item\n", "1,{user},{item}\n"),
     ],
 )
 def test_interactions_read_alike_as_people_save_them(tmp_path, header, line):

@@ -1,6 +1,6 @@
 """A group's gradient on the rank that owns the rows."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -141,6 +141,9 @@ class GroupGradient:
         own = self._separate.get(table)
         return table in self._dense if own is None else own.is_dense
 
+    def has_every_row(self, table: int) -> bool:
+        return table in self._separate and self._separate[table].has_every_row
+
     # In a step
 
     def prepare_exchange(self) -> Forms | None:
@@ -224,15 +227,25 @@ class GroupGradient:
             numbers = numbers[self._group.table_numbers(addresses), None]
         operation(values, numbers.to(values.dtype))
 
-    def joined(self) -> tuple[Tensor, Tensor]:
-        """The distinct addresses of a sparse group's gradient, with holes, and their values."""
+    def for_update(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Distinct addresses, with holes, and their values. A table that has every row comes apart, to spare a copy."""
         if self._joined is not None:
-            return self._joined.addresses, self._joined.values
-        group, touched = self._group, {table: self.touched(table) for table in list(self._separate)}
-        addresses = [rows + group.first_addresses[table] for table, (rows, _) in touched.items()]
-        values = [some for _, some in touched.values()]
-        joined = values[0] if len(values) == 1 else torch.cat(values)
-        return torch.cat(addresses).to(group.device), joined.to(group.device, wide(group.store.dtype)).contiguous()
+            yield self._joined.addresses, self._joined.values
+            return
+        group, addresses, values = self._group, [], []
+        dtype = wide(group.store.dtype)
+        for table, own in self._separate.items():
+            first = group.first_addresses[table]
+            if own.has_every_row:
+                all_values = own.values().to(group.device, dtype)
+                yield torch.arange(first, first + len(all_values), device=group.device), all_values
+            elif group.sparse:
+                rows, some = self.touched(table)
+                addresses.append(rows + first)
+                values.append(some)
+        if values:
+            joined = values[0] if len(values) == 1 else torch.cat(values)
+            yield torch.cat(addresses).to(group.device), joined.to(group.device, dtype).contiguous()
 
     def touched(self, table: int) -> tuple[Tensor, Tensor]:
         """The distinct rows of a sparse table's gradient, and their values."""

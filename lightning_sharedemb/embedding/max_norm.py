@@ -55,7 +55,8 @@ def apply_before_use(table: "Table", limit: Limit | None = None) -> None:
     if table.control.is_placed:
         raise RuntimeError(
             f"Under `placement`, '{table.name}' cannot be read in two ways between steps if one has max_norm: the"
-            " result would depend on the order of models that run at once. Use the same max_norm in every lookup."
+            " result would depend on the order of models that run at once. Use the same max_norm in every lookup,"
+            " and leave it off on a table that is read whole or scored."
         )
     apply(table)
 

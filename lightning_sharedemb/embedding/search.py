@@ -115,7 +115,7 @@ def _scores(rows: Tensor, queries: Tensor, k: int, metric: str, left_out: Tensor
     places = (left_out[:, 0] % step * len(queries) + left_out[:, 1]).to(rows.device)
     room, columns = queries.new_empty(min(step, len(rows)), len(queries)), queries.T.contiguous()
     for number, (block, (low, high)) in enumerate(zip(_blocks(rows, step, queries.dtype, metric), pairwise(bounds))):
-        scores = torch.mm(block, columns, out=room if len(block) == len(room) else room[: len(block)])
+        scores = _product(block, columns, room if len(block) == len(room) else room[: len(block)])
         if low < high:
             scores.view(-1).index_fill_(0, places[low:high], -torch.inf)
         yield number * step, scores
@@ -128,6 +128,14 @@ def _blocks(rows: Tensor, step: int, dtype: torch.dtype, metric: str) -> Iterato
         if metric == "cosine":
             some = some / torch.linalg.vector_norm(some, dim=1, keepdim=True).clamp_min_(1e-12)
         yield from some.split(step)
+
+
+def _product(rows: Tensor, columns: Tensor, out: Tensor) -> Tensor:
+    """A BLAS rounds a product with a single vector by position, so equal rows would not tie. That vector is doubled."""
+    if len(rows) > 1 and columns.shape[1] > 1:
+        return torch.mm(rows, columns, out=out)
+    rows, columns = rows.expand(max(2, len(rows)), -1), columns.expand(-1, max(2, columns.shape[1]))
+    return out.copy_(torch.mm(rows.contiguous(), columns.contiguous())[: len(out), : out.shape[1]])
 
 
 def _fill_empty_places(scores: Tensor, found: Tensor, excluded: Tensor) -> None:

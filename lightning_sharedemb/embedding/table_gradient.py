@@ -25,7 +25,7 @@ class TableGradient:
         self._rows = table.seated().shard
         self._shard: Tensor | None = None
         self._full: Tensor | None = None
-        """A sparse ``_shard`` that is known to have every row, in order."""
+        """``_shard`` as :meth:`every_row` has left it."""
 
     def own(self) -> Tensor:
         """This rank's rows, in the table's layout. If that is sparse, no row is there twice."""
@@ -39,21 +39,26 @@ class TableGradient:
         own = self.own()
         return torch_compat.sparse_parts(own)[1] if own.is_sparse else own
 
+    @property
+    def has_every_row(self) -> bool:
+        """Whether :meth:`values` are known to be the gradient of all this rank's rows, in order."""
+        return self._full is not None and self._shard is self._full
+
     def dense(self) -> Tensor:
         """This rank's rows. It may or may not be a copy."""
-        own = self.own()
-        return self.values() if own is self._full else own.to_dense()
+        return self.values() if self.has_every_row else self.own().to_dense()
 
     def every_row(self) -> Tensor:
         """This rank's rows as a dense tensor, to add to. From now on, a sparse gradient has every row too."""
-        if self.table.sparse and self.own() is not self._full:
+        if self.table.sparse and not self.has_every_row:
             rows = torch.arange(len(self._rows), device=self._rows.device)
-            self._shard = self._full = sparse_rows(self._rows.shape, rows, self.dense())
+            self._shard = sparse_rows(self._rows.shape, rows, self.dense())
+        self._full = self.own()
         return self.values()
 
     def add(self, rows: Tensor, values: Tensor) -> None:
         """Distinct rows of the shard."""
-        if not self.table.sparse or (self._full is not None and self._shard is self._full):
+        if not self.table.sparse or self.has_every_row:
             self.values().index_add_(0, rows, values)
         elif self._shard is None:
             self._shard = sparse_rows(self._rows.shape, rows, values)

@@ -78,7 +78,7 @@ class Updater:
                 continue
             table.note_change()
             step = fused[index]
-            if step is None or not table.sparse or (lazy[index] and _has_dense_gradient(table)):
+            if step is None or _kernel_misses_rows(table, lazy[index]):
                 table.seated().group.errors.raise_noted()  # only our kernels hold back after an error
                 self._own_steps.append(
                     (optimizer.param_groups[index], partial(_own_step, managed, each, settings[index]))
@@ -107,13 +107,21 @@ class Updater:
                 targets[prepared.group, prepared.formula].append((prepared.target, rates))
         for (group, formula), some in targets.items():
             assert group.gradient is not None
-            group.store.update(formula, *group.gradient.joined(), some, group.errors.record)
+            for addresses, grad in group.gradient.for_update():
+                group.store.update(formula, addresses, grad, some, group.errors.record)
 
         def undo_counts() -> None:
             for prepared, _ in steps:
                 prepared.count(-1)
 
         return undo_counts
+
+
+def _kernel_misses_rows(table: Table, is_lazy: bool) -> bool:
+    """A kernel steps only the rows that the gradient lists. Where it lists all, it spares torch's temporary tensors."""
+    if table.gradient is not None and table.gradient.has_every_row(table.seated().number):
+        return False
+    return not table.sparse or (is_lazy and _has_dense_gradient(table))
 
 
 def _has_dense_gradient(table: Table) -> bool:

@@ -2,7 +2,8 @@
 
 import math
 import random
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import pytest
@@ -358,6 +359,7 @@ BAD_CALLS = [
     (TypeError, "holds torch.float32", {"hidden": torch.ones(2, 3).double()}),
     (ValueError, "has 10 rows", {"bias": torch.ones(5)}),
     (TypeError, "bias of type float", {"bias": 0.5}),
+    (TypeError, "is no id", {"ignore_index": None}),
     (ValueError, "outside 0 to 1", {"label_smoothing": 1.5}),
     (ValueError, "'mean', 'sum' or 'none'", {"reduction": "max"}),
 ]
@@ -377,6 +379,23 @@ def test_bad_arguments_on_one_rank_are_an_error_on_all(ranks, transport):
         with pytest.raises(kind, match=fragment):
             call_with(shared(), changes)
         ranks(2).fails(kind, fragment, fit_badly, transport, changes)
+
+
+def fit_and_skip_a_bad_batch(transport):
+    def step(self, ids, index):
+        with suppress(IndexError):
+            return self.embed.cross_entropy(self.embed(ids), ids + 100 * (rank() == 0 and index == 1))
+        time.sleep(0.2)  # so that the other rank is waiting
+
+    model = Tiny(training_step=step)
+    quiet_trainer(2, {"transport": transport}).fit(model, IDS)
+    return model.weights()
+
+
+def test_a_rank_may_catch_the_error_and_go_on(ranks, transport):
+    steps = [[None if index == 1 else ids, ids] for index, ids in enumerate(IDS)]
+    expected = by_hand(steps, Tiny(plain(), loss=lambda self, ids: score(self.embed, self.embed(ids), ids)))
+    assert_same(ranks(2).run(fit_and_skip_a_bad_batch, transport), expected)
 
 
 def change_before_backward(transport, how):

@@ -105,6 +105,14 @@ def test_many_queries_on_several_threads(dtype):
     torch.testing.assert_close(found, by_sorting(rows.to(wide), queries.to(wide), 20, "dot", exclude))
 
 
+@pytest.mark.parametrize(("rows", "queries"), [(23, 1), (257, 1024)])
+def test_equal_rows_tie_whatever_the_rounding(rows, queries):
+    row, *vectors = torch.randn(1 + 1024, 64, generator=torch.Generator().manual_seed(0))
+    table = SharedEmbedding.from_pretrained(row.repeat(rows, 1))
+    for some in torch.stack(vectors).split(queries)[:20]:
+        assert table.nearest(some, 3, metric="dot")[1].tolist() == [[0, 1, 2]] * queries
+
+
 def test_a_query_that_is_not_finite_scores_nan_and_leaves_the_others_alone():
     scores, ids = shared().nearest(torch.tensor([[1, torch.inf, 0], [1, 2, 3]]), 2)
     assert scores[0].isnan().all()

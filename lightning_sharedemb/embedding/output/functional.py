@@ -1,6 +1,5 @@
 """``cross_entropy`` as users call it: its checks, ignored samples and reductions."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -26,29 +25,28 @@ def cross_entropy(
 ) -> Tensor:
     """``feature`` is that of a sharded weight, and else ``None``."""
     name = "the table" if feature is None else str(feature)
-    with nullcontext() if feature is None else feature.table.control.together():
-        _check_samples(name, weight, hidden, targets)
-        _check_options(name, weight, bias, label_smoothing, reduction)
-        dtype, is_mixed = _dtype_of_logits(name, weight, hidden, bias)
-        samples, ids = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1).to(hidden.device, torch.int64)
-        if torch_compat.inside_transform() or (feature is not None and feature.table.first_values is not None):
-            options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-            loss = F.cross_entropy(F.linear(samples, weight, bias), ids, reduction=reduction, **options)
-            return loss.view(targets.shape) if reduction == "none" else loss
+    _check_samples(name, weight, hidden, targets)
+    _check_options(name, weight, bias, ignore_index, label_smoothing, reduction)
+    dtype, is_mixed = _dtype_of_logits(name, weight, hidden, bias)
+    samples, ids = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1).to(hidden.device, torch.int64)
+    if torch_compat.inside_transform() or (feature is not None and feature.table.first_values is not None):
+        options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+        loss = F.cross_entropy(F.linear(samples, weight, bias), ids, reduction=reduction, **options)
+        return loss.view(targets.shape) if reduction == "none" else loss
 
-        kept = (ids != ignore_index).nonzero()[:, 0]
-        samples, ids = samples.index_select(0, kept), ids[kept]
-        if len(bad := ids[(ids < 0) | (ids >= len(weight))]):
-            raise IndexError(
-                f"cross_entropy got the target {int(bad[0])}, but {name} has rows 0 to {len(weight) - 1}. Check that"
-                f" the vocabulary and num_embeddings agree, and mark padding with ignore_index ({ignore_index})."
-            )
-        device = weight.device if feature is None else feature.table.seated().group.device_for(hidden)
-        if bias is not None:
-            bias = bias.to(device, dtype)
-        arguments = samples.to(device, dtype), bias, ids.to(device), label_smoothing, feature, torch.is_grad_enabled()
-        with torch.autocast(device.type, enabled=False):
-            losses = Losses.apply(weight, *arguments).to(hidden.device)
+    kept = (ids != ignore_index).nonzero()[:, 0]
+    samples, ids = samples.index_select(0, kept), ids[kept]
+    if len(bad := ids[(ids < 0) | (ids >= len(weight))]):
+        raise IndexError(
+            f"cross_entropy got the target {int(bad[0])}, but {name} has rows 0 to {len(weight) - 1}. Check that"
+            f" the vocabulary and num_embeddings agree, and mark padding with ignore_index ({ignore_index})."
+        )
+    device = weight.device if feature is None else feature.table.seated().group.device_for(hidden)
+    if bias is not None:
+        bias = bias.to(device, dtype)
+    arguments = samples.to(device, dtype), bias, ids.to(device), label_smoothing, feature, torch.is_grad_enabled()
+    with torch.autocast(device.type, enabled=False):
+        losses = Losses.apply(weight, *arguments).to(hidden.device)
 
     if reduction == "none":
         loss = losses.new_zeros(targets.numel()).index_copy(0, kept, losses).view(targets.shape)
@@ -94,7 +92,9 @@ def _check_samples(name: str, weight: Tensor, hidden: Tensor, targets: Tensor) -
         )
 
 
-def _check_options(name: str, weight: Tensor, bias: Tensor | None, label_smoothing: float, reduction: str) -> None:
+def _check_options(
+    name: str, weight: Tensor, bias: Tensor | None, ignore_index: int, label_smoothing: float, reduction: str
+) -> None:
     if bias is not None and not (isinstance(bias, Tensor) and bias.is_floating_point()):
         raise TypeError(f"cross_entropy got a bias of type {_type_of(bias)}. Pass a floating-point tensor.")
     if bias is not None and bias.shape != weight.shape[:1]:
@@ -102,6 +102,8 @@ def _check_options(name: str, weight: Tensor, bias: Tensor | None, label_smoothi
             f"cross_entropy got a bias of shape {tuple(bias.shape)}, but {name} has {len(weight)} rows. Pass a vector"
             " with an entry for each id, on every rank."
         )
+    if ignore_index is None:
+        raise TypeError("ignore_index=None is no id. Leave it out, which ignores only the target -100.")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing={label_smoothing} is outside 0 to 1.")
     if reduction not in _REDUCTIONS:
