@@ -119,7 +119,8 @@ def records(path: str) -> Iterator[tuple[int, list[str], str]]:
     separator = next((mark for mark in "\t;," if 2 * sum(mark in line for line in sample) > len(sample)), " ")
     if separator == " ":
         lines = [" ".join(line.split()) for line in lines]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL  # text between tabs has stray quotes
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     for row in reader:
         if any(fields := [field.strip() for field in row]):
             yield reader.line_num, fields, separator

@@ -255,7 +255,7 @@ def test_next_item_counts_each_user_once_and_ranks_only_unseen_items(launch, tmp
         ("", "{user} {item}\n"),
         ("", "  {user} \t  {item} \n\n"),
         ("\ufeffuserId,movieId,rating\r\n", "{user},{item},4.5\r\n"),
-        ("customer\tproduct\n", "{user}\tB00 {item}\tgood, cheap\n"),
+        ("customer\tproduct\n", '{user}\tB00 {item}\t"good, cheap\n'),
         (",Item ID,user_id\n", '7,"{item}, blue",{user}\n'),
         ("user;item;rating\n", "{user};{item};4,5\n;;\n"),
         ("", "{user}, {item}\n"),
