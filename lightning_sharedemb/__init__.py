@@ -2,6 +2,7 @@
 
 from lightning_sharedemb.embedding.collection import EmbeddingCollection
 from lightning_sharedemb.embedding.convert import to_plain
+from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.joint.checkpoint import extract_model
 from lightning_sharedemb.joint.module import JointModule
@@ -14,6 +15,7 @@ from lightning_sharedemb.sync.values import broadcast
 __all__ = [
     "EmbeddingCollection",
     "JointModule",
+    "KeyedEmbedding",
     "RowWiseAdagrad",
     "SharedEmbedding",
     "SharedEmbeddingStrategy",

@@ -123,6 +123,16 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+@contextmanager
+def without_parameter(module: nn.Module, name: str) -> Iterator[None]:
+    """In the block, torch saves and loads only the module's other parameters."""
+    parameter, module._parameters[name] = module._parameters[name], None
+    try:
+        yield
+    finally:
+        module._parameters[name] = parameter
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 

@@ -72,6 +72,7 @@ def test_only_the_designed_names_are_exported():
     assert set(lightning_sharedemb.__all__) == {
         *("JointModule", "SharedEmbedding", "SharedEmbeddingStrategy", "StatisticsSync"),
         *("RowWiseAdagrad", "broadcast", "read_tokens", "extract_model", "to_plain", "EmbeddingCollection"),
+        "KeyedEmbedding",
     }
 
 
@@ -94,6 +95,11 @@ def test_every_trainer_method_exists_with_the_arguments_that_we_wrap():
         (_MultiProcessingLauncher._collect_rank_zero_results, "self trainer results"),
         (_MultiProcessingLauncher._recover_results_in_main_process, "self worker_output trainer"),
         (torch.GradScaler._unscale_grads_, "self optimizer inv_scale found_inf allow_fp16"),
+        (torch.nn.Module._save_to_state_dict, "self destination prefix keep_vars"),
+        (
+            torch.nn.Module._load_from_state_dict,
+            "self state_dict prefix local_metadata strict missing_keys unexpected_keys error_msgs",
+        ),
         (Metric._sync_dist, "self dist_sync_fn process_group"),
         (
             torch.nn.modules._functions.SyncBatchNorm.forward,

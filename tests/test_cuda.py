@@ -95,6 +95,15 @@ def test_an_output_layer_in_half_precision(layout, precision, skipped, tolerance
     check_half_precision(ranks, None, precision, skipped, tolerance, **on_gpu(case))
 
 
+def test_a_keyed_table(layout):
+    ranks, base = layout
+    tables = Table(keyed=True, admit_after=1, evict_after=2), Table()
+    uses = (0, "rows"), (0, "weighted"), (1, "mean"), (0, "max")
+    models = {"a": Model("adagrad", uses, calls="mapping"), "b": Model("sgd", ((0, "mean"),))}
+    case = replace(base, tables=tables, models=models, accumulate=2, clip=0.3, erratic=True, batches=12)
+    assert_same(ranks.run(train, case, **on_gpu(case)), reference(case))
+
+
 def test_a_collection(layout):
     ranks, case = layout
     assert ranks.run(check_in_a_run, **on_gpu(case)) == [4] * case.size

@@ -5,18 +5,25 @@ import os
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.support.scenario import DENSE_ONLY, OPTIMIZERS, Case, Model, Table, check
+from tests.support.scenario import DENSE_ONLY, NOT_FUSED, OPTIMIZERS, Case, Model, Table, check
 
 MODES = ["rows", "sum", "mean", "max", "weighted", "learned"]
 MODE_CHOICES = st.sampled_from([MODES, ["rows"], ["sum"], ["mean"], MODES[1:]])
 
 
 @st.composite
-def cases(draw):
+def cases(draw, with_keys):
     size = draw(st.sampled_from([2, 3, 1, 4]))
     tables = []
     widths = draw(st.lists(st.integers(1, 9), min_size=1, max_size=2))  # few, so that tables form groups
     for _ in range(draw(st.sampled_from([1, 2, 3, 6, 14]))):
+        if with_keys and (not tables or draw(st.booleans())):
+            own = draw(st.none() | st.sampled_from([name for name in OPTIMIZERS if name not in NOT_FUSED]))
+            lifetime = draw(st.sampled_from([0, 0, 1, 2])), draw(st.sampled_from([None, 1, 2, 3]))
+            tables.append(
+                Table(draw(st.integers(1, 40)), draw(st.sampled_from(widths)), True, None, False, own, True, *lifetime)
+            )
+            continue
         count, sparse, plain = draw(st.integers(1, 40)), draw(st.booleans()), draw(st.booleans())
         usable = [name for name in OPTIMIZERS if name not in (DENSE_ONLY if sparse else ["sparse_adam"])]
         own = None if plain else draw(st.none() | st.sampled_from(usable))
@@ -32,20 +39,22 @@ def cases(draw):
         use = st.tuples(st.integers(0, len(tables) - 1), st.sampled_from(draw(MODE_CHOICES)))
         uses = tuple(draw(st.lists(use, min_size=(len(tables) + 1) // 2, max_size=len(tables) + 2)))
         refused = ["sparse_adam", *(DENSE_ONLY if any(tables[number].sparse for number, _ in uses) else ())]
+        if any(tables[number].keyed and not tables[number].optimizer for number, _ in uses):
+            refused += NOT_FUSED
         optimizer = draw(st.sampled_from([each for each in OPTIMIZERS if each not in refused]))
         ranks = groups[name] and tuple(sorted(groups[name]))
         calls = draw(st.sampled_from(["mapping", "columns", "one by one"]))
-        takes_dense = tables[uses[0][0]].optimizer != "sparse_adam"
+        takes_dense = tables[uses[0][0]].optimizer != "sparse_adam" and not tables[uses[0][0]].keyed
         reads = draw(st.sampled_from([None, None, "index", "slice", "whole"])) if takes_dense else None
         weight = draw(st.sampled_from([1.0, 0.3]))
-        scores = draw(st.sampled_from([None, "bias", None, "bare"]))
+        scores = None if tables[uses[-1][0]].keyed else draw(st.sampled_from([None, "bias", None, "bare"]))
         models[name] = Model(optimizer, uses, draw(st.booleans()), ranks, weight, calls, reads, scores)
     return Case(
         size,
         draw(st.sampled_from(["shared_memory", "collective"])),
         tuple(tables),
         models,
-        batches=draw(st.integers(1, 5)),
+        batches=draw(st.integers(3, 9) if with_keys else st.integers(1, 5)),
         epochs=draw(st.integers(1, 2)),
         accumulate=draw(st.integers(1, 3)),
         clip=draw(st.sampled_from([None, 0.05, 0.5])),
@@ -62,13 +71,23 @@ def cases(draw):
     )
 
 
-@seed(0)
-@settings(
+many = settings(
     max_examples=int(os.environ.get("SOAK_DRAWS", 60)),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(case=cases())
+
+
+@seed(0)
+@many
+@given(case=cases(with_keys=False))
 def test_any_configuration_gives_the_one_process_result(ranks, case):
+    check(ranks, case)
+
+
+@seed(0)
+@many
+@given(case=cases(with_keys=True))
+def test_so_does_any_with_keyed_tables(ranks, case):
     check(ranks, case)

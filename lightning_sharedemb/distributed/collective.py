@@ -16,7 +16,6 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed import messages
 from lightning_sharedemb.distributed.all_to_all import Carried, Transfer, for_header, swap_counts
 from lightning_sharedemb.distributed.control import Control
@@ -101,12 +100,11 @@ class Server:
     def of(cls, control: Control) -> "Server":
         return cls._of_control.setdefault(control, cls(control))
 
-    def add(self, rows: Tensor) -> RowMemory:
+    def add(self, memory: RowMemory) -> None:
         """Every rank calls it."""
-        key = self._control.combine(Point.ALLOCATION, self._next_key)
-        self._next_key = key + 1
-        memory = self.memories[key] = RowMemory(rows, key=key)
-        return memory
+        memory.key = self._control.combine(Point.ALLOCATION, self._next_key)
+        self._next_key = memory.key + 1
+        self.memories[memory.key] = memory
 
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
         """The header has, for each slot, the most rows that any rank wants of any other, and the bytes of a row."""
@@ -148,8 +146,9 @@ class Server:
         layouts = {rank: question.layout for rank, question in questions.items()}
         answers = {}
         for rank, message in messages.swap(control, Point.SCORING, self._questions, layouts, device).items():
-            rows = self._memory(questions[rank].memory).own
-            answers[rank] = questions[rank].answer(rows, control.rank, [tensor.to(rows.device) for tensor in message])
+            memory = self._memory(questions[rank].memory)
+            question = [tensor.to(memory.own.device) for tensor in message]
+            answers[rank] = questions[rank].answer(memory.part(control.rank), control.rank, question)
         expected = {}
         if control.rank in answers:
             expected = dict.fromkeys(control.everyone, messages.layout_of(answers[control.rank]))
@@ -183,8 +182,7 @@ class Server:
 
         def answer() -> None:
             spare.clear()
-            found = kernels.gather(memory.own, addresses.run(control, own), first=control.rank * len(memory.own))
-            rows.run(control, found)
+            rows.run(control, memory.read_own(control.rank, addresses.run(control, own)))
 
         return answer
 
@@ -202,7 +200,13 @@ class Collective(Transport):
 
     @override
     def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
-        return self._server.add(buffers.allocate((stride, width), dtype, self.device))
+        memory = RowMemory(buffers.allocate((stride, width), dtype, self.device))
+        self.serve(memory)
+        return memory
+
+    @override
+    def serve(self, memory: RowMemory) -> None:
+        self._server.add(memory)
 
     @override
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:

@@ -39,12 +39,16 @@ class SharedFile:
         weakref.finalize(self, os.close, descriptor)
 
     @classmethod
+    def new(cls) -> "SharedFile":
+        return cls(_create_file())
+
+    @classmethod
     def of_rank(cls, control: Control, source: int) -> "SharedFile":
         """A new empty file, which rank ``source`` makes. Every rank calls it.
 
         Files are handed over one at a time, because Linux counts all that are on their way against one ``ulimit -n``.
         """
-        own = cls(_create_file()) if control.rank == source else None
+        own = cls.new() if control.rank == source else None
         descriptor = control.pass_descriptor(source, None if own is None else own.descriptor)
         if descriptor is None:
             raise OSError(
@@ -56,27 +60,27 @@ class SharedFile:
     def resize(self, size: int) -> None:
         os.ftruncate(self.descriptor, size)
 
-    def map(self, size: int, private_in_forks: bool = False) -> Tensor:
-        """The first ``size`` bytes, at an address that huge pages can back.
+    def map(self, size: int, private_in_forks: bool = False, offset: int = 0) -> Tensor:
+        """``size`` bytes from ``offset`` on, at an address that huge pages can back.
 
         With ``private_in_forks``, what a forked process such as a DataLoader worker writes there stays its own.
         """
         reserved = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
         address = round_up(np.frombuffer(reserved, np.uint8).ctypes.data, HUGE_PAGE)
-        self._map_at(address, size, mmap.MAP_SHARED)
+        self._map_at(address, offset, size, mmap.MAP_SHARED)
         view = (ctypes.c_uint8 * size).from_address(address)
         vars(view)["reserved"] = reserved  # unmaps the range when the last tensor on it is dropped
         if private_in_forks:
-            vars(view)["make_private"] = partial(self._map_at, address, size, mmap.MAP_PRIVATE)
+            vars(view)["make_private"] = partial(self._map_at, address, offset, size, mmap.MAP_PRIVATE)
             _private_in_forks[address] = view
         return torch.frombuffer(view, dtype=torch.uint8)
 
-    def _map_at(self, address: int, size: int, sharing: int) -> None:
+    def _map_at(self, address: int, offset: int, size: int, sharing: int) -> None:
         call = ctypes.CDLL(None, use_errno=True).mmap
         call.restype = ctypes.c_void_p
         call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
         protection = mmap.PROT_READ | mmap.PROT_WRITE
-        if call(address, size, protection, sharing | _MAP_FIXED, self.descriptor, 0) != address:
+        if call(address, size, protection, sharing | _MAP_FIXED, self.descriptor, offset) != address:
             raise OSError(ctypes.get_errno(), f"Could not map {size} bytes of shared memory")
 
 

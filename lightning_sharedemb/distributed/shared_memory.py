@@ -19,6 +19,7 @@ from lightning_sharedemb.distributed.heap import MIN_BYTES, Heap
 from lightning_sharedemb.distributed.mapping import Region, SharedFile, use_huge_pages
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point, Where
+from lightning_sharedemb.distributed.segments import FileSegments, Segments
 from lightning_sharedemb.distributed.transport import Deliveries, OnMet, RowMemory, RowSums, Transport, as_one
 
 T = TypeVar("T")
@@ -47,6 +48,11 @@ class SharedMemory(Transport):
         own = everyone[self.control.rank * stride :][:stride]
         use_huge_pages(own.view(-1).view(torch.uint8))
         return RowMemory(own, everyone)
+
+    @override
+    def segments(self) -> dict[int, Segments]:
+        file = SharedFile.of_rank(self.control, 0)
+        return {owner: FileSegments(file, owner, self.control.size) for owner in self.control.everyone}
 
     @override
     def read(self, read_rows: Callable[[], T]) -> T:

@@ -10,19 +10,20 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed import tensors
+from lightning_sharedemb import kernels, torch_compat
+from lightning_sharedemb.distributed import segments, tensors
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.heap import Heap
 from lightning_sharedemb.distributed.messages import Message
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Where
+from lightning_sharedemb.distributed.segments import Segments
 from lightning_sharedemb.kernels import buffers
 
 T = TypeVar("T")
 OnMet = Callable[[Any], None] | None
-Answer = Callable[[Tensor, int, Message], Message]
-"""From an owner's rows of a store, its rank and a question. It can be pickled. All answers have one layout."""
+Answer = Callable[[Any, int, Message], Message]
+"""From an owner's part of a store, its rank and a question. It can be pickled. All answers have one layout."""
 
 
 class RowSums(NamedTuple):
@@ -49,6 +50,23 @@ class RowMemory:
     """The rows of all ranks, by address, where this rank can read them directly."""
     key: int = 0
     """Otherwise, the number under which the other ranks answer for theirs."""
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether this rank can read every owner's rows by itself."""
+        return self.everyone is not None
+
+    def part(self, owner: int) -> Any:
+        """An owner's rows. Unless the memory is readable, that is this rank."""
+        return self.own if self.everyone is None else self.everyone[owner * len(self.own) :][: len(self.own)]
+
+    def read(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
+        """In readable memory: the rows at some addresses, of which the first ``counts[0]`` are rank 0's, and so on."""
+        assert self.everyone is not None
+        return kernels.gather(self.everyone, addresses)
+
+    def read_own(self, rank: int, addresses: Tensor) -> Tensor:
+        return kernels.gather(self.own, addresses, first=rank * len(self.own))
 
 
 class Request(NamedTuple):
@@ -83,6 +101,13 @@ class Transport(ABC):
     def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
         """Room for ``stride`` rows on each rank. Every rank calls it."""
 
+    def segments(self) -> dict[int, Segments]:
+        """Host memory that grows, for this rank and for any other whose memory it can read. Every rank calls it."""
+        return {self.control.rank: segments.private()}
+
+    def serve(self, memory: RowMemory) -> None:  # noqa: B027
+        """Let other ranks ask for rows in memory that was not allocated here. Every rank calls it."""
+
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
         """The rows of each request, for memory that this rank cannot read directly. Other ranks need not call it."""
         raise NotImplementedError
@@ -92,9 +117,7 @@ class Transport(ABC):
 
         A rank that can read all rows works the answers out by itself.
         """
-        assert memory.everyone is not None
-        stores = memory.everyone.split(len(memory.own))
-        return self.read(lambda: [answer(stores[owner], owner, question) for owner, question in enumerate(questions)])
+        return self.read(lambda: [answer(memory.part(owner), owner, some) for owner, some in enumerate(questions)])
 
     def read(self, read_rows: Callable[[], T]) -> T:
         """Call a function that reads rows directly, at a time when no owner is changing them."""

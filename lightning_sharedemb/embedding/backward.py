@@ -10,6 +10,7 @@ from typing_extensions import override
 from lightning_sharedemb.embedding import graph
 from lightning_sharedemb.embedding.features import Feature, Output
 from lightning_sharedemb.embedding.group import TableGroup
+from lightning_sharedemb.embedding.keyed.group import refuse_gradient
 from lightning_sharedemb.embedding.outgoing import Fetched, Note
 from lightning_sharedemb.embedding.table_gradient import sparse_rows
 from lightning_sharedemb.kernels.arguments import Shares, Term
@@ -100,6 +101,8 @@ def _as_tensor(feature: Feature, note: Note) -> Tensor:
     """One table's gradient on this rank, as torch would give it. Autograd can differentiate it again."""
     table, weight, (group, _, start, _) = feature.table, feature.weight, feature.table.seated()
     assert weight is not None
+    if group.is_keyed:
+        refuse_gradient(table, "shown to a hook on the weight or to `autograd.grad`")
     all_ids, all_values = [], []
     for addresses, term in zip(note.addresses.split([term.ids for term in note.terms]), note.terms):
         owners, rows = addresses // group.store.stride, addresses % group.store.stride - start

@@ -20,8 +20,8 @@ class EmbeddingCollection(nn.Module):
     Widths may differ, and one table may serve several features. Outside a run it is an ordinary module.
 
     Args:
-        tables: Each feature's ``nn.Embedding``, ``nn.EmbeddingBag`` or ``SharedEmbedding``, by name or in a list.
-            State keys are those of a ``ModuleDict`` or a ``ModuleList``.
+        tables: Each feature's ``nn.Embedding``, ``nn.EmbeddingBag``, ``SharedEmbedding`` or ``KeyedEmbedding``, by
+            name or in a list. State keys are those of a ``ModuleDict`` or a ``ModuleList``.
         pooling: ``"sum"``, ``"mean"`` or ``"max"`` for all features, or a mapping from some of them to one of those.
             An ``nn.EmbeddingBag`` uses its own mode.
 
@@ -91,10 +91,10 @@ class EmbeddingCollection(nn.Module):
         return f"pooling={pooled}" if pooled else ""
 
     def _add(self, name: Name, key: str, table: Member) -> None:
-        if not isinstance(table, nn.Embedding | nn.EmbeddingBag):
+        if not isinstance(table, Member):
             raise TypeError(
                 f"The feature {name!r} has a {type(table).__name__}."
-                " Give it an nn.Embedding, an nn.EmbeddingBag or a SharedEmbedding."
+                " Give it an nn.Embedding, an nn.EmbeddingBag, a SharedEmbedding or a KeyedEmbedding."
             )
         try:
             self.add_module(key, table)

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding import graph
-from lightning_sharedemb.embedding.discovery import EMBEDDINGS, Embedding, has_own_forward
+from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS, Embedding, has_own_forward
 from lightning_sharedemb.embedding.features import Input
+from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
+from lightning_sharedemb.embedding.keyed.weight import KeyedWeight
 from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.module import SharedEmbedding, bag, is_plain_lookup
 from lightning_sharedemb.embedding.table import Table
@@ -33,7 +35,7 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
         with ExitStack() as stack:
             stack.enter_context(graph.collecting(table, weight))
             for module in embedding.modules:
-                if not isinstance(module, SharedEmbedding):
+                if not isinstance(module, OWN_EMBEDDINGS):
                     around = partial(_forward, module, weight, has_own_forward(module))
                     stack.enter_context(patched(module, forward=Forward(module, around)))
                     vars(module)["local_rows"] = table.local_rows
@@ -55,20 +57,22 @@ def to_plain(module: M) -> M:
     """A copy of ``module`` in which every table is a whole ``nn.Embedding``, for export and serving.
 
     While a table is sharded, every rank must call it. A copied ``SharedEmbedding`` keeps ``bag``, and a subclass of it
-    stays that subclass.
+    stays that subclass. A ``KeyedEmbedding`` has no plain form, so its copy is one that has all keys in this process.
     """
     memo: dict[int, Any] = {}
     for weight in module.parameters():
-        if isinstance(weight, TableWeight) and weight.sharded:
+        if isinstance(weight, TableWeight) and weight.sharded and not isinstance(weight, KeyedWeight):
             whole = weight.table.gather(Point.TO_PLAIN).to(weight.device, weight.dtype)
             memo[id(weight)] = nn.Parameter(whole, weight.requires_grad)
     with ExitStack() as stack:
         for part in module.modules():
             if isinstance(part, SharedEmbedding):
                 stack.enter_context(patched(part, init=None, optimizer=None))
+            elif isinstance(part, KeyedEmbedding):
+                stack.enter_context(patched(part, optimizer=None))
         result = copy.deepcopy(module, memo)
     for part in result.modules():
-        if isinstance(part, EMBEDDINGS):
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag):
             if isinstance(part.weight, TableWeight):
                 part.weight.materialize()
             vars(part).pop("local_rows", None)
@@ -76,6 +80,7 @@ def to_plain(module: M) -> M:
                 del part.forward
         if type(part) is SharedEmbedding:
             del part.init, part.optimizer
+            vars(part).pop("growable", None)
             plain: nn.Embedding = part
             plain.__class__ = nn.Embedding
             vars(plain)["bag"] = partial(bag, plain)

@@ -12,10 +12,14 @@ from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.collection import EmbeddingCollection
+from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
+from lightning_sharedemb.embedding.keyed.weight import KeyedWeight
+from lightning_sharedemb.embedding.members import Member
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.weight import TableWeight
 
-EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag, KeyedEmbedding)
+OWN_EMBEDDINGS = (SharedEmbedding, KeyedEmbedding)
 
 
 @dataclass(eq=False)
@@ -23,7 +27,7 @@ class Embedding:
     """One weight, with every embedding module that holds it."""
 
     weight: Tensor
-    paths: dict[str, nn.Embedding | nn.EmbeddingBag] = field(default_factory=dict)
+    paths: dict[str, Member] = field(default_factory=dict)
     models: list[str] = field(default_factory=list)
     required: bool = False
     """Whether the user asked for sharding, so that it is an error to leave the table whole."""
@@ -38,7 +42,7 @@ class Embedding:
         return next(iter(self.paths))
 
     @property
-    def modules(self) -> list[nn.Embedding | nn.EmbeddingBag]:
+    def modules(self) -> list[Member]:
         return list(dict.fromkeys(self.paths.values()))
 
     @property
@@ -47,13 +51,13 @@ class Embedding:
 
     @property
     def plain(self) -> bool:
-        return not any(isinstance(module, SharedEmbedding) for module in self.modules)
+        return not any(isinstance(module, OWN_EMBEDDINGS) for module in self.modules)
 
     @property
     def make_optimizer(self) -> object:
         if self.is_average:
             return None
-        return next((m.optimizer for m in self.modules if isinstance(m, SharedEmbedding) and m.optimizer), None)
+        return next((m.optimizer for m in self.modules if isinstance(m, OWN_EMBEDDINGS) and m.optimizer), None)
 
 
 def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None, control: Control) -> list[Embedding]:
@@ -112,6 +116,8 @@ def _matching(pattern: str, paths: Sequence[str]) -> list[str]:
 
 def _obstacle(embedding: Embedding) -> str | None:
     """Why it cannot be sharded."""
+    if isinstance(embedding.weight, KeyedWeight):
+        return None
     for module in embedding.modules:
         if "weight" not in torch_compat.own_parameters(module):
             return "its weight is parametrized"

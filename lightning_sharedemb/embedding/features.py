@@ -82,7 +82,8 @@ def check_input(given: Input, mode: str | None, where: object) -> None:
     if not isinstance(ids, Tensor) or ids.dtype not in _INTEGERS:
         raise TypeError(
             f"rank {_rank()} looked up ids of type {getattr(ids, 'dtype', type(ids).__name__)} in {where}."
-            " The table was not changed.\nPass a tensor of int64 or int32 ids, for example `ids.long()`."
+            " The table was not changed.\nPass a tensor of int64 or int32 ids, for example `ids.long()`. The keys"
+            " of a KeyedEmbedding must never have been floats, which round large ones together."
         )
     if mode is None:
         return
@@ -124,6 +125,8 @@ def batch_of_inputs(features: Sequence[Feature], inputs: Sequence[Input]) -> Bat
     """Features that each have their own input, and get their own output."""
     group = features[0].table.seated().group
     device, pooled = group.device_for(inputs[0].ids), features[0].mode is not None
+    if group.is_keyed:
+        inputs = [_only_in_bags(given) for given in inputs]
     outputs, id_ranges, bag_ranges = [], [], []
     id_count = bag_count = offset_count = 0
     for feature, (ids, offsets, _, include_last_offset) in zip(features, inputs):
@@ -153,6 +156,15 @@ def batch_of_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor |
     if weights is not None:
         weights = _joined([weights], device, group.store.dtype)
     return Batch(group, features, (Output(ids.numel(), samples * columns),), _joined([ids], device), id_ranges, weights)
+
+
+def _only_in_bags(given: Input) -> Input:
+    """Ids past the last bag otherwise become padding, for which keys leave no address."""
+    ids, offsets, weights, include_last_offset = given
+    if offsets is None or (len(offsets) and not include_last_offset):
+        return given
+    end = max(0, int(offsets[-1])) if len(offsets) > include_last_offset else 0
+    return Input(ids[:end], offsets, None if weights is None else weights[:end], include_last_offset)
 
 
 def _rank() -> int:

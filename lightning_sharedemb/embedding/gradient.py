@@ -197,7 +197,7 @@ class GroupGradient:
         elif self._joined is not None and is_piled_up(group, parts):  # holes must not pile up over many exchanges
             self._joined = sum_by_owner(group, Note.join([Note.of(part) for part in parts]))
         else:
-            self._joined = Note.join([Note.of(part) for part in parts]).folded()
+            self._joined = Note.join([Note.of(part) for part in parts]).folded(group)
         for part in received:
             self._zeroed -= part.tables
         if self._separate or self._awaited or not group.sparse:

@@ -103,6 +103,11 @@ def has_hooks(weight: Any) -> bool:
 
 
 def only_a_run_trains(table: Table) -> Exception:
+    if table.seat is not None and table.seat.group.is_keyed:
+        return RuntimeError(
+            "Only a Trainer with SharedEmbeddingStrategy can train a KeyedEmbedding, and one device will do. To train"
+            " the rest of the model in another way, freeze the table with `requires_grad_(False)`."
+        )
     return RuntimeError(f"'{table.name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
 
 

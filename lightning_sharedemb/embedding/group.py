@@ -5,11 +5,13 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from torch import Tensor
 
+from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.transport import Transport
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.gradient import GroupGradient
 from lightning_sharedemb.embedding.store import RowStore
 from lightning_sharedemb.embedding.table import Seat, Table
+from lightning_sharedemb.kernels.arguments import Distinct
 from lightning_sharedemb.kernels.buffers import constant
 
 
@@ -19,6 +21,8 @@ class TableGroup:
     Once a lookup has turned ids into addresses, nothing tells its tables apart until the update, which has settings for
     each. A group lasts until the next run, but it has a gradient only during its own.
     """
+
+    is_keyed = False
 
     def __init__(self, store: RowStore, starts: dict[Table, int], transport: Transport, errors: DeviceErrors) -> None:
         """``starts`` has each table's first row in the store."""
@@ -54,6 +58,9 @@ class TableGroup:
         if self.gradient is None and self.store.device != self.device:
             return ids.device
         return self.device
+
+    def distinct(self, addresses: Tensor) -> Distinct:
+        return kernels.distinct(addresses, self.control.size, self.store.stride)
 
     def addresses_of(self, number: int, ids: Tensor) -> Tensor:
         row_map = self.tables[number].row_map

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.distributed.row_map import RowMap
+from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.storage.vectors import VectorFile
 
 # Changing this changes the table that a seed gives.
@@ -17,7 +18,7 @@ def block_rows(width: int) -> int:
     return max(1, _BLOCK_ELEMENTS // width)
 
 
-def _draw_seed() -> int:
+def draw_seed() -> int:
     return int(torch.randint(1 << 62, (), device="cpu"))
 
 
@@ -55,7 +56,10 @@ class FileRows:
 
 @dataclass(frozen=True)
 class Initializer:
-    """Blocks of rows, each drawn from a seed of its own, so any rank can make any block. A file may overwrite some."""
+    """Blocks of rows, each drawn from a seed of its own, so any rank can make any block. A file may overwrite some.
+
+    So may ``saved_rows``, the first rows as a checkpoint has them.
+    """
 
     count: int
     width: int
@@ -63,13 +67,15 @@ class Initializer:
     init: Callable[[Tensor], object] | None = None
     padding_idx: int | None = None
     file_rows: FileRows | None = None
-    seed: int = field(default_factory=_draw_seed)
+    seed: int = field(default_factory=draw_seed)
+    saved_rows: Tensor | None = None
 
     @property
     def starts(self) -> range:
-        """The first row of each block. There are none when a file gives every row."""
+        """The first row of each block that counts. There are none when a file gives every row."""
         covered = self.file_rows is not None and self.file_rows.pairs is None
-        return range(0, 0 if covered else self.count, block_rows(self.width))
+        step, saved = block_rows(self.width), 0 if self.saved_rows is None else len(self.saved_rows)
+        return range(saved // step * step, 0 if covered else self.count, step)
 
     @torch.no_grad()
     def block(self, start: int) -> Tensor:
@@ -96,7 +102,10 @@ class Initializer:
         self.overlay(whole, RowMap(self.count), 0)
 
     def overlay(self, shard: Tensor, row_map: RowMap, rank: int) -> None:
-        """Write the file's rows into the shard of ``rank``."""
+        """Write the file's rows and the saved ones into the shard of ``rank``."""
         for ids, rows in self.file_rows or ():
             own = row_map.owners(ids) == rank
             shard[row_map.rows(ids[own])] = rows[own].to(shard)
+        if self.saved_rows is not None:
+            share = row_map.share(rank, self.saved_rows)
+            buffers.copy_rows(shard[: len(share)], share)

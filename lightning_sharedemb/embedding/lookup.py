@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -78,44 +79,52 @@ def _read(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
 
 def _read_now(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
     lookups = [_Lookup(batch) for batch in batches]
-    remote = [lookup for lookup in lookups if lookup.is_remote]
-    if remote:
-        _fetch(remote)
+    if to_fetch := [lookup for lookup in lookups if lookup.is_fetched]:
+        _fetch(to_fetch)
     return [lookup.finish() for lookup in lookups]
 
 
 def _fetch(lookups: Sequence["_Lookup"]) -> None:
     """Get each distinct row from its owner. Sizes must be known on the host: this call's one wait for a GPU."""
     with Stage.FETCH.range():
-        group = lookups[0].batch.group
-        size = group.control.size
-        found = [kernels.distinct(lookup.addresses, size, lookup.batch.group.store.stride) for lookup in lookups]
-        all_counts = group.errors.read(torch.cat([distinct.counts for distinct in found]))
-        requests = []
-        for place, (lookup, distinct) in enumerate(zip(lookups, found)):
-            counts = all_counts[place * size : (place + 1) * size]
-            requests.append(Request(lookup.batch.group.store.memory, distinct.addresses[: sum(counts)], counts))
-        for lookup, distinct, request, rows in zip(lookups, found, requests, group.transport.fetch(requests)):
-            lookup.receive(rows, Fetched(request.addresses, distinct.inverse, request.counts))
+        found = [lookup.batch.group.distinct(lookup.addresses) for lookup in lookups]
+        all_counts = iter(lookups[0].batch.group.errors.read(torch.cat([distinct.counts for distinct in found])))
+        waiting, requests = [], []
+        for lookup, distinct in zip(lookups, found):
+            memory, counts = lookup.batch.group.store.memory, list(islice(all_counts, len(distinct.counts)))
+            fetched = Fetched(distinct.addresses[: sum(counts)], distinct.inverse, counts)
+            if memory.is_readable:
+                lookup.receive(memory.read(fetched.addresses, counts), fetched)
+            else:
+                waiting.append((lookup, fetched))
+                requests.append(Request(memory, fetched.addresses, counts))
+        if requests:
+            for (lookup, fetched), rows in zip(waiting, waiting[0][0].batch.group.transport.fetch(requests)):
+                lookup.receive(rows, fetched)
 
 
 class _Lookup:
-    """One batch on its way. It is located when it is made, then fetched if it is remote, and then finished."""
+    """One batch on its way. It is located when it is made, then fetched if it must be, and then finished."""
 
     def __init__(self, batch: Batch) -> None:
         group, device, mode = batch.group, batch.ids.device, batch.features[0].mode
         if torch.jit.is_tracing():
+            if group.is_keyed:
+                raise RuntimeError("A KeyedEmbedding cannot be traced. Look the rows up first, and trace the rest.")
             raise RuntimeError(f"{batch.features[0]} is sharded, so it cannot be traced. Trace `to_plain(model)`.")
         self.batch = batch
         self._source = group.store.memory.everyone
-        self.is_remote = self._source is None
+        self.is_fetched = self._source is None
+        """Whether its rows are remote or keyed, so that each distinct one is first copied here."""
         self._fetched: Fetched | None = None
         self._rows: Tensor | None = None
         self._bounds: Tensor | None = None
 
         explain = partial(_bad_id, batch.features)
         arguments = batch.ids, batch.id_ranges, group.control.size, group.store.stride
-        if mode is None and not self.is_remote:
+        if group.is_keyed:
+            self.addresses = batch.ids.clone()
+        elif mode is None and not self.is_fetched:
             self.addresses, self._rows = group.errors.checked(
                 explain, device, kernels.look_up, self._source, *arguments
             )
@@ -123,7 +132,7 @@ class _Lookup:
             self.addresses = group.errors.checked(explain, device, kernels.locate, *arguments)
         if batch.bag_ranges:
             explain = partial(_bad_offsets, batch.features, batch.bag_ranges)
-            bags = self.addresses, batch.offsets, batch.bag_ranges
+            bags = batch.ids.clone() if group.is_keyed else self.addresses, batch.offsets, batch.bag_ranges
             self._bounds = group.errors.checked(explain, device, kernels.bound_bags, *bags)
 
     def receive(self, rows: Tensor, fetched: Fetched) -> None:
@@ -140,7 +149,7 @@ class _Lookup:
         bag_count = sum(output.rows for output in batch.outputs)
         if _torch_pools(mode, batch.weights):
             (rows,) = self._tracked(kernels.gather(self._source, index), [Output(len(index), len(index))], None)
-            return [self._pool_with_torch(rows, bag_count, mode)]
+            return [self._pool_with_torch(rows, index < 0, bag_count, mode)]
         weights = None if batch.weights is None else batch.weights.detach()
         rows, shares = kernels.pool(self._source, index, Bags(bag_count, self._bounds, weights, mode == "mean"))
         return self._tracked(rows, batch.outputs, shares)
@@ -157,7 +166,7 @@ class _Lookup:
         leaf = batch.features[0].weight if len(batch.features) == 1 else group.anchor
         return NoteGradient.apply(leaf, None if shares is None else batch.weights, trace, parts)
 
-    def _pool_with_torch(self, rows: Tensor, bag_count: int, mode: str) -> Tensor:
+    def _pool_with_torch(self, rows: Tensor, is_padding: Tensor, bag_count: int, mode: str) -> Tensor:
         n = len(rows)
         if not bag_count:
             return rows[:0]
@@ -165,7 +174,7 @@ class _Lookup:
             starts = torch.arange(bag_count, device=rows.device) * (n // bag_count)
         else:
             starts = self._bounds[:, 0].cummax(0).values  # bags with bad offsets are out of order
-        index = torch.arange(n, device=rows.device).masked_fill_(self.addresses < 0, n)
+        index = torch.arange(n, device=rows.device).masked_fill_(is_padding, n)
         with_padding = F.pad(rows, (0, 0, 0, 1))
         return F.embedding_bag(
             index, with_padding, starts, mode=mode, per_sample_weights=self.batch.weights, padding_idx=n

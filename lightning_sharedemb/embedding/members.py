@@ -10,21 +10,22 @@ from lightning_sharedemb import kernels, torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.embedding.errors import DeviceErrors, is_asynchronous
 from lightning_sharedemb.embedding.features import Feature, Input, bad_id, bad_offsets
+from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding, is_plain_lookup
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.kernels.arguments import BagRange, IdRange
 from lightning_sharedemb.patching import Forward
 
-Member = nn.Embedding | nn.EmbeddingBag
+Member = nn.Embedding | nn.EmbeddingBag | KeyedEmbedding
 Name = str | int
 """A feature's key in a mapping, or its place in a list."""
 
-_KNOWN_FORWARDS = (nn.Embedding.forward, nn.EmbeddingBag.forward, SharedEmbedding.forward)
+_KNOWN_FORWARDS = (nn.Embedding.forward, nn.EmbeddingBag.forward, SharedEmbedding.forward, KeyedEmbedding.forward)
 
 
 def may_be_sharded(table: nn.Module) -> bool:
     """It does not touch the weight, so a compiler can trace it."""
-    return isinstance(table, SharedEmbedding) or hasattr(table, "local_rows")
+    return isinstance(table, SharedEmbedding | KeyedEmbedding) or hasattr(table, "local_rows")
 
 
 def sharded_feature(name: Name, table: Member, mode: str | None) -> Feature | None:
@@ -37,7 +38,7 @@ def sharded_feature(name: Name, table: Member, mode: str | None) -> Feature | No
 
 def call(name: Name, table: Member, mode: str | None, given: Input) -> Tensor:
     """Read a feature through torch, whose own errors do not say which feature was at fault."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or isinstance(table, KeyedEmbedding):
         return _call(table, mode, given)
     if is_asynchronous(given.ids.device):  # where torch's error would end the process's use of the GPU
         return _call(table, mode, _checked(name, table, given))
@@ -82,7 +83,7 @@ def _call(table: Member, mode: str | None, given: Input) -> Tensor:
     return F.embedding_bag(places, rows_and_padding, padding_idx=n, **options)
 
 
-def _checked(name: Name, table: Member, given: Input) -> Input:
+def _checked(name: Name, table: nn.Embedding | nn.EmbeddingBag, given: Input) -> Input:
     """Check on the device. Since the error may come later, bad ids and offsets are replaced by harmless ones."""
     ids, offsets, weights, include_last_offset = given
     where, count, n, device = f"the feature {name!r}", int(table.num_embeddings), ids.numel(), ids.device

@@ -46,11 +46,14 @@ class SharedEmbedding(nn.Embedding):
         dtype: The type of the rows.
         max_norm: As in ``nn.Embedding``, a row that is looked up is first shrunk to this norm if it is longer.
         norm_type: The order of that norm.
+        growable: Whether it loads and resumes from a table with fewer rows, which become its first ones.
 
     >>> words = SharedEmbedding(1000, 8)
     >>> words(torch.tensor([[1, 2, 3]])).shape
     torch.Size([1, 3, 8])
     """
+
+    growable = False  # for a table that was pickled without it
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class SharedEmbedding(nn.Embedding):
         dtype: torch.dtype | None = None,
         max_norm: float | None = None,
         norm_type: float = 2.0,
+        growable: bool = False,
     ) -> None:
         dtype = dtype or torch.get_default_dtype()
         if num_embeddings < 1 or embedding_dim < 1:
@@ -81,6 +85,7 @@ class SharedEmbedding(nn.Embedding):
         )
         self.init = init
         self.optimizer = optimizer
+        self.growable = growable
         like = torch.empty(0, dtype=dtype)
         if like.is_meta:  # it needs no such help to put off allocating
             like = like.new_empty(0, device="cpu")
@@ -204,14 +209,7 @@ class SharedEmbedding(nn.Embedding):
         with table.control.together() if table else nullcontext(), torch.no_grad():
             queries = torch.as_tensor(queries)
             queries = queries if queries.is_floating_point() else self(queries.to(self.weight.device))
-            if queries.shape[-1:] != (self.embedding_dim,):
-                raise ValueError(
-                    f"queries has shape {tuple(queries.shape)}. Pass vectors of {self.embedding_dim}, or ids."
-                )
-            if not 1 <= k <= self.num_embeddings:
-                raise ValueError(f"k={k} is outside 1 to {self.num_embeddings}, the number of rows.")
-            if metric not in search.METRICS:
-                raise ValueError(f"metric={metric!r} is unknown. Use 'cosine' or 'dot'.")
+            search.check_arguments(queries, self.embedding_dim, self.num_embeddings, k, metric)
             shape, flat = queries.shape[:-1], queries.reshape(-1, self.embedding_dim)
             excluded = search.excluded_pairs(exclude, shape, self.num_embeddings, k)
             scores, ids = search.nearest(table or self.weight.detach(), flat, k, metric, excluded)
@@ -269,6 +267,40 @@ class SharedEmbedding(nn.Embedding):
                 )
         super().__setattr__(name, value)
 
+    @override
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        key, arguments = prefix + "weight", (prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        saved, count = state_dict.get(key), self.num_embeddings
+        if isinstance(saved, Tensor) and saved.shape[1:] == (self.embedding_dim,) and len(saved) != count:
+            if self.growable and len(saved) < count:
+                self._load_first_rows(state_dict.pop(key))
+                with torch_compat.without_parameter(self, "weight"):
+                    return super()._load_from_state_dict(state_dict, *arguments)
+            remedy = "Pass growable=True to keep the saved rows and add new ones."
+            if len(saved) > count:
+                remedy = f"Even with growable=True a table cannot shrink, so build it with {len(saved):,} rows or more."
+            error_msgs.append(f"The saved {key} has {len(saved):,} rows, and the table has {count:,}. {remedy}")
+        return super()._load_from_state_dict(state_dict, *arguments)
+
+    @torch.no_grad()
+    def _load_first_rows(self, saved: Tensor) -> None:
+        """While a run is set up, they stay in their file until each rank copies its share."""
+        weight = self.weight
+        if isinstance(weight, TableWeight) and weight.sharded:
+            weight.table.start_with(saved)
+            if isinstance(weight.table.first_values, Initializer):
+                return
+        weight[: len(saved)].copy_(saved)
+
     @property
     def _sharded(self) -> Table | None:
         weight = self.weight
@@ -284,7 +316,7 @@ class SharedEmbedding(nn.Embedding):
         return Initializer(self.num_embeddings, self.embedding_dim, dtype, self.init, self.padding_idx)
 
 
-def is_plain_lookup(module: nn.Embedding | nn.EmbeddingBag) -> bool:
+def is_plain_lookup(module: nn.Module) -> bool:
     """Whether a call can go straight to the kernels. Any other takes torch's path, on which the weight decides."""
     return module.max_norm is None and not module.scale_grad_by_freq and not torch_compat.inside_transform()
 

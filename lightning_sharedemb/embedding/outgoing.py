@@ -49,8 +49,10 @@ class Note(NamedTuple):
         tables = frozenset().union(*[note.tables for note in notes])
         return cls(torch.cat([note.addresses for note in notes]), terms, tables)
 
-    def folded(self) -> RowSums:
-        """The sum for each address, without counting them."""
+    def folded(self, group: "TableGroup") -> RowSums:
+        """The sum for each address. They are not counted if holes can spare that."""
+        if group.is_keyed:
+            return sum_by_owner(group, self)
         return RowSums(*kernels.fold(self.addresses, self.terms), self.tables)
 
 
@@ -134,7 +136,7 @@ class OutgoingGradient:
         group = self._group
         with Stage.FOLD.range(), torch.no_grad():
             if group.transport.is_local:
-                self._sums.append(Note.join(notes).folded())
+                self._sums.append(Note.join(notes).folded(group))
             elif group.errors.is_asynchronous and all(note.fetched for note in notes):  # spares counting them again
                 self._sums += [sum_by_owner(group, note, self._leaves_soon) for note in notes]
             else:
@@ -146,7 +148,7 @@ class OutgoingGradient:
 def sum_by_owner(group: "TableGroup", note: Note, into_outbox: bool = False) -> RowSums:
     """The sum for each address, in the order of the owners and in no more memory than that takes."""
     if note.fetched is None:
-        found, inverse, counted = kernels.distinct(note.addresses, group.control.size, group.store.stride)
+        found, inverse, counted = group.distinct(note.addresses)
         counts = group.errors.read(counted)
         addresses = found[: sum(counts)].clone()
     else:

@@ -1,6 +1,6 @@
 """The rows that score highest against some queries, found in bounded memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -23,10 +23,19 @@ _CACHED_ELEMENTS = 1 << 18
 """A CPU scores so few at once that they are still in its cache when they are compared."""
 
 
-def excluded_pairs(exclude: Tensor | None, shape: torch.Size, count: int, k: int) -> Tensor:
-    """Check ``exclude`` for queries of ``shape``. Each distinct row of the result is a query's number and an id."""
+def check_arguments(queries: Tensor, width: int, count: int, k: int, metric: str) -> None:
+    if queries.shape[-1:] != (width,):
+        raise ValueError(f"queries has shape {tuple(queries.shape)}. Pass vectors of {width}, or ids.")
+    if not 1 <= k <= count:
+        raise ValueError(f"k={k} is outside 1 to {count}, the number of rows.")
+    if metric not in METRICS:
+        raise ValueError(f"metric={metric!r} is unknown. Use 'cosine' or 'dot'.")
+
+
+def excluded_ids(exclude: Tensor | None, shape: torch.Size) -> Tensor:
+    """Check ``exclude`` for queries of ``shape``, and give it a row for each."""
     if exclude is None or not (exclude := torch.as_tensor(exclude)).numel():
-        return torch.empty(0, 2, dtype=torch.int64, device="cpu")
+        return torch.empty(shape.numel(), 0, dtype=torch.int64, device="cpu")
     if exclude.is_floating_point() or exclude.is_complex() or exclude.dtype == torch.bool:
         raise TypeError(f"exclude holds {exclude.dtype}. Pass the ids to leave out as integers, padded with -1.")
     if exclude.dim() == 0 or exclude.shape[:-1] not in (shape, ()):
@@ -34,35 +43,59 @@ def excluded_pairs(exclude: Tensor | None, shape: torch.Size, count: int, k: int
             f"exclude has shape {tuple(exclude.shape)}. Pass a row of ids for each of the {tuple(shape)} queries,"
             " padded with -1, or one vector for all."
         )
-    ids = exclude.to("cpu", torch.int64).expand(*shape, -1).reshape(shape.numel(), exclude.shape[-1]).sort(dim=1).values
+    return exclude.to("cpu", torch.int64).expand(*shape, -1).reshape(shape.numel(), exclude.shape[-1])
+
+
+def excluded_pairs(exclude: Tensor | None, shape: torch.Size, count: int, k: int) -> Tensor:
+    """For a table of ``count`` ids. Each distinct row of the result is a query's number and an id."""
+    ids = excluded_ids(exclude, shape).sort(dim=1).values
+    if not ids.numel():
+        return ids.new_empty(0, 2)
     if len(bad := ids[(ids < -1) | (ids >= count)]):
         raise IndexError(f"exclude holds id {int(bad[0])}, but the table has rows 0 to {count - 1}. Pad with -1.")
     is_new = ids > F.pad(ids[:, :-1], (1, 0), value=-1)
-    if len(ids) and (left := count - int(is_new.sum(1).max())) < k:
-        raise ValueError(f"exclude leaves a query only {left} rows, and k={k}. Lower k, or exclude fewer.")
+    if (left := count - int(is_new.sum(1).max())) < k:
+        raise _too_few(left, k)
     return torch.stack([is_new.nonzero()[:, 0], ids[is_new]], dim=1)
 
 
-@torch.no_grad()
 def nearest(source: Table | Tensor, queries: Tensor, k: int, metric: str, excluded: Tensor) -> tuple[Tensor, Tensor]:
     """Scores and ids for this rank's 2-D ``queries``, in a sharded table or in ordinary rows."""
-    rows = source if isinstance(source, Tensor) else source.rows
-    own = queries.to(rows.device, torch.promote_types(rows.dtype, torch.float32))
+
+    def search_shards(own: Tensor) -> list[Message]:
+        if isinstance(source, Tensor):
+            return [_search_shard(k, metric, source, RowMap(len(source)), 0, (own, excluded))]
+        if source.control.is_placed:  # some owners do not run this model
+            return owners.ask(source, partial(_search_shard, k, metric), [(own, excluded)] * source.control.size)
+        return _search_together(source, own, k, metric, excluded)
+
+    rows, count = (source, len(source)) if isinstance(source, Tensor) else (source.rows, source.count)
+    return best(search_shards, lambda: range(count), rows, queries, k, metric, excluded)
+
+
+@torch.no_grad()
+def best(
+    search_shards: Callable[[Tensor], list[Message]],
+    all_ids: Callable[[], range | Tensor],
+    like: Tensor,
+    queries: Tensor,
+    k: int,
+    metric: str,
+    excluded: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Merge each shard's scores and ids. The rows are ``like`` a tensor, and ``all_ids`` gives their ids in order."""
+    own = queries.to(like.device, torch.promote_types(like.dtype, torch.float32))
     is_broken = ~own.isfinite().all(1, keepdim=True)
     own = (F.normalize(own, dim=1) if metric == "cosine" else own).masked_fill(is_broken, 0)
-    with torch.autocast(rows.device.type, enabled=False):
-        if isinstance(source, Tensor):
-            answers = [_search_shard(k, metric, rows, RowMap(len(rows)), 0, (own, excluded))]
-        elif source.control.is_placed:  # some owners do not run this model
-            answers = owners.ask(source, partial(_search_shard, k, metric), [(own, excluded)] * source.control.size)
-        else:
-            answers = _search_together(source, own, k, metric, excluded)
+    with torch.autocast(like.device.type, enabled=False):
+        answers = search_shards(own)
 
     scores, found = (torch.cat(parts, dim=1) for parts in zip(*answers))
     found, by_id = found.sort(dim=1)
     scores, by_score = scores.gather(1, by_id).sort(dim=1, descending=True, stable=True)
     scores, found = scores[:, :k], found.gather(1, by_score[:, :k])
-    _fill_empty_places(scores, found, excluded.to(rows.device))
+    if (scores == -torch.inf).any():
+        _fill_empty_places(scores, found, excluded.to(like.device), all_ids())
     return scores.masked_fill(is_broken, torch.nan).to(queries.device), found.to(queries.device)
 
 
@@ -85,27 +118,31 @@ def _search_shard(k: int, metric: str, shard: Tensor, row_map: RowMap, owner: in
     queries, excluded = question
     numbers, ids = excluded.cpu().unbind(1)
     left_out = torch.stack([row_map.rows(ids), numbers], dim=1)[row_map.owners(ids) == owner]
-    scores, rows = _search(shard, queries, k, metric, left_out)
+    scores, rows = search_rows(shard, queries, k, metric, left_out)
     return scores, row_map.ids(owner, rows)
 
 
-def _search(rows: Tensor, queries: Tensor, k: int, metric: str, left_out: Tensor) -> tuple[Tensor, Tensor]:
+def search_rows(
+    rows: Tensor, queries: Tensor, k: int, metric: str, left_out: Tensor, order: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Each query's best scores, and their rows. A place that no row has taken scores ``-inf``.
 
-    ``left_out`` has pairs of a row and a query's number.
+    ``left_out`` has pairs of a row and a query's number. With an ``order``, rows are numbered by their place in it.
     """
-    best = queries.new_full((len(queries), k), -torch.inf)
-    found = torch.zeros_like(best, dtype=torch.int64)
+    highest = queries.new_full((len(queries), k), -torch.inf)
+    found = torch.zeros_like(highest, dtype=torch.int64)
     for first in range(0, len(queries), _QUERIES_AT_ONCE):
-        some, their_best, their_found = (each[first : first + _QUERIES_AT_ONCE] for each in (queries, best, found))
+        some, their_best, their_found = (each[first : first + _QUERIES_AT_ONCE] for each in (queries, highest, found))
         pairs = left_out[(left_out[:, 1] >= first) & (left_out[:, 1] < first + len(some))]
         pairs[:, 1] -= first
-        for start, scores in _scores(rows, some, k, metric, pairs):
+        for start, scores in _scores(rows, order, some, k, metric, pairs):
             kernels.keep_best(their_best, their_found, scores, start)
-    return best, found
+    return highest, found
 
 
-def _scores(rows: Tensor, queries: Tensor, k: int, metric: str, left_out: Tensor) -> Iterator[tuple[int, Tensor]]:
+def _scores(
+    rows: Tensor, order: Tensor | None, queries: Tensor, k: int, metric: str, left_out: Tensor
+) -> Iterator[tuple[int, Tensor]]:
     """The first row of each block, and its scores by row and query. All blocks use the same memory."""
     elements = _CACHED_ELEMENTS if rows.is_cpu else _BLOCK_ELEMENTS
     step = max(k, elements // max(len(queries), rows.shape[1]))
@@ -114,17 +151,20 @@ def _scores(rows: Tensor, queries: Tensor, k: int, metric: str, left_out: Tensor
     bounds = torch.searchsorted(left_out[:, 0].contiguous(), starts).tolist()
     places = (left_out[:, 0] % step * len(queries) + left_out[:, 1]).to(rows.device)
     room, columns = queries.new_empty(min(step, len(rows)), len(queries)), queries.T.contiguous()
-    for number, (block, (low, high)) in enumerate(zip(_blocks(rows, step, queries.dtype, metric), pairwise(bounds))):
+    blocks = _blocks(rows, order, step, queries.dtype, metric)
+    for number, (block, (low, high)) in enumerate(zip(blocks, pairwise(bounds))):
         scores = _product(block, columns, room if len(block) == len(room) else room[: len(block)])
         if low < high:
             scores.view(-1).index_fill_(0, places[low:high], -torch.inf)
         yield number * step, scores
 
 
-def _blocks(rows: Tensor, step: int, dtype: torch.dtype, metric: str) -> Iterator[Tensor]:
+def _blocks(rows: Tensor, order: Tensor | None, step: int, dtype: torch.dtype, metric: str) -> Iterator[Tensor]:
     """Several are converted at once, since each call of torch costs about a tenth of a block's product."""
-    for some in rows.split(step * max(1, _CACHED_ELEMENTS // (step * rows.shape[1]))):
-        some = some.to(dtype)
+    length = step * max(1, _CACHED_ELEMENTS // (step * rows.shape[1]))
+    for start in range(0, len(rows), length):
+        span = slice(start, start + length)
+        some = (rows[span] if order is None else rows.index_select(0, order[span])).to(dtype)
         if metric == "cosine":
             some = some / torch.linalg.vector_norm(some, dim=1, keepdim=True).clamp_min_(1e-12)
         yield from some.split(step)
@@ -138,11 +178,18 @@ def _product(rows: Tensor, columns: Tensor, out: Tensor) -> Tensor:
     return out.copy_(torch.mm(rows.contiguous(), columns.contiguous())[: len(out), : out.shape[1]])
 
 
-def _fill_empty_places(scores: Tensor, found: Tensor, excluded: Tensor) -> None:
+def _fill_empty_places(scores: Tensor, found: Tensor, excluded: Tensor, all_ids: range | Tensor) -> None:
     """A query that has any has found every row with a finite score. The others follow, in the order of their ids."""
     is_empty = scores == -torch.inf
     for query in is_empty.any(1).nonzero()[:, 0].tolist():
         empty, ids = is_empty[query], found[query]
         taken = torch.cat([ids[~empty], excluded[excluded[:, 0] == query, 1]])
-        lowest = torch.arange(len(taken) + len(ids), device=ids.device)
-        ids[empty] = lowest[~torch.isin(lowest, taken)][: int(empty.sum())]
+        lowest = torch.as_tensor(all_ids[: len(taken) + len(ids)], device=ids.device)
+        others, wanted = lowest[~torch.isin(lowest, taken)], int(empty.sum())
+        if len(others) < wanted:
+            raise _too_few(len(ids) - wanted + len(others), len(ids))
+        ids[empty] = others[:wanted]
+
+
+def _too_few(left: int, k: int) -> ValueError:
+    return ValueError(f"exclude leaves a query only {left} rows, and k={k}. Lower k, or exclude fewer.")

@@ -6,6 +6,7 @@ from torch import nn
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS
+from lightning_sharedemb.embedding.members import Member
 from lightning_sharedemb.embedding.module import SharedEmbedding
 
 
@@ -24,18 +25,19 @@ def share_tables(root: nn.Module, groups: Sequence[Sequence[str]]) -> None:
             _rebind(root, _find(root, path), _find(root, paths[0]))
 
 
-def _find(root: nn.Module, path: str) -> nn.Embedding | nn.EmbeddingBag:
+def _find(root: nn.Module, path: str) -> Member:
     known = {name: part for name, part in root.named_modules(remove_duplicate=False) if isinstance(part, EMBEDDINGS)}
     if path not in known:
         raise ValueError(f"share names {path!r}, which is no embedding of these models. Choose from {list(known)}.")
     return known[path]
 
 
-def _rebind(root: nn.Module, old: nn.Embedding | nn.EmbeddingBag, new: nn.Embedding | nn.EmbeddingBag) -> None:
+def _rebind(root: nn.Module, old: Member, new: Member) -> None:
     """Replace the weight everywhere. A module that looks up in its own way, or is configured apart, is kept."""
     weight = old.weight
     alike = type(old) is type(new) and type(old) in (nn.Embedding, SharedEmbedding) and repr(old) == repr(new)
     alike = alike and getattr(old, "optimizer", None) is None
+    alike = alike and getattr(old, "growable", False) == getattr(new, "growable", False)
     for module in list(root.modules()):
         parameters, children = torch_compat.own_parameters(module), torch_compat.own_modules(module)
         parameters.update({name: new.weight for name, parameter in parameters.items() if parameter is weight})

@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -62,10 +63,10 @@ class Seat(NamedTuple):
 class Table:
     """The logical table, with its name and state. Its rows are the ``first_values`` if it has any, else its shards."""
 
-    def __init__(self, count: int, width: int, first_values: Initializer | Values) -> None:
+    def __init__(self, count: int, width: int, first_values: Initializer | Values | None) -> None:
         self.count = count
         self.width = width
-        self.first_values: Initializer | Values | None = first_values
+        self.first_values = first_values
         self.state = TableState.PENDING
         self.name = "the table"
         self.plain = False
@@ -77,6 +78,8 @@ class Table:
         self.renormalized: max_norm.Pending | None = None
         self.stays_sharded = False
         """Whether plain modules keep it sharded after a run, because it never was whole."""
+        self.grown_from: int | None = None
+        """The rows of the smaller table that it has been loaded from in this run."""
         self.version = 0
         """How often the sharded rows have been changed."""
         self._has_warned = False
@@ -86,6 +89,12 @@ class Table:
 
     def start_from(self, first_values: Initializer | Values) -> None:
         self.first_values = first_values
+
+    def start_with(self, saved: Tensor) -> None:
+        """Note the rows of a smaller table. Unless its first values are still to be drawn, the caller writes them."""
+        self.grown_from = len(saved)
+        if isinstance(self.first_values, Initializer):
+            self.first_values = replace(self.first_values, saved_rows=saved.detach())
 
     def claim(self, name: str, plain: bool, sparse: bool, control: Control, staggered: bool) -> None:
         """Hand the table to a run. Rows that it has kept stay where they are."""
@@ -101,7 +110,7 @@ class Table:
                 " model and load a checkpoint, or first copy this one with `to_plain` on every rank."
             )
         self.name, self.plain, self.sparse, self.control = name, plain, sparse, control
-        self.state = TableState.CLAIMED
+        self.state, self.grown_from = TableState.CLAIMED, None
 
     def become_sharded(self, seat: Seat, moved_from: Tensor | None) -> None:
         """If the user still holds the tensor that the rows have ``moved_from``, they return to it after the run."""

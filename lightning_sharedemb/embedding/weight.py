@@ -219,8 +219,10 @@ class TableWeight(nn.Parameter):
             return self._convert(lambda tensor: func(tensor, *rest, **kwargs))
         if name.startswith("new_"):
             return func(self._empty(), *rest, **kwargs)
+        if name == "copy_" and rest and rest[0] is self:
+            return self
         if name == "copy_" and not self.sharded and rest:
-            return self if rest[0] is self else self.materialize(rest[0])
+            return self.materialize(rest[0])
         if name == "copy_" and rest and self.requires_grad and torch.is_grad_enabled():
             with torch.no_grad():  # torch would refuse this, but 0.1 takes it
                 return self.copy_(*rest, **kwargs)

@@ -10,7 +10,7 @@ import lightning.pytorch as pl
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.joint.routing import JointRun
 from lightning_sharedemb.storage import archive
-from lightning_sharedemb.storage.checkpoint import FORMAT, KEY, read
+from lightning_sharedemb.storage.checkpoint import KEY, format_of, read
 
 _PER_MODEL = ("state_dict", "optimizer_states", "lr_schedulers")
 _HYPERPARAMETERS = ("hyper_parameters", "hparams_name", "hparams_type")
@@ -33,7 +33,8 @@ def extract_model(
     if name not in names:
         remedy = f"Choose from {names}." if names else "It is one model's checkpoint already, so load it as it is."
         raise ValueError(f"{checkpoint} holds no model {name!r}. {remedy}")
-    archive.save({**model_part(whole, name), KEY: {"format": FORMAT}}, destination)
+    part = model_part(whole, name)
+    archive.save({**part, KEY: {"format": format_of(part)}}, destination)
 
 
 def add_models(

@@ -88,6 +88,12 @@ def triton_works(device: torch.device, on_host: bool = False) -> bool:
     return True
 
 
+@functools.cache
+def on_keys() -> ModuleType:
+    """The kernels of keyed tables, which state their own contracts. They exist only for numba."""
+    return importlib.import_module("lightning_sharedemb.kernels.cpu.keys")
+
+
 def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check) -> Tensor:
     """Each id's address: row `start + id // owners` of the owner `(id + shift) % owners`.
 

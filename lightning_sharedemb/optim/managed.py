@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_sharedemb.distributed.placement import Ranks
+from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.optim.formulas import Settings, settings_of
+from lightning_sharedemb.optim.keyed import adopt_loaded_state, fused_or_refused
 from lightning_sharedemb.optim.probe import StateLayout, probe
 
 _LISTS = ("params", "param_names")
@@ -46,6 +48,7 @@ class ManagedOptimizer:
         self.ranks = ranks
         self.tables: list[ManagedTable] = []
         self.shared: list[SharedParameter] = []
+        self._keyed: list[tuple[int, Tensor, KeyedTable]] = []
         self._as_built: dict[int, dict[str, Any]] = {}
         """The lists of the groups that lost a parameter to another optimizer."""
 
@@ -78,11 +81,21 @@ class ManagedOptimizer:
             layouts: dict[bool, StateLayout] = {}
             for parameter in dict.fromkeys(group["params"]):
                 if table := tables.get(parameter):
+                    if isinstance(table, KeyedTable) and parameter.requires_grad:
+                        fused_or_refused(self.optimizer, settings_of(group), table)
                     if table.sparse not in layouts:
                         layouts[table.sparse] = probe(self.optimizer, settings_of(group), table)
                     self.tables.append(ManagedTable(parameter, index, table, layouts[table.sparse]))
                 elif parameter in shared:
                     self.shared.append(SharedParameter(parameter, index))
+        self._keyed = [
+            (index, weight, table) for weight, index, table, _ in self.tables if isinstance(table, KeyedTable)
+        ]
+
+    def adopt_keyed_state(self) -> None:
+        """After a checkpoint or the user has loaded some."""
+        for index, weight, table in self._keyed:
+            adopt_loaded_state(self.optimizer, index, weight, table)
 
     def give_up(self, group_index: int, parameter: Tensor) -> None:
         group = self.optimizer.param_groups[group_index]

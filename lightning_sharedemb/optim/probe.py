@@ -35,7 +35,7 @@ class StateLayout(NamedTuple):
 def probe(optimizer: Optimizer, settings: Settings, table: Table) -> StateLayout:
     """The state that the table will need. An optimizer that does not treat rows apart is refused."""
     cls, name, sparse = type(optimizer), table.name, table.sparse
-    sparse_grads = sparse and (known_class(optimizer) is None or isinstance(optimizer, SparseAdam))
+    sparse_grads = _is_sparse(optimizer, sparse)
     other = "keep the table whole with `shard=[]`" if table.plain else "give the table its own with `optimizer=`"
     try:
         with _quietly():
@@ -67,6 +67,23 @@ def state_per_row(optimizer: Optimizer, settings: Settings, width: int, sparse: 
         return 0
 
 
+def fresh_state(optimizer: Optimizer, settings: Settings, sparse: bool) -> dict[str, float]:
+    """What each column holds for a row that has never had a gradient, such as Adagrad's first accumulator."""
+    with _quietly():
+        weight = torch.nn.Parameter(torch.zeros(_ROWS, _WIDTH, dtype=torch.float64))
+        settings = _for_trial(settings)
+        trial, grad = _like(optimizer, settings, weight), torch.zeros_like(weight)
+        own_step(trial, settings, weight, weight.detach(), grad.to_sparse(1) if _is_sparse(trial, sparse) else grad)
+    state = trial.state[weight]
+    columns = _layout(state).wide_columns | _layout(state).narrow_columns
+    return {name: float(state[name].to_dense().flatten()[0]) for name in columns}
+
+
+def _is_sparse(optimizer: Optimizer, sparse: bool) -> bool:
+    """Whether its own step gets sparse gradients from a table that is ``sparse`` or not."""
+    return sparse and (known_class(optimizer) is None or isinstance(optimizer, SparseAdam))
+
+
 @contextmanager
 def _quietly() -> Iterator[None]:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), warnings.catch_warnings(action="ignore"):
@@ -83,15 +100,24 @@ def _train(like: Optimizer, settings: Settings, rows: slice, sparse: bool) -> tu
     generator = torch.Generator().manual_seed(0)
     values, *grads = torch.randn(1 + _STEPS, _ROWS, _WIDTH, dtype=torch.float64, generator=generator)[:, rows]
     weight = torch.nn.Parameter(values.contiguous())
-    trial = {"lr": 0.1, "fused": None, "capturable": False}  # a schedule may start at a rate of zero
-    settings = {key: trial.get(key, value) for key, value in settings.items()}
-    accepted = inspect.signature(type(like)).parameters
-    try:
-        optimizer = type(like)([weight], **{key: value for key, value in settings.items() if key in accepted})
-    except TypeError:  # its constructor takes more than its groups show, and has made no state that we can repeat
-        optimizer = object.__new__(type(like))
-        vars(optimizer).update(vars(like), state=type(like.state)(dict))
+    settings = _for_trial(settings, lr=0.1)  # a schedule may start at a rate of zero
+    optimizer = _like(like, settings, weight)
     for grad in grads:
         grad = grad.to_sparse(1) if sparse else grad.contiguous()
         settings.update(own_step(optimizer, settings, weight, weight.detach(), grad))
     return weight.detach(), optimizer.state[weight]
+
+
+def _for_trial(settings: Settings, **changes: Any) -> Settings:
+    changes |= {"fused": None, "capturable": False}
+    return {key: changes.get(key, value) for key, value in settings.items()}
+
+
+def _like(like: Optimizer, settings: Settings, weight: Tensor) -> Optimizer:
+    accepted = inspect.signature(type(like)).parameters
+    try:
+        return type(like)([weight], **{key: value for key, value in settings.items() if key in accepted})
+    except TypeError:  # its constructor takes more than its groups show, and has made no state that we can repeat
+        optimizer = object.__new__(type(like))
+        vars(optimizer).update(vars(like), state=type(like.state)(dict))
+        return optimizer

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.optim.keyed import KeyedColumn
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
+from lightning_sharedemb.optim.probe import fresh_state
 
 State = dict[str, Any]
 _REBUILD = "It belongs to a table of another size, or to other ranks. Build a new optimizer, or resize its state too."
@@ -35,8 +38,13 @@ def column(state: State, name: str, managed: ManagedTable, shape: torch.Size, fi
     return state[name]
 
 
-def localize(state: State, managed: ManagedTable, from_file: bool = False) -> None:
-    """Keep this rank's rows of each column, beside the shard. Only a file must hold every column whole."""
+def localize(
+    state: State, managed: ManagedTable, from_file: bool = False, fresh: dict[str, float] | None = None
+) -> None:
+    """Keep this rank's rows of each column, beside the shard. Only a file must hold every column whole.
+
+    If the table has grown, ``fresh`` has each column's value for the new rows.
+    """
     table = managed.table
     store, held = table.seated().group.store, len(table.rows)
     for name, value in state.items():
@@ -44,8 +52,10 @@ def localize(state: State, managed: ManagedTable, from_file: bool = False) -> No
             if isinstance(value, Tensor) and (from_file or store.device.type == "cpu"):
                 state[name] = value.to(store.device if value.dim() else "cpu", copy=from_file)
             continue
+        if isinstance(table, KeyedTable):
+            continue  # `adopt_keyed_state` sees to it
         is_local = len(value) == held and not from_file
-        if not is_local and len(value) != table.count:
+        if not is_local and len(value) != table.count and (fresh is None or len(value) != table.grown_from):
             raise ValueError(
                 f"The optimizer's {name!r} has {len(value):,} rows, and '{table.name}' has {table.count:,}. {_REBUILD}"
             )
@@ -54,7 +64,9 @@ def localize(state: State, managed: ManagedTable, from_file: bool = False) -> No
             state[name] = (value if is_local else _sparse_share(value, table)).to(store.device, dtype).coalesce()
         elif not (is_local and store.can_update(value)):
             own = value if is_local else table.share_of(value)
-            state[name] = buffers.copy_rows(store.new_column(own.shape, dtype), own)
+            state[name] = store.new_column((held, *own.shape[1:]), dtype)
+            buffers.copy_rows(state[name][: len(own)], own)
+            state[name][len(own) :] = (fresh or {}).get(name, 0)
 
 
 def saved_state(managed: ManagedOptimizer) -> dict[str, Any]:
@@ -65,9 +77,12 @@ def saved_state(managed: ManagedOptimizer) -> dict[str, Any]:
     for weight, _, table, layout in managed.tables:
         if state := saved["state"].get(numbers[weight]):
             state = saved["state"][numbers[weight]] = dict(state)
+            is_keyed = isinstance(table, KeyedTable)
             for name, value in state.items():
-                if layout.is_column(name, value) and len(value) == len(table.local_rows):  # else the user loaded all
-                    state[name] = Rows(value, table)
+                if isinstance(value, KeyedColumn):
+                    state[name] = value.deferred()
+                elif layout.is_column(name, value) and not is_keyed and len(value) == len(table.local_rows):
+                    state[name] = Rows(value, table)  # else the user loaded all
     return saved
 
 
@@ -87,7 +102,11 @@ def load_state(managed: ManagedOptimizer, saved: dict[str, Any], rank: int, hold
         optimizer.load_state_dict({**saved, "state": loaded})
     for table in managed.tables:
         optimizer.state[table.weight] = dict(states.get(numbers[table.weight], {}))
-        localize(optimizer.state[table.weight], table, from_file=True)
+        fresh = None
+        if table.table.grown_from is not None:
+            fresh = fresh_state(optimizer, managed.settings()[table.group_index], table.table.sparse)
+        localize(optimizer.state[table.weight], table, from_file=True, fresh=fresh)
+    managed.adopt_keyed_state()
 
 
 def _sparse_share(whole: Tensor, table: Table) -> Tensor:

@@ -178,7 +178,7 @@ class Step:
             stack.enter_context(self._control.uninterrupted())
             where = Point.UPDATE.of(f"optimizers {[self._numbers[managed] for managed in optimizers[:3]]}")
             if any(managed.manages_any for managed in optimizers):
-                self._prepare_views()
+                self._read_before_update()
             own_norms, self._own_norms = self._own_norms, None
             note = None if own_norms is None else own_norms.numpy(), has_hooks
             norms, self._hooks_may_read = self._meet_before_update(where, note)
@@ -281,7 +281,10 @@ class Step:
             self.tables.take_norms(torch.from_numpy(summed))
             self.tables.refuse_not_finite()
 
-    def _prepare_views(self) -> None:
+    def _read_before_update(self) -> None:
+        """What needs other ranks' rows or keys as they are now."""
+        for managed in self.optimizers:
+            managed.adopt_keyed_state()
         if contents.are_any():
             with torch.no_grad():
                 contents.before_update({table for table in self.tables.tables if table.has_gradient})
@@ -300,7 +303,7 @@ class Step:
         if orders or self._placed_hooks:
             with Stage.UPDATE.range(), torch.no_grad(), self._control.uninterrupted():
                 if self._placed_hooks or self._hooks_may_read or not self._is_updating:
-                    self._prepare_views()
+                    self._read_before_update()
                     orders = self._agree_on(orders)
                 for managed, order in orders.items():
                     self._add(managed, order)

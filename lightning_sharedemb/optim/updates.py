@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.optim import SGD
 
 from lightning_sharedemb.embedding.group import TableGroup
+from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.arguments import Formula, Rates, Target
 from lightning_sharedemb.optim.formulas import Fused, Settings, fused_step, is_lazy, known_class, own_step, sign_of
+from lightning_sharedemb.optim.keyed import KeyedUpdate, fused_or_refused
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.state import State, column, localize
 
@@ -65,6 +67,7 @@ class Updater:
         self._steps: list[tuple[_Prepared, Rates]] = []
         self._own_steps: list[tuple[Settings, Callable[[], Settings]]] = []
         """Each with the parameter group that takes what it has changed in the settings."""
+        self._keyed: list[KeyedUpdate] = []
 
     def add(self, managed: ManagedOptimizer, settings: dict[int, Settings]) -> None:
         """Step whatever the optimizer manages and has a gradient, with the ``settings`` of each parameter group."""
@@ -74,6 +77,11 @@ class Updater:
         rates: dict[tuple[int, float], Rates] = {}
         for each in managed.tables:
             weight, index, table, _ = each
+            if isinstance(table, KeyedTable):
+                if weight.requires_grad or table.has_gradient:  # the keys of a frozen table do not age
+                    formula = fused_or_refused(optimizer, settings[index], table)
+                    self._keyed.append(KeyedUpdate(table, optimizer.state[weight], formula))
+                continue
             if not table.has_gradient:
                 continue
             table.note_change()
@@ -99,6 +107,9 @@ class Updater:
     def launch(self) -> Callable[[], None]:
         """Returns what takes back the counts, for when the kernels turn out to have done nothing."""
         steps, own_steps, self._steps, self._own_steps = self._steps, self._own_steps, [], []
+        keyed, self._keyed = self._keyed, []
+        for update in keyed:
+            update()
         for parameter_group, own in own_steps:
             parameter_group.update(own())
         targets: dict[tuple[TableGroup, Formula], list[tuple[Target, Rates]]] = defaultdict(list)

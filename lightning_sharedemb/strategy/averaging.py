@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 from torch import nn
 
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS, Embedding
+from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.views.view import TableView
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.joint.callbacks import ModelCallback
@@ -29,6 +30,11 @@ class Averaging:
             if isinstance(given, ModelCallback):
                 callback, module = given.callback, modules[given.name]
             if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+                if any(isinstance(part, KeyedEmbedding) for part in module.modules()):
+                    raise ValueError(
+                        f"{type(callback).__name__} cannot average a KeyedEmbedding, whose keys come and go. Remove the"
+                        " callback, or use a SharedEmbedding."
+                    )
                 self.callbacks[callback] = module
 
     @contextmanager

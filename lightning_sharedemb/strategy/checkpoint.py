@@ -4,13 +4,14 @@ import copy
 import pickle
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
@@ -18,6 +19,8 @@ from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.tensors import gather, whole_rows
 from lightning_sharedemb.embedding.initializer import block_rows
+from lightning_sharedemb.embedding.keyed.state import Deferred
+from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.views.view import TableView
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.joint import compat
@@ -47,12 +50,28 @@ def optimizer_state(managed: ManagedOptimizer, control: Control) -> dict[str, An
     saved, source = saved_state(managed), managed.ranks[0]
     if source == 0:
         return saved
-    shards = {n: state for n, state in saved["state"].items() if any(isinstance(v, Rows) for v in state.values())}
+    shards = {
+        number: state
+        for number, state in saved["state"].items()
+        if any(isinstance(value, Rows | Deferred) for value in state.values())
+    }
     sent = {}
     if control.rank == source:
         sent = {**saved, "state": {n: state for n, state in saved["state"].items() if n not in shards}}
     first = control.broadcast(Point.CHECKPOINT, move_data_to_device(sent, "cpu"), source)
     return {**first, "state": dict(sorted({**first["state"], **shards}.items()))}
+
+
+def without_aliases_of_grown(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:
+    """A growable table loads its own rows. A layer that is tied to it would refuse their shape, so it gets itself."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    growable = {path: each for path, each in modules.items() if isinstance(each, SharedEmbedding) and each.growable}
+    weights = {table.weight for path, table in growable.items() if f"{path}.weight" in state}
+    state = copy.copy(state)
+    for name, parameter in root.named_parameters(remove_duplicate=False):
+        if parameter in weights and name in state and name.removesuffix(".weight") not in growable:
+            state[name] = parameter
+    return state
 
 
 def add_positions(checkpoint: dict[str, Any], control: Control, placement: Mapping[str, Sequence[int]] | None) -> None:
@@ -83,7 +102,7 @@ def _as_lists(placement: Mapping[str, Sequence[int]] | None) -> dict[str, list[i
     return {name: sorted(ranks) for name, ranks in (placement or {}).items()}
 
 
-def assemble(value: Any, control: Control, receiver: int, beside: Any, done: dict[int, Any] | None = None) -> Any:
+def assemble(value: Any, control: Control, receiver: int, beside: Any, done: dict[Any, Any] | None = None) -> Any:
     """Replace each stand-in for sharded rows by a whole tensor that is mapped from a temporary file.
 
     Every rank calls it, and only ``receiver`` gets tensors. A table that stands under several keys is stored once.
@@ -97,6 +116,8 @@ def assemble(value: Any, control: Control, receiver: int, beside: Any, done: dic
         if id(table) not in done:
             done[id(table)] = _whole(Rows(table.rows, table), receiver, beside)
         return done[id(table)]
+    if isinstance(value, Deferred):  # the others answer from their next meeting
+        return value.whole(partial(spool, beside=beside), done) if control.rank == receiver else None
     if isinstance(value, Rows):
         return _whole(value, receiver, beside)
     if isinstance(value, dict | list):

@@ -11,6 +11,8 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS
+from lightning_sharedemb.embedding.keyed.state import deferring
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.joint import compat
@@ -84,7 +86,9 @@ class ProcessLauncher(compat.ProcessLauncher):
         control = self.strategy.control
         with control.together():
             for receiver in range(0, control.size, self.strategy.num_processes):
-                state = assemble(trainer.lightning_module.state_dict(), control, receiver, None)
+                with deferring():
+                    state = trainer.lightning_module.state_dict()
+                state = assemble(state, control, receiver, None)
                 if control.rank == receiver:
                     handover.put(state, self._handover)
             control.barrier(Point.RETURN)
@@ -104,11 +108,11 @@ class ProcessLauncher(compat.ProcessLauncher):
 
 def _check_functions(model: nn.Module) -> None:
     for path, table in model.named_modules():
-        if not isinstance(table, SharedEmbedding):
+        if not isinstance(table, OWN_EMBEDDINGS):
             continue
         for name in ("init", "optimizer"):
             try:
-                pickle.dumps(getattr(table, name))
+                pickle.dumps(getattr(table, name, None))
             except (pickle.PicklingError, AttributeError, TypeError) as error:
                 raise TypeError(
                     f"{name}= of '{path}' cannot be pickled for spawned ranks. Use a named function or"

@@ -38,6 +38,7 @@ class TablePlan:
     update: UpdatePlan | None = None
     kept_in: int | None = None
     """A number for the store of an earlier run, if its rows stay there."""
+    is_keyed: bool = False
 
     @property
     def has_own_optimizer(self) -> bool:
@@ -102,18 +103,23 @@ class Plan:
         rank = 0 if table.row_map is None else table.row_map.shift  # which holds the most rows
         size = format_bytes(table.row_bytes(rank) + table.training_bytes(rank))
         layout = "sharded" if table.row_map else f"replicated: {table.why_whole}"
+        if table.is_keyed:
+            numbers = table.width + (table.update.state_per_row if table.update else 0)
+            size = f"{format_bytes(numbers * table.dtype.itemsize)} a key"
+            return table.name, f"keyed x {table.width}", used_by, optimizer, size, layout
         return table.name, f"{table.count:,} x {table.width}", used_by, optimizer, size, layout
 
 
 def make_plan(placement: Placement, transport: str, tables: Sequence[TablePlan]) -> Plan:
     """Group the sharded tables that can share a store, a gradient and a kernel.
 
-    Plain tables are kept apart from the others, because their store is freed when the run ends.
+    Plain tables are kept apart from the others, because their store is freed when the run ends. A keyed table is
+    alone.
     """
     groups: dict[tuple[object, ...], list[TablePlan]] = {}
     for table in tables:
         if table.row_map is not None:
             how = table.update and table.update.how
             key = table.width, table.dtype, table.sparse, table.plain, table.kept_in, how, table.has_own_optimizer
-            groups.setdefault(key, []).append(table)
+            groups.setdefault((table.name,) if table.is_keyed else key, []).append(table)
     return Plan(placement, transport, tuple(tables), tuple(map(tuple, groups.values())))

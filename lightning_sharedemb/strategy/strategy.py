@@ -26,13 +26,14 @@ from lightning_sharedemb.distributed import interrupts
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.embedding.keyed.state import deferring
 from lightning_sharedemb.joint import compat
 from lightning_sharedemb.joint.in_step import NoBatch
 from lightning_sharedemb.joint.model import LONE, sampler_arguments
 from lightning_sharedemb.joint.module import JointModule
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import load_state
-from lightning_sharedemb.storage.checkpoint import FORMAT, KEY, read
+from lightning_sharedemb.storage.checkpoint import KEY, format_of, read
 from lightning_sharedemb.strategy import checkpoint as checkpoints
 from lightning_sharedemb.strategy import leaving, replicas
 from lightning_sharedemb.strategy.checks import check_agreement
@@ -392,7 +393,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
             )
         if self._run is not None:
             self._run.synchronize_state()
-        return super().lightning_module_state_dict()
+        with deferring():
+            return super().lightning_module_state_dict()
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -404,7 +406,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        checkpoint.setdefault(KEY, {})["format"] = FORMAT
+        checkpoint.setdefault(KEY, {})["format"] = format_of(checkpoint)
         with self.control.together():
             checkpoints.add_positions(checkpoint, self.control, self._layout.placement)
             super().save_checkpoint(
@@ -428,7 +430,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self.run.claim()
-        super().load_model_state_dict(checkpoint, strict)
+        state = checkpoints.without_aliases_of_grown(checkpoint["state_dict"], self.run.trainer.lightning_module)
+        super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

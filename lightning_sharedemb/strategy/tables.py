@@ -15,6 +15,7 @@ from lightning_sharedemb.embedding.convert import claimed, hand_back
 from lightning_sharedemb.embedding.discovery import Embedding
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.group import TableGroup
+from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
@@ -45,6 +46,8 @@ class Tables:
             facts.append(f"the table {list(embedding.paths)} with sparse={embedding.sparse} and padding_idx={padding}")
             if embedding.is_collected:
                 facts.append(f"'{embedding.name}' in an EmbeddingCollection")
+            if isinstance(table := getattr(embedding.weight, "table", None), KeyedTable):
+                facts.append(f"'{embedding.name}' with {table.options}")
         return facts
 
     @contextmanager
@@ -58,9 +61,8 @@ class Tables:
             yield
 
     def plan(self, placement: Placement, updates: Mapping[Tensor, UpdatePlan]) -> Plan:
-        kept = allocation.kept_stores(
-            {table: weight.dtype for weight, table in self.by_weight.items()}, self._transport
-        )
+        dtypes = {table: weight.dtype for weight, table in self.by_weight.items() if not isinstance(table, KeyedTable)}
+        kept = allocation.kept_stores(dtypes, self._transport)
         plans = []
         for embedding in self.embeddings:
             weight, row_map, kept_in = embedding.weight, None, None
@@ -68,7 +70,7 @@ class Tables:
                 row_map, kept_in = table.row_map, kept.get(table)
             about = embedding.name, weight.shape[0], weight.shape[1], weight.dtype, tuple(embedding.models)
             layout = embedding.sparse, embedding.plain, row_map, embedding.why_whole
-            plans.append(TablePlan(*about, *layout, updates.get(weight), kept_in))
+            plans.append(TablePlan(*about, *layout, updates.get(weight), kept_in, isinstance(table, KeyedTable)))
         return make_plan(placement, self._transport.name, plans)
 
     def allocate(self, plan: Plan, is_training: Callable[[], bool], manual: bool) -> None:
@@ -76,17 +78,20 @@ class Tables:
         rank_zero_info(str(plan))
         transport, by_name = self._transport, {table.name: table for table in self.by_weight.values()}
         sources = {by_name[table.name]: plan.first_rank(table) for group in plan.groups for table in group}
-        origins = allocation.agree_on_origins(transport, sources)
+        fixed = {table: source for table, source in sources.items() if not isinstance(table, KeyedTable)}
+        origins = allocation.agree_on_origins(transport, fixed)
         needed = plan.bytes_to_allocate(self._control.rank) - self._bytes_moved(plan, by_name)
         check_memory(self._control, transport.storage_device, needed)
         for planned in plan.groups:
             tables = [by_name[table.name] for table in planned]
-            group = allocation.make_group(
-                tables, planned[0].dtype, planned[0].kept_in is not None, transport, self.errors
-            )
-            self.groups.append(group)
-            allocation.fill(group, origins)
-            group.open(is_training, at_batch_end=manual and planned[0].has_own_optimizer)
+            first, dtype = tables[0], planned[0].dtype
+            if isinstance(first, KeyedTable):
+                self.groups.append(first.join(transport, self.errors, dtype, sources[first]))
+            else:
+                is_kept = planned[0].kept_in is not None
+                self.groups.append(allocation.make_group(tables, dtype, is_kept, transport, self.errors))
+                allocation.fill(self.groups[-1], origins)
+            self.groups[-1].open(is_training, at_batch_end=manual and planned[0].has_own_optimizer)
 
     def check_weights(self) -> None:
         """A module that has been given another weight would go on without its table, and without being trained."""

@@ -15,6 +15,7 @@ from torch import nn, optim
 from lightning_sharedemb import (
     EmbeddingCollection,
     JointModule,
+    KeyedEmbedding,
     RowWiseAdagrad,
     SharedEmbedding,
     SharedEmbeddingStrategy,
@@ -68,6 +69,11 @@ DEFAULTS = {"adagrad_default": optim.Adagrad, "adam_default": optim.Adam, "spars
 MAKERS = OPTIMIZERS | DEFAULTS
 LAZY = ("adam_default", "adam", "amsgrad", "adamw", "sgd_decay", "adagrad_decay")
 DENSE_ONLY = ("rmsprop", "nadam")
+NOT_FUSED = ("momentum", "nesterov", "momentum_decay", "custom", *DENSE_ONLY)
+KEYS = torch.tensor(
+    [-1, 0, 2**63 - 1, -(2**63), 1, -2, *(n << 32 for n in range(1, 18)), *range(10**18, 10**18 + 204, 12)]
+)
+"""In a keyed table, these stand for the ids of its plain twin."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,9 @@ class Table:
     padding: int | None = None
     plain: bool = False
     optimizer: str | None = None
+    keyed: bool = False
+    admit_after: int = 0
+    evict_after: int | None = None
 
 
 @dataclass(frozen=True)
@@ -157,6 +166,7 @@ class Net(L.LightningModule):
     def training_step(self, batch, batch_idx):
         if batch["skip"]:
             return None
+        batch = self.with_keys(batch)
         hidden = self.gate * self.gate.new_ones(3)
         for use, rows in self.read_columns(batch["columns"]) if "columns" in batch else self.read_all(batch["lookups"]):
             if use != batch["unused"]:
@@ -169,6 +179,16 @@ class Net(L.LightningModule):
         hidden = self.shared(hidden) if self.shared else hidden
         loss = (hidden - batch["target"]).square().mean()
         return loss + self.score(hidden, *batch["scored"]) / 4 if "scored" in batch else loss
+
+    def with_keys(self, batch):
+        def convert(use, ids):
+            is_keyed = isinstance(self.tables[str(self.spec.uses[use][0])], KeyedEmbedding)
+            return KEYS.to(ids.device)[ids] if is_keyed else ids
+
+        batch = {**batch, "lookups": [(use, convert(use, ids), *rest) for use, ids, *rest in batch["lookups"]]}
+        if "columns" in batch:
+            batch["columns"] = torch.stack([convert(*column) for column in enumerate(batch["columns"].unbind(1))], 1)
+        return batch
 
     def score(self, hidden, offsets, targets):
         table, hidden = self.tables[str(self.spec.uses[-1][0])], self.widen(hidden + offsets).tanh()
@@ -214,7 +234,7 @@ class Net(L.LightningModule):
             return table(ids)
         weights = {"weighted": weights, "learned": weights * self.gate}.get(mode)
         mode = mode if weights is None else "sum"
-        if isinstance(table, SharedEmbedding):
+        if isinstance(table, SharedEmbedding | KeyedEmbedding):
             return table.bag(ids, offsets, weights, mode=mode)
         if mode == "max":  # torch has no sparse gradient for it
             return F.embedding_bag(
@@ -248,9 +268,14 @@ def build(case, rank, ours):
         users = [name for name, model in case.models.items() if any(n == number for n, _ in model.uses)]
         seed(number, case.ranks_of(users[0])[0] if users else 0)
         own = partial(own_optimizer, spec.optimizer) if spec.optimizer else None
-        table = SharedEmbedding(spec.count, spec.width, spec.padding, sparse=spec.sparse, optimizer=own)
+        if spec.keyed:
+            lifetime = {"admit_after": spec.admit_after, "evict_after": spec.evict_after}
+            table = KeyedEmbedding(spec.width, init_std=1.0, optimizer=own, **lifetime)
+        else:
+            table = SharedEmbedding(spec.count, spec.width, spec.padding, sparse=spec.sparse, optimizer=own)
         if spec.plain or not ours:
-            table = nn.Embedding.from_pretrained(table.full_tensor(), False, spec.padding, sparse=spec.sparse)
+            values = table(KEYS).detach() if spec.keyed else table.full_tensor()
+            table = nn.Embedding.from_pretrained(values, False, spec.padding, sparse=spec.sparse)
         tables.append(table)
     seed(10, case.ranks_of(next(iter(case.models)))[0])
     shared = nn.Linear(3, 3) if case.shared_layer else None
@@ -365,13 +390,20 @@ def weights_of(root):
     """Every parameter, whole, under the names of a JointModule."""
     models = root.models if isinstance(root, JointModule) else {"a": root}
     return {
-        f"{name}.{path}.{key}".replace("..", "."): (
-            module.full_tensor() if isinstance(module, SharedEmbedding) else parameter.detach().cpu().clone()
-        )
+        f"{name}.{path}.{key}".replace("..", "."): _whole(module, parameter)
         for name, model in models.items()
         for path, module in model.named_modules()
         for key, parameter in module.named_parameters(recurse=False)
     }
+
+
+def _whole(module, parameter):
+    """A keyed table gives a row for each of KEYS, and a last column that says whether it is stored."""
+    if isinstance(module, KeyedEmbedding):
+        is_stored = torch.isin(KEYS, module.keys())
+        assert len(module) == int(is_stored.sum())
+        return torch.cat([module(KEYS).detach(), is_stored[:, None]], 1)
+    return module.full_tensor() if isinstance(module, SharedEmbedding) else parameter.detach().cpu().clone()
 
 
 @contextmanager
@@ -397,12 +429,42 @@ def train(case, strategy=None, ckpt_path=None, save=None, **options):
     return weights_of(root)
 
 
+class Lifetimes:
+    """What a keyed table knows of its keys, in plain dictionaries beside its plain twin."""
+
+    def __init__(self, spec, weight):
+        self.spec, self.weight, self.first_values = spec, weight, weight.detach().clone()
+        self.counts, self.ages = {}, {}
+
+    def stored(self):
+        return torch.tensor([self.counts.get(row, 0) > self.spec.admit_after for row in range(len(KEYS))])
+
+    def admit(self):
+        self.ages = {row: age + 1 for row, age in self.ages.items()}
+        if (grad := self.weight.grad) is not None:
+            for row in (rows := grad.indices()[0]).tolist():
+                self.counts[row], self.ages[row] = self.counts.get(row, 0) + 1, 0
+            kept = self.stored()[rows]
+            parts = rows[None, kept], grad.values()[kept], grad.shape
+            self.weight.grad = torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
+
+    @torch.no_grad()
+    def evict(self, optimizer):
+        for row in [row for row, age in self.ages.items() if age == self.spec.evict_after]:
+            del self.counts[row], self.ages[row]
+            self.weight[row] = self.first_values[row]
+            for name, value in optimizer.state[self.weight].items():
+                if name != "step":
+                    value[row] = optimizer.defaults.get("initial_accumulator_value", 0)
+
+
 def reference(case, sizes=None, groups=None):
     """The rule, in plain torch. For a run that resumes, `sizes` or `groups` give each epoch's ranks or placement."""
     models, tables = build(case, None, ours=False)
     for model in models.values():
         model.to(case.dtype)
     used = {number for model in case.models.values() for number, _ in model.uses}
+    keyed = {table.weight: Lifetimes(spec, table.weight) for spec, table in zip(case.tables, tables) if spec.keyed}
     owners, taken = [], set()
     for number, (spec, table) in enumerate(zip(case.tables, tables)):
         if spec.optimizer and not spec.plain and number in used:
@@ -433,11 +495,19 @@ def reference(case, sizes=None, groups=None):
             for (name, kind, _, parameters), optimizer, scheduler in zip(owners, optimizers, schedulers):
                 moved = name in active if name else parameters[0].grad is not None
                 _clip(parameters, case)
+                for lifetimes in (own := [keyed[parameter] for parameter in parameters if parameter in keyed]):
+                    lifetimes.admit()
                 _step(optimizer, kind, parameters)
+                for lifetimes in own:
+                    lifetimes.evict(optimizer)
                 if scheduler and (moved or (name and len(models) == 1)):
                     scheduler.step()
             step += 1
-    return {f"{name}.{key}": p.detach() for name, model in models.items() for key, p in model.named_parameters()}
+    return {
+        f"{name}.{key}": torch.cat([p.detach(), keyed[p].stored()[:, None]], 1) if p in keyed else p.detach()
+        for name, model in models.items()
+        for key, p in model.named_parameters()
+    }
 
 
 def _clip(parameters, case):

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -30,12 +30,19 @@ _GZIP_LEVEL = 3  # The default of 9 takes many times as long on digits, for litt
 
 
 def write_vectors(
-    path: PathLike, tokens: Sequence[str] | None, count: int, width: int, dtype: torch.dtype, chunks: Iterable[Tensor]
+    path: PathLike,
+    tokens: Sequence[str] | None,
+    count: int,
+    width: int,
+    dtype: torch.dtype,
+    chunks: Iterable[Tensor],
+    ids: Iterable[Any] | None = None,
 ) -> None:
     """Stream consecutive ``[n, width]`` chunks to a file, in the format that its suffix picks.
 
     ``.bin`` is word2vec binary, ``.npy`` is numpy's format, and any other is word2vec text. ``tokens=None`` names each
-    row by its id. The arguments are checked before any chunk is taken, and an error leaves the previous file whole.
+    row by its entry of ``ids``, or else by its number. The arguments are checked before any chunk is taken, and an
+    error leaves the previous file whole.
     """
     name = os.fspath(path)
     suffix, codec = format_suffix(name), compression(name)
@@ -43,7 +50,7 @@ def write_vectors(
     if tokens is not None:
         _check_tokens(name, tokens, count)
     stored = np.dtype(_NUMPY_DTYPES.get(dtype, "float32"))  # numpy has no bfloat16, and float32 holds it exactly.
-    labels = iter(map(str, range(count)) if tokens is None else tokens)
+    labels = iter(map(str, range(count) if ids is None else ids) if tokens is None else tokens)
     with replacing(path) as file, ExitStack() as stack:
         if codec:
             options = {"compresslevel": _GZIP_LEVEL} if codec == "gzip" else {}

@@ -1,0 +1,166 @@
+"""A keyed table as lookups and the step see it: a group of one, whose addresses are the keys themselves."""
+
+from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharedemb import kernels
+from lightning_sharedemb.distributed.transport import RowMemory, RowSums, Transport
+from lightning_sharedemb.embedding.errors import DeviceErrors
+from lightning_sharedemb.embedding.gradient import GroupGradient
+from lightning_sharedemb.embedding.gradient_view import GradientView
+from lightning_sharedemb.embedding.group import TableGroup
+from lightning_sharedemb.embedding.keyed.shard import FirstValues, KeyedShard
+from lightning_sharedemb.embedding.store import RowStore
+from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.embedding.table_gradient import TableGradient
+from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.kernels.arguments import Distinct
+from lightning_sharedemb.kernels.reference import wide
+
+if TYPE_CHECKING:
+    from lightning_sharedemb.embedding.keyed.table import KeyedTable
+
+
+class KeyedMemory(RowMemory):
+    """The shards that this rank can read. They are in host memory, and ``own`` only tells where their rows go."""
+
+    def __init__(self, shards: dict[int, KeyedShard], first_values: FirstValues, transport: Transport) -> None:
+        rows = shards[transport.control.rank].rows
+        super().__init__(torch.empty(0, rows.shape[1], dtype=rows.dtype, device=transport.device))
+        self.shards = shards
+        self.first_values = first_values
+        self._ranks = transport.control.size
+
+    @property
+    @override
+    def is_readable(self) -> bool:
+        return len(self.shards) == self._ranks
+
+    @override
+    def part(self, owner: int) -> Any:
+        return self.shards[owner]
+
+    @override
+    def read_own(self, rank: int, addresses: Tensor) -> Tensor:
+        return self.read(addresses, [len(addresses) * (owner == rank) for owner in range(self._ranks)])
+
+    @override
+    def read(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
+        keys = addresses.cpu().numpy()
+        out = buffers.empty((len(keys), self.own.shape[1]), self.own.dtype, "cpu")
+        for owner, (start, stop) in enumerate(pairwise(accumulate(counts, initial=0))):
+            if start < stop:
+                self.shards[owner].read(out[start:stop], keys[start:stop], self.first_values)
+        return out.to(addresses.device)
+
+
+class KeyedGroup(TableGroup):
+    """Any int64 is a key, so no address stands for padding or a hole."""
+
+    is_keyed = True
+
+    def __init__(self, table: "KeyedTable", memory: KeyedMemory, transport: Transport, errors: DeviceErrors) -> None:
+        super().__init__(RowStore(memory, transport), {table: 0}, transport, errors)
+        self.memory = memory
+        self.shard = memory.shards[transport.control.rank]
+
+    @override
+    def open(self, is_training: Callable[[], bool], at_batch_end: bool) -> None:
+        self.gradient = KeyedGradient(self, is_training, at_batch_end)
+
+    @override
+    def device_for(self, ids: Tensor) -> torch.device:
+        return ids.device if self.gradient is None and self.memory.is_readable else self.device
+
+    @override
+    def distinct(self, addresses: Tensor) -> Distinct:
+        found = kernels.on_keys().distinct(addresses.cpu().numpy(), self.control.size)
+        return Distinct(*[torch.from_numpy(part).to(addresses.device) for part in found])
+
+
+class KeyedGradient(GroupGradient):
+    """It stays one sum for each key, which users may measure, scale, clamp and clear."""
+
+    def __init__(self, group: KeyedGroup, is_wanted: Callable[[], bool], at_batch_end: bool) -> None:
+        super().__init__(group, is_wanted, at_batch_end)
+        self._shown: _Shown | None = None
+
+    def sums(self) -> tuple[Tensor, Tensor]:
+        """The distinct keys that have arrived here, and their gradients."""
+        if self._joined is not None:
+            return self._joined.addresses, self._joined.values
+        own = self._group.store.memory.own
+        return own.new_empty(0, dtype=torch.int64), own.new_empty(own.shape, dtype=wide(own.dtype))
+
+    @override
+    def get(self, table: int, like: Callable[[], Tensor]) -> Tensor | None:
+        if not self.exists(table):
+            return None
+        self._shown = self._shown or _Shown(self._table(table), self)
+        return GradientView.of(self._shown, like())
+
+    @override
+    def set(self, table: int, value: Tensor | None) -> None:
+        if value is None:
+            self.clear([table])
+        elif not (isinstance(value, GradientView) and self.holds(value.gradient)):
+            refuse_gradient(self._table(table), "assigned")
+
+    @override
+    def clear(self, tables: Collection[int]) -> None:
+        super().clear(tables)
+        self._shown = None
+
+    @override
+    def holds(self, gradient: TableGradient) -> bool:
+        return gradient is self._shown
+
+    @override
+    def note_zeroed(self, table: int) -> None:
+        """As in torch, a sparse gradient that is zeroed has no rows, and still counts as a step."""
+        super().note_zeroed(table)
+        keys, values = (tensor[:0] for tensor in self.sums())
+        if self._joined is not None:
+            self._joined = RowSums(keys, values, self._joined.tables)
+        elif not self.at_batch_end:  # the other ranks have yet to learn of it
+            self.outgoing.add_rows(table, keys, values, 1, is_dense=False)
+
+    @override
+    def add(self, received: Sequence[RowSums]) -> None:
+        """It takes the memory for new keys now, while a failure still leaves every weight as it was."""
+        super().add(received)
+        table: Any = self._table(0)
+        table.reserve(len(self.sums()[0]))
+
+    @override
+    def squared_norms(self) -> Tensor:
+        return kernels.squared_norms(None, self.sums()[1])
+
+
+class _Shown(TableGradient):
+    """What ``weight.grad`` works on."""
+
+    def __init__(self, table: Table, gradient: KeyedGradient) -> None:
+        super().__init__(table)
+        self._gradient = gradient
+
+    @override
+    def values(self) -> Tensor:
+        values = self._gradient.sums()[1]
+        return values if self._gradient.holds(self) else values[:0]
+
+    @override
+    def gather(self, like: Tensor, into: Tensor | None = None) -> NoReturn:
+        refuse_gradient(self.table, "read")
+
+
+def refuse_gradient(table: Table, use: str) -> NoReturn:
+    raise RuntimeError(
+        f"'{table.name}' is keyed, so its gradient is no tensor, and cannot be {use}. You can take its norm, scale it,"
+        " clamp it and clear it. For anything else, put a hook on the rows that a lookup returns."
+    )

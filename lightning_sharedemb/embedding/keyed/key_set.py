@@ -1,0 +1,172 @@
+"""Some keys of one owner, with a place for each in columns that grow and shrink with them."""
+
+import math
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_sharedemb import kernels
+from lightning_sharedemb.distributed.segments import Segments
+from lightning_sharedemb.storage.memory import available_bytes, format_bytes
+
+_HEADER, _ENTRIES, _INDEX, _BOUNDS, _PAYLOAD, SEGMENTS = range(6)
+_MOST_KEYS = (1 << 32) - 1
+_SPARE_BYTES = 8 << 20
+_UNCHECKED_BYTES = 1 << 20
+_WORKING_BYTES = 64 << 20
+"""Growth leaves a rank so much, so that our error comes before the system ends the process."""
+
+
+class Column(NamedTuple):
+    """A value of some shape for each key. It means the same on every rank."""
+
+    segment: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def bytes_per_key(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Attached:
+    """A further column, which follows the keys for as long as somebody holds this. New keys get ``fill``."""
+
+    def __init__(self, column: Column) -> None:
+        self.column = column
+        self.fill = 0.0
+
+
+class KeySet:
+    """The places are 0 to ``len(self) - 1``, without gaps. All that a reader needs is in the segments.
+
+    So another rank can read a set through its own mapping of them. Only the owner calls the methods that change it.
+    """
+
+    def __init__(self, segments: Segments, first: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        """It takes ``SEGMENTS`` segments from ``first`` on. Its ``payload`` has the ``shape`` and ``dtype``."""
+        self.entries = Column(first + _ENTRIES, (2,), torch.int64)
+        """Each key, and the step of its last gradient."""
+        self.payload = Column(first + _PAYLOAD, shape, dtype)
+        self.attached: weakref.WeakSet[Attached] = weakref.WeakSet()
+        self._segments, self._first = segments, first
+        self._header = segments.view(first + _HEADER, 16).view(torch.int64).numpy()
+        """The number of keys, and the size of the index."""
+        self._capacity = 0
+
+    def __len__(self) -> int:
+        return int(self._header[0])
+
+    def values(self, column: Column) -> Tensor:
+        """By place. The tensor serves until the set next changes."""
+        count = len(self)
+        memory = self._segments.view(column.segment, count * column.bytes_per_key)
+        return memory.view(column.dtype).view(count, *column.shape)
+
+    def keys(self) -> Tensor:
+        return self.values(self.entries)[:, 0]
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Each key's place, or -1."""
+        return kernels.on_keys().find(self._index(), self.values(self.entries).numpy(), keys)
+
+    # Changes
+
+    def reserve(self, count: int, name: str, ranks_on_host: int) -> None:
+        """Take the memory for ``count`` keys in all, or raise. Others may be reading meanwhile."""
+        if count <= self._capacity:
+            return
+        columns = self.entries, self.payload, *[each.column for each in self.attached]
+        per_key = sum(column.bytes_per_key for column in columns)
+        capacity = count + min(count, max(count // 64, _SPARE_BYTES // per_key))
+        sizes = {each.segment: (self._capacity * each.bytes_per_key, capacity * each.bytes_per_key) for each in columns}
+        sizes[self._first + _INDEX] = 4 * _index_size(self._capacity), 4 * _index_size(capacity)
+        self._take(sizes, count, name, ranks_on_host)
+        self._capacity = capacity
+
+    def attach(self, column: Column, name: str, ranks_on_host: int) -> Attached:
+        """Its values start as zeros."""
+        self._take({column.segment: (0, self._capacity * column.bytes_per_key)}, len(self), name, ranks_on_host)
+        self.attached.add(attached := Attached(column))
+        weakref.finalize(attached, self._segments.release, column.segment).atexit = False
+        return attached
+
+    def add(self, keys: np.ndarray, step: int) -> slice:
+        """Give the next places to distinct keys that are not here yet. Their payload is left to the caller."""
+        first, count = len(self), len(self) + len(keys)
+        assert count <= self._capacity
+        self._header[0] = count
+        entries = self.values(self.entries).numpy()
+        entries[first:, 0], entries[first:, 1] = keys, step
+        if self._header[1] < _index_size(count):
+            self._header[1] = _index_size(count)
+            self._index()[:] = 0
+            kernels.on_keys().enter(self._index(), entries, 0)
+        else:
+            kernels.on_keys().enter(self._index(), entries, first)
+        for each in self.attached:
+            self.values(each.column)[first:] = each.fill
+        return slice(first, count)
+
+    def touch(self, places: np.ndarray, step: int) -> None:
+        self.values(self.entries).numpy()[places, 1] = step
+
+    def set_steps(self, places: np.ndarray, steps: np.ndarray) -> None:
+        """As :meth:`touch`, but they may be earlier than before."""
+        self.values(self.entries).numpy()[places, 1] = steps
+        self._bounds()[places // kernels.on_keys().BLOCK] = 0
+
+    def remove(self, places: np.ndarray) -> None:
+        """The ``places`` rise. The last keys move into them."""
+        if not len(places):
+            return
+        entries = self.values(self.entries).numpy()
+        sources = torch.from_numpy(kernels.on_keys().remove(self._index(), entries, self._bounds(), places))
+        targets = torch.from_numpy(places[: len(sources)])
+        for column in (self.payload, *[each.column for each in self.attached]):
+            values = self.values(column)
+            step = max(1, _SPARE_BYTES // column.bytes_per_key)
+            for some_targets, some_sources in zip(targets.split(step), sources.split(step)):
+                values.index_copy_(0, some_targets, values.index_select(0, some_sources))
+        self._header[0] -= len(places)
+
+    def remove_until(self, step: int) -> None:
+        """Remove the keys whose last gradient came at ``step`` or before."""
+        self.remove(kernels.on_keys().expired(self.values(self.entries).numpy(), self._bounds(), step))
+
+    def _index(self) -> np.ndarray:
+        return self._segments.view(self._first + _INDEX, 4 * int(self._header[1])).numpy().view(np.uint32)
+
+    def _bounds(self) -> np.ndarray:
+        blocks = -(-len(self) // kernels.on_keys().BLOCK)
+        return self._segments.view(self._first + _BOUNDS, 8 * blocks).numpy().view(np.int64)
+
+    def _take(self, sizes: dict[int, tuple[int, int]], count: int, name: str, ranks_on_host: int) -> None:
+        """``sizes`` has the old and the new size of some segments."""
+        if count > _MOST_KEYS:
+            raise MemoryError(f"'{name}' would have more than {_MOST_KEYS:,} keys on one rank. Use more ranks.")
+        needed = sum(new - old for old, new in sizes.values()) * ranks_on_host
+        free = available_bytes(torch.device("cpu")) if needed > _UNCHECKED_BYTES else None
+        if free is not None and needed + _WORKING_BYTES * ranks_on_host > free:
+            raise _outgrown(name, count, needed, f"{format_bytes(free)} is available")
+        try:
+            for segment, (old, new) in sizes.items():
+                self._segments.take(segment, old, new)
+        except OSError as error:
+            raise _outgrown(name, count, needed, f"the system has refused it ({error.strerror})") from error
+
+
+def _index_size(count: int) -> int:
+    """At most half of it is in use."""
+    return 1 << (2 * count - 1).bit_length() if count else 0
+
+
+def _outgrown(name: str, count: int, needed: int, cause: str) -> MemoryError:
+    return MemoryError(
+        f"'{name}' has outgrown the host's memory: room for {count:,} keys on this rank needs {format_bytes(needed)}"
+        f" more, and {cause}.\nResume from the last checkpoint with `evict_after` or `admit_after`, on more hosts, or"
+        " with an optimizer that has less state."
+    )

@@ -1,0 +1,194 @@
+"""A keyed table, from one process into a run and back."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.transport import Alone, Transport
+from lightning_sharedemb.embedding.errors import DeviceErrors
+from lightning_sharedemb.embedding.keyed.group import KeyedGroup, KeyedMemory
+from lightning_sharedemb.embedding.keyed.shard import Entries, FirstValues, KeyedShard, Kind
+from lightning_sharedemb.embedding.table import Seat, Table, TableState
+
+
+class Options(NamedTuple):
+    """The arguments of a ``KeyedEmbedding`` that say how it behaves."""
+
+    width: int
+    init_std: float
+    admit_after: int
+    evict_after: int | None
+
+
+class Contents(NamedTuple):
+    """All of a keyed table. The keys of each kind rise."""
+
+    seed: int
+    entries: dict[Kind, Entries]
+
+
+class KeyedTable(Table):
+    """To the rest of a run it is a sparse table without rows. Outside a run it has a group of one rank."""
+
+    def __init__(self, options: Options, seed: int, dtype: torch.dtype) -> None:
+        super().__init__(0, options.width, None)
+        self.options = options
+        self.seed = seed
+        self.dtype = dtype
+        """That of the rows as they are stored."""
+        self.loaded_keys: Tensor | None = None
+        """Those of the checkpoint that this run has loaded, until they change. Its optimizer state has their order."""
+        self._pending: Contents | None = None
+        """What has been loaded while a run is set up."""
+
+    @property
+    def group(self) -> KeyedGroup:
+        group = self.seated().group
+        assert isinstance(group, KeyedGroup)
+        return group
+
+    @override
+    def seated(self) -> Seat:
+        if self._pending is not None and self.state is not TableState.PENDING:
+            raise RuntimeError(f"'{self.name}' has no rows while the run is set up. Use it in `on_fit_start` or later.")
+        if self.seat is None:
+            self._sit_alone(None)
+        if self._pending is not None:
+            self.load(self._pending)
+        return super().seated()
+
+    def load(self, contents: Contents) -> None:
+        """While the table is sharded, every rank calls it. Keys that stay keep their optimizer state."""
+        if self.state is TableState.CLAIMED:
+            self._pending = contents
+            return
+        self._pending = self.loaded_keys = None
+        if self.state is TableState.PENDING and self.group.shard.process != os.getpid():
+            self._sit_alone(None)  # a fork must leave its parent's memory alone
+        with self.group.control.together():
+            self._reserve_for(contents)
+        with self.changing(f"a state of {len(contents.entries[Kind.STORED].keys):,} keys"):
+            self._assign(contents)
+
+    def join(self, transport: Transport, errors: DeviceErrors, dtype: torch.dtype, source: int) -> KeyedGroup:
+        """Shard the table for a run. Every rank calls it, and what the rank ``source`` had in one process counts."""
+        control, where = transport.control, Point.FIRST_VALUES.of(repr(self.name))
+        contents, self._pending = self._pending, None
+        if len(set(control.gather(where, contents is None))) > 1:
+            raise RuntimeError(f"Only some ranks have loaded a state into '{self.name}'. Load it on every rank.")
+        seed = control.broadcast(where, self.seed, source)
+        before = self.seat, self.seed, self.dtype
+        try:
+            self.seed = seed
+            self._move(transport, errors, dtype, contents, source)
+            control.barrier(where)
+        except BaseException:
+            self.seat, self.seed, self.dtype = before
+            raise
+        self.state = TableState.SHARDED
+        return self.group
+
+    @override
+    def release(self) -> None:
+        self.loaded_keys = None
+        if self.seat is not None and self.seat.group.control.size > 1:
+            self.state = TableState.KEPT
+            return
+        self.state, self.control = TableState.PENDING, Control()
+        if self.seat is not None:
+            memory = self.seat.group.store.memory
+            assert isinstance(memory, KeyedMemory)
+            self._sit_alone(memory.shards)
+
+    def reserve(self, more: int) -> None:
+        """Take the memory for a step that brings gradients for so many keys here."""
+        shard = self.group.shard
+        self._reserve(Kind.STORED, len(shard.stored) + more)
+        if self.options.admit_after:
+            self._reserve(Kind.WAITING, len(shard.waiting) + more)
+
+    @override
+    def note_change(self) -> None:
+        super().note_change()
+        self.loaded_keys = None
+
+    def _move(
+        self, transport: Transport, errors: DeviceErrors, dtype: torch.dtype, contents: Contents | None, source: int
+    ) -> None:
+        """Into a run's group, with the ``contents`` that have been loaded, or else with the keys that it has."""
+        control, earlier = transport.control, None if self.seat is None else self.group
+        stays = earlier is not None and _can_stay(earlier, transport, dtype)
+        self._sit(transport, errors, dtype, earlier.memory.shards if earlier and stays else None)
+        if contents is not None:
+            self._reserve_for(contents)
+            self._assign(contents)
+            self.loaded_keys = contents.entries[Kind.STORED].keys
+            return
+        if stays:
+            return
+        for kind in Kind:
+            chunks = iter(()) if earlier is None else earlier.shard.entries(kind)
+            if earlier is None or earlier.control is not control:
+                chunks = _of_source(control, chunks, source)
+            for entries in chunks:
+                self._reserve(kind, len(self.group.shard.sets[kind]) + len(entries.keys))
+                self.group.shard.put(kind, entries)
+
+    def _reserve(self, kind: Kind, count: int) -> None:
+        self.group.shard.sets[kind].reserve(count, self.name, self.group.control.ranks_on_host)
+
+    def _reserve_for(self, contents: Contents) -> None:
+        for kind, entries in contents.entries.items():
+            self._reserve(kind, sum(int(self.group.shard.owns(some.keys).sum()) for some in entries.split()))
+
+    def _assign(self, contents: Contents) -> None:
+        group = self.group
+        self.seed = group.memory.first_values.seed = contents.seed
+        for kind, entries in contents.entries.items():
+            group.shard.keep_only(kind, entries.keys)
+            for some in entries.split():
+                group.shard.put(kind, some)
+
+    def _sit_alone(self, shards: dict[int, KeyedShard] | None) -> None:
+        cpu = torch.device("cpu")
+        self._sit(Alone("collective", Control(), cpu), DeviceErrors(cpu), self.dtype, shards)
+        assert self.seat is not None
+        self.seat.group.close()  # which lets the memory go with the table, without waiting for the garbage collector
+
+    def _sit(
+        self, transport: Transport, errors: DeviceErrors, dtype: torch.dtype, shards: dict[int, KeyedShard] | None
+    ) -> None:
+        """In the ``shards`` of an earlier group, or else in empty ones."""
+        with torch.inference_mode(False):
+            if shards is None:
+                ranks, found = transport.control.size, transport.segments()
+                shards = {owner: KeyedShard(some, self.width, dtype, owner, ranks) for owner, some in found.items()}
+            memory = KeyedMemory(shards, FirstValues(self.seed, self.options.init_std, dtype), transport)
+            transport.serve(memory)
+            self.seat, self.dtype = KeyedGroup(self, memory, transport, errors).seat(0), dtype
+
+
+def _can_stay(earlier: KeyedGroup, transport: Transport, dtype: torch.dtype) -> bool:
+    """A forked rank would share the memory with its parent."""
+    if (earlier.control.size, earlier.store.dtype, earlier.shard.process) != (
+        transport.control.size,
+        dtype,
+        os.getpid(),
+    ):
+        return False
+    return transport.control.size == 1 or earlier.transport.name == transport.name
+
+
+def _of_source(control: Control, own: Iterator[Entries], source: int) -> Iterator[Entries]:
+    """Every rank reads to the end."""
+    while True:
+        entries = control.broadcast(Point.FIRST_VALUES, next(own, None) if control.rank == source else None, source)
+        if entries is None:
+            return
+        yield entries

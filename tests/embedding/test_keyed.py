@@ -1,0 +1,400 @@
+"""`KeyedEmbedding` as users meet it. `test_property.py` holds its training to the rule."""
+
+import copy
+import os
+import pickle
+import resource
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import BaseFinetuning, EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+
+from lightning_sharedemb import (
+    EmbeddingCollection,
+    JointModule,
+    KeyedEmbedding,
+    SharedEmbedding,
+    extract_model,
+    read_tokens,
+    to_plain,
+)
+from lightning_sharedemb.embedding.keyed import key_set
+from lightning_sharedemb.patching import patched
+from tests.embedding.test_search import by_sorting, draw_rows
+from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, split_ids
+from tests.support.ranks import Ranks, until_the_task_ends
+from tests.support.scenario import (
+    KEYS,
+    MAKERS,
+    Case,
+    Loader,
+    Model,
+    Table,
+    assert_same,
+    prepare,
+    quiet_trainer,
+    reference,
+    train,
+    weights_of,
+)
+
+SAMPLE = Path(__file__).parents[1] / "data" / "format2.ckpt"
+LIVELY = Case(
+    tables=(Table(40, keyed=True, admit_after=1, evict_after=3), Table(30, keyed=True, optimizer="amsgrad")),
+    models={"a": Model("adagrad", ((0, "rows"), (1, "sum")), scheduler=True), "b": Model("sgd", ((0, "mean"),))},
+    batches=4,
+)
+
+
+def keyed(width=3, **options):
+    torch.manual_seed(0)
+    return KeyedEmbedding(width, **{"init_std": 1.0, **options})
+
+
+def holding(keys, rows):
+    table = keyed(rows.shape[1], dtype=rows.dtype)
+    table.load_state_dict({"keys": keys, "weight": rows}, strict=False)
+    return table
+
+
+def twin():
+    return nn.Embedding.from_pretrained(keyed()(torch.arange(10)).detach(), freeze=False, sparse=True)
+
+
+def test_first_values_are_normal_and_depend_on_the_key_and_the_seed_alone():
+    table, keys = keyed(67, init_std=0.5), torch.arange(-3000, 3000) << 32
+    rows = table(keys).detach()
+    assert len(table) == 0 and table and torch.equal(table(keys.flip(0).view(60, 100)).flatten(0, 1), rows.flip(0))
+    quantiles = torch.special.ndtr(rows.flatten().sort().values / 0.5)
+    assert (quantiles - torch.linspace(0, 1, len(quantiles))).abs().max() < 0.003
+    assert (torch.corrcoef(rows.T) - torch.eye(67)).abs().max() < 0.07
+    assert abs((rows[1:] * rows[:-1]).mean()) < 0.002
+    assert not (KeyedEmbedding(67, init_std=0.5)(keys) == rows).all(1).any()
+    for dtype in (torch.float64, torch.bfloat16):
+        assert torch.equal(keyed(67, init_std=0.5, dtype=dtype)(keys), rows.to(dtype))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags(mode):
+    table, places = holding(KEYS.sort().values[::2], torch.randn(20, 3)), torch.tensor([0, 1, 2, 3, 3, 9, 8])
+    for offsets, last in (([0, 2, 2], False), ([0, 3, 5], True)):
+        options = {"offsets": torch.tensor(offsets), "mode": mode, "include_last_offset": last}
+        expected = F.embedding_bag(places[: 5 if last else 7], table(KEYS).detach(), **options)
+        torch.testing.assert_close(table.bag(KEYS[places], **options), expected)
+    with pytest.raises(ValueError, match="offsets must start at 0"):
+        table.bag(KEYS, torch.tensor([0, 50]), mode=mode, include_last_offset=True)
+
+
+def test_a_collection_outside_a_run():
+    table, other, ids = keyed(), plain(), torch.tensor([[-7, 1, 5], [2**40, 2, 5]])
+    table.register_forward_hook(lambda module, arguments, rows: 2 * rows)
+    tables = EmbeddingCollection([table, other, third := keyed(2)], pooling={0: "sum"})
+    torch.testing.assert_close(tables(ids), torch.cat([table(ids[:, 0]), other(ids[:, 1]), third(ids[:, 2])], 1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "match", "call"),
+    [
+        (TypeError, "keys of type torch.float32", lambda: keyed()(torch.ones(2))),
+        (TypeError, "keys of type torch.float64", lambda: keyed().bag(torch.ones(1, 2).double())),
+        (TypeError, "type torch.float32", lambda: EmbeddingCollection({"a": keyed()})({"a": torch.ones(2)})),
+        (ValueError, "evict_after=0", lambda: keyed(evict_after=0)),
+        (ValueError, "admit_after=0.5", lambda: keyed(admit_after=0.5)),
+        (ValueError, "init_std=nan", lambda: keyed(init_std=torch.nan)),
+        (ValueError, "embedding_dim=0", lambda: keyed(0)),
+        (RuntimeError, "only stands for its rows", lambda: nn.init.normal_(keyed().weight)),
+        (RuntimeError, "only stands for its rows", lambda: keyed().weight.data),
+        (RuntimeError, "only stands for its rows", lambda: F.linear(torch.ones(3), keyed().weight)),
+        (ValueError, "load_state_dict", lambda: setattr(keyed(), "weight", nn.Parameter(torch.ones(2, 3)))),
+        (RuntimeError, "Only a Trainer with SharedEmbeddingStrategy", lambda: keyed()(KEYS).sum().backward()),
+        (RuntimeError, "rising order", lambda: holding(torch.tensor([3, 3]), torch.ones(2, 3))),
+        (RuntimeError, "`keys` holds torch.float32", lambda: holding(torch.ones(1), torch.ones(1, 3))),
+        (RuntimeError, "embedding_dim", lambda: keyed(4).load_state_dict(keyed().state_dict())),
+        (RuntimeError, "needs `keys` and `weight`", lambda: keyed().load_state_dict(plain().state_dict(), False)),
+        (ValueError, "k=10 is outside 1 to 0", lambda: keyed().nearest(torch.ones(3))),
+        (ValueError, "only 1 rows", lambda: holding(KEYS[1:3], torch.ones(2, 3)).nearest(KEYS[1], 2, exclude=[0])),
+    ],
+)
+def test_misuse_is_named(kind, match, call):
+    with pytest.raises(kind, match=match):
+        call()
+
+
+def test_a_state_replaces_all_and_copies_are_their_own():
+    table, rows = holding(torch.arange(5), torch.ones(5, 3)), torch.randn(3, 3)
+    copies = [copy.deepcopy(table), pickle.loads(pickle.dumps(table)), to_plain(table)]
+    (other := KeyedEmbedding(3, init_std=1.0)).load_state_dict(
+        {"keys": torch.tensor([-4, 2, 9]), "weight": rows}, False
+    )
+    table.load_state_dict(other.state_dict())
+    assert table.keys().tolist() == [-4, 2, 9] and torch.equal(table(torch.arange(-9, 10)), other(torch.arange(-9, 10)))
+    for each in copies:
+        assert torch.equal(each(torch.arange(7)), torch.cat([torch.ones(5, 3), keyed()(torch.tensor([5, 6]))]))
+    assert table.double()(KEYS).dtype == torch.float64
+
+
+def load_in_a_fork():
+    table = holding(torch.tensor([77]), torch.ones(1, 3))
+    if (child := os.fork()) == 0:
+        table.load_state_dict(keyed().state_dict())
+        os._exit(len(table))
+    return os.waitpid(child, 0)[1], table.keys().tolist()
+
+
+def test_a_fork_that_loads_leaves_its_parents_table_alone(ranks):
+    assert ranks(1).run(load_in_a_fork) == [(0, [77])]
+
+
+def search(transport, size):
+    """Only the last rank asks."""
+    for seed in range(6):
+        rows, generator = draw_rows(seed), torch.Generator().manual_seed(seed)
+        keys = (torch.arange(len(rows)) - len(rows) // 2) * (1 << 50)
+        model, trainer = (
+            Scored(holding(keys, rows), validation_step=lambda *_: None),
+            quiet_trainer(size, {"transport": transport}),
+        )
+        trainer.validate(model, IDS, verbose=False)
+        for metric in ("dot", "cosine") if rank() == size - 1 else ():
+            queries, k = torch.randint(-2, 3, (4, 3), generator=generator).float(), max(1, len(rows) - 1 - seed)
+            exclude = torch.randint(-1, len(rows), (4, 1), generator=generator)
+            scores, places = by_sorting(rows, queries, k, metric, exclude)
+            unwanted = F.pad(keys[exclude].masked_fill(exclude < 0, -1), (0, 1), value=12345)
+            found = model.embed.nearest(queries, k, metric=metric, exclude=unwanted)
+            torch.testing.assert_close(found, (scores, keys[places]))
+        trainer.strategy.barrier()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_nearest_gives_keys_in_the_order_of_a_stable_sort(ranks, transport, size):
+    ranks(size).run(search, transport, size)
+
+
+def test_resuming_on_other_ranks_keeps_rows_state_counts_and_ages(ranks, tmp_path):
+    path = None
+    for epochs, (size, transport) in enumerate([(2, "shared_memory"), (3, "collective"), (1, "auto"), (2, "auto")], 1):
+        case = replace(LIVELY, size=size, transport=transport, epochs=epochs)
+        results = ranks(size).run(train, case, ckpt_path=path, save=(path := tmp_path / f"{epochs}.ckpt"))
+    assert_same(results, expected := reference(case, sizes=[2, 3, 1, 2]))
+
+    saved = torch.load(path, weights_only=True)
+    rows, state = expected["a.tables.0.weight"], saved["state_dict"]
+    keys, order = KEYS[rows[:, -1] == 1].sort()
+    assert saved["lightning_sharedemb"]["format"] == 2 and torch.equal(state["a.tables.0.keys"], keys)
+    torch.testing.assert_close(state["a.tables.0.weight"], rows[rows[:, -1] == 1][order, :-1])
+    assert state["b.tables.0.weight"].data_ptr() == state["a.tables.0.weight"].data_ptr()
+    assert len(state["a.tables.0.waiting_keys"]) and set(state["a.tables.0.ages"].tolist()) == {0, 1, 2}
+
+    served = prepare(replace(case, size=1, seed=5))[1]
+    served.load_state_dict(state)
+    assert_same([weights_of(served)], expected)
+    extract_model(path, "b", tmp_path / "b.ckpt")
+    assert torch.load(tmp_path / "b.ckpt", weights_only=True)["lightning_sharedemb"]["format"] == 2
+
+
+def test_resuming_under_placement_across_hosts(ranks, tmp_path):
+    models = {name: replace(model, ranks=(1 - n,)) for n, (name, model) in enumerate(LIVELY.models.items())}
+    case = replace(LIVELY, models=models, hosts=2, clip=0.3)
+    ranks(2, 2).run(train, case, save=tmp_path / "half.ckpt")
+    case = replace(case, epochs=2)
+    assert_same(ranks(2, 2).run(train, case, ckpt_path=tmp_path / "half.ckpt"), reference(case))
+
+
+def test_the_sample_of_format_2_resumes(ranks):
+    """It is the first epoch of LIVELY on 2 ranks. The file must never change, and neither may what its seed gives."""
+    case = replace(LIVELY, size=3, epochs=2)
+    assert_same(ranks(3).run(train, case, ckpt_path=SAMPLE), reference(case, sizes=[2, 3]))
+
+
+def juggle(self, optimizer, ids):
+    for set_to_none in (True, False):
+        self.loss(9 - ids).backward()
+        optimizer.zero_grad(set_to_none)
+    self.loss(ids).backward()
+    self.loss(ids // 2).backward()
+    grad = self.embed.weight.grad
+    self.seen.append(float(grad.norm() if isinstance(self.embed, KeyedEmbedding) else grad.to_dense().norm()))
+    grad.mul_(0.5)
+    optimizer.step()
+
+
+def use_in_every_way(transport, other_transport, folder):
+    """Three runs on one model, with reads by one rank between them."""
+    model = Tiny(keyed(), training_step=lambda self, ids, _: juggle(self, self.optimizers(), ids))
+    model.automatic_optimization = False
+    for name in (transport, transport, other_transport):
+        (trainer := quiet_trainer(2, {"transport": name})).fit(model, split_ids(2))
+        if rank() == 1:
+            state, copied = model.embed.state_dict(), copy.deepcopy(model.embed)
+            assert len(model.embed) == 10 and torch.equal(copied(state["keys"]), state["weight"])
+        trainer.strategy.barrier()
+    model.embed.save_vectors(folder / "rows.txt")
+    model.embed.save_vectors(folder / "rows.npy")
+    rows = model.embed(torch.arange(10)).detach()
+    model.embed.load_state_dict(holding(torch.tensor([3, 77]), torch.ones(2, 3)).state_dict())
+    assert model.embed.keys().tolist() == [3, 77] and torch.equal(model.embed(torch.tensor(4)), twin().weight[4])
+    return {"rows": rows, "norms": torch.tensor(model.seen)}
+
+
+def test_manual_steps_later_runs_and_exports(ranks, transport, tmp_path):
+    model = Tiny(twin())
+    for ids in IDS.batches * 3:
+        juggle(model, model.configure_optimizers(), ids)
+    other = "collective" if transport == "shared_memory" else "shared_memory"
+    expected = {"rows": model.embed.weight.detach(), "norms": torch.tensor(model.seen)}
+    assert_same(ranks(2).run(use_in_every_way, transport, other, tmp_path), expected)
+    assert read_tokens(tmp_path / "rows.txt") == list("0123456789")
+    for name in ("rows.txt", "rows.npy"):
+        torch.testing.assert_close(SharedEmbedding.from_vectors(tmp_path / name).full_tensor(), expected["rows"])
+
+
+def roll_back(transport):
+    """After two steps it takes a snapshot, as hooks can. It goes back there after the third, which is thus undone."""
+
+    def at_start(self, batch, index):
+        optimizer = self.trainer.optimizers[0]
+        if index == 2:
+            self.seen = copy.deepcopy([self.state_dict(), optimizer.state_dict()])
+        elif index == 3:
+            optimizer.load_state_dict(self.seen[1])
+            self.load_state_dict(self.seen[0])
+
+    model = Tiny(keyed(), on_train_batch_start=at_start, configure_optimizers=adagrad)
+    quiet_trainer(2, {"transport": transport}).fit(model, IDS)
+    return {"rows": model.embed(torch.arange(10)).detach()}
+
+
+def adagrad(model):
+    return MAKERS["adagrad"](model.parameters())
+
+
+def test_a_hook_may_load_the_table_and_its_optimizer(ranks, transport):
+    model = Tiny(twin(), configure_optimizers=adagrad)
+    expected = by_hand([[IDS.batches[index]] for index in (0, 1, 3)], model)["embed"]
+    assert_same(ranks(2).run(roll_back, transport), {"rows": expected})
+
+
+def test_finetuning_and_hooks_that_use_the_checkpoint(tmp_path):
+    class Thaw(BaseFinetuning):
+        def freeze_before_training(self, model):
+            self.freeze(model.embed)
+
+        def finetune_function(self, model, epoch, optimizer):
+            if epoch == 1:
+                assert len(model.embed) == 0
+                self.unfreeze_and_add_param_group(model.embed, optimizer)
+
+    def add_copies(self, checkpoint):
+        checkpoint["copies"] = checkpoint["state_dict"]["embed.keys"].clone(), checkpoint["state_dict"]["embed.keys"]
+
+    def of_head(self):
+        return torch.optim.SGD(self.head.parameters(), 0.1)
+
+    trainer = quiet_trainer(callbacks=[Thaw()], max_epochs=2)
+    trainer.fit(Tiny(keyed(), configure_optimizers=of_head, on_save_checkpoint=add_copies), IDS)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    assert [keys.tolist() for keys in torch.load(tmp_path / "last.ckpt")["copies"]] == [list(range(10))] * 2
+
+
+def fit_under_a_limit_on_files(transport):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 40, resource.RLIM_INFINITY))
+    until_the_task_ends.callback(resource.setrlimit, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    quiet_trainer(2, {"transport": transport}).fit(model := Tiny(keyed(), configure_optimizers=adagrad), IDS)
+    return {"rows": model.embed(torch.arange(10)).detach()}
+
+
+def test_a_limit_on_the_size_of_files(ranks):
+    expected = by_hand([[ids] for ids in IDS], Tiny(twin(), configure_optimizers=adagrad))["embed"]
+    assert_same(ranks(2).run(fit_under_a_limit_on_files, "collective"), {"rows": expected})
+    ranks(2).fails(OSError, "ulimit -f", fit_under_a_limit_on_files, "shared_memory")
+
+
+def fit_in(precision):
+    options = {"precision": precision}
+    if precision == "16-mixed":  # the first step overflows
+        scaler = torch.GradScaler("cpu", init_scale=2.0**20, backoff_factor=2**-10)
+        options = {"plugins": MixedPrecision(precision, "cpu", scaler)}
+    model = Tiny(keyed())
+    quiet_trainer(2, **options).fit(model, IDS)
+    return {"rows": model.embed(torch.arange(10)).detach().float(), "count": torch.tensor(len(model.embed))}
+
+
+@pytest.mark.parametrize(("precision", "skipped", "tolerance"), [("16-mixed", 1, 2e-3), ("bf16-true", 0, 4e-2)])
+def test_half_precision(ranks, precision, skipped, tolerance):
+    model = Tiny(twin())
+    for ids in IDS.batches[skipped:]:
+        model.zero_grad()
+        model.loss(ids).backward()
+        model.configure_optimizers().step()
+    expected = {"rows": model.embed.weight.detach(), "count": torch.tensor(10 - skipped)}
+    assert_same(ranks(2).run(fit_in, precision), expected, tolerance)
+
+
+def test_a_frozen_table_keeps_its_keys():
+    table = keyed(evict_after=1).requires_grad_(False)
+    table.load_state_dict(holding(torch.tensor([77]), torch.ones(1, 3)).state_dict())
+    quiet_trainer().fit(Tiny(table), IDS)
+    assert table.keys().tolist() == [77]
+
+
+def test_two_models_share_by_path():
+    joint = JointModule({"a": Tiny(keyed()), "b": Tiny(keyed())}, share=[("a.embed", "b.embed")])
+    quiet_trainer().fit(joint, {"a": Loader(torch.tensor([1])), "b": Loader(torch.tensor([-2]))})
+    assert joint["a"].embed.keys().tolist() == joint["b"].embed.keys().tolist() == [-2, 1]
+
+
+def fit_in_children(method):
+    model = Tiny(keyed(optimizer=partial(torch.optim.Adagrad, lr=0.1)))
+    model.embed.load_state_dict(holding(torch.tensor([77]), torch.ones(1, 3)).state_dict())
+    quiet_trainer(2, {"start_method": method}).fit(model, IDS)
+    return model.embed.keys().tolist()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_parent_gets_the_keys_back(method):
+    with Ranks(1) as parent:
+        assert parent.run(fit_in_children, method) == [[*range(10), 77]]
+
+
+def fit_wrongly(how):
+    hooks = {
+        "momentum": {"configure_optimizers": lambda self: torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)},
+        "read": {"on_after_backward": lambda self: self.embed.weight.grad.to_dense()},
+        "hook": {"on_fit_start": lambda self: self.embed.weight.register_hook(print) and None},
+        "nan": {"loss": lambda self, ids: self.embed(ids).sum() / rank() * 0},
+    }
+    model = Tiny(keyed(admit_after=rank() if how == "options" else 0), **hooks.get(how, {}))
+    quiet_trainer(2, callbacks=[EMAWeightAveraging()] if how == "average" else []).fit(model, IDS)
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "fragment"),
+    [
+        ("momentum", ValueError, "SGD with momentum cannot step the keyed table 'embed'"),
+        ("read", RuntimeError, "its gradient is no tensor"),
+        ("hook", RuntimeError, "its gradient is no tensor"),
+        ("nan", RuntimeError, "is not finite"),
+        ("options", ValueError, "The ranks disagree"),
+        ("average", ValueError, "cannot average a KeyedEmbedding"),
+    ],
+)
+def test_what_a_run_refuses(ranks, how, kind, fragment):
+    ranks(2).fails(kind, fragment, fit_wrongly, how)
+
+
+def outgrow_memory(transport, folder):
+    model, saver = Tiny(keyed()), ModelCheckpoint(folder, "last", every_n_train_steps=1, enable_version_counter=False)
+    trainer = quiet_trainer(2, {"transport": transport}, callbacks=[saver], enable_checkpointing=True)
+    with patched(key_set, available_bytes=lambda device: 1 << (20 if rank() else 40)):
+        trainer.fit(model, Loader(*IDS.batches[:2], torch.arange(100_000)))
+
+
+def test_a_table_that_outgrows_memory_leaves_the_last_checkpoint_whole(ranks, transport, tmp_path):
+    ranks(2).fails(MemoryError, ["'embed' has outgrown", "evict_after"], outgrow_memory, transport, tmp_path)
+    assert Tiny.load_from_checkpoint(tmp_path / "last.ckpt", embed=keyed()).embed.keys().tolist() == [0, 1, 2, 3, 7]
