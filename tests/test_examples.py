@@ -289,6 +289,55 @@ def test_next_item_refuses_a_bad_file_before_training(exits, tmp_path, text, mes
     assert status == 2 and message in text.splitlines()[-1]
 
 
+def test_daily_learns_made_up_days_and_forgets_old_keys(launch):
+    output = launch("daily", "--keep-days", 2)
+    users = [int(count) for count in re.findall(r"users=(\d+)", output)]
+    assert last_line(output)["recall@10"] > 0.25 and len(users) == 6 and users[-1] < 1.1 * users[2]
+
+
+def test_daily_goes_on_from_its_folder_and_exports_keys(launch, tmp_path):
+    days = [tmp_path / f"day{day}.csv" for day in range(3)]
+    for day, path in enumerate(days):
+        path.write_text("user_id,item_id\n" + "".join(f"u{n % 7},café {day}/{n % 2}\n" for n in range(80)), "utf-8-sig")
+    options = "--folder", tmp_path / "model", "--steps-per-day", 4, "--keep-days", 2
+    launch("daily", days[0], *options)
+    (tmp_path / "cwd").rmdir()
+    assert "day0.csv was trained on before" in launch("daily", *days, *options)
+    keys = sorted(load("daily")["key_of"](f"café {day}/{n}") for day in (1, 2) for n in (0, 1))
+    assert read_tokens(tmp_path / "model" / "items.txt") == list(map(str, keys))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "u1,i1,a;b\n",
+        "day,item,user\n3,i1,u1",
+        "u1 i1 4.5\r\n\r\n",
+        'User ID;Item ID\n"u1";i1;4,5\n',
+        "u1\ti1\tgood, cheap",
+    ],
+)
+def test_a_day_reads_alike_as_people_save_it(tmp_path, text):
+    (path := tmp_path / "day.txt").write_bytes(text.encode())
+    daily = load("daily")
+    assert daily["read_day"](path).tolist() == [[daily["key_of"]("u1"), daily["key_of"]("i1")]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a b\nc\nd e\n", "Line 2 lacks a user or an item"),
+        ('a\t"b\nc\td\n', "open quote"),
+        ('a\t"b\nc\td"\n', "spans several lines"),
+        ("a b 4,5\n", "--separator"),
+    ],
+)
+def test_daily_refuses_a_bad_file_before_training(exits, tmp_path, text, message):
+    (path := tmp_path / "day.txt").write_text(text)
+    status, printed = exits("daily", path)
+    assert status == 2 and message in printed.splitlines()[-1]
+
+
 def test_hugging_face_models_learn_and_are_saved_with_one_table(launch, tmp_path):
     write_sentences(tmp_path, 200)
     vocabulary = {word: n for n, word in enumerate(["<end>", "dull", "superb", *(f"w{n}" for n in range(30))])}
