@@ -30,6 +30,7 @@ bench: $(SETUP)
 	$(RUN) benchmarks/whole_weight.py
 	$(RUN) benchmarks/output_layer.py
 	$(RUN) benchmarks/search.py
+	$(RUN) benchmarks/keyed.py speed
 	$(RUN) benchmarks/cluster.py traffic
 
 test-gpu: $(SETUP)

@@ -52,6 +52,7 @@ def test_links_lead_somewhere(page):
         "distributed.placement",
         "distributed.row_map",
         "embedding.collection",
+        "embedding.keyed.module",
         "embedding.module",
         "embedding.views.geometry",
         "optim.rowwise",
