@@ -232,7 +232,10 @@ def call_alone(layout, culprit, call, path):
 
 
 def test_a_call_that_needs_every_rank_made_by_one(three, layout, culprit, tmp_path):
+    _, is_placed = layout
     for call in ALONE:
+        if is_placed and call == "nearest()":  # the owners answer a placed model, as test_search.py shows
+            continue
         fragments = ["out of step", f"rank {culprit} is at", call, "every rank"]
         three.fails(RuntimeError, fragments, call_alone, layout, culprit, call, tmp_path / "file", **PROMPTLY)
     assert not list(tmp_path.iterdir())

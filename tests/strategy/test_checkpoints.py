@@ -212,7 +212,7 @@ def test_a_damaged_file_is_refused_by_name_on_every_rank(ranks, damage, tmp_path
     data[len(data) // 2] ^= 1
     path.write_bytes(data if damage == "flipped" else path.read_bytes()[:-100])
     if damage == "future":
-        torch.save({"lightning_sharedemb": {"format": 2}}, path)
+        torch.save({"lightning_sharedemb": {"format": 3}}, path)
     ranks(2).fails(ValueError, str(path), fit_tiny, 2, shared, 2, load=path)
 
 
