@@ -1,6 +1,5 @@
 """Numbered stretches of one rank's memory, each of which grows without being copied."""
 
-import ctypes
 import errno
 import os
 import sys
@@ -11,11 +10,10 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.distributed.mapping import SharedFile, round_up, use_huge_pages
-from lightning_sharedemb.kernels.buffers import HUGE_PAGE
+from lightning_sharedemb.kernels.buffers import CACHE_LINE, HUGE_PAGE, discard
 
 _SEGMENT_BYTES = 1 << 41
 _FILE_BYTES = 1 << 62
-_MADV_REMOVE = 9
 
 
 class Segments(ABC):
@@ -71,7 +69,7 @@ class FileSegments(Segments):
     def release(self, segment: int) -> None:
         memory = self._views.pop(segment, None)
         if memory is not None and self.process == os.getpid():  # a fork must leave its parent's memory alone
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory)), _MADV_REMOVE)
+            discard(memory)
 
     @override
     def _enlarged(self, segment: int, memory: Tensor | None, size: int) -> Tensor:
@@ -84,7 +82,7 @@ class _HeapSegments(Segments):
 
     @override
     def _enlarged(self, segment: int, memory: Tensor | None, size: int) -> Tensor:
-        larger = torch.zeros(round_up(size + size // 4 + 1, 64), dtype=torch.uint8, device="cpu")
+        larger = torch.zeros(round_up(size + size // 4 + 1, CACHE_LINE), dtype=torch.uint8, device="cpu")
         if memory is not None:
             larger[: len(memory)] = memory
         return larger

@@ -257,11 +257,6 @@ class GroupGradient:
         self._split()
         return self._separate[table].own()
 
-    def dense(self, table: int) -> Tensor:
-        """The same as a dense tensor."""
-        self._split()
-        return self._separate[table].dense()
-
     def _split(self) -> None:
         """Add each table's part of the joined sum to its own tensor. On a GPU this waits for the device."""
         if self._joined is None:

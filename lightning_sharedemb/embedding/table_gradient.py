@@ -44,15 +44,11 @@ class TableGradient:
         """Whether :meth:`values` are known to be the gradient of all this rank's rows, in order."""
         return self._full is not None and self._shard is self._full
 
-    def dense(self) -> Tensor:
-        """This rank's rows. It may or may not be a copy."""
-        return self.values() if self.has_every_row else self.own().to_dense()
-
     def every_row(self) -> Tensor:
         """This rank's rows as a dense tensor, to add to. From now on, a sparse gradient has every row too."""
         if self.table.sparse and not self.has_every_row:
             rows = torch.arange(len(self._rows), device=self._rows.device)
-            self._shard = sparse_rows(self._rows.shape, rows, self.dense())
+            self._shard = sparse_rows(self._rows.shape, rows, self.own().to_dense())
         self._full = self.own()
         return self.values()
 

@@ -188,7 +188,12 @@ class TableWeight(nn.Parameter):
         if name in metadata.NAMES:
             return metadata.answer(func, name, args, kwargs)
         if func in (torch.autograd.grad, torch.autograd.backward):
-            return graph.differentiate(func, args, kwargs, cls)
+            return graph.differentiate(func, args, kwargs, TableWeight)
+        return cls._use_values(func, name, args, kwargs)
+
+    @classmethod
+    def _use_values(cls, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A call that is neither about the weight's metadata nor a backward pass."""
         if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls) and args[1]._can_look_up():
             return functional.look_up(args[1].feature, args[0], func is F.embedding_bag, **kwargs)
         if name == "linear_cross_entropy" and isinstance(args[1], cls) and args[1]._can_look_up():

@@ -27,6 +27,7 @@ MAX_POOL_BLOCKS = 128
 
 _LINUX = sys.platform == "linux"
 _COPY_ELEMENTS = 1 << 22
+_MADV_REMOVE = 9
 _MADV_DONTFORK = 10
 _MADV_DOFORK = 11
 _MADV_HUGEPAGE = 14
@@ -101,6 +102,11 @@ def constant(numbers: tuple[Any, ...], dtype: torch.dtype, device: torch.device)
 def collapse(tensor: Tensor) -> None:
     """Move memory that is already filled to huge pages, if the system can. Its values and address stay the same."""
     _advise(tensor, _MADV_COLLAPSE)
+
+
+def discard(tensor: Tensor) -> None:
+    """Give the whole pages of a shared mapping back to the system. They then read as zeros."""
+    _madvise(tensor.data_ptr(), tensor.nbytes, _MADV_REMOVE)
 
 
 def release() -> None:

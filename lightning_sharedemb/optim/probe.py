@@ -75,8 +75,7 @@ def fresh_state(optimizer: Optimizer, settings: Settings, sparse: bool) -> dict[
         trial, grad = _like(optimizer, settings, weight), torch.zeros_like(weight)
         own_step(trial, settings, weight, weight.detach(), grad.to_sparse(1) if _is_sparse(trial, sparse) else grad)
     state = trial.state[weight]
-    columns = _layout(state).wide_columns | _layout(state).narrow_columns
-    return {name: float(state[name].to_dense().flatten()[0]) for name in columns}
+    return {name: float(state[name].to_dense().flatten()[0]) for name in state.keys() - _layout(state).others}
 
 
 def _is_sparse(optimizer: Optimizer, sparse: bool) -> bool:

@@ -149,7 +149,7 @@ def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: 
         localize(state, managed_table)  # the user has loaded whole state
     if not table.sparse or (is_lazy(optimizer, settings) and _has_dense_gradient(table)):
         state.update({name: value.to_dense() for name, value in state.items() if getattr(value, "is_sparse", False)})
-        return own_step(optimizer, settings, weight, shard, group.gradient.dense(number))
+        return own_step(optimizer, settings, weight, shard, group.gradient.own(number).to_dense())
     rows, values = group.gradient.touched(number)
     if known_class(optimizer) is SGD and (decay := settings["weight_decay"]):  # which torch refuses on sparse gradients
         values = values + sign_of(settings) * decay * shard[rows]

@@ -176,11 +176,9 @@ class KeyedTable(Table):
 
 def _can_stay(earlier: KeyedGroup, transport: Transport, dtype: torch.dtype) -> bool:
     """A forked rank would share the memory with its parent."""
-    if (earlier.control.size, earlier.store.dtype, earlier.shard.process) != (
-        transport.control.size,
-        dtype,
-        os.getpid(),
-    ):
+    if earlier.shard.process != os.getpid() or earlier.store.dtype != dtype:
+        return False
+    if earlier.control.size != transport.control.size:
         return False
     return transport.control.size == 1 or earlier.transport.name == transport.name
 

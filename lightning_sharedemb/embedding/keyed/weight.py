@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
-from lightning_sharedemb.embedding import graph, metadata
+from lightning_sharedemb.embedding import metadata
 from lightning_sharedemb.embedding.keyed import state
 from lightning_sharedemb.embedding.keyed.table import KeyedTable, Options
 from lightning_sharedemb.embedding.weight import TableWeight
@@ -70,15 +70,7 @@ class KeyedWeight(TableWeight):
 
     @classmethod
     @override
-    @torch.compiler.disable
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, metadata.name_of(func)
-        if name in metadata.NAMES:
-            return metadata.answer(func, name, args, kwargs)
-        if func in (torch.autograd.grad, torch.autograd.backward):
-            return graph.differentiate(func, args, kwargs, TableWeight)
+    def _use_values(cls, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == "equal":  # by which Lightning's finetuning tells parameters apart
             return args[0] is args[1]
         weight = next(leaf for leaf in torch_compat.leaves((args, kwargs)) if isinstance(leaf, cls))

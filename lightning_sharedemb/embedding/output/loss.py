@@ -84,20 +84,16 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Te
 
     slopes = _slopes(summary, grad, ctx.smoothing, ctx.row_map.count)
     of_hidden = _of_hidden(summary, slopes) if wants_hidden else None
-    note = Scoring(hidden, targets, scoring.bias_by_owner(bias, ctx.row_map, hidden), slopes)
-    if feature is None:
-        of_rows, of_bias = _whole_gradients(weight.detach(), note, wants_rows, wants_bias)
-        return of_rows, of_hidden, of_bias
-
-    if route is graph.Route.TENSOR:
-        whole = weight.detach().ordinary("A gradient of `cross_entropy` for a hook or for `autograd.grad`")
-        row_map = RowMap(len(whole))
+    if feature is None or route is graph.Route.TENSOR:
+        whole, row_map = weight.detach(), RowMap(ctx.row_map.count)
         samples = Scoring(hidden, targets, scoring.bias_by_owner(bias, row_map, hidden))
-        summary = _summarize(whole, samples, row_map, with_rows=False)  # other blocks may round the logits otherwise
-        note = samples._replace(slopes=_slopes(summary, grad, ctx.smoothing, len(whole)))
-        of_rows, of_bias = _whole_gradients(whole, note, True, wants_bias)
+        if feature is not None:  # the blocks of a whole copy may round the logits otherwise than the shards' did
+            whole = whole.ordinary("A gradient of `cross_entropy` for a hook or for `autograd.grad`")
+            slopes = _slopes(_summarize(whole, samples, row_map, with_rows=False), grad, ctx.smoothing, row_map.count)
+        of_rows, of_bias = _whole_gradients(whole, samples._replace(slopes=slopes), wants_rows, wants_bias)
         return of_rows, of_hidden, of_bias
 
+    note = Scoring(hidden, targets, scoring.bias_by_owner(bias, ctx.row_map, hidden), slopes)
     if route is graph.Route.NOTE:
         _note(feature, note, ctx.ranks)
     return None, of_hidden, _of_bias(feature.table, note) if wants_bias else None
