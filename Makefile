@@ -5,13 +5,19 @@ RUN ?= $(VENV)/bin/python
 SETUP := $(if $(filter $(VENV)/bin/python,$(RUN)),$(VENV)/.installed)
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test lint soak bench test-gpu bench-gpu
+# The versions that `make test` installs, and the two ends of the range that `make test-versions` covers.
+PINS ?= torch==2.13.0
+OLDEST := torch==2.11.0 lightning==2.5.0 pytorch-lightning==2.5.0 torchmetrics==1.6.0 numba==0.61.0 numpy==1.26.4
+NEWEST := torch==2.16.0 lightning==2.6.6 pytorch-lightning==2.6.6
+CONDA ?= micromamba
+
+.PHONY: demo test test-versions test-oldest test-newest lint soak bench test-gpu bench-gpu
 
 demo: $(SETUP)
 	$(RUN) examples/demo.py
 
 test: $(SETUP)
-	$(RUN) -m pytest -q -m "not gpu"
+	$(RUN) -m pytest -q -m "not gpu" -n 2 --dist worksteal
 
 lint: $(SETUP)
 	$(RUN) -m ruff check .
@@ -19,9 +25,16 @@ lint: $(SETUP)
 	$(RUN) -m mypy
 
 soak: $(SETUP)
-	SOAK_DRAWS=2000 $(RUN) -m pytest -q tests/test_property.py tests/embedding/test_differential.py tests/storage/test_vector_fuzz.py --hypothesis-show-statistics
-	SOAK_INJECTIONS=500 $(RUN) -m pytest -q tests/distributed/test_interrupts.py -k random_line
+	SOAK=1 $(RUN) -m pytest -q -m "sweep and not gpu" --hypothesis-show-statistics
 	$(RUN) benchmarks/endurance.py
+
+test-versions: test-oldest test-newest
+
+test-oldest: build/python-3.11/bin/python
+	$(MAKE) test PYTHON=$< VENV=build/oldest PINS="$(OLDEST)"
+
+test-newest: build/python-3.13/bin/python
+	$(MAKE) test PYTHON=$< VENV=build/newest PINS="$(NEWEST)"
 
 bench: $(SETUP)
 	$(RUN) benchmarks/compare.py
@@ -40,7 +53,10 @@ bench-gpu: $(SETUP)
 	$(RUN) benchmarks/gpu.py
 	$(RUN) benchmarks/kernels.py --device cuda
 
+build/python-%/bin/python:
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/build/python-$* --override-channels --channel conda-forge python=$*
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet torch==2.13.0 --editable ".[dev]"
+	$(VENV)/bin/python -m pip install --quiet $(PINS) --editable ".[dev]"
 	touch $@

@@ -23,9 +23,10 @@ PAD, HISTORY, GENRES = 0, 20, 50
 class Items(SharedEmbedding):
     """A table that holds its own start and optimizer, so that the YAML needs only numbers."""
 
-    def __init__(self, items: int, width: int, lr: float = 0.1) -> None:
+    def __init__(self, items: int, width: int, lr: float = 0.1, bfloat16: bool = False) -> None:
         start, optimizer = partial(nn.init.normal_, std=0.05), partial(RowWiseAdagrad, lr=lr)
-        super().__init__(items + 1, width, padding_idx=PAD, init=start, optimizer=optimizer)
+        storage_dtype = torch.bfloat16 if bfloat16 else None
+        super().__init__(items + 1, width, PAD, init=start, optimizer=optimizer, storage_dtype=storage_dtype)
 
 
 class TwoTower(L.LightningModule):

@@ -23,7 +23,7 @@ model:
       init_args:
         items: &table
           class_path: Items
-          init_args: { items: *items, width: 32, lr: 0.1 }
+          init_args: { items: *items, width: 32, lr: 0.1, bfloat16: false }
     genre:
       class_path: Genre
       init_args:

@@ -3,6 +3,9 @@
 import argparse
 import importlib.util
 import itertools
+import math
+import os
+import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,11 +18,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.utilities import disable_possible_user_warnings
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, nn
 
-from lightning_sharedemb import SharedEmbedding, SharedEmbeddingStrategy
+from lightning_sharedemb import RowWiseAdagrad, SharedEmbedding, SharedEmbeddingStrategy
 
-BLOCK = 1_000_000  # words whose pairs are made and shuffled at once
+BLOCK = 1_000_000  # words that are subsampled and shuffled at once
+STRETCH = 32  # consecutive words that are scored together, and share their negatives
 
 
 @dataclass
@@ -46,56 +51,91 @@ def read_corpus(path: Path, min_count: int = 5, encoding: str = "utf-8-sig") -> 
 
 
 class Batches:
-    """One rank's batches, drawn anew in each epoch. A batch is words, and for each a true context and the negatives."""
+    """A rank's batches, drawn anew in each epoch. A batch has one row for each stretch of the text.
 
-    def __init__(self, corpus: Corpus, args: argparse.Namespace, rank: int) -> None:
-        self.corpus, self.args, self.rank = corpus, args, rank
-        self.random = np.random.default_rng([args.seed, rank])
+    - words: the stretch.
+    - targets: the stretch with a window more on both sides, and then the negatives that its words share.
+    - weights: for each word, how much each place of its window counts, and then each negative.
+    """
+
+    def __init__(self, corpus: Corpus, args: argparse.Namespace, trainer: L.Trainer) -> None:
+        self.corpus, self.window, self.trainer = corpus, args.window, trainer
+        self.random = np.random.default_rng(args.seed)  # All ranks draw the same, and each takes its share.
+        # word2vec shrinks each word's window at random. Here a pair counts by its chance of being inside.
+        rising = np.arange(1, args.window + 1) / args.window
+        self.chances = np.r_[rising, 0, rising[::-1]].astype(np.float32)
+        pairs_per_word = args.window + 1  # the sum of the chances
+        self.stretches = math.ceil(args.batch_size / (STRETCH * pairs_per_word))
+        self.negatives = args.negatives * pairs_per_word
         rarity = args.subsample * corpus.counts.sum() / corpus.counts
         self.keep = np.sqrt(rarity) + rarity if args.subsample else np.ones(len(rarity))
         weights = corpus.counts**0.75
         slots = np.ceil(weights / weights.sum() * max(1_000_000, 10 * len(weights))).astype(np.int64)
         self.noise = np.repeat(np.arange(len(weights), dtype=np.int32), slots)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        rank, ranks = self.trainer.global_rank, self.trainer.world_size
         for start in self.random.permutation(range(0, len(self.corpus.ids), BLOCK)):
-            words, contexts = self.pairs(slice(start, start + BLOCK))
-            order = self.random.permutation(len(words))
-            for first in range(0, len(order), self.args.batch_size):
-                batch = order[first : first + self.args.batch_size]
-                targets = self.noise[self.random.integers(len(self.noise), size=(len(batch), 1 + self.args.negatives))]
-                targets[:, 0] = contexts[batch]
-                yield torch.from_numpy(words[batch]), torch.from_numpy(targets)
+            ids, lines = self.corpus.ids[start : start + BLOCK], self.corpus.lines[start : start + BLOCK]
+            kept = self.random.random(len(ids)) < self.keep[ids]
+            ids, lines = self.cut(ids[kept], ranks, padding=0), self.cut(lines[kept], ranks, padding=-1)
+            order = self.random.permutation(len(ids))
+            for first in range(0, len(order), self.stretches * ranks):
+                batch = order[first : first + self.stretches * ranks]
+                # One negative from each equal part of the noise makes runs vary less than independent draws do.
+                bounds = np.arange(self.negatives + 1) * len(self.noise) // self.negatives
+                draws = self.random.integers(bounds[:-1], bounds[1:], size=(len(batch), self.negatives))
+                mine, negatives = batch[rank::ranks], self.noise[draws[rank::ranks]]
+                words, targets = ids[mine, self.window : -self.window], np.hstack([ids[mine], negatives])
+                yield torch.from_numpy(words), torch.from_numpy(targets), torch.from_numpy(self.weigh(lines[mine]))
 
-    def pairs(self, block: slice) -> tuple[np.ndarray, np.ndarray]:
-        ids, lines = self.corpus.ids[block], self.corpus.lines[block]
-        kept = self.random.random(len(ids)) < self.keep[ids]
-        centres = np.flatnonzero(np.flatnonzero(kept) % self.args.ranks == self.rank)[:, None]
-        ids, lines = ids[kept], lines[kept]
-        gaps = np.r_[-self.args.window : 0, 1 : self.args.window + 1]
-        reach = self.random.integers(1, self.args.window + 1, size=centres.shape)
-        others = (centres + gaps).clip(0, len(ids) - 1)
-        near = (abs(gaps) <= reach) & (others == centres + gaps) & (lines[others] == lines[centres])
-        return np.repeat(ids[centres[:, 0]], near.sum(1)), ids[others[near]]
+    def cut(self, text: np.ndarray, ranks: int, padding: int) -> np.ndarray:
+        """One row for each stretch. The end is padded, so that every rank gets as many."""
+        missing = STRETCH * ranks - len(text) % (STRETCH * ranks)
+        text = np.pad(text, (self.window, missing + self.window), constant_values=padding)
+        return sliding_window_view(text, STRETCH + 2 * self.window)[::STRETCH]
+
+    def weigh(self, lines: np.ndarray) -> np.ndarray:
+        """A pair counts only within a line, and a word's negatives count in proportion to its pairs."""
+        around, own = sliding_window_view(lines, len(self.chances), axis=1), lines[:, self.window : -self.window, None]
+        pairs = self.chances * ((around == own) & (own >= 0))
+        share = pairs.sum(2, keepdims=True) / (self.window + 1)
+        return np.dstack([pairs, np.broadcast_to(share, (len(lines), STRETCH, self.negatives))])
 
 
 class Word2Vec(L.LightningModule):
-    def __init__(self, rows: int, width: int, lr: float) -> None:
+    def __init__(self, rows: int, args: argparse.Namespace) -> None:
         super().__init__()
-        # word2vec's small start matters: from the default N(0, 1), a short run learns next to nothing.
-        self.words = SharedEmbedding(rows, width, init=partial(nn.init.uniform_, a=-0.5 / width, b=0.5 / width))
-        self.contexts = SharedEmbedding(rows, width, init=nn.init.zeros_)
-        self.lr = lr
+        table = partial(SharedEmbedding, rows, args.width, storage_dtype=torch.bfloat16 if args.bfloat16 else None)
+        # A small start matters: from the default N(0, 1), a short run learns next to nothing.
+        self.words = table(init=partial(nn.init.uniform_, a=-(args.width**-0.5), b=args.width**-0.5))
+        self.contexts = table(init=nn.init.zeros_)
+        self.lr = args.lr
+        # The targets that each word of a stretch is scored against: those of its window, and the negatives.
+        true = torch.arange(STRETCH)[:, None] + torch.arange(2 * args.window + 1)
+        false = STRETCH + 2 * args.window + torch.arange(args.negatives * (args.window + 1)).expand(STRETCH, -1)
+        self.register_buffer("columns", torch.hstack([true, false]))
+        self.register_buffer("signs", torch.hstack([torch.ones(true.shape), -torch.ones(false.shape)]))
 
-    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
-        words, targets = batch
-        scores = (self.contexts(targets) * self.words(words)[:, None]).sum(-1)
-        loss = (F.softplus(-scores[:, 0]) + F.softplus(scores[:, 1:]).sum(1)).mean()
-        self.log("loss", loss, prog_bar=True)
-        return loss
+    def training_step(self, batch: tuple[Tensor, ...], batch_idx: int) -> Tensor:
+        words, targets, weights = batch
+        # One product of all words and targets of a stretch costs far less than a lookup for each pair.
+        scores = self.words(words) @ self.contexts(targets).mT
+        scores = scores.gather(2, self.columns.expand_as(weights))
+        loss = -(weights * F.logsigmoid(scores * self.signs)).sum()
+        if batch_idx % 20 == 0:
+            self.log("loss", loss / weights.sum().clamp(min=1), prog_bar=True)
+        return loss * self.trainer.world_size  # The ranks' losses are averaged, and word2vec's is the sum.
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adagrad(self.parameters(), lr=self.lr)
+        # From an accumulator of 0, a row's first step would have the full length however slight its gradient.
+        return RowWiseAdagrad(self.parameters(), lr=self.lr, initial_accumulator_value=0.5)
+
+
+def can_fork() -> bool:
+    """Forked ranks need not import torch and read the text again. CUDA, torchrun and SLURM rule them out."""
+    is_launched = "LOCAL_RANK" in os.environ or "SLURM_NTASKS" in os.environ
+    return sys.platform == "linux" and not torch.cuda.is_available() and not is_launched
 
 
 def train(corpus: Corpus, args: argparse.Namespace, **options: object) -> tuple[L.Trainer, Word2Vec]:
@@ -103,17 +143,18 @@ def train(corpus: Corpus, args: argparse.Namespace, **options: object) -> tuple[
     L.seed_everything(args.seed, verbose=False)
     disable_possible_user_warnings()
     devices = max(n for n in range(1, (torch.cuda.device_count() or 1) + 1) if args.ranks % n == 0)
+    start_method = "fork" if args.ranks > 1 and can_fork() else "auto"
     trainer = L.Trainer(
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=devices,
-        strategy=SharedEmbeddingStrategy(processes_per_device=args.ranks // devices),
+        strategy=SharedEmbeddingStrategy(processes_per_device=args.ranks // devices, start_method=start_method),
         max_epochs=args.epochs,
         logger=False,
         enable_checkpointing=False,
         **options,
     )
-    model = Word2Vec(len(corpus.tokens), args.width, args.lr)
-    trainer.fit(model, Batches(corpus, args, trainer.global_rank))
+    model = Word2Vec(len(corpus.tokens), args)
+    trainer.fit(model, Batches(corpus, args, trainer))
     return trainer, model
 
 
@@ -133,7 +174,7 @@ def plot(path: Path, vectors: Tensor, labels: list[str]) -> None:
 def parse(arguments: Sequence[str] | None = None) -> tuple[argparse.Namespace, Corpus]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("corpus", type=Path, help="a text file: a sentence or document per line, spaces between words")
-    parser.add_argument("--output", type=Path, help="save the vectors: .bin, .npy, or else word2vec text")
+    parser.add_argument("--output", type=Path, help="save the vectors: .bin, .npy, .safetensors, or else word2vec text")
     parser.add_argument("--plot", type=Path, help="draw the printed words and their neighbours: .png, .svg or .pdf")
     parser.add_argument("--neighbours", nargs="+", metavar="WORD", help="the words whose neighbours are printed")
     parser.add_argument("--encoding", default="utf-8-sig", help="of the corpus")
@@ -143,8 +184,9 @@ def parse(arguments: Sequence[str] | None = None) -> tuple[argparse.Namespace, C
     parser.add_argument("--subsample", type=float, default=1e-3, help="thin out words more frequent than this; 0: none")
     parser.add_argument("--min-count", type=int, default=5, help="drop rarer words")
     parser.add_argument("--epochs", type=int, default=5, help="passes over the corpus")
-    parser.add_argument("--batch-size", type=int, default=4096, help="pairs per rank")
-    parser.add_argument("--lr", type=float, default=0.1, help="Adagrad's learning rate")
+    parser.add_argument("--batch-size", type=int, default=12288, help="pairs per rank, about")
+    parser.add_argument("--lr", type=float, default=0.25, help="row-wise Adagrad's learning rate")
+    parser.add_argument("--bfloat16", action="store_true", help="store the rows in 16 bits")
     parser.add_argument("--ranks", type=int, default=2, help="processes")
     parser.add_argument("--seed", type=int, default=0, help="of the first values and the sampling")
     args = parser.parse_args(arguments)
@@ -179,7 +221,7 @@ def main() -> None:
     args, corpus = parse()
     trainer, model = train(corpus, args)
 
-    # Each rank holds only its own rows, so every rank makes these calls.
+    # Forked ranks have ended and handed the tables over. Others hold only their own rows, so each makes these calls.
     tokens = corpus.tokens
     if args.output:
         model.words.save_vectors(args.output, tokens)

@@ -1,16 +1,24 @@
 """Shard one embedding over the ranks of a Lightning Trainer, and share it between models."""
 
+from lightning_sharedemb import required
 from lightning_sharedemb.embedding.collection import EmbeddingCollection
 from lightning_sharedemb.embedding.convert import to_plain
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding
-from lightning_sharedemb.joint.checkpoint import extract_model
-from lightning_sharedemb.joint.module import JointModule
 from lightning_sharedemb.optim.rowwise import RowWiseAdagrad
 from lightning_sharedemb.storage.vectors import read_tokens
-from lightning_sharedemb.strategy.statistics import StatisticsSync
-from lightning_sharedemb.strategy.strategy import SharedEmbeddingStrategy
 from lightning_sharedemb.sync.values import broadcast
+
+try:
+    from lightning_sharedemb.joint.checkpoint import extract_model
+    from lightning_sharedemb.joint.module import JointModule
+    from lightning_sharedemb.strategy.statistics import StatisticsSync
+    from lightning_sharedemb.strategy.strategy import SharedEmbeddingStrategy
+except ModuleNotFoundError as error:  # A program that has only `pytorch_lightning` must get past this file.
+    if str(error.name).partition(".")[0] != "lightning":
+        raise
+    for _name in ("JointModule", "SharedEmbeddingStrategy", "StatisticsSync", "extract_model"):
+        globals()[_name] = required.without_lightning(_name, error)
 
 __all__ = [
     "EmbeddingCollection",

@@ -1,4 +1,4 @@
-"""Every private torch name that the package uses. ``tests/test_compat.py`` checks each one."""
+"""Every private torch name that the package uses. ``torch_names.py`` checks that each one exists."""
 
 import importlib
 from collections.abc import Callable, Iterator, Sequence
@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
-from torch.nn.modules._functions import SyncBatchNorm as _SyncBatchNorm
-from torch.utils import _pytree
 
+from lightning_sharedemb import torch_names
 from lightning_sharedemb.patching import patched
+
+torch_names.check()  # which also imports the private modules that are named below
 
 T = TypeVar("T", bound=Tensor)
 
@@ -22,19 +22,20 @@ without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 shallow_copy_check = torch._has_compatible_shallow_copy_type
 has_storage = torch._C._has_storage
 """False for sparse tensors, and for those that ``vmap`` makes."""
-cuda_sync_batch_norm = _SyncBatchNorm.apply
+cuda_sync_batch_norm = nn.modules._functions.SyncBatchNorm.apply
 profiler_is_running = torch.autograd._profiler_enabled
 reshaped = torch.ops.aten._unsafe_view.default
 """``view`` for a tensor that nobody else uses. To autograd the result is a fresh tensor, free of a view's limits."""
 inside_transform = torch._C._are_functorch_transforms_active
 """Whether ``vmap``, ``grad`` or another transform of ``torch.func`` is at work."""
-outside_transforms = temporarily_clear_interpreter_stack
+outside_transforms = torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
 no_torch_function = torch._C._disabled_torch_function_impl
-leaves = _pytree.tree_leaves
-map_only = _pytree.tree_map_only
+leaves = torch.utils._pytree.tree_leaves
+map_only = torch.utils._pytree.tree_map_only
 Operator = torch._ops.OpOverload
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_GRAD = vars(torch._C.TensorBase)["grad"]
+COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+_GRAD: Any = Tensor.grad
+_DATA: Any = Tensor.data
 _optimizers = importlib.import_module("torch.optim.optimizer")
 
 
@@ -54,7 +55,7 @@ def make_wrapper(cls: type[T], size: Sequence[int], stride: Sequence[int], offse
 def set_data(tensor: Tensor, data: Tensor) -> None:
     """torch's own ``tensor.data = data``, for a subclass that overrides it."""
     with without_subclass_dispatch():
-        vars(torch._C.TensorBase)["data"].__set__(tensor, data)
+        _DATA.__set__(tensor, data)
 
 
 def get_grad(tensor: Tensor) -> Tensor | None:
@@ -131,6 +132,11 @@ def without_parameter(module: nn.Module, name: str) -> Iterator[None]:
         yield
     finally:
         module._parameters[name] = parameter
+
+
+def module_metadata(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """While a module saves itself: what it will get as ``local_metadata`` when it loads. A plain dict keeps none."""
+    return getattr(state_dict, "_metadata", {}).get(prefix.removesuffix("."), {})
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

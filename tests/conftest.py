@@ -1,7 +1,11 @@
+import gc
+import os
+
 import pytest
 import torch
 
-from tests.support.ranks import Ranks
+from tests.support import compiling, sweeps
+from tests.support.ranks import Ranks, settle
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +28,27 @@ def ranks():
 @pytest.fixture(params=["shared_memory", "collective"])
 def transport(request):
     return request.param
+
+
+def pytest_configure():
+    os.environ["OMP_NUM_THREADS"] = "1"
+    settle()
+    compiling.take_turns()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    left_out = sweeps.left_out(items)
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

@@ -1,26 +1,31 @@
 """What the package assumes of Lightning, torch and its own layout."""
 
 import ast
+import importlib.util
 import inspect
 import re
 import signal
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torchmetrics import Metric
 
 import lightning_sharedemb
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb import torch_compat, torch_names
 from lightning_sharedemb.distributed import signal_compat
-from lightning_sharedemb.joint import compat
-from tests.support.models import IDS, Scored, plain
+from lightning_sharedemb.joint import compat, framework, lightning_names
+from tests.support.models import IDS, Scored, Tiny, plain
 from tests.support.scenario import quiet_trainer
 
 PACKAGE = Path(lightning_sharedemb.__file__).parent
 PICKLED = Path(__file__).parent / "data" / "pickled_by_0.1.1.pt"
-LAYERS = ["kernels", "distributed", "storage", "embedding", "sync", "optim", "joint", "strategy", "trainer"]
+LAYERS = ["kernels", "distributed", "storage", "embedding", "sync", "optim", "joint", "strategy"]
+LAYERS += ["trainer", "pytorch_lightning"]
+LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 ARGUMENTS = {
     "on_advance_end": {"data_fetcher", ""},
@@ -38,20 +43,23 @@ ARGUMENTS = {
 }
 
 
-def imports(tree):
+def imports(path, tree):
+    """The full names of what a module imports."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            package = ".".join([PACKAGE.name, *path.parent.parts])
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def test_a_folder_imports_only_from_those_above_it_and_only_the_last_two_import_lightning():
+def test_a_folder_imports_only_from_those_above_it_and_only_one_module_imports_lightning():
     for path, tree in SOURCES.items():
         level = LAYERS.index(path.parts[0]) if len(path.parts) > 1 else len(LAYERS) * (path.stem == "__init__") - 1
-        for name in imports(tree):
+        for name in imports(path, tree):
             first, second, *_ = f"{name}.".split(".")
-            assert first != "lightning" or path.parts[0] in ("joint", "strategy"), (path, name)
+            assert first not in LIGHTNING or path == Path("joint/framework.py"), (path, name)
             assert first != PACKAGE.name or second not in LAYERS[level + 1 :], (path, name)
 
 
@@ -64,8 +72,58 @@ def test_private_names_of_others_stand_in_the_compatibility_files():
     for path, tree in SOURCES.items():
         if not path.stem.endswith("compat"):
             used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-            used |= {part for name in imports(tree) for part in name.split(".")}
+            used |= {part for name in imports(path, tree) for part in name.split(".")}
             assert not {name for name in used if re.match("_[a-zA-Z]", name)} - ours, path
+
+
+def test_the_folders_that_are_loaded_for_each_namespace_import_each_other_relatively():
+    absolute = re.compile(r"^\s*(from|import) lightning_sharedemb(\.| import .*\b)(joint|strategy)\b", re.MULTILINE)
+    for path in [*PACKAGE.glob("joint/*.py"), *PACKAGE.glob("strategy/*.py")]:
+        assert not absolute.search(path.read_text()), path
+
+
+def private_names(text):
+    return set(re.findall(r"(?:[.\"]|[(,] ?(?=\w+=))(_[a-zA-Z]\w*)", text))
+
+
+@pytest.mark.parametrize(
+    ("module", "listed", "optional"),
+    [
+        (torch_compat, torch_names, "_metadata _opt_called _reset_parameters _step_supports_amp_scaling"),
+        (
+            compat,
+            lightning_names,
+            "_broadcast_sigterm_tensor _hparams_name _hparams_initial _orig_mod _replace",
+        ),
+    ],
+)
+def test_each_private_name_is_checked_at_start_up_or_may_be_absent(module, listed, optional):
+    checked = private_names(inspect.getsource(listed))
+    for method in compat.REQUIRED_METHODS:
+        checked |= private_names(f".{method.path}.{method.name}")
+    assert private_names(inspect.getsource(module)) - checked == set(optional.split())
+
+
+def test_missing_names_of_torch_are_named_in_one_error(monkeypatch):
+    monkeypatch.delattr(torch, "_foreach_copy_")
+    monkeypatch.delattr(torch.utils._pytree, "tree_map_only")
+    with pytest.raises(ImportError, match=r"torch._foreach_copy_, torch.utils._pytree.tree_map_only.*install 'torch>="):
+        torch_names.check()
+
+
+def test_a_missing_name_of_lightning_stops_the_import(monkeypatch):
+    monkeypatch.delattr("lightning.pytorch.trainer.call._call_strategy_hook")
+    with pytest.raises(ImportError, match=r"needs: lightning.pytorch.trainer.call._call_strategy_hook. Install"):
+        importlib.reload(framework)
+
+
+def test_missing_names_of_a_trainer_stop_a_run_before_it_starts_a_process(monkeypatch):
+    trainer = quiet_trainer(2)
+    monkeypatch.delattr(type(trainer.fit_loop.epoch_loop), "_get_monitor_value")
+    del trainer.validate_loop._module_mode
+    with pytest.raises(ImportError, match=r"_module_mode, Trainer.fit_loop.epoch_loop._get_monitor_value.*lightning>="):
+        trainer.fit(Scored(plain()), IDS)
+    assert not trainer.strategy.launcher.procs
 
 
 def test_only_the_designed_names_are_exported():
@@ -82,7 +140,8 @@ def test_every_trainer_method_exists_with_the_arguments_that_we_wrap():
     methods = [method for value in found for method in (value if isinstance(value, list) else [value])]
     methods = [method for method in methods if isinstance(method, compat.TrainerMethod)]
     assert len(methods) > 20
-    for method in methods:
+    assert set(methods) == {*compat.REQUIRED_METHODS, compat.SIGTERM_BROADCAST}
+    for method in compat.REQUIRED_METHODS:
         arguments = " ".join(inspect.signature(getattr(method.of(trainer), method.name)).parameters)
         assert arguments in ARGUMENTS.get(method.name, {""}), method
     assert hasattr(trainer, compat.TRAINER_RESULTS) and hasattr(trainer.strategy, compat.STRATEGY_OPTIMIZERS)
@@ -166,3 +225,18 @@ def fit_pickled():
         trainer.strategy.transport,
         torch.equal(saved["joint"]["a"].embed.full_tensor(), saved["values"]),
     )
+
+
+@pytest.mark.parametrize("plugins", [[], [TorchCheckpointIO()]], ids=["our files", "a plugin"])
+def test_a_checkpoint_that_holds_any_object_resumes_as_under_lightning(plugins, tmp_path):
+    """Lightning 2.5 loads it unasked, and later versions when they are told to."""
+    hooks = {
+        "on_save_checkpoint": lambda self, checkpoint: checkpoint.update(third=Fraction(1, 3)),
+        "on_load_checkpoint": lambda self, checkpoint: self.seen.append(checkpoint["third"]),
+    }
+    model, trainer = Tiny(plain(), **hooks), quiet_trainer(plugins=plugins)
+    trainer.fit(model, IDS)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    options = {"weights_only": False} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
+    quiet_trainer(plugins=plugins, max_epochs=2).fit(model, IDS, ckpt_path=tmp_path / "a.ckpt", **options)
+    assert model.seen == [Fraction(1, 3)]

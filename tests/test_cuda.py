@@ -104,6 +104,19 @@ def test_a_keyed_table(layout):
     assert_same(ranks.run(train, case, **on_gpu(case)), reference(case))
 
 
+@pytest.mark.parametrize("storage", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_rows_train_and_resume(layout, storage, tmp_path):
+    """Sums in another order may tip a value to its other neighbour."""
+    ranks, base = layout
+    tables = Table(storage=storage), Table(keyed=True, storage=storage), Table(optimizer="momentum", storage=storage)
+    models = {"a": Model("adagrad", ((0, "rows"), (1, "sum"))), "b": Model("sgd", ((2, "mean"), (0, "weighted")))}
+    case = replace(base, tables=tables, models=models, batches=3)
+    ranks.run(train, case, save=tmp_path / "half.ckpt", **on_gpu(case))
+    case = replace(case, epochs=2)
+    results = ranks.run(train, case, ckpt_path=tmp_path / "half.ckpt", **on_gpu(case))
+    assert_same(results, reference(case), 4 * torch.finfo(storage).eps)
+
+
 def test_a_collection(layout):
     ranks, case = layout
     assert ranks.run(check_in_a_run, **on_gpu(case)) == [4] * case.size

@@ -9,12 +9,14 @@ from tests.support.scenario import DEFAULTS, DENSE_ONLY, OPTIMIZERS, Case, Model
 SIZES = [1, 2, 3]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("plain", [False, True])
 def test_two_models_with_accumulation_and_clipping(ranks, transport, size, plain):
     check(ranks, Case(size, transport, (Table(plain=plain),), batches=7, epochs=2, accumulate=2, clip=0.3))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("sparse", [True, False])
 def test_every_optimizer(ranks, transport, size, sparse):
@@ -27,6 +29,7 @@ def test_every_optimizer(ranks, transport, size, sparse):
         check(ranks, Case(size, transport, (table,), models, accumulate=2, clip=0.5))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("own", [None, "rowwise"])
 def test_a_lone_model(ranks, transport, size, own):
@@ -35,6 +38,7 @@ def test_a_lone_model(ranks, transport, size, own):
     check(ranks, Case(size, transport, tables, models, accumulate=2, clip=0.2))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("mode", ["rows", "sum", "mean", "max", "weighted", "learned"])
 @pytest.mark.parametrize("padding", [None, 1])
 def test_bags_and_padding(ranks, transport, mode, padding):
@@ -68,6 +72,7 @@ def test_a_sparse_embedding_that_stays_replicated(ranks, transport):
     check(ranks, case, strategy={"shard": []})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("size", "a", "b"), [(4, (0, 1), (2, 3)), (3, (1, 2), (0,)), (3, (0, 1), (1, 2)), (3, (2,), (0, 1, 2))]
 )
@@ -101,6 +106,7 @@ def test_a_layer_shared_by_two_of_three_placed_models(ranks, transport):
     check(ranks, Case(3, transport, models=models, shared_layer="ab", clip=0.3))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("calls", ["one by one", "mapping", "columns"])
 @pytest.mark.parametrize("like_gpu", [False, True])

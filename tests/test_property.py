@@ -1,12 +1,16 @@
-"""Drawn configurations against plain torch. `make soak` sets SOAK_DRAWS to draw thousands."""
+"""Drawn configurations against plain torch. `make soak` draws thousands."""
 
-import os
+from dataclasses import replace
 
+import pytest
+import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.support.scenario import DENSE_ONLY, NOT_FUSED, OPTIMIZERS, Case, Model, Table, check
+from tests.support.sweeps import draws
 
+pytestmark = pytest.mark.sweep
 MODES = ["rows", "sum", "mean", "max", "weighted", "learned"]
 MODE_CHOICES = st.sampled_from([MODES, ["rows"], ["sum"], ["mean"], MODES[1:]])
 
@@ -72,7 +76,7 @@ def cases(draw, with_keys):
 
 
 many = settings(
-    max_examples=int(os.environ.get("SOAK_DRAWS", 60)),
+    max_examples=draws(30, 2000),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
@@ -91,3 +95,12 @@ def test_any_configuration_gives_the_one_process_result(ranks, case):
 @given(case=cases(with_keys=True))
 def test_so_does_any_with_keyed_tables(ranks, case):
     check(ranks, case)
+
+
+@seed(0)
+@many
+@given(case=st.booleans().flatmap(cases), data=st.data())
+def test_with_16_bit_rows_it_gives_that_result_rounded_after_each_update(ranks, case, data):
+    storage = st.sampled_from([torch.bfloat16, torch.float16, torch.bfloat16, None])
+    tables = [table if table.plain else replace(table, storage=data.draw(storage)) for table in case.tables]
+    check(ranks, replace(case, tables=tuple(tables)))

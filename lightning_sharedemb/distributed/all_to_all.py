@@ -19,7 +19,7 @@ Carried = dict[int, tuple[int, ...]] | None
 
 
 class Transfer:
-    """It allocates when it is made, and sends in :meth:`run`. Sizes are in rows."""
+    """One all-to-all of a tensor's rows. It allocates when it is made, and sends in :meth:`run`. Sizes are in rows."""
 
     def __init__(
         self, like: Tensor, sent: Sequence[int], received: Sequence[int], most: int, result: Tensor | None = None
@@ -28,7 +28,8 @@ class Transfer:
         if result is None:
             result = buffers.empty((sum(received), *like.shape[1:]), like.dtype, like.device)
         self.result = result
-        self._sent, self._received = list(sent), list(received)
+        self._sent = list(sent)
+        self._received = list(received)
         self._row_bytes = like.shape[1:].numel() * like.itemsize
         self._is_small = like.is_cpu and most * self._row_bytes <= _SMALL_BYTES
 
@@ -37,10 +38,12 @@ class Transfer:
             control.run(Point.ROWS, dist.all_to_all_single, self.result, tensor, self._received, self._sent)
             return self.result
         # For so few bytes, gloo's threads take several times longer to hand over than a Unix socket takes to deliver.
-        source, target = (each.view(-1).view(torch.uint8).numpy() for each in (tensor, self.result))
+        source = tensor.view(-1).view(torch.uint8).numpy()
+        target = self.result.view(-1).view(torch.uint8).numpy()
         parts = {rank: source[span].tobytes() for rank, span in self._spans(self._sent)}
         own = parts.pop(control.rank)
-        parts = {control.rank: own, **control.swap(Point.ROWS, parts)}
+        parts = control.swap(Point.ROWS, parts)
+        parts[control.rank] = own
         for rank, span in self._spans(self._received):
             target.data[span] = parts[rank]
         return self.result
@@ -56,14 +59,25 @@ def for_header(control: Control, counts: Sequence[int]) -> Carried:
 
 
 def swap_counts(control: Control, counts: Sequence[Sequence[int]], carried: Sequence[Carried]) -> list[list[int]]:
-    """Each list has a number for each rank. Returns, for each, the ranks' numbers for this one."""
+    """Each list of ``counts`` has a number for each rank. Returns, for each list, the ranks' numbers for this one."""
     if control.size <= _FEW_RANKS:
-        ranks = control.everyone
-        return [[some[rank][control.rank] if some and rank in some else 0 for rank in ranks] for some in carried]
-    by_rank = list(zip(*counts))
+        found = []
+        for by_sender in carried:
+            for_this_rank = [0] * control.size
+            if by_sender is not None:
+                for sender, numbers in by_sender.items():
+                    for_this_rank[sender] = numbers[control.rank]
+            found.append(for_this_rank)
+        return found
+    by_receiver = list(zip(*counts))
     if control.can_swap:
-        found = control.swap(Point.ROWS, {rank: own for rank, own in enumerate(by_rank) if rank != control.rank})
-        return [list(some) for some in zip(*[found.get(rank, own) for rank, own in enumerate(by_rank)])]
-    sent = torch.tensor(by_rank, dtype=torch.int64, device="cpu")
-    control.run(Point.ROWS, dist.all_to_all_single, received := torch.empty_like(sent), sent)
+        leaving = dict(enumerate(by_receiver))
+        own = leaving.pop(control.rank)
+        arrived = control.swap(Point.ROWS, leaving)
+        arrived[control.rank] = own
+        in_rank_order = [arrived[sender] for sender in control.everyone]
+        return [list(numbers) for numbers in zip(*in_rank_order)]
+    sent = torch.tensor(by_receiver, dtype=torch.int64, device="cpu")
+    received = torch.empty_like(sent)
+    control.run(Point.ROWS, dist.all_to_all_single, received, sent)
     return received.T.tolist()

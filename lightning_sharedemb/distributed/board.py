@@ -6,46 +6,60 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
+import torch
 
 from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.mapping import SharedFile
+from lightning_sharedemb.distributed.mapping import map_on_all_ranks
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point, Where
 
 T = TypeVar("T")
 
+_ROWS = 4
+
 
 class Board:
-    """Each rank writes only its own entry of each row."""
+    """Four rows of integers in shared memory, with a column for each rank. A rank writes only its own column."""
 
     def __init__(self, control: Control) -> None:
-        size = 4 * control.size * 8
-        file = SharedFile.of_rank(control, 0)
-        file.resize(size)  # by every rank, so that none has to wait for another
-        rows = file.map(size).numpy().view(np.int64).reshape(4, control.size)
-        self.labels, self.vectors, self._fences, self._changes = rows
-        """The first two say where in its mailbox a rank has described its gradients."""
+        memory = map_on_all_ranks(control, _ROWS * control.size * torch.int64.itemsize)
+        rows = memory.numpy().view(np.int64).reshape(_ROWS, control.size)
+        self.labels = rows[0]
+        """Where in its mailbox a rank has described its sums for the tables' owners."""
+        self.vectors = rows[1]
+        """Where in its mailbox a rank has described its dense gradients."""
+        self._fences = rows[2]
+        """How many fences a rank has reached."""
+        self._changes = rows[3]
+        """How often a rank has begun or finished a change of its rows."""
         self._control = control
         self._own_changes = self._changes.tobytes()
         """What the row of changes holds when all ranks have finished as many as this one."""
-        self._changer: int | None = None
+        self._changing_thread: int | None = None
         self._ordering = threading.Lock()
 
     def fence(self, where: Where, ranks: Ranks) -> None:
         """Wait until the ranks, which have just met, have come here too. Call it in ``committed``."""
         control = self._control
         if ranks != control.everyone:
-            return control.barrier(where, ranks)
+            control.barrier(where, ranks)
+            return
         self._order_memory()
-        self._fences[control.rank] = count = self._fences[control.rank] + 1
-        control.waiting.for_ranks(where, lambda: (self._fences < count).nonzero()[0].tolist())
+        count = self._fences[control.rank] + 1
+        self._fences[control.rank] = count
+
+        def find_late() -> list[int]:
+            (late,) = (self._fences < count).nonzero()
+            return late.tolist()
+
+        control.waiting.for_ranks(where, find_late)
         self._order_memory()
 
     @contextmanager
     def changing(self) -> Iterator[None]:
         """Every rank changes its rows in the block. Its count is odd meanwhile, and stays so if it fails."""
         rank = self._control.rank
-        self._changer = threading.get_ident()
+        self._changing_thread = threading.get_ident()
         try:
             self._changes[rank] += 1
             self._order_memory()
@@ -54,11 +68,11 @@ class Board:
             self._changes[rank] += 1
             self._own_changes = np.full_like(self._changes, self._changes[rank]).tobytes()
         finally:
-            self._changer = None
+            self._changing_thread = None
 
     def read(self, read_rows: Callable[[], T]) -> T:
         """Call a function that reads rows, once no rank is changing any. If one began meanwhile, call it again."""
-        if self._changer == threading.get_ident():
+        if self._changing_thread == threading.get_ident():
             return read_rows()
         while True:
             before = self._own_changes
@@ -73,7 +87,7 @@ class Board:
 
     def _not_yet_changed(self) -> list[int]:
         counts = self._changes.tolist()
-        finished = max(counts) + max(counts) % 2
+        finished = max(counts) + max(counts) % 2  # an odd count is that of a change in progress
         return [rank for rank, count in enumerate(counts) if count < finished]
 
     def _order_memory(self) -> None:

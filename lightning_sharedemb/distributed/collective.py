@@ -23,6 +23,7 @@ from lightning_sharedemb.distributed.messages import Layout, Message
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.shipment import Part, Shipment
+from lightning_sharedemb.distributed.tensors import bytes_per_row
 from lightning_sharedemb.distributed.transport import (
     Answer,
     Deliveries,
@@ -41,6 +42,14 @@ _Slot = tuple[int, int]
 """A request's memory and its place among those of the call. Requests of the same slot are answered together."""
 _Kind = tuple[int, int, torch.dtype]
 """The group, width and dtype of some sums."""
+_Counts = list[list[int]]
+"""For each slot or kind, the rows that each rank has for this one."""
+
+# Headers hold plain tuples, which pickle faster than named ones.
+_LookupHeader = dict[_Slot, tuple[int, int, Carried]]
+"""For each slot: the most rows that any rank wants of any other, the bytes of a row, and the ranks' counts."""
+_SumsHeader = dict[_Kind, tuple[frozenset[int], int, Carried]]
+"""For each kind: the tables that have a gradient, the most rows between any two ranks, and the ranks' counts."""
 
 
 class _Question(NamedTuple):
@@ -52,9 +61,10 @@ class _Question(NamedTuple):
 
 
 class _Room:
-    """Memory for what arrives can be taken only after the meeting, when a failure is final.
+    """Allocates the memory for what arrives in an exchange.
 
-    So if more is due than has ever been found, the ranks meet once more after they have allocated it.
+    Its size is known only after the meeting, when a failure is final. So if an exchange is larger than any that has
+    fitted so far, the ranks allocate first and then meet once more, which lets them recover from a lack of memory.
     """
 
     def __init__(self) -> None:
@@ -63,8 +73,8 @@ class _Room:
 
     @contextmanager
     def allocated(
-        self, control: Control, size: int, count: Callable[[], T], allocate: Callable[[T], Any]
-    ) -> Iterator[Any]:
+        self, control: Control, size: int, count: Callable[[], _Counts], allocate: Callable[[_Counts], T]
+    ) -> Iterator[T]:
         """The block is committed. All ranks agree on ``size``, a bound on the bytes between any two."""
         if self._generation != control.generation:
             self._proven, self._generation = 0, control.generation
@@ -107,13 +117,16 @@ class Server:
         self.memories[memory.key] = memory
 
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
-        """The header has, for each slot, the most rows that any rank wants of any other, and the bytes of a row."""
-        asked = {(request.memory.key, place): request for place, request in enumerate(requests)}
-        fetched = {slot: _room_for_rows(request.memory, len(request.addresses)) for slot, request in asked.items()}
-        header = {
-            slot: (max(request.counts), _row_bytes(request.memory), for_header(self._control, request.counts))
-            for slot, request in asked.items()
-        }
+        """The rows of each request, from their owners."""
+        asked: dict[_Slot, Request] = {}
+        fetched: dict[_Slot, Tensor] = {}
+        header: _LookupHeader = {}
+        for place, request in enumerate(requests):
+            memory, addresses, counts = request
+            slot = memory.key, place
+            asked[slot] = request
+            fetched[slot] = _room_for_rows(memory, len(addresses))
+            header[slot] = max(counts), bytes_per_row(memory.own), for_header(self._control, counts)
         with self._control.uninterrupted():
             try:
                 self._asked, self._fetched = asked, fetched
@@ -123,7 +136,9 @@ class Server:
         return list(fetched.values())
 
     def ask(self, memory: RowMemory, answer: Answer, questions: Sequence[Message]) -> list[Message]:
-        control, device = self._control, questions[0][0].device
+        """Each owner's answer to its question, on the device of the questions."""
+        control = self._control
+        device = questions[0][0].device
         header = {control.rank: _Question(memory.key, answer, messages.layout_of(questions[0]))}
         with control.uninterrupted():
             try:
@@ -133,7 +148,7 @@ class Server:
             finally:
                 self._questions, self._answers = {}, {}
 
-    def __call__(self, header: tuple[dict[_Slot, tuple[int, int, Carried]], dict[int, _Question]]) -> None:
+    def __call__(self, header: tuple[_LookupHeader, dict[int, _Question]]) -> None:
         lookups, questions = header
         if lookups:
             self._send_rows(lookups)
@@ -142,7 +157,8 @@ class Server:
 
     def _answer(self, questions: dict[int, _Question]) -> None:
         """Work out each rank's question on the rows here, and receive the answers to our own."""
-        control, device = self._control, self._control.groups.device
+        control = self._control
+        device = control.groups.device
         layouts = {rank: question.layout for rank, question in questions.items()}
         answers = {}
         for rank, message in messages.swap(control, Point.SCORING, self._questions, layouts, device).items():
@@ -155,40 +171,59 @@ class Server:
         self._answers = messages.swap(control, Point.SCORING, answers, expected, device)
 
     def _memory(self, key: int) -> RowMemory:
-        if (memory := self.memories.get(key)) is None:
+        memory = self.memories.get(key)
+        if memory is None:
             raise RuntimeError("A rank looked up a table that this one has dropped. Keep the model on every rank.")
         return memory
 
-    def _send_rows(self, header: dict[_Slot, tuple[int, int, Carried]]) -> None:
+    def _send_rows(self, header: _LookupHeader) -> None:
         """Send each rank the rows that it wants from here, and receive our own."""
-        control, slots, nothing = self._control, sorted(header), [0] * self._control.size
-        wanted = [self._asked[slot].counts if slot in self._asked else nothing for slot in slots]
+        control = self._control
+        slots = sorted(header)
+        wanted: _Counts = []
+        carried: list[Carried] = []
+        size = 0
+        for slot in slots:
+            most, row_bytes, carried_counts = header[slot]
+            size += most * row_bytes
+            carried.append(carried_counts)
+            if slot in self._asked:
+                wanted.append(self._asked[slot].counts)
+            else:
+                wanted.append([0] * control.size)
 
-        def allocate(counts: list[list[int]]) -> list[Callable[[], None]]:
-            return [self._prepare(slot, header[slot][0], *both) for slot, *both in zip(slots, wanted, counts)]
+        def allocate(asked: _Counts) -> list[Callable[[], None]]:
+            prepared = []
+            for slot, wanted_by_us, asked_of_us in zip(slots, wanted, asked):
+                most, _, _ = header[slot]
+                prepared.append(self._prepare(slot, most, wanted_by_us, asked_of_us))
+            return prepared
 
-        size = sum(most * row_bytes for most, row_bytes, _ in header.values())
-        count = partial(swap_counts, control, wanted, [header[slot][2] for slot in slots])
+        count = partial(swap_counts, control, wanted, carried)
         with self._room.allocated(control, size, count, allocate) as answers:
             for answer in answers:
                 answer()
 
     def _prepare(self, slot: _Slot, most: int, wanted: list[int], asked: list[int]) -> Callable[[], None]:
-        control, memory = self._control, self._memory(slot[0])
+        """Allocate for one slot, and return the function that exchanges its addresses and rows."""
+        control = self._control
+        key, _ = slot
+        memory = self._memory(key)
         own = self._asked[slot].addresses if slot in self._asked else memory.own.new_empty(0, dtype=torch.int64)
         addresses = Transfer(own, wanted, asked, most)
         rows = Transfer(memory.own, asked, wanted, most, self._fetched.get(slot))
-        spare = [_room_for_rows(memory, sum(asked))]  # the kernel allocates for itself, and will find this free
+        # The kernel that reads the rows allocates for itself. This holds the memory for it until then.
+        reserved = [_room_for_rows(memory, sum(asked))]
 
         def answer() -> None:
-            spare.clear()
+            reserved.clear()
             rows.run(control, memory.read_own(control.rank, addresses.run(control, own)))
 
         return answer
 
 
 class Collective(Transport):
-    """Each rank keeps its rows on its own device."""
+    """The transport in which each rank keeps its rows on its own device, and sends them to the ranks that ask."""
 
     overlaps_backward = True
 
@@ -224,29 +259,40 @@ class Collective(Transport):
         for group, some in outgoing.items():
             for sums in some:
                 own.setdefault((group, sums.values.shape[1], sums.values.dtype), []).append(sums)
-        counts = {kind: [sum(each) for each in zip(*[s.counts or () for s in some])] for kind, some in own.items()}
-        header = {
-            kind: (frozenset().union(*[s.tables for s in some]), max(counts[kind]), for_header(control, counts[kind]))
-            for kind, some in own.items()
-        }
+        counts: dict[_Kind, list[int]] = {}
+        header: _SumsHeader = {}
+        for kind, some in own.items():
+            by_owner = zip(*[sums.counts or () for sums in some])
+            counts[kind] = list(map(sum, by_owner))
+            tables = frozenset().union(*[sums.tables for sums in some])
+            header[kind] = tables, max(counts[kind]), for_header(control, counts[kind])
         with control.uninterrupted():
             header, note = control.combine(where, (header, note))
             if on_met:
                 on_met(note)
             if not header:
                 return {}, note
-            kinds, nothing = sorted(header, key=str), [0] * control.size
-            sent = [counts.get(kind, nothing) for kind in kinds]
+            kinds = sorted(header, key=str)
+            sent: _Counts = []
+            carried: list[Carried] = []
+            size = 0
+            for kind in kinds:
+                _, width, _ = kind
+                _, most, carried_counts = header[kind]
+                size += most * width
+                carried.append(carried_counts)
+                sent.append(counts.get(kind, [0] * control.size))
 
-            def allocate(received: list[list[int]]) -> list[Shipment]:
-                parts: dict[torch.dtype, list[Part]] = {}
-                for kind, some in zip(kinds, received):
-                    (group, width, dtype), (tables, most, _) = kind, header[kind]
-                    parts.setdefault(dtype, []).append(Part(group, width, dtype, tables, most, own.get(kind, ()), some))
-                return [Shipment(self, some) for some in parts.values()]
+            def allocate(received: _Counts) -> list[Shipment]:
+                by_dtype: dict[torch.dtype, list[Part]] = {}
+                for kind, from_each_rank in zip(kinds, received):
+                    group, width, dtype = kind
+                    tables, most, _ = header[kind]
+                    part = Part(group, width, dtype, tables, most, own.get(kind, ()), from_each_rank)
+                    by_dtype.setdefault(dtype, []).append(part)
+                return [Shipment(self, parts) for parts in by_dtype.values()]
 
-            size = sum(header[kind][1] * kind[1] for kind in kinds)
-            count = partial(swap_counts, control, sent, [header[kind][2] for kind in kinds])
+            count = partial(swap_counts, control, sent, carried)
             with self._room.allocated(control, size, count, allocate) as shipments:
                 for shipment in shipments:
                     shipment.run()
@@ -266,17 +312,14 @@ class Collective(Transport):
         if not self.sums_on_device:
             return super().add_up(where, vector)
         total = vector.clone()
-        with self.control.committed() if has_met else self.control.announced(where):
+        commitment = self.control.committed() if has_met else self.control.announced(where)
+        with commitment:
             self.control.run(where, dist.all_reduce, total)
         return total
 
 
 def _sums_on(device: torch.device) -> bool:
     return device.type != "cpu"
-
-
-def _row_bytes(memory: RowMemory) -> int:
-    return memory.own.shape[1] * memory.own.itemsize
 
 
 def _room_for_rows(memory: RowMemory, count: int) -> Tensor:

@@ -3,7 +3,6 @@
 import os
 import pickle
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -63,7 +62,8 @@ class Control:
     def join(cls, one_host: bool, timeout: timedelta = DEFAULT_TIMEOUT) -> "Control":
         """The control of the initialised process group. The first call, on every rank, connects them."""
         if cls.current is None or cls.current.groups.default is not dist.group.WORLD:
-            rank, size, groups = dist.get_rank(), dist.get_world_size(), Groups.connect(timeout)
+            rank, size = dist.get_rank(), dist.get_world_size()
+            groups = Groups.connect(timeout)
             wire: Wire | None = None
             if size > 1 and one_host and sys.platform == "linux":
                 wire = UnixWire.connect(groups.own)
@@ -109,7 +109,8 @@ class Control:
         return list(self.combine(where, tuple(map(bool, flags)), ranks))
 
     def broadcast(self, where: Where, value: T, source: int = 0, ranks: Ranks | None = None) -> T:
-        found = self._collect(where, {source: value} if self.rank == source else {}, ranks)
+        own = {source: value} if self.rank == source else {}
+        found = self._collect(where, own, ranks)
         if source not in found:
             raise RuntimeError(f"The ranks are out of step at {where}: they name different sources. Give all the same.")
         return found[source]
@@ -152,8 +153,8 @@ class Control:
         group = self.groups.private(ranks or self.everyone, tensor.device)
         self.finish(where, group, collective(tensor, *rest, group=group, async_op=True), tensor)
 
-    def finish(self, where: Where, group: Any, work: Any, tensor: Tensor) -> None:
-        """With NCCL only the device waits."""
+    def finish(self, where: Where, group: dist.ProcessGroup, work: "dist.Work", tensor: Tensor) -> None:
+        """Wait for a collective on ``tensor`` that has been started. With NCCL only the device waits."""
         if tensor.is_cpu or self.groups.device.type == "cpu":
             self.waiting.for_collective(where, group, work)
         else:
@@ -161,6 +162,7 @@ class Control:
 
     @property
     def can_swap(self) -> bool:
+        """Whether the wire reaches every rank directly, as :meth:`swap` needs."""
         return not isinstance(self.wire, GlooWire)
 
     def swap(self, where: Where, messages: dict[int, Any]) -> dict[int, Any]:
@@ -189,27 +191,25 @@ class Control:
         self._server, self._has_subgroups = server, has_subgroups
 
     def request_rows(self, request: Any) -> None:
-        """Call it in :meth:`uninterrupted`."""
+        """Start a round in which every rank's server answers ``request``. Call it in :meth:`uninterrupted`."""
         self._round(Point.LOOKUP, {meetings.LOOKUP: (1, 0, self.rank, request)}, self.everyone)
 
     # Settings
 
-    @contextmanager
-    def impatient(self, seconds: float) -> Iterator[None]:
-        before, self.waiting.seconds = self.waiting.seconds, seconds
-        try:
-            yield
-        finally:
-            self.waiting.seconds = before
+    def impatient(self, seconds: float) -> AbstractContextManager[None]:
+        """In the block, a wait for other ranks times out after ``seconds``."""
+        return self.waiting.with_timeout(seconds)
 
     @contextmanager
     def activated(self) -> Iterator[None]:
-        before = Control.active, self.waiting.run_thread
-        Control.active, self.waiting.run_thread = self, threading.get_ident()
-        try:
-            yield
-        finally:
-            Control.active, self.waiting.run_thread = before
+        """The block is a run on this thread, during which this control is :attr:`active`."""
+        before = Control.active
+        with self.waiting.run_on_this_thread():
+            Control.active = self
+            try:
+                yield
+            finally:
+                Control.active = before
 
     @contextmanager
     def within(self, ranks: Ranks, subject: str) -> Iterator[None]:
@@ -247,21 +247,27 @@ class Control:
         """The ranks that a Lightning ``group`` argument means. The default is those of the running model."""
         if group is None or group is dist.group.WORLD:
             return self.running
-        return group if isinstance(group, tuple) else self.groups.adopt(group)
+        if isinstance(group, tuple):
+            return group
+        return self.groups.adopt(group)
 
     def _collect(self, where: Where, own: dict[int, Any], ranks: Ranks | None) -> dict[int, Any]:
         """Values are pickled once, before the meeting, and other ranks pass them on as they are."""
         if len(ranks or self.everyone) == 1:
             return own
         pickled = {rank: pickle.dumps(value, pickle.HIGHEST_PROTOCOL) for rank, value in own.items()}
-        found = self.combine(where, pickled, ranks)
-        return {rank: own[rank] if rank in own else pickle.loads(data) for rank, data in found.items()}
+        values = {}
+        for rank, data in self.combine(where, pickled, ranks).items():
+            values[rank] = own[rank] if rank in own else pickle.loads(data)
+        return values
 
     def _round(self, where: Where, headers: Headers, ranks: Ranks) -> Headers:
+        """Merge the ranks' headers once, and answer any lookups that are among them."""
         self.refuse_fork(where)
         if self.wire is not None:
             if self._server or not self.can_swap:
-                ranks, hops = self.everyone, meetings.hops(self.rank, self.size)
+                ranks = self.everyone
+                hops = meetings.hops(self.rank, self.size)
             elif self._has_subgroups or ranks != self.everyone:  # so that ranks at different meetings find out
                 hops = meetings.one_hop(self.rank, ranks)
             else:
@@ -270,7 +276,8 @@ class Control:
                 headers = self.waiting.links.combine(headers, hops, pause)
         if self._server and meetings.LOOKUP in headers:
             with self.together():
-                self._server(headers[meetings.LOOKUP][-1])
+                _, _, _, requests = headers[meetings.LOOKUP]
+                self._server(requests)
         return headers
 
     def _raise_out_of_step(self, headers: Headers) -> NoReturn:
@@ -292,7 +299,7 @@ class Control:
     @classmethod
     def _forget_after_fork(cls) -> None:
         if cls.current is not None:
-            cls.current.waiting.lock = threading.RLock()  # another thread may have held it
+            cls.current.waiting.after_fork()
             if cls.current.wire is not None:
                 cls.current.wire.forget()
         cls.current = cls.active = None

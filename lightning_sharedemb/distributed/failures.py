@@ -2,25 +2,31 @@
 
 import builtins
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning_sharedemb.distributed.placement import Ranks
 
 
 class Description(NamedTuple):
-    """The nearest built-in class and its argument. The error itself may not pickle, or may hold large tensors."""
+    """An error as it travels to other ranks: the name of its nearest built-in class, and the argument for that.
+
+    The error itself may not pickle, or may hold large tensors.
+    """
 
     kind: str
-    argument: Any
+    argument: str | int | None
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Description":
         if "relayed" in vars(error):
             return vars(error)["relayed"]
         if isinstance(error, SystemExit):
-            return cls("SystemExit", error.code if isinstance(error.code, int | None) else str(error.code))
-        name = next(each.__name__ for each in type(error).__mro__ if _is_plain(each))
-        return cls("RuntimeError" if name == "Exception" else name, f"{error} [{type(error).__name__} on rank {rank}]")
+            code = error.code if isinstance(error.code, int | None) else str(error.code)
+            return cls("SystemExit", code)
+        kind = next(base.__name__ for base in type(error).__mro__ if _is_plain(base))
+        if kind == "Exception":
+            kind = "RuntimeError"
+        return cls(kind, f"{error} [{type(error).__name__} on rank {rank}]")
 
     def rebuilt(self) -> BaseException:
         error = getattr(builtins, self.kind)(self.argument)
@@ -29,7 +35,7 @@ class Description(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """A rank has failed, and how far it had come in that generation."""
+    """Tells the other ranks that a rank has failed, and how far it had come in that generation."""
 
     rank: int
     generation: int
@@ -54,4 +60,5 @@ class Notice(NamedTuple):
 
 
 def _is_plain(kind: type) -> bool:
+    """Whether it is a built-in error that another rank can make from a message, and raise anywhere."""
     return kind.__module__ == "builtins" and not issubclass(kind, UnicodeError | BaseExceptionGroup | StopIteration)

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -19,12 +20,15 @@ from lightning_sharedemb.distributed.placement import Ranks
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _EXIT_SECONDS = 3
-_abandoned: list[tuple[Any, Any]] = []
+_abandoned: list[tuple[dist.ProcessGroup, "dist.Work"]] = []
 """Groups and their unfinished work. Dropping a gloo group waits for its work."""
+_alive: weakref.WeakSet[Any] = weakref.WeakSet()
+_kept_through_fork: list[Any] = []
+"""A fork lacks a gloo group's threads. If its garbage collector freed the group, it would hang or abort."""
 
 
 class Tag(IntEnum):
-    """Of sends and receives on a gloo group."""
+    """The tags that keep our kinds of sends and receives apart on a gloo group."""
 
     MESSAGE = 0x5E0001
     PING = 0x5E0002
@@ -32,7 +36,10 @@ class Tag(IntEnum):
 
 
 class Groups:
-    """What all ranks exchange travels apart from whatever the user sends: on ``own``, which is gloo's, or on NCCL."""
+    """The process groups of this rank: torch's default one, our own, and one for each model's ranks.
+
+    What all ranks exchange travels apart from whatever the user sends: on ``own``, which is gloo's, or on NCCL.
+    """
 
     def __init__(self, size: int, own: Any = None) -> None:
         self.own = own
@@ -44,6 +51,7 @@ class Groups:
         self._own_on_device: Any = None
         self._subgroups: dict[Ranks, Any] = {}
         self._timeouts: dict[Ranks, timedelta] = {}
+        _note_groups()
 
     @classmethod
     def connect(cls, timeout: timedelta) -> "Groups":
@@ -55,18 +63,21 @@ class Groups:
     def prepare_run(self, device: torch.device, timeout: timedelta) -> None:
         """Every rank calls it."""
         self.timeout = timeout
-        self.device = device if self.own is not None and _backends().get(device.type) == "nccl" else torch.device("cpu")
+        has_nccl = self.own is not None and _backends().get(device.type) == "nccl"
+        self.device = device if has_nccl else torch.device("cpu")
         if self.device.type != "cpu" and self._own_on_device is None:
             self._own_on_device = self.new(self._everyone)
 
     def lacks(self, ranks: Ranks) -> bool:
+        """Whether these ranks still need a group with this run's timeout."""
         return ranks != self._everyone and self._timeouts.get(ranks) != self.timeout
 
     def add(self, ranks: Ranks) -> None:
         """Every rank calls it."""
         self._subgroups[ranks], self._timeouts[ranks] = self.new(ranks), self.timeout
 
-    def adopt(self, group: Any) -> Ranks:
+    def adopt(self, group: dist.ProcessGroup) -> Ranks:
+        """Return the ranks of a group that the user has made. It serves for them if they have no other."""
         ranks = tuple(sorted(dist.get_process_group_ranks(group)))
         self._subgroups.setdefault(ranks, group)
         return ranks
@@ -74,8 +85,11 @@ class Groups:
     def new(self, ranks: Ranks) -> Any:
         """A group for tensors on ``device``. Every rank calls it."""
         backend = None if self.device.type in _backends() else "gloo"
-        with _on_the_interface_of_nccl(), _with_patient_threads() if self.device.type == "cpu" else nullcontext():
-            return dist.new_group(list(ranks), timeout=self.timeout, backend=backend)
+        thread_policy = _with_patient_threads() if self.device.type == "cpu" else nullcontext()
+        with _on_the_interface_of_nccl(), thread_policy:
+            group = dist.new_group(list(ranks), timeout=self.timeout, backend=backend)
+        _note_groups()
+        return group
 
     def public(self, ranks: Ranks) -> Any:
         """For collectives that the user's code makes."""
@@ -87,7 +101,9 @@ class Groups:
         """For our own collectives."""
         if ranks != self._everyone:
             return self._subgroups[ranks]
-        return self.own if "cpu" in (device.type, self.device.type) else self._own_on_device
+        if device.type == "cpu" or self.device.type == "cpu":
+            return self.own
+        return self._own_on_device
 
     def abort_others(self) -> None:
         """Abort every group but those that lookups need."""
@@ -115,7 +131,7 @@ def abort(group: Any) -> None:
                 group.recv([torch.zeros(1, device="cpu")], rank, Tag.NEVER_SENT).wait(timedelta(milliseconds=1))
 
 
-def abandon(group: Any, *works: Any) -> None:
+def abandon(group: dist.ProcessGroup, *works: "dist.Work") -> None:
     """Leave collectives unfinished. gloo may never notice that its peer has gone, and would hold up the exit."""
     atexit.unregister(_exit_soon)
     atexit.register(_exit_soon)
@@ -127,6 +143,10 @@ def _exit_soon() -> None:
     if hasattr(signal, "alarm") and not all(work.is_completed() for _, work in _abandoned):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_EXIT_SECONDS)
+
+
+def _note_groups() -> None:
+    _alive.update(torch_compat.process_groups())
 
 
 def _backends() -> dict[str, str]:
@@ -153,8 +173,7 @@ def _on_the_interface_of_nccl() -> Iterator[None]:
     """Where only NCCL has connected so far, gloo's own choice of an interface may lead nowhere."""
     chosen = None
     if "gloo" not in _backends().values() and "GLOO_SOCKET_IFNAME" not in os.environ:
-        names = [name for _, name in socket.if_nameindex()]
-        chosen = next(filter(_has_address, as_nccl_ranks_them(names, os.environ.get("NCCL_SOCKET_IFNAME", ""))), None)
+        chosen = _choice_of_nccl()
     if chosen:
         os.environ["GLOO_SOCKET_IFNAME"] = chosen
     try:
@@ -174,10 +193,36 @@ def as_nccl_ranks_them(names: Sequence[str], wanted: str) -> list[str]:
     ['ib0', 'eth0', 'eth01', 'docker0', 'lo']
     """
     if not wanted:
-        return sorted(names, key=lambda name: [name.startswith(last) for last in ("lo", "docker")] + [name[:2] != "ib"])
-    excludes, wanted = wanted.startswith("^"), wanted.removeprefix("^")
-    is_exact, listed = wanted.startswith("="), tuple(wanted.removeprefix("=").split(","))
-    return [name for name in names if (name in listed if is_exact else name.startswith(listed)) != excludes]
+        return sorted(names, key=_default_place)
+    excludes = wanted.startswith("^")
+    wanted = wanted.removeprefix("^")
+    is_exact = wanted.startswith("=")
+    listed = tuple(wanted.removeprefix("=").split(","))
+    allowed = []
+    for name in names:
+        is_listed = name in listed if is_exact else name.startswith(listed)
+        if is_listed != excludes:
+            allowed.append(name)
+    return allowed
+
+
+def _choice_of_nccl() -> str | None:
+    names = [name for _, name in socket.if_nameindex()]
+    for name in as_nccl_ranks_them(names, os.environ.get("NCCL_SOCKET_IFNAME", "")):
+        if _has_address(name):
+            return name
+    return None
+
+
+def _default_place(name: str) -> int:
+    """NCCL prefers InfiniBand, then any other network, then Docker's bridge, and last the loopback."""
+    if name.startswith("ib"):
+        return 0
+    if name.startswith("docker"):
+        return 2
+    if name.startswith("lo"):
+        return 3
+    return 1
 
 
 def _has_address(interface: str) -> bool:
@@ -186,3 +231,7 @@ def _has_address(interface: str) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: _kept_through_fork.extend(_alive), after_in_parent=_kept_through_fork.clear)

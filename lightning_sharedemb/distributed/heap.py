@@ -24,7 +24,9 @@ class Heap:
         self._region = region
         self._process = os.getpid()
         self._free: dict[int, list[int]] = defaultdict(list)
+        """The offsets of unused memory, by its size."""
         self._offsets: dict[int, int] = {}
+        """The offset of each live tensor, by its ``data_ptr``."""
 
     def suits(self, tensor: Tensor) -> bool:
         """Whether a copy from :meth:`empty` can stand for it. Only the rank may allocate, not a fork of it."""

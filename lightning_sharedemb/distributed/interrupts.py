@@ -2,35 +2,35 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from threading import current_thread, main_thread
 from types import FrameType
-from typing import Any
 
 from lightning_sharedemb.distributed import signal_compat
+from lightning_sharedemb.distributed.signal_compat import Handler
 
 PATIENCE_SECONDS = 2.0
 """A signal that has waited so long may end a wait for other ranks. A second Ctrl-C after it acts at once."""
 
-Handler = Callable[[int, FrameType | None], Any]
-
 
 @dataclass
-class _Held:
-    """Python runs signal handlers in the main thread, and only that thread comes here."""
+class _State:
+    """Which signals are being deferred. It needs no lock, since Python runs signal handlers only in the main thread."""
 
     depth: int = 0
-    swapped: "dict[int, _Holding]" = field(default_factory=dict)
+    """How many blocks of :func:`held` are open."""
+    stand_ins: "dict[int, _StandIn]" = field(default_factory=dict)
+    """By the number of the signal."""
     waiting: dict[int, tuple[Handler, float]] = field(default_factory=dict)
     """The signals that have come, each with its handler and its time."""
 
 
-_state = _Held()
+_state = _State()
 
 
-class _Holding:
+class _StandIn:
     """Stands in for a handler. Outside :func:`held` it only calls that, so it does no harm if somebody keeps it."""
 
     def __init__(self, handler: Handler) -> None:
@@ -52,8 +52,9 @@ def held() -> Iterator[None]:
         return
     if not _state.depth:
         for number, handler in signal_compat.python_handlers():
-            _state.swapped[number] = holding = _Holding(handler)
-            signal_compat.set_handler(number, holding)
+            stand_in = _StandIn(handler)
+            _state.stand_ins[number] = stand_in
+            signal_compat.set_handler(number, stand_in)
     _state.depth += 1
     try:
         yield
@@ -68,20 +69,21 @@ def release() -> None:
     """End all holding, which an error at the wrong line can have left in force."""
     if current_thread() is main_thread():
         _state.depth = 0
-        while _state.swapped:
-            number, holding = _state.swapped.popitem()
-            if signal_compat.get_handler(number) is holding:
-                signal_compat.set_handler(number, holding.handler)
+        while _state.stand_ins:
+            number, stand_in = _state.stand_ins.popitem()
+            if signal_compat.get_handler(number) is stand_in:
+                signal_compat.set_handler(number, stand_in.handler)
         _deliver(0)
 
 
 def deliver_overdue() -> None:
+    """Run the handlers of the signals that have waited for ``PATIENCE_SECONDS``."""
     if _state.waiting and current_thread() is main_thread():
         _deliver(PATIENCE_SECONDS)
 
 
 def _deliver(age: float) -> None:
-    """If one handler raises, the others still run."""
+    """Run the handlers of the signals that have waited ``age`` seconds. If one raises, the others still run."""
     for number, (handler, since) in list(_state.waiting.items()):
         if time.monotonic() - since >= age and _state.waiting.pop(number, None) is not None:
             try:

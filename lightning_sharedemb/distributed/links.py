@@ -29,23 +29,29 @@ class Links:
         self.wire = wire
         self.generation = 0
         self.passed: Counter[Ranks] = Counter()
+        """The meetings that this rank has passed in this generation, by their ranks."""
         self.committed: Counter[Ranks] = Counter()
+        """The collectives and updates that it has begun in this generation, by their ranks."""
         self.ended: set[int] = set()
         """The partners that have closed their end."""
         self.silent: set[int] = set()
+        """The ranks whose host has stopped answering."""
         self.generations: Counter[int] = Counter()
         """Of the other ranks, as far as their notices have arrived."""
         self._rank = rank
         self._inboxes: dict[int, deque[tuple[int, Any]]] = defaultdict(deque)
+        """Each sender's unread messages, with their generations."""
         self._notices: list[Notice] = []
         self._own_notices: list[Notice] = []
         """By generation."""
 
     def combine(self, message: Headers, hops: Sequence[Hop], pause: Pause) -> Headers:
+        """Take this rank's headers through the hops of a meeting, and return them merged with those of the others."""
         for targets, sources in hops:
-            body = self._body(message) if targets else b""
-            for rank in targets:
-                self.wire.send(rank, body)
+            if targets:
+                body = self._body(message)
+                for rank in targets:
+                    self.wire.send(rank, body)
             found = self._collect([rank for rank in sources if rank != self._rank], targets, pause)
             found[self._rank] = message
             message = reduce(merge_headers, [found[rank] for rank in sources])
@@ -97,15 +103,29 @@ class Links:
         return pickle.dumps((self.generation, message), pickle.HIGHEST_PROTOCOL)
 
     def _collect(self, sources: list[int], targets: Iterable[int], pause: Pause) -> dict[int, Any]:
-        while late := [rank for rank in sources if not self._has_message(rank)] or self._unsent(targets):
+        """Wait for a message from each of the ``sources``, and for ours to have left for the ``targets``."""
+        while True:
+            late = [rank for rank in sources if not self._has_message(rank)]
+            if not late:
+                late = self._unsent(targets)
+            if not late:
+                break
             pause(late)
-        return {rank: self._inboxes[rank].popleft()[1] for rank in sources}
+        found = {}
+        for rank in sources:
+            _, message = self._inboxes[rank].popleft()
+            found[rank] = message
+        return found
 
     def _unsent(self, targets: Iterable[int]) -> list[int]:
         return [rank for rank in targets if self.wire.is_sending(rank)]
 
     def _has_message(self, rank: int) -> bool:
+        """Whether the rank's next message is of this generation. Those of older ones are dropped."""
         inbox = self._inboxes[rank]
-        while inbox and inbox[0][0] < self.generation:
+        while inbox:
+            generation, _ = inbox[0]
+            if generation >= self.generation:
+                return generation == self.generation
             inbox.popleft()
-        return bool(inbox) and inbox[0][0] == self.generation
+        return False

@@ -22,6 +22,7 @@ from lightning_sharedemb.kernels.buffers import CACHE_LINE, HUGE_PAGE, collapse
 
 _MAP_FIXED = 0x10
 _CLOSE_ON_EXEC = 1
+_LENGTH_BYTES = 8
 _STEPS_REMEMBERED = 8
 _SPARE_BYTES = 16 << 20
 _private_in_forks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -84,6 +85,13 @@ class SharedFile:
             raise OSError(ctypes.get_errno(), f"Could not map {size} bytes of shared memory")
 
 
+def map_on_all_ranks(control: Control, size: int) -> Tensor:
+    """``size`` new bytes, which are zeros and which all ranks share. Every rank calls it."""
+    file = SharedFile.of_rank(control, 0)
+    file.resize(size)  # by every rank, so that none has to wait for another
+    return file.map(size)
+
+
 def _create_file() -> int:
     """Through libc, since conda-forge's Python is built without ``os.memfd_create``."""
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"sharedemb", _CLOSE_ON_EXEC)
@@ -108,7 +116,8 @@ class Region:
         self.used = 0
         self._recent: deque[int] = deque(maxlen=_STEPS_REMEMBERED)
         self._file = file
-        self._size = self._mapped = 0
+        self._size = 0
+        self._mapped = 0
         self._memory: dict[torch.dtype, Tensor] = {}
         self._raw = memoryview(b"")
 
@@ -117,20 +126,22 @@ class Region:
         offset = self.used
         self.used += round_up(size, CACHE_LINE)
         if self.used > self._size:
-            before, self._size = self._size, round_up(self.used, HUGE_PAGE)
+            before = self._size
+            self._size = round_up(self.used, HUGE_PAGE)
             self._file.resize(self._size)
             use_huge_pages(self.view(before, (self._size - before,), torch.uint8))
         return offset
 
     def put(self, data: bytes) -> int:
         """Store some bytes, and return the offset for :meth:`get`."""
-        data = len(data).to_bytes(8) + data
+        data = len(data).to_bytes(_LENGTH_BYTES) + data
         offset = self.take(len(data))
         self._bytes(offset, len(data))[:] = data
         return offset
 
     def get(self, offset: int) -> bytes:
-        return bytes(self._bytes(offset + 8, int.from_bytes(self._bytes(offset, 8))))
+        length = int.from_bytes(self._bytes(offset, _LENGTH_BYTES))
+        return bytes(self._bytes(offset + _LENGTH_BYTES, length))
 
     def recycle(self) -> None:
         """Hand out all of it anew, and give back what recent uses have not needed. No rank may still be reading."""
@@ -146,7 +157,8 @@ class Region:
         self._map_up_to(offset + math.prod(shape) * dtype.itemsize)
         if dtype not in self._memory:
             self._memory[dtype] = self._memory[torch.uint8].view(dtype)
-        return self._memory[dtype].as_strided(shape, (*shape[1:], 1), offset // dtype.itemsize)
+        strides = (*shape[1:], 1)
+        return self._memory[dtype].as_strided(shape, strides, offset // dtype.itemsize)
 
     def _bytes(self, offset: int, size: int) -> memoryview:
         self._map_up_to(offset + size)

@@ -17,24 +17,29 @@ LOOKUP: Key = (Point.LOOKUP.name, "", 0)
 
 
 def key_of(where: Where, ranks: Ranks | None) -> Key:
-    point, subject = where if isinstance(where, Topic) else (where, "")
-    return point.name, subject, 0 if ranks is None else hash(ranks)
+    ranks_hash = 0 if ranks is None else hash(ranks)
+    if isinstance(where, Topic):
+        return where.point.name, where.subject, ranks_hash
+    return where.name, "", ranks_hash
 
 
 def merge_headers(one: Headers, other: Headers) -> Headers:
     merged = one | other
     for key in one.keys() & other.keys():
-        (arrived, needed, lowest, value), (more, _, other_lowest, other_value) = one[key], other[key]
-        merged[key] = arrived + more, needed, min(lowest, other_lowest), merge(value, other_value)
+        arrived, needed, lowest, value = one[key]
+        other_arrived, _, other_lowest, other_value = other[key]
+        merged[key] = arrived + other_arrived, needed, min(lowest, other_lowest), merge(value, other_value)
     return merged
 
 
 def can_some_go_on(headers: Headers) -> bool:
+    """Whether some rank is at a lookup, or at a meeting that has all its ranks. If not, all would wait for ever."""
     return LOOKUP in headers or any(arrived == needed for arrived, needed, _, _ in headers.values())
 
 
 def describe(headers: Headers) -> str:
-    """
+    """Say where the ranks are, for an error.
+
     >>> describe({("SAVE", "", 0): (1, 4, 2, None), ("BARRIER", "", 0): (3, 4, 0, None)})
     'rank 0 is at a barrier, with 2 more; rank 2 is at trainer.save_checkpoint()'
     """
@@ -54,8 +59,10 @@ def merge(one: Any, other: Any) -> Any:
     >>> merge((False, {1}, {"a": 2, "b": None}), (True, {2}, {"a": 1, "b": 3, "c": b"x"}))
     (True, {1, 2}, {'a': 2, 'b': 3, 'c': b'x'})
     """
-    if one is None or other is None:
-        return other if one is None else one
+    if one is None:
+        return other
+    if other is None:
+        return one
     if isinstance(one, int):
         return max(one, other)
     if isinstance(one, set | frozenset):
@@ -64,7 +71,9 @@ def merge(one: Any, other: Any) -> Any:
         return one | {key: merge(one.get(key), value) for key, value in other.items()}
     if isinstance(one, tuple):
         items = map(merge, one, other)
-        return tuple(items) if type(one) is tuple else type(one)(*items)
+        if type(one) is tuple:
+            return tuple(items)
+        return type(one)(*items)  # a named tuple
     return one + other
 
 
@@ -88,10 +97,14 @@ def hops(rank: int, size: int) -> list[Hop]:
     bits = size.bit_length() - 1
     extra = rank ^ (1 << bits)
     if extra < rank:
-        return [Hop((extra,), (extra,))]
+        return [Hop(targets=(extra,), sources=(extra,))]
     partners = [rank ^ (1 << bit) for bit in range(bits)]
     doubling = [Hop((partner,), (min(rank, partner), max(rank, partner))) for partner in partners]
-    return [Hop((), (rank, extra)), *doubling, Hop((extra,), (rank,))] if extra < size else doubling
+    if extra >= size:
+        return doubling
+    take_in = Hop(targets=(), sources=(rank, extra))
+    give_back = Hop(targets=(extra,), sources=(rank,))
+    return [take_in, *doubling, give_back]
 
 
 def one_hop(rank: int, ranks: Ranks) -> list[Hop]:
@@ -100,4 +113,5 @@ def one_hop(rank: int, ranks: Ranks) -> list[Hop]:
 
 
 def partners(rank: int, size: int) -> set[int]:
+    """The ranks that this one sends to in its :func:`hops`."""
     return {target for hop in hops(rank, size) for target in hop.targets}

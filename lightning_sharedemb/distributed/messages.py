@@ -21,22 +21,29 @@ def layout_of(message: Message) -> Layout:
 
 
 def swap(
-    control: Control, where: Where, sent: Mapping[int, Message], expected: Mapping[int, Layout], device: torch.device
+    control: Control,
+    where: Where,
+    sent: Mapping[int, Message],
+    expected: Mapping[int, Layout],
+    device: torch.device,
+    largest: Layout | None = None,
 ) -> dict[int, Message]:
     """Returns the messages that are ``expected``, on ``device`` and in the order of their ranks. Every rank calls it.
 
-    The largest message that a rank sends or expects must have the same size on every rank.
+    All ranks agree on the size of the ``largest`` message. By default that is the largest that this one sends or gets.
     """
     if control.size == 1:
         return {rank: [tensor.to(device) for tensor in message] for rank, message in sent.items()}
     with control.together():
         layouts = {rank: layout_of(message) for rank, message in sent.items()}
-        leaving, arriving = ([_size(each.get(rank, [])) for rank in control.everyone] for each in (layouts, expected))
+        leaving = [_size(layouts.get(rank, [])) for rank in control.everyone]
+        arriving = [_size(expected.get(rank, [])) for rank in control.everyone]
         flat = buffers.empty((sum(leaving),), torch.uint8, control.groups.device)
         for rank, message in _messages(flat, leaving, layouts).items():
             for room, tensor in zip(message, sent[rank]):
                 room.copy_(tensor)
-        transfer = Transfer(flat, leaving, arriving, max(leaving + arriving))
+        most = max(leaving + arriving) if largest is None else _size(largest)
+        transfer = Transfer(flat, leaving, arriving, most)
     with control.announced(where):
         transfer.run(control, flat)
     return _messages(transfer.result.to(device), arriving, expected)
@@ -52,12 +59,13 @@ def _sizes(layout: Layout) -> list[int]:
 
 
 def _messages(flat: Tensor, sizes: list[int], layouts: Mapping[int, Layout]) -> dict[int, Message]:
-    """Views of bytes that have a part for each rank."""
+    """Each rank's message, as views of ``flat``. That has ``sizes[rank]`` bytes for each rank in turn."""
     parts = flat.split(sizes)
     found: dict[int, Message] = {}
     for rank, layout in sorted(layouts.items()):
-        found[rank] = [
-            data.view(dtype)[: math.prod(shape)].view(shape)
-            for data, (dtype, shape) in zip(parts[rank].split(_sizes(layout)), layout)
-        ]
+        message = []
+        for data, (dtype, shape) in zip(parts[rank].split(_sizes(layout)), layout):
+            padded = data.view(dtype)
+            message.append(padded[: math.prod(shape)].view(shape))
+        found[rank] = message
     return found

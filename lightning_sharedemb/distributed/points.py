@@ -7,7 +7,7 @@ from typing_extensions import override
 
 
 class Point(Enum):
-    """Ranks compare the names. The sentences are for errors only."""
+    """A place in the code at which ranks meet. They compare the names. The sentences are for errors only."""
 
     SET_UP = "the set-up"
     PROCESS_GROUP = "the creation of a process group"

@@ -17,7 +17,7 @@ _FILE_BYTES = 1 << 62
 
 
 class Segments(ABC):
-    """A segment starts as zeros."""
+    """One rank's growing memory, in segments that have numbers. A segment starts as zeros."""
 
     def __init__(self) -> None:
         self.process = os.getpid()
@@ -28,7 +28,8 @@ class Segments(ABC):
         memory = self._views.get(segment)
         if memory is None or len(memory) < size:
             with torch.inference_mode(False):
-                memory = self._views[segment] = self._enlarged(segment, memory, size)
+                memory = self._enlarged(segment, memory, size)
+                self._views[segment] = memory
         return memory[:size]
 
     def take(self, segment: int, used: int, size: int) -> None:
@@ -39,11 +40,12 @@ class Segments(ABC):
         self._views.pop(segment, None)
 
     @abstractmethod
-    def _enlarged(self, segment: int, memory: Tensor | None, size: int) -> Tensor: ...
+    def _enlarged(self, segment: int, memory: Tensor | None, size: int) -> Tensor:
+        """At least ``size`` bytes, which start with what the segment's ``memory`` holds so far."""
 
 
 class FileSegments(Segments):
-    """Far apart in a file in memory, whose untouched parts cost nothing. To grow, a segment is only mapped anew.
+    """Segments far apart in a file in memory, whose untouched parts cost nothing. To grow, one is only mapped anew.
 
     The ranks of a host may share one file, and read each other's segments.
     """
@@ -57,7 +59,9 @@ class FileSegments(Segments):
                 ' that limit, or pass transport="collective".',
             )
         file.resize(_FILE_BYTES)
-        self._file, self._owner, self._owners = file, owner, owners
+        self._file = file
+        self._owner = owner
+        self._owners = owners
 
     @override
     def take(self, segment: int, used: int, size: int) -> None:
@@ -78,7 +82,7 @@ class FileSegments(Segments):
 
 
 class _HeapSegments(Segments):
-    """Where there can be no such file, a segment is copied when it grows."""
+    """Segments in ordinary memory, which are copied when they grow. They serve where there can be no file in memory."""
 
     @override
     def _enlarged(self, segment: int, memory: Tensor | None, size: int) -> Tensor:
@@ -89,7 +93,7 @@ class _HeapSegments(Segments):
 
 
 def private() -> Segments:
-    """For one process."""
+    """Segments that only this process reads."""
     return FileSegments(SharedFile.new()) if _can_make_file() else _HeapSegments()
 
 
@@ -98,4 +102,5 @@ def _can_make_file() -> bool:
         return False
     import resource  # which Windows lacks
 
-    return resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return soft_limit == resource.RLIM_INFINITY

@@ -16,7 +16,7 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.board import Board
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.heap import MIN_BYTES, Heap
-from lightning_sharedemb.distributed.mapping import Region, SharedFile, use_huge_pages
+from lightning_sharedemb.distributed.mapping import Region, SharedFile, map_on_all_ranks, use_huge_pages
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.segments import FileSegments, Segments
@@ -24,9 +24,15 @@ from lightning_sharedemb.distributed.transport import Deliveries, OnMet, RowMemo
 
 T = TypeVar("T")
 
+_NOTHING = -1
+"""On the board, in place of the offset of an empty list."""
+
 
 class SharedMemory(Transport):
-    """A rank writes what it sends into its own mailbox, and the owners read it from there."""
+    """The transport in which ranks read each other's rows directly.
+
+    A rank writes its gradients into a region of its own, its *mailbox*, and the owners read them from there.
+    """
 
     fence_waits = True
 
@@ -42,10 +48,9 @@ class SharedMemory(Transport):
     @override
     def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
         size = self.control.size * stride * width * dtype.itemsize
-        file = SharedFile.of_rank(self.control, 0)
-        file.resize(size)  # by every rank, so that none has to wait for another
-        everyone = file.map(size).view(dtype).view(-1, width)
-        own = everyone[self.control.rank * stride :][:stride]
+        everyone = map_on_all_ranks(self.control, size).view(dtype).view(-1, width)
+        first = self.control.rank * stride
+        own = everyone[first : first + stride]
         use_huge_pages(own.view(-1).view(torch.uint8))
         return RowMemory(own, everyone)
 
@@ -67,26 +72,27 @@ class SharedMemory(Transport):
 
     @override
     def deliver(self, where: Where, outgoing: Deliveries, note: Any, on_met: OnMet = None) -> tuple[Deliveries, Any]:
-        labels = []
+        labels = []  # plain tuples, which pickle faster than named ones
         for group, some in outgoing.items():
             for addresses, values, tables, counts in some:
-                places = self._post(addresses), self._post(values), [0, *accumulate(counts or ())]
-                labels.append((group, tables, values.shape[1], values.dtype, *places))
+                addresses_at = self._post(addresses)
+                values_at = self._post(values)
+                bounds = [0, *accumulate(counts or ())]
+                labels.append((group, tables, values.shape[1], values.dtype, addresses_at, values_at, bounds))
         self._describe(self._board.labels, labels)
         has_any, note = self.control.combine(where, (bool(labels), note))
         if not has_any:
             return {}, note
         received: dict[int, list[RowSums]] = {}
         for rank, mailbox in enumerate(self._mailboxes):
-            for group, tables, width, dtype, addresses_at, values_at, bounds in self._described(
-                self._board.labels, rank
-            ):
-                start, stop = bounds[self.control.rank : self.control.rank + 2]
-                addresses = mailbox.view(addresses_at + start * 8, (stop - start,), torch.int64)
-                values = mailbox.view(values_at + start * width * dtype.itemsize, (stop - start, width), dtype)
-                received.setdefault(group, []).append(
-                    RowSums(addresses.to(self.device), values.to(self.device), tables)
-                )
+            for label in self._described(self._board.labels, rank):
+                group, tables, width, dtype, addresses_at, values_at, bounds = label
+                start = bounds[self.control.rank]
+                rows = bounds[self.control.rank + 1] - start
+                addresses = mailbox.view(addresses_at + start * torch.int64.itemsize, (rows,), torch.int64)
+                values = mailbox.view(values_at + start * width * dtype.itemsize, (rows, width), dtype)
+                sums = RowSums(addresses.to(self.device), values.to(self.device), tables)
+                received.setdefault(group, []).append(sums)
         return received, note
 
     @override
@@ -115,26 +121,43 @@ class SharedMemory(Transport):
     def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
         """Large vectors on the CPU are averaged one by one, and all others as one."""
         assert self.heap is not None
-        apart = [vector for vector in vectors if vector.is_cpu and vector.nbytes >= MIN_BYTES]
-        joined = [vector for vector in vectors if not (vector.is_cpu and vector.nbytes >= MIN_BYTES)]
-        count, dtype = sum(vector.numel() for vector in joined), vectors[0].dtype
+        apart = []
+        joined = []
+        count = 0
+        for vector in vectors:
+            if vector.is_cpu and vector.nbytes >= MIN_BYTES:
+                apart.append(vector)
+            else:
+                joined.append(vector)
+                count += vector.numel()
         if not count:
-            return self._average_in_shares(self.heap, apart, ranks)
-        room = self.heap.empty((1 << (count - 1).bit_length(),), dtype)  # count varies with the layers in use
+            self._average_in_shares(self.heap, apart, ranks)
+            return
+        power_of_two = 1 << (count - 1).bit_length()  # count varies with the layers in use, and a heap wants few sizes
+        room = self.heap.empty((power_of_two,), vectors[0].dtype)
         with as_one(joined, room[:count]) as flat:
-            return self._average_in_shares(self.heap, [*apart, flat], ranks)
+            self._average_in_shares(self.heap, [*apart, flat], ranks)
 
     def _average_in_shares(self, heap: Heap, vectors: Sequence[Tensor], ranks: Ranks) -> None:
         """Each rank averages its share of every vector, and writes it to all. Those in the heap need no copy."""
-        own, board = ranks.index(self.control.rank), self._board
-        shared = [v if heap.offset_of(v) is not None else heap.empty(v.shape, v.dtype).copy_(v) for v in vectors]
+        board = self._board
+        place = ranks.index(self.control.rank)
+        shared = []
+        for vector in vectors:
+            if heap.offset_of(vector) is None:
+                shared.append(heap.empty(vector.shape, vector.dtype).copy_(vector))
+            else:
+                shared.append(vector)
         self._describe(board.vectors, [heap.offset_of(vector) for vector in shared])
         board.fence(Point.DENSE_SUM, ranks)
         posted = [self._described(board.vectors, rank) for rank in ranks]
         for vector, offsets in zip(vectors, zip(*posted)):
-            start, stop = (len(vector) * share // len(ranks) for share in (own, own + 1))
-            skipped, shape = start * vector.itemsize, (stop - start,)
-            kernels.average([self._heaps[r].view(at + skipped, shape, vector.dtype) for r, at in zip(ranks, offsets)])
+            start = len(vector) * place // len(ranks)
+            stop = len(vector) * (place + 1) // len(ranks)
+            shares = []
+            for rank, offset in zip(ranks, offsets):
+                shares.append(self._heaps[rank].view(offset + start * vector.itemsize, (stop - start,), vector.dtype))
+            kernels.average(shares)
         board.fence(Point.DENSE_SUM_END, ranks)
         for vector, mean in zip(vectors, shared):
             if mean is not vector:
@@ -146,10 +169,18 @@ class SharedMemory(Transport):
 
     def _describe(self, row: np.ndarray, items: list[Any]) -> None:
         """Put a list in the mailbox, and its place on the board, for the ranks to read after they next wait."""
-        row[self.control.rank] = self._mailboxes[self.control.rank].put(pickle.dumps(items)) if items else -1
+        rank = self.control.rank
+        if items:
+            row[rank] = self._mailboxes[rank].put(pickle.dumps(items))
+        else:
+            row[rank] = _NOTHING
 
     def _described(self, row: np.ndarray, rank: int) -> list[Any]:
-        return [] if row[rank] < 0 else pickle.loads(self._mailboxes[rank].get(int(row[rank])))
+        """The list that a rank has given to :meth:`_describe`."""
+        offset = int(row[rank])
+        if offset == _NOTHING:
+            return []
+        return pickle.loads(self._mailboxes[rank].get(offset))
 
     def _post(self, tensor: Tensor) -> int:
         """The tensor's offset in the mailbox. It is copied there unless it is an outbox."""

@@ -2,7 +2,10 @@
 
 import _signal
 import signal
-from typing import Any
+from collections.abc import Callable
+from types import FrameType
+
+Handler = Callable[[int, FrameType | None], object]
 
 _NUMBERS = tuple(int(number) for number in signal.Signals if number < 32)
 
@@ -10,5 +13,7 @@ get_handler = _signal.getsignal
 set_handler = _signal.signal
 
 
-def python_handlers() -> list[tuple[int, Any]]:
-    return [pair for pair in zip(_NUMBERS, map(get_handler, _NUMBERS)) if callable(pair[1])]
+def python_handlers() -> list[tuple[int, Handler]]:
+    """The number and the handler of each signal that is handled in Python."""
+    handlers = zip(_NUMBERS, map(get_handler, _NUMBERS))
+    return [(number, handler) for number, handler in handlers if callable(handler)]

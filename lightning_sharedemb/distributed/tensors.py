@@ -1,8 +1,9 @@
 """Move tensors between ranks. Small ones travel inside the meeting, and large ones follow it on the process group."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -26,12 +27,11 @@ class _Packed(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor, limit: int) -> "_Packed":
-        inline = tensor.nbytes <= limit
-        return cls(tensor.dtype, tuple(tensor.shape), bytearray(_bytes(tensor.cpu()).numpy()) if inline else None)
-
-    @property
-    def nbytes(self) -> int:
-        return torch.Size(self.shape).numel() * self.dtype.itemsize
+        """With its data, if that has at most ``limit`` bytes."""
+        data = None
+        if tensor.nbytes <= limit:
+            data = bytearray(_bytes(tensor.cpu()).numpy())
+        return cls(tensor.dtype, tuple(tensor.shape), data)
 
     def tensor(self, device: torch.device) -> Tensor:
         """The tensor, if it came inline, else room for it."""
@@ -40,28 +40,27 @@ class _Packed(NamedTuple):
         return torch.frombuffer(self.data, dtype=self.dtype).view(self.shape).to(device, copy=True)
 
 
-def gather(
-    control: Control, where: Where, tensor: Tensor, ranks: Ranks | None = None, to: int | None = None
-) -> list[Tensor]:
-    """Every rank's tensor, whatever their shapes, on this one's device. With ``to``, the others get an empty list."""
+def gather(control: Control, where: Where, tensor: Tensor, ranks: Ranks | None = None) -> list[Tensor]:
+    """Every rank's tensor, whatever their shapes, on this one's device."""
     ranks = ranks or control.everyone
     tensor = tensor.detach()
     if len(ranks) == 1:
         return [tensor]
-    own = _Packed.of(tensor, 0 if to == control.rank else _INLINE_BYTES // len(ranks))
+    own = _Packed.of(tensor, _INLINE_BYTES // len(ranks))
     offers = dict(zip(ranks, control.gather(where, own, ranks)))
-    large = {rank: packed for rank, packed in offers.items() if packed.data is None and rank != to}
+    large = {rank: packed for rank, packed in offers.items() if packed.data is None}
     parts = {}
     if large:
         with control.together():
-            if to is None:
-                parts = _to_all(control, where, tensor, large, ranks)
-            else:
-                parts = _to_one(control, where, tensor, large, ranks, to)
-    if to not in (None, control.rank):
-        return []
+            parts = _to_all(control, where, tensor, large, ranks)
     parts[control.rank] = tensor
-    return [parts[rank].to(tensor.device) if rank in parts else offers[rank].tensor(tensor.device) for rank in ranks]
+    gathered = []
+    for rank in ranks:
+        if rank in parts:
+            gathered.append(parts[rank].to(tensor.device))
+        else:
+            gathered.append(offers[rank].tensor(tensor.device))
+    return gathered
 
 
 def gather_alike(control: Control, where: Where, tensor: Tensor, ranks: Ranks) -> Tensor:
@@ -84,7 +83,7 @@ def add_up(control: Control, where: Where, tensor: Tensor, ranks: Ranks) -> Tens
     return total.to(tensor.device)
 
 
-def summable(tensor: Tensor) -> Any:
+def summable(tensor: Tensor) -> np.ndarray:
     """The values as an array, which a meeting adds up. NumPy has no bfloat16."""
     return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32)).resolve_conj().numpy()
 
@@ -94,8 +93,10 @@ def broadcast(control: Control, where: Where, tensor: Tensor, source: int, ranks
     tensor = tensor.detach()
     if len(ranks) == 1:
         return tensor
-    own = _Packed.of(tensor, _INLINE_BYTES if source == control.rank else -1)
-    kinds, offers = control.combine(where, ({(source, own.dtype, own.shape)}, {source: own.data}), ranks)
+    is_source = source == control.rank
+    own = _Packed.of(tensor, _INLINE_BYTES if is_source else -1)  # no other rank sends data, however little
+    own_kind = source, own.dtype, own.shape
+    kinds, offers = control.combine(where, ({own_kind}, {source: own.data}), ranks)
     if len(kinds) > 1:
         sources, found = zip(*control.gather(where, (source, own._replace(data=None)), ranks))
         if len(set(sources)) > 1:
@@ -105,34 +106,44 @@ def broadcast(control: Control, where: Where, tensor: Tensor, source: int, ranks
         check_alike(where, ranks, found)
     packed = own._replace(data=offers[source])
     if packed.data is not None:
-        return tensor if source == control.rank else packed.tensor(tensor.device)
+        return tensor if is_source else packed.tensor(tensor.device)
     with control.together():
         arrived = _to_all(control, where, tensor, {source: packed}, ranks)[source]
-    return tensor if source == control.rank else arrived.to(tensor.device)
+    return tensor if is_source else arrived.to(tensor.device)
 
 
-def whole_rows(
-    control: Control, where: Where, shard: Tensor, row_map: RowMap, to: int | None = None
-) -> Iterator[Tensor]:
-    """Consecutive CPU chunks of the tensor that the ranks hold a ``shard`` of. Every rank must read to the end."""
-    step = max(1, _CHUNK_BYTES // max(1, shard.shape[1:].numel() * shard.itemsize * control.size))
+def whole_rows(control: Control, where: Where, shard: Tensor, row_map: RowMap) -> Iterator[Tensor]:
+    """Consecutive CPU chunks of the tensor that the ranks hold a ``shard`` of. Every rank gets and reads them all."""
+    step = rows_of_each_rank(_CHUNK_BYTES, bytes_per_row(shard), control.size)
     for start in range(0, row_map.height, step):
-        if parts := gather(control, where, shard[start : start + step], to=to):
-            chunk = torch.empty((sum(map(len, parts)), *shard.shape[1:]), dtype=shard.dtype, device="cpu")
-            for rank, part in enumerate(parts):
-                row_map.share(rank, chunk).copy_(part)
-            yield chunk
+        parts = gather(control, where, shard[start : start + step])
+        chunk = torch.empty((sum(map(len, parts)), *shard.shape[1:]), dtype=shard.dtype, device="cpu")
+        for rank, part in enumerate(parts):
+            row_map.share(rank, chunk).copy_(part)
+        yield chunk
 
 
-def check_alike(where: Where, ranks: Ranks, parts: Sequence[Any]) -> None:
+def bytes_per_row(tensor: Tensor) -> int:
+    return tensor.shape[1:].numel() * tensor.itemsize
+
+
+def rows_of_each_rank(total_bytes: int, row_bytes: int, ranks: int) -> int:
+    """How many rows each rank gives, if all together should have about ``total_bytes``. It is at least one."""
+    return max(1, total_bytes // max(1, row_bytes * ranks))
+
+
+def check_alike(where: Where, ranks: Ranks, parts: Sequence[Tensor | _Packed]) -> None:
     if len({(part.dtype, tuple(part.shape)) for part in parts}) > 1:
         found = "; ".join(f"rank {rank} has {tuple(part.shape)} of {part.dtype}" for rank, part in zip(ranks, parts))
         raise ValueError(f"{where} needs one shape and dtype on all ranks, but {found}. Pass the same kind of tensor.")
 
 
 def _to_all(control: Control, where: Where, own: Tensor, large: dict[int, _Packed], ranks: Ranks) -> dict[int, Tensor]:
+    """Each rank that has a ``large`` tensor broadcasts it on the process group."""
     device = control.groups.device
-    parts = {rank: own.to(device) if rank == control.rank else packed.tensor(device) for rank, packed in large.items()}
+    parts = {}
+    for rank, packed in large.items():
+        parts[rank] = own.to(device) if rank == control.rank else packed.tensor(device)
     data = {rank: _bytes(part) for rank, part in parts.items()}
     with control.announced(where, ranks):
         for rank, some in data.items():
@@ -141,22 +152,9 @@ def _to_all(control: Control, where: Where, own: Tensor, large: dict[int, _Packe
     return parts
 
 
-def _to_one(
-    control: Control, where: Where, own: Tensor, large: dict[int, _Packed], ranks: Ranks, to: int
-) -> dict[int, Tensor]:
-    """One all-to-all, in which only ``to`` receives."""
-    device, arriving = control.groups.device, large if control.rank == to else {}
-    data = _bytes(own.to(device)) if control.rank in large else torch.empty(0, dtype=torch.uint8, device=device)
-    sent = [len(data) if rank == to else 0 for rank in ranks]
-    received = [arriving[rank].nbytes if rank in arriving else 0 for rank in ranks]
-    result = torch.empty(sum(received), dtype=torch.uint8, device=device)
-    with control.announced(where, ranks):
-        control.run(where, dist.all_to_all_single, result, data, received, sent, ranks=ranks)
-    parts = dict(zip(ranks, result.split(received)))
-    return {rank: parts[rank].view(packed.dtype).view(packed.shape) for rank, packed in arriving.items()}
-
-
 def _bytes(tensor: Tensor) -> Tensor:
     """Backends take every dtype this way."""
     flat = tensor.reshape(-1)
-    return (flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)).view(torch.uint8)
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)

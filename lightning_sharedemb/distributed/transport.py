@@ -23,7 +23,7 @@ from lightning_sharedemb.kernels import buffers
 T = TypeVar("T")
 OnMet = Callable[[Any], None] | None
 Answer = Callable[[Any, int, Message], Message]
-"""From an owner's part of a store, its rank and a question. It can be pickled. All answers have one layout."""
+"""Works out an answer from an owner's rows, its rank and a question. It can be pickled. All answers have one layout."""
 
 
 class RowSums(NamedTuple):
@@ -38,7 +38,7 @@ class RowSums(NamedTuple):
 
 
 Deliveries = Mapping[int, Sequence[RowSums]]
-"""By the number of the group."""
+"""The sums of each group, by the group's number."""
 
 
 @dataclass(eq=False)
@@ -58,7 +58,10 @@ class RowMemory:
 
     def part(self, owner: int) -> Any:
         """An owner's rows. Unless the memory is readable, that is this rank."""
-        return self.own if self.everyone is None else self.everyone[owner * len(self.own) :][: len(self.own)]
+        if self.everyone is None:
+            return self.own
+        stride = len(self.own)
+        return self.everyone[owner * stride : (owner + 1) * stride]
 
     def read(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
         """In readable memory: the rows at some addresses, of which the first ``counts[0]`` are rank 0's, and so on."""
@@ -117,7 +120,11 @@ class Transport(ABC):
 
         A rank that can read all rows works the answers out by itself.
         """
-        return self.read(lambda: [answer(memory.part(owner), owner, some) for owner, some in enumerate(questions)])
+
+        def answer_all() -> list[Message]:
+            return [answer(memory.part(owner), owner, question) for owner, question in enumerate(questions)]
+
+        return self.read(answer_all)
 
     def read(self, read_rows: Callable[[], T]) -> T:
         """Call a function that reads rows directly, at a time when no owner is changing them."""
@@ -159,7 +166,7 @@ class Transport(ABC):
 
 
 class Alone(Transport):
-    """One rank holds every row."""
+    """The transport of a lone rank, which holds every row."""
 
     is_local = True
 

@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
+
+import torch.distributed as dist
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed import groups as process_groups
@@ -24,34 +26,77 @@ _GRACE_SECONDS = 1.0
 _FOLLOW_SECONDS = 3.0
 _SPIN_SECONDS = 2e-3
 _NAP_SECONDS = 2e-4
+_TICKS_TO_FIND_CAUSE = 5
+"""When a collective fails, the notice or the death behind it may show a moment later."""
+_REPORTED = "reported_to_ranks"
+"""The attribute that marks an error of which the other ranks know."""
+
+
+class _Timer(NamedTuple):
+    """Something to do if a wait lasts until the time ``due``."""
+
+    due: float
+    action: Callable[[], None]
 
 
 class Waiting:
-    """It decides whether the ranks can recover from a failure. They cannot if it came inside :meth:`committed`."""
+    """Makes this rank's waits for the others, and reports its failures to them.
+
+    It decides whether the ranks can recover from a failure. They cannot if it came inside :meth:`committed`.
+    """
 
     def __init__(self, rank: int, links: Links | None) -> None:
-        self.seconds = 1800.0
+        self.seconds = process_groups.DEFAULT_TIMEOUT.total_seconds()
+        """The timeout of one wait."""
         self.watch = Watch(rank, None if links is None else links.wire)
         self.lock = threading.RLock()
         """Held by the thread that is working with the other ranks."""
-        self.run_thread: int | None = None
         self.process = os.getpid()
         self.final_error: Description | None = None
         self.on_failure: list[Callable[[bool], None]] = []
         """Each is told whether the failure is final."""
         self._rank = rank
         self._links = links
+        self._run_thread: int | None = None
         self._commitments = 0
+        """How many blocks of :meth:`committed` are open."""
         self._is_in_protocol = False
+        """Whether an error now could leave a message half sent or half read, which makes it final."""
         self._is_waiting = False
+        """Whether a signal handler or the timer is running in the middle of a wait."""
         self._has_just_failed = False
-        self._later: tuple[float, Callable[[], None]] | None = None
+        """Whether this rank has reported a failure since it last began to send or wait for messages."""
+        self._timer: _Timer | None = None
         self._of_other_thread: Description | None = None
+        """A failure that another thread has reported, and that the run's thread has yet to raise."""
 
     @property
     def links(self) -> Links:
         assert self._links is not None
         return self._links
+
+    @contextmanager
+    def with_timeout(self, seconds: float) -> Iterator[None]:
+        before = self.seconds
+        self.seconds = seconds
+        try:
+            yield
+        finally:
+            self.seconds = before
+
+    @contextmanager
+    def run_on_this_thread(self) -> Iterator[None]:
+        """During the block, a failure of any other thread is raised in this one too, where it next waits."""
+        before = self._run_thread
+        self._run_thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._run_thread = before
+
+    def after_fork(self) -> None:
+        """Call it in the child, which lacks any other thread that held the lock."""
+        self.lock = threading.RLock()
 
     @contextmanager
     def uninterrupted(self) -> Iterator[None]:
@@ -98,19 +143,22 @@ class Waiting:
     @contextmanager
     def after(self, seconds: float, action: Callable[[], None]) -> Iterator[None]:
         """Call ``action`` once, if the block is still waiting by then. No thread can start while Python exits."""
-        self._later = time.monotonic() + seconds, action
+        self._timer = _Timer(time.monotonic() + seconds, action)
         try:
             yield
         finally:
-            self._later = None
+            self._timer = None
 
     @contextmanager
     def for_messages(self, where: Where, meeting: Ranks | None) -> Iterator[Pause]:
         """Send and wait in the block, at a ``meeting`` of some ranks or else inside :meth:`committed`."""
-        links, deadline = self.links, time.monotonic() + self.seconds
+        links = self.links
+        deadline = time.monotonic() + self.seconds
 
         def concerns(notice: Notice) -> bool:
-            return notice.ends_meeting(meeting, links.passed) if meeting else notice.lacks(links.committed)
+            if meeting:
+                return notice.ends_meeting(meeting, links.passed)
+            return notice.lacks(links.committed)
 
         def check(late: list[int]) -> None:
             self._is_in_protocol = False  # what is raised here leaves the messages in order
@@ -132,22 +180,24 @@ class Waiting:
                 links.passed[meeting] += 1
             self._is_in_protocol = False
 
-    def for_collective(self, where: Where, group: Any, work: Any) -> None:
+    def for_collective(self, where: Where, group: dist.ProcessGroup, work: "dist.Work") -> None:
         """Wait for gloo, inside :meth:`committed`. gloo itself does not always notice a death."""
-        deadline, last_all_alive = time.monotonic() + self.seconds, time.monotonic()
+        last_all_alive = time.monotonic()
+        deadline = last_all_alive + self.seconds
         try:
             while not _has_ended(work):
                 if not self.watch.dead:
                     last_all_alive = time.monotonic()
-                self._look_for_cause(where, deadline, time.monotonic() - last_all_alive > _GRACE_SECONDS, 0)
+                is_grace_over = time.monotonic() - last_all_alive > _GRACE_SECONDS
+                self._look_for_cause(where, deadline, blames_deaths=is_grace_over, seconds=0)
         except BaseException:
             process_groups.abandon(group, work)
             raise
         try:
             work.wait()
         except RuntimeError:
-            for _ in range(5):
-                self._look_for_cause(where, deadline, True, _TICK_SECONDS)
+            for _ in range(_TICKS_TO_FIND_CAUSE):
+                self._look_for_cause(where, deadline, blames_deaths=True, seconds=_TICK_SECONDS)
             raise
 
     def for_ranks(self, where: Where, find_late: Callable[[], list[int]]) -> None:
@@ -179,9 +229,10 @@ class Waiting:
         with self.uninterrupted():
             is_final = bool(self._commitments or self._is_in_protocol)
             is_known = self._is_reported(error)
-            vars(error)["reported_to_ranks"] = True
+            vars(error)[_REPORTED] = True
             if self._is_run_thread() and self._of_other_thread:
-                self._of_other_thread, is_known = None, True
+                is_known = True
+                self._of_other_thread = None
             if self.final_error is None and (is_final or not is_known):
                 self._tell(error, is_final)
 
@@ -198,19 +249,19 @@ class Waiting:
             action(is_final)
 
     def _give_up(self, error: BaseException) -> None:
-        vars(error)["reported_to_ranks"] = True
+        vars(error)[_REPORTED] = True
         if self.final_error is None:
-            self._tell(error, True)
+            self._tell(error, is_final=True)
 
     def _is_reported(self, error: BaseException | None) -> bool:
         """Ctrl-C reaches all ranks, so a rank may raise its own while it handles another's. That is one failure."""
         if error is None:
             return False
-        return "reported_to_ranks" in vars(error) or (self._has_just_failed and self._is_reported(error.__context__))
+        return _REPORTED in vars(error) or (self._has_just_failed and self._is_reported(error.__context__))
 
     def _is_run_thread(self) -> bool:
         """On a GPU, backward has a thread of its own, for which that of the run waits."""
-        return self.run_thread in (None, threading.get_ident()) or torch_compat.inside_backward()
+        return self._run_thread in (None, threading.get_ident()) or torch_compat.inside_backward()
 
     def _refuse_to_start(self, where: Where) -> None:
         if self.final_error is not None:
@@ -221,7 +272,7 @@ class Waiting:
             )
         if self._of_other_thread is not None:
             error = self._of_other_thread.rebuilt()
-            vars(error)["reported_to_ranks"] = True
+            vars(error)[_REPORTED] = True
             raise error
         if self._is_in_protocol or self._is_waiting:
             raise RuntimeError(
@@ -230,6 +281,7 @@ class Waiting:
             )
 
     def _check(self, where: Where, concerns: Callable[[Notice], bool], late: list[int], deadline: float) -> None:
+        """Raise if the wait for the ``late`` ranks must end, for a notice that ``concerns`` it, a death or the time."""
         links = self.links
         links.raise_notice(concerns)
         if links.silent or not links.ended.isdisjoint(late):
@@ -247,8 +299,9 @@ class Waiting:
         self._is_waiting = True
         try:
             interrupts.deliver_overdue()
-            if self._later and time.monotonic() > self._later[0]:
-                (_, action), self._later = self._later, None
+            if self._timer is not None and time.monotonic() > self._timer.due:
+                action = self._timer.action
+                self._timer = None
                 action()
         finally:
             self._is_waiting = False
@@ -257,10 +310,12 @@ class Waiting:
         with self.uninterrupted(), self.together():
             self._refuse_to_start(where)
             self._receive(0)
-            if late := find_late():  # only now, since a rank may have done its part and then failed
+            late = find_late()  # only now, since a rank may have done its part and then failed
+            if late:
                 self._check(where, lambda notice: notice.rank in late, late, deadline)
 
     def _look_for_cause(self, where: Where, deadline: float, blames_deaths: bool, seconds: float) -> None:
+        """Receive for up to ``seconds``, and raise whatever explains why a collective does not succeed."""
         if self._links is None:
             return
         links = self._links
@@ -277,7 +332,9 @@ class Waiting:
         self._is_in_protocol = False
 
     def _have_followed(self, ranks: Ranks) -> bool:
-        links, deadline = self.links, time.monotonic() + _FOLLOW_SECONDS
+        """Wait a little for the ranks to report this rank's failure too, and return whether they all have."""
+        links = self.links
+        deadline = time.monotonic() + _FOLLOW_SECONDS
         while any(links.generations[rank] < links.generation for rank in ranks if rank != self._rank):
             if self.final_error or time.monotonic() > deadline:
                 return False
@@ -300,7 +357,7 @@ class Waiting:
         raise error
 
 
-def _has_ended(work: Any) -> bool:
+def _has_ended(work: "dist.Work") -> bool:
     with suppress(RuntimeError):  # whether the wait has timed out or the work has failed
         work.wait(timedelta(seconds=_TICK_SECONDS))
     return work.is_completed()

@@ -14,7 +14,7 @@ _TICK_SECONDS = 0.1
 
 
 class Watch:
-    """A thread that lasts as long as the connections do. Outside :meth:`exposed`, a rank is free to exit."""
+    """A thread that looks out for dead ranks while the connections last. Outside :meth:`exposed`, a rank may exit."""
 
     def __init__(self, rank: int, wire: Wire | None) -> None:
         self.dead: set[int] = set()
@@ -36,7 +36,9 @@ class Watch:
 
     def name(self, ranks: set[int]) -> None:
         """Print which ranks have died, once for each, inside :meth:`exposed`."""
-        for rank in sorted(ranks - self._named) if self._depth else ():
+        if not self._depth:
+            return
+        for rank in sorted(ranks - self._named):
             self._named.add(rank)
             print(f"rank {self._rank}: rank {rank} died, so this run cannot go on.", file=sys.stderr, flush=True)
 
@@ -44,8 +46,9 @@ class Watch:
         self._is_stopped = True
 
     def _watch(self, wire: Wire) -> None:
-        while not self._is_stopped and not (dead := wire.wait_for_deaths(1.0)):
-            pass
+        dead: set[int] = set()
+        while not self._is_stopped and not dead:
+            dead = wire.wait_for_deaths(1.0)
         ticks = 0
         while not self._is_stopped:
             self.dead = dead

@@ -14,6 +14,7 @@ from lightning_sharedemb.distributed.transport import RowMemory, RowSums, Transp
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.initializer import Initializer, block_rows
+from lightning_sharedemb.embedding.precision import warn_of_overflow
 from lightning_sharedemb.embedding.store import RowStore
 from lightning_sharedemb.embedding.table import Seat, Table, Values
 from lightning_sharedemb.kernels import buffers
@@ -24,9 +25,11 @@ class Origin(NamedTuple):
 
     rank: int
     has_shard: bool
-    has_values: bool
-    values_on_every_rank: bool
-    seed: int | None
+    """Whether the table has kept its rows from an earlier run."""
+    has_values: bool = False
+    values_on_every_rank: bool = False
+    seed: int | None = None
+    """That of its initializer, if its rows are still to be drawn."""
 
 
 def agree_on_origins(transport: Transport, sources: dict[Table, int]) -> dict[Table, Origin]:
@@ -35,11 +38,22 @@ def agree_on_origins(transport: Transport, sources: dict[Table, int]) -> dict[Ta
     found = control.gather(Point.FIRST_VALUES, [_origin(table, control.rank) for table in sources])
     chosen = {}
     for (table, source), origins in zip(sources.items(), zip(*found)):
-        origin = chosen[table] = origins[source]
-        alike = all(other.has_values == origin.has_values for other in origins)
-        if len({other.has_shard for other in origins}) > 1 or not (alike or origin.has_values):
+        origin = origins[source]
+        shards_agree = all(other.has_shard == origin.has_shard for other in origins)
+        source_lacks_values = not origin.has_values and any(other.has_values for other in origins)
+        if not shards_agree or source_lacks_values:
             raise RuntimeError(f"Only some ranks replaced the weight of '{table.name}'. Assign it on every rank.")
+        chosen[table] = origin
     return chosen
+
+
+def agree_on_rounding(transport: Transport, sources: dict[Table, int]) -> None:
+    """Give each 16-bit table the seed and the count that its rank in ``sources`` has. Every rank calls it."""
+    precisions = {table.precision: source for table, source in sources.items() if table.precision}
+    if precisions:
+        found = transport.control.gather(Point.FIRST_VALUES, [(each.seed, each.updates) for each in precisions])
+        for (precision, source), by_rank in zip(precisions.items(), zip(*found)):
+            precision.continue_from(*by_rank[source])
 
 
 def kept_stores(dtypes: dict[Table, torch.dtype], transport: Transport) -> dict[Table, int]:
@@ -49,7 +63,7 @@ def kept_stores(dtypes: dict[Table, torch.dtype], transport: Transport) -> dict[
     """
     by_store: dict[RowStore, list[Table]] = {}
     for table, dtype in dtypes.items():
-        if table.seat is not None and table.seat.group.store.suits(transport, dtype):
+        if table.seat is not None and table.seat.group.store.suits(transport, dtype, table.stored_as(dtype)):
             by_store.setdefault(table.seat.group.store, []).append(table)
     kept = {}
     for number, (store, tables) in enumerate(by_store.items()):
@@ -65,30 +79,36 @@ def movable_values(table: Table, transport: Transport, dtype: torch.dtype) -> Te
         return None
     tensor = values.tensor
     in_place = tensor.device == transport.device == transport.storage_device
-    return tensor if in_place and tensor.dtype == dtype and tensor.is_contiguous() else None
+    if in_place and tensor.dtype == table.stored_as(dtype) and tensor.is_contiguous():
+        return tensor
+    return None
 
 
 def make_group(
     tables: Sequence[Table], dtype: torch.dtype, kept: bool, transport: Transport, errors: DeviceErrors
 ) -> TableGroup:
-    """In a new store, or in the one that all the tables have ``kept``. Every rank calls it."""
+    """Group the tables in a new store, or in the one that they have all ``kept``. Every rank calls it."""
     if kept:
         store = tables[0].seated().group.store
         return TableGroup(store, {table: table.seated().start for table in tables}, transport, errors)
     *starts, stride = accumulate((table.row_map.height for table in tables), initial=0)
-    if len(tables) == 1 and (values := movable_values(tables[0], transport, dtype)) is not None:
+    values = movable_values(tables[0], transport, dtype) if len(tables) == 1 else None
+    if values is not None:
         buffers.collapse(values)
         memory = RowMemory(values, values)
     else:
-        stride = stride if transport.is_local else round_up(stride, buffers.CACHE_LINE)  # no two ranks share a line
-        memory = transport.allocate(stride, tables[0].width, dtype)
-    return TableGroup(RowStore(memory, transport), dict(zip(tables, starts)), transport, errors)
+        if not transport.is_local:
+            stride = round_up(stride, buffers.CACHE_LINE)  # no two ranks share a line
+        memory = transport.allocate(stride, tables[0].width, tables[0].stored_as(dtype))
+    return TableGroup(RowStore(memory, transport, dtype), dict(zip(tables, starts)), transport, errors)
 
 
 def fill(group: TableGroup, origins: dict[Table, Origin]) -> None:
     """Shard the tables one by one, so that each frees its whole values before the next. Every rank calls it."""
     for number, table in enumerate(group.tables):
-        seat, origin, first_values = group.seat(number), origins[table], table.first_values
+        seat = group.seat(number)
+        origin = origins[table]
+        first_values = table.first_values
         if origin.values_on_every_rank or (origin.has_values and group.control.size == 1):
             assert isinstance(first_values, Values)
             _copy(seat.shard, table.share_of(first_values.tensor))
@@ -99,15 +119,20 @@ def fill(group: TableGroup, origins: dict[Table, Origin]) -> None:
         else:
             assert isinstance(first_values, Initializer) and origin.seed is not None
             _initialize(table, seat, replace(first_values, seed=origin.seed))
+        if table.precision is not None and not origin.has_shard:
+            warn_of_overflow(seat.shard, table.precision.dtype)
         group.control.barrier(Point.FIRST_VALUES.of(repr(table.name)))
         table.become_sharded(seat, movable_values(table, group.transport, group.store.dtype))
 
 
 def _origin(table: Table, rank: int) -> Origin:
-    first_values, has_shard = table.first_values, table.seat is not None
+    first_values = table.first_values
+    has_shard = table.seat is not None
     if isinstance(first_values, Values):
-        return Origin(rank, has_shard, True, first_values.on_every_rank, None)
-    return Origin(rank, has_shard, False, False, first_values.seed if first_values else None)
+        return Origin(rank, has_shard, has_values=True, values_on_every_rank=first_values.on_every_rank)
+    if isinstance(first_values, Initializer):
+        return Origin(rank, has_shard, seed=first_values.seed)
+    return Origin(rank, has_shard)
 
 
 def _copy(shard: Tensor, rows: Tensor) -> None:
@@ -118,14 +143,19 @@ def _copy(shard: Tensor, rows: Tensor) -> None:
 def _initialize(table: Table, seat: Seat, initializer: Initializer) -> None:
     """Ranks take turns at the blocks, so the work is shared and the result does not depend on their number."""
     rank, size = table.control.rank, table.control.size
-    for turn in range(0, len(initializer.starts), size):
-        own = initializer.starts[turn : turn + size][rank : rank + 1]
-        _scatter(table, seat, {start: initializer.block(start) for start in own})
+    starts = initializer.starts
+    for turn in range(0, len(starts), size):
+        blocks = {}
+        if turn + rank < len(starts):
+            start = starts[turn + rank]
+            blocks[start] = initializer.block(start)
+        _scatter(table, seat, blocks)
     initializer.overlay(seat.shard, table.row_map, rank)
 
 
 def _scatter_values(table: Table, seat: Seat, source: int) -> None:
-    step, values = 4 * block_rows(table.width), table.first_values
+    step = 4 * block_rows(table.width)
+    values = table.first_values
     for start in range(0, table.count, step):
         blocks = {}
         if table.control.rank == source and isinstance(values, Values):
@@ -135,7 +165,9 @@ def _scatter_values(table: Table, seat: Seat, source: int) -> None:
 
 def _scatter(table: Table, seat: Seat, blocks: dict[int, Tensor]) -> None:
     """Write consecutive rows, keyed by their first id, into their owners' shards."""
-    transport, row_map, shard = seat.group.transport, table.row_map, seat.shard
+    transport = seat.group.transport
+    row_map = table.row_map
+    shard = seat.shard
     outgoing = []
     for start, block in blocks.items():
         rows = row_map.rows(torch.arange(start, start + len(block), device=transport.device))

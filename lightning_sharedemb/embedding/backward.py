@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from typing_extensions import override
 
 from lightning_sharedemb.embedding import graph
@@ -30,11 +31,13 @@ class Trace(NamedTuple):
 
 
 class NoteGradient(torch.autograd.Function):
-    """Backward only notes addresses and gradients. It never changes a table."""
+    """Puts a lookup's rows in the autograd graph. Its backward only notes gradients, and never changes a table."""
 
     @staticmethod
     @override
-    def forward(ctx: Any, leaf: Tensor, weights: Tensor | None, trace: Trace, parts: Sequence[Tensor]) -> Any:
+    def forward(
+        ctx: Any, leaf: Tensor, weights: Tensor | None, trace: Trace, parts: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
         """``leaf`` is the weight of a lone feature, or the anchor of their group."""
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(weights)
@@ -50,16 +53,25 @@ class NoteGradient(torch.autograd.Function):
 
 
 @torch.compiler.disable
-def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Any) -> Tensor | None:
+def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node) -> Tensor | None:
     """Note what can be noted. Returns the gradient of the leaf, if autograd must see one."""
     if all(grad is None for grad in grads):
         return None
-    group, features, gradient = trace.group, trace.features, trace.group.gradient
+    group = trace.group
+    features = trace.features
+    gradient = trace.group.gradient
     scale = 1.0 if gradient is None else gradient.outgoing.scale / trace.ranks
-    note = _note_of_parts(trace, grads, scale) if len(grads) > 1 else _note_of_all(trace, grads[0], scale)
+    if len(grads) > 1:
+        note = _note_of_parts(trace, grads, scale)
+    else:
+        assert grads[0] is not None
+        note = _note_of_all(trace, grads[0], scale)
     if len(features) == 1:
-        if (route := graph.route(features[0], accumulator)) is not graph.Route.NOTE:
-            return _as_tensor(features[0], note) if route is graph.Route.TENSOR else None
+        route = graph.route(features[0], accumulator)
+        if route is graph.Route.TENSOR:
+            return _as_tensor(features[0], note)
+        if route is graph.Route.NOWHERE:
+            return None
     elif detours := graph.detours(features):
         others = {feature.table.seated().number: (feature, route) for feature, route in detours}
         for number, (feature, route) in others.items():
@@ -67,14 +79,12 @@ def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Any) -> Ten
                 graph.deliver(feature, _as_tensor(feature, note))
         note = Note(group.without(note.addresses, others), note.terms, note.tables.difference(others))
     if note.tables and gradient is not None and gradient.is_wanted():
-        gradient.outgoing.add(note)
+        gradient.outgoing.add(note, features[0].is_dense)
         gradient.outgoing.fold_after_backward()
-        if features[0].is_dense:
-            gradient.outgoing.dense |= note.tables
     return None
 
 
-def _note_of_all(trace: Trace, grad: Any, scale: float) -> Note:
+def _note_of_all(trace: Trace, grad: Tensor, scale: float) -> Note:
     tables = frozenset([feature.table.seated().number for feature in trace.features])
     return Note(trace.addresses, [Term(trace.outputs[0].ids, grad, scale, trace.shares)], tables, trace.fetched)
 
@@ -85,7 +95,9 @@ def _note_of_parts(trace: Trace, grads: Sequence[Tensor | None], scale: float) -
     all_shares: Sequence[Shares | None] = [None] * len(sizes)
     if trace.shares is not None:
         all_shares = list(map(Shares, trace.shares.bags.split(sizes), trace.shares.factors.split(sizes)))
-    terms, tables, first_bag = [], set(), 0
+    terms = []
+    tables = set()
+    first_bag = 0
     for feature, output, grad, shares in zip(trace.features, trace.outputs, grads, all_shares):
         if grad is not None:
             terms.append(Term(output.ids, grad, scale, shares, first_bag))
@@ -99,13 +111,16 @@ def _note_of_parts(trace: Trace, grads: Sequence[Tensor | None], scale: float) -
 
 def _as_tensor(feature: Feature, note: Note) -> Tensor:
     """One table's gradient on this rank, as torch would give it. Autograd can differentiate it again."""
-    table, weight, (group, _, start, _) = feature.table, feature.weight, feature.table.seated()
+    table, weight = feature.table, feature.weight
+    seat = table.seated()
+    group = seat.group
     assert weight is not None
     if group.is_keyed:
         refuse_gradient(table, "shown to a hook on the weight or to `autograd.grad`")
     all_ids, all_values = [], []
     for addresses, term in zip(note.addresses.split([term.ids for term in note.terms]), note.terms):
-        owners, rows = addresses // group.store.stride, addresses % group.store.stride - start
+        owners = addresses // group.store.stride
+        rows = addresses % group.store.stride - seat.start
         is_own = (addresses >= 0) & (rows >= 0) & (rows < table.row_map.height)
         all_ids.append(table.row_map.ids(owners[is_own], rows[is_own]))
         if term.shares is None:
@@ -113,7 +128,8 @@ def _as_tensor(feature: Feature, note: Note) -> Tensor:
         else:
             factors = term.shares.factors[is_own, None]
             all_values.append(term.grad[term.shares.bags[is_own] - term.first_bag] * factors)
-    ids, values = torch.cat(all_ids).to(weight.device), torch.cat(all_values).to(weight.device, weight.dtype)
+    ids = torch.cat(all_ids).to(weight.device)
+    values = torch.cat(all_values).to(weight.device, weight.dtype)
     if table.sparse and not feature.is_dense:
         return sparse_rows(weight.shape, ids, values)
     return values.new_zeros(weight.shape).index_add_(0, ids, values)

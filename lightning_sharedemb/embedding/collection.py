@@ -11,7 +11,7 @@ from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding import members
 from lightning_sharedemb.embedding.features import MODES, Feature, Input, check_input
 from lightning_sharedemb.embedding.lookup import look_up_columns, look_up_each
-from lightning_sharedemb.embedding.members import Member, Name
+from lightning_sharedemb.embedding.members import AnyEmbedding, Name
 
 
 class EmbeddingCollection(nn.Module):
@@ -36,7 +36,7 @@ class EmbeddingCollection(nn.Module):
 
     def __init__(
         self,
-        tables: Mapping[str, Member] | Iterable[Member],
+        tables: Mapping[str, AnyEmbedding] | Iterable[AnyEmbedding],
         *,
         pooling: str | Mapping[Any, str | None] | None = None,
     ) -> None:
@@ -72,7 +72,7 @@ class EmbeddingCollection(nn.Module):
             return self._look_up_uncompiled(ids)
         return self._look_up(ids)
 
-    def __getitem__(self, name: Name) -> Member:
+    def __getitem__(self, name: Name) -> AnyEmbedding:
         """The table of a feature."""
         if isinstance(name, int) and name < 0 and name + len(self) in self._keys:
             name += len(self)
@@ -80,7 +80,10 @@ class EmbeddingCollection(nn.Module):
 
     def __iter__(self) -> Iterator[Any]:
         """As a ``ModuleDict`` gives its keys, and a ``ModuleList`` its tables."""
-        return map(self.__getitem__, self._keys) if 0 in self._keys else iter(self._keys)
+        is_list = 0 in self._keys
+        if is_list:
+            return map(self.__getitem__, self._keys)
+        return iter(self._keys)
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -90,8 +93,8 @@ class EmbeddingCollection(nn.Module):
         pooled = {name: mode for name, mode in self._pooling.items() if mode is not None}
         return f"pooling={pooled}" if pooled else ""
 
-    def _add(self, name: Name, key: str, table: Member) -> None:
-        if not isinstance(table, Member):
+    def _add(self, name: Name, key: str, table: AnyEmbedding) -> None:
+        if not isinstance(table, AnyEmbedding):
             raise TypeError(
                 f"The feature {name!r} has a {type(table).__name__}."
                 " Give it an nn.Embedding, an nn.EmbeddingBag, a SharedEmbedding or a KeyedEmbedding."
@@ -109,12 +112,12 @@ class EmbeddingCollection(nn.Module):
             raise ValueError(f"The pooling of the feature {name!r} must be 'sum', 'mean' or 'max', not {mode!r}.")
         self._pooling[name] = mode
 
-    def _table(self, name: Name) -> Member:
+    def _table(self, name: Name) -> AnyEmbedding:
         if name not in self._keys:
             raise KeyError(f"The collection has no feature {name!r}. Its features are {list(self._keys)}.")
         return torch_compat.own_modules(self)[self._keys[name]]
 
-    def _mode(self, name: Name, table: Member) -> str | None:
+    def _mode(self, name: Name, table: AnyEmbedding) -> str | None:
         return table.mode if isinstance(table, nn.EmbeddingBag) else self._pooling.get(name)
 
     @torch.compiler.disable
@@ -127,7 +130,9 @@ class EmbeddingCollection(nn.Module):
         return self._look_up_joined(ids)
 
     def _look_up_each(self, arguments: Mapping[Name, Any]) -> dict[Name, Tensor]:
-        features, inputs, rows = {}, [], {}
+        features = {}
+        inputs = []
+        rows = {}
         for name, argument in arguments.items():
             table = self._table(name)
             mode = self._mode(name, table)
@@ -154,13 +159,19 @@ class EmbeddingCollection(nn.Module):
                 raise _not_pooled(name)
             if feature := members.sharded_feature(name, table, mode):
                 features.append(feature)
-        if len(features) == len(self._keys) and (rows := look_up_columns(features, bags, weights)) is not None:
-            return rows
-        columns: Iterable[Any] = ids.unbind(1) if weights is None else zip(ids.unbind(1), weights.unbind(1))
-        return torch.cat(list(self._look_up_each(dict(zip(self._keys, columns))).values()), dim=1)
+        if len(features) == len(self._keys):
+            joined = look_up_columns(features, bags, weights)
+            if joined is not None:
+                return joined
+        columns: Iterable[Tensor | tuple[Tensor, Tensor]] = ids.unbind(1)
+        if weights is not None:
+            columns = zip(ids.unbind(1), weights.unbind(1))
+        rows = self._look_up_each(dict(zip(self._keys, columns)))
+        return torch.cat(list(rows.values()), dim=1)
 
     def _checked_columns(self, argument: Any) -> tuple[Tensor, Tensor | None]:
-        ids, weights = argument, None
+        ids = argument
+        weights = None
         if isinstance(argument, tuple | list) and len(argument) == 2:
             ids, weights = argument
         if not isinstance(ids, Tensor) or not (weights is None or _is_weights(weights)):
@@ -180,28 +191,38 @@ class EmbeddingCollection(nn.Module):
         return ids, weights
 
 
-def _input_of(name: Name, table: Member, mode: str | None, argument: Any) -> Input:
+def _input_of(name: Name, table: AnyEmbedding, mode: str | None, argument: Any) -> Input:
     """From ids, or a tuple of ids, optional offsets and optional weights. A loader turns tuples into lists."""
-    ids, offsets, weights = argument, None, None
+    ids = argument
+    offsets = None
+    weights = None
     if isinstance(argument, tuple | list):
         if not 1 <= len(argument) <= 3 or not all(part is None or isinstance(part, Tensor) for part in argument):
             raise TypeError(
                 f"The feature {name!r} takes a tensor of ids, or a tuple of tensors: (ids, offsets), (ids, weights)"
                 " or (ids, offsets, weights)."
             )
-        ids, offsets, weights = (*argument, None, None)[:3]
-        if len(argument) == 2 and _is_weights(offsets):
-            offsets, weights = None, offsets
+        if len(argument) == 1:
+            ids = argument[0]
+        elif len(argument) == 3:
+            ids, offsets, weights = argument
+        elif _is_weights(argument[1]):
+            ids, weights = argument
+        else:
+            ids, offsets = argument
     if mode is None and not (offsets is None and weights is None):
         raise _not_pooled(name)
     if mode is not None and offsets is None and isinstance(ids, Tensor) and ids.dim() == 1:  # one id in each bag
-        ids, weights = ids[:, None], None if weights is None else weights.unsqueeze(-1)
-    given = Input(ids, offsets, weights, offsets is not None and getattr(table, "include_last_offset", False))
+        ids = ids[:, None]
+        if weights is not None:
+            weights = weights.unsqueeze(-1)
+    include_last_offset = offsets is not None and getattr(table, "include_last_offset", False)
+    given = Input(ids, offsets, weights, include_last_offset)
     check_input(given, mode, f"the feature {name!r}")
     return given
 
 
-def _is_weights(value: Any) -> bool:
+def _is_weights(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 

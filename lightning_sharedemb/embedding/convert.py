@@ -4,8 +4,9 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_sharedemb.distributed.control import Control
@@ -28,9 +29,10 @@ M = TypeVar("M", bound=nn.Module)
 @contextmanager
 def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
     """Put an embedding's weight under a run's control. Its modules stay the objects, and classes, that they were."""
+    precision = embedding.share_precision()
     weight = TableWeight.take_over(embedding.weight)
     table = weight.table
-    table.claim(embedding.name, embedding.plain, embedding.sparse, control, embedding.is_collected)
+    table.claim(embedding.name, embedding.plain, embedding.sparse, control, embedding.is_collected, precision)
     try:
         with ExitStack() as stack:
             stack.enter_context(graph.collecting(table, weight))
@@ -48,22 +50,65 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
 
 def hand_back(weight: Tensor) -> None:
     """Make a plain embedding whole again after a run. Every rank calls it."""
-    if isinstance(weight, TableWeight) and weight.table.plain and weight.sharded and not weight.table.stays_sharded:
-        contents.before_change([weight.table])
-        weight.become_whole(weight.table.gather(Point.RETURN))
+    if not isinstance(weight, TableWeight):
+        return
+    table = weight.table
+    if table.plain and weight.sharded and not table.stays_sharded:
+        contents.before_change([table])
+        weight.become_whole(table.gather(Point.RETURN))
 
 
-def to_plain(module: M) -> M:
+@overload
+def to_plain(module: M, rank: None = None) -> M: ...
+
+
+@overload
+def to_plain(module: M, rank: int) -> M | None: ...
+
+
+def to_plain(module: M, rank: int | None = None) -> M | None:
     """A copy of ``module`` in which every table is a whole ``nn.Embedding``, for export and serving.
 
-    While a table is sharded, every rank must call it. A copied ``SharedEmbedding`` keeps ``bag``, and a subclass of it
-    stays that subclass. A ``KeyedEmbedding`` has no plain form, so its copy is one that has all keys in this process.
+    While a table is sharded, every rank must call it. With a ``rank``, only that one builds the copy, and the others
+    get ``None``. A copied ``SharedEmbedding`` keeps ``bag``, and a subclass of it stays that subclass. A
+    ``KeyedEmbedding`` has no plain form, so its copy is one that has all keys in this process.
     """
-    memo: dict[int, Any] = {}
-    for weight in module.parameters():
-        if isinstance(weight, TableWeight) and weight.sharded and not isinstance(weight, KeyedWeight):
-            whole = weight.table.gather(Point.TO_PLAIN).to(weight.device, weight.dtype)
-            memo[id(weight)] = nn.Parameter(whole, weight.requires_grad)
+    weights = [weight for weight in module.parameters() if isinstance(weight, TableWeight) and weight.sharded]
+    control = max((weight.table.control for weight in weights), key=lambda each: each.size, default=Control())
+    with control.together():
+        is_receiver = _is_receiver(rank, control)
+        memo: dict[int, Any] = {}
+        for weight in weights:
+            if isinstance(weight, KeyedWeight):
+                continue
+            is_spread = weight.table.control.size > 1
+            if is_spread or is_receiver:
+                whole = weight.table.gather_on(rank if is_spread else None, Point.TO_PLAIN)
+                if whole is not None:
+                    memo[id(weight)] = nn.Parameter(whole.to(weight.device, weight.dtype), weight.requires_grad)
+        result = _plain_copy(module, memo) if is_receiver else None
+        if rank is not None:  # the others answer from here while a keyed table is read
+            control.barrier(Point.TO_PLAIN)
+    return result
+
+
+def _is_receiver(rank: int | None, control: Control) -> bool:
+    """Tables that are whole again no longer know their ranks, but the process group does."""
+    if rank is None:
+        return True
+    own, size = control.rank, control.size
+    if size == 1 and dist.is_available() and dist.is_initialized():
+        own, size = dist.get_rank(), dist.get_world_size()
+    if isinstance(rank, bool) or rank not in range(size):
+        raise ValueError(f"to_plain got rank={rank!r}, and the ranks are 0 to {size - 1}. Name one, or leave it out.")
+    named = set(control.gather(Point.TO_PLAIN, rank))
+    if len(named) > 1:
+        raise ValueError(f"The ranks give to_plain different ranks, {sorted(named)}. Give all the same.")
+    return own == rank
+
+
+def _plain_copy(module: M, memo: dict[int, Any]) -> M:
+    """``memo`` has the whole weights, by the ``id`` of those that they replace."""
     with ExitStack() as stack:
         for part in module.modules():
             if isinstance(part, SharedEmbedding):
@@ -73,18 +118,29 @@ def to_plain(module: M) -> M:
         result = copy.deepcopy(module, memo)
     for part in result.modules():
         if isinstance(part, nn.Embedding | nn.EmbeddingBag):
-            if isinstance(part.weight, TableWeight):
-                part.weight.materialize()
-            vars(part).pop("local_rows", None)
-            if getattr(part.forward, "func", None) is type(part).forward:  # what a run's own `forward` is copied as
-                del part.forward
+            _detach_from_run(part)
         if type(part) is SharedEmbedding:
-            del part.init, part.optimizer
-            vars(part).pop("growable", None)
-            plain: nn.Embedding = part
-            plain.__class__ = nn.Embedding
-            vars(plain)["bag"] = partial(bag, plain)
+            _turn_into_embedding(part)
     return result
+
+
+def _detach_from_run(module: nn.Embedding | nn.EmbeddingBag) -> None:
+    """Give a copied module an ordinary weight, and take away what :func:`claimed` has added to the original."""
+    if isinstance(module.weight, TableWeight):
+        module.weight.materialize()
+    vars(module).pop("local_rows", None)
+    if getattr(module.forward, "func", None) is type(module).forward:  # what a run's own `forward` is copied as
+        del module.forward
+
+
+def _turn_into_embedding(module: SharedEmbedding) -> None:
+    """Change its class to ``nn.Embedding``. Of our methods it keeps ``bag``."""
+    del module.init, module.optimizer
+    vars(module).pop("growable", None)
+    vars(module).pop("row_precision", None)
+    plain: nn.Embedding = module
+    plain.__class__ = nn.Embedding
+    vars(plain)["bag"] = partial(bag, plain)
 
 
 def _forward(

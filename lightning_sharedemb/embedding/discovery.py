@@ -14,8 +14,9 @@ from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.collection import EmbeddingCollection
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.keyed.weight import KeyedWeight
-from lightning_sharedemb.embedding.members import Member
+from lightning_sharedemb.embedding.members import AnyEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding
+from lightning_sharedemb.embedding.precision import Precision
 from lightning_sharedemb.embedding.weight import TableWeight
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag, KeyedEmbedding)
@@ -27,7 +28,7 @@ class Embedding:
     """One weight, with every embedding module that holds it."""
 
     weight: Tensor
-    paths: dict[str, Member] = field(default_factory=dict)
+    paths: dict[str, AnyEmbedding] = field(default_factory=dict)
     models: list[str] = field(default_factory=list)
     required: bool = False
     """Whether the user asked for sharding, so that it is an error to leave the table whole."""
@@ -42,7 +43,7 @@ class Embedding:
         return next(iter(self.paths))
 
     @property
-    def modules(self) -> list[Member]:
+    def modules(self) -> list[AnyEmbedding]:
         return list(dict.fromkeys(self.paths.values()))
 
     @property
@@ -51,56 +52,70 @@ class Embedding:
 
     @property
     def plain(self) -> bool:
-        return not any(isinstance(module, OWN_EMBEDDINGS) for module in self.modules)
+        return not self.own_modules
+
+    @property
+    def own_modules(self) -> list[SharedEmbedding | KeyedEmbedding]:
+        return [module for module in self.modules if isinstance(module, OWN_EMBEDDINGS)]
+
+    def share_precision(self) -> Precision | None:
+        """Give all modules that of the first, and return it. An average keeps every bit, or it would stall."""
+        dtypes = {str(module.storage_dtype) for module in self.own_modules}
+        if len(dtypes) > 1:
+            raise ValueError(
+                f"The modules {list(self.paths)} share one table, but have the storage_dtype"
+                f" {' and '.join(sorted(dtypes))}. Give all the same."
+            )
+        precision = None if self.plain or self.is_average else self.own_modules[0].row_precision
+        for module in self.own_modules:
+            module.row_precision = precision
+        return precision
 
     @property
     def make_optimizer(self) -> object:
         if self.is_average:
             return None
-        return next((m.optimizer for m in self.modules if isinstance(m, OWN_EMBEDDINGS) and m.optimizer), None)
+        for module in self.own_modules:
+            if module.optimizer:
+                return module.optimizer
+        return None
+
+    def add_path(self, path: str, module: AnyEmbedding, model: str) -> None:
+        self.paths[path] = module
+        if model not in self.models:
+            self.models.append(model)
+
+    def decide(self, shard: Sequence[str] | None, is_named: bool, obstacle: str | None, doubt: str | None) -> None:
+        """Set ``required`` and ``why_whole``. An ``obstacle`` rules sharding out, and a ``doubt`` speaks against it."""
+        is_kept = isinstance(self.weight, TableWeight) and self.weight.sharded
+        self.required = not self.plain or is_kept or is_named
+        if self.required:
+            if obstacle:
+                remedy = "Leave it out of `shard`" if self.plain else "Use a plain nn.Embedding"
+                raise ValueError(f"'{self.name}' cannot be sharded: {obstacle}. {remedy}, and it stays replicated.")
+        elif shard is not None:
+            self.why_whole = "not in `shard`"
+        elif obstacle or doubt:
+            self.why_whole = obstacle or doubt
+        elif not self.sparse and len(self.models) < 2:
+            self.why_whole = "dense, and used by one model"
 
 
 def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None, control: Control) -> list[Embedding]:
     """All embeddings of ``models``, in order. Those to shard have no ``why_whole``. Every rank calls it."""
-    found: dict[int, Embedding] = {}
-    holders: dict[int, dict[str, nn.Module]] = {}
-    collected: set[nn.Module] = set()
-    for name, model in models.items():
-        for path, module in model.named_modules(prefix=name, remove_duplicate=False):
-            if isinstance(module, EmbeddingCollection):
-                collected.update(module.children())
-            parameters = torch_compat.own_parameters(module)
-            for key, parameter in parameters.items():
-                holders.setdefault(id(parameter), {})[f"{path}.{key}".lstrip(".")] = module
-            if isinstance(module, EMBEDDINGS):
-                identity = id(parameters.get("weight", module))
-                embedding = found.get(identity) or found.setdefault(identity, Embedding(module.weight))
-                embedding.paths[path] = module
-                embedding.models = list(dict.fromkeys([*embedding.models, name]))
-    known = [path for embedding in found.values() for path in embedding.paths]
-    named = {path for pattern in shard or () for path in _matching(pattern, known)}
+    embeddings = _embeddings_of(models)
+    named = _named_paths(shard or (), embeddings)
+    holders = _holders_by_parameter(models)
+    collected = _collected_modules(models)
     by_storage = _tensors_by_storage(models)
-    with torch_compat.without_subclass_dispatch():
-        own = {embedding.name for embedding in found.values() if torch_compat.gradient_hooks(embedding.weight)}
-    hooked = set().union(*control.gather(Point.SET_UP, own))  # a logger may watch the model on rank 0 alone
-    for embedding in found.values():
+    hooked = _names_with_hooks(embeddings, control)
+    for embedding in embeddings:
         embedding.is_collected = not collected.isdisjoint(embedding.modules)
-        is_kept = isinstance(embedding.weight, TableWeight) and embedding.weight.sharded
-        embedding.required = not embedding.plain or is_kept or not named.isdisjoint(embedding.paths)
+        is_named = not named.isdisjoint(embedding.paths)
         obstacle = _obstacle(embedding) or _storage_tie(embedding, by_storage)
-        if obstacle and embedding.required:
-            remedy = "Leave it out of `shard`" if embedding.plain else "Use a plain nn.Embedding"
-            raise ValueError(f"'{embedding.name}' cannot be sharded: {obstacle}. {remedy}, and it stays replicated.")
-        if embedding.required:
-            continue
-        reason = obstacle or _doubt(embedding, holders.get(id(embedding.weight), {}), embedding.name in hooked)
-        if shard is not None:
-            embedding.why_whole = "not in `shard`"
-        elif not embedding.sparse and len(embedding.models) < 2:
-            embedding.why_whole = reason or "dense, and used by one model"
-        else:
-            embedding.why_whole = reason
-    return list(found.values())
+        doubt = _doubt(embedding, holders.get(id(embedding.weight), {}), embedding.name in hooked)
+        embedding.decide(shard, is_named, obstacle, doubt)
+    return embeddings
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -108,10 +123,60 @@ def has_own_forward(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is not original.forward
 
 
-def _matching(pattern: str, paths: Sequence[str]) -> list[str]:
-    if found := [pattern] if pattern in paths else [path for path in paths if fnmatchcase(path, pattern)]:
-        return found
-    raise ValueError(f"shard names {pattern!r}, which matches no embedding of this model. Choose from {paths}.")
+def _embeddings_of(models: Mapping[str, nn.Module]) -> list[Embedding]:
+    found: dict[int, Embedding] = {}
+    for name, model in models.items():
+        for path, module in model.named_modules(prefix=name, remove_duplicate=False):
+            if not isinstance(module, EMBEDDINGS):
+                continue
+            # A parametrized weight is computed at each access, so its module stands for it.
+            identity = id(torch_compat.own_parameters(module).get("weight", module))
+            if identity not in found:
+                found[identity] = Embedding(module.weight)
+            found[identity].add_path(path, module, name)
+    return list(found.values())
+
+
+def _holders_by_parameter(models: Mapping[str, nn.Module]) -> dict[int, dict[str, nn.Module]]:
+    """For the ``id`` of each parameter, its paths and the module that holds it at each."""
+    holders: dict[int, dict[str, nn.Module]] = {}
+    for name, model in models.items():
+        for path, module in model.named_modules(prefix=name, remove_duplicate=False):
+            for key, parameter in torch_compat.own_parameters(module).items():
+                holders.setdefault(id(parameter), {})[f"{path}.{key}".lstrip(".")] = module
+    return holders
+
+
+def _collected_modules(models: Mapping[str, nn.Module]) -> set[nn.Module]:
+    """The tables of all EmbeddingCollections."""
+    collected: set[nn.Module] = set()
+    for model in models.values():
+        for module in model.modules():
+            if isinstance(module, EmbeddingCollection):
+                collected.update(module.children())
+    return collected
+
+
+def _names_with_hooks(embeddings: Sequence[Embedding], control: Control) -> set[str]:
+    """Of those whose weight has gradient hooks on any rank. A logger may watch the model on rank 0 alone."""
+    with torch_compat.without_subclass_dispatch():
+        own = {embedding.name for embedding in embeddings if torch_compat.gradient_hooks(embedding.weight)}
+    return set().union(*control.gather(Point.SET_UP, own))
+
+
+def _named_paths(patterns: Sequence[str], embeddings: Sequence[Embedding]) -> set[str]:
+    """The paths that the entries of ``shard`` name, exactly or with wildcards."""
+    paths = [path for embedding in embeddings for path in embedding.paths]
+    named = set()
+    for pattern in patterns:
+        if pattern in paths:
+            named.add(pattern)
+            continue
+        matches = [path for path in paths if fnmatchcase(path, pattern)]
+        if not matches:
+            raise ValueError(f"shard names {pattern!r}, which matches no embedding of this model. Choose from {paths}.")
+        named.update(matches)
+    return named
 
 
 def _obstacle(embedding: Embedding) -> str | None:
@@ -143,7 +208,7 @@ def _doubt(embedding: Embedding, holders: dict[str, nn.Module], has_hooks: bool)
     return "its weight has gradient hooks" if has_hooks else None
 
 
-class _Held(NamedTuple):
+class _ModuleTensor(NamedTuple):
     """A parameter or a buffer, and the module that has it."""
 
     path: str
@@ -151,17 +216,21 @@ class _Held(NamedTuple):
     tensor: Tensor
 
 
-def _tensors_by_storage(models: Mapping[str, nn.Module]) -> dict[int, list[_Held]]:
-    found: dict[int, list[_Held]] = {}
+def _tensors_by_storage(models: Mapping[str, nn.Module]) -> dict[int, list[_ModuleTensor]]:
+    found: dict[int, list[_ModuleTensor]] = {}
     for name, model in models.items():
         for prefix, module in model.named_modules(prefix=name):
-            for path, tensor in (*module.named_parameters(prefix, False), *module.named_buffers(prefix, False)):
+            parameters = module.named_parameters(prefix, recurse=False)
+            buffers = module.named_buffers(prefix, recurse=False)
+            for path, tensor in (*parameters, *buffers):
                 if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta:
-                    found.setdefault(tensor.untyped_storage().data_ptr(), []).append(_Held(path, module, tensor))
+                    found.setdefault(tensor.untyped_storage().data_ptr(), []).append(
+                        _ModuleTensor(path, module, tensor)
+                    )
     return found
 
 
-def _storage_tie(embedding: Embedding, by_storage: dict[int, list[_Held]]) -> str | None:
+def _storage_tie(embedding: Embedding, by_storage: dict[int, list[_ModuleTensor]]) -> str | None:
     """Another parameter or buffer on the same memory, which sharding would untie."""
     weight = embedding.weight
     if isinstance(weight, TableWeight) or not weight.requires_grad:

@@ -28,9 +28,10 @@ class _Snapshot(NamedTuple):
 
 
 class DeviceErrors:
-    """On the CPU an error is raised at once. While a GPU trains, it is noted on the device and raised one step later.
+    """Raises the errors that kernels report in a small record: which check has failed, at which item, on which value.
 
-    The note stays until it is raised, and makes every update do nothing meanwhile. So the tables are as they were.
+    On the CPU an error is raised at once. While a GPU trains, it is noted on the device and raised one step later. The
+    note stays until it is raised, and makes every update do nothing meanwhile. So the tables are as they were.
     """
 
     deferring: ClassVar["DeviceErrors | None"] = None
@@ -71,7 +72,8 @@ class DeviceErrors:
             return vector.tolist()
         found, item, value, *numbers = torch.cat([self.record, vector]).tolist()
         self._raise_if(found, item, value)
-        self._explanations, self._snapshots = {}, []
+        self._explanations = {}
+        self._snapshots = []
         return numbers
 
     def raise_noted(self) -> None:
@@ -103,6 +105,7 @@ class DeviceErrors:
         for snapshot in reversed(self._snapshots):
             if snapshot.undo and snapshot.last_check >= found:
                 snapshot.undo()
-        self._explanations, self._snapshots = {}, []
+        self._explanations = {}
+        self._snapshots = []
         self.record.zero_()
         raise error

@@ -13,11 +13,11 @@ from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.arguments import BagRange, IdRange
 
 MODES = ("sum", "mean", "max")
-_INTEGERS = (torch.int64, torch.int32)
+ID_DTYPES = (torch.int64, torch.int32)
 
 
 class Feature(NamedTuple):
-    """One use of a sharded table."""
+    """One use of a sharded table in a lookup, with its padding and pooling."""
 
     table: Table
     dtype: torch.dtype
@@ -79,9 +79,9 @@ class Batch(NamedTuple):
 def check_input(given: Input, mode: str | None, where: object) -> None:
     """Check all that shapes and dtypes tell. ``where`` prints as the table or the feature."""
     ids, offsets, weights, include_last_offset = given
-    if not isinstance(ids, Tensor) or ids.dtype not in _INTEGERS:
+    if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES:
         raise TypeError(
-            f"rank {_rank()} looked up ids of type {getattr(ids, 'dtype', type(ids).__name__)} in {where}."
+            f"rank {_rank()} looked up ids of type {_type_of(ids)} in {where}."
             " The table was not changed.\nPass a tensor of int64 or int32 ids, for example `ids.long()`. The keys"
             " of a KeyedEmbedding must never have been floats, which round large ones together."
         )
@@ -97,10 +97,19 @@ def check_input(given: Input, mode: str | None, where: object) -> None:
         )
     if offsets is None and ids.dim() == 2:
         return
-    if offsets is None or ids.dim() != 1 or offsets.dim() != 1 or offsets.dtype not in _INTEGERS:
+    if offsets is None or ids.dim() != 1 or offsets.dim() != 1 or offsets.dtype not in ID_DTYPES:
         raise ValueError(f"In {where}, bags need 2-D ids and no offsets, or 1-D ids and 1-D integer offsets.")
     if include_last_offset and not len(offsets):
         raise bad_offsets(where, len(ids))
+
+
+def check_keys(keys: Tensor) -> None:
+    """For a call of a ``KeyedEmbedding`` itself, which can name a better remedy than :func:`check_input`."""
+    if not isinstance(keys, Tensor) or keys.dtype not in ID_DTYPES:
+        raise TypeError(
+            f"A KeyedEmbedding got keys of type {_type_of(keys)}. Pass a tensor of int64, and keep the keys in that"
+            " type from the start, since floats round large ones together. For uint64, use `keys.view(torch.int64)`."
+        )
 
 
 def bad_id(where: object, value: int, count: int, is_sharded: bool = True) -> IndexError:
@@ -117,31 +126,42 @@ def bad_offsets(where: object, ids: int) -> ValueError:
 
 def batch_of_rows(feature: Feature, ids: Tensor) -> Batch:
     """One feature that is not pooled, which is the most common call."""
-    group, n = feature.table.seated().group, ids.numel()
+    group = feature.table.seated().group
+    n = ids.numel()
     return Batch(group, (feature,), (Output(n, n),), _joined([ids], group.device_for(ids)), (feature.id_range(1),))
 
 
 def batch_of_inputs(features: Sequence[Feature], inputs: Sequence[Input]) -> Batch:
     """Features that each have their own input, and get their own output."""
     group = features[0].table.seated().group
-    device, pooled = group.device_for(inputs[0].ids), features[0].mode is not None
+    device = group.device_for(inputs[0].ids)
+    pooled = features[0].mode is not None
     if group.is_keyed:
         inputs = [_only_in_bags(given) for given in inputs]
-    outputs, id_ranges, bag_ranges = [], [], []
+    outputs = []
+    id_ranges = []
+    bag_ranges = []
     id_count = bag_count = offset_count = 0
     for feature, (ids, offsets, _, include_last_offset) in zip(features, inputs):
-        n = rows = ids.numel()
+        own_ids = ids.numel()
+        rows = own_ids
         if pooled:
-            own_offsets = 0 if offsets is None else len(offsets)
-            rows = ids.shape[0] if offsets is None else own_offsets - include_last_offset
-            bag_ranges.append(BagRange(bag_count, rows, id_count, n, offset_count, own_offsets))
-            bag_count, offset_count = bag_count + rows, offset_count + own_offsets
-        id_count += n
-        outputs.append(Output(n, rows))
+            if offsets is None:
+                own_offsets = 0
+                rows = ids.shape[0]
+            else:
+                own_offsets = len(offsets)
+                rows = own_offsets - include_last_offset
+            bag_ranges.append(BagRange(bag_count, rows, id_count, own_ids, offset_count, own_offsets))
+            bag_count += rows
+            offset_count += own_offsets
+        id_count += own_ids
+        outputs.append(Output(own_ids, rows))
         id_ranges.append(feature.id_range(id_count))
     batch = Batch(group, features, outputs, _joined([given.ids for given in inputs], device), tuple(id_ranges))
     if inputs[0].weights is not None:
-        batch = batch._replace(weights=_joined([given.weights for given in inputs], device, group.store.dtype))
+        all_weights = [given.weights for given in inputs]
+        batch = batch._replace(weights=_joined(all_weights, device, group.store.dtype))
     if pooled and not _bags_are_alike(inputs):
         all_offsets = [given.offsets for given in inputs if given.offsets is not None]
         batch = batch._replace(offsets=_joined(all_offsets or [batch.ids[:0]], device), bag_ranges=tuple(bag_ranges))
@@ -151,7 +171,8 @@ def batch_of_inputs(features: Sequence[Feature], inputs: Sequence[Input]) -> Bat
 def batch_of_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Batch:
     """Ids of shape ``(samples, features, bag)``, for one output that has a row for each sample and feature."""
     group = features[0].table.seated().group
-    device, (samples, columns, size) = group.device_for(ids), ids.shape
+    device = group.device_for(ids)
+    samples, columns, size = ids.shape
     id_ranges = tuple([feature.id_range(size * (column + 1)) for column, feature in enumerate(features)])
     if weights is not None:
         weights = _joined([weights], device, group.store.dtype)
@@ -163,8 +184,15 @@ def _only_in_bags(given: Input) -> Input:
     ids, offsets, weights, include_last_offset = given
     if offsets is None or (len(offsets) and not include_last_offset):
         return given
-    end = max(0, int(offsets[-1])) if len(offsets) > include_last_offset else 0
-    return Input(ids[:end], offsets, None if weights is None else weights[:end], include_last_offset)
+    has_bags = len(offsets) > include_last_offset
+    end = max(0, int(offsets[-1])) if has_bags else 0
+    if weights is not None:
+        weights = weights[:end]
+    return Input(ids[:end], offsets, weights, include_last_offset)
+
+
+def _type_of(ids: object) -> object:
+    return getattr(ids, "dtype", type(ids).__name__)
 
 
 def _rank() -> int:

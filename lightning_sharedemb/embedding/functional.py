@@ -12,14 +12,18 @@ from lightning_sharedemb.embedding import max_norm
 from lightning_sharedemb.embedding.features import Feature, Input, check_input
 from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.views import contents
+from lightning_sharedemb.embedding.views.geometry import place_of
 
 _POOLING = ("offsets", "per_sample_weights", "mode", "include_last_offset")
 
 
 def look_up(make_feature: Callable[..., Feature], ids: Tensor, pooled: bool, **options: Any) -> Tensor:
     """``options`` are those of the torch function."""
-    limit = None if options["max_norm"] is None else max_norm.Limit(options["max_norm"], options["norm_type"])
-    feature = make_feature(options["padding_idx"], options["mode"] if pooled else None, limit=limit)
+    limit = None
+    if options["max_norm"] is not None:
+        limit = max_norm.Limit(options["max_norm"], options["norm_type"])
+    mode = options["mode"] if pooled else None
+    feature = make_feature(options["padding_idx"], mode, limit=limit)
     if options["scale_grad_by_freq"]:
         raise RuntimeError(
             f"{feature} is sharded, and scale_grad_by_freq would count each id in one rank's batch only. Leave it off."
@@ -43,10 +47,8 @@ def bag_of_distinct_rows(
 ) -> Tensor:
     """Let torch pool a small dense copy of the rows in use."""
     distinct, inverse = ids.unique(return_inverse=True)
-    padding = [] if padding_idx is None else (distinct == padding_idx).nonzero().flatten().tolist()
-    return F.embedding_bag(
-        inverse.to(ids.dtype), look_up(distinct), padding_idx=padding[0] if padding else None, **options
-    )
+    padding = None if padding_idx is None else place_of(padding_idx, distinct)
+    return F.embedding_bag(inverse.to(ids.dtype), look_up(distinct), padding_idx=padding, **options)
 
 
 def _look_up_limited(feature: Feature, limit: max_norm.Limit, ids: Tensor) -> Tensor:

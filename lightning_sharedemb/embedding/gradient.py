@@ -26,14 +26,18 @@ class Forms(NamedTuple):
     """The tables whose gradient some rank has in an unusual form. The ranks tell each other at an exchange."""
 
     dense: frozenset[int]
+    """It would be dense in one process."""
     whole: frozenset[int]
+    """User code has gathered or assigned it."""
     scored: frozenset[int]
+    """It has notes from ``cross_entropy``."""
 
 
 class GroupGradient:
-    """It is one sum for all tables, until somebody reads a ``weight.grad``. Then each table gets its own tensor.
+    """The gradient of a group's tables, on the rank that owns the rows.
 
-    A dense table always has its own. Tables are given by their number in the group.
+    It is one sum for all tables, until somebody reads a ``weight.grad``. Then each table gets its own tensor. A dense
+    table always has its own. Tables are given by their number in the group.
     """
 
     def __init__(self, group: "TableGroup", is_wanted: Callable[[], bool], at_batch_end: bool) -> None:
@@ -46,14 +50,16 @@ class GroupGradient:
         """Squared and over all ranks, as they last agreed on them. Only placement needs these."""
         self.is_behind = False
         """Whether the ranks have run a backward pass since the last exchange."""
-        self.exchange_early: Callable[[], None] = lambda: None
+        self._exchange_early: Callable[[], None] | None = None
         self._group = group
         self._joined: RowSums | None = None
+        """What has arrived for all tables, until it is split into ``_separate``."""
         self._separate: dict[int, TableGradient] = {}
         self._awaited: dict[int, TableGradient] = {}
         """Those that users have asked for before anything arrived."""
         self._dense: set[int] = set()
         self._resent: dict[int, Tensor] = {}
+        """The whole gradients that are on their way through an exchange."""
         self._zeroed: set[int] = set()
         self.is_hidden = False
 
@@ -65,34 +71,33 @@ class GroupGradient:
             return None
         self._split()
         own = self._separate.get(table) or self._awaited.setdefault(table, self._new(table))
-        own.is_dense |= table in self.outgoing.dense
+        if table in self.outgoing.dense:
+            own.mark_dense()
         if own.whole is not None and not self._is_incomplete(table) and not self._group.control.is_placed:
             return own.whole
         return GradientView.of(own, like())
 
     def set(self, table: int, value: Tensor | None) -> None:
         if value is None:
-            return self.clear([table])
-        if (
-            isinstance(value, GradientView)
-            and self.holds(value.gradient)
-            and value.gradient.table is self._table(table)
-        ):
-            return None
-        own, shard = self._table(table), self._table(table).seated().shard
-        if value.shape not in (shard.shape, (own.count, own.width)):
+            self.clear([table])
+            return
+        own = self._table(table)
+        if isinstance(value, GradientView) and self.holds(value.gradient) and value.gradient.table is own:
+            return
+        if value.shape not in (own.seated().shard.shape, (own.count, own.width)):
             raise RuntimeError(
                 f"The gradient of '{own.name}' has the shape {(own.count, own.width)}, so it cannot take the shape"
                 f" {tuple(value.shape)}. Assign a tensor with a row for each id."
             )
         refuse_partial_edit(own)
-        value = value.clone() if type(value) is not Tensor else value
+        if type(value) is not Tensor:
+            value = value.clone()
         self._split()
         if table in self._separate and self._separate[table].whole is None:  # else some ranks would keep their share
             own.control.barrier(Point.WHOLE_GRADIENT.of(repr(own.name)))
         self.clear([table])
         self._separate[table] = TableGradient(own)
-        return self._separate[table].assign(value)
+        self._separate[table].assign(value)
 
     def clear(self, tables: Collection[int]) -> None:
         if not self.at_batch_end:
@@ -109,18 +114,23 @@ class GroupGradient:
         number = gradient.table.seated().number
         return gradient is self._separate.get(number) or gradient is self._awaited.get(number)
 
+    def exchange_early_with(self, exchange: Callable[[], None]) -> None:
+        """Set how :meth:`catch_up` starts an exchange."""
+        self._exchange_early = exchange
+
     def catch_up(self, table: int) -> None:
         """Before a use of the table's gradient, bring in what has accumulated on the ranks. Every rank calls it."""
-        if self._is_incomplete(table):
-            self.exchange_early()
+        if self._is_incomplete(table) and self._exchange_early is not None:
+            self._exchange_early()
 
     def note_zeroed(self, table: int) -> None:
         """The table's own tensor is about to be zeroed in place."""
         if not self.at_batch_end:
             self.outgoing.drop([table])
             if table in self._awaited:  # a gradient of zero is not the same as none
-                none = self._table(table).seated().shard[:0]
-                self.outgoing.add_rows(table, torch.empty(0, dtype=torch.int64), none, 1, self._awaited[table].is_dense)
+                no_ids = torch.empty(0, dtype=torch.int64)
+                no_rows = self._table(table).seated().shard[:0]
+                self.outgoing.add_rows(table, no_ids, no_rows, scale=1, is_dense=self._awaited[table].is_dense)
         self._zeroed.add(table)
 
     def hide(self, hidden: bool) -> None:
@@ -138,8 +148,9 @@ class GroupGradient:
 
     def is_dense(self, table: int) -> bool:
         """Whether the gradient that has arrived would be dense in one process."""
-        own = self._separate.get(table)
-        return table in self._dense if own is None else own.is_dense
+        if table in self._separate:
+            return self._separate[table].is_dense
+        return table in self._dense
 
     def has_every_row(self, table: int) -> bool:
         return table in self._separate and self._separate[table].has_every_row
@@ -150,11 +161,14 @@ class GroupGradient:
         """A whole gradient goes out again, since each rank may have changed or assigned it. The mean comes back."""
         self.is_behind = False
         for table, own in self._separate.items():
-            if (whole := own.take_whole()) is not None:
+            whole = own.take_whole()
+            if whole is not None:
                 self._resent[table] = whole
-                self.outgoing.add_rows(table, *entries(whole), 1 / self._group.control.size, own.is_dense)
-        dense, self.outgoing.dense = self.outgoing.dense, set()
-        forms = Forms(frozenset(dense), frozenset(self._resent), self.outgoing.scored_tables())
+                ids, values = entries(whole)
+                self.outgoing.add_rows(table, ids, values, 1 / self._group.control.size, own.is_dense)
+        forms = Forms(frozenset(self.outgoing.dense), frozenset(self._resent), self.outgoing.scored_tables())
+        if forms.dense:
+            self.outgoing.forget_dense()
         return forms if any(forms) else None
 
     def add_scorings(self, tables: Collection[int]) -> None:
@@ -170,7 +184,7 @@ class GroupGradient:
         """Turn such notes into ordinary sums, because they pile up or the rows will change. Every rank calls it."""
         own = self._table(table)
         with own.control.together():
-            grad = torch.zeros_like(own.rows)
+            grad = torch.zeros_like(own.rows, dtype=self._group.store.dtype)
             scoring.deliver(own, self.outgoing.take_scorings(table), grad)
             ids = own.row_map.ids(own.control.rank, torch.arange(len(grad), device=grad.device))
             self.outgoing.add_rows(table, ids, grad, 1, is_dense=True)
@@ -182,16 +196,19 @@ class GroupGradient:
         if forms.whole:
             self._split()
         for table, own in self._separate.items():
-            own.is_dense |= table in self._dense
+            if table in self._dense:
+                own.mark_dense()
         for table in sorted(forms.whole):
             earlier = self._resent.pop(table, None)
-            like = self._table(table).seated().shard.new_empty(0).to(self._group.device)
+            like = torch.empty(0, dtype=self._group.store.dtype, device=self._group.device)
             self._separate[table].gather(like if earlier is None else earlier, into=earlier)
 
     def add(self, received: Sequence[RowSums]) -> None:
         """Add what the ranks have sent. The result never lies in a mailbox."""
         group = self._group
-        parts = [*received] if self._joined is None else [*received, self._joined]
+        parts = list(received)
+        if self._joined is not None:
+            parts.append(self._joined)
         if group.transport.is_local and len(parts) == 1:
             self._joined = parts[0]
         elif self._joined is not None and is_piled_up(group, parts):  # holes must not pile up over many exchanges
@@ -222,7 +239,7 @@ class GroupGradient:
             for table in self._separate.keys() & tables:
                 self._separate[table].edit(partial(_with_number, operation, numbers[table]))
             return
-        addresses, values, *_ = self._joined
+        addresses, values = self._joined.addresses, self._joined.values
         if len(numbers) > 1:
             numbers = numbers[self._group.table_numbers(addresses), None]
         operation(values, numbers.to(values.dtype))
@@ -232,7 +249,9 @@ class GroupGradient:
         if self._joined is not None:
             yield self._joined.addresses, self._joined.values
             return
-        group, addresses, values = self._group, [], []
+        group = self._group
+        addresses = []
+        values = []
         dtype = wide(group.store.dtype)
         for table, own in self._separate.items():
             first = group.first_addresses[table]
@@ -261,7 +280,8 @@ class GroupGradient:
         """Add each table's part of the joined sum to its own tensor. On a GPU this waits for the device."""
         if self._joined is None:
             return
-        group, (addresses, values, tables, _) = self._group, self._joined
+        group = self._group
+        addresses, values, tables, _ = self._joined
         firsts = constant(group.first_addresses, torch.int64, addresses.device)
         after = torch.bucketize(addresses, firsts, right=True)  # 0 for a hole
         holes, *counts = group.errors.read(torch.bincount(after, minlength=1 + len(firsts)))
@@ -271,9 +291,10 @@ class GroupGradient:
             addresses, values = addresses[order], values[order]
         parts = list(zip(addresses.split(counts), values.split(counts)))
         for table in tables:
-            shard, (own_addresses, own_values) = self._table(table).seated().shard, parts[table]
+            shard = self._table(table).seated().shard
+            own_addresses, own_values = parts[table]
             rows = (own_addresses - group.first_addresses[table]).to(shard.device)
-            self._separate_one(table).add(rows, own_values.to(shard))
+            self._separate_one(table).add(rows, own_values.to(shard.device, group.store.dtype))
 
     def _separate_one(self, table: int) -> TableGradient:
         if table not in self._separate:
@@ -285,7 +306,8 @@ class GroupGradient:
 
     def _new(self, table: int) -> TableGradient:
         own = TableGradient(self._table(table))
-        own.is_dense |= table in self._dense
+        if table in self._dense:
+            own.mark_dense()
         return own
 
     def _table(self, number: int) -> "Table":

@@ -23,12 +23,15 @@ _EDITS = {
     *("mul_", "div_", "__imul__", "__itruediv__", "__idiv__", "neg_", "nan_to_num_"),
     *("clamp_", "clip_", "clamp_min_", "clamp_max_"),
 }
+_FOREACH = ("_foreach_zero_", "_foreach_mul_", "_foreach_clamp_min_", "_foreach_clamp_max_", "_foreach_norm")
+"""What ``zero_grad`` and clipping call on a list of gradients."""
 
 
 class GradientView(Tensor):
-    """It has the table's shape, and no values. Norms, scaling and clamping run on the shards.
+    """The ``weight.grad`` of a sharded table: a tensor with the table's shape, and no values.
 
-    For any other use the ranks gather the gradient, and from then on this stands for that tensor.
+    Norms, scaling and clamping run on the shards. For any other use the ranks gather the gradient, and from then on
+    this stands for that tensor.
     """
 
     gradient: TableGradient
@@ -51,22 +54,21 @@ class GradientView(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, metadata.name_of(func)
+        kwargs = kwargs or {}
+        name = metadata.name_of(func)
         if name in metadata.NAMES:
             return metadata.answer(func, name, args, kwargs)
-        if name in ("_foreach_zero_", "_foreach_mul_", "_foreach_clamp_min_", "_foreach_clamp_max_", "_foreach_norm"):
-            method = name.removeprefix("_foreach_")  # from zero_grad and from clipping
-            each = [[arg] * len(args[0]) if not isinstance(arg, list | tuple) else arg for arg in args]
-            return [getattr(grad, method)(*rest) for grad, *rest in zip(*each)]
-        if args and isinstance(first := args[0], cls):
-            result = first._on_shards(func, name, args[1:], kwargs)
+        if name in _FOREACH:
+            return _call_on_each(name.removeprefix("_foreach_"), args)
+        if args and isinstance(args[0], cls):
+            result = args[0]._on_shards(func, name, args[1:], kwargs)
             if result is not NotImplemented:
                 return result
         args, kwargs = torch_compat.map_only(cls, lambda view: view._whole(name), (args, kwargs))
         return func(*args, **kwargs)
 
     @override
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self._whole("deepcopy").clone()
 
     @override
@@ -78,8 +80,10 @@ class GradientView(Tensor):
         gradient, table = self.gradient, self.gradient.table
         if name in ("detach", "detach_", "data") and (not rest or rest[0] is self):
             return self
-        if name in metadata.CONVERSIONS and func(empty := self._like(), *rest, **kwargs) is empty:
-            return self
+        if name in metadata.CONVERSIONS:
+            empty = self._like()
+            if func(empty, *rest, **kwargs) is empty:
+                return self
         if name in ("__repr__", "__format__") and gradient.whole is None:
             return f"the gradient of '{table.name}', {table.count} x {table.width}, sharded over the ranks"
         if name == "zero_":
@@ -87,10 +91,10 @@ class GradientView(Tensor):
                 group.note_zeroed(table.seated().number)
             gradient.zero()
             return self
-        if name in _NORMS and len(rest) < 2 and kwargs.get("dim") is None and not kwargs.get("keepdim"):
-            order = rest[0] if rest else kwargs.get("p", kwargs.get("ord"))
-            if order in (None, "fro") or (name != "linalg_norm" and order != "nuc" and order >= 0):
-                return self._norm(2.0 if order in (None, "fro") else float(order), kwargs.get("dtype"))
+        if name in _NORMS:
+            order = _order_over_all_elements(name, rest, kwargs)
+            if order is not None:
+                return self._norm(order, kwargs.get("dtype"))
         if name in _EDITS or name == "__setitem__":
             refuse_partial_edit(table)
             self._catch_up()
@@ -100,7 +104,8 @@ class GradientView(Tensor):
 
     def _edit(self, func: Callable[..., Any], name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Do to this rank's rows what the call would do to the whole gradient, if that is possible."""
-        table, values = self.gradient.table, self.gradient.values()
+        table = self.gradient.table
+        values = self.gradient.values()
         tensors = [part for part in torch_compat.leaves((rest, kwargs)) if isinstance(part, Tensor) and part.dim()]
         if name == "__setitem__":
             index, value = rest
@@ -111,8 +116,10 @@ class GradientView(Tensor):
             chosen[index] = True
             values[table.share_of(chosen)] = value
             return True
-        if table.sparse and (tensors or (self.gradient.is_dense and func(values.new_zeros(1), *rest, **kwargs).any())):
+        if table.sparse and tensors:
             return False
+        if table.sparse and self.gradient.is_dense and func(values.new_zeros(1), *rest, **kwargs).any():
+            return False  # it would change the zeros of the rows that are not stored
         if any(part.dim() > 2 or (part.dim() == 2 and len(part) not in (1, table.count)) for part in tensors):
             return False
 
@@ -125,20 +132,26 @@ class GradientView(Tensor):
         return True
 
     def _norm(self, order: float, dtype: torch.dtype | None) -> Tensor:
-        table, group, like = self.gradient.table, self._group(), self._like()
+        table = self.gradient.table
+        group = self._group()
+        like = self._like()
         if table.control.is_placed and group is not None and order == 2:  # some owners of rows do not run this model
             number = table.seated().number
             if group.outgoing.has(number):
                 warnings.warn(f"The norm of '{table.name}' leaves out what is still accumulating.", stacklevel=1)
             return like.new_tensor(math.sqrt(group.agreed_norms[number]), dtype=dtype)
         self._catch_up()
-        if (whole := self.gradient.whole) is not None:
-            values = whole.coalesce().values() if whole.is_sparse else whole
-        else:
-            values = self.gradient.values()
-        parts = [float(torch.linalg.vector_norm(values, order, dtype=dtype)) if values.numel() else 0.0]
+        whole = self.gradient.whole
         if whole is None:
-            parts = table.control.gather(Point.GRADIENT_NORM.of(repr(table.name)), parts[0])
+            values = self.gradient.values()
+        elif whole.is_sparse:
+            values = whole.coalesce().values()
+        else:
+            values = whole
+        norm = float(torch.linalg.vector_norm(values, order, dtype=dtype)) if values.numel() else 0.0
+        parts = [norm]
+        if whole is None:
+            parts = table.control.gather(Point.GRADIENT_NORM.of(repr(table.name)), norm)
         return torch.linalg.vector_norm(like.new_tensor(parts, dtype=dtype), order or 1)
 
     def _whole(self, use: str) -> Tensor:
@@ -164,6 +177,25 @@ class GradientView(Tensor):
     def _like(self) -> Tensor:
         with torch_compat.without_subclass_dispatch():
             return torch.empty(0, dtype=self.dtype, device=self.device)
+
+
+def _call_on_each(method: str, args: Sequence[Any]) -> list[Any]:
+    """Call a method on each gradient in ``args[0]``. Another argument is a list of that length, or counts for all."""
+    lists = [arg if isinstance(arg, list | tuple) else [arg] * len(args[0]) for arg in args]
+    return [getattr(grad, method)(*rest) for grad, *rest in zip(*lists)]
+
+
+def _order_over_all_elements(name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> float | None:
+    """The order of a call from ``_NORMS``, if the shards' own norms are enough to compute it."""
+    if len(rest) > 1 or kwargs.get("dim") is not None or kwargs.get("keepdim"):
+        return None
+    order = rest[0] if rest else kwargs.get("p", kwargs.get("ord"))
+    if order in (None, "fro"):
+        return 2.0
+    is_matrix_norm = name == "linalg_norm" or order == "nuc"
+    if not is_matrix_norm and order >= 0:
+        return float(order)
+    return None
 
 
 def refuse_partial_edit(table: "Table") -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding.features import Feature
@@ -26,26 +27,31 @@ class Route(Enum):
     NOWHERE = auto()
     """The weight was frozen after the forward, or is not among the pass's ``inputs``."""
     NOTE = auto()
+    """To the owners of the rows, without a tensor of the table's shape."""
     TENSOR = auto()
+    """Into a tensor of the table's shape, for a hook or for ``autograd.grad``."""
 
 
-class _Request(NamedTuple):
-    """A pass that is for some ``inputs`` only, with the tables among them."""
+class _PartialBackward(NamedTuple):
+    """A backward pass that is for some ``inputs`` only, with the tables among them."""
 
     tables: set[Table]
     found: dict[Table, Tensor] | None
     """For ``autograd.grad``: what has come through an anchor."""
 
 
-_requests: list[_Request] = []
+_partial_passes: list[_PartialBackward] = []
 
 
-def route(feature: Feature, accumulator: Any) -> Route:
+def route(feature: Feature, accumulator: Node) -> Route:
     """From inside a backward pass, for a use that has the weight itself as its leaf."""
-    if (receives := torch_compat.receives_gradient(accumulator)) is None:
+    receives = torch_compat.receives_gradient(accumulator)
+    if receives is None:
         return Route.TENSOR
+    if not receives:
+        return Route.NOWHERE
     with torch_compat.without_subclass_dispatch():
-        return _route(feature) if receives else Route.NOWHERE
+        return _route(feature)
 
 
 def detours(features: Sequence[Feature]) -> list[tuple[Feature, Route]]:
@@ -53,9 +59,9 @@ def detours(features: Sequence[Feature]) -> list[tuple[Feature, Route]]:
     routes = []
     with torch_compat.without_subclass_dispatch():
         for feature in features:
-            if _requests and feature.table not in _requests[-1].tables:
+            if _partial_passes and feature.table not in _partial_passes[-1].tables:
                 routes.append((feature, Route.NOWHERE))
-            elif _requests and _requests[-1].found is not None:
+            elif _partial_passes and _partial_passes[-1].found is not None:
                 routes.append((feature, Route.TENSOR))
             elif (found := _route(feature)) is not Route.NOTE:
                 routes.append((feature, found))
@@ -64,7 +70,8 @@ def detours(features: Sequence[Feature]) -> list[tuple[Feature, Route]]:
 
 def deliver(feature: Feature, grad: Tensor) -> None:
     """Past an anchor: to ``autograd.grad``, or to a hook that was registered after the forward."""
-    if _requests and (found := _requests[-1].found) is not None:
+    found = _partial_passes[-1].found if _partial_passes else None
+    if found is not None:
         found[feature.table] = _sum(found.get(feature.table), grad)
     else:
         torch.autograd.backward([_edge(feature.weight)], [grad])
@@ -80,16 +87,19 @@ def differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     tables = [leaf.table if isinstance(leaf, kind) else None for leaf in inputs]
     anchors = {table.seat.group.anchor for table in tables if table and table.seat}
     edges = [*torch_compat.map_only(kind, _edge, list(inputs)), *anchors]
-    _requests.append(request := _Request(set(filter(None, tables)), {} if captures else None))
+    request = _PartialBackward({table for table in tables if table}, found={} if captures else None)
+    _partial_passes.append(request)
     try:
         if request.found is None:
             return func(*args, **kwargs | {"inputs": edges})
         native = func(args[0], edges, **kwargs | {"allow_unused": True, "materialize_grads": False})
     finally:
-        _requests.pop()
-    grads = [
-        _sum(grad, request.found[table]) if table in request.found else grad for table, grad in zip(tables, native)
-    ]
+        _partial_passes.pop()
+    grads = []
+    for table, grad in zip(tables, native):
+        if table in request.found:
+            grad = _sum(grad, request.found[table])
+        grads.append(grad)
     if kwargs.get("materialize_grads"):
         return tuple(torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(inputs, grads))
     if not kwargs.get("allow_unused") and any(grad is None for grad in grads):
@@ -97,7 +107,7 @@ def differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     return tuple(grads)
 
 
-def has_hooks(weight: Any) -> bool:
+def has_hooks(weight: Tensor) -> bool:
     """Besides that of :func:`collecting`. Ask in ``without_subclass_dispatch``."""
     return torch_compat.gradient_hooks(weight) > 1
 
@@ -107,6 +117,11 @@ def only_a_run_trains(table: Table) -> Exception:
         return RuntimeError(
             "Only a Trainer with SharedEmbeddingStrategy can train a KeyedEmbedding, and one device will do. To train"
             " the rest of the model in another way, freeze the table with `requires_grad_(False)`."
+        )
+    if table.precision is not None:
+        return RuntimeError(
+            f"'{table.name}' keeps the 16-bit rows of its storage_dtype, so only a Trainer with SharedEmbeddingStrategy"
+            " can train it. For an ordinary copy, use `to_plain`."
         )
     return RuntimeError(f"'{table.name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
 
@@ -133,7 +148,8 @@ def collecting(table: Table, weight: Tensor) -> Iterator[None]:
 
 
 def _route(feature: Feature) -> Route:
-    weight: Any = feature.weight
+    weight = feature.weight
+    assert weight is not None
     if not weight.requires_grad:
         return Route.NOWHERE
     if feature.table.gradient is None:
@@ -141,7 +157,8 @@ def _route(feature: Feature) -> Route:
     return Route.TENSOR if has_hooks(weight) else Route.NOTE
 
 
-def _edge(weight: Any) -> Any:
+def _edge(weight: Tensor | None) -> GradientEdge:
+    assert weight is not None
     with torch_compat.without_subclass_dispatch(), torch.enable_grad():
         return torch.autograd.graph.get_gradient_edge(weight)
 
@@ -160,6 +177,8 @@ def _collect_later(table: Table, weight: Tensor) -> None:
 
 @torch.compiler.disable
 def _collect(table: Table, weight: Tensor) -> None:
-    if (grad := torch_compat.get_grad(weight)) is not None:
+    grad = torch_compat.get_grad(weight)
+    if grad is not None:
         torch_compat.set_grad(weight, None)
-        note(table, *entries(grad.detach()), is_dense=not grad.is_sparse)
+        ids, values = entries(grad.detach())
+        note(table, ids, values, is_dense=not grad.is_sparse)

@@ -50,7 +50,8 @@ class TableGroup:
         self.gradient = GroupGradient(self, is_training, at_batch_end)
 
     def close(self) -> None:
-        self.gradient, self.tables = None, ()
+        self.gradient = None
+        self.tables = ()
         self.store.close()
 
     def device_for(self, ids: Tensor) -> torch.device:

@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding import graph
-from lightning_sharedemb.embedding.features import Feature, Input
+from lightning_sharedemb.embedding.features import ID_DTYPES, Feature, Input
 from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.views.geometry import as_tensor
 from lightning_sharedemb.embedding.views.view import TableView
@@ -28,22 +28,32 @@ def view_of(feature: Feature, ids: range | None = None) -> TableView:
 def get_item(feature: Feature, index: Any) -> Tensor:
     """``weight[index]``."""
     count = feature.table.count
-    first, *rest = index if isinstance(index, tuple) and index else (index,)
+    if isinstance(index, tuple) and index:
+        first, *rest = index
+    else:
+        first = index
+        rest = []
     if not all(isinstance(part, slice) or part is Ellipsis for part in rest) or len(rest) > 1:
         return view_of(feature)[index]
     if isinstance(first, np.ndarray | range) or (isinstance(first, list) and first and isinstance(first[0], int)):
         first = torch.as_tensor(first)
     if isinstance(first, Tensor) and first.dtype is torch.bool and first.shape == (count,):
         first = first.nonzero()[:, 0]
-    if isinstance(first, Tensor) and first.dtype in (torch.int64, torch.int32):
+    if isinstance(first, Tensor) and first.dtype in ID_DTYPES:
         if first.dim():
-            rows = select(feature, torch.where((first < 0) & (first >= -count), first + count, first))
-            return rows[..., rest[0]] if rest and rest[0] is not Ellipsis else rows
+            counts_from_end = (first < 0) & (first >= -count)
+            rows = select(feature, torch.where(counts_from_end, first + count, first))
+            if rest and rest[0] is not Ellipsis:
+                return rows[..., rest[0]]
+            return rows
         first = int(first)
     if isinstance(first, int | np.integer) and not isinstance(first, bool) and -count <= first < count:
-        return view_of(feature, range(count)[first:][:1])[(0, *rest)]
-    if isinstance(first, slice) and (ids := range(count)[first]) and ids.step > 0:
-        return view_of(feature, ids)[(slice(None), *rest)]
+        row = int(first) % count
+        return view_of(feature, range(row, row + 1))[(0, *rest)]
+    if isinstance(first, slice):
+        ids = range(count)[first]
+        if ids and ids.step > 0:
+            return view_of(feature, ids)[(slice(None), *rest)]
     return view_of(feature)[index]
 
 
@@ -53,7 +63,7 @@ def select(feature: Feature, ids: Tensor) -> Tensor:
 
 
 class _View(torch.autograd.Function):
-    """It reads nothing. The operations on the view do."""
+    """Puts a view of the weight in the autograd graph. It reads no rows: the operations on the view do."""
 
     @staticmethod
     @override
@@ -64,12 +74,14 @@ class _View(torch.autograd.Function):
     @staticmethod
     @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        table, route = ctx.feature.table, graph.route(ctx.feature, ctx.next_functions[0][0])
+        table = ctx.feature.table
+        route = graph.route(ctx.feature, ctx.next_functions[0][0])
         if route is graph.Route.NOWHERE:
             return None, None, None
         if ctx.ids is None:
             return grad, None, None
-        ids, grad = as_tensor(ctx.ids, grad.device), grad.to_dense()
+        ids = as_tensor(ctx.ids, grad.device)
+        grad = grad.to_dense()
         if route is graph.Route.TENSOR:
             return grad.new_zeros(table.count, table.width).index_add(0, ids, grad), None, None
         graph.note(table, ids, grad, is_dense=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.distributed.row_map import RowMap
+from lightning_sharedemb.embedding.precision import round_to_nearest
 from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.storage.vectors import VectorFile
 
@@ -56,9 +57,10 @@ class FileRows:
 
 @dataclass(frozen=True)
 class Initializer:
-    """Blocks of rows, each drawn from a seed of its own, so any rank can make any block. A file may overwrite some.
+    """Draws a table's first values in blocks of rows, each from a seed of its own, so any rank can make any block.
 
-    So may ``saved_rows``, the first rows as a checkpoint has them.
+    A file may overwrite some rows. So may ``saved_rows``, the first rows as a checkpoint has them. A whole table is
+    rounded to the ``storage_dtype``.
     """
 
     count: int
@@ -69,12 +71,14 @@ class Initializer:
     file_rows: FileRows | None = None
     seed: int = field(default_factory=draw_seed)
     saved_rows: Tensor | None = None
+    storage_dtype: torch.dtype | None = None
 
     @property
     def starts(self) -> range:
         """The first row of each block that counts. There are none when a file gives every row."""
         covered = self.file_rows is not None and self.file_rows.pairs is None
-        step, saved = block_rows(self.width), 0 if self.saved_rows is None else len(self.saved_rows)
+        step = block_rows(self.width)
+        saved = 0 if self.saved_rows is None else len(self.saved_rows)
         return range(saved // step * step, 0 if covered else self.count, step)
 
     @torch.no_grad()
@@ -100,12 +104,15 @@ class Initializer:
             rows = self.block(start)
             whole[start : start + len(rows)] = rows
         self.overlay(whole, RowMap(self.count), 0)
+        if self.storage_dtype is not None:
+            round_to_nearest(whole, self.storage_dtype)
 
     def overlay(self, shard: Tensor, row_map: RowMap, rank: int) -> None:
         """Write the file's rows and the saved ones into the shard of ``rank``."""
-        for ids, rows in self.file_rows or ():
-            own = row_map.owners(ids) == rank
-            shard[row_map.rows(ids[own])] = rows[own].to(shard)
+        if self.file_rows is not None:
+            for ids, rows in self.file_rows:
+                own = row_map.owners(ids) == rank
+                shard[row_map.rows(ids[own])] = rows[own].to(shard)
         if self.saved_rows is not None:
             share = row_map.share(rank, self.saved_rows)
             buffers.copy_rows(shard[: len(share)], share)

@@ -1,9 +1,8 @@
 """From ids to rows."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,14 +34,18 @@ def look_up_one(feature: Feature, given: Input) -> Tensor:
 
 def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[Tensor]:
     """The rows of several features, whose inputs have been checked. It is one round on the collective transport."""
-    alike: dict[Any, list[int]] = {}
+    alike: dict[Hashable, list[int]] = {}
     for place, (feature, given) in enumerate(zip(features, inputs)):
-        key = feature.table.seated().group, feature.mode, feature.trainable, given.weights is None, given.ids.is_cpu
-        is_alone = _torch_pools(feature.mode, given.weights) or feature.has_hooks
-        alike.setdefault(place if is_alone else key, []).append(place)
-    batches = [
-        layouts.batch_of_inputs([features[p] for p in some], [inputs[p] for p in some]) for some in alike.values()
-    ]
+        kind = feature.table.seated().group, feature.mode, feature.trainable, given.weights is None, given.ids.is_cpu
+        if _torch_pools(feature.mode, given.weights) or feature.has_hooks:
+            alike[place] = [place]  # a batch of its own
+        else:
+            alike.setdefault(kind, []).append(place)
+    batches = []
+    for places in alike.values():
+        some_features = [features[place] for place in places]
+        some_inputs = [inputs[place] for place in places]
+        batches.append(layouts.batch_of_inputs(some_features, some_inputs))
     found: dict[int, Tensor] = {}
     for places, outputs in zip(alike.values(), _read(batches)):
         found.update(zip(places, outputs))
@@ -57,15 +60,15 @@ def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[T
 def look_up_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Tensor | None:
     """``(samples, features, bag)`` ids to ``(samples, features * width)`` rows, if one kernel can read them all."""
     kinds = {(each.table.seated().group, each.mode, each.trainable, each.dtype, each.has_hooks) for each in features}
-    if features[0].has_hooks:
+    first = features[0]
+    if len(kinds) > 1 or first.has_hooks or _torch_pools(first.mode, weights):
         return None
-    if len(kinds) > 1 or _torch_pools(features[0].mode, weights) or (weights is not None and features[0].mode != "sum"):
+    if weights is not None and first.mode != "sum":
         return None
     batch = layouts.batch_of_columns(features, ids, weights)
     ((rows,),) = _read([batch])
-    return torch_compat.reshaped(rows, (len(ids), len(features) * batch.group.store.width)).to(
-        ids.device, features[0].dtype
-    )
+    shape = len(ids), len(features) * batch.group.store.width
+    return torch_compat.reshaped(rows, shape).to(ids.device, first.dtype)
 
 
 def _read(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
@@ -79,7 +82,8 @@ def _read(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
 
 def _read_now(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
     lookups = [_Lookup(batch) for batch in batches]
-    if to_fetch := [lookup for lookup in lookups if lookup.is_fetched]:
+    to_fetch = [lookup for lookup in lookups if lookup.is_fetched]
+    if to_fetch:
         _fetch(to_fetch)
     return [lookup.finish() for lookup in lookups]
 
@@ -87,11 +91,13 @@ def _read_now(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
 def _fetch(lookups: Sequence["_Lookup"]) -> None:
     """Get each distinct row from its owner. Sizes must be known on the host: this call's one wait for a GPU."""
     with Stage.FETCH.range():
+        errors = lookups[0].batch.group.errors
         found = [lookup.batch.group.distinct(lookup.addresses) for lookup in lookups]
-        all_counts = iter(lookups[0].batch.group.errors.read(torch.cat([distinct.counts for distinct in found])))
+        all_counts = iter(errors.read(torch.cat([distinct.counts for distinct in found])))
         waiting, requests = [], []
         for lookup, distinct in zip(lookups, found):
-            memory, counts = lookup.batch.group.store.memory, list(islice(all_counts, len(distinct.counts)))
+            memory = lookup.batch.group.store.memory
+            counts = list(islice(all_counts, len(distinct.counts)))
             fetched = Fetched(distinct.addresses[: sum(counts)], distinct.inverse, counts)
             if memory.is_readable:
                 lookup.receive(memory.read(fetched.addresses, counts), fetched)
@@ -99,19 +105,20 @@ def _fetch(lookups: Sequence["_Lookup"]) -> None:
                 waiting.append((lookup, fetched))
                 requests.append(Request(memory, fetched.addresses, counts))
         if requests:
-            for (lookup, fetched), rows in zip(waiting, waiting[0][0].batch.group.transport.fetch(requests)):
+            transport = waiting[0][0].batch.group.transport
+            for (lookup, fetched), rows in zip(waiting, transport.fetch(requests)):
                 lookup.receive(rows, fetched)
 
 
 class _Lookup:
-    """One batch on its way. It is located when it is made, then fetched if it must be, and then finished."""
+    """The lookup of one batch: it finds the addresses, receives the rows if they must be fetched, and is finished."""
 
     def __init__(self, batch: Batch) -> None:
-        group, device, mode = batch.group, batch.ids.device, batch.features[0].mode
+        group = batch.group
+        device = batch.ids.device
+        mode = batch.features[0].mode
         if torch.jit.is_tracing():
-            if group.is_keyed:
-                raise RuntimeError("A KeyedEmbedding cannot be traced. Look the rows up first, and trace the rest.")
-            raise RuntimeError(f"{batch.features[0]} is sharded, so it cannot be traced. Trace `to_plain(model)`.")
+            raise _cannot_trace(batch)
         self.batch = batch
         self._source = group.store.memory.everyone
         self.is_fetched = self._source is None
@@ -125,15 +132,17 @@ class _Lookup:
         if group.is_keyed:
             self.addresses = batch.ids.clone()
         elif mode is None and not self.is_fetched:
-            self.addresses, self._rows = group.errors.checked(
-                explain, device, kernels.look_up, self._source, *arguments
-            )
+            look_up = partial(kernels.look_up, dtype=group.store.dtype)
+            self.addresses, self._rows = group.errors.checked(explain, device, look_up, self._source, *arguments)
         else:
             self.addresses = group.errors.checked(explain, device, kernels.locate, *arguments)
         if batch.bag_ranges:
             explain = partial(_bad_offsets, batch.features, batch.bag_ranges)
-            bags = batch.ids.clone() if group.is_keyed else self.addresses, batch.offsets, batch.bag_ranges
-            self._bounds = group.errors.checked(explain, device, kernels.bound_bags, *bags)
+            # The kernel turns the addresses outside all bags into padding, which would spoil keys.
+            addresses = batch.ids.clone() if group.is_keyed else self.addresses
+            self._bounds = group.errors.checked(
+                explain, device, kernels.bound_bags, addresses, batch.offsets, batch.bag_ranges
+            )
 
     def receive(self, rows: Tensor, fetched: Fetched) -> None:
         self._source, self._fetched = rows, fetched
@@ -144,14 +153,16 @@ class _Lookup:
             return self._tracked(self._rows, batch.outputs, None)
         assert self._source is not None
         index = self.addresses if self._fetched is None else self._fetched.inverse
+        dtype = batch.group.store.dtype
         if mode is None:
-            return self._tracked(kernels.gather(self._source, index), batch.outputs, None)
+            return self._tracked(kernels.gather(self._source, index, dtype=dtype), batch.outputs, None)
         bag_count = sum(output.rows for output in batch.outputs)
         if _torch_pools(mode, batch.weights):
-            (rows,) = self._tracked(kernels.gather(self._source, index), [Output(len(index), len(index))], None)
+            rows = kernels.gather(self._source, index, dtype=dtype)
+            (rows,) = self._tracked(rows, [Output(len(index), len(index))], None)
             return [self._pool_with_torch(rows, index < 0, bag_count, mode)]
         weights = None if batch.weights is None else batch.weights.detach()
-        rows, shares = kernels.pool(self._source, index, Bags(bag_count, self._bounds, weights, mode == "mean"))
+        rows, shares = kernels.pool(self._source, index, Bags(bag_count, self._bounds, weights, mode == "mean"), dtype)
         return self._tracked(rows, batch.outputs, shares)
 
     def _tracked(self, rows: Tensor, outputs: Sequence[Output], shares: Shares | None) -> Sequence[Tensor]:
@@ -184,6 +195,12 @@ class _Lookup:
 def _torch_pools(mode: str | None, weights: Tensor | None) -> bool:
     """Whether the pooling needs a gradient that our kernels do not give."""
     return mode == "max" or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
+
+
+def _cannot_trace(batch: Batch) -> Exception:
+    if batch.group.is_keyed:
+        return RuntimeError("A KeyedEmbedding cannot be traced. Look the rows up first, and trace the rest.")
+    return RuntimeError(f"{batch.features[0]} is sharded, so it cannot be traced. Trace `to_plain(model)`.")
 
 
 def _bad_id(features: Sequence[Feature], place: int, value: int) -> Exception:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Limit(NamedTuple):
-    """The arguments of a lookup."""
+    """A lookup's ``max_norm`` and ``norm_type``: how long a row may be, and by which norm."""
 
     max_norm: float
     norm_type: float
@@ -24,7 +24,7 @@ class Limit(NamedTuple):
 
 
 class Pending(NamedTuple):
-    """The ids that this rank has looked up since the owners last followed."""
+    """The ids that this rank has looked up with a limit, and whose rows their owners have yet to shrink."""
 
     limit: Limit
     ids: Tensor
@@ -32,9 +32,11 @@ class Pending(NamedTuple):
 
 def note(table: "Table", limit: Limit, ids: Tensor) -> None:
     """``ids`` are distinct. Outside a run, no meeting is sure to come, so the table stays as it is."""
-    if table.in_run:
-        earlier = table.renormalized
-        table.renormalized = Pending(limit, ids if earlier is None else torch.cat([earlier.ids, ids]).unique())
+    if not table.in_run:
+        return
+    if table.renormalized is not None:
+        ids = torch.cat([table.renormalized.ids, ids]).unique()
+    table.note_renormalized(Pending(limit, ids))
 
 
 def pending_among(tables: Sequence["Table"]) -> set[int]:
@@ -63,12 +65,21 @@ def apply_before_use(table: "Table", limit: Limit | None = None) -> None:
 
 @torch.no_grad()
 def apply(table: "Table") -> None:
-    """Every rank calls it."""
-    pending, table.renormalized = table.renormalized, None
-    control, where, shard = table.control, Point.MAX_NORM.of(repr(table.name)), table.rows
-    limits = control.gather(where, pending and pending.limit)
-    asked = gather(control, where, pending.ids.cpu() if pending else torch.empty(0, dtype=torch.int64))
+    """Shrink the rows of this shard that any rank has looked up. Every rank calls it."""
+    pending = table.take_renormalized()
+    control = table.control
+    where = Point.MAX_NORM.of(repr(table.name))
+    shard = table.rows
+    if pending is None:
+        limits = control.gather(where, None)
+        asked = gather(control, where, torch.empty(0, dtype=torch.int64))
+    else:
+        limits = control.gather(where, pending.limit)
+        asked = gather(control, where, pending.ids.cpu())
     with table.changing("max_norm"):
         for limit in dict.fromkeys(filter(None, limits)):
             ids = torch.cat([some for some, theirs in zip(asked, limits) if theirs == limit])
-            limit.shrink(shard, table.row_map.rows(ids[table.row_map.owners(ids) == control.rank]).to(shard.device))
+            own = table.row_map.rows(ids[table.row_map.owners(ids) == control.rank]).unique().to(shard.device)
+            rows = shard[own].to(table.seated().group.store.dtype)
+            limit.shrink(rows, torch.arange(len(rows), device=rows.device))
+            shard[own] = rows.to(shard.dtype)

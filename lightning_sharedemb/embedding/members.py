@@ -16,7 +16,7 @@ from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.kernels.arguments import BagRange, IdRange
 from lightning_sharedemb.patching import Forward
 
-Member = nn.Embedding | nn.EmbeddingBag | KeyedEmbedding
+AnyEmbedding = nn.Embedding | nn.EmbeddingBag | KeyedEmbedding
 Name = str | int
 """A feature's key in a mapping, or its place in a list."""
 
@@ -28,7 +28,7 @@ def may_be_sharded(table: nn.Module) -> bool:
     return isinstance(table, SharedEmbedding | KeyedEmbedding) or hasattr(table, "local_rows")
 
 
-def sharded_feature(name: Name, table: Member, mode: str | None) -> Feature | None:
+def sharded_feature(name: Name, table: AnyEmbedding, mode: str | None) -> Feature | None:
     """The feature, if its table is sharded and a call of its module would do no more than read rows."""
     weight = torch_compat.own_parameters(table).get("weight")
     if isinstance(weight, TableWeight) and weight.table.first_values is None and _only_reads_rows(table):
@@ -36,7 +36,7 @@ def sharded_feature(name: Name, table: Member, mode: str | None) -> Feature | No
     return None
 
 
-def call(name: Name, table: Member, mode: str | None, given: Input) -> Tensor:
+def call(name: Name, table: AnyEmbedding, mode: str | None, given: Input) -> Tensor:
     """Read a feature through torch, whose own errors do not say which feature was at fault."""
     if torch.compiler.is_compiling() or isinstance(table, KeyedEmbedding):
         return _call(table, mode, given)
@@ -60,13 +60,13 @@ def raise_for_all_ranks() -> None:
         DeviceErrors.deferring.raise_noted()
 
 
-def _only_reads_rows(table: Member) -> bool:
+def _only_reads_rows(table: AnyEmbedding) -> bool:
     if "forward" in vars(table) and not (isinstance(table.forward, Forward) and table.forward.wraps_class_method):
         return False
     return type(table).forward in _KNOWN_FORWARDS and is_plain_lookup(table) and not torch_compat.has_call_hooks(table)
 
 
-def _call(table: Member, mode: str | None, given: Input) -> Tensor:
+def _call(table: AnyEmbedding, mode: str | None, given: Input) -> Tensor:
     ids, offsets, weights, _ = given
     if mode is None:
         return table(ids)
@@ -86,16 +86,25 @@ def _call(table: Member, mode: str | None, given: Input) -> Tensor:
 def _checked(name: Name, table: nn.Embedding | nn.EmbeddingBag, given: Input) -> Input:
     """Check on the device. Since the error may come later, bad ids and offsets are replaced by harmless ones."""
     ids, offsets, weights, include_last_offset = given
-    where, count, n, device = f"the feature {name!r}", int(table.num_embeddings), ids.numel(), ids.device
-    errors = DeviceErrors.deferring or DeviceErrors(device)
-    arguments = ids.long().contiguous().view(-1), (IdRange(1, count, start=0, shift=0, padding=-1),), 1, count
-    rows = errors.checked(
-        lambda _, value: bad_id(where, value, count, is_sharded=False), device, kernels.locate, *arguments
-    )
+    where = f"the feature {name!r}"
+    count = int(table.num_embeddings)
+    n = ids.numel()
+    errors = DeviceErrors.deferring or DeviceErrors(ids.device)
+
+    def explain_id(item: int, value: int) -> Exception:
+        return bad_id(where, value, count, is_sharded=False)
+
+    def explain_offsets(item: int, value: int) -> Exception:
+        return bad_offsets(where, n)
+
+    id_range = IdRange(end=1, table_rows=count, start=0, shift=0, padding=-1)
+    flat = ids.long().contiguous().view(-1)
+    rows = errors.checked(explain_id, ids.device, kernels.locate, flat, (id_range,), 1, count)  # as on one rank
     if offsets is not None and len(offsets) > include_last_offset:
-        ranges = (BagRange(0, len(offsets) - include_last_offset, 0, n, 0, len(offsets)),)
-        bags = rows.clone(), offsets.long().contiguous(), ranges
-        errors.checked(lambda *_: bad_offsets(where, n), device, kernels.bound_bags, *bags)
+        bags = len(offsets) - include_last_offset
+        bag_range = BagRange(first_bag=0, bags=bags, first_id=0, ids=n, first_offset=0, offsets=len(offsets))
+        arguments = rows.clone(), offsets.long().contiguous(), (bag_range,)
+        errors.checked(explain_offsets, ids.device, kernels.bound_bags, *arguments)
         offsets = F.pad(offsets[1:].clamp(0, n).cummax(0).values, (1, 0))
     return Input(rows.clamp_(min=0).view_as(ids), offsets, weights, include_last_offset)
 

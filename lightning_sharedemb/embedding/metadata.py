@@ -9,19 +9,8 @@ from torch import Tensor
 from lightning_sharedemb import torch_compat
 
 NAMES = {
-    *(
-        "shape",
-        "size",
-        "dim",
-        "ndim",
-        "ndimension",
-        "numel",
-        "nelement",
-        "__len__",
-        "nbytes",
-        "stride",
-        "storage_offset",
-    ),
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "nbytes"),
+    *("stride", "storage_offset"),
     *("dtype", "device", "layout", "names", "itemsize", "element_size", "get_device", "is_contiguous", "__dir__"),
     *("requires_grad", "requires_grad_", "is_leaf", "retain_grad", "retains_grad", "grad_fn", "grad_dtype", "_base"),
     *("register_hook", "register_post_accumulate_grad_hook", "_backward_hooks", "_post_accumulate_grad_hooks"),
@@ -40,7 +29,9 @@ def placeholder(shape: Sequence[int], like: Tensor) -> Tensor:
 
 def name_of(func: Any) -> str:
     """Of a function, a method or a property."""
-    return func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
+    if func.__name__ in ("__get__", "__set__"):
+        return func.__self__.__name__
+    return func.__name__
 
 
 def answer(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -16,12 +15,14 @@ from typing_extensions import override
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding import search
+from lightning_sharedemb.embedding.base import TableModule, check_function, unsupported_dtype
 from lightning_sharedemb.embedding.features import Input
 from lightning_sharedemb.embedding.functional import bag_of_distinct_rows
 from lightning_sharedemb.embedding.initializer import FileRows, Initializer, block_rows
 from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.max_norm import apply_before_use
 from lightning_sharedemb.embedding.output.functional import cross_entropy
+from lightning_sharedemb.embedding.precision import checked_storage_dtype, round_to_nearest, warn_of_overflow
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.storage import vectors
@@ -29,7 +30,7 @@ from lightning_sharedemb.storage import vectors
 _LOAD_AT_ONCE_BYTES = 256_000_000
 
 
-class SharedEmbedding(nn.Embedding):
+class SharedEmbedding(nn.Embedding, TableModule):
     """An ``nn.Embedding`` that ``SharedEmbeddingStrategy`` shards over the ranks.
 
     It allocates nothing until a run starts, and then only this rank's rows. Used outside a run, it is an ordinary
@@ -43,10 +44,12 @@ class SharedEmbedding(nn.Embedding):
         init: Fills a block of rows in place, as ``torch.nn.init`` functions do. The default is N(0, 1).
         optimizer: Builds the table's own optimizer from a list of parameters. It may return whatever
             ``configure_optimizers`` may return for one optimizer.
-        dtype: The type of the rows.
+        dtype: The type of the rows, their gradient and their optimizer state.
         max_norm: As in ``nn.Embedding``, a row that is looked up is first shrunk to this norm if it is longer.
         norm_type: The order of that norm.
         growable: Whether it loads and resumes from a table with fewer rows, which become its first ones.
+        storage_dtype: ``torch.bfloat16`` or ``torch.float16``, to store the rows in 16 bits from a run's start on.
+            Updates then round stochastically, and all else stays in ``dtype``.
 
     >>> words = SharedEmbedding(1000, 8)
     >>> words(torch.tensor([[1, 2, 3]])).shape
@@ -62,12 +65,13 @@ class SharedEmbedding(nn.Embedding):
         padding_idx: int | None = None,
         *,
         sparse: bool = True,
-        init: Callable[[Tensor], Any] | None = None,
+        init: Callable[[Tensor], object] | None = None,
         optimizer: Callable[[list[nn.Parameter]], Any] | None = None,
         dtype: torch.dtype | None = None,
         max_norm: float | None = None,
         norm_type: float = 2.0,
         growable: bool = False,
+        storage_dtype: torch.dtype | None = None,
     ) -> None:
         dtype = dtype or torch.get_default_dtype()
         if num_embeddings < 1 or embedding_dim < 1:
@@ -75,10 +79,10 @@ class SharedEmbedding(nn.Embedding):
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx={padding_idx} is outside the table. Use a row below {num_embeddings}.")
         if not dtype.is_floating_point:
-            raise TypeError(f"A table holds floating-point numbers, not {dtype}. Pass, say, dtype=torch.float32.")
-        for name, function in (("init", init), ("optimizer", optimizer)):
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function, not {type(function).__name__}. Use functools.partial.")
+            raise unsupported_dtype(dtype)
+        storage_dtype = checked_storage_dtype(storage_dtype, dtype)
+        check_function("init", init)
+        check_function("optimizer", optimizer)
         shape_only = torch.empty(num_embeddings, embedding_dim, device="meta")
         super().__init__(
             num_embeddings, embedding_dim, padding_idx, max_norm, norm_type, sparse=sparse, _weight=shape_only
@@ -89,7 +93,9 @@ class SharedEmbedding(nn.Embedding):
         like = torch.empty(0, dtype=dtype)
         if like.is_meta:  # it needs no such help to put off allocating
             like = like.new_empty(0, device="cpu")
-        self.weight = TableWeight.unallocated(self._initializer(dtype), like, requires_grad=True)
+        initializer = replace(self._initializer(dtype), storage_dtype=storage_dtype)
+        self._init_precision(storage_dtype, initializer.seed)
+        self.weight = TableWeight.unallocated(initializer, like, requires_grad=True)
 
     @classmethod
     @override
@@ -99,20 +105,36 @@ class SharedEmbedding(nn.Embedding):
         """A table that starts as ``embeddings``, as ``nn.Embedding.from_pretrained`` gives, but sparse by default."""
         if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
             raise ValueError("embeddings must be a 2-D tensor, with one row for each id.")
-        table = cls(len(embeddings), embeddings.shape[1], padding_idx, **{"dtype": embeddings.dtype, **kwargs})
-        table.weight = nn.Parameter(embeddings.detach().to(table.weight.dtype), requires_grad=not freeze)
+        table = cls(len(embeddings), embeddings.shape[1], padding_idx, **_with_dtype(kwargs, embeddings.dtype))
+        values = embeddings.detach()
+        dtype = table.weight.dtype
+        if table.storage_dtype is None:
+            table.weight = nn.Parameter(values.to(dtype), requires_grad=not freeze)
+        else:
+            stored = values.to(table.storage_dtype, copy=True)
+            warn_of_overflow(stored, stored.dtype)
+            table.weight = TableWeight.of_values(stored, dtype, not freeze)
         return table
 
     @classmethod
-    def from_vectors(cls, path: str | os.PathLike[str], tokens: Sequence[str] | None = None, **kwargs: Any) -> Self:
-        """A trainable table from a word2vec, GloVe, fastText ``.vec`` or ``.npy`` file.
+    def from_vectors(
+        cls,
+        path: str | os.PathLike[str],
+        tokens: Sequence[str] | None = None,
+        *,
+        encoding: str = "utf-8",
+        errors: str = "strict",
+        **kwargs: Any,
+    ) -> Self:
+        """A trainable table from a word2vec, GloVe, fastText ``.vec``, ``.npy`` or ``.safetensors`` file.
 
         With ``tokens``, row ``i`` is the vector of ``tokens[i]``, and a token that the file lacks keeps its ``init``.
+        ``encoding`` and ``errors`` decode a text file, or the tokens of a word2vec binary file, as in ``bytes.decode``.
         A large file is checked now and read when the rows are allocated, so it must stay in place until then.
         """
-        file = vectors.scan(path)
+        file = vectors.scan(path, encoding=encoding, errors=errors)
         rows = FileRows(file) if tokens is None else FileRows.select(file, tokens)
-        table = cls(file.count if tokens is None else len(tokens), file.width, **{"dtype": file.dtype, **kwargs})
+        table = cls(file.count if tokens is None else len(tokens), file.width, **_with_dtype(kwargs, file.dtype))
         weight = table.weight
         assert isinstance(weight, TableWeight) and weight.initializer is not None
         weight.table.start_from(replace(weight.initializer, file_rows=rows))
@@ -171,7 +193,8 @@ class SharedEmbedding(nn.Embedding):
         1000.0
         """
         self._warn_if_optimizer_is_idle()
-        weight, feature = self.weight, None
+        weight = self.weight
+        feature = None
         if isinstance(weight, TableWeight):
             if weight.sharded:
                 feature = weight.feature()
@@ -204,34 +227,46 @@ class SharedEmbedding(nn.Embedding):
             metric: ``"cosine"`` or ``"dot"``.
             exclude: For each query, ids to leave out, padded with -1. One vector of ids counts for all queries.
         """
-        if table := self._sharded:
+        table = self._sharded
+        if table:
             apply_before_use(table)
-        with table.control.together() if table else nullcontext(), torch.no_grad():
+        together = table.control.together() if table else nullcontext()
+        with together, torch.no_grad():
             queries = torch.as_tensor(queries)
-            queries = queries if queries.is_floating_point() else self(queries.to(self.weight.device))
+            if not queries.is_floating_point():
+                queries = self(queries.to(self.weight.device))
             search.check_arguments(queries, self.embedding_dim, self.num_embeddings, k, metric)
-            shape, flat = queries.shape[:-1], queries.reshape(-1, self.embedding_dim)
+            shape = queries.shape[:-1]
+            flat = queries.reshape(-1, self.embedding_dim)
             excluded = search.excluded_pairs(exclude, shape, self.num_embeddings, k)
             scores, ids = search.nearest(table or self.weight.detach(), flat, k, metric, excluded)
         return scores.view(*shape, k), ids.view(*shape, k)
 
     def save_vectors(self, path: str | os.PathLike[str], tokens: Sequence[str] | None = None) -> None:
-        """Stream the table to a file: ``.bin`` is word2vec binary, ``.npy`` NumPy, anything else word2vec text.
+        """Stream the table to a file, in the format that its suffix picks.
+
+        ``.safetensors`` and ``.npy`` are those formats, and ``.bin`` is word2vec binary. The suffix of another format,
+        such as ``.parquet`` or ``.pt``, is refused. Any other name gives word2vec text.
 
         Add ``.gz`` to compress. While the table is sharded, every rank must call it, and rank 0 writes.
         """
         shape = self.num_embeddings, self.embedding_dim
-        if not (table := self._sharded):
-            chunks = (chunk.cpu() for chunk in self.weight.detach().split(block_rows(self.embedding_dim)))
-            return vectors.write_vectors(path, tokens, *shape, self.weight.dtype, chunks)
+        table = self._sharded
+        if not table:
+            dtype = self.storage_dtype or self.weight.dtype
+            chunks = (chunk.to("cpu", dtype) for chunk in self.weight.detach().split(block_rows(self.embedding_dim)))
+            vectors.write_vectors(path, tokens, *shape, dtype, chunks)
+            return
         where = Point.SAVE_VECTORS.of(repr(table.name))
         with table.control.together():
             apply_before_use(table)
             table.control.barrier(where)
+            gathered = table.chunks(Point.SAVE_VECTORS, table.rows, to=0)
             if table.control.rank == 0:
-                vectors.write_vectors(path, tokens, *shape, table.rows.dtype, table.chunks(Point.SAVE_VECTORS, to=0))
+                vectors.write_vectors(path, tokens, *shape, table.rows.dtype, gathered)
             else:
-                deque(table.chunks(Point.SAVE_VECTORS, to=0), maxlen=0)
+                for _ in gathered:  # each chunk takes rows from every rank
+                    pass
             table.control.barrier(where)
 
     @override
@@ -242,6 +277,10 @@ class SharedEmbedding(nn.Embedding):
             weight.table.start_from(self._initializer(weight.dtype))
         else:
             self._initializer(weight.dtype).fill(weight.detach())
+
+    @override
+    def extra_repr(self) -> str:
+        return super().extra_repr() + self._storage_repr()
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError("A SharedEmbedding cannot be scripted. Script the copy that `to_plain(model)` gives.")
@@ -278,28 +317,44 @@ class SharedEmbedding(nn.Embedding):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        key, arguments = prefix + "weight", (prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        saved, count = state_dict.get(key), self.num_embeddings
-        if isinstance(saved, Tensor) and saved.shape[1:] == (self.embedding_dim,) and len(saved) != count:
-            if self.growable and len(saved) < count:
-                self._load_first_rows(state_dict.pop(key))
-                with torch_compat.without_parameter(self, "weight"):
-                    return super()._load_from_state_dict(state_dict, *arguments)
+        key = prefix + "weight"
+        saved = state_dict.get(key)
+        if self.row_precision and isinstance(saved, Tensor) and local_metadata.get("assign_to_params_buffers"):
+            state_dict[key] = saved.detach().to(self.weight.dtype, copy=True)  # which is ours to round
+        has_grown = self._grow_from(state_dict, key, error_msgs)
+        with torch_compat.without_parameter(self, "weight") if has_grown else nullcontext():
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            )
+        if self.row_precision and saved is not None:
+            self.row_precision.load(local_metadata)
+            if not isinstance(self.weight, TableWeight):
+                round_to_nearest(self.weight, self.row_precision.dtype)
+
+    def _grow_from(self, state_dict: dict[str, Any], key: str, error_msgs: list[str]) -> bool:
+        """Take a smaller saved table out of the state and load it, if that is allowed. Returns whether it was."""
+        saved = state_dict.get(key)
+        count = self.num_embeddings
+        if not isinstance(saved, Tensor) or saved.shape[1:] != (self.embedding_dim,) or len(saved) == count:
+            return False
+        if len(saved) > count:
+            remedy = f"Even with growable=True a table cannot shrink, so build it with {len(saved):,} rows or more."
+        elif self.growable:
+            self._load_first_rows(state_dict.pop(key))
+            return True
+        else:
             remedy = "Pass growable=True to keep the saved rows and add new ones."
-            if len(saved) > count:
-                remedy = f"Even with growable=True a table cannot shrink, so build it with {len(saved):,} rows or more."
-            error_msgs.append(f"The saved {key} has {len(saved):,} rows, and the table has {count:,}. {remedy}")
-        return super()._load_from_state_dict(state_dict, *arguments)
+        error_msgs.append(f"The saved {key} has {len(saved):,} rows, and the table has {count:,}. {remedy}")
+        return False
 
     @torch.no_grad()
     def _load_first_rows(self, saved: Tensor) -> None:
         """While a run is set up, they stay in their file until each rank copies its share."""
-        weight = self.weight
-        if isinstance(weight, TableWeight) and weight.sharded:
-            weight.table.start_with(saved)
-            if isinstance(weight.table.first_values, Initializer):
+        if table := self._sharded:
+            table.start_with(saved)
+            if isinstance(table.first_values, Initializer):
                 return
-        weight[: len(saved)].copy_(saved)
+        self.weight[: len(saved)].copy_(saved)
 
     @property
     def _sharded(self) -> Table | None:
@@ -313,7 +368,15 @@ class SharedEmbedding(nn.Embedding):
             )
 
     def _initializer(self, dtype: torch.dtype) -> Initializer:
-        return Initializer(self.num_embeddings, self.embedding_dim, dtype, self.init, self.padding_idx)
+        shape = self.num_embeddings, self.embedding_dim
+        return Initializer(*shape, dtype, self.init, self.padding_idx, storage_dtype=self.storage_dtype)
+
+
+def _with_dtype(arguments: dict[str, Any], of_source: torch.dtype) -> dict[str, Any]:
+    """A table has the dtype of the rows that it starts from, unless those 16 bits are only meant for storage."""
+    if arguments.get("storage_dtype") is not None:
+        of_source = torch.promote_types(of_source, torch.float32)
+    return {"dtype": of_source, **arguments}
 
 
 def is_plain_lookup(module: nn.Module) -> bool:

@@ -30,7 +30,7 @@ class Fetched(NamedTuple):
 
 
 class Note(NamedTuple):
-    """Gradients for addresses that may repeat."""
+    """What backward records of a lookup: its addresses, which may repeat, and the gradient for each."""
 
     addresses: Tensor
     terms: Sequence[Term]
@@ -57,9 +57,10 @@ class Note(NamedTuple):
 
 
 class OutgoingGradient:
-    """Lookups add notes during backward, which are folded into sums when the pass ends.
+    """What this rank's backward passes have produced for a group, until an exchange takes it to the owners.
 
-    It cannot wait longer, because a note's gradient may share memory with a parameter's, which the next pass changes.
+    Lookups add notes during backward, which are folded into sums when the pass ends. That cannot wait longer, because a
+    note's gradient may share memory with a parameter's, which the next pass changes.
     """
 
     def __init__(self, group: "TableGroup") -> None:
@@ -80,16 +81,20 @@ class OutgoingGradient:
         """Sums that the next exchange is about to take are written straight into the transport's outbox."""
         self._leaves_soon = expected
 
-    def add(self, note: Note) -> None:
+    def add(self, note: Note, is_dense: bool) -> None:
         if note.terms:
             self._notes.append(note)
+        if is_dense:
+            self.dense |= note.tables
 
     def add_rows(self, table: int, ids: Tensor, values: Tensor, scale: float, is_dense: bool) -> None:
         group = self._group
         term = Term(len(ids), values.detach().to(group.device, group.store.dtype), scale)
-        self.add(Note(group.addresses_of(table, ids.to(group.device)), [term], frozenset([table])))
-        if is_dense:
-            self.dense.add(table)
+        addresses = group.addresses_of(table, ids.to(group.device))
+        self.add(Note(addresses, [term], frozenset([table])), is_dense)
+
+    def forget_dense(self) -> None:
+        self.dense = set()
 
     def add_scorings(self, table: int, notes: Iterable[Scoring]) -> None:
         """Samples that were scored against every row. Their owners will compute the gradient."""
@@ -102,7 +107,8 @@ class OutgoingGradient:
     def piled_up_scorings(self) -> list[int]:
         tables = []
         for table, notes in self._scorings.items():
-            if sum(note.nbytes for note in notes) > max(self._group.tables[table].seated().shard.nbytes, _PILE_BYTES):
+            shard = self._group.tables[table].seated().shard
+            if sum(note.nbytes for note in notes) > max(shard.nbytes, _PILE_BYTES):
                 tables.append(table)
         return tables
 
@@ -153,7 +159,8 @@ def sum_by_owner(group: "TableGroup", note: Note, into_outbox: bool = False) -> 
         addresses = found[: sum(counts)].clone()
     else:
         addresses, inverse, counts = note.fetched
-    shape, dtype = (len(addresses), group.store.width), wide(group.store.dtype)
+    shape = (len(addresses), group.store.width)
+    dtype = wide(group.store.dtype)
     values = group.transport.outbox(shape, dtype) if into_outbox else buffers.empty(shape, dtype, group.device)
     kernels.sum_rows(values, inverse, note.terms)
     return RowSums(addresses, values, note.tables, counts)
@@ -162,7 +169,8 @@ def sum_by_owner(group: "TableGroup", note: Note, into_outbox: bool = False) -> 
 def is_piled_up(group: "TableGroup", sums: Sequence[RowSums]) -> bool:
     """Whether the later sums outweigh the first. Merging only then keeps the work in proportion to what is added."""
     first, *later = (part.values.nbytes + part.addresses.nbytes for part in sums)
-    return sum(later) > max(first, _PILE_BYTES_ON_GPU if group.errors.is_asynchronous else _PILE_BYTES)
+    least = _PILE_BYTES_ON_GPU if group.errors.is_asynchronous else _PILE_BYTES
+    return sum(later) > max(first, least)
 
 
 def without_tables(group: "TableGroup", sums: RowSums, tables: Collection[int]) -> RowSums | None:

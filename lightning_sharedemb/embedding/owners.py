@@ -21,10 +21,12 @@ Work = Callable[[Tensor, RowMap, int, Message], Message]
 
 def ask(table: "Table", work: Work, questions: Sequence[Message]) -> list[Message]:
     """Each owner's answer to its question. The questions have one layout."""
-    group, _, start, _ = table.seated()
+    seat = table.seated()
+    group = seat.group
     group.control.refuse_fork(Point.LOOKUP)
     group.store.wait_for_kernels()
-    return group.transport.ask_owners(group.store.memory, partial(_answer, work, start, table.row_map), questions)
+    answer = partial(_answer, work, seat.start, table.row_map)
+    return group.transport.ask_owners(group.store.memory, answer, questions)
 
 
 def _answer(work: Work, start: int, row_map: RowMap, store: Tensor, owner: int, question: Message) -> Message:

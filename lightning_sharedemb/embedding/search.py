@@ -1,6 +1,6 @@
 """The rows that score highest against some queries, found in bounded memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -34,7 +34,9 @@ def check_arguments(queries: Tensor, width: int, count: int, k: int, metric: str
 
 def excluded_ids(exclude: Tensor | None, shape: torch.Size) -> Tensor:
     """Check ``exclude`` for queries of ``shape``, and give it a row for each."""
-    if exclude is None or not (exclude := torch.as_tensor(exclude)).numel():
+    if exclude is not None:
+        exclude = torch.as_tensor(exclude)
+    if exclude is None or not exclude.numel():
         return torch.empty(shape.numel(), 0, dtype=torch.int64, device="cpu")
     if exclude.is_floating_point() or exclude.is_complex() or exclude.dtype == torch.bool:
         raise TypeError(f"exclude holds {exclude.dtype}. Pass the ids to leave out as integers, padded with -1.")
@@ -51,10 +53,12 @@ def excluded_pairs(exclude: Tensor | None, shape: torch.Size, count: int, k: int
     ids = excluded_ids(exclude, shape).sort(dim=1).values
     if not ids.numel():
         return ids.new_empty(0, 2)
-    if len(bad := ids[(ids < -1) | (ids >= count)]):
+    bad = ids[(ids < -1) | (ids >= count)]
+    if len(bad):
         raise IndexError(f"exclude holds id {int(bad[0])}, but the table has rows 0 to {count - 1}. Pad with -1.")
     is_new = ids > F.pad(ids[:, :-1], (1, 0), value=-1)
-    if (left := count - int(is_new.sum(1).max())) < k:
+    left = count - int(is_new.sum(1).max())
+    if left < k:
         raise _too_few(left, k)
     return torch.stack([is_new.nonzero()[:, 0], ids[is_new]], dim=1)
 
@@ -69,8 +73,13 @@ def nearest(source: Table | Tensor, queries: Tensor, k: int, metric: str, exclud
             return owners.ask(source, partial(_search_shard, k, metric), [(own, excluded)] * source.control.size)
         return _search_together(source, own, k, metric, excluded)
 
-    rows, count = (source, len(source)) if isinstance(source, Tensor) else (source.rows, source.count)
-    return best(search_shards, lambda: range(count), rows, queries, k, metric, excluded)
+    if isinstance(source, Tensor):
+        like = source
+        count = len(source)
+    else:
+        like = source.rows.new_empty(0, dtype=source.seated().group.store.dtype)
+        count = source.count
+    return best(search_shards, lambda: range(count), like, queries, k, metric, excluded)
 
 
 @torch.no_grad()
@@ -86,14 +95,18 @@ def best(
     """Merge each shard's scores and ids. The rows are ``like`` a tensor, and ``all_ids`` gives their ids in order."""
     own = queries.to(like.device, torch.promote_types(like.dtype, torch.float32))
     is_broken = ~own.isfinite().all(1, keepdim=True)
-    own = (F.normalize(own, dim=1) if metric == "cosine" else own).masked_fill(is_broken, 0)
+    if metric == "cosine":
+        own = F.normalize(own, dim=1)
+    own = own.masked_fill(is_broken, 0)
     with torch.autocast(like.device.type, enabled=False):
         answers = search_shards(own)
 
-    scores, found = (torch.cat(parts, dim=1) for parts in zip(*answers))
+    scores = torch.cat([answer[0] for answer in answers], dim=1)
+    found = torch.cat([answer[1] for answer in answers], dim=1)
     found, by_id = found.sort(dim=1)
     scores, by_score = scores.gather(1, by_id).sort(dim=1, descending=True, stable=True)
-    scores, found = scores[:, :k], found.gather(1, by_score[:, :k])
+    scores = scores[:, :k]
+    found = found.gather(1, by_score[:, :k])
     if (scores == -torch.inf).any():
         _fill_empty_places(scores, found, excluded.to(like.device), all_ids())
     return scores.masked_fill(is_broken, torch.nan).to(queries.device), found.to(queries.device)
@@ -101,16 +114,24 @@ def best(
 
 def _search_together(table: Table, queries: Tensor, k: int, metric: str, excluded: Tensor) -> list[Message]:
     """Each rank searches its own rows for all ranks' queries, and only once if they are the same."""
-    control, where = table.control, Point.NEAREST.of(f"{table.name!r} with k={k} and metric={metric!r}")
+    control = table.control
+    where = Point.NEAREST.of(f"{table.name!r} with k={k} and metric={metric!r}")
     asked, pairs = gather(control, where, queries), gather(control, where, excluded)
-    if all(torch.equal(part, some[0]) for some in (asked, pairs) for part in some[1:]):
+    if _are_all_equal(asked) and _are_all_equal(pairs):
         asked, pairs = asked[:1], pairs[:1]
     starts = list(accumulate(map(len, asked[:-1]), initial=0))
     renumbered = torch.cat([some + some.new_tensor([start, 0]) for some, start in zip(pairs, starts)])
-    answer = _search_shard(k, metric, table.rows, table.row_map, control.rank, (torch.cat(asked), renumbered))
+    question = torch.cat(asked), renumbered
+    scores, ids = _search_shard(k, metric, table.rows, table.row_map, control.rank, question)
+    scores_by_owner = gather(control, where, scores)
+    ids_by_owner = gather(control, where, ids)
     start = starts[control.rank] if len(starts) > 1 else 0
     own = slice(start, start + len(queries))
-    return [(scores[own], ids[own]) for scores, ids in zip(*[gather(control, where, part) for part in answer])]
+    return [(scores[own], ids[own]) for scores, ids in zip(scores_by_owner, ids_by_owner)]
+
+
+def _are_all_equal(tensors: Sequence[Tensor]) -> bool:
+    return all(torch.equal(tensor, tensors[0]) for tensor in tensors[1:])
 
 
 def _search_shard(k: int, metric: str, shard: Tensor, row_map: RowMap, owner: int, question: Message) -> Message:
@@ -132,7 +153,9 @@ def search_rows(
     highest = queries.new_full((len(queries), k), -torch.inf)
     found = torch.zeros_like(highest, dtype=torch.int64)
     for first in range(0, len(queries), _QUERIES_AT_ONCE):
-        some, their_best, their_found = (each[first : first + _QUERIES_AT_ONCE] for each in (queries, highest, found))
+        span = slice(first, first + _QUERIES_AT_ONCE)
+        some = queries[span]
+        their_best, their_found = highest[span], found[span]
         pairs = left_out[(left_out[:, 1] >= first) & (left_out[:, 1] < first + len(some))]
         pairs[:, 1] -= first
         for start, scores in _scores(rows, order, some, k, metric, pairs):
@@ -150,7 +173,8 @@ def _scores(
     starts = torch.arange(0, len(rows) + step, step, device="cpu")
     bounds = torch.searchsorted(left_out[:, 0].contiguous(), starts).tolist()
     places = (left_out[:, 0] % step * len(queries) + left_out[:, 1]).to(rows.device)
-    room, columns = queries.new_empty(min(step, len(rows)), len(queries)), queries.T.contiguous()
+    room = queries.new_empty(min(step, len(rows)), len(queries))
+    columns = queries.T.contiguous()
     blocks = _blocks(rows, order, step, queries.dtype, metric)
     for number, (block, (low, high)) in enumerate(zip(blocks, pairwise(bounds))):
         scores = _product(block, columns, room if len(block) == len(room) else room[: len(block)])
@@ -164,7 +188,8 @@ def _blocks(rows: Tensor, order: Tensor | None, step: int, dtype: torch.dtype, m
     length = step * max(1, _CACHED_ELEMENTS // (step * rows.shape[1]))
     for start in range(0, len(rows), length):
         span = slice(start, start + length)
-        some = (rows[span] if order is None else rows.index_select(0, order[span])).to(dtype)
+        some = rows[span] if order is None else rows.index_select(0, order[span])
+        some = some.to(dtype)
         if metric == "cosine":
             some = some / torch.linalg.vector_norm(some, dim=1, keepdim=True).clamp_min_(1e-12)
         yield from some.split(step)
@@ -174,7 +199,8 @@ def _product(rows: Tensor, columns: Tensor, out: Tensor) -> Tensor:
     """A BLAS rounds a product with a single vector by position, so equal rows would not tie. That vector is doubled."""
     if len(rows) > 1 and columns.shape[1] > 1:
         return torch.mm(rows, columns, out=out)
-    rows, columns = rows.expand(max(2, len(rows)), -1), columns.expand(-1, max(2, columns.shape[1]))
+    rows = rows.expand(max(2, len(rows)), -1)
+    columns = columns.expand(-1, max(2, columns.shape[1]))
     return out.copy_(torch.mm(rows.contiguous(), columns.contiguous())[: len(out), : out.shape[1]])
 
 
@@ -185,7 +211,8 @@ def _fill_empty_places(scores: Tensor, found: Tensor, excluded: Tensor, all_ids:
         empty, ids = is_empty[query], found[query]
         taken = torch.cat([ids[~empty], excluded[excluded[:, 0] == query, 1]])
         lowest = torch.as_tensor(all_ids[: len(taken) + len(ids)], device=ids.device)
-        others, wanted = lowest[~torch.isin(lowest, taken)], int(empty.sum())
+        others = lowest[~torch.isin(lowest, taken)]
+        wanted = int(empty.sum())
         if len(others) < wanted:
             raise _too_few(len(ids) - wanted + len(others), len(ids))
         ids[empty] = others[:wanted]

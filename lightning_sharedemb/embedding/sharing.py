@@ -6,7 +6,7 @@ from torch import nn
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS
-from lightning_sharedemb.embedding.members import Member
+from lightning_sharedemb.embedding.members import AnyEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding
 
 
@@ -25,20 +25,28 @@ def share_tables(root: nn.Module, groups: Sequence[Sequence[str]]) -> None:
             _rebind(root, _find(root, path), _find(root, paths[0]))
 
 
-def _find(root: nn.Module, path: str) -> Member:
+def _find(root: nn.Module, path: str) -> AnyEmbedding:
     known = {name: part for name, part in root.named_modules(remove_duplicate=False) if isinstance(part, EMBEDDINGS)}
     if path not in known:
         raise ValueError(f"share names {path!r}, which is no embedding of these models. Choose from {list(known)}.")
     return known[path]
 
 
-def _rebind(root: nn.Module, old: Member, new: Member) -> None:
+def _rebind(root: nn.Module, old: AnyEmbedding, new: AnyEmbedding) -> None:
     """Replace the weight everywhere. A module that looks up in its own way, or is configured apart, is kept."""
     weight = old.weight
-    alike = type(old) is type(new) and type(old) in (nn.Embedding, SharedEmbedding) and repr(old) == repr(new)
-    alike = alike and getattr(old, "optimizer", None) is None
-    alike = alike and getattr(old, "growable", False) == getattr(new, "growable", False)
+    replaces_module = _can_replace(old, new)
     for module in list(root.modules()):
-        parameters, children = torch_compat.own_parameters(module), torch_compat.own_modules(module)
+        parameters = torch_compat.own_parameters(module)
         parameters.update({name: new.weight for name, parameter in parameters.items() if parameter is weight})
-        children.update({name: new for name, child in children.items() if alike and child is old})
+        if replaces_module:
+            children = torch_compat.own_modules(module)
+            children.update({name: new for name, child in children.items() if child is old})
+
+
+def _can_replace(old: AnyEmbedding, new: AnyEmbedding) -> bool:
+    if type(old) is not type(new) or type(old) not in (nn.Embedding, SharedEmbedding):
+        return False
+    if repr(old) != repr(new) or getattr(old, "optimizer", None) is not None:
+        return False
+    return getattr(old, "growable", False) == getattr(new, "growable", False)

@@ -12,21 +12,23 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.mapping import round_up
 from lightning_sharedemb.distributed.transport import RowMemory, Transport
 from lightning_sharedemb.kernels import buffers, dispatch
-from lightning_sharedemb.kernels.arguments import Formula, Targets
+from lightning_sharedemb.kernels.arguments import Formula, Rounding, Targets
 
 _BLOCK_BYTES = 64 << 20
 
 
 class RowStore:
-    """``stride`` rows on each rank. Each table's shard is a slice of them, at the same place on every rank.
+    """One rank's memory for a group's rows. It also allocates their optimizer state.
 
-    A store outlives a run, and a later one takes it over if it wants the rows in the same place.
+    It has ``stride`` rows on each rank, and each table's shard is a slice of them, at the same place on every rank. A
+    store outlives a run, and a later one takes it over if it wants the rows in the same place.
     """
 
-    def __init__(self, memory: RowMemory, transport: Transport) -> None:
+    def __init__(self, memory: RowMemory, transport: Transport, dtype: torch.dtype) -> None:
         self.memory = memory
         self.stride, self.width = memory.own.shape
-        self.dtype = memory.own.dtype
+        self.dtype = dtype
+        """That of lookups, gradients and optimizer state. The rows may be stored in fewer bits."""
         self.device = memory.own.device
         self.first_address = transport.control.rank * self.stride
         self._transport_name = transport.name
@@ -36,8 +38,13 @@ class RowStore:
         self._spare: Tensor | None = None
         """The bytes of the last block that no column has yet."""
 
-    def suits(self, transport: Transport, dtype: torch.dtype) -> bool:
-        return (self._transport_name, self.device, self.dtype) == (transport.name, transport.storage_device, dtype)
+    def suits(self, transport: Transport, dtype: torch.dtype, storage_dtype: torch.dtype) -> bool:
+        return (
+            self._transport_name == transport.name
+            and self.device == transport.storage_device
+            and self.dtype == dtype
+            and self.memory.own.dtype == storage_dtype
+        )
 
     def shard(self, start: int, rows: int) -> Tensor:
         """Some rows, with a storage of their own, so that saving or pickling them does not take along the rest."""
@@ -71,8 +78,16 @@ class RowStore:
             return False
         return self._gpu is None or column.is_pinned()
 
-    def update(self, formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor) -> None:
-        kernels.update(formula, addresses, grad, targets, record)
+    def update(
+        self,
+        formula: Formula,
+        addresses: Tensor,
+        grad: Tensor,
+        targets: Targets,
+        record: Tensor,
+        rounding: Rounding | None,
+    ) -> None:
+        kernels.update(formula, addresses, grad, targets, record, rounding)
 
     def open_to(self, device: torch.device) -> None:
         """If the rows are in host memory and ``device`` is a GPU, let its kernels reach them until :meth:`close`."""

@@ -14,9 +14,11 @@ from torch import Tensor
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.row_map import RowMap
+from lightning_sharedemb.distributed.sharded import ById
 from lightning_sharedemb.distributed.tensors import broadcast, whole_rows
 from lightning_sharedemb.embedding import max_norm
 from lightning_sharedemb.embedding.initializer import Initializer
+from lightning_sharedemb.embedding.precision import Precision
 from lightning_sharedemb.storage.memory import available_bytes, format_bytes
 
 if TYPE_CHECKING:
@@ -60,6 +62,13 @@ class Seat(NamedTuple):
     shard: Tensor
 
 
+class _Home(NamedTuple):
+    """Where a user's tensor had the rows, before they moved into a store."""
+
+    storage: weakref.ref[torch.UntypedStorage]
+    offset: int
+
+
 class Table:
     """The logical table, with its name and state. Its rows are the ``first_values`` if it has any, else its shards."""
 
@@ -72,10 +81,13 @@ class Table:
         self.plain = False
         """Whether the table belongs to plain torch modules, which get it back whole when the run ends."""
         self.sparse = True
+        self.precision: Precision | None = None
+        """If a run stores its rows in 16 bits."""
         self.control = Control()
         self.row_map = RowMap(count)
         self.seat: Seat | None = None
         self.renormalized: max_norm.Pending | None = None
+        """What this rank has looked up with ``max_norm``, until the owners have shrunk those rows."""
         self.stays_sharded = False
         """Whether plain modules keep it sharded after a run, because it never was whole."""
         self.grown_from: int | None = None
@@ -83,7 +95,7 @@ class Table:
         self.version = 0
         """How often the sharded rows have been changed."""
         self._has_warned = False
-        self._home: tuple[weakref.ref[torch.UntypedStorage], int] | None = None
+        self._home: _Home | None = None
 
     # Transitions
 
@@ -96,12 +108,21 @@ class Table:
         if isinstance(self.first_values, Initializer):
             self.first_values = replace(self.first_values, saved_rows=saved.detach())
 
-    def claim(self, name: str, plain: bool, sparse: bool, control: Control, staggered: bool) -> None:
+    def claim(
+        self,
+        name: str,
+        plain: bool,
+        sparse: bool,
+        control: Control,
+        staggered: bool,
+        precision: Precision | None = None,
+    ) -> None:
         """Hand the table to a run. Rows that it has kept stay where they are."""
         if self.in_run:
             raise RuntimeError(
                 f"'{self.name}' is in use by a run that has not ended. Call the model directly from there."
             )
+        self.leave_lone_store()
         if self.state is TableState.PENDING:
             self.row_map = RowMap.staggered(self.count, control.size) if staggered else RowMap(self.count, control.size)
         elif self.control is not control:
@@ -109,19 +130,35 @@ class Table:
                 f"'{self.name}' is still sharded over {self.control.size} ranks. For a Trainer with others, build a new"
                 " model and load a checkpoint, or first copy this one with `to_plain` on every rank."
             )
-        self.name, self.plain, self.sparse, self.control = name, plain, sparse, control
-        self.state, self.grown_from = TableState.CLAIMED, None
+        self.name = name
+        self.plain = plain
+        self.sparse = sparse
+        self.control = control
+        self.state = TableState.CLAIMED
+        self.grown_from = None
+        self.precision = precision
+
+    def leave_lone_store(self) -> None:
+        """Rows that a lone rank has kept become first values, which any ranks can start from."""
+        if self.state is TableState.KEPT and self.control.size == 1:
+            self.first_values = Values(self.rows)
+            self.seat = None
+            self.state = TableState.PENDING
 
     def become_sharded(self, seat: Seat, moved_from: Tensor | None) -> None:
         """If the user still holds the tensor that the rows have ``moved_from``, they return to it after the run."""
         if moved_from is not None:
-            self._home = weakref.ref(moved_from.untyped_storage()), int(moved_from.storage_offset())
-        self.seat, self.first_values, self.state = seat, None, TableState.SHARDED
+            self._home = _Home(weakref.ref(moved_from.untyped_storage()), int(moved_from.storage_offset()))
+        self.seat = seat
+        self.first_values = None
+        self.state = TableState.SHARDED
 
     def release(self) -> Tensor | None:
-        """End the run. Returns all rows, if this process has them."""
+        """End the run. Returns all rows, if this process has them. Those in 16 bits stay, since more may not fit."""
         self.state = TableState.PENDING if self.seat is None else TableState.KEPT
         self.renormalized = None
+        if self.precision is not None:
+            return None
         if isinstance(self.first_values, Values):  # the run ended before it allocated
             return self.first_values.tensor if type(self.first_values.tensor) is Tensor else None
         if self.seat is not None and self.control.size == 1:
@@ -135,6 +172,13 @@ class Table:
 
     def note_change(self) -> None:
         self.version += 1
+
+    def note_renormalized(self, pending: max_norm.Pending) -> None:
+        self.renormalized = pending
+
+    def take_renormalized(self) -> max_norm.Pending | None:
+        pending, self.renormalized = self.renormalized, None
+        return pending
 
     # Questions
 
@@ -158,17 +202,33 @@ class Table:
         """The ids that this rank holds."""
         return self.row_map.ids_of(self.control.rank)
 
+    def stored_as(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype of the rows, if that of the weight is ``dtype``."""
+        return dtype if self.precision is None else self.precision.dtype
+
     def seated(self) -> Seat:
         if self.seat is None:
-            raise RuntimeError(f"'{self.name}' has no rows while the run is set up. Use it in `on_fit_start` or later.")
+            raise self._no_rows_yet()
         return self.seat
 
     @property
     def rows(self) -> Tensor:
-        """This rank's rows, ready for the host to use."""
+        """This rank's rows as they are stored, ready for the host to use."""
         seat = self.seated()
         seat.group.store.wait_for_kernels()
         return seat.shard
+
+    def readable_shards(self) -> list[Tensor] | None:
+        """Every rank's rows, if this one can read them by itself."""
+        seat = self.seated()
+        memory = seat.group.store.memory
+        if not memory.is_readable:
+            return None
+        shards = []
+        for rank in self.control.everyone:
+            stop = seat.start + len(self.row_map.ids_of(rank))
+            shards.append(memory.part(rank)[seat.start : stop])
+        return shards
 
     # The whole table
 
@@ -203,9 +263,10 @@ class Table:
     @contextmanager
     def changing(self, change: str) -> Iterator[None]:
         """Every rank changes its rows in the block, and no rank reads them. All must describe the ``change`` alike."""
-        (group, number, _, _), where = self.seated(), Point.WRITE.of(repr(self.name))
-        transport, gradient = group.transport, group.gradient
-        is_scored = gradient is not None and number in gradient.outgoing.scored_tables()
+        seat = self.seated()
+        where = Point.WRITE.of(repr(self.name))
+        transport, gradient = seat.group.transport, seat.group.gradient
+        is_scored = gradient is not None and seat.number in gradient.outgoing.scored_tables()
         with self.control.uninterrupted():
             own = {change: -self.control.rank}  # so that the meeting keeps the lowest rank of each
             changes, is_scored = transport.fence(where, (own, is_scored))
@@ -217,43 +278,72 @@ class Table:
                     " If the ids come from a batch, first gather them from all ranks."
                 )
             if is_scored and gradient is not None:
-                gradient.resolve_scorings(number)
+                gradient.resolve_scorings(seat.number)
                 transport.fence(where)
             self.note_change()
             with transport.changing():
                 yield
                 transport.fence(where)
 
-    def chunks(self, point: Point, to: int | None = None) -> Iterator[Tensor]:
-        """The whole table, in consecutive CPU chunks. Every rank must read to the end."""
-        return whole_rows(self.control, point.of(repr(self.name)), self.rows, self.row_map, to)
+    def chunks(self, point: Point, shard: Tensor, to: int | None) -> Iterator[Tensor]:
+        """Consecutive CPU chunks of the matrix that each rank has a ``shard`` of, for the rank ``to`` or for all.
+
+        Every rank must read to the end.
+        """
+        where = point.of(repr(self.name))
+        if to is None:
+            return whole_rows(self.control, where, shard, self.row_map)
+        return (rows for _, rows in ById(self.control, where, shard, self.row_map).blocks([to]))
 
     def gather(self, point: Point, shard: Tensor | None = None) -> Tensor:
         """The whole table on the CPU, or another matrix of which each rank has a ``shard``. Every rank calls it."""
+        whole = self.gather_on(None, point, shard)
+        assert whole is not None
+        return whole
+
+    def gather_on(self, rank: int | None, point: Point, shard: Tensor | None = None) -> Tensor | None:
+        """As :meth:`gather`, but with a ``rank`` only that one gets it."""
         if shard is None:
+            dtype = self.seated().group.store.dtype
             max_norm.apply_before_use(self)
             shard = self.rows
-        where, cpu = point.of(repr(self.name)), torch.device("cpu")
+        else:
+            dtype = shard.dtype
+        where = point.of(repr(self.name))
+        cpu = torch.device("cpu")
+        shape = (self.count, shard.shape[1])
         remedy = "Read rows with `table(ids)`, or write them to a file with `save_vectors` or a checkpoint."
+        whole = None
+        refusal = ""
         try:
-            whole, refusal = self.room_for(str(point), (self.count, shard.shape[1]), shard.dtype, cpu, remedy), ""
+            if rank in (None, self.control.rank):
+                whole = self.room_for(str(point), shape, dtype, cpu, remedy, alone=rank is not None)
         except MemoryError as error:
             refusal = str(error)
-        if refusal := max(self.control.gather(where, refusal)):  # no rank fills its copy before all have checked
+        refusal = max(self.control.gather(where, refusal))  # no rank fills its copy before all have checked
+        if refusal:
             raise MemoryError(refusal)
         with self.control.together():
             start = 0
-            for chunk in whole_rows(self.control, where, shard, self.row_map):
+            for chunk in self.chunks(point, shard, rank):
+                assert whole is not None
                 whole[start : start + len(chunk)] = chunk
                 start += len(chunk)
         return whole
 
     def room_for(
-        self, use: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device, remedy: str = _CHEAPER
+        self,
+        use: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        remedy: str = _CHEAPER,
+        alone: bool = False,
     ) -> Tensor:
-        """Memory for a copy of some rows. Every rank of the host is taken to need as much."""
+        """Memory for a copy of some rows. Unless this rank is ``alone`` in that, all of the host need as much."""
         size = shape[0] * shape[1] * dtype.itemsize
-        copies = self.control.ranks_on_host if device.type == "cpu" and self.state is not TableState.PENDING else 1
+        is_shared = device.type == "cpu" and self.state is not TableState.PENDING
+        copies = self.control.ranks_on_host if is_shared and not alone else 1
         free = available_bytes(device) if size > _UNCHECKED_BYTES else None
         if free is not None and size * copies > free:
             for_each = f" on each of the host's {copies} ranks" if copies > 1 else ""
@@ -271,12 +361,22 @@ class Table:
             self._has_warned = True
             warnings.warn(f"{use} reads {format_bytes(size)} of '{self.name}' in training. {_CHEAPER}", stacklevel=1)
 
+    def _no_rows_yet(self) -> RuntimeError:
+        return RuntimeError(f"'{self.name}' has no rows while the run is set up. Use it in `on_fit_start` or later.")
+
     def _rows_at_home(self) -> Tensor:
-        rows, home, self._home = self.rows, self._home, None
-        if home is None or (storage := home[0]()) is None:
+        """The rows, in the user's own tensor if that still exists."""
+        rows = self.rows
+        home, self._home = self._home, None
+        if home is None:
+            return rows
+        storage = home.storage()
+        if storage is None:
             return rows
         with torch.inference_mode(False):
-            original = rows.new_empty(0).set_(storage, home[1], rows.shape, rows.stride())
+            original = rows.new_empty(0).set_(storage, home.offset, rows.shape, rows.stride())
         if original.data_ptr() == rows.data_ptr():
             return rows
-        return original if torch.equal(original, rows) else original.copy_(rows)  # a frozen one may be read-only
+        if not torch.equal(original, rows):  # a frozen one may be read-only
+            original.copy_(rows)
+        return original

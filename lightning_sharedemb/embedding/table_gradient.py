@@ -15,17 +15,22 @@ if TYPE_CHECKING:
 
 
 class TableGradient:
-    """This rank's rows of it, until user code needs it ``whole``. From then on, only the whole tensor counts."""
+    """One table's gradient: this rank's rows, until user code needs it ``whole``. From then on, only that counts."""
 
     def __init__(self, table: "Table") -> None:
         self.table = table
         self.whole: Tensor | None = None
         self.is_dense = not table.sparse
         """Whether it would be dense in one process. A sparse table keeps its own rows sparse even so."""
-        self._rows = table.seated().shard
+        seat = table.seated()
+        self._rows = seat.shard.new_empty((), dtype=seat.group.store.dtype).expand(seat.shard.shape)
+        """It only has the shape, dtype and device of this rank's part."""
         self._shard: Tensor | None = None
         self._full: Tensor | None = None
         """``_shard`` as :meth:`every_row` has left it."""
+
+    def mark_dense(self) -> None:
+        self.is_dense = True
 
     def own(self) -> Tensor:
         """This rank's rows, in the table's layout. If that is sparse, no row is there twice."""
@@ -60,7 +65,8 @@ class TableGradient:
             self._shard = sparse_rows(self._rows.shape, rows, values)
         else:
             earlier_rows, earlier_values = torch_compat.sparse_parts(self._shard)
-            rows, values = torch.cat([earlier_rows[0], rows]), torch.cat([earlier_values, values])
+            rows = torch.cat([earlier_rows[0], rows])
+            values = torch.cat([earlier_values, values])
             self._shard = sparse_rows(self._rows.shape, rows, values).coalesce()
 
     def edit(self, operation: Callable[[Tensor], object]) -> None:
@@ -82,10 +88,12 @@ class TableGradient:
     def assign(self, value: Tensor) -> None:
         """A tensor with the shape of the table, or else of the shard."""
         if len(value) == self.table.count:
-            self.whole, self._shard = value, None
+            self.whole = value
+            self._shard = None
             self.is_dense = not (value.is_sparse and self.table.sparse)
         else:
-            self.whole, self._shard = None, self._in_layout(value.detach())
+            self.whole = None
+            self._shard = self._in_layout(value.detach())
 
     def take_whole(self) -> Tensor | None:
         """Start again from nothing."""
@@ -99,14 +107,17 @@ class TableGradient:
         """
         if self.whole is not None:
             return self.whole
-        table, own = self.table, self.own()
-        shape, where = torch.Size((table.count, table.width)), Point.WHOLE_GRADIENT.of(repr(table.name))
+        table = self.table
+        own = self.own()
+        shape = torch.Size((table.count, table.width))
+        where = Point.WHOLE_GRADIENT.of(repr(table.name))
         if not own.is_sparse:
             whole = own if table.control.size == 1 else table.gather(Point.WHOLE_GRADIENT, own)
         else:
             rows, values = torch_compat.sparse_parts(own)
             ids = torch.cat(gather(table.control, where, table.row_map.ids(table.control.rank, rows[0])))
-            values, order = torch.cat(gather(table.control, where, values)), ids.argsort()
+            values = torch.cat(gather(table.control, where, values))
+            order = ids.argsort()
             whole = sparse_rows(shape, ids[order], values[order])
             if self.is_dense:
                 whole = table.room_for(str(Point.WHOLE_GRADIENT), shape, own.dtype, own.device).zero_().add_(whole)
@@ -129,7 +140,9 @@ class TableGradient:
         grad = grad.to(self._rows.device, self._rows.dtype)
         if not self.table.sparse:
             return grad.to_dense().contiguous()
-        return grad.coalesce() if grad.is_sparse and grad.sparse_dim() == 1 else grad.to_dense().to_sparse(1)
+        if grad.is_sparse and grad.sparse_dim() == 1:
+            return grad.coalesce()
+        return grad.to_dense().to_sparse(1)
 
 
 def sparse_rows(shape: torch.Size, rows: Tensor, values: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from lightning_sharedemb.embedding.views.matrix import Relabelled
 from lightning_sharedemb.embedding.views.view import TableView
 from lightning_sharedemb.embedding.views.writing import cannot_reshape
 
-_FILLS: dict[str, Any] = {"zeros_like": 0, "empty_like": 0, "ones_like": 1, "full_like": None}
+_FILLS = ("zeros_like", "empty_like", "ones_like", "full_like")
 
 
 class TableWeight(nn.Parameter):
@@ -36,11 +36,18 @@ class TableWeight(nn.Parameter):
         return cls._of(Table(initializer.count, initializer.width, initializer), like, requires_grad)
 
     @classmethod
+    def of_values(cls, values: Tensor, dtype: torch.dtype, requires_grad: bool) -> Self:
+        """They keep their own dtype until they are used."""
+        table = Table(values.shape[0], values.shape[1], Values(values))
+        return cls._of(table, values.new_empty(0, dtype=dtype), requires_grad)
+
+    @classmethod
     def take_over(cls, parameter: Tensor) -> Self:
         """Turn an ordinary parameter into a TableWeight. Optimizers and other modules that hold it follow."""
         if not isinstance(parameter, cls):
             table = Table(parameter.shape[0], parameter.shape[1], Values(parameter.data))
-            parameter.grad, parameter.data = None, metadata.placeholder(parameter.shape, parameter)
+            parameter.grad = None
+            parameter.data = metadata.placeholder(parameter.shape, parameter)
             parameter.__class__ = cls
             vars(parameter)["table"] = table
         assert isinstance(parameter, cls)
@@ -48,7 +55,8 @@ class TableWeight(nn.Parameter):
 
     def become_whole(self, values: Tensor) -> None:
         """Turn into an ordinary parameter that holds ``values``. Views that users have kept follow it."""
-        table, values = self.table, values.to(self.device, self.dtype)
+        table = self.table
+        values = values.to(self.device, self.dtype)
         contents.before_change([table])
         for each in contents.following([table]):
             each.become_whole(values.to(each.matrix.device, each.matrix.dtype).contiguous())
@@ -104,7 +112,8 @@ class TableWeight(nn.Parameter):
         gradient = None if seat is None else seat.group.gradient
         if gradient is not None and gradient.is_hidden:
             return None
-        if (local := torch_compat.get_grad(self)) is not None or seat is None or gradient is None:
+        local = torch_compat.get_grad(self)
+        if local is not None or seat is None or gradient is None:
             return local
         return gradient.get(seat.number, self._empty)
 
@@ -184,7 +193,8 @@ class TableWeight(nn.Parameter):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, metadata.name_of(func)
+        kwargs = kwargs or {}
+        name = metadata.name_of(func)
         if name in metadata.NAMES:
             return metadata.answer(func, name, args, kwargs)
         if func in (torch.autograd.grad, torch.autograd.backward):
@@ -197,16 +207,20 @@ class TableWeight(nn.Parameter):
         if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls) and args[1]._can_look_up():
             return functional.look_up(args[1].feature, args[0], func is F.embedding_bag, **kwargs)
         if name == "linear_cross_entropy" and isinstance(args[1], cls) and args[1]._can_look_up():
-            if (result := linear_cross_entropy(args[1].feature(), args[0], args[2], **kwargs)) is not NotImplemented:
-                return result
-        elif args and isinstance(weight := args[0], cls):
-            if (result := weight._without_view(func, name, args[1:], kwargs)) is not NotImplemented:
-                return result
+            result = linear_cross_entropy(args[1].feature(), args[0], args[2], **kwargs)
+        elif args and isinstance(args[0], cls):
+            result = args[0]._without_view(func, name, args[1:], kwargs)
         elif name in ("to", "type_as"):  # `x.to(weight)` reads no rows
             return func(*torch_compat.map_only(cls, cls._empty, args), **kwargs)
+        else:
+            result = NotImplemented
+        if result is not NotImplemented:
+            return result
 
         weights = {id(leaf): leaf for leaf in torch_compat.leaves((args, kwargs)) if isinstance(leaf, cls)}
-        views = {key: indexing.view_of(w.feature()) if w.sharded else w.materialize() for key, w in weights.items()}
+        views: dict[int, Tensor] = {}
+        for key, weight in weights.items():
+            views[key] = indexing.view_of(weight.feature()) if weight.sharded else weight.materialize()
         args, kwargs = torch_compat.map_only(cls, lambda weight: views[id(weight)], (args, kwargs))
         if args and isinstance(args[0], TableView) and func is getattr(Tensor, name, None):
             func = getattr(TableView, name)  # which may override it
@@ -232,7 +246,7 @@ class TableWeight(nn.Parameter):
             with torch.no_grad():  # torch would refuse this, but 0.1 takes it
                 return self.copy_(*rest, **kwargs)
         if name in _FILLS and self.table.state is TableState.CLAIMED:
-            value: Any = _FILLS[name] if name != "full_like" else (*rest, kwargs.get("fill_value"))[0]
+            value = _fill_value(name, rest, kwargs)
             # It is optimizer state, which takes no memory until each rank copies its own rows.
             return torch.full((), value, dtype=kwargs.get("dtype") or self.dtype).expand(self.shape)
         if name == "__getitem__" and self._can_look_up():
@@ -247,13 +261,16 @@ class TableWeight(nn.Parameter):
         """``to``, ``cpu`` and the like. Without a gradient they touch no rows, since ``Module.to`` calls them."""
         empty = self._empty()
         like = convert(empty)
-        if like is empty or not isinstance(like, Tensor):
-            return self if like is empty else like
+        if like is empty:
+            return self
+        if not isinstance(like, Tensor):
+            return like
         if like.is_meta:
             return like.new_empty(self.shape)
         if self.sharded and not (torch.is_grad_enabled() and self.requires_grad):
             return TableView.of_result(Relabelled(self.table, like.dtype, like.device), tuple(self.shape))
-        if (initializer := self.initializer) and not torch.is_grad_enabled():
+        initializer = self.initializer
+        if initializer and not torch.is_grad_enabled():
             return self.unallocated(initializer, like, requires_grad=False)
         return NotImplemented
 
@@ -274,3 +291,10 @@ class TableWeight(nn.Parameter):
         weight = torch_compat.make_subclass(cls, metadata.placeholder((table.count, table.width), like), requires_grad)
         weight.table = table
         return weight
+
+
+def _fill_value(name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> float:
+    """What a call from ``_FILLS`` fills its result with. ``rest`` has its arguments after the weight."""
+    if name == "full_like":
+        return rest[0] if rest else kwargs["fill_value"]
+    return 1 if name == "ones_like" else 0

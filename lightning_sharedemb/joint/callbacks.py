@@ -2,27 +2,27 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
-from lightning.pytorch import callbacks
 from typing_extensions import override
 
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.model import Model, prefixed
+from . import compat
+from .framework import pl
+from .model import Model, prefixed
 
 _FOR_THE_WHOLE_RUN = (
-    callbacks.Checkpoint,
-    callbacks.EarlyStopping,
-    callbacks.ProgressBar,
-    callbacks.ModelSummary,
-    callbacks.Timer,
-    callbacks.BasePredictionWriter,
-    callbacks.LearningRateMonitor,
-    callbacks.GradientAccumulationScheduler,
-    callbacks.DeviceStatsMonitor,
-    callbacks.LearningRateFinder,
-    callbacks.BatchSizeFinder,
+    pl.callbacks.Checkpoint,
+    pl.callbacks.EarlyStopping,
+    pl.callbacks.ProgressBar,
+    pl.callbacks.ModelSummary,
+    pl.callbacks.Timer,
+    pl.callbacks.BasePredictionWriter,
+    pl.callbacks.LearningRateMonitor,
+    pl.callbacks.GradientAccumulationScheduler,
+    pl.callbacks.DeviceStatsMonitor,
+    pl.callbacks.LearningRateFinder,
+    pl.callbacks.BatchSizeFinder,
 )
 
 
@@ -34,19 +34,27 @@ def adopt(callback: pl.Callback, name: str, models: Mapping[str, Any]) -> pl.Cal
     """Callbacks that steer the Trainer run as they are, on the model's logged names. Others see only their model."""
     if not isinstance(callback, _FOR_THE_WHOLE_RUN):
         return ModelCallback(callback, name)
-    if isinstance(callback, callbacks.ModelCheckpoint | callbacks.EarlyStopping):
+    if isinstance(callback, pl.callbacks.ModelCheckpoint | pl.callbacks.EarlyStopping):
         if callback.monitor not in (None, "step", "epoch"):
             callback.monitor = prefixed(str(callback.monitor), name, models)
-        if isinstance(callback, callbacks.ModelCheckpoint) and callback.filename:
-            labelled = callback.auto_insert_metric_name  # a label with the model's name would start a folder
-
-            def rename(field: re.Match[str]) -> str:
-                key = field[1] if field[1] in ("step", "epoch") else prefixed(field[1], name, models)
-                return f"{field[1]}{callback.CHECKPOINT_EQUALS_CHAR}" * labelled + "{" + key
-
-            callback.filename = re.sub(r"\{([^:}]+)", rename, callback.filename)
-            callback.auto_insert_metric_name = False
+        if isinstance(callback, pl.callbacks.ModelCheckpoint) and callback.filename:
+            callback.filename = re.sub(
+                r"\{([^:}]+)", partial(_prefixed_field, callback, name, models), callback.filename
+            )
+            callback.auto_insert_metric_name = False  # a label with the model's name would start a folder
     return callback
+
+
+def _prefixed_field(
+    saver: pl.callbacks.ModelCheckpoint, name: str, models: Mapping[str, Any], field: re.Match[str]
+) -> str:
+    """Turn ``{loss`` in a checkpoint's file name into ``loss={lm/loss``."""
+    label = key = field[1]
+    if key not in ("step", "epoch"):
+        key = prefixed(key, name, models)
+    if saver.auto_insert_metric_name:
+        return label + saver.CHECKPOINT_EQUALS_CHAR + "{" + key
+    return "{" + key
 
 
 class ModelCallback(pl.Callback):
@@ -73,14 +81,15 @@ class ModelCallback(pl.Callback):
         before = dict(checkpoint)
         self._forward("on_save_checkpoint", joint, checkpoint)
         if self._model:
-            checkpoint.update(self._model.from_first_rank({k: v for k, v in checkpoint.items() if k not in before}))
+            added = {key: value for key, value in checkpoint.items() if key not in before}
+            checkpoint.update(self._model.from_first_rank(added))
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.callback.load_state_dict(state_dict)
 
     def _forward(self, hook: str, joint: Any, *args: Any, **kwargs: Any) -> None:
-        if not (compat.has_trainer(joint) and joint.trainer.strategy.has_run):  # the parent of a spawn
+        if not compat.has_run(joint):  # the parent of a spawn
             return
         self._model = next(model for model in joint.router.run.models if model.name == self.name)
         model = self._model

@@ -5,14 +5,15 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-import lightning.pytorch as pl
-
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.routing import JointRun
 from lightning_sharedemb.storage import archive
 from lightning_sharedemb.storage.checkpoint import KEY, format_of, read
 
-_PER_MODEL = ("state_dict", "optimizer_states", "lr_schedulers")
+from . import compat
+from .framework import pl
+from .routing import JointRun
+
+_LISTS_BY_OPTIMIZER = ("optimizer_states", "lr_schedulers")
+_PER_MODEL = ("state_dict", *_LISTS_BY_OPTIMIZER)
 _HYPERPARAMETERS = ("hyper_parameters", "hparams_name", "hparams_type")
 
 
@@ -54,10 +55,14 @@ def add_models(
         part = model_part(checkpoint, name) | _hyperparameters(model)
         model.on_save_checkpoint(part)
         _merge_weights(checkpoint, name, part)
-        added = {
-            key: v for key, v in part.items() if key not in _PER_MODEL and checkpoint.get(key, checkpoint) is not v
-        }
-        own["models"][name] = run.models[number].from_first_rank(added) if run else added
+        added = {}
+        for key, value in part.items():
+            is_unchanged = key in checkpoint and checkpoint[key] is value
+            if key not in _PER_MODEL and not is_unchanged:
+                added[key] = value
+        if run:
+            added = run.models[number].from_first_rank(added)
+        own["models"][name] = added
 
 
 def restore_models(checkpoint: dict[str, Any], models: Mapping[str, pl.LightningModule]) -> None:
@@ -74,8 +79,11 @@ def _hyperparameters(model: pl.LightningModule) -> dict[str, Any]:
     """What Lightning saves of a lone model's."""
     if not model.hparams:
         return {}
+    saved: dict[str, Any] = {"hyper_parameters": dict(model.hparams)}
     name = compat.hyperparameters_name(model)
-    return {"hyper_parameters": dict(model.hparams), **({} if name is None else {"hparams_name": name})}
+    if name is not None:
+        saved["hparams_name"] = name
+    return saved
 
 
 def model_part(checkpoint: dict[str, Any], name: str) -> dict[str, Any]:
@@ -85,9 +93,9 @@ def model_part(checkpoint: dict[str, Any], name: str) -> dict[str, Any]:
     prefix = f"{name}."
     state = checkpoint["state_dict"]
     part["state_dict"] = OrderedDict(
-        (key.removeprefix(prefix), v) for key, v in state.items() if key.startswith(prefix)
+        (key.removeprefix(prefix), value) for key, value in state.items() if key.startswith(prefix)
     )
-    for key in _PER_MODEL[1:]:
+    for key in _LISTS_BY_OPTIMIZER:
         if key in checkpoint:
             part[key] = [saved for saved, model in zip(checkpoint[key], own.get(key, ())) if model == name]
     return {**part, **own.get("models", {}).get(name, {})}

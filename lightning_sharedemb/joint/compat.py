@@ -1,28 +1,12 @@
-"""Every private Lightning and torchmetrics name that the package uses. ``tests/test_compat.py`` checks them."""
+"""Every private Lightning and torchmetrics name that the package uses. ``lightning_names.py`` lists them."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import lightning.fabric.utilities.imports as fabric_imports
-import lightning.pytorch as pl
-from lightning.fabric.utilities.distributed import _init_dist_connection
-from lightning.fabric.utilities.optimizer import _optimizer_to_device
-from lightning.pytorch.core import optimizer as optimizer_module
-from lightning.pytorch.core.mixins import HyperparametersMixin
-from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
-from lightning.pytorch.loops.optimization.automatic import ClosureResult
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher, _WorkerOutput
-from lightning.pytorch.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
-from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
-from lightning.pytorch.utilities.compile import _maybe_unwrap_optimized
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
@@ -30,11 +14,19 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_sharedemb.patching import patched
+from lightning_sharedemb.required import missing_from_object, refuse_missing
 
-ScriptLauncher = _SubprocessScriptLauncher
-init_process_group = _init_dist_connection
-optimizer_to_device = _optimizer_to_device
-unwrap_compiled = _maybe_unwrap_optimized
+from . import lightning_names
+from .framework import REQUIREMENT, ClosureResult, CombinedLoader, LightningOptimizer, LRSchedulerConfig, pl
+
+WorkerOutput = pl.strategies.launchers.multiprocessing._WorkerOutput
+ScriptLauncher = pl.strategies.launchers.subprocess_script._SubprocessScriptLauncher
+LOADING_TAKES_WEIGHTS_ONLY = "weights_only" in inspect.signature(pl.strategies.Strategy.load_checkpoint).parameters
+"""Lightning 2.5 has no such argument, and loads any object."""
+WEIGHT_AVERAGING: tuple[type, ...] = ()
+"""The callback of that name, where Lightning has it."""
+if hasattr(pl.callbacks, "WeightAveraging"):
+    WEIGHT_AVERAGING = (pl.callbacks.WeightAveraging,)
 
 
 class TrainerMethod(NamedTuple):
@@ -45,6 +37,9 @@ class TrainerMethod(NamedTuple):
 
     def of(self, trainer: pl.Trainer) -> Any:
         return attrgetter(self.path)(trainer)
+
+    def exists(self, trainer: pl.Trainer) -> bool:
+        return hasattr(self.of(trainer), self.name)
 
     def original(self, trainer: pl.Trainer) -> Callable[..., Any]:
         return getattr(self.of(trainer), self.name)
@@ -58,6 +53,7 @@ _EPOCH = "fit_loop.epoch_loop"
 _EVALUATIONS = (f"{_EPOCH}.val_loop", "validate_loop", "test_loop")
 
 SIGTERM_BROADCAST = TrainerMethod(_EPOCH, "_broadcast_sigterm_tensor")
+"""Early releases of Lightning 2.5 do not have it."""
 SIGTERM_HANDLER = TrainerMethod("_signal_connector", "_sigterm_notifier_fn")
 REQUEUE_HANDLER = TrainerMethod("_signal_connector", "_slurm_sigusr_handler_fn")
 AFTER_BATCH = TrainerMethod(_EPOCH, "on_advance_end")
@@ -79,13 +75,50 @@ LOGGED_VALUES = [TrainerMethod(f"{loop}._results", "metrics") for loop in (_EPOC
 LOGGING = [TrainerMethod(method.path, "update_metrics") for method in LOGGED_VALUES]
 
 
-def is_interactive() -> bool:
-    return fabric_imports._IS_INTERACTIVE
+REQUIRED_METHODS = [
+    SIGTERM_HANDLER,
+    REQUEUE_HANDLER,
+    AFTER_BATCH,
+    AFTER_EPOCH,
+    VALIDATION_IS_DUE,
+    TRAINING_STEP,
+    STEP_SCHEDULERS,
+    AFTER_STEP,
+    COUNT_MANUAL_STEP,
+    BEFORE_STEP,
+    MONITORED_VALUE,
+    PREPARE_LOADER,
+    *LOADER_SOURCES,
+    *EVALUATION_ENDS,
+    *LOADER_ENDS,
+    *LOGGED_VALUES,
+    *LOGGING,
+]
+
+
+def check_names(trainer: pl.Trainer) -> None:
+    """Before a run starts: refuse a Lightning whose objects lack something that the run would need."""
+    methods = [f"{method.path}.{method.name}" for method in REQUIRED_METHODS]
+    missing = [
+        *missing_from_object(trainer, "Trainer", [*lightning_names.OF_A_TRAINER, *methods]),
+        *missing_from_object(pl.LightningModule(), "LightningModule", lightning_names.OF_A_MODEL),
+        *missing_from_object(CombinedLoader([]), "CombinedLoader", lightning_names.OF_A_COMBINED_LOADER),
+    ]
+    if LOADING_TAKES_WEIGHTS_ONLY:
+        missing += missing_from_object(trainer, "Trainer", lightning_names.OF_A_TRAINER_FROM_2_6)
+    for callback in callbacks(trainer):
+        if isinstance(callback, WEIGHT_AVERAGING):
+            missing += missing_from_object(callback, "WeightAveraging", lightning_names.OF_WEIGHT_AVERAGING)
+        elif isinstance(callback, pl.callbacks.StochasticWeightAveraging):
+            missing += missing_from_object(
+                callback, "StochasticWeightAveraging", lightning_names.OF_STOCHASTIC_AVERAGING
+            )
+    refuse_missing(pl, missing, REQUIREMENT)
 
 
 def call_hook(model: pl.LightningModule, hook: str, *args: Any, **kwargs: Any) -> Any:
     """Call a hook as the Trainer does, so that it is profiled and may log."""
-    return call._call_lightning_module_hook(model.trainer, hook, *args, pl_module=model, **kwargs)
+    return pl.trainer.call._call_lightning_module_hook(model.trainer, hook, *args, pl_module=model, **kwargs)
 
 
 def inside_hook(model: pl.LightningModule, hook: str) -> AbstractContextManager[None]:
@@ -98,7 +131,7 @@ def with_trainer(model: pl.LightningModule, trainer: Any) -> AbstractContextMana
 
 def run_training_step(trainer: pl.Trainer, arguments: dict[str, Any]) -> ClosureResult:
     """What ``TRAINING_STEP`` does, less its refusal of ``None`` on several ranks."""
-    output = call._call_strategy_hook(trainer, "training_step", *arguments.values())
+    output = pl.trainer.call._call_strategy_hook(trainer, "training_step", *arguments.values())
     trainer.strategy.post_training_step()
     return ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
 
@@ -108,19 +141,20 @@ def mark_sigterm(trainer: pl.Trainer) -> None:
 
 
 def validates_by_time(trainer: pl.Trainer) -> bool:
-    return vars(trainer)["_val_check_time_interval"] is not None
+    return vars(trainer).get("_val_check_time_interval") is not None
 
 
 def is_last_batch(trainer: pl.Trainer) -> bool:
-    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+    return trainer.is_last_batch or trainer.fit_loop.batch_idx + 1 == trainer.num_training_batches
 
 
 def fetches_next(trainer: pl.Trainer, fetcher: Any) -> bool:
     """At the end of a batch: whether Lightning will go straight on to fetch another, with no validation or stop."""
-    loop = trainer.fit_loop.epoch_loop
-    if not isinstance(fetcher, _PrefetchDataFetcher) or fetcher.done or validates_by_time(trainer):
+    if not isinstance(fetcher, pl.loops.fetchers._PrefetchDataFetcher) or fetcher.done or validates_by_time(trainer):
         return False
-    return not (trainer.should_stop or loop._is_training_done or loop._should_check_val_fx(fetcher))
+    if trainer.should_stop or is_last_batch(trainer) or 0 <= trainer.max_steps <= trainer.global_step:
+        return False
+    return not trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
 
 
 def timed_as_fetching(trainer: pl.Trainer) -> AbstractContextManager[Any]:
@@ -148,13 +182,13 @@ def layer_sync(strategy: Any) -> Any:
 
 
 def model_optimizers(model: pl.LightningModule) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
-    return optimizer_module._init_optimizers_and_lr_schedulers(model)
+    return pl.core.optimizer._init_optimizers_and_lr_schedulers(model)
 
 
 def parse_optimizers(returned: Any) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
     """Read anything that ``configure_optimizers`` may return."""
-    optimizers, schedulers, monitor = optimizer_module._configure_optimizers(returned)
-    return optimizers, optimizer_module._configure_schedulers_automatic_opt(schedulers, monitor)
+    optimizers, schedulers, monitor = pl.core.optimizer._configure_optimizers(returned)
+    return optimizers, pl.core.optimizer._configure_schedulers_automatic_opt(schedulers, monitor)
 
 
 def lightning_optimizer(optimizer: Optimizer, strategy: Any) -> LightningOptimizer:
@@ -187,10 +221,9 @@ def epoch_computations(collected: Any) -> dict[str, Callable[[], Any]]:
 
 
 def show_values(trainer: pl.Trainer, values: dict[str, dict[str, Any]]) -> None:
-    connector = trainer._logger_connector
-    connector._callback_metrics.update(values["callback"])
-    connector._logged_metrics.update(values["log"])
-    connector._progress_bar_metrics.update(values["pbar"])
+    trainer.callback_metrics.update(values["callback"])
+    trainer.logged_metrics.update(values["log"])
+    trainer.progress_bar_metrics.update(values["pbar"])
 
 
 def compute_epoch_values(trainer: pl.Trainer) -> None:
@@ -210,12 +243,14 @@ def wrapped_metric_sync(wrapper: Callable[..., None]) -> AbstractContextManager[
 
 def filter_hyperparameters(unwanted: Callable[[Any], bool]) -> None:
     """Make ``save_hyperparameters`` pass over some values, before it copies them."""
-    original = HyperparametersMixin._set_hparams
+    original = pl.core.mixins.HyperparametersMixin._set_hparams
 
-    def set_hparams(self: HyperparametersMixin, hp: Any) -> None:
-        original(self, {key: value for key, value in hp.items() if not unwanted(value)} if type(hp) is dict else hp)
+    def set_hparams(self: pl.core.mixins.HyperparametersMixin, hp: Any) -> None:
+        if type(hp) is dict:
+            hp = {key: value for key, value in hp.items() if not unwanted(value)}
+        original(self, hp)
 
-    HyperparametersMixin._set_hparams = set_hparams  # type: ignore[method-assign]
+    pl.core.mixins.HyperparametersMixin._set_hparams = set_hparams  # type: ignore[method-assign]
 
 
 def drop_hyperparameters(model: pl.LightningModule, unwanted: Callable[[Any], bool]) -> None:
@@ -253,11 +288,12 @@ class WrappingLoader(CombinedLoader):
     @override
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         iterables, limits = self.stand_ins()
-        self._iterator = iter(_SUPPORTED_MODES[self._mode]["iterator"](list(iterables), limits))
+        combine = pl.utilities.combined_loader._SUPPORTED_MODES[self._mode]["iterator"]
+        self._iterator = iter(combine(list(iterables), limits))
         return self
 
 
-class ProcessLauncher(_MultiProcessingLauncher):
+class ProcessLauncher(pl.strategies.launchers.multiprocessing._MultiProcessingLauncher):
     """Lightning's spawn and fork launcher, with its private steps under names of ours."""
 
     def in_child(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -277,19 +313,19 @@ class ProcessLauncher(_MultiProcessingLauncher):
         super()._wrapping_function(index, trainer, partial(self.in_child, function, args, kwargs), (), {}, *rest)
 
     @override
-    def _collect_rank_zero_results(self, trainer: pl.Trainer, results: Any) -> _WorkerOutput:
+    def _collect_rank_zero_results(self, trainer: pl.Trainer, results: Any) -> WorkerOutput:
         weights = None if isinstance(results, BaseException) else self.save_weights(trainer)
         best = getattr(trainer.checkpoint_callback, "best_model_path", None)
-        return _WorkerOutput(best, weights, trainer.state, results, self.get_extra_results(trainer))
+        return WorkerOutput(best, weights, trainer.state, results, self.get_extra_results(trainer))
 
     @override
-    def _recover_results_in_main_process(self, worker_output: _WorkerOutput, trainer: pl.Trainer) -> None:
+    def _recover_results_in_main_process(self, worker_output: WorkerOutput, trainer: pl.Trainer) -> None:
         if worker_output.weights_path is not None:
             self.load_weights(trainer, str(worker_output.weights_path))
         super()._recover_results_in_main_process(worker_output._replace(weights_path=None), trainer)
 
 
-class StrategyBase(DDPStrategy):
+class StrategyBase(pl.strategies.DDPStrategy):
     """``DDPStrategy``, with its private settings under names of ours."""
 
     @property
@@ -310,9 +346,6 @@ class StrategyBase(DDPStrategy):
     @property
     def given_checkpoint_io(self) -> Any:
         return self._checkpoint_io
-
-    def set_backend(self, backend: str) -> None:
-        self._process_group_backend = backend
 
 
 def stepping_schedulers(trainer: pl.Trainer) -> AbstractContextManager[None]:
@@ -337,6 +370,11 @@ def wrapped_swap(callback: Any, wrapper: Callable[..., None]) -> AbstractContext
 
 def has_trainer(model: pl.LightningModule) -> bool:
     return model._trainer is not None
+
+
+def has_run(model: pl.LightningModule) -> bool:
+    """Whether our strategy has set the model up in this process, which it has not in the parent of a spawn."""
+    return has_trainer(model) and model.trainer.strategy.has_run  # type: ignore[attr-defined]
 
 
 def uncompiled(model: Any) -> Any:

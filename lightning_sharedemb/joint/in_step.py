@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
-from lightning.pytorch.utilities import rank_zero_warn
-
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
+
+from .framework import rank_zero_warn
 
 _END = object()
 
@@ -26,7 +26,7 @@ class Fetched(NamedTuple):
 
 
 class InStep:
-    """Where its model does not run, it yields ``None``."""
+    """A loader that ends on all ranks when it ends on one. Where its model does not run, it yields ``None``."""
 
     def __init__(self, control: Control, loader: Iterable[Any] | None, length: int | float, whole_batch: bool) -> None:
         self._control = control
@@ -44,7 +44,9 @@ class InStep:
 
     def __iter__(self) -> Self:
         self._batches = itertools.repeat(None) if self._loader is None else iter(self._loader)
-        self._ahead, self._agreed, self._error = [], None, None
+        self._ahead = []
+        self._agreed = None
+        self._error = None
         return self
 
     def read_ahead(self) -> Fetched | None:
@@ -60,12 +62,15 @@ class InStep:
 
     def __next__(self) -> Any:
         fetched = self._agreed or self._control.combine(Point.NEXT_BATCH, self._fetch())
-        batch, self._agreed = self._ahead.pop(), None
+        self._agreed = None
+        batch = self._ahead.pop()
         if fetched.has_ended:
             if fetched.goes_on:
                 warn_of_uneven_data()
             raise StopIteration
-        return NoBatch() if batch is None and self._whole_batch and fetched.has_batch else batch
+        if batch is None and self._whole_batch and fetched.has_batch:
+            return NoBatch()
+        return batch
 
     def _fetch(self) -> Fetched:
         if self._error is not None:
@@ -73,7 +78,8 @@ class InStep:
         if not self._ahead:
             self._ahead.append(next(self._batches, _END))
         (batch,) = self._ahead
-        return Fetched(batch is _END, batch is not _END and self._loader is not None, batch is not None)
+        has_ended = batch is _END
+        return Fetched(has_ended, goes_on=not has_ended and self._loader is not None, has_batch=batch is not None)
 
 
 def warn_of_uneven_data() -> None:

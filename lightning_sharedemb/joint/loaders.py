@@ -5,22 +5,20 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
-import lightning.pytorch as pl
-from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DistributedSampler, SequentialSampler
 from typing_extensions import override
 
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.in_step import Fetched, InStep, warn_of_uneven_data
-from lightning_sharedemb.joint.model import Model
+
+from . import compat
+from .framework import CombinedLoader, RunningStage, is_overridden, pl, rank_zero_warn, sized_len
+from .in_step import Fetched, InStep, warn_of_uneven_data
+from .model import Model
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 
@@ -60,9 +58,7 @@ class Loaders:
             stack.enter_context(compat.PREPARE_LOADER.wrapped(self._trainer, self._prepare))
             for method in compat.LOADER_SOURCES:
                 stage = method.of(self._trainer).name.removesuffix("_dataloader")
-                stack.enter_context(
-                    method.wrapped(self._trainer, lambda original, stage=stage: self._route(original(), stage))
-                )
+                stack.enter_context(method.wrapped(self._trainer, partial(self._route, stage)))
             yield
 
     def read_ahead(self) -> tuple[Fetched, ...] | None:
@@ -71,7 +67,9 @@ class Loaders:
             return None
         with compat.timed_as_fetching(self._trainer):
             fetched = [loader.read_ahead() for loader in self._training.in_step]
-        return None if None in fetched else tuple(filter(None, fetched))
+        if None in fetched:  # a loader has raised an error
+            return None
+        return tuple(filter(None, fetched))
 
     def take_agreement(self, fetched: tuple[Fetched, ...]) -> None:
         """What all ranks have read ahead."""
@@ -79,11 +77,14 @@ class Loaders:
         for loader, each in zip(self._training.in_step, fetched):
             loader.take_agreement(each)
 
-    def _route(self, given: Any, stage: str) -> Any:
+    def _route(self, stage: str, original: Callable[[], Any]) -> Any:
+        """Note which models each of the stage's loaders feeds, and return what Lightning should iterate over."""
+        given = original()
         mode = "max_size_cycle" if stage == "train" else "sequential"
         loaders = given
         if isinstance(given, CombinedLoader):
-            loaders, mode = given.iterables, compat.loader_mode(given)
+            loaders = given.iterables
+            mode = compat.loader_mode(given)
         models = [model for model in self._models if takes_part(model.module, stage)] or list(self._models)
         joint = not models[0].is_lone
         if joint and not isinstance(loaders, Mapping) and len({model.ranks for model in models}) > 1:
@@ -91,17 +92,23 @@ class Loaders:
                 raise ValueError("Under `placement`, give evaluation loaders in a dict keyed by model name.")
             loaders = {model.name: loaders for model in models}  # each group needs a sampler of its own
         if joint and isinstance(loaders, Mapping):
-            mode = mode if stage == "train" else "sequential"
+            if stage != "train":
+                mode = "sequential"
             loaders = self._by_model(loaders, models, stage, mode)
-            routes = [route for m in models if m.name in loaders for route in _routes([m], loaders[m.name], mode, True)]
+            routes = []
+            for model in models:
+                if model.name in loaders:
+                    routes += _routes([model], loaders[model.name], mode, keyed=True)
         else:
-            routes = _routes(models, loaders, mode, False)
-        self.routes[stage], self._unprepared = routes, deque(routes)
+            routes = _routes(models, loaders, mode, keyed=False)
+        self.routes[stage] = routes
+        self._unprepared = deque(routes)
         if not joint and (stage != "train" or self._control.size == 1):
             return given
         wrapped = _RankLoaders(loaders, mode, self._control, routes, stage == "train" and self._control.size > 1)
         if stage == "train":
-            self._training, self._saves_position = wrapped, self._may_save_position(wrapped.flattened)
+            self._training = wrapped
+            self._saves_position = self._may_save_position(wrapped.flattened)
         return wrapped
 
     def _may_save_position(self, loaders: Sequence[Any]) -> bool:
@@ -162,7 +169,9 @@ class Loaders:
 
 def _routes(models: list[Model], loaders: Any, mode: str, keyed: bool) -> list[Route]:
     count = len(CombinedLoader(loaders).flattened)
-    return [Route(models, number if count > 1 and mode == "sequential" else None, keyed) for number in range(count)]
+    if count > 1 and mode == "sequential":
+        return [Route(models, number, keyed) for number in range(count)]
+    return [Route(models, None, keyed)] * count
 
 
 class _RankLoaders(compat.WrappingLoader):
@@ -183,7 +192,9 @@ class _RankLoaders(compat.WrappingLoader):
         if not self._ends_together:
             return [() if loader is None else loader for loader in own], self.limits
         sizes = list(map(_length_and_limit, own, self.limits or itertools.repeat(math.inf)))
-        whole_batch, self.in_step, limits = self.iterables is self.flattened[0], [], []
+        whole_batch = self.iterables is self.flattened[0]
+        self.in_step = []
+        limits = []
         for loader, found in zip(own, zip(*self._control.gather(Point.LOADER_LENGTHS, sizes))):
             length, limit = map(min, zip(*found))
             if any(length < min(some) < math.inf for some in found):
@@ -201,4 +212,6 @@ def _length_and_limit(loader: Any, limit: int | float) -> tuple[int | float, int
     if loader is None:
         return math.inf, math.inf
     length = sized_len(loader)
-    return math.inf if length is None else length, limit
+    if length is None:
+        return math.inf, limit
+    return length, limit

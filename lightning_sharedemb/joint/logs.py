@@ -5,15 +5,15 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
-from lightning.fabric.utilities import move_data_to_device
 from torchmetrics import Metric
 
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.model import Model
+
+from . import compat
+from .framework import move_data_to_device, pl
+from .model import Model
 
 Values = dict[str, dict[str, Any]]
 
@@ -70,9 +70,8 @@ class Logs:
     def _sync_metric(self, original: Callable[..., None], metric: Metric, process_group: Any) -> None:
         control = self._control
         ranks = control.ranks_of(process_group)
-        if (
-            self._placement.is_split and process_group is None and ranks == control.everyone
-        ):  # Lightning computes outside any model
+        is_outside_any_model = process_group is None and ranks == control.everyone  # as when Lightning computes it
+        if self._placement.is_split and is_outside_any_model:
             holders = (model for model in self._models if any(part is metric for part in model.module.modules()))
             ranks = next((model.ranks for model in holders if model.runs_here), ranks)
         if len(ranks) > 1:
@@ -83,4 +82,7 @@ class Logs:
 
 def _of(values: Values, models: Sequence[Model]) -> Values:
     prefixes = tuple(f"{model.name}/" for model in models)
-    return {kind: {key: v for key, v in some.items() if key.startswith(prefixes)} for kind, some in values.items()}
+    found = {}
+    for kind, some in values.items():
+        found[kind] = {key: value for key, value in some.items() if key.startswith(prefixes)}
+    return found

@@ -6,16 +6,14 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import lightning.pytorch as pl
-from lightning.fabric.utilities import move_data_to_device
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
 
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.joint import compat
+
+from . import compat
+from .framework import LRSchedulerConfig, is_param_in_hook_signature, move_data_to_device, pl
 
 T = TypeVar("T")
 LONE = ""
@@ -58,7 +56,8 @@ class Model:
 
     def use_optimizers(self, optimizers: list[Optimizer]) -> None:
         self.optimizers = optimizers
-        self.lightning_optimizers = [compat.lightning_optimizer(o, self.module.trainer.strategy) for o in optimizers]
+        strategy = self.module.trainer.strategy
+        self.lightning_optimizers = [compat.lightning_optimizer(optimizer, strategy) for optimizer in optimizers]
 
     def set_batch(self, batch: Any, loader_index: int | None) -> None:
         self.batch, self.loader_index = batch, loader_index

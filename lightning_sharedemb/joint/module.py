@@ -5,21 +5,19 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.loops.optimization.automatic import ClosureResult
-from lightning.pytorch.loops.optimization.manual import ManualResult
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.sharing import share_tables
-from lightning_sharedemb.joint import checkpoint as joint_checkpoint
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.callbacks import adopt
-from lightning_sharedemb.joint.routing import PerModel, Router
 from lightning_sharedemb.storage.checkpoint import KEY, read
+
+from . import checkpoint as joint_checkpoint
+from . import compat
+from .callbacks import adopt
+from .framework import ClosureResult, ManualResult, is_overridden, pl, refuse_other_namespace
+from .routing import PerModel, Router
 
 _ENDS_LOGGING = ("on_train_batch_end", "on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
 
@@ -34,8 +32,9 @@ class _IfAModelHasIt:
         self.name = name
 
     def __get__(self, joint: "JointModule | None", owner: type) -> Any:
-        used = joint is None or joint._overriding(self.name)
-        return (self.method if used else getattr(pl.LightningModule, self.name)).__get__(joint, owner)
+        if joint is None or joint._overriding(self.name):
+            return self.method.__get__(joint, owner)
+        return getattr(pl.LightningModule, self.name).__get__(joint, owner)
 
 
 def _if_a_model_has_it(method: Callable[..., Any]) -> Any:
@@ -80,7 +79,9 @@ class JointModule(pl.LightningModule):
                     f"{name!r} cannot name a model: a name is text without '.' or '/', and is neither 'loss' nor an"
                     " attribute of LightningModule. Choose another."
                 )
-            self.add_module(name, compat.unwrap_compiled(model))
+            if not isinstance(model, pl.LightningModule):
+                model = pl.utilities.compile.from_compiled(model)
+            self.add_module(name, model)
         self._check_optimization()
         if not (self._overriding("configure_model") or self._overriding("setup")) or self._share_paths_exist():
             share_tables(self, self._share)
@@ -129,9 +130,14 @@ class JointModule(pl.LightningModule):
         self._overrides = {}
         self._check_optimization()
         compat.set_logged_hyperparameters(self, self.models)
-        found = self._on_all("configure_callbacks")
-        lists = {name: some if isinstance(some, Sequence) else [some] for name, some in found.items() if some}
-        return [adopt(callback, name, self.models) for name, some in lists.items() for callback in some]
+        adopted = []
+        for name, callbacks in self._on_all("configure_callbacks").items():
+            if not callbacks:
+                continue
+            if not isinstance(callbacks, Sequence):
+                callbacks = [callbacks]
+            adopted += [adopt(callback, name, self.models) for callback in callbacks]
+        return adopted
 
     @_if_a_model_has_it
     @override
@@ -219,7 +225,8 @@ class JointModule(pl.LightningModule):
             result = ClosureResult.from_training_step_output(output, self.trainer.accumulate_grad_batches)
             outputs[model.name] = {} if result.loss is None else result.asdict()
             if result.loss is not None:
-                self._losses[model.name] = loss = output if isinstance(output, Tensor) else output["loss"]
+                loss = output if isinstance(output, Tensor) else output["loss"]
+                self._losses[model.name] = loss
                 total = total + self._loss_weights.get(model.name, 1.0) * loss.detach().reshape(())
         if not self.automatic_optimization:
             compat.count_manual_step(self.trainer)
@@ -251,13 +258,14 @@ class JointModule(pl.LightningModule):
 
     @override
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
-        run, particular = self.router.run, self._overriding("optimizer_zero_grad")
+        run = self.router.run
+        with_own_hook = self._overriding("optimizer_zero_grad")
         for model in run.models:
             if model.runs_here:
                 model.call("optimizer_zero_grad", epoch, batch_idx, model.optimizers[0])
-            elif model.name not in particular:
+            elif model.name not in with_own_hook:
                 model.optimizers[0].zero_grad()  # it may own a table, of which this rank has rows
-        if particular:
+        if with_own_hook:
             run.step.follow_clearing()
 
     @override
@@ -309,7 +317,7 @@ class JointModule(pl.LightningModule):
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        run = self.router.run if compat.has_trainer(self) and self.trainer.strategy.has_run else None  # type: ignore[attr-defined]
+        run = self.router.run if compat.has_run(self) else None
         arguments = {"share": self._share, "loss_weights": self._loss_weights, "turns": self.turns}
         joint_checkpoint.add_models(checkpoint, self.models, arguments, run)
 
@@ -351,14 +359,16 @@ class JointModule(pl.LightningModule):
         stage = self.trainer.state.stage
         assert stage is not None
         found = self.router.batches(str(stage.dataloader_prefix), batch, loader)
-        return PerModel({m.name: m.call(hook, own, *args, m.loader_index or 0) for m, own in found})
+        return PerModel({model.name: model.call(hook, own, *args, model.loader_index or 0) for model, own in found})
 
     def _evaluate(self, stage: str, hook: str, batch: Any, index: int, loader: int) -> Any:
         router = self.router
-        outputs = PerModel(
-            {m.name: router.step(m, hook, own, index) for m, own in router.batches(stage, batch, loader)}
-        )
-        return next(iter(outputs.values()), None) if router.run.loaders.routes[stage][loader].keyed else outputs
+        outputs = PerModel()
+        for model, own in router.batches(stage, batch, loader):
+            outputs[model.name] = router.step(model, hook, own, index)
+        if router.run.loaders.routes[stage][loader].keyed:  # it feeds one model
+            return next(iter(outputs.values()), None)
+        return outputs
 
     def _check_optimization(self) -> None:
         manual = [name for name, model in self.models.items() if not model.automatic_optimization]
@@ -418,11 +428,7 @@ def _check_arguments(
     if not isinstance(models, Mapping | nn.ModuleDict) or len(models) < 2:
         raise ValueError("JointModule takes a dict of two or more models. Pass a lone model to the Trainer as it is.")
     for name, model in models.items():
-        if any(cls.__module__.startswith("pytorch_lightning.") for cls in type(model).__mro__):
-            raise TypeError(
-                f"{name!r} comes from the `pytorch_lightning` namespace, which cannot be mixed with `lightning`."
-                " Derive it from `lightning.LightningModule`."
-            )
+        refuse_other_namespace(compat.uncompiled(model), repr(name), "JointModule")
         if isinstance(model, JointModule) or not isinstance(compat.uncompiled(model), pl.LightningModule):
             raise TypeError(f"{name!r} is a {type(model).__name__}. Each model must be a plain LightningModule.")
     if len({id(model) for model in models.values()}) < len(models):

@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-import lightning.pytorch as pl
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.joint.in_step import NoBatch
-from lightning_sharedemb.joint.loaders import Loaders
-from lightning_sharedemb.joint.logs import Logs
-from lightning_sharedemb.joint.model import Model
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
+
+from .framework import pl
+from .in_step import NoBatch
+from .loaders import Loaders
+from .logs import Logs
+from .model import Model
 
 _STAGES = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
 _OPTIMIZING = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")

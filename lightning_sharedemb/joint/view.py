@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.loaders import Loaders
-from lightning_sharedemb.joint.model import Model, sampler_arguments
+from . import compat
+from .framework import pl
+from .loaders import Loaders
+from .model import Model, sampler_arguments
 
 _BATCH_COUNTS = {"sanity_val": "val", "val": "val", "test": "test", "predict": "predict"}
 _LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")

@@ -2,9 +2,10 @@
 
 Each kernel has a reference in torch ops and a numba version for the CPU, and those of a GPU's step have one in Triton.
 `dispatch` states each kernel's contract and picks the version, and `arguments` describes what they take.
+`rounding` defines how values are rounded for rows that are stored in 16 bits.
 """
 
-from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.kernels import buffers, rounding
 from lightning_sharedemb.kernels.dispatch import (
     average,
     bound_bags,
@@ -36,6 +37,7 @@ __all__ = [
     "look_up",
     "on_keys",
     "pool",
+    "rounding",
     "squared_norms",
     "stream",
     "sum_rows",

@@ -116,6 +116,19 @@ class Rates(NamedTuple):
     shrink: float = 1.0
 
 
+class Rounding(NamedTuple):
+    """What the stochastic rounding of 16-bit rows depends on, besides the column: a salt, and each row's id."""
+
+    salts: tuple[int, ...]
+    """A signed 64-bit number for each target, which changes at every step. `rounding.salt` makes one."""
+    first_ids: tuple[int, ...]
+    """For each target, the id of its row 0."""
+    id_step: int
+    """Row ``r`` of target ``t`` has the id ``first_ids[t] + r * id_step``."""
+    keys: Tensor | None = None
+    """If given, the id of each address instead, which may be any int64."""
+
+
 class Target:
     """One table's shard, which starts at the address ``first``, with its state columns."""
 
@@ -123,8 +136,9 @@ class Target:
         self.first = first
         self.rows = rows
         self.state = state
-        columns = [column.data_ptr() for column in state] + [0] * (3 - len(state))
-        self.pointers = first, first + len(rows), rows.data_ptr(), *columns
+        columns = [column.data_ptr() for column in state]
+        unused = [0] * (3 - len(state))
+        self.pointers = first, first + len(rows), rows.data_ptr(), *columns, *unused
         """The first address, the end, and the memory of the rows and of three columns, for a compiled kernel."""
         self.is_aligned = all(memory % 16 == 0 for memory in self.pointers[2:])
 

@@ -70,7 +70,8 @@ def pinned(tensor: Tensor) -> Iterator[None]:
 
     A forked process, such as a DataLoader worker, does not get them: Linux would copy every pinned page for it.
     """
-    runtime, start = torch.cuda.cudart(), tensor.data_ptr()
+    runtime = torch.cuda.cudart()
+    start = tensor.data_ptr()
     with ExitStack() as stack:
         _madvise(start, tensor.nbytes, _MADV_DONTFORK)
         stack.callback(_madvise, start, tensor.nbytes, _MADV_DOFORK)
@@ -96,7 +97,9 @@ def constant(numbers: tuple[Any, ...], dtype: torch.dtype, device: torch.device)
     """A small read-only vector or matrix. It reaches a GPU without a wait, and only once while it stays in use."""
     with torch.inference_mode(False):
         on_host = torch.tensor(numbers, dtype=dtype, device="cpu")
-        return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host
+        if device.type == "cuda":
+            return on_host.pin_memory().to(device, non_blocking=True)
+        return on_host
 
 
 def collapse(tensor: Tensor) -> None:

@@ -4,6 +4,9 @@ Ids, addresses and offsets are 1-D contiguous int64 tensors, and a kernel runs o
 contiguous, and lie on that device or in host memory. No argument requires grad, and any may be empty. Addresses are
 trusted: the compiled kernels check no bounds, so get them from `locate`.
 
+Rows may be stored in bfloat16 or float16 while all else has a wider `dtype`. numba serves float32 and float64 as that
+dtype, and Triton float32.
+
 No kernel returns a Python number, and the Triton versions never make the host wait for the device.
 
 The environment variable `LIGHTNING_SHAREDEMB_KERNELS` picks the version:
@@ -31,15 +34,18 @@ from lightning_sharedemb.kernels.arguments import (
     Distinct,
     Formula,
     IdRange,
+    Rounding,
     Shares,
     Targets,
     Term,
 )
+from lightning_sharedemb.kernels.rounding import STORAGE_DTYPES
 
 VARIABLE = "LIGHTNING_SHAREDEMB_KERNELS"
 _CHOICES = ("auto", "reference", "triton")
 _CPU_DTYPES = (torch.int64, torch.float32, torch.float64)
 _CUDA_DTYPES = (torch.int64, torch.float32, torch.float16, torch.bfloat16)
+_WIDE_DTYPES = (torch.float32, torch.float64)
 _MOST_BY_INSERTION = 1024
 
 
@@ -52,6 +58,23 @@ def backend(index: Tensor, rows: Tensor | None = None) -> ModuleType:
     return _choose(chosen(), index.device, rows.dtype)
 
 
+def _converting_backend(index: Tensor, rows: Tensor, dtype: torch.dtype) -> ModuleType:
+    """The module whose kernels also convert between the dtype of `rows` and `dtype`."""
+    if rows.dtype not in STORAGE_DTYPES or dtype not in _WIDE_DTYPES:
+        return reference
+    if index.is_cuda and rows.is_cpu and not rows.is_pinned():
+        return reference
+    return _choose(chosen(), index.device, dtype, rows.dtype)
+
+
+def _gathering_backend(index: Tensor, rows: Tensor, dtype: torch.dtype) -> ModuleType:
+    if dtype != rows.dtype:
+        return _converting_backend(index, rows, dtype)
+    if dtype in STORAGE_DTYPES and index.is_cpu:  # numba cannot compute in 16 bits, but it can copy them.
+        return _converting_backend(index, rows, torch.float32)
+    return backend(index, rows)
+
+
 @functools.cache
 def chosen() -> str:
     """The variable's value. Reading it takes as long as a small kernel, so a run reads it once, as it starts."""
@@ -59,7 +82,7 @@ def chosen() -> str:
 
 
 @functools.cache
-def _choose(choice: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
+def _choose(choice: str, device: torch.device, dtype: torch.dtype, storage: torch.dtype | None = None) -> ModuleType:
     """Import numba or Triton only once a tensor needs it: each takes a noticeable time, and Triton is optional."""
     if choice not in _CHOICES:
         raise ValueError(f"{VARIABLE} is {choice!r}. Set it to one of {', '.join(_CHOICES)}, or leave it unset.")
@@ -67,20 +90,26 @@ def _choose(choice: str, device: torch.device, dtype: torch.dtype) -> ModuleType
         return reference
     if device.type == "cpu" and dtype in _CPU_DTYPES:
         return importlib.import_module("lightning_sharedemb.kernels.cpu")
-    if device.type == "cuda" and dtype in _CUDA_DTYPES and (choice == "triton" or triton_works(device)):
+    if device.type == "cuda" and dtype in _CUDA_DTYPES and (choice == "triton" or _passes_trials(device, storage)):
         if importlib.util.find_spec("triton") is None:
             raise ImportError(f"{VARIABLE} is 'triton', but Triton is not installed. Install it or unset the variable.")
         return importlib.import_module("lightning_sharedemb.kernels.cuda")
     return reference
 
 
+def _passes_trials(device: torch.device, storage: torch.dtype | None) -> bool:
+    """16-bit rows have a trial of their own, so that their kernels are compiled only for those who use them."""
+    return triton_works(device) and (storage is None or triton_works(device, storage=storage))
+
+
 @functools.cache
-def triton_works(device: torch.device, on_host: bool = False) -> bool:
+def triton_works(device: torch.device, on_host: bool = False, storage: torch.dtype | None = None) -> bool:
     """Try a step on a tiny table, on the device or in host memory. Triton also needs a C compiler, which we do not."""
     if importlib.util.find_spec("triton") is None:
         return False
     try:
-        trial.compare_with_reference(importlib.import_module("lightning_sharedemb.kernels.cuda"), device, on_host)
+        kernels = importlib.import_module("lightning_sharedemb.kernels.cuda")
+        trial.compare_with_reference(kernels, device, on_host, storage)
     except Exception as error:
         message = f"Triton failed ({error}), so slower torch ops are used. Set {VARIABLE}=reference to silence this."
         warnings.warn(message, stacklevel=2)
@@ -103,10 +132,17 @@ def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, c
 
 
 def look_up(
-    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check
+    source: Tensor,
+    ids: Tensor,
+    ranges: tuple[IdRange, ...],
+    owners: int,
+    stride: int,
+    check: Check,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The addresses from `locate`, and the rows that `gather` gives for them."""
-    return backend(ids, source).look_up(source, ids, ranges, owners, stride, check)
+    dtype = dtype or source.dtype
+    return _gathering_backend(ids, source, dtype).look_up(source, ids, ranges, owners, stride, check, dtype)
 
 
 def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:
@@ -122,17 +158,24 @@ def distinct(addresses: Tensor, owners: int, stride: int) -> Distinct:
     return backend(addresses).distinct(addresses, owners, stride)
 
 
-def gather(source: Tensor, addresses: Tensor, first: int = 0) -> Tensor:
-    """The rows, as a fresh tensor that is not a view. `source` starts at the address `first`."""
-    return backend(addresses, source).gather(source, addresses, first)
+def gather(source: Tensor, addresses: Tensor, first: int = 0, dtype: torch.dtype | None = None) -> Tensor:
+    """The rows, as a fresh tensor that is not a view. `source` starts at the address `first`.
+
+    They have `dtype`, by default that of `source`. Only the rows that are read are converted.
+    """
+    dtype = dtype or source.dtype
+    return _gathering_backend(addresses, source, dtype).gather(source, addresses, first, dtype)
 
 
-def pool(source: Tensor, addresses: Tensor, bags: Bags) -> tuple[Tensor, Shares]:
+def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype | None = None) -> tuple[Tensor, Shares]:
     """The weighted sum or the mean of each bag's rows, as a fresh tensor that is not a view. An empty bag gives zeros.
 
-    The weights are contiguous, and have the dtype of `source`.
+    The result and the contiguous weights have `dtype`, by default that of `source`. Sums and shares are as for a table
+    of that dtype.
     """
-    return backend(addresses, source).pool(source, addresses, bags)
+    if dtype is None or dtype == source.dtype:
+        return backend(addresses, source).pool(source, addresses, bags, source.dtype)
+    return _converting_backend(addresses, source, dtype).pool(source, addresses, bags, dtype)
 
 
 def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
@@ -165,13 +208,30 @@ def check_finite(norms: Tensor, check: Check) -> None:
     backend(check.record).check_finite(norms, check)
 
 
-def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor) -> None:
+def update(
+    formula: Formula,
+    addresses: Tensor,
+    grad: Tensor,
+    targets: Targets,
+    record: Tensor,
+    rounding: Rounding | None = None,
+) -> None:
     """Step the rows at distinct `addresses` in place, unless `record` holds a report.
 
     The state of the targets has the dtype of their rows. Addresses outside them are passed over. `grad` is
     contiguous, and has the dtype that `sum_rows` gives for such rows.
+
+    With `rounding`, the rows are bfloat16 or float16, and the state has one dtype of its own for all targets. The step
+    is computed in the dtype of `grad`, and each new row is stored as `rounding.round_rows` gives it.
     """
-    backend(addresses, targets[0][0].rows).update(formula, addresses, grad, targets, record)
+    first, _ = targets[0]
+    if rounding is None:
+        version = backend(addresses, first.rows)
+    elif all(column.dtype == grad.dtype for column in first.state):
+        version = _converting_backend(addresses, first.rows, grad.dtype)
+    else:
+        version = reference
+    version.update(formula, addresses, grad, targets, record, rounding)
 
 
 def average(vectors: Sequence[Tensor]) -> None:
@@ -189,5 +249,7 @@ def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
 
     All are contiguous. Of equal scores, the earlier stays ahead. A GPU takes the reference, and the host waits for it.
     """
-    version = backend(scores) if scores.is_cpu and best.shape[1] <= _MOST_BY_INSERTION else reference
-    version.keep_best(best, found, scores, first)
+    if scores.is_cpu and best.shape[1] <= _MOST_BY_INSERTION:
+        backend(scores).keep_best(best, found, scores, first)
+    else:
+        reference.keep_best(best, found, scores, first)

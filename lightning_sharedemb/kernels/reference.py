@@ -19,11 +19,13 @@ from lightning_sharedemb.kernels.arguments import (
     Formula,
     IdRange,
     Rates,
+    Rounding,
     Shares,
     Target,
     Targets,
     Term,
 )
+from lightning_sharedemb.kernels.rounding import round_rows
 
 _AVERAGE_BLOCK = 1 << 16  # stays in the cache from the sum to the copies
 
@@ -38,10 +40,10 @@ def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, c
 
 
 def look_up(
-    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check
+    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     addresses = locate(ids, ranges, owners, stride, check)
-    return addresses, gather(source, addresses)
+    return addresses, gather(source, addresses, 0, dtype)
 
 
 def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:
@@ -58,7 +60,8 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
         bad[0] |= starts[0] != 0
         _report(check, bad, torch.full_like(starts, feature), starts)
         bounds.append(torch.stack([starts, stops], 1).masked_fill(bad[:, None], 0) + own.first_id)
-        addresses[bounds[-1][-1, 1] : own.first_id + own.ids] = -1
+        end_of_last_bag = bounds[-1][-1, 1]
+        addresses[end_of_last_bag : own.first_id + own.ids] = -1
     return torch.cat(bounds)
 
 
@@ -70,34 +73,41 @@ def distinct(addresses: Tensor, owners: int, stride: int) -> Distinct:
     return Distinct(found, torch.where(is_padding, ~inverse, inverse), counts)
 
 
-def gather(source: Tensor, addresses: Tensor, first: int = 0) -> Tensor:
+def gather(source: Tensor, addresses: Tensor, first: int, dtype: torch.dtype) -> Tensor:
     out = buffers.empty((addresses.numel(), source.shape[1]), source.dtype, source.device)
-    return torch.index_select(source, 0, (_rows(addresses) - first).to(source.device), out=out).to(addresses.device)
+    torch.index_select(source, 0, (_rows(addresses) - first).to(source.device), out=out)
+    return out.to(addresses.device).to(dtype)
 
 
-def pool(source: Tensor, addresses: Tensor, bags: Bags) -> tuple[Tensor, Shares]:
-    device, kept = addresses.device, addresses >= 0
+def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Shares]:
+    device = addresses.device
+    kept = addresses >= 0
     if bags.bounds is None:
         starts = torch.arange(bags.number, device=device) * (len(addresses) // max(bags.number, 1))
     else:
         starts = bags.bounds[:, 0].cummax(0).values  # bags with bad offsets are out of order
     bag_of = torch.bucketize(torch.arange(len(addresses), device=device), starts, right=True) - 1
-    edges = functional.pad(kept.cumsum(0), (1, 0))[functional.pad(starts, (0, 1), value=len(addresses))]
-    factors = torch.ones(len(addresses), dtype=wide(source.dtype), device=device)
+    kept_before = functional.pad(kept.cumsum(0), (1, 0))
+    edges = kept_before[functional.pad(starts, (0, 1), value=len(addresses))]  # of the bags, without the padding
+    factors = torch.ones(len(addresses), dtype=wide(dtype), device=device)
     if bags.weights is not None:
         factors *= bags.weights
     if bags.mean:
         factors /= edges.diff().clamp_(min=1)[bag_of]
     if not len(addresses) or not bags.number:
-        return addresses.new_zeros(bags.number, source.shape[1], dtype=source.dtype), Shares(bag_of, factors)
+        return addresses.new_zeros(bags.number, source.shape[1], dtype=dtype), Shares(bag_of, factors)
+    rows = addresses[kept]
+    if dtype != source.dtype:  # The rows that are read make a table of their own, in the wide type.
+        source = gather(source, rows, 0, wide(dtype))
+        rows = torch.arange(len(rows), device=device)
     out = functional.embedding_bag(
-        addresses[kept].to(source.device),
+        rows.to(source.device),
         source,
         edges[:-1].to(source.device),
         mode="mean" if bags.mean else "sum",
-        per_sample_weights=None if bags.weights is None else bags.weights[kept].to(source.device),
+        per_sample_weights=None if bags.weights is None else bags.weights[kept].to(source.device, source.dtype),
     )
-    return out.to(device), Shares(bag_of, factors)
+    return out.to(device, dtype), Shares(bag_of, factors)
 
 
 def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
@@ -135,15 +145,22 @@ def check_finite(norms: Tensor, check: Check) -> None:
     _report(check, ~norms.isfinite(), places, places)
 
 
-def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor) -> None:
+def update(
+    formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor, rounding: Rounding | None
+) -> None:
     if record[0]:
         return
     addresses, order = addresses.sort()
     edges = torch.tensor([target.pointers[:2] for target, _ in targets], device=order.device)
-    for (target, rates), (start, stop) in zip(targets, torch.searchsorted(addresses, edges).tolist()):
-        device = target.rows.device
-        rows = addresses[start:stop] - target.first
-        _update(formula, rows.to(device), grad[order[start:stop]].to(device), target, rates)
+    for number, (start, stop) in enumerate(torch.searchsorted(addresses, edges).tolist()):
+        target, rates = targets[number]
+        places = order[start:stop]
+        rows = (addresses[start:stop] - target.first).to(target.rows.device)
+        weight, *state = _stepped(formula, rows, grad[places].to(rows.device), target, rates)
+        if rounding is not None:
+            weight = round_rows(weight, _ids(rounding, number, rows, places), rounding.salts[number], target.rows.dtype)
+        for column, values in zip((target.rows, *target.state), (weight, *state)):
+            column.index_copy_(0, rows, values.to(column.dtype))
 
 
 def average(vectors: Sequence[Tensor]) -> None:
@@ -157,12 +174,40 @@ def stream(out: Tensor, source: Tensor) -> None:
     out.copy_(source)
 
 
+def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
+    k = best.shape[1]
+    by_query = scores.T
+    is_better = (by_query > best[:, -1:]) & (by_query < torch.inf)
+    queries, rows = is_better.nonzero(as_tuple=True)
+    if not len(rows):
+        return
+    # Each query that changes gets a line, with its best so far and then its better scores. The lines are sorted.
+    changed, lines, counts = queries.unique_consecutive(return_inverse=True, return_counts=True)
+    columns = k + torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[lines]
+    padding = 0, int(counts.max())
+    all_scores = functional.pad(best[changed], padding, value=-torch.inf)
+    all_rows = functional.pad(found[changed], padding)
+    all_scores[lines, columns] = by_query[queries, rows]
+    all_rows[lines, columns] = first + rows
+    all_scores, order = all_scores.sort(dim=1, descending=True, stable=True)
+    best[changed] = all_scores[:, :k]
+    found[changed] = all_rows.gather(1, order[:, :k])
+
+
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which rows of `dtype` are added up."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _update(formula: Formula, rows: Tensor, grad: Tensor, target: Target, rates: Rates) -> None:
+def _ids(rounding: Rounding, target: int, rows: Tensor, places: Tensor) -> Tensor:
+    """The ids of a target's `rows`, which have `places` among the addresses."""
+    if rounding.keys is not None:
+        return rounding.keys[places]
+    return rounding.first_ids[target] + rows * rounding.id_step
+
+
+def _stepped(formula: Formula, rows: Tensor, grad: Tensor, target: Target, rates: Rates) -> list[Tensor]:
+    """The new values of the rows and of each state column, in the dtype of `grad`."""
     columns = target.rows, *target.state
     weight, *state = (column.index_select(0, rows).to(grad.dtype) for column in columns)
     g = grad * rates.sign
@@ -181,8 +226,7 @@ def _update(formula: Formula, rows: Tensor, grad: Tensor, target: Target, rates:
             state[2] = torch.maximum(state[1], state[2])
         change = state[0] / (state[-1].sqrt() + rates.eps)
     weight.mul_(rates.shrink).add_(change, alpha=-rates.lr)
-    for column, values in zip(columns, (weight, *state)):
-        column.index_copy_(0, rows, values.to(column.dtype))
+    return [weight, *state]
 
 
 def _rows(addresses: Tensor) -> Tensor:
@@ -196,17 +240,3 @@ def _columns(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
 def _report(check: Check, bad: Tensor, items: Tensor, values: Tensor) -> None:
     if bad.any() and not check.record[0]:
         check.record[0], check.record[1], check.record[2] = check.number, items[bad][0], values[bad][0]
-
-
-def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
-    k, by_query = best.shape[1], scores.T
-    queries, rows = ((by_query > best[:, -1:]) & (by_query < torch.inf)).nonzero(as_tuple=True)
-    if not len(rows):
-        return
-    changed, lines, counts = queries.unique_consecutive(return_inverse=True, return_counts=True)
-    columns = k + torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[lines]
-    more = 0, int(counts.max())
-    all_scores, all_rows = functional.pad(best[changed], more, value=-torch.inf), functional.pad(found[changed], more)
-    all_scores[lines, columns], all_rows[lines, columns] = by_query[queries, rows], first + rows
-    all_scores, order = all_scores.sort(dim=1, descending=True, stable=True)
-    best[changed], found[changed] = all_scores[:, :k], all_rows.gather(1, order[:, :k])

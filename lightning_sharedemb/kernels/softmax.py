@@ -22,7 +22,7 @@ _FLOOR = -50.0
 
 
 class Samples(NamedTuple):
-    """What is scored. The work runs on the device of `hidden`, and the logits are rounded to its dtype."""
+    """The samples to score. The work runs on the device of `hidden`, and the logits are rounded to its dtype."""
 
     hidden: Tensor
     targets: Tensor
@@ -59,6 +59,8 @@ class Slopes(NamedTuple):
 
 
 class _Block(NamedTuple):
+    """Some consecutive rows, and every sample's logits for them."""
+
     span: slice
     rows: Tensor
     logits: Tensor
@@ -69,9 +71,12 @@ class _Block(NamedTuple):
 
 def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
     """`with_rows` adds what the gradient of `hidden` needs, which spares backward a pass over the rows."""
-    (n, width), like = samples.hidden.shape, samples.hidden.new_empty(0, dtype=wide(samples.hidden.dtype))
+    n, width = samples.hidden.shape
+    like = samples.hidden.new_empty(0, dtype=wide(samples.hidden.dtype))
     top = like.new_full((n,), torch.finfo(like.dtype).min)  # and not -inf, which a bias may make of a whole block
-    rest, target_logits, row_sum = like.new_zeros(n), like.new_zeros(n), like.new_zeros(width)
+    rest = like.new_zeros(n)
+    target_logits = like.new_zeros(n)
+    row_sum = like.new_zeros(width)
     rest_rows, target_rows = like.new_zeros(2, n, width if with_rows else 0)
     for block in _blocks(rows, samples):
         if block.targets is not None:
@@ -79,8 +84,10 @@ def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
             target_logits[aiming] = block.logits[aiming, places]
             if with_rows:
                 target_rows[aiming] = block.rows[places].to(like.dtype)
-        earlier_top, top = top, torch.maximum(top, block.logits.amax(1))
-        shrinking, masses = _exp_(earlier_top - top), _masses(block, top)
+        earlier_top = top
+        top = torch.maximum(top, block.logits.amax(1))
+        shrinking = _exp_(earlier_top - top)
+        masses = _masses(block, top)
         rest = torch.addcmul(masses.sum(1), rest, shrinking)
         row_sum += block.rows.sum(0, dtype=like.dtype)
         if with_rows:
@@ -91,7 +98,11 @@ def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
 def merge(parts: list[Summary]) -> Summary:
     """The summary of all the parts' rows."""
     top = torch.stack([part.top for part in parts]).amax(0)
-    rest, rest_rows, target_logits, target_rows, row_sum = map(torch.zeros_like, parts[0][1:])
+    rest = torch.zeros_like(parts[0].rest)
+    rest_rows = torch.zeros_like(parts[0].rest_rows)
+    target_logits = torch.zeros_like(parts[0].target_logits)
+    target_rows = torch.zeros_like(parts[0].target_rows)
+    row_sum = torch.zeros_like(parts[0].row_sum)
     for part in parts:
         shrinking = _exp_(part.top - top)
         rest.addcmul_(part.rest, shrinking)
@@ -105,7 +116,10 @@ def merge(parts: list[Summary]) -> Summary:
 def add_gradients(
     rows: Tensor, samples: Samples, slopes: Slopes, of_rows: Tensor | None, of_bias: Tensor | None
 ) -> None:
-    """Add to those that are given. They are float32 or wider, and `of_rows` may be on the device of the rows."""
+    """Add the gradients of the rows and of the bias to `of_rows` and `of_bias`, where those are given.
+
+    They are float32 or wider, and `of_rows` may be on the device of the rows.
+    """
     hidden = samples.hidden.to(slopes.top.dtype)
     scaled = (hidden * slopes.of_mass[:, None]).to(_product_dtype(samples.hidden.dtype))
     for block in _blocks(rows, samples):
@@ -115,7 +129,8 @@ def add_gradients(
         if of_bias is not None:
             of_bias[block.span].addmv_(masses.T, slopes.of_mass)
     aiming = (samples.targets >= 0).nonzero()[:, 0]
-    targets, of_target = samples.targets[aiming], slopes.of_target[aiming]
+    targets = samples.targets[aiming]
+    of_target = slopes.of_target[aiming]
     if of_rows is not None:
         of_rows.index_add_(0, targets.to(of_rows.device), (hidden[aiming] * of_target[:, None]).to(of_rows))
         if slopes.of_all.any():
@@ -130,7 +145,8 @@ def _blocks(rows: Tensor, samples: Samples) -> Iterator[_Block]:
     if not len(hidden):
         return
     hidden = hidden.clone()  # its alignment in memory may change the rounding too
-    step = max(1, (_CPU_BLOCK_ELEMENTS if hidden.is_cpu else _GPU_BLOCK_ELEMENTS) // max(hidden.shape))
+    block_elements = _CPU_BLOCK_ELEMENTS if hidden.is_cpu else _GPU_BLOCK_ELEMENTS
+    step = max(1, block_elements // max(hidden.shape))
     targets, order = targets.sort()
     places = targets % step
     bounds = torch.searchsorted(targets, torch.arange(0, len(rows) + step, step, device=hidden.device)).tolist()
@@ -148,7 +164,7 @@ def _blocks(rows: Tensor, samples: Samples) -> Iterator[_Block]:
 
 
 def _masses(block: _Block, top: Tensor) -> Tensor:
-    """They take the place of the logits, and are zero for the targets."""
+    """The block's masses, which overwrite its logits. They are zero for the targets."""
     masses = _exp_(block.logits.sub_(top[:, None]))
     if block.targets is not None:
         masses[block.targets] = 0
@@ -156,6 +172,7 @@ def _masses(block: _Block, top: Tensor) -> Tensor:
 
 
 def _exp_(differences: Tensor) -> Tensor:
+    """`exp` in place, with exactly zero below `_FLOOR`."""
     return torch.threshold_(differences.clamp_(_FLOOR - 1, 0).exp_(), math.exp(_FLOOR), 0)
 
 

@@ -11,7 +11,7 @@ from lightning_sharedemb.kernels.arguments import Term
 
 
 class Described(NamedTuple):
-    """The terms that have any ids."""
+    """The terms that have any ids, as numbers that a compiled kernel can take."""
 
     pointers: tuple[tuple[int, ...], ...]
     """The first id and the number of ids; the gradient's memory, rows and stride; the shares; the first bag."""
@@ -21,11 +21,17 @@ class Described(NamedTuple):
 
 
 def describe(terms: Sequence[Term]) -> Described:
-    pointers, scales, grads, first_id = [], [], [], 0
+    pointers = []
+    scales = []
+    grads = []
+    first_id = 0
     for ids, grad, scale, shares, first_bag in terms:
         if ids:
             grad = _with_packed_rows(grad)
-            bags, factors = (0, 0) if shares is None else (shares.bags.data_ptr(), shares.factors.data_ptr())
+            bags = factors = 0
+            if shares is not None:
+                bags = shares.bags.data_ptr()
+                factors = shares.factors.data_ptr()
             pointers.append((first_id, ids, grad.data_ptr(), grad.shape[0], grad.stride(0), bags, factors, first_bag))
             scales.append(scale)
             grads.append(grad)

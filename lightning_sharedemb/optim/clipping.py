@@ -46,12 +46,11 @@ def clip_by_norm(
     if tables and optimizers[0].ranks == everyone:  # else some owners are not here, and all have just agreed
         gradients.agree_on_norms()
     norms = gradients.squared_norms
-    places = {
-        each.table: place
-        for place, managed in enumerate(optimizers)
-        for each in managed.tables
-        if each.table.has_gradient
-    }
+    places = {}
+    for place, managed in enumerate(optimizers):
+        for each in managed.tables:
+            if each.table.has_gradient:
+                places[each.table] = place
     place_of = constant(tuple([places.get(table, -1) for table in gradients.tables]), torch.int64, norms.device)
     holds = place_of == torch.arange(len(optimizers), device=norms.device)[:, None]
     squares = torch.where(holds, norms, 0).sum(1)

@@ -18,6 +18,9 @@ from lightning_sharedemb.patching import patched
 Settings = dict[str, Any]
 """A parameter group without its parameters."""
 
+PARAMETER_LISTS = ("params", "param_names")
+"""The entries of a parameter group that are no settings."""
+
 
 class Fused(NamedTuple):
     """One parameter group's step, for a kernel. Its state has the names and types that torch's optimizer keeps."""
@@ -32,7 +35,7 @@ class Fused(NamedTuple):
 
 
 def settings_of(group: dict[str, Any]) -> Settings:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    return {key: value for key, value in group.items() if key not in PARAMETER_LISTS}
 
 
 def known_class(optimizer: Optimizer) -> type[Optimizer] | None:
@@ -75,15 +78,21 @@ def own_step(optimizer: Optimizer, settings: Settings, parameter: Tensor, values
     """
     stand_in = torch.nn.Parameter(values)
     stand_in.grad = grad
-    given, state = dict(settings), optimizer.state[parameter]
+    given = dict(settings)
+    state = optimizer.state[parameter]
     if values.device != parameter.device:  # a table in host memory, under an optimizer that was set up for a GPU
-        given.update({key: False for key in ("fused", "capturable") if key in given})
+        for key in ("fused", "capturable"):
+            if key in given:
+                given[key] = False
     if given.get("fused") or given.get("capturable"):  # these keep their counts on the device
         state.update({key: value.to(values.device) for key, value in state.items() if isinstance(value, Tensor)})
-    group, states = {**given, "params": [stand_in]}, defaultdict(dict, {stand_in: state})
+    group = {**given, "params": [stand_in]}
+    states = defaultdict(dict, {stand_in: state})
     step = type(optimizer).step
+    if getattr(step, "hooked", False):  # torch's wrapper, which calls the step hooks
+        step = step.__wrapped__  # type: ignore[attr-defined]
     with patched(optimizer, param_groups=[group], state=states):
-        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)  # type: ignore[attr-defined]
+        step(optimizer)
     optimizer.state[parameter] = states[stand_in]
     if not stand_in.is_set_to(values):
         values.copy_(stand_in)
@@ -92,7 +101,10 @@ def own_step(optimizer: Optimizer, settings: Settings, parameter: Tensor, values
 
 @functools.lru_cache
 def _class_of(step: Callable[..., Any]) -> type[Optimizer] | None:
-    return next((known for known in _FUSED if inspect.unwrap(known.step) is inspect.unwrap(step)), None)
+    for known in _FUSED:
+        if inspect.unwrap(known.step) is inspect.unwrap(step):
+            return known
+    return None
 
 
 def _sgd(settings: Settings) -> Fused | None:
@@ -103,35 +115,41 @@ def _sgd(settings: Settings) -> Fused | None:
 
 
 def _adagrad(formula: Formula, settings: Settings) -> Fused:
-    lr, decay, sign = float(settings["lr"]), float(settings["weight_decay"]), sign_of(settings)
+    lr = float(settings["lr"])
+    decay = float(settings["weight_decay"])
+    sign = sign_of(settings)
 
     def rates(step: float) -> Rates:
-        return Rates(lr / (1 + (step - 1) * settings["lr_decay"]), decay, sign, float(settings["eps"]))
+        decayed_lr = lr / (1 + (step - 1) * settings["lr_decay"])
+        return Rates(decayed_lr, decay, sign, float(settings["eps"]))
 
-    return Fused(formula, rates, ("sum",), settings["initial_accumulator_value"], Tensor)
+    return Fused(formula, rates, ("sum",), first_value=settings["initial_accumulator_value"], count_type=Tensor)
 
 
-def _adam(is_sparse_adam: bool, settings: Settings) -> Fused:
-    lr, decay, shrink = float(settings["lr"]), float(settings.get("weight_decay", 0)), 1.0
+def _adam(settings: Settings, is_sparse_adam: bool = False) -> Fused:
+    lr = float(settings["lr"])
+    decay = float(settings.get("weight_decay", 0))
+    shrink = 1.0
     beta1, beta2 = map(float, settings["betas"])
     if settings.get("decoupled_weight_decay"):
         decay, shrink = 0.0, 1 - lr * decay
 
     def rates(step: float) -> Rates:
-        correction, eps = math.sqrt(1 - beta2**step), float(settings["eps"])
+        correction = math.sqrt(1 - beta2**step)
+        eps = float(settings["eps"])
         if not is_sparse_adam:  # Adam adds eps after correcting the second moment's bias, and SparseAdam before.
             eps *= correction
         return Rates(lr * correction / (1 - beta1**step), decay, sign_of(settings), eps, 1 - beta1, 1 - beta2, shrink)
 
     if settings.get("amsgrad"):
-        return Fused(Formula.AMSGRAD, rates, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), 0.0, Tensor)
-    return Fused(Formula.ADAM, rates, ("exp_avg", "exp_avg_sq"), 0.0, int if is_sparse_adam else Tensor)
+        return Fused(Formula.AMSGRAD, rates, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), count_type=Tensor)
+    return Fused(Formula.ADAM, rates, ("exp_avg", "exp_avg_sq"), count_type=int if is_sparse_adam else Tensor)
 
 
 _FUSED: dict[type[Optimizer], Callable[[Settings], Fused | None]] = {
     SGD: _sgd,
     Adagrad: functools.partial(_adagrad, Formula.ADAGRAD),
     RowWiseAdagrad: functools.partial(_adagrad, Formula.ROWWISE_ADAGRAD),
-    SparseAdam: functools.partial(_adam, True),
-    Adam: functools.partial(_adam, False),
+    SparseAdam: functools.partial(_adam, is_sparse_adam=True),
+    Adam: _adam,
 }

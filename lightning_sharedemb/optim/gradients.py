@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +17,18 @@ from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.buffers import constant
 
-News = tuple[dict[int, Forms], set[int]] | None
-"""The forms of gradients by their group, and the tables that have been read with ``max_norm``."""
+
+class News(NamedTuple):
+    """What the ranks tell each other at an exchange, if anything is out of the ordinary."""
+
+    forms: dict[int, Forms]
+    """By the number of the group."""
+    renormalized: set[int]
+    """The tables that have been read with ``max_norm``."""
 
 
 class TableGradients:
-    """A vector with a number for each table follows the order of ``tables``."""
+    """The gradients of all of a run's tables. A vector with a number for each follows the order of ``tables``."""
 
     def __init__(self, groups: Sequence[TableGroup], transport: Transport, errors: DeviceErrors) -> None:
         self.tables = [table for group in groups for table in group.tables]
@@ -43,7 +50,7 @@ class TableGradients:
 
     def exchange_early_with(self, exchange: Callable[[], None]) -> None:
         for gradient in self._gradients:
-            gradient.exchange_early = exchange
+            gradient.exchange_early_with(exchange)
 
     def fall_behind(self) -> None:
         for gradient in self._gradients:
@@ -51,36 +58,43 @@ class TableGradients:
 
     def piled_up_scorings(self) -> set[tuple[int, int]]:
         """The tables, by group and number, whose notes from ``cross_entropy`` outweigh the gradient that they give."""
-        groups = enumerate(self._gradients)
-        return {(group, table) for group, gradient in groups for table in gradient.outgoing.piled_up_scorings()}
+        piled_up = set()
+        for group, gradient in enumerate(self._gradients):
+            for table in gradient.outgoing.piled_up_scorings():
+                piled_up.add((group, table))
+        return piled_up
 
     def resolve_scorings(self, tables: set[tuple[int, int]]) -> None:
         """Every rank calls it, with what :meth:`piled_up_scorings` has given on any of them."""
         for group, table in sorted(tables):
             self._gradients[group].resolve_scorings(table)
 
-    def prepare_exchange(self, at_batch_end: bool) -> News:
+    def prepare_exchange(self, at_batch_end: bool) -> News | None:
         forms = {}
         for number, gradient in self._due(at_batch_end):
             if some := gradient.prepare_exchange():
                 forms[number] = some
         renormalized = max_norm.pending_among(self.tables)
-        return (forms, renormalized) if forms or renormalized else None
+        return News(forms, renormalized) if forms or renormalized else None
 
-    def add_scorings(self, news: News) -> bool:
+    def add_scorings(self, news: News | None) -> bool:
         """Let the owners compute what ``cross_entropy`` has noted, and return whether it has. Every rank calls it."""
-        forms = news[0] if news else {}
-        scored = {number: forms[number].scored for number in sorted(forms) if forms[number].scored}
-        for number, tables in scored.items():
-            self._gradients[number].add_scorings(tables)
-        return bool(scored)
+        if news is None:
+            return False
+        were_scored = False
+        for number in sorted(news.forms):
+            if tables := news.forms[number].scored:
+                self._gradients[number].add_scorings(tables)
+                were_scored = True
+        return were_scored
 
-    def follow(self, news: News) -> None:
+    def follow(self, news: News | None) -> None:
         """Act on what the ranks have told each other at an exchange. Every rank calls it."""
-        forms, renormalized = news or ({}, set())
-        for number in sorted(forms):
-            self._gradients[number].follow(forms[number])
-        max_norm.apply_pending(self.tables, renormalized)
+        if news is None:
+            return
+        for number in sorted(news.forms):
+            self._gradients[number].follow(news.forms[number])
+        max_norm.apply_pending(self.tables, news.renormalized)
 
     def take_outgoing(self, at_batch_end: bool) -> Deliveries:
         outgoing = {}
@@ -95,13 +109,16 @@ class TableGradients:
 
     def own_squared_norms(self) -> Tensor:
         """Of this rank's rows."""
-        own = [gradient.squared_norms() for gradient in self._gradients] or [self.squared_norms]
+        if not self._gradients:
+            return self.squared_norms
+        own = [gradient.squared_norms() for gradient in self._gradients]
         return own[0] if len(own) == 1 else torch.cat(own)
 
     def agree_on_norms(self, has_met: bool = False) -> None:
         """Every rank calls it. Afterwards they have met, even if there are no tables."""
         if not self._gradients:
-            return self._transport.control.barrier(Point.NORMS)
+            self._transport.control.barrier(Point.NORMS)
+            return
         self.squared_norms = self._transport.add_up(Point.NORMS, self.own_squared_norms(), has_met)
 
     def take_norms(self, squared_norms: Tensor) -> None:
@@ -173,7 +190,7 @@ def by_group(tables: Iterable[Table]) -> dict[GroupGradient, set[int]]:
     """The tables' numbers, under the gradient of their group."""
     numbers: dict[GroupGradient, set[int]] = {}
     for table in tables:
-        group, number, _, _ = table.seated()
-        if group.gradient is not None:
-            numbers.setdefault(group.gradient, set()).add(number)
+        seat = table.seated()
+        if seat.group.gradient is not None:
+            numbers.setdefault(seat.group.gradient, set()).add(seat.number)
     return numbers

@@ -13,16 +13,17 @@ from lightning_sharedemb.embedding.keyed.group import KeyedGradient
 from lightning_sharedemb.embedding.keyed.shard import Kind, chunk_length
 from lightning_sharedemb.embedding.keyed.state import Deferred
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
-from lightning_sharedemb.kernels.arguments import Formula, Rates, Target
+from lightning_sharedemb.kernels.arguments import Formula, Rates, Rounding, Target
 from lightning_sharedemb.optim.formulas import Fused, Settings, fused_step, settings_of
 
 
 class KeyedColumn:
-    """It stands in ``optimizer.state`` for a tensor with a row for each key. A copy or a pickle is that tensor."""
+    """A keyed table's optimizer state, in place of a tensor with a row for each key. A copy or a pickle is a tensor."""
 
     def __init__(self, table: KeyedTable, shape: tuple[int, ...]) -> None:
-        self.table, self.shard = table, table.group.shard
-        self.attached = self.shard.attach(shape, table.name, table.control.ranks_on_host)
+        self.table = table
+        self.shard = table.group.shard
+        self.attached = self.shard.attach(shape, table.dtype, table.name, table.control.ranks_on_host)
 
     @classmethod
     def of_whole(cls, table: KeyedTable, name: str, whole: Tensor) -> "KeyedColumn":
@@ -33,11 +34,14 @@ class KeyedColumn:
                 f"The optimizer's {name!r} has {len(whole):,} rows, and '{table.name}' has {len(keys):,} keys. Load the"
                 " state that was saved with these keys, or build a new optimizer."
             )
-        column, step = cls(table, tuple(whole.shape[1:])), chunk_length(table.width)
-        values, shard = column.values(), column.shard
+        column = cls(table, tuple(whole.shape[1:]))
+        step = chunk_length(table.width)
+        values = column.values()
+        shard = column.shard
         for some_keys, some in zip(keys.split(step), whole.split(step)):
             is_own = shard.owns(some_keys)
-            values[torch.from_numpy(shard.stored.find(some_keys[is_own].numpy()))] = some.cpu()[is_own].to(values.dtype)
+            places = torch.from_numpy(shard.stored.find(some_keys[is_own].numpy()))
+            values[places] = some.cpu()[is_own].to(values.dtype)
         return column
 
     def values(self) -> Tensor:
@@ -79,14 +83,20 @@ def adopt_loaded_state(optimizer: Optimizer, group_index: int, weight: Tensor, t
 
 
 class KeyedUpdate:
-    """It does all that may fail when it is made. A step without a gradient still ages the keys."""
+    """One update of a keyed table. The constructor does all that may fail, and a call changes the rows.
+
+    A step without a gradient still ages the keys.
+    """
 
     def __init__(self, table: KeyedTable, state: dict[str, Any], step: Fused) -> None:
         group, gradient = table.group, table.gradient
         assert isinstance(gradient, KeyedGradient)
         group.errors.raise_noted()  # the host does the update, so no note on a GPU could hold it back
-        self._table, self._formula = table, step.formula
-        self._keys, self._grad = (tensor.cpu() for tensor in gradient.sums())
+        self._table = table
+        self._formula = step.formula
+        keys, grad = gradient.sums()
+        self._keys = keys.cpu()
+        self._grad = grad.cpu()
         table.reserve(len(self._keys))  # as the exchange has, unless a state was loaded since
         self._columns: list[KeyedColumn] = []
         self._rates: Rates | None = None
@@ -94,18 +104,25 @@ class KeyedUpdate:
             shape = () if step.formula is Formula.ROWWISE_ADAGRAD else (table.width,)
             self._columns = [_column(table, state, name, shape, step.first_value) for name in step.columns]
             count = int(state.get("step", 0)) + 1
-            if step.count_type is not None:
-                state["step"] = torch.tensor(float(count), device="cpu") if step.count_type is Tensor else count
+            if step.count_type is Tensor:
+                state["step"] = torch.tensor(float(count), device="cpu")
+            elif step.count_type is not None:
+                state["step"] = count
             self._rates = step.rates(count)
         table.note_change()
 
     def __call__(self) -> None:
         group, options = self._table.group, self._table.options
         places = group.shard.admit(self._keys.numpy(), options.admit_after, group.memory.first_values)
+        rounding = None
+        precision = self._table.precision
+        if self._rates is not None and precision:
+            rounding = Rounding(salts=(precision.count_update(),), first_ids=(0,), id_step=0, keys=self._keys)
         if self._rates is not None and len(group.shard.stored):
             target = Target(0, group.shard.rows, tuple([column.values() for column in self._columns]))
             no_error = torch.zeros(3, dtype=torch.int64, device="cpu")
-            kernels.update(self._formula, torch.from_numpy(places), self._grad, [(target, self._rates)], no_error)
+            addresses = torch.from_numpy(places)
+            kernels.update(self._formula, addresses, self._grad, [(target, self._rates)], no_error, rounding)
         if options.evict_after is not None:
             group.shard.evict(options.evict_after)
 

@@ -12,11 +12,9 @@ from typing_extensions import override
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.optim.formulas import Settings, settings_of
+from lightning_sharedemb.optim.formulas import PARAMETER_LISTS, Settings, settings_of
 from lightning_sharedemb.optim.keyed import adopt_loaded_state, fused_or_refused
 from lightning_sharedemb.optim.probe import StateLayout, probe
-
-_LISTS = ("params", "param_names")
 
 
 class ManagedTable(NamedTuple):
@@ -60,6 +58,11 @@ class ManagedOptimizer:
     def manages_any(self) -> bool:
         return bool(self.tables or self.shared)
 
+    @property
+    def shards_its_state(self) -> bool:
+        """Whether it deals its parameters to the ranks by itself, as ``ZeroRedundancyOptimizer`` does."""
+        return hasattr(self.optimizer, "consolidate_state_dict")
+
     @override
     def __str__(self) -> str:
         if self.belongs_to_table:
@@ -76,7 +79,8 @@ class ManagedOptimizer:
 
     def manage(self, tables: Mapping[Tensor, Table], shared: set[Tensor]) -> None:
         """Find its tables and shared parameters. A table that it cannot step shard by shard is refused."""
-        self.tables, self.shared = [], []
+        self.tables = []
+        self.shared = []
         for index, group in enumerate(self.optimizer.param_groups):
             layouts: dict[bool, StateLayout] = {}
             for parameter in dict.fromkeys(group["params"]):
@@ -88,9 +92,10 @@ class ManagedOptimizer:
                     self.tables.append(ManagedTable(parameter, index, table, layouts[table.sparse]))
                 elif parameter in shared:
                     self.shared.append(SharedParameter(parameter, index))
-        self._keyed = [
-            (index, weight, table) for weight, index, table, _ in self.tables if isinstance(table, KeyedTable)
-        ]
+        self._keyed = []
+        for each in self.tables:
+            if isinstance(each.table, KeyedTable):
+                self._keyed.append((each.group_index, each.weight, each.table))
 
     def adopt_keyed_state(self) -> None:
         """After a checkpoint or the user has loaded some."""
@@ -99,7 +104,7 @@ class ManagedOptimizer:
 
     def give_up(self, group_index: int, parameter: Tensor) -> None:
         group = self.optimizer.param_groups[group_index]
-        lists = {key: group[key] for key in _LISTS if key in group}
+        lists = {key: group[key] for key in PARAMETER_LISTS if key in group}
         self._as_built.setdefault(group_index, lists)
         kept = [place for place, held in enumerate(group["params"]) if held is not parameter]
         for key, items in lists.items():
@@ -110,7 +115,9 @@ class ManagedOptimizer:
     def groups_as_built(self) -> Iterator[None]:
         """Number the parameters as the model's code does, so that saved state fits the optimizer without us too."""
         groups = self.optimizer.param_groups
-        now = {index: {key: groups[index][key] for key in lists} for index, lists in self._as_built.items()}
+        now = {}
+        for index, lists in self._as_built.items():
+            now[index] = {key: groups[index][key] for key in lists}
         try:
             self._set_lists(self._as_built)
             yield
@@ -161,7 +168,8 @@ def assign(
 
 
 def _warn_if_different(name: str, keeper: _Holder, loser: _Holder) -> None:
-    kept, lost = keeper.settings(), loser.settings()
+    kept = keeper.settings()
+    lost = loser.settings()
     differing = [key for key in kept if key in lost and repr(kept[key]) != repr(lost[key])]
     if differing or type(keeper.managed.optimizer) is not type(loser.managed.optimizer):
         warnings.warn(

@@ -10,19 +10,24 @@ from lightning_sharedemb.embedding.weight import TableWeight
 
 
 class PlacedHooks:
-    """``shared`` has the tables and shared parameters in one order, with ``None`` for those that are not held here."""
+    """Repeats on all ranks what a placed model's hooks have done to shared parameters: freezing, and ``zero_grad``."""
 
     def __init__(self, control: Control, shared: Sequence[Tensor | None]) -> None:
+        """``shared`` has the tables and shared parameters in one order, with ``None`` for those not held here."""
         self._control = control
         self._held = {number: parameter for number, parameter in enumerate(shared) if parameter is not None}
         self._trainable = {number: parameter.requires_grad for number, parameter in self._held.items()}
 
     def follow_freezing(self) -> None:
         """What one rank has frozen or unfrozen, all have. Every rank calls it."""
-        changed = {n: p.requires_grad for n, p in self._held.items() if p.requires_grad != self._trainable[n]}
+        changed = {}
+        for number, parameter in self._held.items():
+            if parameter.requires_grad != self._trainable[number]:
+                changed[number] = parameter.requires_grad
         for posted in self._control.gather(Point.FREEZING, changed):
             for number in posted.keys() & self._held.keys():
-                self._trainable[number] = self._held[number].requires_grad = posted[number]
+                self._trainable[number] = posted[number]
+                self._held[number].requires_grad = posted[number]
 
     def follow_clearing(self) -> None:
         """A gradient that one rank has dropped or zeroed, all have. Every rank calls it."""

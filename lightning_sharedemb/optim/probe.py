@@ -13,12 +13,14 @@ from torch.optim import Optimizer, SparseAdam
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.optim.formulas import Settings, known_class, own_step
 
-_ROWS, _WIDTH, _STEPS = 6, 5, 3
+_ROWS = 6
+_WIDTH = 5
+_STEPS = 3
 _CHOICES = "SGD, Adagrad, RowWiseAdagrad, SparseAdam, Adam or AdamW"
 
 
 class StateLayout(NamedTuple):
-    """The names in an optimizer's state. A *column* has an entry for each row, and is sharded as the table is."""
+    """The names in an optimizer's state, by kind. A *column* has an entry for each row, and is sharded as rows are."""
 
     wide_columns: frozenset[str]
     narrow_columns: frozenset[str]
@@ -27,28 +29,31 @@ class StateLayout(NamedTuple):
     def numbers_per_row(self, width: int) -> int:
         return width * len(self.wide_columns) + len(self.narrow_columns)
 
-    def is_column(self, name: str, value: Any) -> bool:
+    def is_column(self, name: str, value: object) -> bool:
         """State that the trial has not seen, such as momentum that starts later, counts unless it is a scalar."""
         return isinstance(value, Tensor) and value.dim() > 0 and name not in self.others
 
 
 def probe(optimizer: Optimizer, settings: Settings, table: Table) -> StateLayout:
     """The state that the table will need. An optimizer that does not treat rows apart is refused."""
-    cls, name, sparse = type(optimizer), table.name, table.sparse
+    cls = type(optimizer)
+    name = table.name
+    sparse = table.sparse
     sparse_grads = _is_sparse(optimizer, sparse)
     other = "keep the table whole with `shard=[]`" if table.plain else "give the table its own with `optimizer=`"
     try:
         with _quietly():
             whole, state = _train(optimizer, settings, slice(None), sparse_grads)
-            split = [_train(optimizer, settings, slice(rank, None, 2), sparse_grads)[0] for rank in range(2)]
+            shards = [_train(optimizer, settings, slice(rank, None, 2), sparse_grads).rows for rank in range(2)]
     except Exception as error:
+        kind = "sparse" if sparse else "dense"
         dense = ", build it with sparse=False," if sparse else ""
         raise ValueError(
-            f"{cls.__name__} cannot step the sharded {'sparse' if sparse else 'dense'} table '{name}'. It must be"
+            f"{cls.__name__} cannot step the sharded {kind} table '{name}'. It must be"
             f" elementwise and take such gradients, but on a trial it raised {type(error).__name__}: {error}\n"
             f"Use {_CHOICES}{dense} or {other}."
         ) from error
-    if not all(torch.allclose(whole[rank::2], part, rtol=0, atol=1e-9) for rank, part in enumerate(split)):
+    if not all(torch.allclose(whole[rank::2], shard, rtol=0, atol=1e-9) for rank, shard in enumerate(shards)):
         raise ValueError(
             f"{cls.__name__} cannot step the sharded table '{name}': it is not elementwise, so its result would depend"
             f" on how rows are split.\nUse {_CHOICES}, or {other}."
@@ -62,7 +67,8 @@ def state_per_row(optimizer: Optimizer, settings: Settings, width: int, sparse: 
         return 0
     try:
         with _quietly():
-            return _layout(_train(optimizer, settings, slice(None), sparse)[1]).numbers_per_row(width)
+            trial = _train(optimizer, settings, slice(None), sparse)
+            return _layout(trial.state).numbers_per_row(width)
     except Exception:  # torch says what is wrong at the first step, if it is a fault at all
         return 0
 
@@ -72,8 +78,11 @@ def fresh_state(optimizer: Optimizer, settings: Settings, sparse: bool) -> dict[
     with _quietly():
         weight = torch.nn.Parameter(torch.zeros(_ROWS, _WIDTH, dtype=torch.float64))
         settings = _for_trial(settings)
-        trial, grad = _like(optimizer, settings, weight), torch.zeros_like(weight)
-        own_step(trial, settings, weight, weight.detach(), grad.to_sparse(1) if _is_sparse(trial, sparse) else grad)
+        trial = _like(optimizer, settings, weight)
+        grad = torch.zeros_like(weight)
+        if _is_sparse(trial, sparse):
+            grad = grad.to_sparse(1)
+        own_step(trial, settings, weight, weight.detach(), grad)
     state = trial.state[weight]
     return {name: float(state[name].to_dense().flatten()[0]) for name in state.keys() - _layout(state).others}
 
@@ -95,7 +104,14 @@ def _layout(state: dict[str, Any]) -> StateLayout:
     return StateLayout(frozenset(columns) - narrow, narrow, frozenset(state) - frozenset(columns))
 
 
-def _train(like: Optimizer, settings: Settings, rows: slice, sparse: bool) -> tuple[Tensor, dict[str, Any]]:
+class _Trained(NamedTuple):
+    """Some rows of the toy table after a few steps, and their optimizer state."""
+
+    rows: Tensor
+    state: dict[str, Any]
+
+
+def _train(like: Optimizer, settings: Settings, rows: slice, sparse: bool) -> _Trained:
     generator = torch.Generator().manual_seed(0)
     values, *grads = torch.randn(1 + _STEPS, _ROWS, _WIDTH, dtype=torch.float64, generator=generator)[:, rows]
     weight = torch.nn.Parameter(values.contiguous())
@@ -104,7 +120,7 @@ def _train(like: Optimizer, settings: Settings, rows: slice, sparse: bool) -> tu
     for grad in grads:
         grad = grad.to_sparse(1) if sparse else grad.contiguous()
         settings.update(own_step(optimizer, settings, weight, weight.detach(), grad))
-    return weight.detach(), optimizer.state[weight]
+    return _Trained(weight.detach(), optimizer.state[weight])
 
 
 def _for_trial(settings: Settings, **changes: Any) -> Settings:

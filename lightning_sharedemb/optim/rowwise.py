@@ -65,12 +65,15 @@ class RowWiseAdagrad(Optimizer):
         rows: Tensor | slice = slice(None)
         if grad.is_sparse and grad.sparse_dim() == 1:
             grad = grad.coalesce()
-            rows, grad = grad.indices()[0], grad.values()
+            rows = grad.indices()[0]
+            grad = grad.values()
         else:
             grad = torch.atleast_1d(grad.to_dense())
-        grad = -grad if group["maximize"] else grad
+        if group["maximize"]:
+            grad = -grad
         if group["weight_decay"]:
             grad = grad + group["weight_decay"] * weight[rows]
         state["sum"][rows] += grad.square().unsqueeze(-1).flatten(1).mean(1)
         divisor = state["sum"][rows].sqrt().add_(group["eps"]).view(-1, *[1] * (grad.dim() - 1))
-        weight[rows] -= group["lr"] / (1 + (float(state["step"]) - 1) * group["lr_decay"]) * grad / divisor
+        lr = group["lr"] / (1 + (float(state["step"]) - 1) * group["lr_decay"])
+        weight[rows] -= lr * grad / divisor

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.optim.formulas import known_class
 from lightning_sharedemb.optim.keyed import KeyedColumn
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.probe import fresh_state
@@ -23,6 +25,7 @@ class Rows(NamedTuple):
 
     local: Tensor
     table: Table
+    name: str
 
 
 def column(state: State, name: str, managed: ManagedTable, shape: torch.Size, first_value: float) -> Tensor:
@@ -46,7 +49,8 @@ def localize(
     If the table has grown, ``fresh`` has each column's value for the new rows.
     """
     table = managed.table
-    store, held = table.seated().group.store, len(table.rows)
+    store = table.seated().group.store
+    held = len(table.rows)
     for name, value in state.items():
         if not managed.state.is_column(name, value):
             if isinstance(value, Tensor) and (from_file or store.device.type == "cpu"):
@@ -55,13 +59,15 @@ def localize(
         if isinstance(table, KeyedTable):
             continue  # `adopt_keyed_state` sees to it
         is_local = len(value) == held and not from_file
-        if not is_local and len(value) != table.count and (fresh is None or len(value) != table.grown_from):
+        has_grown = fresh is not None and len(value) == table.grown_from
+        if not (is_local or len(value) == table.count or has_grown):
             raise ValueError(
                 f"The optimizer's {name!r} has {len(value):,} rows, and '{table.name}' has {table.count:,}. {_REBUILD}"
             )
         dtype = store.dtype if value.is_floating_point() else value.dtype
         if value.is_sparse:
-            state[name] = (value if is_local else _sparse_share(value, table)).to(store.device, dtype).coalesce()
+            own = value if is_local else _sparse_share(value, table)
+            state[name] = own.to(store.device, dtype).coalesce()
         elif not (is_local and store.can_update(value)):
             own = value if is_local else table.share_of(value)
             state[name] = store.new_column((held, *own.shape[1:]), dtype)
@@ -75,14 +81,17 @@ def saved_state(managed: ManagedOptimizer) -> dict[str, Any]:
         saved = managed.optimizer.state_dict()
         numbers = _numbers(managed, saved)
     for weight, _, table, layout in managed.tables:
-        if state := saved["state"].get(numbers[weight]):
-            state = saved["state"][numbers[weight]] = dict(state)
-            is_keyed = isinstance(table, KeyedTable)
-            for name, value in state.items():
-                if isinstance(value, KeyedColumn):
-                    state[name] = value.deferred()
-                elif layout.is_column(name, value) and not is_keyed and len(value) == len(table.local_rows):
-                    state[name] = Rows(value, table)  # else the user loaded all
+        number = numbers[weight]
+        if not saved["state"].get(number):
+            continue
+        state = dict(saved["state"][number])
+        saved["state"][number] = state
+        is_keyed = isinstance(table, KeyedTable)
+        for name, value in state.items():
+            if isinstance(value, KeyedColumn):
+                state[name] = value.deferred()
+            elif layout.is_column(name, value) and not is_keyed and len(value) == len(table.local_rows):
+                state[name] = Rows(value, table, name)  # else the user loaded all
     return saved
 
 
@@ -98,15 +107,42 @@ def load_state(managed: ManagedOptimizer, saved: dict[str, Any], rank: int, hold
         loaded = {key: value for key, value in states.items() if not isinstance(key, int)}
         for parameter, number in numbers.items():
             if states.get(number) and parameter in dense and holds(parameter):
-                loaded[number] = {k: v.clone() if isinstance(v, Tensor) else v for k, v in states[number].items()}
-        optimizer.load_state_dict({**saved, "state": loaded})
-    for table in managed.tables:
-        optimizer.state[table.weight] = dict(states.get(numbers[table.weight], {}))
+                loaded[number] = _cloned(states[number])
+        _load_if_alike(optimizer, {**saved, "state": loaded})
+    for each in managed.tables:
+        state = dict(states.get(numbers[each.weight], {}))
+        optimizer.state[each.weight] = state
         fresh = None
-        if table.table.grown_from is not None:
-            fresh = fresh_state(optimizer, managed.settings()[table.group_index], table.table.sparse)
-        localize(optimizer.state[table.weight], table, from_file=True, fresh=fresh)
+        if each.table.grown_from is not None:
+            fresh = fresh_state(optimizer, managed.settings()[each.group_index], each.table.sparse)
+        localize(state, each, from_file=True, fresh=fresh)
     managed.adopt_keyed_state()
+
+
+def _cloned(state: State) -> State:
+    return {name: value.clone() if isinstance(value, Tensor) else value for name, value in state.items()}
+
+
+def _load_if_alike(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """A state does not name its optimizer. torch takes another's, and fails later for want of a setting."""
+    own = set(optimizer.defaults).intersection(*optimizer.param_groups)
+    theirs = {key for group in saved.get("param_groups", ()) for key in group}
+    has_foreign = bool(theirs.difference(*optimizer.param_groups))
+    try:
+        optimizer.load_state_dict(saved)
+    except KeyError as error:
+        raise _of_another_optimizer(optimizer, [str(error).strip("'")]) from error
+    missing = {key for group in optimizer.param_groups for key in own.difference(group)}
+    if missing and (has_foreign or known_class(optimizer)):  # a newer version of the user's may have more settings
+        raise _of_another_optimizer(optimizer, sorted(missing))
+
+
+def _of_another_optimizer(optimizer: Optimizer, missing: list[str]) -> ValueError:
+    return ValueError(
+        f"The checkpoint was saved with another optimizer than {type(optimizer).__name__}: its state lacks {missing}."
+        " Resume with the optimizer that saved it. To change the optimizer, load only the weights, with"
+        " `load_from_checkpoint` or `load_state_dict`, and start a new run."
+    )
 
 
 def _sparse_share(whole: Tensor, table: Table) -> Tensor:
@@ -119,4 +155,8 @@ def _sparse_share(whole: Tensor, table: Table) -> Tensor:
 
 
 def _numbers(managed: ManagedOptimizer, saved: dict[str, Any]) -> dict[Tensor, int]:
-    return dict(zip(managed.parameters(), (n for group in saved.get("param_groups", ()) for n in group["params"])))
+    """The number under which ``saved`` has each parameter's state."""
+    numbers = []
+    for group in saved.get("param_groups", ()):
+        numbers.extend(group["params"])
+    return dict(zip(managed.parameters(), numbers))

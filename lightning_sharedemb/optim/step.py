@@ -6,6 +6,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
@@ -18,12 +19,12 @@ from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views import contents
 from lightning_sharedemb.optim import clipping
 from lightning_sharedemb.optim.formulas import Settings
-from lightning_sharedemb.optim.gradients import TableGradients
+from lightning_sharedemb.optim.gradients import News, TableGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.updates import Updater
 from lightning_sharedemb.profiling import Stage
-from lightning_sharedemb.sync.dense import DenseGradients
+from lightning_sharedemb.sync.dense import Changes, DenseGradients
 
 
 class Phase(Enum):
@@ -37,7 +38,7 @@ class Phase(Enum):
     """Tables have been updated from those gradients."""
 
 
-class _Order(NamedTuple):
+class _UpdateOrder(NamedTuple):
     """How to update what one optimizer manages. Without settings it has only been clipped."""
 
     settings: dict[int, Settings] | None
@@ -45,7 +46,10 @@ class _Order(NamedTuple):
 
 
 class Step:
-    """A driver calls these methods in the order in which they stand here, on every rank unless one says otherwise."""
+    """Takes a run's gradients through each optimizer step: they accumulate, are exchanged, and are applied.
+
+    A driver calls these methods in the order in which they stand here, on every rank unless one says otherwise.
+    """
 
     def __init__(
         self,
@@ -74,7 +78,7 @@ class Step:
         self._updater = Updater()
         self._numbers: dict[ManagedOptimizer, int] = {}
         self._never_zeroed: list[Table] = []
-        self._orders: dict[ManagedOptimizer, _Order] = {}
+        self._orders: dict[ManagedOptimizer, _UpdateOrder] = {}
         self._after_update: list[Callable[[], None]] = []
         self._is_collecting = False
         needs_norms = tolerates_overflow or placed_hooks or errors.is_asynchronous or transport.is_local
@@ -160,7 +164,7 @@ class Step:
                 clips = clipping.clip_by_norm(optimizers, self.tables, limit, self._control.everyone)
         for managed, clip in zip(optimizers, clips):
             if managed.manages_any and managed.ranks != self._control.everyone:
-                self._orders.setdefault(managed, _Order(None, [])).clips.append(clip)
+                self._orders.setdefault(managed, _UpdateOrder(None, [])).clips.append(clip)
 
     # Applied
 
@@ -179,9 +183,9 @@ class Step:
             where = Point.UPDATE.of(f"optimizers {[self._numbers[managed] for managed in optimizers[:3]]}")
             if any(managed.manages_any for managed in optimizers):
                 self._read_before_update()
-            own_norms, self._own_norms = self._own_norms, None
-            note = None if own_norms is None else own_norms.numpy(), has_hooks
-            norms, self._hooks_may_read = self._meet_before_update(where, note)
+            own_norms = None if self._own_norms is None else self._own_norms.numpy()
+            self._own_norms = None
+            norms, self._hooks_may_read = self._meet_before_update(where, (own_norms, has_hooks))
             self._take_norms(norms)
             self.is_unfinished = True
             if self._is_in_batch:
@@ -201,7 +205,7 @@ class Step:
         """Update what the optimizer manages. In :meth:`collecting`, that happens later."""
         if managed.manages_any:
             clips = self._orders[managed].clips if managed in self._orders else []
-            self._orders[managed] = _Order(settings, clips)
+            self._orders[managed] = _UpdateOrder(settings, clips)
         if afterwards:
             self._after_update.append(afterwards)
         if not self._is_collecting:
@@ -223,12 +227,12 @@ class Step:
         self._send_norms()
         moved = set()
         for managed in self.optimizers:
-            if managed.model in self.models_with_loss or (
-                managed.belongs_to_table and managed.tables[0].table.has_gradient
-            ):
+            had_loss = managed.model in self.models_with_loss
+            if had_loss or (managed.belongs_to_table and managed.tables[0].table.has_gradient):
                 moved.add(managed)
         self.tables.clear(self._never_zeroed)
-        self.models_with_loss, self._orders = set(), {}
+        self.models_with_loss = set()
+        self._orders = {}
         self._errors.take_snapshot()
         return moved
 
@@ -251,7 +255,7 @@ class Step:
             self._dense.equalize_renormalized()
             note = self._dense.changes(), self.models_with_loss, self.tables.prepare_exchange(at_batch_end)
             outgoing = self.tables.take_outgoing(at_batch_end)
-            received, note = transport.deliver(where, outgoing, note, lambda merged: self._dense.catch_up(merged[0]))
+            received, note = transport.deliver(where, outgoing, note, self._catch_up)
             changes, self.models_with_loss, news = note
             were_scored = self.tables.add_scorings(news)
             has_gradients = bool(received or were_scored or (changes and (changes.dense or changes.sparse)))
@@ -268,13 +272,18 @@ class Step:
             if has_gradients and not (self._norms_can_wait or self._tolerates_overflow):
                 self.tables.refuse_not_finite()
 
+    def _catch_up(self, note: tuple[Changes | None, set[str], News | None]) -> None:
+        """The transport calls it with the exchange's merged note, before its own collectives."""
+        changes, _, _ = note
+        self._dense.catch_up(changes)
+
     def _send_norms(self) -> None:
         """For norms that no update has carried."""
         if self._own_norms is not None:
             own, self._own_norms = self._own_norms, None
             self._take_norms(self._control.combine(Point.NORMS, own.numpy()))
 
-    def _take_norms(self, summed: Any) -> None:
+    def _take_norms(self, summed: np.ndarray | None) -> None:
         """The ranks have met since the exchange, so nobody reads the mailboxes any more."""
         if summed is not None:
             self._transport.recycle()
@@ -314,7 +323,7 @@ class Step:
         for action in actions:
             action()
 
-    def _agree_on(self, orders: dict[ManagedOptimizer, _Order]) -> dict[ManagedOptimizer, _Order]:
+    def _agree_on(self, orders: dict[ManagedOptimizer, _UpdateOrder]) -> dict[ManagedOptimizer, _UpdateOrder]:
         """The first rank of each model says how to update, since the other ranks do not see what its hooks do."""
         agreed, sent = {}, {}
         for number, managed in enumerate(self.optimizers):
@@ -325,7 +334,7 @@ class Step:
         agreed |= self._meet_before_update(Point.UPDATE.of(f"optimizers {list(agreed)}"), sent)
         return {self.optimizers[number]: agreed[number] for number in sorted(agreed)}
 
-    def _add(self, managed: ManagedOptimizer, order: _Order) -> None:
+    def _add(self, managed: ManagedOptimizer, order: _UpdateOrder) -> None:
         if self._control.rank not in managed.ranks:
             for clip in order.clips:
                 clipping.repeat(clip, managed, self.tables)

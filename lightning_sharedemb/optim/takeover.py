@@ -19,9 +19,10 @@ from lightning_sharedemb.patching import patched
 
 
 class Takeover:
-    """The step of one optimizer during a run. ``prepare`` makes sure that the gradients have been exchanged."""
+    """Replaces one optimizer's ``step`` and ``zero_grad`` during a run, so that they cover what the run manages."""
 
     def __init__(self, managed: ManagedOptimizer, step: Step, prepare: Callable[[], None]) -> None:
+        """``prepare`` makes sure that the gradients have been exchanged."""
         self._managed = managed
         self._weights = {id(each.weight) for each in managed.tables}
         self._numbers = by_group(each.table for each in managed.tables)
@@ -36,9 +37,9 @@ class Takeover:
 
         @functools.wraps(self._original)
         def step(*args: Any, **kwargs: Any) -> Any:
-            return (
-                self._step_with_hooks(args, kwargs) if self._managed.manages_any else self._plain_step(*args, **kwargs)
-            )
+            if self._managed.manages_any:
+                return self._step_with_hooks(args, kwargs)
+            return self._plain_step(*args, **kwargs)
 
         del step.__wrapped__  # it is unbound, and the original is not
         with ExitStack() as stack:
@@ -51,7 +52,8 @@ class Takeover:
     def _zero_grad(self, set_to_none: bool = True) -> None:
         """torch reads each ``.grad`` before it drops it, which would build those of the tables."""
         if not set_to_none:
-            return Optimizer.zero_grad(self._managed.optimizer, set_to_none)
+            Optimizer.zero_grad(self._managed.optimizer, set_to_none)
+            return
         for gradient, numbers in self._numbers.items():
             gradient.clear(numbers)
         for parameter in self._managed.parameters():
@@ -81,7 +83,8 @@ class Takeover:
                 hook(optimizer, args, kwargs)
 
         options = dict(kwargs)
-        loss = self._evaluate(options.pop("closure", args[1] if len(args) > 1 else None))
+        positional_closure = args[1] if len(args) > 1 else None  # the optimizer itself comes first
+        loss = self._evaluate(options.pop("closure", positional_closure))
         settings = self._managed.settings()  # before the step, which may count itself there
         with self._step.updating([self._managed], has_hooks=bool(after)):
             if not self._managed.belongs_to_table:
@@ -118,10 +121,12 @@ class AllOptimizers(Optimizer):
         self.__setstate__({"defaults": {}})
 
     @property
+    @override
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     @property
+    @override
     def state(self) -> Mapping[Tensor, Any]:  # type: ignore[override]
         return {key: value for optimizer in self._optimizers for key, value in optimizer.state.items()}
 

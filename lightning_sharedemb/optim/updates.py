@@ -1,7 +1,7 @@
 """Update tables and shared parameters: by one kernel for a group where we know the formula, else by their own step."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,26 +11,30 @@ from torch.optim import SGD
 
 from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
+from lightning_sharedemb.embedding.precision import store_update
 from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.kernels.arguments import Formula, Rates, Target
+from lightning_sharedemb.kernels.arguments import Formula, Rates, Rounding, Target
 from lightning_sharedemb.optim.formulas import Fused, Settings, fused_step, is_lazy, known_class, own_step, sign_of
 from lightning_sharedemb.optim.keyed import KeyedUpdate, fused_or_refused
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.state import State, column, localize
 
 
-class _Prepared:
+class _PreparedTable:
     """A table's state as a kernel takes it. Checking it takes longer than the rest of a step's Python for the table.
 
     So it serves until the user, or the loading of a checkpoint, puts other tensors there.
     """
 
     def __init__(self, managed: ManagedTable, state: State, step: Fused) -> None:
-        self.group, number, _, shard = managed.table.seated()
+        seat = managed.table.seated()
+        shard = seat.shard
+        self.group = seat.group
+        self.table = managed.table
         self.formula = step.formula
         shape = shard.shape[:1] if step.formula is Formula.ROWWISE_ADAGRAD else shard.shape
         columns = tuple([column(state, name, managed, shape, step.first_value) for name in step.columns])
-        self.target = Target(self.group.first_addresses[number], shard, columns)
+        self.target = Target(self.group.first_addresses[seat.number], shard, columns)
         self._count: np.ndarray | None = None
         names = list(step.columns)
         if step.count_type is Tensor:  # NumPy changes one number several times as fast
@@ -51,20 +55,25 @@ class _Prepared:
     def count(self, change: int) -> float:
         """Change the state's count of steps, and return it."""
         if self._count is not None:
-            self._count[()] = count = self._count.item() + change
+            count = self._count.item() + change
+            self._count[()] = count
             return count
         if self.formula is Formula.SGD:
             return 1
-        self._state["step"] = count = int(self._state.get("step", 0)) + change
+        count = int(self._state.get("step", 0)) + change
+        self._state["step"] = count
         return count
 
 
 class Updater:
-    """:meth:`add` prepares the steps of any number of optimizers, and :meth:`launch` changes the rows."""
+    """Updates tables and shared parameters.
+
+    :meth:`add` prepares the steps of any number of optimizers, and :meth:`launch` changes the rows.
+    """
 
     def __init__(self) -> None:
-        self._prepared: dict[Table, _Prepared] = {}
-        self._steps: list[tuple[_Prepared, Rates]] = []
+        self._prepared: dict[Table, _PreparedTable] = {}
+        self._steps: list[tuple[_PreparedTable, Rates]] = []
         self._own_steps: list[tuple[Settings, Callable[[], Settings]]] = []
         """Each with the parameter group that takes what it has changed in the settings."""
         self._keyed: list[KeyedUpdate] = []
@@ -88,17 +97,18 @@ class Updater:
             step = fused[index]
             if step is None or _kernel_misses_rows(table, lazy[index]):
                 table.seated().group.errors.raise_noted()  # only our kernels hold back after an error
-                self._own_steps.append(
-                    (optimizer.param_groups[index], partial(_own_step, managed, each, settings[index]))
-                )
+                own = partial(_own_step, managed, each, settings[index])
+                self._own_steps.append((optimizer.param_groups[index], own))
                 continue
-            state, prepared = optimizer.state[weight], self._prepared.get(table)
+            state = optimizer.state[weight]
+            prepared = self._prepared.get(table)
             if prepared is None or not prepared.is_current(state, step):
-                prepared = self._prepared[table] = _Prepared(each, state, step)
-            key = index, prepared.count(+1)
-            if key not in rates:
-                rates[key] = step.rates(key[1])
-            self._steps.append((prepared, rates[key]))
+                prepared = _PreparedTable(each, state, step)
+                self._prepared[table] = prepared
+            count = prepared.count(+1)
+            if (index, count) not in rates:
+                rates[index, count] = step.rates(count)
+            self._steps.append((prepared, rates[index, count]))
         for parameter, index in managed.shared:
             if parameter.grad is not None:
                 changed = own_step(optimizer, settings[index], parameter, parameter.detach(), parameter.grad)
@@ -106,26 +116,43 @@ class Updater:
 
     def launch(self) -> Callable[[], None]:
         """Returns what takes back the counts, for when the kernels turn out to have done nothing."""
-        steps, own_steps, self._steps, self._own_steps = self._steps, self._own_steps, [], []
+        steps, self._steps = self._steps, []
+        own_steps, self._own_steps = self._own_steps, []
         keyed, self._keyed = self._keyed, []
         for update in keyed:
             update()
         for parameter_group, own in own_steps:
             parameter_group.update(own())
-        targets: dict[tuple[TableGroup, Formula], list[tuple[Target, Rates]]] = defaultdict(list)
+        salts = {}
+        for prepared, _ in steps:
+            if prepared.table.precision:
+                salts[prepared.table] = prepared.table.precision.count_update()
+        alike: dict[tuple[TableGroup, Formula], list[tuple[_PreparedTable, Rates]]] = defaultdict(list)
         for prepared, rates in sorted(steps, key=lambda step: step[0].target.first):
             if prepared.target.rows.numel():
-                targets[prepared.group, prepared.formula].append((prepared.target, rates))
-        for (group, formula), some in targets.items():
+                alike[prepared.group, prepared.formula].append((prepared, rates))
+        for (group, formula), some in alike.items():
             assert group.gradient is not None
+            targets = [(prepared.target, rates) for prepared, rates in some]
+            rounding = _rounding([prepared.table for prepared, _ in some], salts) if salts else None
             for addresses, grad in group.gradient.for_update():
-                group.store.update(formula, addresses, grad, some, group.errors.record)
+                group.store.update(formula, addresses, grad, targets, group.errors.record, rounding)
 
         def undo_counts() -> None:
             for prepared, _ in steps:
                 prepared.count(-1)
+                if prepared.table.precision:
+                    prepared.table.precision.take_back_update()
 
         return undo_counts
+
+
+def _rounding(tables: Sequence[Table], salts: Mapping[Table, int]) -> Rounding | None:
+    """For some tables of one group."""
+    if tables[0] not in salts:
+        return None
+    first_ids = tuple([table.local_rows.start for table in tables])
+    return Rounding(tuple([salts[table] for table in tables]), first_ids, tables[0].control.size)
 
 
 def _kernel_misses_rows(table: Table, is_lazy: bool) -> bool:
@@ -141,18 +168,32 @@ def _has_dense_gradient(table: Table) -> bool:
 
 
 def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: Settings) -> Settings:
-    optimizer, weight, table = managed.optimizer, managed_table.weight, managed_table.table
-    group, number, *_ = table.seated()
+    """16-bit rows step in a copy that has the table's dtype."""
+    table = managed_table.table
+    if table.precision is None:
+        return _step_rows(managed, managed_table, settings, table.rows)
+    values = table.rows.to(table.seated().group.store.dtype, copy=True)
+    changed = _step_rows(managed, managed_table, settings, values)
+    store_update(table.rows, values, table.local_rows, table.precision.count_update())
+    return changed
+
+
+def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings: Settings, shard: Tensor) -> Settings:
+    optimizer = managed.optimizer
+    weight = managed_table.weight
+    table = managed_table.table
+    seat = table.seated()
+    group, number = seat.group, seat.number
     assert group.gradient is not None
-    shard, state = table.rows, optimizer.state[weight]
+    state = optimizer.state[weight]
     if any(managed_table.state.is_column(name, value) and len(value) != len(shard) for name, value in state.items()):
         localize(state, managed_table)  # the user has loaded whole state
     if not table.sparse or (is_lazy(optimizer, settings) and _has_dense_gradient(table)):
         state.update({name: value.to_dense() for name, value in state.items() if getattr(value, "is_sparse", False)})
         return own_step(optimizer, settings, weight, shard, group.gradient.own(number).to_dense())
     rows, values = group.gradient.touched(number)
-    if known_class(optimizer) is SGD and (decay := settings["weight_decay"]):  # which torch refuses on sparse gradients
-        values = values + sign_of(settings) * decay * shard[rows]
+    if known_class(optimizer) is SGD and settings["weight_decay"]:  # which torch refuses on sparse gradients
+        values = values + sign_of(settings) * settings["weight_decay"] * shard[rows]
         settings = {**settings, "weight_decay": 0}
     grad = torch.sparse_coo_tensor(rows[None], values, shard.shape, check_invariants=False).coalesce()
     changed = own_step(optimizer, settings, weight, shard, grad)

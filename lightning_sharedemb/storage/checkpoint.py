@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.storage import archive
 
 KEY = "lightning_sharedemb"
@@ -10,16 +11,21 @@ FORMAT = 2
 
 
 def format_of(checkpoint: dict[str, Any]) -> int:
-    """Told by the names in a keyed table's state."""
+    """The format to write: 2 if the names in the state show a keyed table, and otherwise 1."""
     names = checkpoint.get("state_dict", {})
-    prefixes = [name.removesuffix("waiting_keys") for name in names if name.endswith("waiting_keys")]
-    return 2 if any(f"{prefix}waiting_counts" in names for prefix in prefixes) else 1
+    for name in names:
+        if name.endswith("waiting_keys"):
+            prefix = name.removesuffix("waiting_keys")
+            if f"{prefix}waiting_counts" in names:
+                return 2
+    return 1
 
 
-def read(path: Any, weights_only: bool | None, verify: bool = True) -> dict[str, Any]:
-    checkpoint = archive.load(path, weights_only=weights_only, verify=verify)
+def read(path: Any, weights_only: bool | None, control: Control | None = None) -> dict[str, Any]:
+    checkpoint = archive.load(path, weights_only=weights_only, control=control)
     if not isinstance(checkpoint, dict):
         raise ValueError(f"{path} holds a {type(checkpoint).__name__}. Pass a file that a Lightning Trainer saved.")
-    if (found := checkpoint.get(KEY, {}).get("format", 1)) > FORMAT:
+    found = checkpoint.get(KEY, {}).get("format", 1)
+    if found > FORMAT:
         raise ValueError(f"{path} has checkpoint format {found}, and this release reads up to {FORMAT}. Upgrade it.")
     return checkpoint

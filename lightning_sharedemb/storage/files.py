@@ -3,20 +3,27 @@
 import errno
 import os
 import shutil
+import stat
 import tempfile
 import uuid
+import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import IO
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_sharedemb.storage.access import is_shared_by_hosts, own_name
+
 PathLike = str | os.PathLike[str]
 
 COPY_BYTES = 4 << 20
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+SET_TMPDIR = "Free some space there, or set TMPDIR to a folder on another disk."
+_LARGE_BYTES = 1 << 20
+_CACHED_BYTES = 256 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def resolve(path: PathLike) -> tuple[AbstractFileSystem, str]:
@@ -37,31 +44,89 @@ def local_path(path: PathLike) -> str | None:
 def reading(path: PathLike) -> Iterator[IO[bytes]]:
     """Open a local or remote file for reading."""
     filesystem, name = resolve(path)  # Held until the end: an archive's file system closes its files when dropped.
-    with open(name, "rb") if isinstance(filesystem, LocalFileSystem) else filesystem.open(name, "rb") as file:
+    open_file = open if isinstance(filesystem, LocalFileSystem) else filesystem.open
+    with open_file(name, "rb") as file:
         yield file
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[IO[bytes]]:
-    """Give a seekable binary file that takes the place of ``path`` when the block ends without an error.
+def reading_locally(path: PathLike) -> Iterator[IO[bytes]]:
+    """Open ``path``, or an unnamed local copy of it if it is remote."""
+    with reading(path) as source:
+        if local_path(path) is not None:
+            yield source
+            return
+        with tempfile.TemporaryFile() as copy:
+            with explaining_full_disk(f"copy {os.fspath(path)} to {tempfile.gettempdir()}", SET_TMPDIR):
+                shutil.copyfileobj(source, copy, COPY_BYTES)
+                copy.flush()
+            yield copy
+
+
+def name_of(file: IO[bytes]) -> str | None:
+    """Return a name for code that opens an open file again. On Unix it holds even if the file has no other by now."""
+    alias = f"/dev/fd/{file.fileno()}"
+    if os.path.exists(alias):
+        return alias
+    return own_name(file)
+
+
+@contextmanager
+def replacing(path: PathLike, follow_link: bool = True) -> Iterator[IO[bytes]]:
+    """Give a file, to write and read, that takes the place of ``path`` when the block ends without an error.
 
     Until then the previous file stays whole. Where the system has ``O_TMPFILE`` the new file has no name until it
-    is complete, so a killed process leaves no part of it. A remote file is written in the system's temporary folder,
-    then uploaded in a transaction.
+    is complete, so a killed process leaves no part of it. As with ``open``, a file keeps its permissions, and with
+    ``follow_link`` a symbolic link stays while its target changes. A remote file is written in the system's
+    temporary folder, then uploaded.
     """
     local = local_path(path)
+    new_file = _uploading(path) if local is None else _renaming(local, follow_link)
+    with explaining_full_target(path), new_file as file:
+        yield file
+
+
+def explaining_full_target(path: PathLike) -> AbstractContextManager[None]:
+    local = local_path(path)
+    place = f"there and in {tempfile.gettempdir()}" if local is None else f"in {os.path.dirname(local)}"
+    remedy = f"Any previous file of that name is unchanged. Free some space {place}, or save to another disk."
+    return explaining_full_disk(f"write {os.fspath(path)}", remedy)
+
+
+@contextmanager
+def explaining_full_disk(action: str, remedy: str) -> Iterator[None]:
     try:
-        with _uploading(path) if local is None else _renaming(local) as file:
-            yield file
+        yield
     except OSError as error:
-        if error.errno not in NO_ROOM:
+        if error.errno not in _NO_ROOM:
             raise
-        place = f"there and in {tempfile.gettempdir()}" if local is None else f"in {os.path.dirname(local)}"
-        raise OSError(
-            error.errno,
-            f"Could not write {os.fspath(path)}: {error.strerror}. Any previous file of that name is unchanged. "
-            f"Free some space {place}, or save to another disk.",
-        ) from error
+        raise OSError(error.errno, f"Could not {action}: {os.strerror(error.errno)}. {remedy}") from error
+
+
+def write_through(file: IO[bytes], data: memoryview) -> int:
+    """Write, and return the CRC.
+
+    A large piece sets out for the disk at once, which then works while the rest is made. What was written long before
+    it leaves the system's cache, so that a huge file does not push all else out.
+    """
+    crc = 0
+    for start in range(0, len(data), COPY_BYTES):
+        piece = data[start : start + COPY_BYTES]
+        crc = zlib.crc32(piece, crc)
+        file.write(piece)
+        if len(piece) >= _LARGE_BYTES:
+            position = file.tell() - len(piece)
+            forget_cached(file, position, len(piece))
+            if position > _CACHED_BYTES:
+                forget_cached(file, position - _CACHED_BYTES, 2 * len(piece))
+    return crc
+
+
+def forget_cached(file: IO[bytes], start: int = 0, size: int = 0) -> None:
+    """Ask the system to drop its copy of a file, or of a part. What is not on the disk yet stays, and is sent there."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager
@@ -69,24 +134,32 @@ def _uploading(path: PathLike) -> Iterator[IO[bytes]]:
     filesystem, name = resolve(path)
     with tempfile.TemporaryFile() as file:
         yield file
+        file.flush()
         file.seek(0)
         with suppress(PermissionError):  # One may be allowed to write in a bucket but not to create it.
             filesystem.makedirs(name.rpartition("/")[0] or "/", exist_ok=True)
-        with filesystem.transaction, filesystem.open(name, "wb") as remote:
-            shutil.copyfileobj(file, remote, COPY_BYTES)
+        # An object store shows an upload only once it is whole, and can size its parts only if it is given the file.
+        source = name_of(file)
+        if filesystem.async_impl and source:
+            filesystem.put_file(source, name)
+        else:
+            with filesystem.transaction, filesystem.open(name, "wb") as remote:
+                shutil.copyfileobj(file, remote, COPY_BYTES)
 
 
 @contextmanager
-def _renaming(target: str) -> Iterator[IO[bytes]]:
+def _renaming(name: str, follow_link: bool) -> Iterator[IO[bytes]]:
+    target = os.path.realpath(name) if follow_link else name
     if os.path.exists(target) and not os.path.isfile(target):
         code = errno.EISDIR if os.path.isdir(target) else errno.EINVAL
-        raise OSError(code, f"Could not write {target}: it is a folder or a device. Give the name of a file.")
+        raise OSError(code, f"Could not write {name}: it is a folder or a device. Give the name of a file.")
     folder = os.path.dirname(target)
     os.makedirs(folder, exist_ok=True)
     temporary = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
     unnamed = _open_unnamed(folder)
     try:
-        with open(temporary, "xb") if unnamed is None else open(unnamed, "wb") as file:
+        with open(temporary, "x+b") if unnamed is None else open(unnamed, "w+b") as file:
+            _copy_permissions(target, file)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -105,10 +178,23 @@ def _renaming(target: str) -> Iterator[IO[bytes]]:
     _sync_folder(folder)
 
 
+def _copy_permissions(source: str, file: IO[bytes]) -> None:
+    """Give ``file`` the owner and the mode of ``source``, as far as the file system and this user's rights go."""
+    if not (os.path.exists(source) and hasattr(os, "fchown")):
+        return
+    status = os.stat(source)
+    for user, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with suppress(OSError):
+            os.fchown(file.fileno(), user, group)
+    with suppress(OSError):
+        os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
+
+
 def _open_unnamed(folder: str) -> int | None:
-    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
+    """Open a new file without a name, if possible. Not where other hosts may write their parts, since they need one."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd") and not is_shared_by_hosts(folder):
         with suppress(OSError):  # Not every file system has it. A real fault shows again with the named file.
-            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
     return None
 
 

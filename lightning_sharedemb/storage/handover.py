@@ -3,11 +3,11 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import IO, Any
 
 from lightning_sharedemb.storage import archive
-from lightning_sharedemb.storage.files import NO_ROOM
+from lightning_sharedemb.storage.files import SET_TMPDIR, explaining_full_disk
 
 
 @contextmanager
@@ -22,18 +22,13 @@ def place() -> Iterator[str]:
             yield os.path.join(folder, "weights.ckpt")
 
 
-def put(state: Any, path: str) -> None:
-    try:
-        with open(path, "wb") as file:
-            archive.write(state, file)
-    except OSError as error:
-        if error.errno not in NO_ROOM:
-            raise
-        raise OSError(
-            error.errno,
-            f"Could not write the trained weights in {tempfile.gettempdir()} for the parent process: {error.strerror}."
-            " Free some space there, or set TMPDIR to a folder on another disk.",
-        ) from error
+def explaining_no_room() -> AbstractContextManager[None]:
+    action = f"write the trained weights in {tempfile.gettempdir()} for the parent process"
+    return explaining_full_disk(action, SET_TMPDIR)
+
+
+def writing(path: str) -> IO[bytes]:
+    return open(path, "w+b")
 
 
 def take(path: str) -> Any:

@@ -1,55 +1,62 @@
-"""Tensors that live in a temporary file, so that a whole table needs no memory of its own."""
+"""Tensors of any size that take no memory of their own."""
 
-import math
+import errno
 import mmap
-import os
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+import warnings
+from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.storage.files import NO_ROOM, PathLike, local_path
-from lightning_sharedemb.storage.memory import format_bytes
+from lightning_sharedemb.distributed.mapping import round_up
+from lightning_sharedemb.distributed.sharded import Sharded
+from lightning_sharedemb.kernels.buffers import CACHE_LINE
+
+NO_FILE = -1
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
 
 
-def spool(chunks: Iterable[Tensor], shape: Sequence[int], dtype: torch.dtype, beside: PathLike | None) -> Tensor:
-    """Write consecutive chunks to an unnamed file, and return a tensor of ``shape`` that maps it.
+def map_privately(descriptor: int, size: int) -> tuple[memoryview, bool]:
+    """Map a file, or zeros, without setting memory aside for changes. Returns whether the result can be changed.
 
-    The file is in the folder of ``beside``, or in the system's temporary folder if that is ``None`` or remote, and
-    goes away with the tensor. ``chunks`` is consumed to its end even when the disk fills up, since other ranks may be
-    waiting to send theirs.
+    A change never reaches the file. Where Linux insists on setting the memory aside and has too little, the mapping is
+    read-only.
     """
-    local = None if beside is None else local_path(beside)
-    folder = tempfile.gettempdir() if local is None else os.path.dirname(local)
-    remaining = iter(chunks)
+    if sys.platform != "linux":
+        return memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY)), True
     try:
-        return _write_and_map(remaining, shape, dtype, folder)
+        return memoryview(mmap.mmap(descriptor, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)), True
     except OSError as error:
-        for _ in remaining:
-            pass
-        if error.errno not in NO_ROOM:
+        if error.errno != errno.ENOMEM:
             raise
-        needed = format_bytes(math.prod(shape) * dtype.itemsize)
-        remedy = "set TMPDIR to a folder on" if local is None else "save to"
-        raise OSError(
-            error.errno,
-            f"Could not write a temporary file of {needed} in {folder}: {error.strerror}. "
-            f"Free some space there, or {remedy} another disk.",
-        ) from error
+        return memoryview(mmap.mmap(descriptor, size, mmap.MAP_PRIVATE, mmap.PROT_READ)), False
 
 
-def _write_and_map(chunks: Iterator[Tensor], shape: Sequence[int], dtype: torch.dtype, folder: str) -> Tensor:
-    size = math.prod(shape) * dtype.itemsize
-    os.makedirs(folder, exist_ok=True)
-    with tempfile.TemporaryFile(dir=folder) as file:
-        # write() reports a full disk, where a store through the map would die of SIGBUS.
-        for chunk in chunks:
-            flat = chunk.detach().to("cpu", dtype).contiguous().as_strided((chunk.numel(),), (1,))
-            file.write(flat.view(torch.uint8).numpy().data)
-        file.flush()
-        if file.tell() != size:
-            raise ValueError(f"The chunks hold {file.tell()} bytes, but shape {tuple(shape)} of {dtype} takes {size}.")
-        if size == 0:
-            return torch.empty(tuple(shape), dtype=dtype, device="cpu")
-        return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype).view(tuple(shape))
+def as_tensor(memory: memoryview, dtype: torch.dtype) -> Tensor:
+    """A vector with a storage of its own."""
+    if not len(memory):
+        return torch.empty(0, dtype=dtype, device="cpu")
+    with warnings.catch_warnings(action="ignore"):  # of memory that is read-only
+        return torch.frombuffer(memory, dtype=dtype)
+
+
+def side_by_side(tensors: Sequence[Sharded]) -> list[range]:
+    """Positions for their bytes in one file."""
+    starts = accumulate((round_up(tensor.nbytes, CACHE_LINE) for tensor in tensors), initial=0)
+    return [range(start, start + tensor.nbytes) for start, tensor in zip(starts, tensors)]
+
+
+def map_tensors(descriptor: int, like: Sequence[Sharded]) -> list[Tensor]:
+    """Tensors that lie :func:`side_by_side` in a file, or zeros. However many they are, they hold one descriptor."""
+    spans = side_by_side(like)
+    size = max((span.stop for span in spans if span), default=0)
+    memory = memoryview(b"")
+    if size:
+        memory, _ = map_privately(descriptor, size)
+    tensors = []
+    for span, sharded in zip(spans, like):
+        flat = as_tensor(memory[span.start : span.stop], sharded.dtype)
+        tensors.append(flat.view(sharded.shape))
+    return tensors

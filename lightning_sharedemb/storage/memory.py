@@ -4,14 +4,24 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import torch
 
+
+class _CgroupNames(NamedTuple):
+    """What one version of cgroups calls its figures for memory."""
+
+    limit_file: str
+    use_file: str
+    prefix: str
+    """That of the statistics which include a group's children."""
+
+
 _PROC = Path("/proc")
-# By the type of the mount: the files with the limit and the use, and the prefix of statistics that include children.
-_CGROUP_FILES = {
-    "cgroup2": ("memory.max", "memory.current", ""),
-    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+_NAMES_BY_MOUNT_TYPE = {
+    "cgroup2": _CgroupNames("memory.max", "memory.current", ""),
+    "cgroup": _CgroupNames("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 # What the kernel gives back under pressure. Shared memory counts as cache too, but is on neither list of file pages.
 _RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
@@ -50,11 +60,12 @@ def _host_room() -> Iterator[int]:
 
 def _cgroup_rooms() -> Iterator[int]:
     for kind, folder in _enclosing_cgroups():
-        limit_file, use_file, prefix = _CGROUP_FILES[kind]
-        limit, use = _read(folder / limit_file), _read(folder / use_file)
+        names = _NAMES_BY_MOUNT_TYPE[kind]
+        limit = _read(folder / names.limit_file)
+        use = _read(folder / names.use_file)
         if limit.isdecimal() and int(limit) < _NO_LIMIT:
             statistics = dict(re.findall(r"^(\w+) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE))
-            reclaimable = sum(int(statistics.get(prefix + name, 0)) for name in _RECLAIMABLE)
+            reclaimable = sum(int(statistics.get(names.prefix + name, 0)) for name in _RECLAIMABLE)
             held = max(int(use or 0) - reclaimable, 0)
             yield max(int(limit) - held, 0)
 
@@ -63,8 +74,10 @@ def _enclosing_cgroups() -> Iterator[tuple[str, Path]]:
     """Yield the type and folder of this process's memory cgroups, and of their parents as far as they are mounted."""
     groups = {}
     for controllers, group in re.findall(r"^\d+:([^:\n]*):(.*)$", _read(_PROC / "self/cgroup"), re.MULTILINE):
-        if not controllers or "memory" in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
+        if not controllers:
+            groups["cgroup2"] = PurePosixPath(group)
+        elif "memory" in controllers.split(","):
+            groups["cgroup"] = PurePosixPath(group)
     mounts = re.findall(r"^(?:\S+ ){3}(\S+) (\S+) .* - (\S+) \S* (\S+)$", _read(_PROC / "self/mountinfo"), re.MULTILINE)
     for root, mount_point, kind, options in mounts:
         if kind in groups and (kind == "cgroup2" or "memory" in options.split(",")):
@@ -76,6 +89,7 @@ def _enclosing_cgroups() -> Iterator[tuple[str, Path]]:
 
 
 def _unescape(field: str) -> str:
+    """A path in ``mountinfo`` has a backslash and three octal digits in place of a space and the like."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 

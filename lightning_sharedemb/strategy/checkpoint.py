@@ -1,37 +1,29 @@
-"""Write and read one ordinary checkpoint file, with every table whole, while no rank holds a table in memory."""
+"""What the strategy puts into a checkpoint and takes out of it, besides the tables."""
 
 import copy
+import os
 import pickle
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from lightning.fabric.utilities import move_data_to_device
-from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.tensors import gather, whole_rows
-from lightning_sharedemb.embedding.initializer import block_rows
 from lightning_sharedemb.embedding.keyed.state import Deferred
 from lightning_sharedemb.embedding.module import SharedEmbedding
-from lightning_sharedemb.embedding.views.view import TableView
-from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.joint import compat
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import Rows, saved_state
 from lightning_sharedemb.storage import archive
 from lightning_sharedemb.storage.checkpoint import KEY, read
-from lightning_sharedemb.storage.mapped import spool
+
+from ..joint import compat
+from ..joint.framework import fabric, move_data_to_device, pl, rank_zero_warn
 
 
-class CheckpointFiles(TorchCheckpointIO):
+class CheckpointFiles(fabric.plugins.TorchCheckpointIO):
     """Writes beside the target and renames. Reads by mapping, and refuses a damaged file."""
 
     @override
@@ -47,6 +39,8 @@ class CheckpointFiles(TorchCheckpointIO):
 
 def optimizer_state(managed: ManagedOptimizer, control: Control) -> dict[str, Any]:
     """An optimizer's state as its model's first rank has it, with :class:`Rows` for shards. Every rank calls it."""
+    if managed.shards_its_state:
+        return _consolidated(managed.optimizer, control)
     saved, source = saved_state(managed), managed.ranks[0]
     if source == 0:
         return saved
@@ -62,6 +56,12 @@ def optimizer_state(managed: ManagedOptimizer, control: Control) -> dict[str, An
     return {**first, "state": dict(sorted({**first["state"], **shards}.items()))}
 
 
+def _consolidated(optimizer: Any, control: Control) -> dict[str, Any]:
+    with control.lending_group(Point.CHECKPOINT, control.everyone):
+        optimizer.consolidate_state_dict()
+    return optimizer.state_dict() if control.rank == 0 else {}
+
+
 def without_aliases_of_grown(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:
     """A growable table loads its own rows. A layer that is tied to it would refuse their shape, so it gets itself."""
     modules = dict(root.named_modules(remove_duplicate=False))
@@ -72,6 +72,32 @@ def without_aliases_of_grown(state: dict[str, Any], root: nn.Module) -> dict[str
         if parameter in weights and name in state and name.removesuffix(".weight") not in growable:
             state[name] = parameter
     return state
+
+
+def with_16_bit_rows(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:
+    """A table that no run holds, as in the parent of a spawn, has its whole dtype. It is saved as a run would."""
+    tables = [table for table in root.modules() if isinstance(table, SharedEmbedding) and table.storage_dtype]
+    dtypes = {table.weight: table.storage_dtype for table in tables}
+    stored = {}
+    for name, weight in root.named_parameters(remove_duplicate=False):
+        if weight in dtypes and type(state.get(name)) is Tensor:
+            if weight not in stored:
+                stored[weight] = state[name].to(dtypes[weight])
+            state[name] = stored[weight]
+    return state
+
+
+def savers(trainer: pl.Trainer) -> list[pl.callbacks.ModelCheckpoint]:
+    return [callback for callback in compat.callbacks(trainer) if isinstance(callback, pl.callbacks.ModelCheckpoint)]
+
+
+def is_named_last(path: Any, trainer: pl.Trainer | None) -> bool:
+    """``save_last="link"`` makes such a name point to another checkpoint, often the best, which a save must spare."""
+    names = {pl.callbacks.ModelCheckpoint.CHECKPOINT_NAME_LAST + pl.callbacks.ModelCheckpoint.FILE_EXTENSION}
+    if trainer is not None:
+        for saver in savers(trainer):
+            names |= {saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION, os.path.basename(saver.last_model_path)}
+    return re.sub(r"-v\d+(?=\.\w+$)", "", os.path.basename(path)) in names
 
 
 def add_positions(checkpoint: dict[str, Any], control: Control, placement: Mapping[str, Sequence[int]] | None) -> None:
@@ -100,55 +126,3 @@ def take_own_positions(
 
 def _as_lists(placement: Mapping[str, Sequence[int]] | None) -> dict[str, list[int]]:
     return {name: sorted(ranks) for name, ranks in (placement or {}).items()}
-
-
-def assemble(value: Any, control: Control, receiver: int, beside: Any, done: dict[Any, Any] | None = None) -> Any:
-    """Replace each stand-in for sharded rows by a whole tensor that is mapped from a temporary file.
-
-    Every rank calls it, and only ``receiver`` gets tensors. A table that stands under several keys is stored once.
-    """
-    done = {} if done is None else done
-    if isinstance(value, TableWeight) and value.sharded:
-        value = value.detach()
-    if isinstance(value, TableView):
-        if (table := value.table) is None:
-            return value.ordinary("a checkpoint") if control.rank == receiver else None
-        if id(table) not in done:
-            done[id(table)] = _whole(Rows(table.rows, table), receiver, beside)
-        return done[id(table)]
-    if isinstance(value, Deferred):  # the others answer from their next meeting
-        return value.whole(partial(spool, beside=beside), done) if control.rank == receiver else None
-    if isinstance(value, Rows):
-        return _whole(value, receiver, beside)
-    if isinstance(value, dict | list):
-        given = value
-        keys = list(given) if isinstance(given, dict) else range(len(given))
-        for key in keys:
-            if (whole := assemble(given[key], control, receiver, beside, done)) is not given[key]:
-                value = copy.copy(given) if value is given else value  # a callback may still be using it
-                value[key] = whole
-    return value
-
-
-def _whole(rows: Rows, receiver: int, beside: Any) -> Tensor | None:
-    local, table = rows
-    control, shape = table.control, (table.count, *local.shape[1:])
-    where = Point.CHECKPOINT.of(repr(table.name))
-    if control.size == 1 and local.is_cpu and (local.is_sparse or local.untyped_storage().nbytes() == local.nbytes):
-        return local
-
-    def collect(chunks: Iterator[Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-        return spool(chunks, shape, dtype, beside) if control.rank == receiver else deque(chunks, maxlen=0) or None
-
-    if not local.is_sparse:
-        return collect(whole_rows(control, where, local, table.row_map, receiver), shape, local.dtype)
-    indices, values = torch_compat.sparse_parts(local)
-    counts, step = control.gather(where, len(values)), block_rows(table.width)
-
-    def parts(tensor: Tensor) -> Iterator[Tensor]:
-        for start in range(0, max(counts), step):
-            yield from (part.cpu() for part in gather(control, where, tensor[start : start + step], to=receiver))
-
-    ids = collect(parts(table.row_map.ids(control.rank, indices[0])), (sum(counts),), torch.int64)
-    values = collect(parts(values), (sum(counts), *shape[1:]), local.dtype)
-    return None if ids is None else torch.sparse_coo_tensor(ids[None], values, shape, check_invariants=False)

@@ -6,9 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
@@ -16,15 +14,17 @@ from typing_extensions import override
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.model import LONE, Model
 from lightning_sharedemb.optim.clipping import dense_parameters
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.optim.takeover import AllOptimizers, Takeover
 from lightning_sharedemb.patching import patched
-from lightning_sharedemb.strategy.optimizers import Optimizers
-from lightning_sharedemb.strategy.schedulers import Schedulers
+
+from ..joint import compat
+from ..joint.framework import is_overridden, pl
+from ..joint.model import LONE, Model
+from .optimizers import Optimizers
+from .schedulers import Schedulers
 
 
 def grad_scaler(trainer: pl.Trainer) -> torch.GradScaler | None:

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
-from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from typing_extensions import override
 
@@ -15,13 +13,14 @@ from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS
 from lightning_sharedemb.embedding.keyed.state import deferring
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.joint import compat
 from lightning_sharedemb.storage import handover
-from lightning_sharedemb.strategy import meta
-from lightning_sharedemb.strategy.checkpoint import assemble
+
+from ..joint import compat
+from ..joint.framework import TrainerFn, pl
+from . import meta, saving
 
 if TYPE_CHECKING:
-    from lightning_sharedemb.strategy.strategy import SharedEmbeddingStrategy
+    from .strategy import SharedEmbeddingStrategy
 
 
 class ScriptLauncher(compat.ScriptLauncher):
@@ -39,7 +38,7 @@ class ScriptLauncher(compat.ScriptLauncher):
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
-        self._strategy.check_layout(args[0])
+        self._strategy.check_layout(args[0], trainer)
         if self.num_processes * self.num_nodes == 1:
             self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
             return self._strategy.run_as_rank(function, *args, **kwargs)
@@ -57,9 +56,12 @@ class ProcessLauncher(compat.ProcessLauncher):
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
-        self.strategy.check_layout(args[0])
+        self.strategy.check_layout(args[0], trainer)
         if self._spawns and args[0] is not None:
             _check_functions(args[0])
+            for weight in args[0].parameters():
+                if isinstance(weight, TableWeight):
+                    weight.table.leave_lone_store()  # or a copy would be pickled, and freed before a child has it
         with handover.place() as self._handover:
             result = super().launch(function, *args, trainer=trainer, **kwargs)
         if isinstance(result, BaseException):
@@ -84,13 +86,11 @@ class ProcessLauncher(compat.ProcessLauncher):
         if trainer.state.fn != TrainerFn.FITTING:
             return None
         control = self.strategy.control
-        with control.together():
+        with control.together(), handover.explaining_no_room():
             for receiver in range(0, control.size, self.strategy.num_processes):
                 with deferring():
                     state = trainer.lightning_module.state_dict()
-                state = assemble(state, control, receiver, None)
-                if control.rank == receiver:
-                    handover.put(state, self._handover)
+                saving.write(state, control, receiver, partial(handover.writing, self._handover))
             control.barrier(Point.RETURN)
         return self._handover
 

@@ -68,8 +68,11 @@ class Layout:
                 f"transport='shared_memory' needs one Linux host, and this run has {hosts} on {sys.platform}."
                 " Use transport='collective', or leave it at 'auto'."
             )
-        automatic = "shared_memory" if one_linux_host and (gpu_is_shared or not on_gpu) else "collective"
-        return automatic if self.transport == "auto" else self.transport, backend
+        if self.transport != "auto":
+            return self.transport, backend
+        if one_linux_host and (gpu_is_shared or not on_gpu):
+            return "shared_memory", backend
+        return "collective", backend
 
 
 def open_transport(name: str, control: Control, device: torch.device, automatic: bool, is_split: bool) -> Transport:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import lightning.pytorch as pl
-
 from lightning_sharedemb.distributed.collective import Server
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
+
+from ..joint.framework import pl
 
 _LINGER_SECONDS = 8.0
 

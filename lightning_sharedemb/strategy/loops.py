@@ -6,17 +6,16 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
-from lightning.fabric.utilities import move_data_to_device
-
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.loaders import Loaders
-from lightning_sharedemb.joint.model import Model
 from lightning_sharedemb.optim.gradients import TableGradients
 
-log = logging.getLogger("lightning.pytorch.sharedemb")
+from ..joint import compat
+from ..joint.framework import move_data_to_device, pl
+from ..joint.loaders import Loaders
+from ..joint.model import Model
+
+log = logging.getLogger(f"{pl.__name__}.sharedemb")
 
 
 class Loops:
@@ -49,7 +48,8 @@ class Loops:
         wrappers: dict[compat.TrainerMethod, Callable[..., Any]] = {compat.AFTER_EPOCH: self._after_epoch}
         wrappers[compat.AFTER_BATCH] = self._after_batch
         if self._control.size > 1:
-            wrappers[compat.SIGTERM_BROADCAST] = _leave_out
+            if compat.SIGTERM_BROADCAST.exists(trainer):
+                wrappers[compat.SIGTERM_BROADCAST] = _leave_out
             wrappers[compat.SIGTERM_HANDLER] = self._note_sigterm
             wrappers[compat.REQUEUE_HANDLER] = self._note_requeue
             wrappers[compat.MONITORED_VALUE] = self._monitored_value

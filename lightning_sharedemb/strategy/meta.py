@@ -1,5 +1,6 @@
 """Give values to a model that was built on the ``meta`` device, without ever making a sharded table whole."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,7 +14,8 @@ from lightning_sharedemb.embedding.discovery import EMBEDDINGS, Embedding
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.strategy.checks import check_memory
+
+from .checks import check_memory
 
 
 def has_meta_tensors(root: nn.Module) -> bool:
@@ -63,7 +65,7 @@ def _shard(embeddings: Sequence[Embedding], transport: Transport) -> None:
     """Leave the tables as an earlier run would, with NaN in their rows."""
     control = transport.control
     alike: dict[tuple[int, torch.dtype], list[Table]] = {}
-    shares = (-(-each.weight.nbytes // control.size) for each in embeddings)
+    shares = (math.ceil(each.weight.nbytes / control.size) for each in embeddings)
     check_memory(control, transport.storage_device, sum(shares))
     for embedding in embeddings:
         weight = embedding.weight
@@ -91,10 +93,13 @@ def _own_tensors(module: nn.Module) -> list[Tensor]:
 @contextmanager
 def _only(module: nn.Module, tensors: Sequence[Tensor]) -> Iterator[None]:
     """In the block, the module's other tensors are on meta, where nothing can overwrite their values."""
-    shown, holders = set(map(id, tensors)), (torch_compat.own_parameters(module), torch_compat.own_buffers(module))
-    hidden = [(h, name, t) for h in holders for name, t in h.items() if t is not None and id(t) not in shown]
-    for holder, name, tensor in hidden:
-        holder[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    shown = set(map(id, tensors))
+    hidden = []
+    for holder in (torch_compat.own_parameters(module), torch_compat.own_buffers(module)):
+        for name, tensor in holder.items():
+            if tensor is not None and id(tensor) not in shown:
+                hidden.append((holder, name, tensor))
+                holder[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     try:
         yield
     finally:

@@ -1,27 +1,29 @@
 """Build a run's optimizers, decide what each steps, and keep that up to date when callbacks change them."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from functools import cache, partial
 
-import lightning.pytorch as pl
-from lightning.pytorch.utilities.types import LRSchedulerConfig
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.model import Model, prefixed
-from lightning_sharedemb.optim.formulas import describe, settings_of
+from lightning_sharedemb.optim.formulas import describe, fused_step, settings_of
 from lightning_sharedemb.optim.managed import ManagedOptimizer, assign
 from lightning_sharedemb.optim.probe import state_per_row
 from lightning_sharedemb.optim.state import localize
-from lightning_sharedemb.strategy.plan import UpdatePlan
-from lightning_sharedemb.strategy.tables import Tables
 from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.sync.values import equalize
+
+from ..joint import compat
+from ..joint.framework import LRSchedulerConfig, move_data_to_device, pl
+from ..joint.model import Model, prefixed
+from .plan import UpdatePlan
+from .tables import Tables
 
 
 class Optimizers:
@@ -70,7 +72,8 @@ class Optimizers:
                     )
                 self.managed.append(managed)
                 self.table_schedulers += schedulers
-        strategy, of_models = self._trainer.strategy, [config for model in self._models for config in model.schedulers]
+        strategy = self._trainer.strategy
+        of_models = [config for model in self._models for config in model.schedulers]
         strategy.optimizers = [managed.optimizer for managed in self.managed]
         strategy.lr_scheduler_configs = of_models + self.table_schedulers
         self._assign()
@@ -83,7 +86,8 @@ class Optimizers:
             settings = managed.settings()
             for weight, index, table, state in managed.tables:
                 how = describe(managed.optimizer, settings[index], table.sparse)
-                found.setdefault(weight, UpdatePlan(how, managed.model, state.numbers_per_row(table.width)))
+                is_fused = fused_step(managed.optimizer, settings[index]) is not None
+                found.setdefault(weight, UpdatePlan(how, managed.model, state.numbers_per_row(table.width), is_fused))
             for group in managed.optimizer.param_groups:
                 numbers = cache(partial(state_per_row, managed.optimizer, settings_of(group)))
                 for weight in (parameter for parameter in group["params"] if parameter in replicated):
@@ -99,7 +103,7 @@ class Optimizers:
             for parameter in managed.parameters():
                 if not self._dense.is_held_here(parameter):
                     state.pop(parameter, None)
-            compat.optimizer_to_device(managed.optimizer, self._trainer.strategy.root_device)
+            _move_state(managed.optimizer, self._trainer.strategy.root_device)
             for table, own in zip(managed.tables, of_tables):
                 if own:
                     localize(own, table)
@@ -134,6 +138,9 @@ class Optimizers:
         names: dict[Tensor, str] = {p: name for name, p in self._trainer.lightning_module.named_parameters()}
         users = users_of_parameters(self._models)
         shared = {parameter for parameter, models in users.items() if len(models) > 1}
+        for managed in self.managed:
+            if managed.shards_its_state:
+                self._check_sharding_optimizer(managed, names, shared)
         assign(self.managed, self._tables.by_weight, names, shared)
         for managed in self.managed:
             self._track_new_parameters(managed, users)
@@ -151,6 +158,19 @@ class Optimizers:
         if new and self._control.rank in managed.ranks:
             equalize(self._control, Point.WEIGHTS, new, managed.ranks[0], managed.ranks)
 
+    def _check_sharding_optimizer(
+        self, managed: ManagedOptimizer, names: Mapping[Tensor, str], shared: set[Tensor]
+    ) -> None:
+        kind = type(managed.optimizer).__name__
+        if managed.ranks != self._control.everyone:
+            raise ValueError(f"{kind} needs every rank, so `placement` cannot run its model on some. Use a plain one.")
+        for parameter in managed.parameters():
+            if parameter in self._tables.by_weight or parameter in shared:
+                raise ValueError(
+                    f"{kind} would step '{names[parameter]}' on one rank, but it is sharded or belongs to several"
+                    " models. Leave it out of that optimizer. A table can have its own, with `optimizer=`."
+                )
+
     def _check(self, managed: ManagedOptimizer, names: Mapping[Tensor, str], shared: set[Tensor]) -> None:
         held = [names[parameter] for parameter in managed.parameters() if parameter in shared]
         if held and not self._automatic and not managed.belongs_to_table:
@@ -163,6 +183,17 @@ class Optimizers:
             raise ValueError(
                 f"{type(managed.optimizer).__name__} evaluates the loss repeatedly, and a step of several optimizers"
                 " evaluates it once. Use an optimizer that needs no closure."
+            )
+
+
+def _move_state(optimizer: Optimizer, device: torch.device) -> None:
+    """A count of steps stays where the optimizer has put it, which is often the CPU."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(state, MutableMapping):
+            state.update({name: move_data_to_device(value, device) for name, value in state.items() if name != "step"})
+        else:
+            optimizer.state[parameter] = apply_to_collection(
+                state, Tensor, move_data_to_device, device, allow_frozen=True
             )
 
 

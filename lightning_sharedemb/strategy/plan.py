@@ -20,6 +20,7 @@ class UpdatePlan(NamedTuple):
     model: str | None
     """Whose optimizer it is, or ``None`` for a table's own."""
     state_per_row: int = 0
+    is_fused: bool = True
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,28 @@ class TablePlan:
     kept_in: int | None = None
     """A number for the store of an earlier run, if its rows stay there."""
     is_keyed: bool = False
+    storage_dtype: torch.dtype | None = None
 
     @property
     def has_own_optimizer(self) -> bool:
         return self.update is not None and self.update.model is None
 
+    @property
+    def bytes_per_row(self) -> int:
+        return self.width * (self.storage_dtype or self.dtype).itemsize
+
+    @property
+    def steps_in_a_copy(self) -> bool:
+        """Whether its optimizer's own step needs all of a 16-bit shard in ``dtype``."""
+        if self.storage_dtype is None or self.update is None or self.is_keyed:
+            return False
+        return not (self.sparse and self.update.is_fused)
+
+    def copy_bytes(self, rank: int) -> int:
+        return self._rows(rank) * self.width * self.dtype.itemsize if self.steps_in_a_copy else 0
+
     def row_bytes(self, rank: int) -> int:
-        return self._rows(rank) * self.width * self.dtype.itemsize
+        return self._rows(rank) * self.bytes_per_row
 
     def training_bytes(self, rank: int) -> int:
         """The optimizer's state, and the gradient if that is dense."""
@@ -74,7 +90,8 @@ class Plan:
     def bytes_to_allocate(self, rank: int) -> int:
         sharded = [table for group in self.groups for table in group]
         rows = sum(table.row_bytes(rank) for table in sharded if table.kept_in is None)
-        return rows + sum(table.training_bytes(rank) for table in sharded)
+        largest_copy = max((table.copy_bytes(rank) for table in sharded), default=0)
+        return rows + sum(table.training_bytes(rank) for table in sharded) + largest_copy
 
     @override
     def __str__(self) -> str:
@@ -103,9 +120,11 @@ class Plan:
         rank = 0 if table.row_map is None else table.row_map.shift  # which holds the most rows
         size = format_bytes(table.row_bytes(rank) + table.training_bytes(rank))
         layout = "sharded" if table.row_map else f"replicated: {table.why_whole}"
+        if table.storage_dtype is not None:
+            layout += f", in {str(table.storage_dtype).removeprefix('torch.')}"
         if table.is_keyed:
-            numbers = table.width + (table.update.state_per_row if table.update else 0)
-            size = f"{format_bytes(numbers * table.dtype.itemsize)} a key"
+            state = table.update.state_per_row * table.dtype.itemsize if table.update else 0
+            size = f"{format_bytes(table.bytes_per_row + state)} a key"
             return table.name, f"keyed x {table.width}", used_by, optimizer, size, layout
         return table.name, f"{table.count:,} x {table.width}", used_by, optimizer, size, layout
 
@@ -120,6 +139,7 @@ def make_plan(placement: Placement, transport: str, tables: Sequence[TablePlan])
     for table in tables:
         if table.row_map is not None:
             how = table.update and table.update.how
-            key = table.width, table.dtype, table.sparse, table.plain, table.kept_in, how, table.has_own_optimizer
+            dtypes = table.dtype, table.storage_dtype
+            key = table.width, dtypes, table.sparse, table.plain, table.kept_in, how, table.has_own_optimizer
             groups.setdefault((table.name,) if table.is_keyed else key, []).append(table)
     return Plan(placement, transport, tuple(tables), tuple(map(tuple, groups.values())))

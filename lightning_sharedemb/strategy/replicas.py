@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Sequence
 
-from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.joint.model import Model
 from lightning_sharedemb.sync.values import common_buffers, equalize
+
+from ..joint.framework import move_data_to_device
+from ..joint.model import Model
 
 
 def equalize_weights(models: Sequence[Model], sharded: Collection[Tensor]) -> None:

@@ -5,35 +5,34 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 
-import lightning.pytorch as pl
-from lightning.pytorch.plugins import TorchSyncBatchNorm
-from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
 from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import Transport
 from lightning_sharedemb.embedding.discovery import Embedding, find_embeddings
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.loaders import Loaders
-from lightning_sharedemb.joint.logs import Logs
-from lightning_sharedemb.joint.model import Model
-from lightning_sharedemb.joint.view import trainer_view
 from lightning_sharedemb.kernels import buffers, dispatch
 from lightning_sharedemb.optim.gradients import TableGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.patching import patched
-from lightning_sharedemb.strategy import leaving, meta, replicas
-from lightning_sharedemb.strategy.averaging import Averaging
-from lightning_sharedemb.strategy.checks import check_agreement
-from lightning_sharedemb.strategy.drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
-from lightning_sharedemb.strategy.loops import Loops
-from lightning_sharedemb.strategy.optimizers import Optimizers, users_of_parameters
-from lightning_sharedemb.strategy.tables import Tables, holds_table
 from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.dense import DenseGradients, GradientSync
+
+from ..joint import compat
+from ..joint.framework import TrainerFn, pl
+from ..joint.loaders import Loaders
+from ..joint.logs import Logs
+from ..joint.model import Model
+from ..joint.view import trainer_view
+from . import leaving, meta, replicas
+from .averaging import Averaging
+from .checks import check_agreement
+from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
+from .loops import Loops
+from .optimizers import Optimizers, users_of_parameters
+from .tables import Tables, holds_table
 
 _CLEAN_UP_SECONDS = 4.0
 
@@ -179,10 +178,13 @@ class Run:
         """Give the models back. After a failure, tables are gathered only if every rank turns up."""
         self.is_ready = False
         self._until_release.close()
-        self._earlier_optimizers, self._driver = self.optimizers, None
+        self._earlier_optimizers = self.optimizers
+        self._driver = None
         tables, self._tables = self._tables, None
         if not failed:
-            return tables.hand_back() if tables else None
+            if tables:
+                tables.hand_back()
+            return
         with suppress(Exception):
             with self.control.impatient(_CLEAN_UP_SECONDS):
                 self.control.barrier(Point.CLEAN_UP)
@@ -242,7 +244,7 @@ class Run:
 
     def _synchronize_layers(self) -> None:
         root, plugin = self.trainer.lightning_module, compat.layer_sync(self.trainer.strategy)
-        if type(plugin) is TorchSyncBatchNorm:
+        if type(plugin) is pl.plugins.TorchSyncBatchNorm:
             self._until_release.enter_context(batchnorm.synchronized(root, self.control))
         elif plugin is not None:
             plugin.apply(root)
@@ -263,7 +265,8 @@ class Run:
         trainer, first = self.trainer, self.models[0]
         gradients = TableGradients(tables.groups, self._transport, tables.errors)
         has_scaler = grad_scaler(trainer) is not None
-        is_automatic, hooks = trainer.lightning_module.automatic_optimization, self._placed_hooks(tables)
+        is_automatic = trainer.lightning_module.automatic_optimization
+        hooks = self._placed_hooks(tables)
         step = Step(self._transport, gradients, self.dense, tables.errors, hooks, has_scaler, is_automatic)
         kind = AutomaticDriver if is_automatic else ManualDriver
         self._driver = kind(trainer, self._placement, self.models, optimizers, step)

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-import lightning.pytorch as pl
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
 
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.model import Model
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.patching import patched
-from lightning_sharedemb.strategy.optimizers import Optimizers
+
+from ..joint import compat
+from ..joint.framework import LRSchedulerConfig, pl
+from ..joint.model import Model
+from .optimizers import Optimizers
 
 
 class Schedulers:
@@ -34,12 +34,18 @@ class Schedulers:
             return original(interval=interval, update_plateau_schedulers=update_plateau_schedulers)
         if not trainer.lightning_module.automatic_optimization:
             configs = of_tables
-        idle = {id(c) for c in followed if c.interval == "step" and c.scheduler.optimizer not in self._moved}
-        due = [own for config in configs if id(config) not in idle and (own := self._in_own_steps(config))]
+        idle = {id(config) for config in followed if self._sits_out(config)}
+        due = []
+        for config in configs:
+            if id(config) not in idle and (own := self._in_own_steps(config)):
+                due.append(own)
         with compat.stepping_schedulers(trainer), patched(trainer.strategy, lr_scheduler_configs=due):
             original(interval=interval, update_plateau_schedulers=update_plateau_schedulers)
         if interval == "step" and update_plateau_schedulers:  # the last call of a batch
             self._moved = set()
+
+    def _sits_out(self, config: LRSchedulerConfig) -> bool:
+        return config.interval == "step" and config.scheduler.optimizer not in self._moved
 
     def _in_own_steps(self, config: LRSchedulerConfig) -> LRSchedulerConfig | None:
         """With turns, Lightning's count of batches says nothing about a scheduler's ``frequency``."""

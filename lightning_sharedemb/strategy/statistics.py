@@ -7,19 +7,18 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-import lightning.pytorch as pl
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.callbacks import CollectiveCallback
-from lightning_sharedemb.joint.model import LONE, Model
 from lightning_sharedemb.sync.values import Packed, modules_outside_metrics, packable, source_rank
+
+from ..joint import compat
+from ..joint.callbacks import CollectiveCallback
+from ..joint.framework import is_overridden, pl, refuse_other_namespace
+from ..joint.model import LONE, Model
 
 
 @dataclass
@@ -52,6 +51,8 @@ class StatisticsSync(CollectiveCallback):
         group_src: The source, counted within the ranks of each model.
     """
 
+    _tracked: Sequence[_Tracked] = ()
+
     def __init__(
         self,
         names: str | Sequence[str] | None = None,
@@ -64,21 +65,26 @@ class StatisticsSync(CollectiveCallback):
         self.names = [names] if isinstance(names, str) else list(names or ())
         self.mode = mode
         self.group_src = group_src
-        self._plans: list[_Tracked] = []
         self._changes_between_batches = False
         self._under_ddp: ExitStack | None = None
+
+    @override
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        refuse_other_namespace(trainer, "The Trainer", "StatisticsSync")
 
     @override
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         matched: set[str] = set()
         models = self._models(trainer, pl_module)
-        plans = [_Tracked(m, source_rank(m.ranks, self.group_src), self._slots(m, matched)) for m in models]
+        tracked = [
+            _Tracked(model, source_rank(model.ranks, self.group_src), self._slots(model, matched)) for model in models
+        ]
         if unmatched := [pattern for pattern in self.names if pattern not in matched]:
             raise ValueError(
                 f"The StatisticsSync pattern {unmatched[0]!r} matches no buffer or parameter. Use a name from"
                 f" `named_parameters()`, such as {[name for name, _ in pl_module.named_parameters()][:5]}, or a glob."
             )
-        self._plans = [plan for plan in plans if plan.model.runs_here and len(plan.model.ranks) > 1]
+        self._tracked = [each for each in tracked if each.model.runs_here and len(each.model.ranks) > 1]
         # Callbacks run before the module's on_train_batch_end, which is where formulas often are.
         late = any(is_overridden("on_train_batch_end", model.module) for model in models)
         self._changes_between_batches = bool(self.names) or late
@@ -106,7 +112,7 @@ class StatisticsSync(CollectiveCallback):
 
     @override
     def teardown(self, *_: Any, **__: Any) -> None:
-        self._plans = []
+        self._tracked = []
         if self._under_ddp:
             self._under_ddp.close()
             self._under_ddp = None
@@ -119,7 +125,7 @@ class StatisticsSync(CollectiveCallback):
         strategy = trainer.strategy
         if isinstance(strategy, compat.StrategyBase):
             return [model for model in strategy.run.models if model.module is root] or strategy.run.models
-        if trainer.world_size > 1 and not isinstance(strategy, DDPStrategy):
+        if trainer.world_size > 1 and not isinstance(strategy, pl.strategies.DDPStrategy):
             raise ValueError(f"StatisticsSync needs SharedEmbeddingStrategy or DDP, not {type(strategy).__name__}.")
         control = Control.join(one_host=trainer.num_nodes == 1) if trainer.world_size > 1 else Control()
         self._under_ddp = ExitStack()
@@ -133,15 +139,19 @@ class StatisticsSync(CollectiveCallback):
             for holder in (buffers, torch_compat.own_parameters(module)):
                 for key in holder:
                     name = f"{path}.{key}".lstrip(".")
-                    hits = {p for p in self.names if fnmatchcase(name, p) or fnmatchcase(f"{model.name}.{name}", p)}
+                    hits = self._patterns_for(name) | self._patterns_for(f"{model.name}.{name}")
                     matched |= hits
                     if holder is buffers or (hits and not isinstance(holder[key], TableWeight)):
                         slots.append((holder, key))
         return slots
 
+    def _patterns_for(self, name: str) -> set[str]:
+        return {pattern for pattern in self.names if fnmatchcase(name, pattern)}
+
     def _sync(self) -> None:
-        for plan in self._plans:
-            for packed in plan.packed():
+        for tracked in self._tracked:
+            model = tracked.model
+            for packed in tracked.packed():
                 packed.equalize(
-                    plan.model.control, Point.STATISTICS_SYNC, plan.source, plan.model.ranks, self.mode == "average"
+                    model.control, Point.STATISTICS_SYNC, tracked.source, model.ranks, self.mode == "average"
                 )

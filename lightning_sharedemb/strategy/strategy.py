@@ -1,23 +1,15 @@
 """The strategy: Lightning's entry points, each handed to the part of a run that serves it."""
 
 import atexit
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
-from lightning.fabric.utilities.seed import reset_seed
-from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import Precision
-from lightning.pytorch.strategies import Strategy, StrategyRegistry
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -27,21 +19,24 @@ from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.keyed.state import deferring
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.joint.in_step import NoBatch
-from lightning_sharedemb.joint.model import LONE, sampler_arguments
-from lightning_sharedemb.joint.module import JointModule
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import load_state
 from lightning_sharedemb.storage.checkpoint import KEY, format_of, read
-from lightning_sharedemb.strategy import checkpoint as checkpoints
-from lightning_sharedemb.strategy import leaving, replicas
-from lightning_sharedemb.strategy.checks import check_agreement
-from lightning_sharedemb.strategy.launcher import ProcessLauncher, ScriptLauncher
-from lightning_sharedemb.strategy.layout import Layout, open_transport
-from lightning_sharedemb.strategy.run import Run
 from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.sync.values import AllGather, reduce
+
+from ..joint import compat
+from ..joint.framework import TrainerFn, fabric, other_namespace, pl, rank_zero_warn, refuse_other_namespace, reset_seed
+from ..joint.in_step import NoBatch
+from ..joint.model import LONE, sampler_arguments
+from ..joint.module import JointModule
+from . import checkpoint as checkpoints
+from . import leaving, replicas, saving
+from .checks import check_agreement
+from .joining import join_default_group
+from .launcher import ProcessLauncher, ScriptLauncher
+from .layout import Layout, open_transport
+from .run import Run
 
 T = TypeVar("T")
 _LATER_THAN_OURS = timedelta(seconds=2)
@@ -66,6 +61,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     """
 
     strategy_name = "shared_embedding"
+    _backend: str | None = None
     _control: Control | None = None
     _earlier_optimizers: Sequence[ManagedOptimizer] = ()
 
@@ -80,11 +76,11 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         start_method: Literal["auto", "popen", "spawn", "fork", "forkserver"] = "auto",
         process_group_backend: str | None = None,
         timeout: timedelta | None = timedelta(minutes=30),
-        accelerator: Accelerator | None = None,
+        accelerator: pl.accelerators.Accelerator | None = None,
         parallel_devices: list[torch.device] | None = None,
-        cluster_environment: ClusterEnvironment | None = None,
-        checkpoint_io: CheckpointIO | None = None,
-        precision_plugin: Precision | None = None,
+        cluster_environment: fabric.plugins.ClusterEnvironment | None = None,
+        checkpoint_io: fabric.plugins.CheckpointIO | None = None,
+        precision_plugin: pl.plugins.Precision | None = None,
     ) -> None:
         super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
         timeout = timedelta(minutes=30) if timeout is None else timeout
@@ -99,8 +95,26 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         self._failed = False
         self._watch: ExitStack | None = None
         self._owns_process_group = False
+        if other := other_namespace():
+            # Its Trainer would call this an invalid name. Now it hands over its accelerator, and gets our error.
+            other.strategies.Strategy.register(SharedEmbeddingStrategy)
 
     # Ranks and devices
+
+    @property
+    @override
+    def accelerator(self) -> pl.accelerators.Accelerator | None:
+        return super().accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: pl.accelerators.Accelerator) -> None:
+        refuse_other_namespace(accelerator, "The Trainer", "SharedEmbeddingStrategy")
+        pl.strategies.Strategy.accelerator.fset(self, accelerator)  # type: ignore[attr-defined]
+
+    @property
+    @override
+    def process_group_backend(self) -> str | None:
+        return self._backend
 
     @property
     @override
@@ -150,14 +164,16 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     def make_launcher(self) -> ScriptLauncher | ProcessLauncher:
         method = self._layout.start_method
         if method == "auto":
-            method = "fork" if self.num_processes > 1 and compat.is_interactive() else "popen"
+            is_interactive = hasattr(sys, "ps1") or sys.flags.interactive
+            method = "fork" if self.num_processes > 1 and is_interactive else "popen"
         return ScriptLauncher(self) if method == "popen" else ProcessLauncher(self, method)
 
-    def check_layout(self, model: pl.LightningModule | None) -> None:
+    def check_layout(self, model: pl.LightningModule | None, trainer: pl.Trainer | None = None) -> None:
         """Choose the transport and backend, and refuse what cannot work, before any process starts."""
+        if trainer is not None:
+            compat.check_names(trainer)
         model = model or self.lightning_module
-        self.transport, backend = self._layout.choose(self.parallel_devices or [], self.num_nodes)
-        self.set_backend(backend)
+        self.transport, self._backend = self._layout.choose(self.parallel_devices or [], self.num_nodes)
         if self._layout.placement is not None and not isinstance(model, JointModule):
             raise ValueError("placement says where the models of a JointModule run. Leave it out for a lone model.")
         if self._layout.placement is not None and isinstance(model, JointModule):
@@ -169,7 +185,9 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         """Run a Trainer's entry point, so that it succeeds on every rank or fails on every rank."""
         if self._run is not None:
             self._earlier_optimizers = self._run.optimizers
-        self._run, self._failed, self._watch = None, False, ExitStack()
+        self._run = None
+        self._failed = False
+        self._watch = ExitStack()
         try:
             with self._watch:
                 result = function(*args, **kwargs)
@@ -185,7 +203,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @override
     def setup_environment(self) -> None:
-        Strategy.setup_environment(self)
+        pl.strategies.Strategy.setup_environment(self)
         reset_seed()
         self.set_world_ranks()
         control = self._control = self._join(str(self.process_group_backend))
@@ -254,8 +272,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
                 self._owns_process_group = True
         else:
             assert self.cluster_environment is not None
-            device = self.root_device if backend == "nccl" else None
-            compat.init_process_group(self.cluster_environment, backend, timeout=timeout, device_id=device)
+            join_default_group(self.cluster_environment, backend, self.root_device, timeout)
         if dist.get_world_size() != size:
             raise RuntimeError(
                 f"This process is in a group of {dist.get_world_size()} ranks, and the Trainer asks for {size}."
@@ -285,14 +302,14 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self.run.claim().check_weights()
-        step = partial(super().training_step, *args, **kwargs)
         module = self.run.trainer.lightning_module
         if isinstance(args[0], NoBatch) and not module.automatic_optimization:
             raise ValueError(
                 "Under manual optimization a batch must be None on all ranks or on none. Yield an empty one."
             )
-        skipped = isinstance(args[0], NoBatch) and not isinstance(module, JointModule)
-        return self.run.driver.training_step((lambda: None) if skipped else step)
+        if isinstance(args[0], NoBatch) and not isinstance(module, JointModule):
+            return self.run.driver.training_step(lambda: None)
+        return self.run.driver.training_step(partial(super().training_step, *args, **kwargs))
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -375,14 +392,14 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @property
     @override
-    def checkpoint_io(self) -> CheckpointIO:
+    def checkpoint_io(self) -> fabric.plugins.CheckpointIO:
         if self.given_checkpoint_io is None:
             self.checkpoint_io = checkpoints.CheckpointFiles()
         return super().checkpoint_io
 
     @checkpoint_io.setter
-    def checkpoint_io(self, io: CheckpointIO) -> None:
-        Strategy.checkpoint_io.fset(self, io)  # type: ignore[attr-defined]
+    def checkpoint_io(self, io: fabric.plugins.CheckpointIO) -> None:
+        pl.strategies.Strategy.checkpoint_io.fset(self, io)  # type: ignore[attr-defined]
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
@@ -394,7 +411,9 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         if self._run is not None:
             self._run.synchronize_state()
         with deferring():
-            return super().lightning_module_state_dict()
+            state = super().lightning_module_state_dict()
+        assert self.lightning_module is not None
+        return checkpoints.with_16_bit_rows(state, self.lightning_module)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -407,22 +426,27 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         checkpoint.setdefault(KEY, {})["format"] = format_of(checkpoint)
-        with self.control.together():
-            checkpoints.add_positions(checkpoint, self.control, self._layout.placement)
-            super().save_checkpoint(
-                checkpoints.assemble(checkpoint, self.control, 0, filepath), filepath, storage_options
-            )
+        control = self.control if self.has_run else saving.holders(checkpoint) or self.control
+        with control.together():
+            checkpoints.add_positions(checkpoint, control, self._layout.placement)
+            if type(self.checkpoint_io) is not checkpoints.CheckpointFiles or storage_options is not None:
+                super().save_checkpoint(saving.spooled(checkpoint, control, filepath), filepath, storage_options)
+            elif control.size > 1 or self.is_global_zero:
+                is_last = checkpoints.is_named_last(filepath, self.run.trainer if self.has_run else None)
+                saving.save(checkpoint, control, filepath, follow_link=not is_last)
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Read rank 0's path, since a name that holds an unsynced metric differs between ranks."""
         path = self.control.broadcast(Point.LOAD, str(checkpoint_path))
+        if weights_only is None and not compat.LOADING_TAKES_WEIGHTS_ONLY:
+            weights_only = False
         if type(self.checkpoint_io) is checkpoints.CheckpointFiles:
-            checked = read(path, weights_only) if self.local_rank == 0 else None  # once on each host
-            self.control.barrier(Point.LOAD)
-            checkpoint = checked or read(path, weights_only, verify=False)
-        else:
+            checkpoint = read(path, weights_only, self.control)
+        elif compat.LOADING_TAKES_WEIGHTS_ONLY:
             checkpoint = super().load_checkpoint(path, weights_only)
+        else:
+            checkpoint = super().load_checkpoint(path)
         if self.lightning_module is not None and self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
             checkpoints.take_own_positions(checkpoint, self.control, self._layout.placement)
         return checkpoint
@@ -446,7 +470,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
             load_state(managed, state, self.control.rank, self.run.dense.is_held_here)
 
     def _share_checkpoint_paths(self, trainer: pl.Trainer) -> None:
-        savers = [callback for callback in compat.callbacks(trainer) if isinstance(callback, ModelCheckpoint)]
+        savers = checkpoints.savers(trainer)
         paths = [(saver.best_model_path, saver.last_model_path) for saver in savers]
         for saver, first in zip(savers, self.control.broadcast(Point.CHECKPOINT_PATHS, paths)):
             saver.best_model_path, saver.last_model_path = first
@@ -462,4 +486,4 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         strategy_registry.register(cls.strategy_name, cls, description=description, override=True)
 
 
-SharedEmbeddingStrategy.register_strategies(StrategyRegistry)
+SharedEmbeddingStrategy.register_strategies(pl.strategies.StrategyRegistry)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_sharedemb.distributed.placement import Placement
@@ -19,10 +19,12 @@ from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.strategy.checks import check_memory
-from lightning_sharedemb.strategy.plan import Plan, TablePlan, UpdatePlan, make_plan
 from lightning_sharedemb.torch_compat import own_parameters
+
+from ..joint import compat
+from ..joint.framework import rank_zero_info, rank_zero_warn
+from .checks import check_memory
+from .plan import Plan, TablePlan, UpdatePlan, make_plan
 
 
 class Tables:
@@ -44,6 +46,8 @@ class Tables:
         for embedding in self.sharded:
             padding = [module.padding_idx for module in embedding.modules]
             facts.append(f"the table {list(embedding.paths)} with sparse={embedding.sparse} and padding_idx={padding}")
+            if embedding.own_modules and (storage_dtype := embedding.own_modules[0].storage_dtype):
+                facts.append(f"'{embedding.name}' with storage_dtype={storage_dtype}")
             if embedding.is_collected:
                 facts.append(f"'{embedding.name}' in an EmbeddingCollection")
             if isinstance(table := getattr(embedding.weight, "table", None), KeyedTable):
@@ -52,7 +56,7 @@ class Tables:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """It allocates nothing."""
+        """In the block, the sharded embeddings' weights belong to the run. Nothing is allocated yet."""
         with ExitStack() as stack:
             for embedding in self.sharded:
                 table = stack.enter_context(claimed(embedding, self._control))
@@ -65,21 +69,37 @@ class Tables:
         kept = allocation.kept_stores(dtypes, self._transport)
         plans = []
         for embedding in self.embeddings:
-            weight, row_map, kept_in = embedding.weight, None, None
+            weight = embedding.weight
+            plan = TablePlan(
+                name=embedding.name,
+                count=weight.shape[0],
+                width=weight.shape[1],
+                dtype=weight.dtype,
+                models=tuple(embedding.models),
+                sparse=embedding.sparse,
+                plain=embedding.plain,
+                why_whole=embedding.why_whole,
+                update=updates.get(weight),
+            )
             if table := self.by_weight.get(weight):
-                row_map, kept_in = table.row_map, kept.get(table)
-            about = embedding.name, weight.shape[0], weight.shape[1], weight.dtype, tuple(embedding.models)
-            layout = embedding.sparse, embedding.plain, row_map, embedding.why_whole
-            plans.append(TablePlan(*about, *layout, updates.get(weight), kept_in, isinstance(table, KeyedTable)))
+                plan = replace(
+                    plan, row_map=table.row_map, kept_in=kept.get(table), is_keyed=isinstance(table, KeyedTable)
+                )
+                if table.precision is not None:
+                    plan = replace(plan, storage_dtype=table.precision.dtype)
+            plans.append(plan)
         return make_plan(placement, self._transport.name, plans)
 
     def allocate(self, plan: Plan, is_training: Callable[[], bool], manual: bool) -> None:
         """Every rank calls it. Under ``manual`` optimization, a table's own optimizer steps when the batch ends."""
         rank_zero_info(str(plan))
-        transport, by_name = self._transport, {table.name: table for table in self.by_weight.values()}
+        _warn_of_copies(plan)
+        transport = self._transport
+        by_name = {table.name: table for table in self.by_weight.values()}
         sources = {by_name[table.name]: plan.first_rank(table) for group in plan.groups for table in group}
         fixed = {table: source for table, source in sources.items() if not isinstance(table, KeyedTable)}
         origins = allocation.agree_on_origins(transport, fixed)
+        allocation.agree_on_rounding(transport, sources)
         needed = plan.bytes_to_allocate(self._control.rank) - self._bytes_moved(plan, by_name)
         check_memory(self._control, transport.storage_device, needed)
         for planned in plan.groups:
@@ -139,6 +159,18 @@ class Tables:
             elif sizes and self._transport.storage_device.type == "cpu":  # where memory is taken as it is written
                 moved += sum(sizes) - max(sizes)
         return moved
+
+
+def _warn_of_copies(plan: Plan) -> None:
+    """A dense table's step goes through every row anyway."""
+    for table in plan.tables:
+        if table.sparse and table.steps_in_a_copy:
+            rank_zero_warn(
+                f"'{table.name}' has 16-bit rows and an optimizer that is not fused, so each step copies the whole"
+                " shard, which takes more time and memory than no storage_dtype would. Use SGD without momentum,"
+                " Adagrad, RowWiseAdagrad, SparseAdam, Adam or AdamW."
+            )
+            return
 
 
 def holds_table(value: Any) -> bool:

@@ -28,12 +28,14 @@ def synchronized(root: nn.Module, control: Control) -> Iterator[None]:
     with ExitStack() as stack:
         for path, module in root.named_modules():
             if isinstance(module, torch_compat.BatchNorm):
-                around = partial(_forward, module, _Joined(control, Point.BATCH_NORM.of(repr(path))))
+                around = partial(_forward, module, _JoinedStatistics(control, Point.BATCH_NORM.of(repr(path))))
                 stack.enter_context(patched(module, forward=Forward(module, around)))
         yield
 
 
-def _forward(module: nn.Module, joined: "_Joined", original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _forward(
+    module: nn.Module, joined: "_JoinedStatistics", original: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     if type(module) is nn.SyncBatchNorm:  # its own forward refuses the CPU, and knows nothing of placement
         original = partial(torch_compat.BatchNorm.forward, module)
     if not module.training or len(joined.control.running) == 1:
@@ -42,7 +44,7 @@ def _forward(module: nn.Module, joined: "_Joined", original: Callable[..., Any],
         return original(*args, **kwargs)
 
 
-class _Joined(TorchFunctionMode):
+class _JoinedStatistics(TorchFunctionMode):
     """Gives ``F.batch_norm`` the statistics of all the ranks of the running model."""
 
     def __init__(self, control: Control, where: Where) -> None:
@@ -57,7 +59,8 @@ class _Joined(TorchFunctionMode):
         if func is not F.batch_norm or not kwargs or not kwargs["training"]:
             return func(*args, **kwargs or {})
         kwargs = {name: value for name, value in kwargs.items() if name != "training"}
-        control, input = self.control, args[0]
+        control = self.control
+        input = args[0]
         # With an empty batch in half precision, torch's own would send statistics of another dtype than the others.
         if input.is_cuda and not any(control.agree(self.where, input.numel() == 0, ranks=control.running)):
             return self._on_cuda(*args, **kwargs)
@@ -78,7 +81,7 @@ class _Joined(TorchFunctionMode):
         arguments = weight, bias, running_mean, running_var, eps, momentum, control.groups.public(ranks), len(ranks)
         output = torch_compat.cuda_sync_batch_norm(input, *arguments)
 
-        def meet(_: Any) -> None:
+        def meet(_: object) -> None:
             control.barrier(Point.BACKWARD.of(str(self.where)), ranks)
 
         if output.grad_fn is not None:
@@ -101,13 +104,8 @@ class _Joined(TorchFunctionMode):
         per_channel = (1, -1) + (1,) * (input.dim() - 2)
         count = input.numel() // input.shape[1]
         mean = values.sum(others) / max(count, 1)
-        local = torch.stack(
-            [
-                torch.full_like(mean, count, dtype=torch.float64),
-                mean,
-                (values - mean.view(per_channel)).square().sum(others),
-            ]
-        )
+        squared_deviations = (values - mean.view(per_channel)).square().sum(others)
+        local = torch.stack([torch.full_like(mean, count, dtype=torch.float64), mean, squared_deviations])
         counts, means, squares = AllGather.apply(local, self.control, self.where, self.control.running).unbind(1)
         total = int(counts[:, 0].sum())
         if total == 1:
@@ -119,6 +117,10 @@ class _Joined(TorchFunctionMode):
         if running_mean is not None and running_var is not None and total:
             running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
             running_var.lerp_((deviations.detach() / (total - 1)).to(running_var.dtype), momentum)
-        scale = (deviations / max(total, 1) + eps).rsqrt() * (1 if weight is None else weight)
+        scale = (deviations / max(total, 1) + eps).rsqrt()
+        if weight is not None:
+            scale = scale * weight
         output = (values - mean.to(values.dtype).view(per_channel)) * scale.to(values.dtype).view(per_channel)
-        return (output if bias is None else output + bias.view(per_channel)).to(input.dtype)
+        if bias is not None:
+            output = output + bias.view(per_channel)
+        return output.to(input.dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 _BUCKET_BYTES = 1 << 25
@@ -10,12 +11,13 @@ _BUCKET_BYTES = 1 << 25
 def buckets(tensors: Iterable[Tensor], size: int = _BUCKET_BYTES) -> list[list[Tensor]]:
     """One list for each dtype, and a further one whenever it is full. Equal inputs give equal lists on every rank."""
     result: list[list[Tensor]] = []
-    filling: dict[object, list[Tensor]] = {}
-    filled: dict[object, int] = {}
+    filling: dict[torch.dtype, list[Tensor]] = {}
+    filled: dict[torch.dtype, int] = {}
     for tensor in tensors:
         dtype = tensor.dtype
-        if filled.get(dtype, size) >= size:
-            filling[dtype], filled[dtype] = [], 0
+        if dtype not in filling or filled[dtype] >= size:
+            filling[dtype] = []
+            filled[dtype] = 0
             result.append(filling[dtype])
         filling[dtype].append(tensor)
         filled[dtype] += tensor.nbytes

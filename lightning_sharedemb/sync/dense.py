@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -29,7 +30,7 @@ class Changes(NamedTuple):
 
     dense: set[int]
     sparse: set[int]
-    carried: Any
+    carried: np.ndarray | None
     """The gradients themselves, end to end, if all are so few that the meeting can add them up."""
     buckets_sent: int
     stale: set[int]
@@ -37,7 +38,10 @@ class Changes(NamedTuple):
 
 
 class DenseGradients:
-    """Averaging twice changes nothing, so it is safe after any number of backward calls."""
+    """Averages the gradients of replicated parameters over the ranks that run them.
+
+    Averaging twice changes nothing, so it is safe after any number of backward calls.
+    """
 
     def __init__(self, transport: Transport, custom: GradientSync | None) -> None:
         self.holders: dict[Tensor, Ranks] = {}
@@ -57,13 +61,15 @@ class DenseGradients:
 
     def track(self, parameter: Tensor, models: Sequence[Ranks]) -> None:
         """Average a parameter from now on, over the ranks of the models that hold it."""
-        self.holders[parameter] = ranks = union(models)
+        ranks = union(models)
+        self.holders[parameter] = ranks
         if len(set(models)) > 1 and parameter.is_floating_point():
             with unfrozen(parameter):
                 self._other_hooks.append(parameter.register_hook(partial(self._weigh, len(ranks))))
 
     def track_max_norm(self, module: nn.Embedding | nn.EmbeddingBag) -> None:
-        self._renormalizers.append(renormalizer := Renormalizer(self._control, module))
+        renormalizer = Renormalizer(self._control, module)
+        self._renormalizers.append(renormalizer)
         self._other_hooks.append(renormalizer.hook)
 
     def equalize_renormalized(self) -> None:
@@ -83,7 +89,8 @@ class DenseGradients:
         while heap and self._heap_hooks:
             parameter, hook = self._heap_hooks.popitem()
             hook.remove()
-            if (grad := parameter.grad) is not None and heap.suits(grad) and heap.offset_of(grad) is not None:
+            grad = parameter.grad
+            if grad is not None and heap.suits(grad) and heap.offset_of(grad) is not None:
                 parameter.grad = grad.clone()
 
     def expect_exchange(self, expected: bool) -> None:
@@ -96,13 +103,19 @@ class DenseGradients:
         dense: set[int] = set()
         sparse: set[int] = set()
         for index, parameter in enumerate(self.holders):
-            grad, averaged = parameter.grad, self._averaged.get(index)
-            if grad is not None and not (averaged and averaged.is_that_of(grad)) and self.is_held_here(parameter):
-                (sparse if grad.is_sparse else dense).add(index)
+            grad = parameter.grad
+            averaged = self._averaged.get(index)
+            if grad is None or (averaged and averaged.is_that_of(grad)) or not self.is_held_here(parameter):
+                continue
+            if grad.is_sparse:
+                sparse.add(index)
+            else:
+                dense.add(index)
         carried = None
         if any(parameter.grad is not None for parameter in self._carried.values()):
             carried = summable(torch.cat([_dense_gradient(each).reshape(-1) for each in self._carried.values()]))
-        return Changes(dense, sparse, carried, *self._overlap.progress())
+        buckets_sent, stale = self._overlap.progress()
+        return Changes(dense, sparse, carried, buckets_sent, stale)
 
     def catch_up(self, changes: Changes | None) -> None:
         """Send the buckets that other ranks have sent, before any other collective. NCCL wants one order on all."""
@@ -119,8 +132,10 @@ class DenseGradients:
             return
         with Stage.DENSE.range(), torch.no_grad():
             parameters = list(self.holders)
-            changed = {index: parameters[index] for index in sorted(changes.dense | changes.sparse)}
-            changed = {index: parameter for index, parameter in changed.items() if self.is_held_here(parameter)}
+            changed = {}
+            for index in sorted(changes.dense | changes.sparse):
+                if self.is_held_here(parameters[index]):
+                    changed[index] = parameters[index]
             self._average_dense(changes, {index: changed[index] for index in changed if index in changes.dense})
             for index, parameter in changed.items():
                 if index not in changes.dense:
@@ -133,7 +148,8 @@ class DenseGradients:
             return
         self._seen |= changes.dense
         self._changed_late |= changes.stale
-        device, usual = self._transport.device, {}
+        device = self._transport.device
+        usual = {}
         for index, (parameter, ranks) in enumerate(self.holders.items()):
             is_plain = parameter.device.type == device.type and parameter.is_floating_point()
             if index in self._seen and ranks == self._control.everyone and is_plain:
@@ -167,7 +183,8 @@ class DenseGradients:
         """All ranks come first, since those who leave out a later average go on to the next meeting."""
         grads: dict[Ranks, list[Tensor]] = {}
         for parameter in changed.values():
-            ranks, grad = self.holders[parameter], _dense_gradient(parameter)
+            ranks = self.holders[parameter]
+            grad = _dense_gradient(parameter)
             if len(ranks) > 1 or self._custom:
                 grads.setdefault(ranks, []).append(grad)
             if len(ranks) > 1 and parameter not in self._heap_hooks:
@@ -206,7 +223,8 @@ class DenseGradients:
     def _average_sparse(self, parameter: Tensor, ranks: Ranks) -> None:
         """For a sparse embedding that stays replicated: every rank collects all touched rows."""
         if parameter.grad is None:
-            rows, values = parameter.new_empty(1, 0, dtype=torch.int64), parameter.detach()[:0]
+            rows = parameter.new_empty(1, 0, dtype=torch.int64)
+            values = parameter.detach()[:0]
         else:
             rows, values = torch_compat.sparse_parts(parameter.grad.coalesce())
         rows = torch.cat(gather(self._control, Point.SPARSE_SUM, rows, ranks), dim=1)
@@ -220,7 +238,8 @@ def _dense_gradient(parameter: Tensor) -> Tensor:
 
 def _take_means(changed: dict[int, Tensor], means: dict[int, Tensor]) -> dict[int, Tensor]:
     """Copy the means that are known into their gradients. Returns the other parameters."""
-    if known := [index for index in changed if index in means]:
+    known = [index for index in changed if index in means]
+    if known:
         torch_compat.copy_all([_dense_gradient(changed[index]) for index in known], [means[index] for index in known])
     return {index: parameter for index, parameter in changed.items() if index not in means}
 

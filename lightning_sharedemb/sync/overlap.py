@@ -35,11 +35,15 @@ class Version:
 
 
 class _Bucket:
-    """It sends a copy of the gradients, so that nothing is lost if one changes afterwards."""
+    """Parameters whose gradients travel in one ``all_reduce``.
+
+    It sends a copy of the gradients, so that nothing is lost if one changes afterwards.
+    """
 
     def __init__(self, parameters: dict[int, Tensor]) -> None:
         self.parameters = parameters
         self.awaited: set[int] = set()
+        """The parameters whose gradient this backward pass has yet to produce."""
         self.work: Any = None
         own = list(parameters.values())
         self.flat = own[0].new_empty(sum(parameter.numel() for parameter in own))
@@ -49,7 +53,8 @@ class _Bucket:
     @torch.no_grad()
     def send(self, group: Any) -> None:
         for index, parameter in self.parameters.items():
-            grad, part = parameter.grad if self.fits(index) else None, self.parts[index]
+            grad = parameter.grad if self.fits(index) else None
+            part = self.parts[index]
             if grad is None:
                 part.zero_()
             else:
@@ -67,9 +72,10 @@ class _Bucket:
 
 
 class Overlap:
-    """A rank sends a bucket as soon as it has the gradients, with no meeting. At the exchange the others catch up.
+    """Averages dense gradients while backward still runs.
 
-    So the buckets have a process group to themselves, which a failure aborts.
+    A rank sends a bucket as soon as it has the gradients, with no meeting. At the exchange the others catch up. So the
+    buckets have a process group to themselves, which a failure aborts.
     """
 
     def __init__(self, control: Control) -> None:
@@ -88,7 +94,8 @@ class Overlap:
             return
         indices = {parameter: index for index, parameter in parameters.items()}
         for some in buckets(reversed(indices), _BUCKET_BYTES):
-            self._buckets.append(bucket := _Bucket({indices[parameter]: parameter for parameter in some}))
+            bucket = _Bucket({indices[parameter]: parameter for parameter in some})
+            self._buckets.append(bucket)
             for index, parameter in bucket.parameters.items():
                 with unfrozen(parameter):
                     self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._note, bucket, index)))
@@ -151,7 +158,8 @@ class Overlap:
         if self._sent:
             groups.abort(self._group)
             groups.abandon(self._group, *[bucket.work for bucket in self._buckets if bucket.work is not None])
-        self._has_failed, self._sent = True, 0
+        self._has_failed = True
+        self._sent = 0
         self._drop_buckets()
 
     def _drop_buckets(self) -> None:

@@ -21,7 +21,12 @@ class Renormalizer:
         self.hook = module.register_forward_pre_hook(self._note, with_kwargs=True)
 
     def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ids = (*args, *kwargs.values())[0] if "input" not in kwargs else kwargs["input"]
+        if "input" in kwargs:
+            ids = kwargs["input"]
+        elif args:
+            ids = args[0]
+        else:  # a subclass has another name for it
+            ids = next(iter(kwargs.values()))
         if isinstance(ids, Tensor) and not ids.is_floating_point():
             self._seen = torch.cat([self._seen, ids.flatten().cpu()]).unique()
 

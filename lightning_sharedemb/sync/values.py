@@ -42,7 +42,9 @@ def broadcast(tensor: Tensor, group_src: int = 0) -> Tensor:
         return tensor
     if not isinstance(tensor, Tensor):
         raise TypeError(f"broadcast() takes a tensor, not {type(tensor).__name__}. Wrap the value in torch.tensor.")
-    return _broadcast_under_ddp(tensor, group_src) if control is None else _broadcast(control, tensor, group_src)
+    if control is None:
+        return _broadcast_under_ddp(tensor, group_src)
+    return _broadcast(control, tensor, group_src)
 
 
 @torch.compiler.disable
@@ -55,7 +57,8 @@ def _broadcast(control: Control, tensor: Tensor, group_src: int) -> Tensor:
 def _broadcast_under_ddp(tensor: Tensor, group_src: int) -> Tensor:
     """On the default group alone. The ranks compare their shapes first, since a backend would not."""
     ranks = tuple(range(dist.get_world_size()))
-    source, offers = source_rank(ranks, group_src), [tensor] * len(ranks)
+    source = source_rank(ranks, group_src)
+    offers = [tensor] * len(ranks)
     dist.all_gather_object(offers, torch.empty_like(tensor, device="meta"))
     tensors.check_alike(Point.BROADCAST, ranks, offers)
     on_gpu = "nccl" in dist.get_backend_config()
@@ -83,17 +86,21 @@ def modules_outside_metrics(module: nn.Module, path: str = "") -> Iterator[tuple
 
 def common_buffers(control: Control, module: nn.Module, ranks: Ranks) -> list[Tensor]:
     """The buffers that have one shape on all of ``ranks``. Only a cache, which is not saved, may differ."""
-    parts = modules_outside_metrics(module)
-    found = {name: (part, buffer) for path, part in parts for name, buffer in part.named_buffers(path, recurse=False)}
-    shapes = control.gather(Point.BUFFERS, {name: tuple(b.shape) for name, (_, b) in found.items()}, ranks)
-    differing = {name for some in shapes for name in some if len({other.get(name) for other in shapes}) > 1}
-    for name in sorted(differing & found.keys()):
-        if name.rpartition(".")[2] in found[name][0].state_dict():
+    buffers: dict[str, Tensor] = {}
+    holders: dict[str, nn.Module] = {}
+    for path, part in modules_outside_metrics(module):
+        for name, buffer in part.named_buffers(path, recurse=False):
+            buffers[name] = buffer
+            holders[name] = part
+    shapes = control.gather(Point.BUFFERS, {name: tuple(buffer.shape) for name, buffer in buffers.items()}, ranks)
+    differing = {name for name in buffers if len({some.get(name) for some in shapes}) > 1}
+    for name in sorted(differing):
+        if name.rpartition(".")[2] in holders[name].state_dict():
             raise ValueError(
                 f"The buffer '{name}' has the shapes {[some.get(name) for some in shapes]} on ranks {list(ranks)}, so"
                 " it cannot be kept equal. Give it one shape, or register it with persistent=False."
             )
-    return [buffer for name, (_, buffer) in found.items() if name not in differing]
+    return [buffer for name, buffer in buffers.items() if name not in differing]
 
 
 def equalize(control: Control, where: Where, values: Iterable[Tensor], source: int, ranks: Ranks) -> None:
@@ -131,11 +138,10 @@ class Packed:
             torch_compat.copy_all(self._values, self._parts)
 
 
-def reduce(control: Control, tensor: Tensor, operation: Any, ranks: Ranks) -> Tensor:
+def reduce(control: Control, tensor: Tensor, operation: object, ranks: Ranks) -> Tensor:
     """What ``all_reduce`` gives, in place as it does. The mean of integers is a new floating-point tensor."""
-    name = "sum" if operation is None else operation
-    name = name if isinstance(name, str) else next((known for known, op in _NAMED.items() if op == name), "")
-    if (function := _REDUCTIONS.get(name.lower())) is None:
+    function = _REDUCTIONS.get(_name_of(operation))
+    if function is None:
         raise ValueError(f"Cannot reduce by {operation!r}. Use one of {list(_REDUCTIONS)}.")
     if len(ranks) == 1:
         return tensor
@@ -144,6 +150,18 @@ def reduce(control: Control, tensor: Tensor, operation: Any, ranks: Ranks) -> Te
         return parts.sum(0) / len(ranks)
     tensor.detach().copy_(function(parts, 0))
     return tensor
+
+
+def _name_of(operation: object) -> str:
+    """Of a ``ReduceOp``, a string or ``None``. It is empty for an unknown ``ReduceOp``."""
+    if operation is None:
+        return "sum"
+    if isinstance(operation, str):
+        return operation.lower()
+    for name, known in _NAMED.items():
+        if known == operation:
+            return name
+    return ""
 
 
 class AllGather(torch.autograd.Function):

@@ -89,6 +89,7 @@ def fail_in_third_batch(layout, culprit, fault, make):
         assert_same([{"embed": whole(model.embed)}], {"embed": same_everywhere(1, IDS.batches[:2])["embed"]})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("make", [shared, plain])
 def test_errors_in_a_step_reach_every_rank_and_leave_the_table_unchanged(three, layout, culprit, make):
     name = "'a.embed'" if layout[1] else "'embed'"
@@ -118,6 +119,7 @@ def broken_loader(layout, culprit):
     fit(layout, data=Stream(IDS.batches[:2], OSError("disk gone")) if rank() == culprit else Stream(IDS.batches))
 
 
+@pytest.mark.sweep
 def test_an_error_in_one_ranks_loader(three, layout, culprit):
     three.fails(OSError, "disk gone", broken_loader, layout, culprit, **PROMPTLY)
 
@@ -129,6 +131,7 @@ def run_out(layout, culprit, sized):
     return fit(layout, data=data, max_epochs=2, accumulate_grad_batches=2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("sized", [False, True])
 def test_the_epoch_ends_everywhere_when_one_rank_runs_out(three, layout, culprit, sized):
     expected = by_hand([IDS.batches[:2], [IDS.batches[2], None]] * 2)
@@ -167,6 +170,7 @@ def evaluate_unevenly(layout, culprit):
     return {key.removeprefix("a/"): value for key, value in values.items()}
 
 
+@pytest.mark.sweep
 def test_evaluation_finishes_every_ranks_batches(three, layout, culprit):
     others = len(ranks_of(layout)) - 1
     total = float(start()[torch.cat([*IDS.batches, *[IDS.batches[0]] * others])].sum())
@@ -183,6 +187,7 @@ def no_loss(layout, culprit, how):
     return fit(layout, Tiny(training_step=lambda self, batch, index: None if missing(index) else self.loss(batch)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("how", ["loss", "batch"])
 def test_no_loss_on_some_ranks_counts_as_zero(three, layout, culprit, how):
     first, second, _, fourth = IDS.batches
@@ -210,6 +215,7 @@ def look_up_alone(layout, culprit, then, folder):
     return model.seen
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("then", ["log", "metric", "checkpoint"])
 def test_a_lookup_on_one_rank_alone(three, layout, culprit, then, tmp_path):
     seen = three.run(look_up_alone, layout, culprit, then, tmp_path, **PROMPTLY)[culprit]
@@ -231,6 +237,7 @@ def call_alone(layout, culprit, call, path):
     fit(layout, Tiny(on_train_batch_end=lambda self, *_: ALONE[call](self, path) if rank() == culprit else None))
 
 
+@pytest.mark.sweep
 def test_a_call_that_needs_every_rank_made_by_one(three, layout, culprit, tmp_path):
     _, is_placed = layout
     for call in ALONE:
@@ -260,6 +267,7 @@ def stop_on_one(layout, culprit, hook):
     return fit(layout, Scored(**{hook: stop}), val=IDS, max_epochs=3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("hook", "batches"), [("on_train_batch_end", 2), ("on_validation_end", 4), ("on_train_epoch_end", 4)]
 )
@@ -290,6 +298,7 @@ def signalled(layout, culprit, number, folder, stage="training_step"):
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.mark.sweep
 def test_sigterm_to_any_rank_stops_all_after_the_batch(three, layout, culprit, tmp_path):
     assert three.run(signalled, layout, culprit, signal.SIGTERM, tmp_path, **PROMPTLY) == [2] * 3
     state = torch.load(tmp_path / "on_exception.ckpt")["state_dict"]
@@ -297,6 +306,7 @@ def test_sigterm_to_any_rank_stops_all_after_the_batch(three, layout, culprit, t
     assert three.run(signalled, layout, culprit, signal.SIGTERM, None, "validation_step", **PROMPTLY) == [0] * 3
 
 
+@pytest.mark.sweep
 def test_ctrl_c_on_any_rank_stops_all(three, layout, culprit):
     assert three.run(signalled, layout, culprit, signal.SIGINT, None, **PROMPTLY) == [1] * 3
 
@@ -312,6 +322,7 @@ def die(layout, culprit, others_are_busy):
     fit(layout, Tiny(training_step=step), workers if others_are_busy else IDS)  # a worker outlives its rank for a while
 
 
+@pytest.mark.sweep
 def test_the_others_name_a_rank_that_dies(layout, culprit, tmp_path):
     with Ranks(3, hosts_of(layout), logs=tmp_path) as own:
         own.run(fit, layout)

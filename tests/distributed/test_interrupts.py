@@ -25,10 +25,12 @@ from lightning_sharedemb.patching import patched
 from tests.support.models import IDS, Tiny, rank, same_everywhere
 from tests.support.ranks import Exited, Raised, Ranks, until_the_task_ends
 from tests.support.scenario import Loader, assert_same, quiet_trainer
+from tests.support.sweeps import draws
 
-INJECTIONS = int(os.environ.get("SOAK_INJECTIONS", 15))
+INJECTIONS = draws(6, 500)
 
 
+@pytest.mark.sweep
 def test_a_fault_at_a_random_line_leaves_the_ranks_in_step_or_ends_them_all(tmp_path):
     command = [sys.executable, "-m", "tests.support.injected", tmp_path, *map(str, range(INJECTIONS))]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=300 + 20 * INJECTIONS)
@@ -97,7 +99,7 @@ def run_out_of_memory(folder, hosts):
     """Rank 1 has room for its own rows, but not for the many that rank 0 asks of it in the third step."""
 
     def empty(shape, *rest, original=buffers.empty):
-        if rank() == 1 and shape[0] > 100:
+        if rank() == 1 and shape[0] > 100 and not model.trainer.interrupted:  # the rescue save needs room too
             raise MemoryError("no room")
         return original(shape, *rest)
 

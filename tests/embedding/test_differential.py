@@ -1,8 +1,8 @@
 """Random programs of reads, writes and gradient edits give the same on a sharded weight as on a plain one."""
 
 import io
-import os
 import random
+from functools import cache
 
 import lightning as L
 import numpy as np
@@ -14,9 +14,10 @@ from lightning_sharedemb import EmbeddingCollection, SharedEmbedding
 from lightning_sharedemb.embedding.views import matrix
 from lightning_sharedemb.patching import patched
 from tests.support.scenario import Loader, quiet_trainer
+from tests.support.sweeps import SOAK, covering
 
 ROWS, WIDTH = 53, 4
-PROGRAMS = int(os.environ.get("SOAK_DRAWS", 24))
+LAYOUTS = [(3, "shared_memory", 64), (2, "collective", 64), (1, "auto", 64), (2, "shared_memory", 1 << 20)]
 
 # `w` is the weight and `u` that of a second table. `v` and `kept` hold on to something while the program goes on.
 VIEWS = [
@@ -258,12 +259,25 @@ def fault_of(program, seed, size, transport, block):
     return "".join(model.faults)
 
 
-@pytest.mark.parametrize(
-    ("size", "transport", "block"),
-    [(3, "shared_memory", 64), (2, "collective", 64), (1, "auto", 64), (2, "shared_memory", 1 << 20)],
-    ids=str,
-)
-def test_a_program_gives_what_it_gives_on_a_plain_weight(ranks, size, transport, block):
-    first = size * 100_000 + block
-    for seed in range(first, first + PROGRAMS):
+def seeds_of(layout, count):
+    first = layout[0] * 100_000 + layout[2]
+    return range(first, first + count)
+
+
+@cache
+def sample():
+    """A few of the seeds. Together they run every line of code above, and each kind of table on each layout."""
+    cases = {
+        seed: {(layout, seed % 4), *(code for _, code, _ in draw_program(seed))}
+        for layout in LAYOUTS
+        for seed in seeds_of(layout, 200)
+    }
+    return covering(cases)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: "-".join(map(str, layout)))
+def test_a_program_gives_what_it_gives_on_a_plain_weight(ranks, layout):
+    size, transport, block = layout
+    for seed in [seed for seed in seeds_of(layout, 2000) if SOAK or seed in sample()]:
         assert not "".join(ranks(size).run(fault_of, draw_program(seed), seed, size, transport, block))

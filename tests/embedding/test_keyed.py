@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import BaseFinetuning, EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
@@ -370,7 +370,7 @@ def fit_wrongly(how):
         "nan": {"loss": lambda self, ids: self.embed(ids).sum() / rank() * 0},
     }
     model = Tiny(keyed(admit_after=rank() if how == "options" else 0), **hooks.get(how, {}))
-    quiet_trainer(2, callbacks=[EMAWeightAveraging()] if how == "average" else []).fit(model, IDS)
+    quiet_trainer(2, callbacks=[StochasticWeightAveraging(0.1)] if how == "average" else []).fit(model, IDS)
 
 
 @pytest.mark.parametrize(

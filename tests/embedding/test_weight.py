@@ -20,6 +20,7 @@ from lightning_sharedemb.embedding.views import matrix
 from lightning_sharedemb.patching import patched
 from tests.support.models import IDS, Scored, Tiny, largest_copy, plain, rank, shared, split_ids, start, whole
 from tests.support.scenario import assert_same, quiet_trainer
+from tests.support.versions import needs_torchscript
 
 FREE = (torch.arange(10) > 3).float()[:, None]
 
@@ -443,10 +444,14 @@ def trace(model):
     return torch.jit.trace(to_plain(model.embed), torch.tensor([1]))(torch.tensor([2, 3]))
 
 
-def test_export_tools_point_to_to_plain(ranks):
+@needs_torchscript
+def test_torchscript_points_to_to_plain(ranks):
     assert torch.equal(ranks(2).run(in_a_run, trace)[0], start()[2:4])
     with pytest.raises(TypeError, match="to_plain"):
         torch.jit.script(nn.Sequential(shared()))
+
+
+def test_quantizing_points_to_to_plain():
     with pytest.warns(UserWarning, match="to_plain"):
         shared().qconfig = torch.ao.quantization.float_qparams_weight_only_qconfig
 

@@ -353,9 +353,10 @@ def adversarial(strategy):
         first.zero_grad()  # discards what has not
         self.loss(batch).backward()
         first.optimizer.step()
-        with self.toggled_optimizer(second):
-            self.manual_backward(self.loss(batch[1:]))
-            second.step()
+        self.toggle_optimizer(second)
+        self.manual_backward(self.loss(batch[1:]))
+        second.step()
+        self.untoggle_optimizer(second)
 
     def two(self):
         return torch.optim.SGD(self.parameters(), lr=0.1), torch.optim.SGD(self.embed.parameters(), 0.05, momentum=0.5)
@@ -412,13 +413,6 @@ def test_an_optimizer_set_on_the_joint_module_is_refused():
     joint.configure_optimizers = lambda: torch.optim.SGD(joint.parameters())  # as LightningCLI's --optimizer does
     with pytest.raises(ValueError, match="its models' optimizers"):
         quiet_trainer().fit(joint, IDS)
-
-
-def test_a_module_of_the_other_namespace():
-    import pytorch_lightning
-
-    with pytest.raises(TypeError, match="`pytorch_lightning` namespace"):
-        JointModule({"a": Tiny(), "b": pytorch_lightning.LightningModule()})
 
 
 def refused(what):

@@ -5,7 +5,6 @@ import functools
 import io
 import mmap
 import multiprocessing
-import os
 import pickle
 import random
 import sys
@@ -16,8 +15,8 @@ import pytest
 import torch
 
 from lightning_sharedemb import kernels
+from lightning_sharedemb.distributed.mapping import SharedFile
 from lightning_sharedemb.kernels import buffers
-from tests.kernels.test_contracts import one_thread  # noqa: F401 - a fixture
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is pooled on Linux only")
 
@@ -140,10 +139,9 @@ def test_memory_first_used_in_inference_mode_serves_training():
 
 
 def test_collapse_changes_no_value():
-    descriptor = os.memfd_create("test")
-    os.ftruncate(descriptor, 6 << 20)
-    shared = torch.frombuffer(mmap.mmap(descriptor, 6 << 20), dtype=torch.float32)
-    os.close(descriptor)
+    file = SharedFile.new()
+    file.resize(6 << 20)
+    shared = torch.frombuffer(mmap.mmap(file.descriptor, 6 << 20), dtype=torch.float32)
     for tensor in (shared, torch.empty(3 << 19), torch.empty(3 << 19)[1::2], torch.empty(5), torch.empty(0)):
         expected = tensor.uniform_().clone()
         buffers.collapse(tensor)

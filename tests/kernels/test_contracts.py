@@ -33,17 +33,9 @@ if INTERPRETED:
     DTYPES = [torch.float32, torch.float16]  # The interpreter does not round to bfloat16 as a GPU does.
     SHAPES = [(0, 4), (9, 5), (2, 1100)]
 
+pytestmark = [pytest.mark.sweep] if INTERPRETED else []
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 each_shape = pytest.mark.parametrize(("n", "width"), SHAPES)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def one_thread():
-    """On tensors this small, torch's threads mostly wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def choose(monkeypatch, version):

@@ -8,24 +8,26 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.kernels import cpu, dispatch, reference
-from lightning_sharedemb.kernels.arguments import Formula, Rates, Target, Term
+from lightning_sharedemb.kernels import cpu, dispatch, reference, rounding
+from lightning_sharedemb.kernels.arguments import Bags, Formula, IdRange, Rates, Rounding, Target, Term
 from lightning_sharedemb.kernels.cpu import launch
+from lightning_sharedemb.kernels.cpu.jit import jit
 from tests.kernels.test_contracts import (
     OPTIMIZERS,
     bags_of,
     choose,
     each_dtype,
     new_check,
-    one_thread,  # noqa: F401 - a fixture
     random_offsets,
     update,
     with_padding,
 )
+from tests.support import scripts
 from tests.support.models import IDS, Tiny
 from tests.support.ranks import Ranks
 from tests.support.scenario import quiet_trainer
@@ -67,6 +69,29 @@ def test_results_do_not_depend_on_the_number_of_threads(use_threads, threads):
     expected = every_result()
     use_threads(threads)
     assert all(map(torch.equal, every_result(), expected))
+
+
+@pytest.mark.parametrize("storage", rounding.STORAGE_DTYPES, ids=str)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_rounding_does_not_depend_on_threads_or_chunks(use_threads, storage, threads):
+    use_threads(threads)
+    table, grad, rows = torch.ones(9000, 19, dtype=storage), torch.randn(9000, 19), torch.randperm(9000)
+    targets, keys = [(Target(0, table, ()), Rates(1.0))], rows * 7
+    kernels.update(Formula.SGD, rows, grad, targets, new_check("cpu").record, Rounding((5,), (0,), 1, keys))
+    assert torch.equal(table[rows], rounding.round_rows(1 - grad, keys, 5, storage))
+
+
+@pytest.mark.parametrize("storage", rounding.STORAGE_DTYPES, ids=str)
+def test_numba_serves_16_bit_rows(monkeypatch, storage):
+    for name in ("look_up", "gather", "pool", "update"):
+        monkeypatch.delattr(reference, name)
+    table, ids, check = torch.ones(4, 3, dtype=storage), torch.arange(4), new_check("cpu")
+    kernels.gather(table, ids)
+    for dtype in (torch.float32, torch.float64):
+        _, rows = kernels.look_up(table, ids, (IdRange(1, 4, 0, 0, -1),), 1, 4, check, dtype)
+        kernels.pool(table, ids, Bags(2, None, None, True), dtype)
+        targets = [(Target(0, table, (rows.square(),)), Rates(0.1))]
+        kernels.update(Formula.ADAGRAD, ids, rows, targets, check.record, Rounding((5,), (0,), 1))
 
 
 def test_numba_agrees_with_the_reference(monkeypatch):
@@ -137,8 +162,7 @@ threading.Thread(target=lambda: (threading.main_thread().join(), copy())).start(
 
 
 def test_kernels_work_in_a_thread_that_outlives_the_main_one():
-    done = subprocess.run([sys.executable, "-c", AFTER_THE_MAIN_THREAD], capture_output=True, text=True, timeout=120)
-    assert done.stdout.split() == [str(1 << 20)] * 2, done.stderr
+    assert scripts.run("-c", AFTER_THE_MAIN_THREAD).split() == [str(1 << 20)] * 2
 
 
 def test_a_tensor_that_would_be_misread_is_refused():
@@ -204,7 +228,7 @@ def test_an_install_caches_its_kernels_only_where_it_can(tmp_path, writable):
     package, home = tmp_path / "lightning_sharedemb", tmp_path / "home"
     shutil.copytree(Path(kernels.__file__).parent, package / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
     (package / "__init__.py").touch()
-    for name in ("torch_compat.py", "patching.py"):
+    for name in ("torch_compat.py", "torch_names.py", "required.py", "patching.py"):
         shutil.copy(Path(kernels.__file__).parents[1] / name, package)
     if not writable:
         # Permissions don't stop root, but nobody can make a folder where a file is.
@@ -214,3 +238,57 @@ def test_an_install_caches_its_kernels_only_where_it_can(tmp_path, writable):
     command = [sys.executable, "-c", LOOKUP, str(tmp_path)]
     subprocess.run(command, cwd=tmp_path, env={**environment, "HOME": str(home)}, check=True, timeout=120)
     assert any(tmp_path.rglob("rows._gather-*.nbc")) == writable
+
+
+WITH_A_FILE_LIMIT = """
+import resource, sys, numba, torch
+numba.config.reload_config()
+for name in [name for name in sys.modules if name.startswith("lightning_sharedemb.kernels")]:
+    del sys.modules[name]
+import lightning_sharedemb.kernels as kernels
+from lightning_sharedemb.kernels.cpu import rows
+if len(sys.argv) > 1:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
+assert kernels.gather(torch.eye(2), torch.tensor([1])).tolist() == [[0, 1]]
+print(len(rows._gather.stats.cache_hits))
+"""
+
+
+def gather_is_loaded_from(cache, *most_bytes):
+    """Import the kernels anew and gather, with files of `most_bytes`. Say whether the kernel came from the cache."""
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(cache)}
+    return scripts.run("-c", WITH_A_FILE_LIMIT, *most_bytes, env=environment).strip() == "1"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
+@pytest.mark.parametrize("most_bytes", [0, 4096], ids=["no room", "room for the index"])
+def test_kernels_run_when_the_cache_is_full(tmp_path, most_bytes):
+    assert not gather_is_loaded_from(tmp_path, most_bytes)
+    assert not any(tmp_path.rglob("*.nbi"))  # It would name a file that holds an older kernel, or nothing.
+
+
+def test_half_written_cache_files_are_replaced(tmp_path):
+    assert not gather_is_loaded_from(tmp_path)
+    for pattern, size in [("rows._gather-*.nbi", 0), ("jit.*.nbc", 100)]:
+        damaged = list(tmp_path.rglob(pattern))
+        assert damaged
+        for path in damaged:
+            os.truncate(path, size)
+    assert not gather_is_loaded_from(tmp_path)
+    assert gather_is_loaded_from(tmp_path)
+
+
+def test_a_cache_file_that_holds_another_signatures_code_is_not_used(tmp_path, monkeypatch):
+    """Two ranks that compile different signatures at once may give their files the same number."""
+
+    def halve(value):
+        return value / 2
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    first = jit(halve)
+    assert (first(3), first(2.5)) == (1.5, 1.25)
+    of_integers, of_floats = sorted(tmp_path.rglob("*.nbc"))
+    shutil.copy(of_integers, of_floats)
+    second = jit(halve)
+    assert (second(2.5), second(3)) == (1.25, 1.5)
+    assert len(second.stats.cache_hits) == 1

@@ -11,7 +11,7 @@ import torch
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import dispatch, reference
-from lightning_sharedemb.kernels.arguments import BagRange, Bags, IdRange, Term
+from lightning_sharedemb.kernels.arguments import BagRange, Bags, IdRange, Rounding, Term
 from tests.kernels.test_contracts import (
     ON_GPU,
     OPTIMIZERS,
@@ -21,6 +21,7 @@ from tests.kernels.test_contracts import (
     eighths,
     new_check,
     random_offsets,
+    target_of,
     update,
     with_padding,
 )
@@ -28,10 +29,11 @@ from tests.kernels.test_contracts import (
 triton = pytest.importorskip("triton")
 
 
+@pytest.mark.sweep
 def test_the_interpreter_passes_the_kernel_tests():
     # Triton reads the variable when it is imported, so this takes a new process.
-    tests = Path(__file__).with_name("test_contracts.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "--noconftest", "-p", "no:cacheprovider", str(tests)]
+    tests = [Path(__file__).with_name(file) for file in ("test_contracts.py", "test_16_bit_rows.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *tests]
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -54,14 +56,35 @@ def call_every_kernel(table, ids, check):
         update(name, table, [table] * 3, ids, table)
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 64), (torch.bfloat16, 1100)], ids=str)
-def test_every_kernel_compiles_for_sm_90(monkeypatch, dtype, width):
+def call_every_converting_kernel(table, ids, check):
+    wide = table.float()
+    kernels.look_up(table, ids, (IdRange(1, 4, 0, 0, -1),), 1, 4, check, torch.float32)
+    kernels.gather(table, ids, 0, torch.float32)
+    kernels.pool(table, ids, Bags(2, None, wide[:, 0].contiguous(), False), torch.float32)
+    for name in OPTIMIZERS:
+        formula, target = target_of(name, table, [wide] * 3)
+        rounding = Rounding((-5,), (1,), 2, ids if name == "adamw" else None)
+        kernels.update(formula, ids, wide, [target], check.record, rounding)
+
+
+@pytest.mark.parametrize(
+    ("call", "count", "dtype", "width"),
+    [
+        (call_every_kernel, 10, torch.float32, 64),
+        (call_every_kernel, 10, torch.bfloat16, 1100),
+        (call_every_converting_kernel, 4, torch.bfloat16, 64),
+        (call_every_converting_kernel, 4, torch.float16, 1100),
+    ],
+    ids=["float32", "bfloat16", "stored in bfloat16", "stored in float16"],
+)
+def test_every_kernel_compiles_for_sm_90(monkeypatch, call, count, dtype, width):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     from lightning_sharedemb.kernels import cuda
 
-    names = {torch.int64: "*i64", torch.float32: "*fp32", torch.float64: "*fp64", torch.bfloat16: "*bf16"}
+    names = {torch.int64: "*i64", torch.float32: "*fp32", torch.float64: "*fp64"}
+    names |= {torch.bfloat16: "*bf16", torch.float16: "*fp16"}
     compiled = set()
 
     def compile_instead(kernel, items, per_program, *args, warps=4):
@@ -81,8 +104,8 @@ def test_every_kernel_compiles_for_sm_90(monkeypatch, dtype, width):
         monkeypatch.setattr(module, "launch", compile_instead)
     monkeypatch.setattr(dispatch, "_choose", lambda *_: cuda)
 
-    call_every_kernel(torch.zeros(4, width, dtype=dtype), torch.arange(4), new_check("cpu"))
-    assert len(compiled) == 10
+    call(torch.zeros(4, width, dtype=dtype), torch.arange(4), new_check("cpu"))
+    assert len(compiled) == count
 
 
 @pytest.mark.parametrize(
@@ -96,6 +119,26 @@ def test_kernels_that_fail_their_trial_give_way_to_the_reference(monkeypatch, br
         monkeypatch.setattr(cuda, name, broken if broken and name == "update" else getattr(cpu, name))
     with pytest.warns(UserWarning, match=f"{reason}.*slower torch ops") if broken else nullcontext():
         assert dispatch.triton_works.__wrapped__(torch.device("cpu")) == (broken is None)
+
+
+@pytest.mark.parametrize("storage", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_rows_have_a_trial_of_their_own(monkeypatch, storage):
+    from lightning_sharedemb.kernels import cpu, cuda
+
+    def update_with_other_bits(*arguments):
+        *others, rounding = arguments
+        cpu.update(*others, rounding and rounding._replace(id_step=1))
+
+    for name in cuda.__all__:
+        monkeypatch.setattr(cuda, name, getattr(cpu, name))
+    try_out, choose_anew, device = dispatch.triton_works.__wrapped__, dispatch._choose.__wrapped__, torch.device("cuda")
+    monkeypatch.setattr(dispatch, "triton_works", lambda _, **options: try_out(torch.device("cpu"), **options))
+    assert choose_anew("auto", device, torch.float32, storage) is cuda
+
+    monkeypatch.setattr(cuda, "update", update_with_other_bits)
+    assert choose_anew("auto", device, torch.float32) is cuda
+    with pytest.warns(UserWarning, match="rounded rows differ"):
+        assert choose_anew("auto", device, torch.float32, storage) is reference
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=ON_GPU)])
@@ -161,6 +204,8 @@ def test_no_kernel_makes_the_host_wait(gpu):
     torch.cuda.set_sync_debug_mode("error")
     try:
         call_every_kernel(table, ids, check)
+        call_every_converting_kernel(table.bfloat16(), ids, check)
+        call_every_converting_kernel(table.half(), ids, check)
         with pytest.raises(RuntimeError, match="synchronizing"):
             check.record.tolist()
     finally:

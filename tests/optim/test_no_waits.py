@@ -121,6 +121,7 @@ def readers(optimizer, size):
     return found
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("optimizer", ["adagrad", "amsgrad"])
 def test_a_step_reads_nothing_back_but_one_count_for_each_lookup_on_nccl(interpreters, optimizer):
     for found in interpreters.run(interpreted, readers, optimizer, interpreters.size):

@@ -11,6 +11,7 @@ from lightning_sharedemb import JointModule
 from tests.strategy.test_lightning import Thaw, trainable_only
 from tests.support.models import IDS, Scored, Tiny, shared
 from tests.support.scenario import assert_same, quiet_trainer
+from tests.support.versions import needs_lazy_adagrad
 
 PLACEMENT = {"a": [1], "b": [0]}
 
@@ -113,6 +114,7 @@ def fit_stateful(epochs, load, save):
     return joint["a"].weights()
 
 
+@needs_lazy_adagrad
 def test_a_checkpoint_holds_all_state_of_a_model_that_rank_zero_does_not_run(ranks, tmp_path):
     path = tmp_path / "joint.ckpt"
     unbroken = ranks(2).run(fit_stateful, 2, None, path)[0]

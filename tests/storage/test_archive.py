@@ -1,25 +1,29 @@
-"""Replacing files, spooled tensors and checkpoint archives."""
+"""Replacing files, and checkpoint archives."""
 
 import contextlib
 import errno
+import io
+import itertools
 import os
 import pickle
+import random
 import stat
-import subprocess
 import sys
 import tempfile
 import tracemalloc
 import uuid
 import zipfile
+import zlib
 from fractions import Fraction
 
 import fsspec
 import pytest
 import torch
 
-from lightning_sharedemb.storage import archive
+from lightning_sharedemb.storage import archive, checksum, mapped
+from lightning_sharedemb.storage.archive import reader
 from lightning_sharedemb.storage.files import replacing
-from lightning_sharedemb.storage.mapped import spool
+from tests.support import scripts
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and O_TMPFILE")
 STATE = {"weight": torch.arange(6.0).view(2, 3), "step": 7}
@@ -123,9 +127,7 @@ def test_a_kill_during_a_save_leaves_the_previous_file_and_nothing_else(tmp_path
         pytest.skip("this file system has no O_TMPFILE")
     path = tmp_path / "a.ckpt"
     archive.save(STATE, path)
-    result = subprocess.run([sys.executable, "-c", KILLED_SAVES, path], capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stderr
-    assert int(result.stdout) > 20
+    assert int(scripts.run("-c", KILLED_SAVES, path)) > 20
     assert torch.equal(archive.load(path)["weight"], torch.ones(5000))
 
 
@@ -139,40 +141,6 @@ def test_a_full_disk_leaves_the_previous_file(tmp_path, room):
     assert caught.value.errno == errno.EFBIG
     assert os.listdir(tmp_path) == ["a.ckpt"]
     assert_state(archive.load(path))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
-@pytest.mark.parametrize("shape", [(7, 3), (7, 1), (7,), (0, 3), (7, 0)])
-def test_spool_joins_chunks(tmp_path, dtype, shape):
-    whole = torch.randint(0, 3, (*shape, 2)).to(dtype)[..., 0]
-    chunks = iter([*whole.split(3), whole[:0]])
-    result = spool(chunks, shape, dtype, tmp_path / "new" / "a.ckpt")
-    assert result.dtype == dtype and torch.equal(result, whole)
-    assert next(chunks, None) is None
-    assert os.listdir(tmp_path / "new") == []
-
-
-@linux_only
-def test_spool_maps_a_file_in_the_right_folder(tmp_path, monkeypatch):
-    (tmp_path / "system").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "system"))
-    for beside, folder in [(tmp_path / "here" / "a", "here"), (None, "system"), ("memory://a", "system")]:
-        tensor = spool([torch.ones(4, requires_grad=True)], (4,), torch.float32, beside)
-        assert mapped_file(tensor).startswith(str(tmp_path / folder))
-
-
-@pytest.mark.parametrize("rows", [3, 5])
-def test_spool_refuses_the_wrong_number_of_rows(rows):
-    with pytest.raises(ValueError, match=r"shape \(4, 2\)"):
-        spool([torch.ones(rows, 2)], (4, 2), torch.float32, None)
-
-
-def test_spool_on_a_full_disk_names_the_place_and_takes_every_chunk(tmp_path):
-    chunks = iter(torch.ones(1000, 100).split(100))
-    with pytest.raises(OSError, match=r"400\.0 kB") as caught, disk_of(50_000):
-        spool(chunks, (1000, 100), torch.float32, tmp_path / "a")
-    assert str(tmp_path) in str(caught.value)
-    assert next(chunks, None) is None
 
 
 @pytest.mark.parametrize("mmap", [False, True])
@@ -197,7 +165,7 @@ def test_load_maps_and_leaves_nothing(tmp_path, monkeypatch, remote):
 
 
 def test_save_and_load_make_no_copy(tmp_path):
-    table = spool((torch.ones(1000, 1000) for _ in range(10)), (10_000, 1000), torch.float32, tmp_path / "a")
+    table = torch.ones(10_000, 1000)
     tracemalloc.start()
     try:
         archive.save(table, tmp_path / "a")
@@ -258,7 +226,7 @@ def test_stock_files_without_checksums_load(tmp_path):
         torch.save(STATE, tmp_path / "unchecked")
     finally:
         torch.serialization.set_crc32_options(True)
-    assert_state(archive.load(tmp_path / "legacy"))
+    assert_state(archive.load(tmp_path / "legacy", weights_only=False))
     assert_state(archive.load(tmp_path / "unchecked"))
 
 
@@ -273,3 +241,87 @@ def test_a_missing_file(tmp_path):
     for path in (tmp_path / "absent", "memory://absent"):
         with pytest.raises(FileNotFoundError, match="absent"):
             archive.load(path)
+
+
+@pytest.mark.usefixtures("temporary_kind")
+def test_a_link_stays_and_a_file_keeps_its_permissions(tmp_path):
+    real, link = tmp_path / "elsewhere" / "real", tmp_path / "link"
+    link.symlink_to("elsewhere/real")
+    archive.save({}, link)
+    real.chmod(0o600)
+    with replacing(link) as file:
+        assert stat.S_IMODE(os.fstat(file.fileno()).st_mode) == 0o600
+        file.write(b"new")
+    assert link.is_symlink() and real.read_bytes() == b"new" and stat.S_IMODE(real.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("is_object_store", [True, False])
+def test_only_an_object_store_is_given_the_whole_file(monkeypatch, is_object_store):
+    """It needs the size to choose its parts. Others, such as SFTP, would overwrite the target bit by bit."""
+    filesystem, sizes = type(fsspec.filesystem("memory")), []
+    original = filesystem.put_file
+
+    def put_file(self, source, target):
+        sizes.append(os.path.getsize(source))
+        original(self, source, target)
+
+    monkeypatch.setattr(filesystem, "put_file", put_file)
+    monkeypatch.setattr(filesystem, "async_impl", is_object_store)
+    archive.save(STATE, path := f"memory://{uuid.uuid4()}")
+    assert sizes == [fsspec.filesystem("memory").size(path)] * is_object_store
+    assert_state(archive.load(path))
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED])
+def test_a_repacked_file_loads_right_or_is_refused(tmp_path, method, monkeypatch):
+    first, second = tmp_path / "a.ckpt", tmp_path / "b.ckpt"
+    archive.save(STATE, first)
+    with zipfile.ZipFile(first) as old, zipfile.ZipFile(second, "w", method) as new:
+        for entry in old.infolist():
+            new.writestr(entry.filename, old.read(entry))
+    assert_state(archive.load(second))
+    assert archive.load(second)["weight"].data_ptr() % 16 == 0
+    for _ in flipping(second, range(second.stat().st_size), bits=[1]):
+        with contextlib.suppress(ValueError):
+            assert_state(archive.load(second))
+    monkeypatch.setattr(reader, "available_bytes", lambda device: 100)
+    with pytest.raises(MemoryError, match=r"repacked.*as it was saved"):
+        archive.load(second)
+
+
+def test_the_crc_of_pieces_in_any_order():
+    draw = random.Random(0)
+    for _ in range(200):
+        data = draw.randbytes(draw.choice([0, 1, 7, 300, 70_000]))
+        edges = [0, *sorted(draw.randint(0, len(data)) for _ in range(4)), len(data)]
+        terms = [[checksum.term(zlib.crc32(data[a:b]), len(data) - b)] for a, b in itertools.pairwise(edges)]
+        assert checksum.add_up(draw.sample(terms, len(terms))) == [zlib.crc32(data)]
+
+
+class Nested:
+    """It saves with torch while torch pickles it."""
+
+    def __reduce__(self):
+        torch.save(STATE, data := io.BytesIO())
+        data.seek(0)
+        return torch.load, (data,)
+
+
+@linux_only
+def test_a_sparse_file_far_larger_than_memory_is_written_and_mapped(tmp_path):
+    size = 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + (1 << 36)
+    blank = mapped.as_tensor(mapped.map_privately(mapped.NO_FILE, size)[0], torch.uint8)
+    with replacing(tmp_path / "a") as file:
+        skeleton = archive.Skeleton({"huge": blank, "after": STATE, "nested": Nested()}, file, [blank])
+        file.seek(skeleton.gaps[0].stop - 1)
+        file.write(b"\7")
+        skeleton.seal([0])
+    loaded = archive.load(tmp_path / "a", weights_only=False, verify=False)
+    assert len(loaded["huge"]) == size and loaded["huge"][-2:].tolist() == [0, 7]
+    assert_state(loaded["after"])
+    assert_state(loaded["nested"])
+    loaded["huge"][-1] = 1
+    assert archive.load(tmp_path / "a", weights_only=False, verify=False)["huge"][-1] == 7
+    with zipfile.ZipFile(tmp_path / "a") as opened:  # which checks the CRC of an entry past 4 GB
+        assert opened.read("archive/data/1") == STATE["weight"].numpy().tobytes()
+    assert torch.serialization.get_crc32_options()

@@ -10,7 +10,6 @@ import struct
 import tracemalloc
 import uuid
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,8 +48,8 @@ def zipped(**files):
     return file.getvalue()
 
 
-def read(path):
-    found = pickle.loads(pickle.dumps(scan(path)))
+def read(path, **decoding):
+    found = pickle.loads(pickle.dumps(scan(path, **decoding)))
     values = torch.cat(list(found.chunks()))
     assert values.shape == (found.count, found.width) and values.dtype == found.dtype
     return found.tokens, values
@@ -106,14 +105,13 @@ def test_gensims_files_read_as_in_gensim(name):
         ("w2v_keyedvectors_load_test.modeldata", ("utf-8", "ignore")),
     ],
 )
-def test_gensims_files_that_are_not_utf8_read_after_the_remedy(file, name, decoding):
+def test_gensims_files_that_are_not_utf8_read_after_the_remedy(name, decoding):
     with pytest.raises(UnicodeDecodeError):
         KeyedVectors.load_word2vec_format(datapath(name))
-    with pytest.raises(ValueError, match=r"line \d+: the byte .*iconv"):
+    with pytest.raises(ValueError, match=r"line \d+: the byte .*encoding=.*errors="):
         scan(datapath(name))
-    path = file(Path(datapath(name)).read_bytes().decode(*decoding))
     expected = KeyedVectors.load_word2vec_format(datapath(name), encoding=decoding[0], unicode_errors=decoding[1])
-    tokens, values = read(path)
+    tokens, values = read(datapath(name), encoding=decoding[0], errors=decoding[1])
     assert tokens == expected.index_to_key and np.array_equal(values, expected.vectors)
 
 
@@ -176,11 +174,11 @@ def test_control_characters_in_tokens_do_not_make_text_binary(file):
     assert tokens == ["\x0c", "\x08"] and values.tolist() == [[1.5], [1.5]]
 
 
-def test_one_file_of_a_zip(file):
-    path = file(zipped(a="x 1\n", b=GLOVE), "glove.zip")
-    with pytest.raises(ValueError, match=r"holds 2 files.*zip://a::"):
-        scan(path)
-    assert read(f"zip://b::{path}")[0] == TOKENS
+@pytest.mark.usefixtures("small_blocks")
+def test_gloves_header_does_not_count_its_last_row(file):
+    for content in (TEXT, GLOVE):
+        tokens, values = read(path := file(content + "<unk> 7 8\n\n"))
+        assert tokens == read_tokens(path) == [*TOKENS, "<unk>"] and values.tolist() == [*ROWS.tolist(), [7, 8]]
 
 
 def test_a_missing_last_line_end_is_a_warning(file):
@@ -217,13 +215,19 @@ FAULTS = {
     "overflow.txt": (TEXT.replace("0.25", "1e39"), "line 3: '1e39' is too large"),
     "few-rows.txt": ("4 2\n" + GLOVE, "line 5: .*ends after 3"),
     "many-rows.txt": ("2 2\n" + GLOVE, "line 4: .*goes on after"),
+    "unk-twice.txt": (TEXT + "<unk> 7 8\n" * 2, "line 6: .*goes on after"),
+    "unk-not-last.txt": (TEXT + "<unk> 7 8\nx 7 8\n", "line 6: .*goes on after"),
+    "unk-and-a-word.txt": (TEXT + "<unk> x 7 8\n", "line 5: .*goes on after"),
+    "unk-in-capitals.txt": (TEXT + "<UNK> 7 8\n", "line 5: .*goes on after"),
     "promise.txt": ("99999999999999 2\n" + GLOVE, "line 1: .*only \\d+ bytes"),
     "promise.txt.gz": (gzip.compress(b"99999999999999 2\na 1 2\n"), "line 3: .*ends after 1"),
     "wide.bin.gz": (gzip.compress(b"1 99999999999\na \0\0"), "line 1: .*at most"),
     "matrix.txt": ("0.1 0.2\n0.3 0.4\n", "line 1: .*matrix without tokens"),
     "table.csv": ("a,1,2\n", "line 1: .*neither a header nor a vector"),
-    "latin.txt": (TEXT.encode("latin-1"), "line 3: the byte 0xe9 .*iconv"),
-    "utf16.txt": (TEXT.encode("utf-16"), "line 1: the byte 0xff .*iconv"),
+    "latin.txt": (TEXT.encode("latin-1"), "line 3: the byte 0xe9 .*encoding='latin-1'.*errors='replace'"),
+    "latin-mac.txt": (TEXT.replace("\n", "\r").encode("latin-1"), "line 3: the byte 0xe9"),
+    "utf16.txt": (TEXT.encode("utf-16"), "line 1: the byte 0xff .*encoding='utf-16'"),
+    "utf16-le.txt": (TEXT.replace("é", "e").encode("utf-16-le"), "line 1: .*NUL.*encoding='utf-16'"),
     "gzip.txt": (gzip.compress(b"a 1\n"), "line 1: .*end its name with .gz"),
     "plain.txt.gz": (TEXT, "line 1 .*not gzip data"),
     "plain.txt.bz2": (TEXT, "line 1 .*not bz2 data"),
@@ -232,7 +236,7 @@ FAULTS = {
     "narrow.bin": (binary(header=b"3 1\n"), "row 2: .*width may be wrong"),
     "many-rows.bin": (binary(header=b"2 2\n"), "row 2: .*goes on after"),
     "space.bin": (binary(["a b", "c", "d"]), "row 2: .*may hold a space"),
-    "latin.bin": (binary().replace("é".encode(), b"\xe9"), "row 2: .*not UTF-8"),
+    "latin.bin": (binary().replace("é".encode(), b"\xe9"), "row 2: .*not utf-8.*encoding=.*errors="),
     "flat.npy": (npy(np.ones(3)), r"shape \(3,\)"),
     "objects.npy": (npy(np.array([[None]])), "dtype 'object'"),
     "complex.npy": (npy(np.ones((1, 1), np.complex64)), "dtype 'complex64'"),
@@ -248,7 +252,7 @@ def test_faults_name_the_file_and_line(file, name):
     assert str(caught.value).startswith(f"{path}, ")
 
 
-@pytest.mark.parametrize("name", ["a.bin", "a.npy", "a.txt.gz", "a.bin.bz2", "a.npy.xz"])
+@pytest.mark.parametrize("name", ["a.bin", "a.npy", "a.safetensors", "a.txt.gz", "a.bin.bz2", "a.npy.xz"])
 def test_every_cut_is_refused(tmp_path, name):
     write(path := tmp_path / name, None, ROWS)
     # The last byte of a .bin file is a line feed, which gensim leaves out.
@@ -363,6 +367,39 @@ def test_refusals_come_before_any_chunk(tmp_path, name, tokens, message):
     with pytest.raises(ValueError, match=message):
         write_vectors(tmp_path / name, tokens, 3, 2, torch.float32, chunks)
     assert next(chunks) is ROWS and os.listdir(tmp_path) == []
+
+
+def test_the_suffix_of_another_format_is_refused(tmp_path):
+    for suffix in [
+        "parquet",
+        "pt",
+        "pth",
+        "ckpt",
+        "npz",
+        "pkl",
+        "h5",
+        "csv",
+        "json",
+        "onnx",
+        "gguf",
+        "arrow",
+        "kv",
+        "model",
+        "tar",
+        "tgz",
+        "zip",
+    ]:
+        for name in (f"a.{suffix}", f"a.vec.{suffix.upper()}", f"a.{suffix}.gz"):
+            chunks = iter([ROWS])
+            with pytest.raises(ValueError, match=r"does not write \.\w+ files.*\.safetensors, \.npy, \.bin .*\.txt"):
+                write_vectors(tmp_path / "new" / name, None, 3, 2, torch.float32, chunks)
+            assert next(chunks) is ROWS and os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", ["a", "a.vec", "a.emb", "a.w2v", "a.6B.300d", "a.model.txt", "run.pt/a", "model"])
+def test_a_name_that_claims_no_format_gives_text(tmp_path, name):
+    write(tmp_path / name, TOKENS, ROWS)
+    assert (tmp_path / name).read_bytes() == TEXT.replace("4e0", "4").encode()
 
 
 @pytest.mark.parametrize("chunks", [[ROWS[:2]], [ROWS, ROWS], [ROWS[:, :1]], [ROWS.double() * 1e300]])

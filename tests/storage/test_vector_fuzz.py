@@ -1,10 +1,11 @@
-"""Any bytes give a table or our own error. ``SOAK_DRAWS`` sets the number of draws."""
+"""Any bytes give a table or our own error."""
 
 import bz2
 import gzip
 import io
+import json
 import lzma
-import os
+import tarfile
 import zipfile
 
 import fsspec
@@ -16,10 +17,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from lightning_sharedemb.storage.vectors import read_tokens, scan, write_vectors
+from tests.support.sweeps import draws
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
+pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")]
 fuzz = settings(
-    max_examples=int(os.environ.get("SOAK_DRAWS", 80)),
+    max_examples=draws(80, 2000),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
@@ -34,19 +36,40 @@ def zip_compress(content):
     return file.getvalue()
 
 
+def tar_pack(content):
+    file, entry = io.BytesIO(), tarfile.TarInfo("a")
+    entry.size = len(content)
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        archive.addfile(entry, io.BytesIO(content))
+    return file.getvalue()[: 3 * tarfile.BLOCKSIZE + len(content)]  # Without most of its padding.
+
+
 COMPRESSORS = {
     ".gz": lambda content: gzip.compress(content, mtime=0),
     ".bz2": bz2.compress,
     ".xz": lambda content: lzma.compress(content, preset=0),
     ".zip": zip_compress,
+    ".tar": tar_pack,
+    ".tgz": lambda content: gzip.compress(tar_pack(content), mtime=0),
 }
 PIECES = [
     *(bytes([byte]) for byte in b" \t\n\r\0\x0b\x0c\x1c\xff-+.,e_#'()019a"),
     *(text.encode() for text in ["\ufeff", "\xa0", "\x85", "\u2028", "٣", "nan", "inf", "1e99", "9" * 25, "1 1\n"]),
 ]
 noise = st.binary(max_size=8) | st.lists(st.sampled_from(PIECES), max_size=6).map(b"".join)
-suffixes = st.sampled_from([".txt", ".bin", ".npy"])
+suffixes = st.sampled_from([".txt", ".bin", ".npy", ".safetensors"])
 tokens = st.text(st.characters(codec="utf-8", exclude_characters=" \t\r\n\0"), min_size=1, max_size=4)
+decodings = st.fixed_dictionaries(
+    {
+        "encoding": st.sampled_from(["utf-8", "cp1252", "utf-16", "utf-16-le", "shift_jis"]),
+        "errors": st.sampled_from(["strict", "replace", "ignore", "surrogateescape"]),
+    }
+)
+json_values = st.recursive(
+    st.sampled_from([None, True, 1.0, -1, 0, 1, 2, 8, 16, 48, 2**61, 2**64, "F16", "F64", "I64", "[]", '["a","b"]']),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["tokens", "shape"]), inner),
+    max_leaves=3,
+)
 tables = arrays(np.float32, st.tuples(st.integers(1, 5), st.integers(1, 4)))
 
 
@@ -66,18 +89,19 @@ def damage(data, content):
     return content
 
 
-def check(content, suffix):
+def check(content, suffix, **decoding):
     path = f"{FOLDER}/b{suffix}"
     fsspec.filesystem("memory").pipe_file(path, content)
     try:
-        found = scan(path)
+        found = scan(path, **decoding)
     except ValueError as error:
         assert type(error) is ValueError and str(error).startswith(path) and len(str(error)) < 1000
         return
     values = torch.cat(list(found.chunks()))
     assert values.shape == (found.count, found.width) and values.numel() > 0 and values.dtype == found.dtype
     if found.tokens is not None:
-        assert read_tokens(path) == found.tokens and len(set(found.tokens)) == found.count
+        assert read_tokens(path, **decoding) == found.tokens and len(set(found.tokens)) == found.count
+    return values
 
 
 @seed(0)
@@ -96,9 +120,30 @@ def test_damaged_files(data, suffix, compression):
     content = damage(data, whole)
     check(content, suffix)
     check(content, data.draw(suffixes))
+    check(content, suffix, **data.draw(decodings))
     check(content.partition(b"\n")[2], ".txt")
     check(COMPRESSORS[compression](content), suffix + compression)
     check(damage(data, COMPRESSORS[compression](whole)), suffix + compression)
+
+
+@seed(0)
+@fuzz
+@given(st.data(), st.sampled_from(list(COMPRESSORS)))
+def test_safetensors_headers_with_a_wrong_field(data, compression):
+    header = {
+        "__metadata__": {},
+        "keys": {"dtype": "I64", "shape": [2], "data_offsets": [0, 16]},
+        "weight": {"dtype": "F32", "shape": [2, 4], "data_offsets": [16, 48]},
+    }
+    places = [(header, name) for name in header] + [(header["__metadata__"], "tokens")]
+    for entry in (header["keys"], header["weight"]):
+        places += [(entry, name) for name in entry] + [(entry["shape"], 0), (entry["data_offsets"], 1)]
+    holder, field = places[data.draw(st.integers(0, len(places) - 1))]
+    holder[field] = data.draw(json_values)
+    text = json.dumps(header).encode()
+    content = len(text).to_bytes(8, "little") + text + bytes(range(48))
+    for values in (check(content, ".safetensors"), check(COMPRESSORS[compression](content), compression)):
+        assert values is None or values.numpy().tobytes() == bytes(range(16, 48))
 
 
 @seed(0)

@@ -8,11 +8,12 @@ from torch import nn
 from lightning_sharedemb import JointModule, SharedEmbedding
 from tests.support.models import IDS, Scored, largest_copy, shared, split_ids
 from tests.support.scenario import assert_same, quiet_trainer
+from tests.support.versions import needs_lightning_2_6
 
 CALLBACKS = {
     "ema": lambda: callbacks.EMAWeightAveraging(decay=0.7),
     "late ema": lambda: callbacks.EMAWeightAveraging(decay=0.7, update_starting_at_step=6, use_buffers=False),
-    "mean": callbacks.WeightAveraging,
+    "mean": lambda: callbacks.WeightAveraging(),
     "swa": lambda: callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=1, annealing_epochs=2),
 }
 
@@ -40,7 +41,10 @@ def fit(name, kind, transport, folder, resume=False, fits=1):
     return {**model.weights(), "scores": torch.stack(model.seen), "saved": saved}, sizes
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "swa" else needs_lightning_2_6) for name in CALLBACKS]
+)
 @pytest.mark.parametrize(
     ("kind", "transport"), [("shared", "shared_memory"), ("shared", "collective"), ("plain", "auto")]
 )
@@ -74,6 +78,7 @@ def average_by_hand():
     return average
 
 
+@needs_lightning_2_6
 @pytest.mark.parametrize("of_model", [False, True])
 def test_a_joint_module_or_one_of_its_models(ranks, of_model):
     assert_same(ranks(2).run(fit_jointly, 2, {}, of_model), average_by_hand())

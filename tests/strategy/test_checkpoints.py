@@ -1,9 +1,6 @@
 """One ordinary file that holds each table whole, and resumes on any layout."""
 
-import errno
 import os
-import resource
-import signal
 import subprocess
 import sys
 import warnings
@@ -11,18 +8,17 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sharedemb import JointModule, SharedEmbedding, extract_model
-from lightning_sharedemb.distributed import tensors
-from lightning_sharedemb.storage import archive
+from lightning_sharedemb.distributed import sharded, tensors
 from lightning_sharedemb.strategy import checks
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared
-from tests.support.ranks import Exited, Ranks
+from tests.support.ranks import Ranks
 from tests.support.scenario import Case, Model, Table, assert_same, build, quiet_trainer, reference, train, weights_of
+from tests.support.versions import needs_lazy_adagrad
 
 RELEASED = Path(__file__).parents[1] / "data" / "format1.ckpt"
 RELEASED_CASE = Case(
@@ -34,11 +30,13 @@ RELEASED_CASE = Case(
 
 def train_in_small_chunks(case, **options):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sharded, "BLOCK_BYTES", 100)
         patch.setattr(tensors, "_CHUNK_BYTES", 100)
         patch.setattr(tensors, "_INLINE_BYTES", 20)
         return train(case, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "sparse"),
     [(name, True) for name in ("momentum", "adagrad", "rowwise", "sparse_adam", "amsgrad", "adamw", "custom")]
@@ -170,14 +168,17 @@ def test_load_from_checkpoint(saved):
         JointModule.load_from_checkpoint(saved[0])
 
 
-@pytest.mark.parametrize(("name", "label"), [("a", "first"), ("b", "second")])
-def test_extract_model(saved, name, label, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "label", "strategy"),
+    [("a", "first", "auto"), ("b", "second", None), pytest.param("b", "second", "auto", marks=needs_lazy_adagrad)],
+)
+def test_extract_model(saved, name, label, strategy, tmp_path):
     extract_model(saved[0], name, tmp_path / "one.ckpt")
     model = Keeper.load_from_checkpoint(tmp_path / "one.ckpt", words=torch.nn.Embedding(20_000, 3, sparse=True))
     assert model.hparams.label == label
     torch.testing.assert_close(model.weights(), saved[1][name])
     model.hparams.pop("words")
-    trainer = quiet_trainer(strategy="auto", max_epochs=2)
+    trainer = quiet_trainer(strategy=strategy, max_epochs=2)
     trainer.fit(model, IDS, ckpt_path=tmp_path / "one.ckpt")
     assert trainer.optimizers[0].state[model.head.weight]["step"] == 8
     with pytest.raises(ValueError, match=r"no model 'c'.*\['a', 'b'\]"):
@@ -214,33 +215,6 @@ def test_a_damaged_file_is_refused_by_name_on_every_rank(ranks, damage, tmp_path
     if damage == "future":
         torch.save({"lightning_sharedemb": {"format": 3}}, path)
     ranks(2).fails(ValueError, str(path), fit_tiny, 2, shared, 2, load=path)
-
-
-def save_and_fail(path, how, limit):
-    """Rank 0 fails once a file passes `limit` bytes, which is in the temporary table or in the archive."""
-
-    class Limit(L.Callback):
-        def on_train_end(self, trainer, module):
-            if trainer.is_global_zero:
-                signal.signal(signal.SIGXFSZ, signal.SIG_IGN if how == "full" else lambda *_: os.kill(os.getpid(), 9))
-                resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-            trainer.save_checkpoint(path)
-
-    quiet_trainer(2, callbacks=[Limit()]).fit(Tiny(SharedEmbedding(20_000, 3), configure_optimizers=with_state), IDS)
-
-
-@pytest.mark.parametrize("how", ["full", "killed"])
-@pytest.mark.parametrize("limit", [100_000, 400_000], ids=["gathering", "writing"])
-def test_a_failed_save_leaves_the_previous_file_whole(how, limit, tmp_path):
-    path = tmp_path / "model.ckpt"
-    archive.save({"previous": 1}, path)
-    with Ranks(2) as own:
-        first, second = own.attempt(save_and_fail, path, how, limit, seconds=30)
-    if how == "full":
-        assert first.kind == second.kind == "OSError" and os.strerror(errno.EFBIG) in first.message
-    else:
-        assert first == Exited(-9) and "rank 0" in second.message
-    assert archive.load(path) == {"previous": 1} and os.listdir(tmp_path) == ["model.ckpt"]
 
 
 def too_big(transport, rows, optimizer, free):

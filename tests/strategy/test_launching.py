@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -16,8 +16,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_sharedemb import JointModule, SharedEmbedding, SharedEmbeddingStrategy
-from lightning_sharedemb.joint import compat
-from lightning_sharedemb.storage import handover
+from lightning_sharedemb.storage import archive, handover
 from lightning_sharedemb.strategy.layout import Layout
 from tests.support.models import IDS, Tiny, plain, rank, same_everywhere, shared
 from tests.support.ranks import Ranks, free_port
@@ -32,29 +31,31 @@ from tests.support.scenario import (
     train,
     weights_of,
 )
+from tests.support.scripts import Forked, kill_all
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "tests" / "support" / "launched.py"
 
 
 @contextmanager
-def script(folder, *arguments, before=(), **environment):
-    """The script and all that it starts, in a session of their own, with a temporary folder of their own."""
+def script(folder, *arguments, before=(), spares=1, fresh=False, **environment):
+    """The script and all that it starts, in a session of their own, with a temporary folder of their own.
+
+    If it is `fresh`, each process is a new Python. Otherwise only those that multiprocessing spawns are.
+    """
     (folder / "tmp").mkdir(exist_ok=True)
-    own = {"TMPDIR": str(folder / "tmp"), "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-    environment = {**os.environ, **own, **environment}
-    command = [sys.executable, *before, SCRIPT, folder, *arguments]
-    process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True)
-    try:
-        yield process
-    finally:
-        if process.poll() is None:  # torchrun gives each of its workers a session
-            for child in psutil.Process(process.pid).children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
+    environment = {**os.environ, "TMPDIR": str(folder / "tmp"), "PYTHONPATH": str(ROOT), **environment}
+    command = [*before, SCRIPT, folder, *arguments]
+    if not fresh:
+        with Forked(*command, env=environment, spares=spares) as process:
+            yield process
+        return
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, *command], env=environment, **options) as process:
+        try:
+            yield process
+        finally:
+            kill_all(process)
 
 
 def finish(process, folder, epochs=1):
@@ -70,7 +71,7 @@ def leftovers(folder):
 
 
 def test_popen_leaves_the_table_sharded_and_one_rank_alone_gets_an_error(tmp_path):
-    with script(tmp_path, "auto", "collective", "alone") as process:
+    with script(tmp_path, "auto", "collective", "alone", fresh=True) as process:
         transport, stride, errors = finish(process, tmp_path)
     assert (transport, stride) == ("collective", 2) and process.returncode == 1
     assert "rank 0 is at full_tensor() of 'a.embed'; rank 1 is at the end of its script" in errors
@@ -84,7 +85,7 @@ def test_spawn_leaves_the_trained_table_in_the_parent(tmp_path):
 
 def test_torchrun_starts_devices_times_processes_tasks(tmp_path):
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
-    with script(tmp_path, "auto", "auto", before=torchrun) as process:
+    with script(tmp_path, "auto", "auto", before=torchrun, fresh=True) as process:
         assert finish(process, tmp_path)[:2] == ("shared_memory", 2)
     assert process.returncode == 0
 
@@ -92,7 +93,8 @@ def test_torchrun_starts_devices_times_processes_tasks(tmp_path):
 def test_torchrun_resumes_after_a_kill(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-    with script(tmp_path, "auto", "auto", "restart", before=torchrun, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1") as job:
+    environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    with script(tmp_path, "auto", "auto", "restart", before=torchrun, spares=4, **environment) as job:
         steps, _ = finish(job, tmp_path, epochs=3)
     assert steps == list(range(4, 12)) and job.returncode == 0
 
@@ -102,7 +104,8 @@ def test_two_hosts_with_lightnings_own_launcher(tmp_path):
     arguments = tmp_path, "auto", "auto", "hosts"
     with script(*arguments, NODE_RANK="0", **main) as first, script(*arguments, NODE_RANK="1", **main) as second:
         assert finish(first, tmp_path)[:2] == ("collective", 2)
-        assert first.returncode == second.wait(30) == 0
+        second.communicate(timeout=30)
+        assert first.returncode == second.returncode == 0
 
 
 @pytest.mark.parametrize("launcher", ["slurm", "torchrun"])
@@ -149,7 +152,7 @@ def train_on_hosts(case):
 )
 def test_nothing_is_left_after_a_kill_or_ctrl_c(tmp_path, method, number, victim):
     shared_before = set(os.listdir("/dev/shm"))
-    with script(tmp_path, method, "auto", "endless") as process:
+    with script(tmp_path, method, "auto", "endless", fresh=method == "spawn") as process:
         deadline = time.monotonic() + 120
         while len(list(tmp_path.glob("*.pid"))) < 2 and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -157,14 +160,23 @@ def test_nothing_is_left_after_a_kill_or_ctrl_c(tmp_path, method, number, victim
         os.kill({**targets, "parent": process.pid, "all": -process.pid}[victim], number)
         errors = process.communicate(timeout=10)[1]  # it ends when every process has closed its end
     assert process.returncode != 0 and (victim not in targets or f"rank {victim} died" in errors)
-    assert not leftovers(tmp_path) and set(os.listdir("/dev/shm")) <= shared_before
+    assert not leftovers(tmp_path) and not what_stays(set(os.listdir("/dev/shm")) - shared_before)
+
+
+def what_stays(names):
+    """Those of these files in /dev/shm that do not go, as the files of a test that runs beside this one do."""
+    deadline = time.monotonic() + 120
+    while (names := names & set(os.listdir("/dev/shm"))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return names
 
 
 @pytest.mark.parametrize("changed_user", [False, True])
 def test_weights_return_through_a_named_file_only_if_the_parent_changed_its_user(monkeypatch, changed_user):
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + changed_user)
     with handover.place() as path:
-        handover.put({"weight": torch.ones(2)}, path)
+        with handover.writing(path) as file:
+            archive.Skeleton({"weight": torch.ones(2)}, file).seal()
         assert handover.take(path)["weight"].tolist() == [1, 1]
     assert path.startswith("/proc") != changed_user
 
@@ -177,7 +189,7 @@ def in_a_notebook(make, transport, fault=None):
 
     os.environ.pop("MASTER_PORT")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compat.fabric_imports, "_IS_INTERACTIVE", True)
+        patch.setattr(sys, "ps1", ">>> ", raising=False)
         patch.setattr("lightning.pytorch.trainer.connectors.accelerator_connector._IS_INTERACTIVE", True)
         torch.manual_seed(0)
         model = Tiny(make(), training_step=step)

@@ -22,6 +22,7 @@ from lightning_sharedemb import JointModule, SharedEmbedding
 from lightning_sharedemb.patching import patched
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared, start
 from tests.support.scenario import Loader, assert_same, quiet_trainer
+from tests.support.versions import needs_lazy_adagrad, needs_lightning_2_6
 
 DISTINCT = Loader(*torch.arange(16).remainder(10).split(4))
 
@@ -133,6 +134,7 @@ def fit_variant(transport, variant, make):
     return model.weights()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("make", [shared, plain])
 @pytest.mark.parametrize(
     "variant",
@@ -173,6 +175,7 @@ def test_a_sharded_table_is_pruned_as_a_whole(ranks, lottery, epochs):
     assert (expected["embed"] == 0).sum() > 5
 
 
+@needs_lightning_2_6
 def test_each_round_of_the_lottery_resets_a_sharded_table_to_its_first_values(ranks):
     """Plain torch is no reference here: the first reset makes the weight share memory with the callback's copy."""
     for weights in ranks(2).run(prune_everything, {"shard": ["embed"]}, True, 2):
@@ -229,7 +232,10 @@ def fit_with(name, size):
     return {**model.weights(), "steps": torch.tensor(trainer.global_step)}
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+MARKS = {"finetuning": needs_lazy_adagrad, "backbone": needs_lazy_adagrad}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in SETTINGS])
 def test_a_setting_does_what_it_does_in_one_process(ranks, name):
     assert_same(ranks(2).run(fit_with, name, 2), ranks(1).run(fit_with, name, 1)[0])
 
@@ -252,6 +258,7 @@ def test_max_time_stops_every_rank_after_the_same_batch(ranks):
     assert_same([weights for weights, _ in results], same_everywhere(1, IDS.batches[:2]))
 
 
+@needs_lightning_2_6
 def test_validation_by_time_starts_on_every_rank_after_the_same_batch(ranks):
     for weights, validated in ranks(2).run(fit_by_the_clock, val_check_interval=timedelta(minutes=30)):
         assert_same([weights], same_everywhere())
@@ -316,7 +323,7 @@ def average(kind, shard):
     return model.weights()
 
 
-@pytest.mark.parametrize("kind", ["swa", "ema"])
+@pytest.mark.parametrize("kind", ["swa", pytest.param("ema", marks=needs_lightning_2_6)])
 def test_weight_averaging_of_replicated_tables(ranks, kind):
     assert_same(ranks(2).run(average, kind, []), ranks(1).run(average, kind, "stock")[0])
 
@@ -333,7 +340,7 @@ def observe(transport, folder):
     joint, writer = JointModule(models), Writer("epoch")
     watchers = [
         callbacks.DeviceStatsMonitor(True),
-        callbacks.ThroughputMonitor(len),
+        callbacks.ThroughputMonitor(lambda batch: 2),
         callbacks.LearningRateMonitor(None, True),
         writer,
     ]
@@ -366,7 +373,8 @@ def test_the_summary_may_run_an_example_on_rank_zero_alone(ranks, transport):
 
 
 def save_through(plugin, folder):
-    saver = callbacks.ModelCheckpoint(folder, "model", train_time_interval=timedelta(0), enable_version_counter=False)
+    often = timedelta(microseconds=1)
+    saver = callbacks.ModelCheckpoint(folder, "model", train_time_interval=often, enable_version_counter=False)
     model = Tiny(on_train_batch_start=lambda *_: time.sleep(0.001))
     quiet_trainer(2, plugins=[plugin()], callbacks=[saver], enable_checkpointing=True).fit(model, IDS)
 

@@ -4,13 +4,13 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import EMAWeightAveraging
 from torch import nn
 
 from lightning_sharedemb import SharedEmbedding
 from tests.support.models import IDS, Tiny, largest_copy, split_ids
 from tests.support.ranks import Ranks
 from tests.support.scenario import assert_same, quiet_trainer
+from tests.support.versions import needs_lightning_2_6
 
 
 class Xavier(nn.Embedding):
@@ -58,14 +58,17 @@ def fit(size, transport, tied=False, averaged=False, path=None):
     strategy = {"transport": transport, "shard": ["words", "items"]} if transport else "auto"
     with largest_copy() as sizes:
         for _ in range(2):
-            trainer = quiet_trainer(size, strategy, callbacks=[EMAWeightAveraging(decay=0.5)] if averaged else [])
+            callbacks = [L.pytorch.callbacks.EMAWeightAveraging(decay=0.5)] if averaged else []
+            trainer = quiet_trainer(size, strategy, callbacks=callbacks)
             trainer.fit(model, split_ids(size))
     if path:
         trainer.save_checkpoint(path)
     return values_of(model), sizes, type(model.words.weight) is nn.Parameter
 
 
-@pytest.mark.parametrize("options", [{}, {"tied": True}, {"averaged": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"tied": True}, pytest.param({"averaged": True}, marks=needs_lightning_2_6)], ids=str
+)
 @pytest.mark.parametrize(("size", "transport"), [(1, "auto"), (2, "shared_memory"), (2, "collective")])
 def test_it_trains_as_one_that_was_built_in_memory(ranks, size, transport, options):
     results = ranks(size).run(fit, size, transport, **options)

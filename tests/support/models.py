@@ -19,7 +19,8 @@ IDS = Loader(*(torch.tensor(ids) for ids in ([0, 1, 1, 7], [2, 3, 0, 0], [9, 8, 
 
 
 def rank():
-    return dist.get_rank() if dist.is_initialized() else 0
+    """Ranks that have not had a run yet are in no process group."""
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("TEST_RANK", 0))
 
 
 def split_ids(size):
@@ -32,9 +33,9 @@ def largest_copy():
     """Make small tables count as large. Notes the most rows that are copied at once, and how many views fetch."""
     sizes, room_for, look_up = {"copied": 0, "fetched": 0}, Table.room_for, matrix.look_up_one
 
-    def noting_room(table, use, shape, *rest):
+    def noting_room(table, use, shape, *rest, **options):
         sizes["copied"] = max(sizes["copied"], shape[0])
-        return room_for(table, use, shape, *rest)
+        return room_for(table, use, shape, *rest, **options)
 
     def noting_look_up(feature, given):
         sizes["fetched"] += len(given.ids)

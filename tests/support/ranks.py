@@ -1,6 +1,7 @@
 """Real ranks that stay up between tests, as an outside launcher would start them.
 
-Workers fork from a server that has imported torch and Lightning, so a launch takes a fraction of a second.
+Workers fork from a server that has imported torch and Lightning and loaded the usual kernels (`preloaded.py`), so a
+launch takes a fraction of a second.
 """
 
 import logging
@@ -8,6 +9,7 @@ import multiprocessing
 import os
 import pickle
 import socket
+import threading
 import time
 import traceback
 import warnings
@@ -16,11 +18,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 
 import torch
+from tqdm import tqdm
 
 from tests.support.hosts import enter
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["lightning_sharedemb", "torch._dynamo", "tests.support.scenario", "pytest"])
+CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 until_the_task_ends = ExitStack()
 
 
@@ -37,9 +40,16 @@ class Exited:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """A port in TIME_WAIT: for a minute the kernel hands it to nobody else, while a store may still listen on it."""
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()
         return probe.getsockname()[1]
+
+
+def settle():
+    """Keep this process out of the way of the tests that run beside it."""
+    torch.set_num_threads(1)  # On tensors this small, threads mostly spin while they wait for each other.
+    tqdm.set_lock(threading.RLock())  # Its own lock would stay in /dev/shm, where a test looks for leaks.
 
 
 def _serve(pipe, environment, log):
@@ -48,7 +58,7 @@ def _serve(pipe, environment, log):
         enter(environment["TEST_HOST"])
     if log:
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    torch.set_num_threads(1)
+    settle()
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -73,7 +83,7 @@ class Ranks:
         port = free_port()
         for rank in range(size):
             host, local = divmod(rank, size // hosts)
-            own = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": 1}
+            own = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": 1, "TEST_RANK": rank}
             if environment:
                 own |= environment(rank, host, local)
             elif size > 1:

@@ -22,6 +22,7 @@ from lightning_sharedemb import (
 )
 from lightning_sharedemb.distributed import all_to_all, collective
 from lightning_sharedemb.embedding import errors, members
+from lightning_sharedemb.kernels import rounding
 from lightning_sharedemb.patching import patched
 from lightning_sharedemb.sync import dense
 
@@ -87,6 +88,7 @@ class Table:
     keyed: bool = False
     admit_after: int = 0
     evict_after: int | None = None
+    storage: torch.dtype | None = None
 
 
 @dataclass(frozen=True)
@@ -270,12 +272,15 @@ def build(case, rank, ours):
         own = partial(own_optimizer, spec.optimizer) if spec.optimizer else None
         if spec.keyed:
             lifetime = {"admit_after": spec.admit_after, "evict_after": spec.evict_after}
-            table = KeyedEmbedding(spec.width, init_std=1.0, optimizer=own, **lifetime)
+            table = KeyedEmbedding(spec.width, init_std=1.0, optimizer=own, storage_dtype=spec.storage, **lifetime)
         else:
-            table = SharedEmbedding(spec.count, spec.width, spec.padding, sparse=spec.sparse, optimizer=own)
+            options = {"sparse": spec.sparse, "optimizer": own, "storage_dtype": spec.storage}
+            table = SharedEmbedding(spec.count, spec.width, spec.padding, **options)
         if spec.plain or not ours:
+            precision = table.row_precision
             values = table(KEYS).detach() if spec.keyed else table.full_tensor()
             table = nn.Embedding.from_pretrained(values, False, spec.padding, sparse=spec.sparse)
+            table.rounds = precision and StochasticRounding(precision, KEYS if spec.keyed else torch.arange(spec.count))
         tables.append(table)
     seed(10, case.ranks_of(next(iter(case.models)))[0])
     shared = nn.Linear(3, 3) if case.shared_layer else None
@@ -458,6 +463,18 @@ class Lifetimes:
                     value[row] = optimizer.defaults.get("initial_accumulator_value", 0)
 
 
+class StochasticRounding:
+    """What a 16-bit table does to its plain twin after each update."""
+
+    def __init__(self, precision, ids):
+        self.seed, self.dtype, self.ids, self.updates = precision.seed, precision.dtype, ids, 0
+
+    @torch.no_grad()
+    def __call__(self, weight):
+        self.updates += 1
+        weight.copy_(rounding.round_rows(weight, self.ids, rounding.salt(self.seed, self.updates), self.dtype))
+
+
 def reference(case, sizes=None, groups=None):
     """The rule, in plain torch. For a run that resumes, `sizes` or `groups` give each epoch's ranks or placement."""
     models, tables = build(case, None, ours=False)
@@ -465,6 +482,7 @@ def reference(case, sizes=None, groups=None):
         model.to(case.dtype)
     used = {number for model in case.models.values() for number, _ in model.uses}
     keyed = {table.weight: Lifetimes(spec, table.weight) for spec, table in zip(case.tables, tables) if spec.keyed}
+    rounded = {table.weight: table.rounds for table in tables if table.rounds}
     owners, taken = [], set()
     for number, (spec, table) in enumerate(zip(case.tables, tables)):
         if spec.optimizer and not spec.plain and number in used:
@@ -497,7 +515,10 @@ def reference(case, sizes=None, groups=None):
                 _clip(parameters, case)
                 for lifetimes in (own := [keyed[parameter] for parameter in parameters if parameter in keyed]):
                     lifetimes.admit()
+                updated = [p for p in parameters if p in rounded and p.grad is not None]
                 _step(optimizer, kind, parameters)
+                for weight in updated:
+                    rounded[weight](weight)
                 for lifetimes in own:
                     lifetimes.evict(optimizer)
                 if scheduler and (moved or (name and len(models) == 1)):

@@ -244,6 +244,7 @@ def check_joined_batch(ranks, sizes, dimensions, options, **trainer_options):
     torch.testing.assert_close(outputs, model.outputs, rtol=0, atol=2e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dimensions", [1, 2, 3])
 @pytest.mark.parametrize(
     "options", [{}, {"momentum": None}, {"track_running_stats": False}, {"affine": False}], ids=str

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
@@ -36,22 +36,26 @@ _CLOSE_SECONDS = 1.0
 
 @dataclass
 class _Peer:
-    """A send must be kept until it has arrived, which the peer's later messages tell."""
+    """The traffic with one other rank. A send must be kept until it has arrived, which that rank's messages tell."""
 
     rank: int
     received: int = 0
     confirmed: int = 0
-    unconfirmed: deque[list[Any]] = field(default_factory=deque)
+    unconfirmed: deque[list["dist.Work"]] = field(default_factory=deque)
 
 
 class GlooWire(Wire):
-    """It can send to its ``partners``. Notices also go round the ring of ranks, so that no death blocks them."""
+    """A wire on a gloo group, which can send to this rank's ``partners``.
 
-    def __init__(self, group: Any, partners: Iterable[int]) -> None:
+    Notices also go round the ring of ranks, so that no death blocks them.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, partners: Iterable[int]) -> None:
         self._group = group
-        self._rank, size = group.rank(), group.size()
+        self._rank = group.rank()
         self._process = os.getpid()
-        self._next, previous = (self._rank + 1) % size, (self._rank - 1) % size
+        self._next = (self._rank + 1) % group.size()
+        previous = (self._rank - 1) % group.size()
         self._peers = {rank: _Peer(rank) for rank in {*partners, self._next, previous}}
         self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
         self._lock = threading.RLock()
@@ -104,8 +108,12 @@ class GlooWire(Wire):
         with self._lock:
             self._is_closed.set()
         deadline = time.monotonic() + _CLOSE_SECONDS
-        alive = [peer for peer in self._peers.values() if peer.rank not in self._dead]
-        for work in [work for peer in alive for works in peer.unconfirmed for work in works]:
+        unconfirmed = []
+        for peer in self._peers.values():
+            if peer.rank not in self._dead:
+                for works in peer.unconfirmed:
+                    unconfirmed.extend(works)
+        for work in unconfirmed:
             with suppress(RuntimeError):
                 work.wait(timedelta(seconds=max(deadline - time.monotonic(), 1e-3)))
         abort(self._group)
@@ -125,7 +133,8 @@ class GlooWire(Wire):
             header = _HEADER.pack(len(arrival.body), peer.received, number, arrival.rank, arrival.kind)
             data = torch.frombuffer(bytearray(header + arrival.body).ljust(_FRAME_BYTES), dtype=torch.uint8)
             parts = [data] if len(data) == _FRAME_BYTES else [data[:_FRAME_BYTES], data[_FRAME_BYTES:]]
-            peer.unconfirmed.append(works := [])
+            works: list[dist.Work] = []
+            peer.unconfirmed.append(works)
             for part in parts:
                 works.append(self._group.send([part], peer.rank, Tag.MESSAGE))
 
@@ -137,7 +146,8 @@ class GlooWire(Wire):
                 self._fill(room, peer.rank, Tag.MESSAGE)
                 size, confirmed, number, rank, kind = _HEADER.unpack_from(frame)
                 body = bytes(frame[_HEADER.size : _HEADER.size + size])
-                if rest := bytearray(size - len(body)):
+                rest = bytearray(size - len(body))
+                if rest:
                     self._fill(torch.frombuffer(rest, dtype=torch.uint8), peer.rank, Tag.MESSAGE)
                 with self._lock:
                     peer.received += 1
@@ -152,7 +162,10 @@ class GlooWire(Wire):
         self._hear(Arrival(peer.rank, Kind.END), 0)
 
     def _hear(self, arrival: Arrival, number: int) -> None:
-        """Of an end, other ranks learn only the death. Their own connections may still have that rank's messages."""
+        """Take in a notice, an end or a silence, and pass it on.
+
+        Of an end, other ranks learn only the death. Their own connections may still have that rank's messages.
+        """
         with self._lock:
             if not self._pass_on(arrival, number):
                 return
@@ -163,7 +176,7 @@ class GlooWire(Wire):
                 self._has_deaths.set()
 
     def _pass_on(self, arrival: Arrival, number: int) -> bool:
-        """Returns whether it is news."""
+        """Send it to all peers, unless it has come before. Returns whether it is news."""
         with self._lock:
             if (arrival.kind, arrival.rank, number) in self._heard:
                 return False
@@ -183,7 +196,7 @@ class GlooWire(Wire):
     def _answer_pings(self, rank: int) -> None:
         """gloo itself sends an answer that waits for a ping. So a rank that holds Python's lock is not silent."""
         answer = torch.zeros(1, device="cpu")
-        answers: deque[Any] = deque()
+        answers: deque[dist.Work] = deque()
         with suppress(RuntimeError):
             while True:
                 while len(answers) < _ANSWERS_AHEAD:
@@ -194,7 +207,7 @@ class GlooWire(Wire):
         self._group.recv([room], rank, tag).wait(_FOREVER)
 
 
-def _start(function: Callable[..., None], *arguments: Any) -> threading.Thread:
+def _start(function: Callable[..., None], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=function, args=arguments, name="sharedemb-wire", daemon=True)
     thread.start()
     return thread

@@ -19,9 +19,10 @@ from typing_extensions import override
 from lightning_sharedemb.distributed.wires.wire import Arrival, Kind, Wire
 
 _FRAME = struct.Struct("<QB")  # the bytes that follow, and their kind
-_DESCRIPTOR = 255
+_DESCRIPTOR = 255  # the kind of a frame that comes with a file descriptor
 _READ_BYTES = 1 << 18
 _SECRET_BYTES = 32
+_RANK_BYTES = 4
 _CONNECT_SECONDS = 120
 _GREETING_SECONDS = 10
 _CLOSE_SECONDS = 1.0
@@ -41,7 +42,7 @@ class _Peer:
 
 
 class UnixWire(Wire):
-    """It can send to any rank."""
+    """A wire with a Unix socket to every other rank, so it can send to any."""
 
     def __init__(self, sockets: dict[int, socket.socket]) -> None:
         self.descriptors: deque[int | None] = deque()
@@ -55,9 +56,10 @@ class UnixWire(Wire):
             self._selector.register(peer.link, selectors.EVENT_READ, peer)
 
     @classmethod
-    def connect(cls, group: Any) -> Self:
+    def connect(cls, group: dist.ProcessGroup) -> Self:
         """Every rank calls it. Addresses, and a secret that callers must show, go through the process group."""
-        rank, size, secret = group.rank(), group.size(), secrets.token_bytes(_SECRET_BYTES)
+        rank, size = group.rank(), group.size()
+        secret = secrets.token_bytes(_SECRET_BYTES)
         peers: list[Any] = [None] * size
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind("")  # an abstract name, which leaves no file
@@ -114,7 +116,8 @@ class UnixWire(Wire):
 
     @override
     def wait_for_deaths(self, seconds: float) -> set[int]:
-        poll, ranks = select.poll(), {peer.link.fileno(): peer.rank for peer in self._peers.values()}
+        ranks = {peer.link.fileno(): peer.rank for peer in self._peers.values()}
+        poll = select.poll()
         for descriptor in ranks:
             poll.register(descriptor, select.POLLRDHUP)
         return {ranks[descriptor] for descriptor, _ in poll.poll(seconds * 1000)}
@@ -134,12 +137,16 @@ class UnixWire(Wire):
 
     def _flush(self) -> None:
         deadline = time.monotonic() + _CLOSE_SECONDS
-        while (behind := [peer for peer in self._peers.values() if peer.unsent]) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            behind = [peer for peer in self._peers.values() if peer.unsent]
+            if not behind:
+                break
             time.sleep(_POLL_SECONDS)
             for peer in behind:
                 self._write(peer)
 
     def _write(self, peer: _Peer, *parts: bytes) -> None:
+        """Queue the ``parts``, and send as much of the queue as the socket takes now."""
         if peer.has_ended:
             return
         was_blocked = bool(peer.unsent)
@@ -152,7 +159,10 @@ class UnixWire(Wire):
         except OSError:  # the peer is gone: reading finds that out, after the messages that it left
             peer.unsent.clear()
         if was_blocked != bool(peer.unsent):
-            self._selector.modify(peer.link, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(peer.unsent), peer)
+            events = selectors.EVENT_READ
+            if peer.unsent:
+                events |= selectors.EVENT_WRITE
+            self._selector.modify(peer.link, events, peer)
 
     def _read(self, peer: _Peer) -> list[Arrival]:
         try:
@@ -185,16 +195,17 @@ class UnixWire(Wire):
 def _call(rank: int, address: bytes, secret: bytes) -> socket.socket:
     link = socket.socket(socket.AF_UNIX)
     link.connect(address)
-    link.sendall(secret + rank.to_bytes(4))
+    link.sendall(secret + rank.to_bytes(_RANK_BYTES))
     return link
 
 
 def _answer(listener: socket.socket, secret: bytes) -> dict[int, socket.socket]:
+    """Accept one call. Returns its socket under the caller's rank, or nothing if the caller lacks the secret."""
     link, _ = listener.accept()
     link.settimeout(_GREETING_SECONDS)
     with suppress(OSError):
-        greeting = link.recv(_SECRET_BYTES + 4)
-        if hmac.compare_digest(greeting[:-4], secret):
-            return {int.from_bytes(greeting[-4:]): link}
+        greeting = link.recv(_SECRET_BYTES + _RANK_BYTES)
+        if hmac.compare_digest(greeting[:-_RANK_BYTES], secret):
+            return {int.from_bytes(greeting[-_RANK_BYTES:]): link}
     link.close()
     return {}

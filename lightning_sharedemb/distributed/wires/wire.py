@@ -19,7 +19,7 @@ class Kind(IntEnum):
 
 
 class Arrival(NamedTuple):
-    """Those from one rank keep their order."""
+    """Something that has come over a wire, from or about ``rank``. Those from one rank keep their order."""
 
     rank: int
     kind: Kind
@@ -31,10 +31,11 @@ class Wire(ABC):
 
     @abstractmethod
     def send(self, rank: int, body: bytes) -> None:
-        """To a rank that is a partner in meetings."""
+        """Send a message to a rank that is a partner in meetings."""
 
     @abstractmethod
-    def tell_all(self, body: bytes) -> None: ...
+    def tell_all(self, body: bytes) -> None:
+        """Send a notice to every other rank."""
 
     @abstractmethod
     def receive(self, seconds: float) -> list[Arrival]:

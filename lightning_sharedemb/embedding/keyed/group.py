@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class KeyedMemory(RowMemory):
-    """The shards that this rank can read. They are in host memory, and ``own`` only tells where their rows go."""
+    """The shards of a keyed table that this rank can read, in host memory. ``own`` only tells where their rows go."""
 
     def __init__(self, shards: dict[int, KeyedShard], first_values: FirstValues, transport: Transport) -> None:
         rows = shards[transport.control.rank].rows
@@ -47,7 +47,9 @@ class KeyedMemory(RowMemory):
 
     @override
     def read_own(self, rank: int, addresses: Tensor) -> Tensor:
-        return self.read(addresses, [len(addresses) * (owner == rank) for owner in range(self._ranks)])
+        counts = [0] * self._ranks
+        counts[rank] = len(addresses)
+        return self.read(addresses, counts)
 
     @override
     def read(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
@@ -60,12 +62,12 @@ class KeyedMemory(RowMemory):
 
 
 class KeyedGroup(TableGroup):
-    """Any int64 is a key, so no address stands for padding or a hole."""
+    """The group of one keyed table. Its addresses are the keys, so no address stands for padding or a hole."""
 
     is_keyed = True
 
     def __init__(self, table: "KeyedTable", memory: KeyedMemory, transport: Transport, errors: DeviceErrors) -> None:
-        super().__init__(RowStore(memory, transport), {table: 0}, transport, errors)
+        super().__init__(RowStore(memory, transport, table.dtype), {table: 0}, transport, errors)
         self.memory = memory
         self.shard = memory.shards[transport.control.rank]
 
@@ -75,7 +77,9 @@ class KeyedGroup(TableGroup):
 
     @override
     def device_for(self, ids: Tensor) -> torch.device:
-        return ids.device if self.gradient is None and self.memory.is_readable else self.device
+        if self.gradient is None and self.memory.is_readable:
+            return ids.device
+        return self.device
 
     @override
     def distinct(self, addresses: Tensor) -> Distinct:
@@ -84,24 +88,25 @@ class KeyedGroup(TableGroup):
 
 
 class KeyedGradient(GroupGradient):
-    """It stays one sum for each key, which users may measure, scale, clamp and clear."""
+    """A keyed table's gradient. It stays one sum for each key, which users may measure, scale, clamp and clear."""
 
     def __init__(self, group: KeyedGroup, is_wanted: Callable[[], bool], at_batch_end: bool) -> None:
         super().__init__(group, is_wanted, at_batch_end)
-        self._shown: _Shown | None = None
+        self._shown: _KeyedTableGradient | None = None
 
     def sums(self) -> tuple[Tensor, Tensor]:
         """The distinct keys that have arrived here, and their gradients."""
         if self._joined is not None:
             return self._joined.addresses, self._joined.values
         own = self._group.store.memory.own
-        return own.new_empty(0, dtype=torch.int64), own.new_empty(own.shape, dtype=wide(own.dtype))
+        return own.new_empty(0, dtype=torch.int64), own.new_empty(own.shape, dtype=wide(self._group.store.dtype))
 
     @override
     def get(self, table: int, like: Callable[[], Tensor]) -> Tensor | None:
         if not self.exists(table):
             return None
-        self._shown = self._shown or _Shown(self._table(table), self)
+        if self._shown is None:
+            self._shown = _KeyedTableGradient(self._table(table), self)
         return GradientView.of(self._shown, like())
 
     @override
@@ -124,7 +129,8 @@ class KeyedGradient(GroupGradient):
     def note_zeroed(self, table: int) -> None:
         """As in torch, a sparse gradient that is zeroed has no rows, and still counts as a step."""
         super().note_zeroed(table)
-        keys, values = (tensor[:0] for tensor in self.sums())
+        keys, values = self.sums()
+        keys, values = keys[:0], values[:0]
         if self._joined is not None:
             self._joined = RowSums(keys, values, self._joined.tables)
         elif not self.at_batch_end:  # the other ranks have yet to learn of it
@@ -134,16 +140,17 @@ class KeyedGradient(GroupGradient):
     def add(self, received: Sequence[RowSums]) -> None:
         """It takes the memory for new keys now, while a failure still leaves every weight as it was."""
         super().add(received)
-        table: Any = self._table(0)
-        table.reserve(len(self.sums()[0]))
+        keys, _ = self.sums()
+        table: Any = self._table(0)  # a KeyedTable, whose module imports this one
+        table.reserve(len(keys))
 
     @override
     def squared_norms(self) -> Tensor:
         return kernels.squared_norms(None, self.sums()[1])
 
 
-class _Shown(TableGradient):
-    """What ``weight.grad`` works on."""
+class _KeyedTableGradient(TableGradient):
+    """The sums of a :class:`KeyedGradient`, in the form that a ``weight.grad`` works on. It cannot be gathered."""
 
     def __init__(self, table: Table, gradient: KeyedGradient) -> None:
         super().__init__(table)

@@ -12,7 +12,9 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.segments import Segments
 from lightning_sharedemb.storage.memory import available_bytes, format_bytes
 
-_HEADER, _ENTRIES, _INDEX, _BOUNDS, _PAYLOAD, SEGMENTS = range(6)
+# The segments of a set, counted from its first.
+_HEADER, _ENTRIES, _INDEX, _BOUNDS, _PAYLOAD = range(5)
+SEGMENTS = 5
 _MOST_KEYS = (1 << 32) - 1
 _SPARE_BYTES = 8 << 20
 _UNCHECKED_BYTES = 1 << 20
@@ -21,7 +23,7 @@ _WORKING_BYTES = 64 << 20
 
 
 class Column(NamedTuple):
-    """A value of some shape for each key. It means the same on every rank."""
+    """Describes an array with a value for each key: its segment, and one value's shape and dtype. Ranks agree on it."""
 
     segment: int
     shape: tuple[int, ...]
@@ -41,9 +43,10 @@ class Attached:
 
 
 class KeySet:
-    """The places are 0 to ``len(self) - 1``, without gaps. All that a reader needs is in the segments.
+    """A hash set of keys that gives each a place in its columns. The places are 0 to ``len(self) - 1``, without gaps.
 
-    So another rank can read a set through its own mapping of them. Only the owner calls the methods that change it.
+    All that a reader needs is in the segments, so another rank can read a set through its own mapping of them. Only
+    the owner calls the methods that change it.
     """
 
     def __init__(self, segments: Segments, first: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -82,7 +85,9 @@ class KeySet:
         columns = self.entries, self.payload, *[each.column for each in self.attached]
         per_key = sum(column.bytes_per_key for column in columns)
         capacity = count + min(count, max(count // 64, _SPARE_BYTES // per_key))
-        sizes = {each.segment: (self._capacity * each.bytes_per_key, capacity * each.bytes_per_key) for each in columns}
+        sizes = {}
+        for column in columns:
+            sizes[column.segment] = self._capacity * column.bytes_per_key, capacity * column.bytes_per_key
         sizes[self._first + _INDEX] = 4 * _index_size(self._capacity), 4 * _index_size(capacity)
         self._take(sizes, count, name, ranks_on_host)
         self._capacity = capacity
@@ -90,13 +95,15 @@ class KeySet:
     def attach(self, column: Column, name: str, ranks_on_host: int) -> Attached:
         """Its values start as zeros."""
         self._take({column.segment: (0, self._capacity * column.bytes_per_key)}, len(self), name, ranks_on_host)
-        self.attached.add(attached := Attached(column))
+        attached = Attached(column)
+        self.attached.add(attached)
         weakref.finalize(attached, self._segments.release, column.segment).atexit = False
         return attached
 
     def add(self, keys: np.ndarray, step: int) -> slice:
         """Give the next places to distinct keys that are not here yet. Their payload is left to the caller."""
-        first, count = len(self), len(self) + len(keys)
+        first = len(self)
+        count = len(self) + len(keys)
         assert count <= self._capacity
         self._header[0] = count
         entries = self.values(self.entries).numpy()
@@ -161,7 +168,9 @@ class KeySet:
 
 def _index_size(count: int) -> int:
     """At most half of it is in use."""
-    return 1 << (2 * count - 1).bit_length() if count else 0
+    if not count:
+        return 0
+    return 1 << (2 * count - 1).bit_length()
 
 
 def _outgrown(name: str, count: int, needed: int, cause: str) -> MemoryError:

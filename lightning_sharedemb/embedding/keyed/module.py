@@ -12,7 +12,8 @@ from typing_extensions import override
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding import search
-from lightning_sharedemb.embedding.features import Input
+from lightning_sharedemb.embedding.base import TableModule, check_function, unsupported_dtype
+from lightning_sharedemb.embedding.features import Input, check_keys
 from lightning_sharedemb.embedding.initializer import draw_seed
 from lightning_sharedemb.embedding.keyed import reading, state
 from lightning_sharedemb.embedding.keyed.search import nearest
@@ -20,10 +21,11 @@ from lightning_sharedemb.embedding.keyed.shard import Kind
 from lightning_sharedemb.embedding.keyed.table import Options
 from lightning_sharedemb.embedding.keyed.weight import KeyedWeight
 from lightning_sharedemb.embedding.lookup import look_up_one
+from lightning_sharedemb.embedding.precision import checked_storage_dtype
 from lightning_sharedemb.storage import vectors
 
 
-class KeyedEmbedding(nn.Module):
+class KeyedEmbedding(TableModule):
     """A sparse table with a row for every int64, of which only the trained ones are stored.
 
     A key without a row reads a first value that depends only on the key and the table's seed, so a lookup never changes
@@ -35,7 +37,9 @@ class KeyedEmbedding(nn.Module):
         admit_after: A key gets its row only after so many steps with a gradient, which are dropped.
         evict_after: A key is forgotten after so many steps without a gradient.
         optimizer: Builds the table's own optimizer, as for a ``SharedEmbedding``.
-        dtype: The type of the rows.
+        dtype: The type of the rows, their gradient and their optimizer state.
+        storage_dtype: ``torch.bfloat16`` or ``torch.float16``, to store the rows in 16 bits, as a ``SharedEmbedding``
+            does.
 
     >>> users = KeyedEmbedding(8)
     >>> users(torch.tensor([-5, 2**62])).shape, len(users)
@@ -44,7 +48,10 @@ class KeyedEmbedding(nn.Module):
 
     weight: KeyedWeight
     # What the strategy and a collection ask of any embedding.
-    sparse, padding_idx, max_norm, scale_grad_by_freq = True, None, None, False
+    sparse = True
+    padding_idx = None
+    max_norm = None
+    scale_grad_by_freq = False
 
     def __init__(
         self,
@@ -55,6 +62,7 @@ class KeyedEmbedding(nn.Module):
         evict_after: int | None = None,
         optimizer: Callable[[list[nn.Parameter]], Any] | None = None,
         dtype: torch.dtype | None = None,
+        storage_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         dtype = dtype or torch.get_default_dtype()
@@ -65,13 +73,21 @@ class KeyedEmbedding(nn.Module):
         if not 0 <= init_std < float("inf"):
             raise ValueError(f"init_std={init_std} is no standard deviation. Give a finite number, 0 or more.")
         if dtype not in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
-            raise TypeError(f"A table holds floating-point numbers, not {dtype}. Pass, say, dtype=torch.float32.")
-        if optimizer is not None and not callable(optimizer):
-            raise TypeError(f"optimizer must be a function, not {type(optimizer).__name__}. Use functools.partial.")
+            raise unsupported_dtype(dtype)
+        check_function("optimizer", optimizer)
+        storage_dtype = checked_storage_dtype(storage_dtype, dtype)
+        seed = draw_seed()
         self.embedding_dim = int(embedding_dim)
         self.optimizer = optimizer
-        options = Options(self.embedding_dim, float(init_std), int(admit_after), evict_after and int(evict_after))
-        self.weight = KeyedWeight.of(options, draw_seed(), torch.empty(0, dtype=dtype, device="cpu"))
+        self._init_precision(storage_dtype, seed)
+        options = Options(
+            width=self.embedding_dim,
+            init_std=float(init_std),
+            admit_after=int(admit_after),
+            evict_after=None if evict_after is None else int(evict_after),
+            storage_dtype=storage_dtype,
+        )
+        self.weight = KeyedWeight.of(options, seed, torch.empty(0, dtype=dtype, device="cpu"))
 
     @property
     def init_std(self) -> float:
@@ -89,7 +105,7 @@ class KeyedEmbedding(nn.Module):
     @override
     def forward(self, keys: Tensor) -> Tensor:
         """The rows of ``keys``, which may have any shape."""
-        _check_keys(keys)
+        check_keys(keys)
         return look_up_one(self.weight.feature(), Input(keys))
 
     @torch.compiler.disable
@@ -103,7 +119,7 @@ class KeyedEmbedding(nn.Module):
         include_last_offset: bool = False,
     ) -> Tensor:
         """Pool the rows of ``keys``, as ``nn.EmbeddingBag`` does."""
-        _check_keys(keys)
+        check_keys(keys)
         given = Input(keys, offsets, per_sample_weights, include_last_offset)
         return look_up_one(self.weight.feature(mode=mode), given)
 
@@ -124,32 +140,36 @@ class KeyedEmbedding(nn.Module):
         """The scores and keys of the ``k`` stored rows nearest to each query, as in ``SharedEmbedding.nearest``."""
         with torch.no_grad():
             queries = torch.as_tensor(queries)
-            queries = queries if queries.is_floating_point() else self(queries)
+            if not queries.is_floating_point():
+                queries = self(queries)
             search.check_arguments(queries, self.embedding_dim, len(self), k, metric)
-            shape, flat = queries.shape[:-1], queries.reshape(-1, self.embedding_dim)
+            shape = queries.shape[:-1]
+            flat = queries.reshape(-1, self.embedding_dim)
             scores, keys = nearest(self.weight.table, flat, k, metric, search.excluded_ids(exclude, shape))
         return scores.view(*shape, k), keys.view(*shape, k)
 
     def save_vectors(self, path: str | os.PathLike[str], tokens: Sequence[str] | None = None) -> None:
         """Stream the stored rows to a file, in the order of :meth:`keys`, as ``SharedEmbedding.save_vectors`` does.
 
-        A row is named by its key, unless ``tokens`` has a name for each. While the table is sharded, every rank must
-        call it, and rank 0 writes.
+        A row is named by its key, unless ``tokens`` has a name for each. A ``.safetensors`` file holds the tensor
+        ``keys`` in either case. While the table is sharded, every rank must call it, and rank 0 writes.
         """
         table = self.weight.table
-        control, where = table.group.control, Point.SAVE_VECTORS.of(repr(table.name))
+        control = table.group.control
+        where = Point.SAVE_VECTORS.of(repr(table.name))
         with control.together():
             control.barrier(where)
             if control.rank == 0:
                 keys = self.keys()
-                chunks = reading.values(table, Kind.STORED, table.group.shard.stored.payload, keys)
-                vectors.write_vectors(path, tokens, len(keys), table.width, table.dtype, chunks, keys.numpy())
+                rows = table.group.shard.stored.payload
+                chunks = reading.values(table, Kind.STORED, rows, keys)
+                vectors.write_vectors(path, tokens, len(keys), table.width, rows.dtype, chunks, keys.numpy())
             control.barrier(where)
 
     @override
     def extra_repr(self) -> str:
         lifetime = f"admit_after={self.admit_after}, evict_after={self.evict_after}"
-        return f"{self.embedding_dim}, init_std={self.init_std}, {lifetime}"
+        return f"{self.embedding_dim}, init_std={self.init_std}, {lifetime}{self._storage_repr()}"
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(
@@ -161,10 +181,11 @@ class KeyedEmbedding(nn.Module):
         current = torch_compat.own_parameters(self).get("weight") if name == "weight" else None
         if current is not None and value is not current:
             is_alike = isinstance(value, KeyedWeight) and value.shape == current.shape
+            is_alike = is_alike and value.table.options.storage_dtype == self.storage_dtype
             if not is_alike or current.table.in_run:
                 raise ValueError(
-                    "The weight of a KeyedEmbedding can only become that of another one of the same width, before a"
-                    " run. To set its rows, use `load_state_dict`."
+                    "The weight of a KeyedEmbedding can only become that of another one of the same width and"
+                    " storage_dtype, before a run. To set its rows, use `load_state_dict`."
                 )
         super().__setattr__(name, value)
 
@@ -185,7 +206,8 @@ class KeyedEmbedding(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        table, own = self.weight.table, {prefix + name: name for name in state.ALL_NAMES}
+        table = self.weight.table
+        own = {prefix + name: name for name in state.ALL_NAMES}
         rest = {key: value for key, value in state_dict.items() if key not in own}
         with torch_compat.without_parameter(self, "weight"):
             super()._load_from_state_dict(
@@ -203,17 +225,10 @@ class KeyedEmbedding(nn.Module):
             error_msgs.append(f"The state of the KeyedEmbedding '{prefix.removesuffix('.')}' does not fit. {error}")
         else:
             table.load(contents)
+            if self.row_precision:
+                self.row_precision.load(local_metadata)
 
 
-def _check_count(name: str, value: Any, least: int) -> None:
+def _check_count(name: str, value: int, least: int) -> None:
     if not isinstance(value, Integral) or value < least:
         raise ValueError(f"{name}={value!r} must be an integer, {least} or more.")
-
-
-def _check_keys(keys: Tensor) -> None:
-    if not isinstance(keys, Tensor) or keys.dtype not in (torch.int64, torch.int32):
-        raise TypeError(
-            f"A KeyedEmbedding got keys of type {getattr(keys, 'dtype', type(keys).__name__)}. Pass a tensor of int64,"
-            " and keep the keys in that type from the start, since floats round large ones together. For uint64, use"
-            " `keys.view(torch.int64)`."
-        )

@@ -31,7 +31,8 @@ def counts(table: KeyedTable, kind: Kind = Kind.STORED) -> list[int]:
 
 def sorted_keys(table: KeyedTable, kind: Kind = Kind.STORED) -> Tensor:
     sizes = counts(table, kind)
-    keys, step = torch.empty(sum(sizes), dtype=torch.int64, device="cpu"), min(chunk_length(1), max(*sizes, 1))
+    keys = torch.empty(sum(sizes), dtype=torch.int64, device="cpu")
+    step = min(chunk_length(1), max(*sizes, 1))
     parts = keys.split(sizes)
     for start in range(0, max(sizes), step):
         for part, (padded,) in zip(parts, ask(table, partial(_keys, kind, start, step))):
@@ -43,12 +44,15 @@ def sorted_keys(table: KeyedTable, kind: Kind = Kind.STORED) -> Tensor:
 
 def values(table: KeyedTable, kind: Kind, column: Column, keys: Tensor) -> Iterator[Tensor]:
     """A column's values for some of the table's keys, in consecutive chunks."""
-    ranks, step = table.group.control.size, chunk_length(torch.Size(column.shape).numel())
+    ranks = table.group.control.size
+    step = chunk_length(torch.Size(column.shape).numel())
     for start in range(0, len(keys), step):
         grouped, inverse, sizes = kernels.on_keys().distinct(keys[start : start + step].numpy(), ranks)
-        questions = torch.nn.utils.rnn.pad_sequence(list(torch.from_numpy(grouped).split(sizes.tolist())), True)
-        answers = ask(table, partial(_values, kind, column), [[some] for some in questions])
-        yield torch.cat([padded[:size] for (padded,), size in zip(answers, sizes)])[torch.from_numpy(inverse)]
+        keys_by_owner = list(torch.from_numpy(grouped).split(sizes.tolist()))
+        padded_keys = torch.nn.utils.rnn.pad_sequence(keys_by_owner, batch_first=True)
+        answers = ask(table, partial(_values, kind, column), [[some] for some in padded_keys])
+        found = torch.cat([padded[:size] for (padded,), size in zip(answers, sizes)])
+        yield found[torch.from_numpy(inverse)]
 
 
 def _count(kind: Kind, shard: KeyedShard, owner: int, question: Message) -> Message:
@@ -62,7 +66,9 @@ def _keys(kind: Kind, start: int, length: int, shard: KeyedShard, owner: int, qu
 
 def _values(kind: Kind, column: Column, shard: KeyedShard, owner: int, question: Message) -> Message:
     """Padding gets any value."""
-    keys, source = question[0].cpu(), shard.sets[kind]
+    keys = question[0].cpu()
+    source = shard.sets[kind]
     if not len(source):
         return [keys.new_zeros((len(keys), *column.shape), dtype=column.dtype)]
-    return [source.values(column).index_select(0, torch.from_numpy(source.find(keys.numpy())).clamp_(min=0))]
+    places = torch.from_numpy(source.find(keys.numpy())).clamp_(min=0)
+    return [source.values(column).index_select(0, places)]

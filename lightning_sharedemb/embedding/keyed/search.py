@@ -33,4 +33,6 @@ def _search_shard(k: int, metric: str, shard: KeyedShard, owner: int, question: 
     left_out = torch.stack([torch.searchsorted(keys, unwanted), numbers], dim=1)[is_here]
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         scores, found = search.search_rows(shard.rows, queries, k, metric, left_out, order)
-    return scores, keys[found] if len(keys) else found
+    if not len(keys):
+        return scores, found
+    return scores, keys[found]

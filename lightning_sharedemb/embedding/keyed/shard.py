@@ -26,7 +26,7 @@ class Kind(Enum):
 
 
 class Entries(NamedTuple):
-    """Some keys of one kind."""
+    """Some keys of one kind, with what a table keeps for each."""
 
     keys: Tensor
     payload: Tensor
@@ -53,13 +53,16 @@ class FirstValues:
         middles = (torch.arange(_LEVELS, dtype=torch.float64, device="cpu") + 0.5) / _LEVELS
         self._values = _as_integers((torch.special.ndtri(middles) * std).float().to(dtype))
 
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+
     def read(self, out: Tensor, rows: Tensor, places: np.ndarray, keys: np.ndarray) -> None:
         """Fill ``out`` with the ``rows`` at ``places``, and with first values where those are -1."""
         kernels.on_keys().read(_as_integers(out), _as_integers(rows), places, keys, self.seed, self._values)
 
 
 class KeyedShard:
-    """As with its sets, other ranks may read it, and only the owner changes it."""
+    """One owner's keys: those that have a row, and those that wait for one. Only the owner changes it."""
 
     def __init__(self, segments: Segments, width: int, dtype: torch.dtype, owner: int, owners: int) -> None:
         self.stored = KeySet(segments, 0, (width,), dtype)
@@ -78,9 +81,9 @@ class KeyedShard:
     def read(self, out: Tensor, keys: np.ndarray, first_values: FirstValues) -> None:
         first_values.read(out, self.rows, self.stored.find(keys), keys)
 
-    def attach(self, shape: tuple[int, ...], name: str, ranks_on_host: int) -> Attached:
+    def attach(self, shape: tuple[int, ...], dtype: torch.dtype, name: str, ranks_on_host: int) -> Attached:
         """A column of optimizer state. Every rank attaches the same ones, in the same order."""
-        column = Column(self._next_segment, shape, self.stored.payload.dtype)
+        column = Column(self._next_segment, shape, dtype)
         self._next_segment += 1
         return self.stored.attach(column, name, ranks_on_host)
 
@@ -125,7 +128,8 @@ class KeyedShard:
 
     def keep_only(self, kind: Kind, keys: Tensor) -> None:
         """``keys`` rise."""
-        own, gone = self.sets[kind].keys(), [np.empty(0, np.int64)]
+        own = self.sets[kind].keys()
+        gone = [np.empty(0, np.int64)]
         for start in range(0, len(own), chunk_length(1)):
             some = own[start : start + chunk_length(1)].contiguous()
             is_gone = torch.searchsorted(keys, some) == torch.searchsorted(keys, some, right=True)
@@ -134,7 +138,8 @@ class KeyedShard:
 
     def put(self, kind: Kind, entries: Entries) -> None:
         """Add or overwrite those of the entries that belong here. The memory has been reserved."""
-        target, is_own = self.sets[kind], self.owns(entries.keys)
+        target = self.sets[kind]
+        is_own = self.owns(entries.keys)
         keys, payload, ages = (tensor[is_own] for tensor in entries)
         places = target.find(keys.numpy())
         added = target.add(keys.numpy()[places < 0], self.step)

@@ -1,22 +1,33 @@
 """A keyed table as plain tensors, which `docs/checkpoints.md` describes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharedemb.embedding.keyed import reading
 from lightning_sharedemb.embedding.keyed.key_set import Column
-from lightning_sharedemb.embedding.keyed.shard import OLDEST, Entries, Kind, chunk_length
+from lightning_sharedemb.embedding.keyed.shard import OLDEST, Entries, Kind
 from lightning_sharedemb.embedding.keyed.table import Contents, KeyedTable
 
-NAMES = {Kind.STORED: ("keys", "weight", "ages"), Kind.WAITING: ("waiting_keys", "waiting_counts", "waiting_ages")}
+
+class Names(NamedTuple):
+    """What a state calls the three tensors of one kind of keys."""
+
+    keys: str
+    payload: str
+    ages: str
+
+
+NAMES = {
+    Kind.STORED: Names("keys", "weight", "ages"),
+    Kind.WAITING: Names("waiting_keys", "waiting_counts", "waiting_ages"),
+}
 ALL_NAMES = (*NAMES[Kind.STORED], *NAMES[Kind.WAITING], "seed")
-Collect = Callable[[Iterator[Tensor], tuple[int, ...], torch.dtype], Tensor]
-"""Makes one tensor, of a shape and dtype, from consecutive chunks."""
 
 _is_deferring = ContextVar("is_deferring", default=False)
 
@@ -31,30 +42,51 @@ class Deferred(NamedTuple):
     kind: Kind
     column: Column | None
 
-    def whole(self, collect: Collect, done: dict[Any, Any]) -> Tensor:
-        """``done`` keeps what has been read, for the other parts of the same state."""
-        if self not in done:
-            done[self] = self._read(collect, done)
-        return done[self]
+    @property
+    def label(self) -> str:
+        """It tells the parts of a table apart, and is the same on every rank."""
+        if self.column is None:
+            return NAMES[self.kind].keys
+        return f"column {self.column.segment}"
+
+    def whole(self, keys: Tensor | None = None) -> Tensor:
+        """In this rank's memory. It saves time to pass the table's sorted ``keys`` of this kind."""
+        table, kind, column = self
+        if keys is None:
+            keys = reading.sorted_keys(table, kind)
+        if column is None:
+            return keys
+        like = self._converted(table.group.shard.sets[kind].values(column)[:0])
+        remedy = "Look up the rows that you need, or write them to a file with `save_vectors` or a checkpoint."
+        shape = len(keys), like.shape[1:].numel()
+        whole = table.room_for("A copy of the state", shape, like.dtype, torch.device("cpu"), remedy)
+        whole = whole.view(len(keys), *like.shape[1:])
+        start = 0
+        for chunk in reading.values(table, kind, column, keys):
+            whole[start : start + len(chunk)] = self._converted(chunk)
+            start += len(chunk)
+        return whole
+
+    def local(self) -> Tensor:
+        """This rank's part, in the order of its places."""
+        source = self.table.group.shard.sets[self.kind]
+        return source.keys() if self.column is None else self._converted(source.values(self.column))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        return getattr(self.whole(in_memory(self.table), {}), name)
+        return getattr(self.whole(), name)
 
+    @override
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.whole(in_memory(self.table), {}).__reduce_ex__(protocol)
+        return self.whole().__reduce_ex__(protocol)
 
-    def _read(self, collect: Collect, done: dict[Any, Any]) -> Tensor:
-        table, kind, column = self
-        if column is None:
-            keys = reading.sorted_keys(table, kind)
-            return collect(iter(keys.split(chunk_length(1))), (len(keys),), keys.dtype)
-        keys, shard = self._replace(column=None).whole(collect, done), table.group.shard
-        chunks = reading.values(table, kind, column, keys)
-        if column == shard.sets[kind].entries:
-            return collect((shard.step - entries[:, 1] for entries in chunks), (len(keys),), torch.int64)
-        return collect(chunks, (len(keys), *column.shape), column.dtype)
+    def _converted(self, values: Tensor) -> Tensor:
+        """A shard keeps the step of each key's last gradient, and a state has its age."""
+        shard = self.table.group.shard
+        if self.column == shard.sets[self.kind].entries:
+            return shard.step - values[:, 1]
+        return values
 
 
 @contextmanager
@@ -70,24 +102,12 @@ def deferring() -> Iterator[None]:
 def state_of(table: KeyedTable) -> dict[str, Any]:
     state: dict[str, Any] = {}
     for kind, keys in table.group.shard.sets.items():
-        state.update(zip(NAMES[kind], [Deferred(table, kind, each) for each in (None, keys.payload, keys.entries)]))
-    if not _is_deferring.get():
-        done: dict[Any, Any] = {}
-        state = {name: part.whole(in_memory(table), done) for name, part in state.items()}
+        parts: list[Any] = [Deferred(table, kind, each) for each in (None, keys.payload, keys.entries)]
+        if not _is_deferring.get():
+            rising = reading.sorted_keys(table, kind)
+            parts = [part.whole(rising) for part in parts]
+        state.update(zip(NAMES[kind], parts))
     return {**state, "seed": torch.tensor(table.seed, device="cpu")}
-
-
-def in_memory(table: KeyedTable) -> Collect:
-    def collect(chunks: Iterator[Tensor], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        remedy = "Look up the rows that you need, or write them to a file with `save_vectors` or a checkpoint."
-        room = shape[0], torch.Size(shape[1:]).numel()
-        whole, start = table.room_for("A copy of the state", room, dtype, torch.device("cpu"), remedy).view(shape), 0
-        for chunk in chunks:
-            whole[start : start + len(chunk)] = chunk
-            start += len(chunk)
-        return whole
-
-    return collect
 
 
 def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> Contents:
@@ -95,25 +115,30 @@ def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> Contents:
     for name, value in state.items():
         if not isinstance(value, Tensor) or (name != "weight" and value.dtype != torch.int64):
             found = value.dtype if isinstance(value, Tensor) else type(value).__name__
-            raise ValueError(f"`{name}` holds {found}. It must be a tensor{' of int64' * (name != 'weight')}.")
-    entries, none = {}, torch.empty(0, dtype=torch.int64, device="cpu")
-    for kind, (of_keys, of_payload, of_ages) in NAMES.items():
-        keys = state.get(of_keys, none).detach().cpu().contiguous()
-        if keys.dim() != 1 or not _rise(keys):
-            raise ValueError(f"`{of_keys}` must be a vector of distinct keys in rising order. Sort it with its rows.")
-        payload = state.get(of_payload, none).detach().cpu()
-        ages = state.get(of_ages, none.new_zeros(1).expand(len(keys))).cpu()
-        payload_shape = (len(keys), table.width) if kind is Kind.STORED else (len(keys),)
-        for name, tensor, shape in ((of_payload, payload, payload_shape), (of_ages, ages, (len(keys),))):
-            if tensor.shape != shape:
-                raise ValueError(
-                    f"`{name}` has the shape {tuple(tensor.shape)}, and {len(keys):,} keys in a table of width"
-                    f" {table.width} need {shape}. Build the table with the embedding_dim that it was saved with."
-                )
-        if len(ages) and not 0 <= ages.min() <= ages.max() < OLDEST:
-            raise ValueError(f"`{of_ages}` counts steps, so it cannot hold {int(ages.min())} to {int(ages.max())}.")
-        entries[kind] = Entries(keys, payload, ages)
+            wanted = "a tensor" if name == "weight" else "a tensor of int64"
+            raise ValueError(f"`{name}` holds {found}. It must be {wanted}.")
+    entries = {kind: _checked_entries(state, kind, table.width) for kind in NAMES}
     return Contents(int(state.get("seed", table.seed)), entries)
+
+
+def _checked_entries(state: Mapping[str, Tensor], kind: Kind, width: int) -> Entries:
+    names = NAMES[kind]
+    empty = torch.empty(0, dtype=torch.int64, device="cpu")
+    keys = state.get(names.keys, empty).detach().cpu().contiguous()
+    if keys.dim() != 1 or not _rise(keys):
+        raise ValueError(f"`{names.keys}` must be a vector of distinct keys in rising order. Sort it with its rows.")
+    payload = state.get(names.payload, empty).detach().cpu()
+    ages = state.get(names.ages, empty.new_zeros(1).expand(len(keys))).cpu()
+    payload_shape = (len(keys), width) if kind is Kind.STORED else (len(keys),)
+    for name, tensor, shape in ((names.payload, payload, payload_shape), (names.ages, ages, (len(keys),))):
+        if tensor.shape != shape:
+            raise ValueError(
+                f"`{name}` has the shape {tuple(tensor.shape)}, and {len(keys):,} keys in a table of width"
+                f" {width} need {shape}. Build the table with the embedding_dim that it was saved with."
+            )
+    if len(ages) and not 0 <= ages.min() <= ages.max() < OLDEST:
+        raise ValueError(f"`{names.ages}` counts steps, so it cannot hold {int(ages.min())} to {int(ages.max())}.")
+    return Entries(keys, payload, ages)
 
 
 def _rise(keys: Tensor) -> bool:

@@ -14,6 +14,7 @@ from lightning_sharedemb.distributed.transport import Alone, Transport
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.keyed.group import KeyedGroup, KeyedMemory
 from lightning_sharedemb.embedding.keyed.shard import Entries, FirstValues, KeyedShard, Kind
+from lightning_sharedemb.embedding.precision import warn_of_overflow
 from lightning_sharedemb.embedding.table import Seat, Table, TableState
 
 
@@ -24,6 +25,7 @@ class Options(NamedTuple):
     init_std: float
     admit_after: int
     evict_after: int | None
+    storage_dtype: torch.dtype | None = None
 
 
 class Contents(NamedTuple):
@@ -34,14 +36,17 @@ class Contents(NamedTuple):
 
 
 class KeyedTable(Table):
-    """To the rest of a run it is a sparse table without rows. Outside a run it has a group of one rank."""
+    """The table of a ``KeyedEmbedding``.
+
+    To the rest of a run it is a sparse table without rows. Outside a run it has a group of one rank.
+    """
 
     def __init__(self, options: Options, seed: int, dtype: torch.dtype) -> None:
         super().__init__(0, options.width, None)
         self.options = options
         self.seed = seed
         self.dtype = dtype
-        """That of the rows as they are stored."""
+        """That of lookups and optimizer state, as of the last run. The rows may be stored in fewer bits."""
         self.loaded_keys: Tensor | None = None
         """Those of the checkpoint that this run has loaded, until they change. Its optimizer state has their order."""
         self._pending: Contents | None = None
@@ -54,11 +59,16 @@ class KeyedTable(Table):
         return group
 
     @override
+    def stored_as(self, dtype: torch.dtype) -> torch.dtype:
+        """Outside a run too."""
+        return self.options.storage_dtype or dtype
+
+    @override
     def seated(self) -> Seat:
         if self._pending is not None and self.state is not TableState.PENDING:
-            raise RuntimeError(f"'{self.name}' has no rows while the run is set up. Use it in `on_fit_start` or later.")
+            raise self._no_rows_yet()
         if self.seat is None:
-            self._sit_alone(None)
+            self._make_lone_group(None)
         if self._pending is not None:
             self.load(self._pending)
         return super().seated()
@@ -70,7 +80,7 @@ class KeyedTable(Table):
             return
         self._pending = self.loaded_keys = None
         if self.state is TableState.PENDING and self.group.shard.process != os.getpid():
-            self._sit_alone(None)  # a fork must leave its parent's memory alone
+            self._make_lone_group(None)  # a fork must leave its parent's memory alone
         with self.group.control.together():
             self._reserve_for(contents)
         with self.changing(f"a state of {len(contents.entries[Kind.STORED].keys):,} keys"):
@@ -78,7 +88,8 @@ class KeyedTable(Table):
 
     def join(self, transport: Transport, errors: DeviceErrors, dtype: torch.dtype, source: int) -> KeyedGroup:
         """Shard the table for a run. Every rank calls it, and what the rank ``source`` had in one process counts."""
-        control, where = transport.control, Point.FIRST_VALUES.of(repr(self.name))
+        control = transport.control
+        where = Point.FIRST_VALUES.of(repr(self.name))
         contents, self._pending = self._pending, None
         if len(set(control.gather(where, contents is None))) > 1:
             raise RuntimeError(f"Only some ranks have loaded a state into '{self.name}'. Load it on every rank.")
@@ -100,11 +111,12 @@ class KeyedTable(Table):
         if self.seat is not None and self.seat.group.control.size > 1:
             self.state = TableState.KEPT
             return
-        self.state, self.control = TableState.PENDING, Control()
+        self.state = TableState.PENDING
+        self.control = Control()
         if self.seat is not None:
             memory = self.seat.group.store.memory
             assert isinstance(memory, KeyedMemory)
-            self._sit_alone(memory.shards)
+            self._make_lone_group(memory.shards)
 
     def reserve(self, more: int) -> None:
         """Take the memory for a step that brings gradients for so many keys here."""
@@ -122,15 +134,18 @@ class KeyedTable(Table):
         self, transport: Transport, errors: DeviceErrors, dtype: torch.dtype, contents: Contents | None, source: int
     ) -> None:
         """Into a run's group, with the ``contents`` that have been loaded, or else with the keys that it has."""
-        control, earlier = transport.control, None if self.seat is None else self.group
-        stays = earlier is not None and _can_stay(earlier, transport, dtype)
-        self._sit(transport, errors, dtype, earlier.memory.shards if earlier and stays else None)
+        control = transport.control
+        earlier = None if self.seat is None else self.group
+        kept_shards = None
+        if earlier is not None and _can_stay(earlier, transport, dtype):
+            kept_shards = earlier.memory.shards
+        self._make_group(transport, errors, dtype, kept_shards)
         if contents is not None:
             self._reserve_for(contents)
             self._assign(contents)
             self.loaded_keys = contents.entries[Kind.STORED].keys
             return
-        if stays:
+        if kept_shards is not None:
             return
         for kind in Kind:
             chunks = iter(()) if earlier is None else earlier.shard.entries(kind)
@@ -149,29 +164,35 @@ class KeyedTable(Table):
 
     def _assign(self, contents: Contents) -> None:
         group = self.group
-        self.seed = group.memory.first_values.seed = contents.seed
+        self.seed = contents.seed
+        group.memory.first_values.reseed(contents.seed)
         for kind, entries in contents.entries.items():
             group.shard.keep_only(kind, entries.keys)
             for some in entries.split():
                 group.shard.put(kind, some)
+        if self.options.storage_dtype is not None:
+            warn_of_overflow(group.shard.rows, self.options.storage_dtype)
 
-    def _sit_alone(self, shards: dict[int, KeyedShard] | None) -> None:
+    def _make_lone_group(self, shards: dict[int, KeyedShard] | None) -> None:
         cpu = torch.device("cpu")
-        self._sit(Alone("collective", Control(), cpu), DeviceErrors(cpu), self.dtype, shards)
+        self._make_group(Alone("collective", Control(), cpu), DeviceErrors(cpu), self.dtype, shards)
         assert self.seat is not None
         self.seat.group.close()  # which lets the memory go with the table, without waiting for the garbage collector
 
-    def _sit(
+    def _make_group(
         self, transport: Transport, errors: DeviceErrors, dtype: torch.dtype, shards: dict[int, KeyedShard] | None
     ) -> None:
-        """In the ``shards`` of an earlier group, or else in empty ones."""
+        """Give the table a group, on the ``shards`` of an earlier one or else on empty ones."""
+        stored = self.stored_as(dtype)
         with torch.inference_mode(False):
             if shards is None:
-                ranks, found = transport.control.size, transport.segments()
-                shards = {owner: KeyedShard(some, self.width, dtype, owner, ranks) for owner, some in found.items()}
-            memory = KeyedMemory(shards, FirstValues(self.seed, self.options.init_std, dtype), transport)
+                ranks = transport.control.size
+                found = transport.segments()
+                shards = {owner: KeyedShard(some, self.width, stored, owner, ranks) for owner, some in found.items()}
+            memory = KeyedMemory(shards, FirstValues(self.seed, self.options.init_std, stored), transport)
             transport.serve(memory)
-            self.seat, self.dtype = KeyedGroup(self, memory, transport, errors).seat(0), dtype
+            self.dtype = dtype
+            self.seat = KeyedGroup(self, memory, transport, errors).seat(0)
 
 
 def _can_stay(earlier: KeyedGroup, transport: Transport, dtype: torch.dtype) -> bool:
@@ -186,7 +207,8 @@ def _can_stay(earlier: KeyedGroup, transport: Transport, dtype: torch.dtype) -> 
 def _of_source(control: Control, own: Iterator[Entries], source: int) -> Iterator[Entries]:
     """Every rank reads to the end."""
     while True:
-        entries = control.broadcast(Point.FIRST_VALUES, next(own, None) if control.rank == source else None, source)
+        offered = next(own, None) if control.rank == source else None
+        entries = control.broadcast(Point.FIRST_VALUES, offered, source)
         if entries is None:
             return
         yield entries

@@ -16,7 +16,10 @@ from lightning_sharedemb.embedding.weight import TableWeight
 
 
 class KeyedWeight(TableWeight):
-    """It has no rows. A read or a write of its values raises, where it would otherwise do nothing in silence."""
+    """The ``.weight`` of a ``KeyedEmbedding``: a parameter without rows, for optimizers and autograd to hold.
+
+    A read or a write of its values raises, where it would otherwise do nothing in silence.
+    """
 
     table: KeyedTable
 
@@ -60,7 +63,8 @@ class KeyedWeight(TableWeight):
     @override
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As bytes, since multiprocessing would share the tensors through descriptors that close with them."""
-        torch.save(state.state_of(self.table), data := io.BytesIO())
+        data = io.BytesIO()
+        torch.save(state.state_of(self.table), data)
         return KeyedWeight.unpickled, (self.table.options, data.getvalue(), self._empty(), self.requires_grad)
 
     @override

@@ -28,15 +28,20 @@ def cross_entropy(
     _check_samples(name, weight, hidden, targets)
     _check_options(name, weight, bias, ignore_index, label_smoothing, reduction)
     dtype, is_mixed = _dtype_of_logits(name, weight, hidden, bias)
-    samples, ids = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1).to(hidden.device, torch.int64)
+    samples = hidden.reshape(-1, hidden.shape[-1])
+    ids = targets.reshape(-1).to(hidden.device, torch.int64)
     if torch_compat.inside_transform() or (feature is not None and feature.table.first_values is not None):
-        options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-        loss = F.cross_entropy(F.linear(samples, weight, bias), ids, reduction=reduction, **options)
+        logits = F.linear(samples, weight, bias)
+        loss = F.cross_entropy(
+            logits, ids, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+        )
         return loss.view(targets.shape) if reduction == "none" else loss
 
     kept = (ids != ignore_index).nonzero()[:, 0]
-    samples, ids = samples.index_select(0, kept), ids[kept]
-    if len(bad := ids[(ids < 0) | (ids >= len(weight))]):
+    samples = samples.index_select(0, kept)
+    ids = ids[kept]
+    bad = ids[(ids < 0) | (ids >= len(weight))]
+    if len(bad):
         raise IndexError(
             f"cross_entropy got the target {int(bad[0])}, but {name} has rows 0 to {len(weight) - 1}. Check that"
             f" the vocabulary and num_embeddings agree, and mark padding with ignore_index ({ignore_index})."
@@ -50,14 +55,18 @@ def cross_entropy(
 
     if reduction == "none":
         loss = losses.new_zeros(targets.numel()).index_copy(0, kept, losses).view(targets.shape)
+    elif reduction == "mean":
+        loss = losses.mean()
     else:
-        loss = losses.mean() if reduction == "mean" else losses.sum()
+        loss = losses.sum()
     return loss if is_mixed else loss.to(dtype)
 
 
 def linear_cross_entropy(feature: Feature, hidden: Tensor, target: Tensor, **options: Any) -> Any:
     """``options`` are those of the torch function. ``NotImplemented`` stands for a call that needs all logits."""
-    class_weights, smoothing, reduction = options["weight"], options["label_smoothing"], options["reduction"]
+    class_weights = options["weight"]
+    smoothing = options["label_smoothing"]
+    reduction = options["reduction"]
     if target.is_floating_point() or (class_weights is not None and smoothing):
         return NotImplemented
     assert feature.weight is not None
@@ -67,7 +76,8 @@ def linear_cross_entropy(feature: Feature, hidden: Tensor, target: Tensor, **opt
         return cross_entropy(*arguments, reduction)
     if class_weights.shape != (feature.table.count,) or reduction not in _REDUCTIONS:
         return NotImplemented  # torch raises the error
-    losses, is_ignored = cross_entropy(*arguments, "none"), target == ignore_index
+    losses = cross_entropy(*arguments, "none")
+    is_ignored = target == ignore_index
     weights = class_weights[target.long().masked_fill(is_ignored, 0)].masked_fill(is_ignored, 0)
     if reduction == "none":
         return losses * weights

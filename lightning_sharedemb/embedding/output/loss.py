@@ -24,9 +24,10 @@ _ELEMENTS_IN_FLIGHT = 1 << 24
 
 
 class Losses(torch.autograd.Function):
-    """For a matrix of samples, none of them ignored. ``feature`` is that of a sharded ``weight``, and else ``None``.
+    """The cross-entropy of each of a matrix of samples, none of them ignored, against all rows of ``weight``.
 
-    Backward computes the gradients of ``hidden`` and ``bias``. For a sharded weight it only notes the samples.
+    ``feature`` is that of a sharded weight, and else ``None``. Backward computes the gradients of ``hidden`` and
+    ``bias``. For a sharded weight it only notes the samples.
     """
 
     @staticmethod
@@ -42,15 +43,23 @@ class Losses(torch.autograd.Function):
         is_recorded: bool,
     ) -> Tensor:
         count = len(weight)
-        row_map = RowMap(count) if feature is None else feature.table.row_map
-        rows = weight.detach() if feature is None else feature.table
+        rows: Table | Tensor
+        if feature is None:
+            rows = weight.detach()
+            row_map = RowMap(count)
+        else:
+            rows = feature.table
+            row_map = feature.table.row_map
         samples = Scoring(hidden, targets, scoring.bias_by_owner(bias, row_map, hidden))
         summary = _summarize(rows, samples, row_map, with_rows=is_recorded and ctx.needs_input_grad[1])
 
         ctx.save_for_backward(weight if feature is None else None, hidden, bias, targets, *summary)
-        ctx.smoothing, ctx.feature, ctx.row_map = smoothing, feature, row_map
+        ctx.smoothing = smoothing
+        ctx.feature = feature
+        ctx.row_map = row_map
         if feature is not None:
-            ctx.version, ctx.ranks = feature.table.version, len(feature.table.control.running)
+            ctx.version = feature.table.version
+            ctx.ranks = len(feature.table.control.running)
 
         aim = summary.target_logits - summary.top
         if smoothing:
@@ -70,7 +79,9 @@ class Losses(torch.autograd.Function):
 @torch.compiler.disable
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     weight, hidden, bias, targets, *saved = ctx.saved_tensors
-    summary, feature, (wants_rows, wants_hidden, wants_bias) = Summary(*saved), ctx.feature, ctx.needs_input_grad[:3]
+    summary = Summary(*saved)
+    feature = ctx.feature
+    wants_rows, wants_hidden, wants_bias = ctx.needs_input_grad[:3]
     route = graph.Route.TENSOR if wants_rows else graph.Route.NOWHERE
     if feature is not None:
         _refuse_changed_rows(feature, ctx.version)
@@ -80,12 +91,15 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Te
 
     if torch.is_grad_enabled():
         grads = _differentiable(weight, hidden, bias, targets, ctx.smoothing, grad)
-        return None if route is graph.Route.NOWHERE else grads[0], grads[1], grads[2]
+        if route is graph.Route.NOWHERE:
+            return None, *grads[1:]
+        return grads
 
     slopes = _slopes(summary, grad, ctx.smoothing, ctx.row_map.count)
     of_hidden = _of_hidden(summary, slopes) if wants_hidden else None
     if feature is None or route is graph.Route.TENSOR:
-        whole, row_map = weight.detach(), RowMap(ctx.row_map.count)
+        whole = weight.detach()
+        row_map = RowMap(ctx.row_map.count)
         samples = Scoring(hidden, targets, scoring.bias_by_owner(bias, row_map, hidden))
         if feature is not None:  # the blocks of a whole copy may round the logits otherwise than the shards' did
             whole = whole.ordinary("A gradient of `cross_entropy` for a hook or for `autograd.grad`")
@@ -96,11 +110,13 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Te
     note = Scoring(hidden, targets, scoring.bias_by_owner(bias, ctx.row_map, hidden), slopes)
     if route is graph.Route.NOTE:
         _note(feature, note, ctx.ranks)
-    return None, of_hidden, _of_bias(feature.table, note) if wants_bias else None
+    of_bias = _of_bias(feature.table, note) if wants_bias else None
+    return None, of_hidden, of_bias
 
 
 def _summarize(rows: Table | Tensor, samples: Scoring, row_map: RowMap, with_rows: bool) -> Summary:
-    *by_sample, row_sums = zip(*[scoring.summarize(rows, part, with_rows) for part in _parts(samples, row_map)])
+    summaries = [scoring.summarize(rows, part, with_rows) for part in _parts(samples, row_map)]
+    *by_sample, row_sums = zip(*summaries)  # the sum of the rows is the same in every part
     return Summary._make([*map(torch.cat, by_sample), row_sums[0]])
 
 
@@ -149,7 +165,10 @@ def _differentiable(
     rows = weight.to(hidden.device, hidden.dtype)
     wanted = F.one_hot(targets, len(rows)).to(grad.dtype) * (1 - smoothing) + smoothing / len(rows)
     slopes = (grad[:, None] * (F.linear(hidden, rows, bias).softmax(1, dtype=grad.dtype) - wanted)).to(hidden.dtype)
-    return (slopes.T @ hidden).to(weight.device), slopes @ rows, None if bias is None else slopes.sum(0)
+    of_rows = (slopes.T @ hidden).to(weight.device)
+    of_hidden = slopes @ rows
+    of_bias = None if bias is None else slopes.sum(0)
+    return of_rows, of_hidden, of_bias
 
 
 def _refuse_changed_rows(feature: Feature, version: int) -> None:
@@ -166,9 +185,8 @@ def _parts(everything: Scoring, row_map: RowMap) -> Iterator[Scoring]:
     most = _SAMPLES_ON_CPU if hidden.is_cpu else _SAMPLES_ON_GPU
     most = max(1, min(most, _ELEMENTS_IN_FLIGHT // (row_map.ranks * hidden.shape[1])))
     count = max(1, -(-len(hidden) // most))
-    for some_hidden, some_targets, *some_slopes in zip(
-        *[each.tensor_split(count) for each in (hidden, targets, *(slopes or ()))]
-    ):
+    split = [tensor.tensor_split(count) for tensor in (hidden, targets, *(slopes or ()))]
+    for some_hidden, some_targets, *some_slopes in zip(*split):
         yield Scoring(some_hidden, some_targets, bias, Slopes(*some_slopes) if slopes else None)
 
 

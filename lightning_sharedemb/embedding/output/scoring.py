@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Scoring(NamedTuple):
-    """Some samples of one call. With ``slopes`` they are a note, from which each owner computes its rows' gradient."""
+    """Samples to score against all rows. With ``slopes`` it is a note, from which owners compute their gradient."""
 
     hidden: Tensor
     targets: Tensor
@@ -80,16 +80,22 @@ def add_whole_gradients(rows: Tensor, note: Scoring, of_rows: Tensor | None, of_
 
 def deliver(table: "Table", notes: Sequence[Scoring], grad: Tensor) -> None:
     """Add what all ranks' notes give this rank's rows to ``grad``. Every rank calls it, and they end at a meeting."""
-    control, where, device = table.control, Point.SCORING.of(repr(table.name)), table.seated().group.device
+    control = table.control
+    where = Point.SCORING.of(repr(table.name))
+    device = table.seated().group.device
     waiting = list(notes)
     with Stage.SCORE.range(), control.together(), torch.no_grad(), torch.autocast(device.type, enabled=False):
         total = grad.to(wide(grad.dtype))
         while True:
-            sent = waiting.pop(0).to_owners(table.row_map) if waiting else None
-            own = {} if sent is None else {control.rank: messages.layout_of(sent[0])}
-            if not (layouts := control.combine(where, own)):
+            sent: dict[int, Message] = {}
+            own_layout = {}
+            if waiting:
+                sent = dict(enumerate(waiting.pop(0).to_owners(table.row_map)))
+                own_layout[control.rank] = messages.layout_of(sent[0])
+            layouts = control.combine(where, own_layout)
+            if not layouts:
                 break
-            for message in messages.swap(control, where, dict(enumerate(sent or ())), layouts, device).values():
+            for message in messages.swap(control, where, sent, layouts, device).values():
                 softmax.add_gradients(table.rows, Samples(*message[:3]), Slopes(*message[3:]), total, None)
         if total is not grad:
             grad.copy_(total)

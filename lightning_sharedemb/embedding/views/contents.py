@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -16,7 +17,10 @@ _alive: "weakref.WeakSet[Contents]" = weakref.WeakSet()
 
 
 class Contents:
-    """A table, or a result that has not been computed yet. Either may turn into an ordinary tensor, ``whole``."""
+    """What some views share: a table, or a result that has not been computed yet.
+
+    Either may turn into an ordinary tensor, ``whole``.
+    """
 
     counter: Tensor
     """A view whose count of changes the others share, so that backward notices what an update has changed."""
@@ -32,8 +36,21 @@ class Contents:
     def is_table(self) -> bool:
         return self.whole is None and type(self.matrix) is Stored
 
+    @classmethod
+    def of_whole(cls, matrix: Matrix, whole: Tensor, is_read_only: bool = False) -> Self:
+        """Contents that are an ordinary tensor from the start. ``matrix`` only tells which table they came from."""
+        contents = cls(matrix)
+        contents.become_whole(whole)
+        contents.is_read_only = is_read_only
+        return contents
+
+    def stand_for(self, matrix: Matrix) -> None:
+        """From now on, all views of these contents show the values of ``matrix``."""
+        self.matrix = matrix
+
     def become_whole(self, whole: Tensor) -> None:
-        self.whole, self._snapshot = whole, None
+        self.whole = whole
+        self._snapshot = None
         _alive.discard(self)
 
     def compute(self, use: str) -> Tensor:
@@ -80,7 +97,8 @@ class Region:
     @property
     def is_everything(self) -> bool:
         """Whether it is the matrix, with its rows and columns in their order."""
-        width, in_order = self.matrix.width, sorted(self.geometry.stride, reverse=True) == list(self.geometry.stride)
+        width = self.matrix.width
+        in_order = sorted(self.geometry.stride, reverse=True) == list(self.geometry.stride)
         return self.has_all_rows and self.geometry.fills_rows(width) and in_order
 
     def entries(self, places: Ids) -> Tensor:
@@ -95,8 +113,11 @@ class Region:
     def read(self, use: str, may_alias: bool = True) -> Tensor:
         """The values, in an ordinary tensor. Only the rows that it covers are fetched."""
         contents, matrix = self.contents, self.matrix
-        table, rows, span = matrix.table, self.rows, self.geometry.span(matrix.width)
-        if may_alias and len(span if rows is None else rows) == table.count:
+        table = matrix.table
+        rows = self.rows
+        span = self.geometry.span(matrix.width)
+        covered = span if rows is None else rows
+        if may_alias and len(covered) == table.count:
             if not contents.is_table:
                 return self.geometry.in_storage(contents.compute(use))
             if table.control.size == 1:

@@ -32,7 +32,8 @@ class Geometry(NamedTuple):
         """The row of each entry along the first dimension, if each lies in a row of its own."""
         if not self.size or self.stride[0] % width or self.offset % width + self._reach(1) >= width:
             return None
-        first, step = self.offset // width, self.stride[0] // width
+        first = self.offset // width
+        step = self.stride[0] // width
         return range(first, first + self.size[0] * step, step) if step else None
 
     def span(self, width: int) -> range:
@@ -80,6 +81,19 @@ def as_tensor(ids: Ids, device: torch.device) -> Tensor:
     return torch.arange(len(ids), device=device) * ids.step + ids.start
 
 
+def rows_at(tensor: Tensor, ids: Ids) -> Tensor:
+    """Some entries along the first dimension. A range gives a view."""
+    if isinstance(ids, range):
+        return tensor[as_slice(ids)]
+    return tensor[ids.to(tensor.device)]
+
+
+def place_of(wanted: int, ids: Tensor) -> int | None:
+    """The position of one id among distinct ``ids``, if it is there."""
+    places = (ids == wanted).nonzero().flatten().tolist()
+    return places[0] if places else None
+
+
 def places_among(ids: range, wanted: range) -> range:
     """The positions in ``ids`` of those that are also in ``wanted``, which goes on to the end of the table.
 
@@ -89,4 +103,5 @@ def places_among(ids: range, wanted: range) -> range:
     found = [place for place, value in enumerate(ids[: 2 * wanted.step]) if value in wanted]
     if not found:
         return range(0)
-    return range(found[0], len(ids), found[1] - found[0] if len(found) > 1 else len(ids))
+    step = found[1] - found[0] if len(found) > 1 else len(ids)
+    return range(found[0], len(ids), step)

@@ -12,14 +12,17 @@ from lightning_sharedemb.embedding import max_norm
 from lightning_sharedemb.embedding.features import Feature, Input
 from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.embedding.views.geometry import Ids, as_slice, as_tensor
+from lightning_sharedemb.embedding.views.geometry import Ids, as_slice, as_tensor, rows_at
 
 BLOCK_ELEMENTS = 1 << 20
 """Rows are read and written in blocks of this size. A result of one block is never worth deferring."""
 
 
 class Matrix(ABC):
-    """It is dealt to the ranks as ``table`` is, and its values follow those of the tables in ``sources``."""
+    """A matrix with a row for each id of ``table``, whose rows are produced when they are read.
+
+    It is dealt to the ranks as the table is, and its values follow those of the tables in ``sources``.
+    """
 
     def __init__(
         self, table: Table, width: int, dtype: torch.dtype, device: torch.device, sources: frozenset[Table]
@@ -55,7 +58,7 @@ class Stored(Matrix):
             return torch.empty(0, self.width, dtype=self.dtype, device=self.device)
         if table.first_values is not None:
             whole = table.whole_first_values()
-            return whole[as_slice(ids) if isinstance(ids, range) else ids.to(whole.device)].to(self.device, self.dtype)
+            return rows_at(whole, ids).to(self.device, self.dtype)
         max_norm.apply_before_use(table)
         if (own := own_slice(table, ids)) is not None:
             return table.rows[own].to(self.device, self.dtype)
@@ -110,6 +113,9 @@ def own_slice(table: Table, ids: Ids) -> slice | None:
 def blocks(places: range, width: int) -> Iterator[range]:
     """Consecutive parts. torch draws random numbers 16 at a time, so each is a multiple of that, or the long last."""
     step = 16 * max(BLOCK_ELEMENTS // (16 * width), 1)
-    starts = range(0, max(len(places) - 15, 1), step) if places else range(0)
-    for start in starts:
-        yield places[start : None if start == starts[-1] else start + step]
+    if not places:
+        return
+    starts = range(0, max(len(places) - 15, 1), step)
+    for start in starts[:-1]:
+        yield places[start : start + step]
+    yield places[starts[-1] :]

@@ -1,7 +1,7 @@
 """What torch's operators do with their arguments, as far as rows are concerned."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +32,7 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
     @classmethod
-    def of(cls, operator: Operator, args: Any, kwargs: dict[str, Any]) -> "Call":
+    def of(cls, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> "Call":
         names = (argument.name for argument in torch_compat.schema(operator).arguments)
         return cls(operator, dict(zip(names, args), **kwargs))
 
@@ -61,8 +61,8 @@ class Call(NamedTuple):
 
     def with_each(self, kind: Any, change: Callable[[Any], Any]) -> "Call":
         """An argument that is given twice is changed once."""
-        changed = {id(value): value for value in self.all(kind)}
-        changed = {key: change(value) for key, value in changed.items()}
+        originals = {id(value): value for value in self.all(kind)}
+        changed = {key: change(value) for key, value in originals.items()}
         return Call(self.operator, torch_compat.map_only(kind, lambda value: changed[id(value)], self.arguments))
 
     def with_arguments(self, /, **arguments: Any) -> "Call":
@@ -110,12 +110,18 @@ class Call(NamedTuple):
     def with_row_index(self, index: Tensor) -> "Call":
         name = _INDEXED[self.family]
         given = self.arguments[name]
-        return self.with_arguments(**{name: [index, *given[1:]] if isinstance(given, list | tuple) else index})
+        if isinstance(given, list | tuple):
+            return self.with_arguments(**{name: [index, *given[1:]]})
+        return self.with_arguments(**{name: index})
 
     def one_by_one(self) -> Iterator["Call"]:
         """A ``_foreach`` call for each entry of its lists."""
-        lists = {name: v for name, v in self.arguments.items() if isinstance(v, list | tuple) or name == "scalars"}
-        for place in range(len(next(iter(lists.values())))):
+        lists = {}
+        for name, value in self.arguments.items():
+            if isinstance(value, list | tuple) or name == "scalars":
+                lists[name] = value
+        first_list = next(iter(lists.values()))
+        for place in range(len(first_list)):
             yield self.with_arguments(**{name: values[place : place + 1] for name, values in lists.items()})
 
 

@@ -10,7 +10,7 @@ from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding.features import bad_id
 from lightning_sharedemb.embedding.views import matrix as matrices
 from lightning_sharedemb.embedding.views.contents import Region
-from lightning_sharedemb.embedding.views.geometry import Ids, as_slice
+from lightning_sharedemb.embedding.views.geometry import Ids, as_slice, place_of, rows_at
 from lightning_sharedemb.embedding.views.matrix import Computed
 from lightning_sharedemb.embedding.views.operators import Call
 
@@ -33,36 +33,40 @@ def read(call: Call) -> Any:
 
 def by_distinct_rows(call: Call) -> tuple[Call, Tensor] | None:
     """If the call selects rows of its first argument by an index: the same call for just those rows, and their ids."""
-    first, index = call.first, call.row_index()
+    first = call.first
+    index = call.row_index()
     if not isinstance(first, Region) or first.rows is None or index is None:
         return None
     if any(region is first for region in call.all(Region)[1:]):
         return None
-    index, count = index.read(call.use) if isinstance(index, Region) else index, first.geometry.size[0]
+    index = _values(index, call.use)
+    count = first.geometry.size[0]
     if index.dtype in (torch.bool, torch.uint8):
         if index.shape != (count,):
             return None
         index = index.nonzero()[:, 0]
     lowest = -count if call.family in ("index", "index_put", "_index_put_impl", "index_fill") else 0
-    if len(bad := index[(index < lowest) | (index >= count)]):
+    bad = index[(index < lowest) | (index >= count)]
+    if len(bad):
         raise bad_id(repr(first.matrix.table.name), int(bad[0]), count)
     places, inverse = (index.long() % count).unique(return_inverse=True)
     call = call.with_row_index(inverse.to(index.dtype))
     if call.arguments.get("padding_idx", -1) >= 0:
-        padding = (places == call.arguments["padding_idx"]).nonzero().flatten().tolist()
-        call = call.with_arguments(padding_idx=padding[0] if padding else -1)
+        padding = place_of(call.arguments["padding_idx"], places)
+        call = call.with_arguments(padding_idx=-1 if padding is None else padding)
     ids = first.ids_at(places)
     assert isinstance(ids, Tensor)
     return call, ids
 
 
 def deferred(call: Call) -> Computed | None:
-    """The result as a recipe, if the table is large and the call keeps its rows apart.
+    """The result as a matrix that is computed on demand, if the table is large and the call keeps its rows apart.
 
     So ``average.copy_(0.9 * average + 0.1 * weight)`` runs block by block, on the rank that owns the rows.
     """
     regions, tensors = call.all(Region), call.all(Tensor)
-    table, dimensions = regions[0].matrix.table, len(regions[0].geometry.size)
+    table = regions[0].matrix.table
+    dimensions = len(regions[0].geometry.size)
     if table.count * table.width <= matrices.BLOCK_ELEMENTS or not call.keeps_rows_apart(dimensions):
         return None
     alike = (region.has_all_rows and region.geometry.size[0] == table.count for region in regions)
@@ -72,7 +76,7 @@ def deferred(call: Call) -> Computed | None:
     if not all(fits(tensor, table.count, dimensions) and tensor.numel() <= small for tensor in tensors):
         return None
     sources = frozenset().union(*[region.matrix.sources for region in regions])
-    result = Computed(table, _recipe(call, dimensions), sources)
+    result = Computed(table, _row_function(call, dimensions), sources)
     return result if result.width else None
 
 
@@ -86,11 +90,14 @@ def fits(tensor: Tensor, length: int, dimensions: int) -> bool:
 def part_of(tensor: Tensor, places: Ids, dimensions: int) -> Tensor:
     if tensor.dim() < dimensions or len(tensor) == 1:
         return tensor
-    return tensor[as_slice(places) if isinstance(places, range) else places.to(tensor.device)]
+    return rows_at(tensor, places)
 
 
-def _recipe(call: Call, dimensions: int) -> Callable[[Ids], Tensor]:
-    """It holds the operands as they are now, whatever is written to them later. It never changes them."""
+def _row_function(call: Call, dimensions: int) -> Callable[[Ids], Tensor]:
+    """A function from ids to those rows of the result.
+
+    It holds the operands as they are now, whatever is written to them later. It never changes them.
+    """
     in_place = bool(call.written())
     kept = call.with_each(Tensor, lambda tensor: tensor.detach().clone())
     kept = kept.with_each(Region, lambda region: _Operand(region, copies=in_place and region is call.first))
@@ -106,10 +113,12 @@ def _recipe(call: Call, dimensions: int) -> Callable[[Ids], Tensor]:
 
 
 class _Operand:
-    """A region with the matrix that it has now."""
+    """An operand of a deferred result. It keeps the matrix that its region has now, even if the region gets another."""
 
     def __init__(self, region: Region, copies: bool) -> None:
-        self._matrix, self._geometry, self._copies = region.matrix, region.geometry, copies
+        self._matrix = region.matrix
+        self._geometry = region.geometry
+        self._copies = copies
 
     def rows(self, ids: Ids) -> Tensor:
         rows = self._geometry.in_rows(self._matrix.block(ids))
@@ -127,15 +136,29 @@ def _stand_in(region: Region) -> Tensor:
     return torch.empty((), dtype=region.matrix.dtype, device=region.matrix.device).expand(region.geometry.size)
 
 
-def _are_equal(*pair: Region | Tensor) -> bool:
+def _are_equal(one: Region | Tensor, other: Region | Tensor) -> bool:
     """Block by block, since Lightning's fine-tuning callbacks compare all parameters by value."""
-    one, other = sizes = [part.geometry.size if isinstance(part, Region) else tuple(part.shape) for part in pair]
-    regions = [part for part in pair if isinstance(part, Region)]
-    if one != other or (len(regions) == 2 and len({(part.contents, part.geometry) for part in regions}) == 1):
-        return one == other
+    shape = shape_of(one)
+    if shape != shape_of(other):
+        return False
+    regions = [part for part in (one, other) if isinstance(part, Region)]
+    if len(regions) == 2 and regions[0].contents is regions[1].contents and regions[0].geometry == regions[1].geometry:
+        return True
     if any(region.rows is None for region in regions):
-        return torch.equal(*[part.read("`equal`") if isinstance(part, Region) else part for part in pair])
-    return all(
-        torch.equal(*[part.entries(some) if isinstance(part, Region) else part[as_slice(some)] for part in pair])
-        for some in matrices.blocks(range(sizes[0][0]), regions[0].matrix.width)
-    )
+        return torch.equal(_values(one, "`equal`"), _values(other, "`equal`"))
+    for places in matrices.blocks(range(shape[0]), regions[0].matrix.width):
+        if not torch.equal(_entries(one, places), _entries(other, places)):
+            return False
+    return True
+
+
+def shape_of(operand: Region | Tensor) -> tuple[int, ...]:
+    return operand.geometry.size if isinstance(operand, Region) else tuple(operand.shape)
+
+
+def _values(operand: Region | Tensor, use: str) -> Tensor:
+    return operand.read(use) if isinstance(operand, Region) else operand
+
+
+def _entries(operand: Region | Tensor, places: range) -> Tensor:
+    return operand.entries(places) if isinstance(operand, Region) else operand[as_slice(places)]

@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -24,9 +24,10 @@ _of_tables = weakref.WeakValueDictionary()
 
 
 class TableView(Tensor):
-    """It has a shape and strides, and no memory. Every operator on it ends here, below autograd.
+    """A tensor that stands for a sharded table, a part of one, or a result that has not been computed yet.
 
-    A view operator gives another view, a read fetches rows, and a write goes to the owners of the rows.
+    It has a shape and strides, and no memory. Every operator on it ends here, below autograd. A view operator gives
+    another view, a read fetches rows, and a write goes to the owners of the rows.
     """
 
     contents: Contents
@@ -88,11 +89,11 @@ class TableView(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if isinstance(value := value.detach(), TableView):
+        value = value.detach()
+        if isinstance(value, TableView):
             self._point_to(value.contents, Geometry.of(value), value)
         else:
-            contents = Contents(self.contents.matrix)
-            contents.become_whole(value)
+            contents = Contents.of_whole(self.contents.matrix, value)
             self._point_to(contents, Geometry.of(value)._replace(offset=0), value)
 
     @override
@@ -114,7 +115,7 @@ class TableView(Tensor):
         return self._lasting("`data_ptr`").data_ptr()
 
     @override
-    def share_memory_(self) -> Any:
+    def share_memory_(self) -> Self:
         return self
 
     @override
@@ -134,7 +135,7 @@ class TableView(Tensor):
         return values.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     @override
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.contents.is_table:
             values = copy.deepcopy(self.ordinary("`deepcopy`"), memo)
         elif self.table:  # tied weights stay tied
@@ -197,19 +198,20 @@ class TableView(Tensor):
     def _point_to(self, contents: Contents, geometry: Geometry, like: Tensor) -> None:
         with torch.inference_mode(self.is_inference()):
             torch_compat.set_data(self, self._make(contents, geometry, like.dtype, like.device))
-        self.contents, self.home = contents, like.device
+        self.contents = contents
+        self.home = like.device
 
     def _reinterpreted(self, dtype: torch.dtype) -> Contents:
-        contents = Contents(self.contents.matrix)
-        contents.become_whole(self.contents.snapshot("`view`").view(-1).view(dtype))
-        contents.is_read_only = self.contents.is_table or self.contents.is_read_only
-        return contents
+        contents = self.contents
+        whole = contents.snapshot("`view`").view(-1).view(dtype)
+        return Contents.of_whole(contents.matrix, whole, is_read_only=contents.is_table or contents.is_read_only)
 
     def _on_meta(self) -> Tensor:
         return Geometry.of(self).on_meta(self.dtype)
 
     def _resolved(self) -> Region | Tensor:
-        geometry, whole = Geometry.of(self), self.contents.whole
+        geometry = Geometry.of(self)
+        whole = self.contents.whole
         return Region(self.contents, geometry) if whole is None else geometry.in_storage(whole)
 
     def _lasting(self, use: str) -> Tensor:
@@ -272,21 +274,30 @@ def _result(call: Call, may_defer: bool) -> Any:
     if call.name == "clone":
         if TableView.copies_stay_sharded and first.is_everything:
             return TableView.of_result(SetAside(first.matrix, call.use), first.geometry.size)
-    elif may_defer and call.returns_one_tensor and (matrix := reading.deferred(call)):
-        return TableView.of_result(matrix, matrix.shape)
+    elif may_defer and call.returns_one_tensor:
+        matrix = reading.deferred(call)
+        if matrix:
+            return TableView.of_result(matrix, matrix.shape)
     return reading.read(call)
+
+
+def _tensor_if_computed(region: Region) -> Region | Tensor:
+    whole = region.contents.whole
+    return region if whole is None else region.geometry.in_storage(whole)
 
 
 def _change(call: Call, may_defer: bool) -> Any:
     """A result that is changed in place stays deferred if it can, and is computed otherwise."""
     results = [each for each in call.written() if isinstance(each, Region) and not each.contents.is_table]
     changes_all = len(call.written()) == 1 and bool(results) and results[0] is call.first and call.first.is_everything
-    if may_defer and changes_all and (matrix := reading.deferred(call)):
-        call.first.contents.matrix = matrix
-        return None
+    if may_defer and changes_all:
+        matrix = reading.deferred(call)
+        if matrix:
+            call.first.contents.stand_for(matrix)
+            return None
     for region in results:
         region.contents.compute(call.use)
-    call = call.with_each(Region, lambda r: r if r.contents.whole is None else r.geometry.in_storage(r.contents.whole))
+    call = call.with_each(Region, _tensor_if_computed)
     if any(isinstance(each, Region) for each in call.written()):
         return writing.write(call)
     return call.with_each(Region, lambda region: region.read(call.use)).run()

@@ -27,14 +27,17 @@ def write(call: Call) -> None:
         for table in sorted(region.matrix.sources, key=lambda table: table.name):
             max_norm.apply_before_use(table)
     if any(target.matrix.table.first_values is not None for target in targets):
-        return _write_first_values(call, targets)
+        _write_first_values(call, targets)
+        return
     call = _simplified(call)
     target = call.written()[0]
     if len(call.written()) == 1 and _goes_by_rows(call, target):
-        return _write_by_rows(call, target)
-    if indexed := reading.by_distinct_rows(call):
-        return _write_copies(indexed[0], {target: indexed[1]}, call.row_index())
-    _write_copies(call, {each: each.geometry.span(each.matrix.width) for each in targets})
+        _write_by_rows(call, target)
+    elif indexed := reading.by_distinct_rows(call):
+        on_distinct_rows, ids = indexed
+        _write_copies(on_distinct_rows, {target: ids}, call.row_index())
+    else:
+        _write_copies(call, {each: each.geometry.span(each.matrix.width) for each in targets})
 
 
 def _check(table: Table, use: str) -> None:
@@ -52,19 +55,9 @@ def _check(table: Table, use: str) -> None:
 
 def _simplified(call: Call) -> Call:
     """An equivalent call that goes by rows, for some that do not."""
+    if call.name == "index_put_" and (masked_fill := _as_masked_fill(call)):
+        return masked_fill
     target = call.first
-    if call.name == "index_put_" and len(call.arguments["indices"]) == 1 and not call.arguments.get("accumulate"):
-        (mask,), value = call.arguments["indices"], call.arguments["values"]
-        size, dtype = (mask.geometry.size, mask.matrix.dtype) if isinstance(mask, Region) else (mask.shape, mask.dtype)
-        fills = isinstance(value, Tensor) and value.dim() == 0 and dtype is torch.bool
-        if fills and isinstance(target, Region) and tuple(size) == target.geometry.size[: len(size)]:
-            extra = len(target.geometry.size) - len(size)
-            if isinstance(mask, Region):
-                size, stride, offset = mask.geometry
-                mask = Region(mask.contents, Geometry(size + (1,) * extra, stride + (1,) * extra, offset))
-            else:
-                mask = mask[(..., *[None] * extra)]
-            return Call(aten.masked_fill_.Tensor, {"self": target, "mask": mask, "value": value})
     is_alone = len(call.all(Region)) == 1 and all(tensor.dim() == 0 for tensor in call.all(Tensor))
     if is_alone and isinstance(target, Region) and (call.is_elementwise or call.is_random):
         width = target.matrix.width
@@ -72,6 +65,29 @@ def _simplified(call: Call) -> Call:
             as_rows = Region(target.contents, Geometry.of_rows(target.geometry.span(width), width))
             return call.with_each(Region, lambda _: as_rows)
     return call
+
+
+def _as_masked_fill(call: Call) -> Call | None:
+    """An ``index_put_`` as ``masked_fill_``, if it is ``target[mask] = number``."""
+    if len(call.arguments["indices"]) != 1 or call.arguments.get("accumulate"):
+        return None
+    target = call.first
+    mask = call.arguments["indices"][0]
+    value = call.arguments["values"]
+    shape = reading.shape_of(mask)
+    dtype = mask.matrix.dtype if isinstance(mask, Region) else mask.dtype
+    if not (isinstance(value, Tensor) and value.dim() == 0 and dtype is torch.bool):
+        return None
+    if not isinstance(target, Region) or shape != target.geometry.size[: len(shape)]:
+        return None
+    extra = len(target.geometry.size) - len(shape)
+    if isinstance(mask, Region):
+        size, stride, offset = mask.geometry
+        mask = Region(mask.contents, Geometry(size + (1,) * extra, stride + (1,) * extra, offset))
+    else:
+        for _ in range(extra):
+            mask = mask.unsqueeze(-1)
+    return Call(aten.masked_fill_.Tensor, {"self": target, "mask": mask, "value": value})
 
 
 def _goes_by_rows(call: Call, target: Region) -> bool:
@@ -97,7 +113,9 @@ def _shapes(call: Call) -> list[tuple[int, ...]]:
 
 def _write_by_rows(call: Call, target: Region) -> None:
     """Block by block. An operand that has the same rows, of any table, is read as it is needed."""
-    table, ids, dimensions = target.matrix.table, target.rows, len(target.geometry.size)
+    table = target.matrix.table
+    ids = target.rows
+    dimensions = len(target.geometry.size)
     assert ids is not None
 
     def prepared(region: Region) -> Region | Tensor:
@@ -113,12 +131,14 @@ def _write_by_rows(call: Call, target: Region) -> None:
         def entries(region: Region) -> Tensor:
             return target.geometry.in_rows(block) if region is target else region.entries(places)
 
-        call.with_each(Tensor, lambda t: reading.part_of(t, places, dimensions)).with_each(Region, entries).run()
+        on_block = call.with_each(Tensor, lambda tensor: reading.part_of(tensor, places, dimensions))
+        on_block.with_each(Region, entries).run()
 
     run(range(0), target.matrix.block(range(0)))  # so that every rank raises what torch would, before any change
     all_contents.before_change([table], spared=results)
-    for contents in () if becomes_table else results:
-        contents.set_aside(call.use)
+    if not becomes_table:
+        for contents in results:
+            contents.set_aside(call.use)
     with _changing(table, call, [target]):
         if call.is_random:
             _draw(target, ids, run)
@@ -127,9 +147,10 @@ def _write_by_rows(call: Call, target: Region) -> None:
                 block = target.matrix.block(ids[as_slice(places)])
                 run(places, block)
                 _store(table, ids[as_slice(places)], block)
-    for contents in results if becomes_table else ():
-        stored = Stored(table, target.matrix.dtype, target.matrix.device)
-        contents.matrix = Computed(table, stored.block, stored.sources)
+    if becomes_table:
+        for contents in results:
+            stored = Stored(table, target.matrix.dtype, target.matrix.device)
+            contents.stand_for(Computed(table, stored.block, stored.sources))
 
 
 def _copies_everything(call: Call, target: Region) -> bool:
@@ -160,7 +181,9 @@ def _write_copies(call: Call, ids: dict[Region, Ids], index: Tensor | Region | N
     def values(region: Region) -> Tensor:
         if region not in copies:
             return region.read(call.use)
-        return (region.geometry.in_span if index is None else region.geometry.in_rows)(copies[region])
+        if index is None:
+            return region.geometry.in_span(copies[region])
+        return region.geometry.in_rows(copies[region])
 
     on_copies = call.with_each(Region, values)
     on_copies.run()
@@ -176,13 +199,22 @@ def _write_copies(call: Call, ids: dict[Region, Ids], index: Tensor | Region | N
 
 def _write_first_values(call: Call, targets: list[Region]) -> None:
     """While a run is set up, the table has no shards."""
-    target, source = call.first, call.arguments.get("src")
+    target = call.first
+    source = call.arguments.get("src")
     all_contents.before_change([each.matrix.table for each in targets])
     if call.name == "copy_" and target.is_everything and len(target.geometry.size) == 2:
-        source = source.read(call.use, may_alias=False) if isinstance(source, Region) else source
-        return target.matrix.table.start_from_whole(source)
+        if isinstance(source, Region):
+            source = source.read(call.use, may_alias=False)
+        target.matrix.table.start_from_whole(source)
+        return
     copies = {each: each.matrix.read(range(each.matrix.table.count), call.use) for each in targets}
-    call.with_each(Region, lambda r: r.geometry.in_storage(copies[r]) if r in copies else r.read(call.use)).run()
+
+    def values(region: Region) -> Tensor:
+        if region not in copies:
+            return region.read(call.use)
+        return region.geometry.in_storage(copies[region])
+
+    call.with_each(Region, values).run()
     for each, whole in copies.items():
         each.matrix.table.start_from_whole(whole)
 

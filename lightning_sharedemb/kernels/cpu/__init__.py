@@ -1,4 +1,7 @@
-"""The kernels in numba, for float32 and float64 on the CPU. Results don't depend on the number of threads."""
+"""The kernels in numba, for float32 and float64 on the CPU. Rows may be stored in 16 bits.
+
+Results don't depend on the number of threads.
+"""
 
 from lightning_sharedemb.kernels.cpu.gradients import check_finite, fold, squared_norms, sum_rows
 from lightning_sharedemb.kernels.cpu.ids import bound_bags, distinct, locate

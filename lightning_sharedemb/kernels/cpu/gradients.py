@@ -39,7 +39,8 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
 
 def fold(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
     found, inverse, counts = distinct(addresses, 1, 1)
-    grad, count = terms[0].grad, int(counts)
+    grad = terms[0].grad
+    count = int(counts)
     sums = buffers.empty((count, grad.shape[1]), grad.dtype, "cpu")
     sum_rows(sums, inverse, terms)
     return found.resize_(count), sums

@@ -2,12 +2,12 @@
 
 Kernels take places in memory, not arrays. That makes a call several times cheaper, compiles one version per dtype
 whatever the layout, and leaves no index wraparound to defeat the vectorizer. A scalar, `zero`, carries the dtype.
+Another, `stored`, carries that of the rows, which `formats` converts.
 
 numba's disk cache only notices changes to a kernel's own file: after editing this one, delete `__pycache__`.
 """
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numba
@@ -18,6 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from lightning_sharedemb.kernels.buffers import CACHE_LINE
+from lightning_sharedemb.kernels.cpu.numba_compat import cache_on_disk
 
 Memory: TypeAlias = int
 Pointer: TypeAlias = Any
@@ -25,10 +26,9 @@ Real: TypeAlias = Any
 
 
 def jit(function: Callable[..., Any], fastmath: set[str] | bool = False) -> Any:
-    """Compile on the first call, and cache on disk unless there is nowhere to write."""
+    """Compile on the first call, and cache on disk if there is somewhere to write, and room."""
     compiled = numba.njit(function, nogil=True, error_model="numpy", fastmath=fastmath, no_cfunc_wrapper=True)
-    with contextlib.suppress(RuntimeError):
-        compiled.enable_caching()
+    cache_on_disk(compiled)
     return compiled
 
 
@@ -72,38 +72,38 @@ def report(record_at: Memory, number: int, item: int, value: int) -> None:
         record[0], record[1], record[2] = number, item, value
 
 
-def _as_pointer(element: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _as_pointer(element: types.Type) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(element), emit
 
 
 @intrinsic
-def pointer(typing_context: Any, memory: Any, like: Any) -> Any:
+def pointer(typing_context: Any, memory: types.Type, like: types.Type) -> Any:
     """`pointer(memory, like)`: a pointer to elements of the type of the scalar `like`."""
     result, emit = _as_pointer(like)
     return result(types.int64, like), emit
 
 
 @intrinsic
-def integers(typing_context: Any, memory: Any) -> Any:
+def integers(typing_context: Any, memory: types.Type) -> Any:
     """`integers(memory)`: a pointer to int64."""
     result, emit = _as_pointer(types.int64)
     return result(types.int64), emit
 
 
 @intrinsic
-def cast(typing_context: Any, value: Any, like: Any) -> Any:
+def cast(typing_context: Any, value: types.Type, like: types.Type) -> Any:
     """`cast(value, like)`: `value` in the type of `like`, so that float32 loops are not promoted to float64."""
     return like(like, like), lambda context, builder, signature, args: args[0]
 
 
 @intrinsic
-def prefetch(typing_context: Any, base: Any, start: Any, count: Any) -> Any:
+def prefetch(typing_context: Any, base: types.Type, start: types.Type, count: types.Type) -> Any:
     """`prefetch(base, start, count)`: start loading `base[start : start + count]`. It never faults."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> None:
         byte_pointer, i32, i64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
         kind = ir.FunctionType(ir.VoidType(), [byte_pointer, i32, i32, i32])
         hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")

@@ -17,7 +17,13 @@ MIN_ELEMENTS_PER_THREAD = 1 << 18
 """Below this, waking a thread takes about as long as the work it would take over."""
 MAX_THREADS = 64
 
-_ZEROS = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
+ZEROS = {
+    torch.float32: np.float32(0),
+    torch.float64: np.float64(0),
+    torch.bfloat16: np.uint16(0),
+    torch.float16: np.int16(0),
+}
+"""The scalar that tells a kernel each dtype. Integers stand for those that numba lacks."""
 
 
 def memory(tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> int:
@@ -50,7 +56,7 @@ def launch(
     `keep` holds the tensors that the kernel reaches through its scalars.
     """
     dtype = reals[0].dtype
-    args = (_ZEROS[dtype], *[memory(tensor, dtype) for tensor in reals], *map(memory, integers), *scalars)
+    args = (ZEROS[dtype], *[memory(tensor, dtype) for tensor in reals], *map(memory, integers), *scalars)
     parts = min(elements // MIN_ELEMENTS_PER_THREAD, torch.get_num_threads(), MAX_THREADS)
     if parts <= 1 or not threading.main_thread().is_alive():  # executors stop with the main thread
         kernel(0, 1, *args)

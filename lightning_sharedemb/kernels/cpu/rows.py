@@ -8,33 +8,36 @@ from torch import Tensor
 
 from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.kernels.arguments import Bags, Check, IdRange, Shares
+from lightning_sharedemb.kernels.cpu.formats import widen
 from lightning_sharedemb.kernels.cpu.ids import locate
 from lightning_sharedemb.kernels.cpu.jit import Memory, Real, cast, integers, jit, lookahead, pointer, prefetch, row_of
-from lightning_sharedemb.kernels.cpu.launch import launch, memory
+from lightning_sharedemb.kernels.cpu.launch import ZEROS, launch, memory
 
 _AVERAGE_BLOCK = 256
 
 
 def look_up(
-    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check
+    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     addresses = locate(ids, ranges, owners, stride, check)
-    return addresses, gather(source, addresses, 0)
+    return addresses, gather(source, addresses, 0, dtype)
 
 
-def gather(source: Tensor, addresses: Tensor, first: int) -> Tensor:
+def gather(source: Tensor, addresses: Tensor, first: int, dtype: torch.dtype) -> Tensor:
     n, width = addresses.numel(), source.shape[1]
-    out = buffers.empty((n, width), source.dtype, "cpu")
-    launch(_gather, n * width, (out, source), (addresses,), n, width, first)
+    out = buffers.empty((n, width), dtype, "cpu")
+    stored = ZEROS[source.dtype], memory(source, source.dtype)
+    launch(_gather, n * width, (out,), (addresses,), *stored, n, width, first, keep=source)
     return out
 
 
-def pool(source: Tensor, addresses: Tensor, bags: Bags) -> tuple[Tensor, Shares]:
+def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Shares]:
     n, width = addresses.numel(), source.shape[1]
-    out = buffers.empty((bags.number, width), source.dtype, "cpu")
-    shares = Shares(buffers.empty((n,), torch.int64, "cpu"), buffers.empty((n,), source.dtype, "cpu"))
-    reals, indices = (out, source, bags.weights, shares.factors), (addresses, bags.bounds, shares.bags)
-    launch(_pool, n * width, reals, indices, n, bags.number, width, bags.mean)
+    out = buffers.empty((bags.number, width), dtype, "cpu")
+    shares = Shares(buffers.empty((n,), torch.int64, "cpu"), buffers.empty((n,), dtype, "cpu"))
+    reals, indices = (out, bags.weights, shares.factors), (addresses, bags.bounds, shares.bags)
+    stored = ZEROS[source.dtype], memory(source, source.dtype)
+    launch(_pool, n * width, reals, indices, *stored, n, bags.number, width, bags.mean, keep=source)
     return out, shares
 
 
@@ -50,20 +53,21 @@ def _gather(
     parts: int,
     zero: Real,
     out_at: Memory,
-    source_at: Memory,
     addresses_at: Memory,
+    stored: Real,
+    source_at: Memory,
     n: int,
     width: int,
     first: int,
 ) -> None:
-    out, source, addresses = pointer(out_at, zero), pointer(source_at, zero), integers(addresses_at)
+    out, source, addresses = pointer(out_at, zero), pointer(source_at, stored), integers(addresses_at)
     ahead = lookahead(width)
     for i in range(n * part // parts, n * (part + 1) // parts):
         if i + ahead < n:
             prefetch(source, (row_of(addresses[i + ahead]) - first) * width, width)
         row = (row_of(addresses[i]) - first) * width
         for d in range(width):
-            out[i * width + d] = source[row + d]
+            out[i * width + d] = widen(source[row + d], zero)
 
 
 @jit
@@ -72,18 +76,19 @@ def _pool(
     parts: int,
     zero: Real,
     out_at: Memory,
-    source_at: Memory,
     weights_at: Memory,
     factors_at: Memory,
     addresses_at: Memory,
     bounds_at: Memory,
     bag_of_at: Memory,
+    stored: Real,
+    source_at: Memory,
     n: int,
     bags: int,
     width: int,
     mean: bool,
 ) -> None:
-    out, source = pointer(out_at, zero), pointer(source_at, zero)
+    out, source = pointer(out_at, zero), pointer(source_at, stored)
     weights, factors = pointer(weights_at, zero), pointer(factors_at, zero)
     addresses, bounds, bag_of = integers(addresses_at), integers(bounds_at), integers(bag_of_at)
     ahead, size = lookahead(width), n // max(bags, 1)
@@ -100,7 +105,7 @@ def _pool(
                 bag_of[i], factors[i] = bag, weight
                 length += 1
                 for d in range(width):
-                    out[target + d] += weight * source[row + d]
+                    out[target + d] += weight * widen(source[row + d], zero)
         if mean and length > 1:
             for d in range(width):
                 out[target + d] /= cast(length, zero)

@@ -4,6 +4,7 @@ An ordinary store first reads the line that it is about to overwrite, which doub
 """
 
 import platform
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -26,10 +27,10 @@ def stream(out: Tensor, source: Tensor) -> None:
 
 
 @intrinsic
-def _stream_line(typing_context: Any, out_at: Any, source_at: Any) -> Any:
+def _stream_line(typing_context: Any, out_at: types.Type, source_at: types.Type) -> Any:
     """Copy one cache line. `out_at` must be the start of one."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> None:
         out, source = (builder.inttoptr(at, ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()) for at in args)
         store = builder.store(builder.load(source, align=1), out, align=CACHE_LINE)
         store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
@@ -41,7 +42,7 @@ def _stream_line(typing_context: Any, out_at: Any, source_at: Any) -> Any:
 def _drain(typing_context: Any) -> Any:
     """Make streamed lines visible to other cores. On x86, LLVM's own fence does not promise that."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> None:
         if platform.machine().lower() in ("x86_64", "amd64"):
             kind = ir.FunctionType(ir.VoidType(), [])
             builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse.sfence"), [])

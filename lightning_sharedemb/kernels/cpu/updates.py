@@ -5,7 +5,8 @@ import math
 import numpy as np
 from torch import Tensor
 
-from lightning_sharedemb.kernels.arguments import Formula, Targets
+from lightning_sharedemb.kernels.arguments import Formula, Rounding, Targets
+from lightning_sharedemb.kernels.cpu.formats import round_row, widen
 from lightning_sharedemb.kernels.cpu.jit import (
     Memory,
     Pointer,
@@ -19,18 +20,28 @@ from lightning_sharedemb.kernels.cpu.jit import (
     pointer,
     prefetch,
 )
-from lightning_sharedemb.kernels.cpu.launch import launch, matrix, memory
+from lightning_sharedemb.kernels.cpu.launch import ZEROS, launch, matrix, memory
 
 _SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD = map(int, Formula)
 _CHUNK_ROWS = 4096
+_BURST = 16
+"""How many 16-bit rows are prefetched together. Rounding would keep their TLB misses too far apart to overlap."""
 
 
-def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor) -> None:
+def update(
+    formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor, rounding: Rounding | None
+) -> None:
     pointers = matrix([target.pointers for target, _ in targets])
     rates = matrix([rates for _, rates in targets], np.float64)
-    arguments = int(formula), pointers, rates, *grad.shape, grad.itemsize
-    memory(targets[0][0].rows, grad.dtype)
-    launch(_update, grad.numel(), (grad,), (addresses, record), *arguments, keep=targets)
+    first, _ = targets[0]
+    rows = first.rows
+    memory(rows, grad.dtype if rounding is None else rows.dtype)  # only to refuse rows that the kernel would misread
+    keys = salts = None
+    if rounding is not None:
+        keys = rounding.keys
+        salts = matrix([(rounding.salts[t], rounding.first_ids[t], rounding.id_step) for t in range(len(targets))])
+    arguments = ZEROS[rows.dtype], int(formula), pointers, rates, salts, *grad.shape, grad.itemsize
+    launch(_update, grad.numel(), (grad,), (addresses, record, keys), *arguments, keep=targets)
 
 
 @jit
@@ -41,19 +52,28 @@ def _update(
     grad_at: Memory,
     addresses_at: Memory,
     record_at: Memory,
+    keys_at: Memory,
+    stored: Real,
     formula: int,
     targets: np.ndarray,
     rates: np.ndarray,
+    salts: np.ndarray | None,
     n: int,
     width: int,
     itemsize: int,
 ) -> None:
-    """The rows of a chunk are found first, so that they can be fetched ahead of their turn."""
+    """The rows of a chunk are found first, so that they can be fetched ahead of their turn.
+
+    For 16-bit rows, `salts` has each target's salt, first id and id step, and the formula works on a wide copy of the
+    row. Where it is None, numba compiles none of that.
+    """
     if integers(record_at)[0]:
         return
     addresses, ahead, stop = integers(addresses_at), lookahead(width), n * (part + 1) // parts
     state_width = 1 if formula == _ROWWISE_ADAGRAD else width
     found, tables, firsts = np.empty((_CHUNK_ROWS, 3), np.int64), np.empty(_CHUNK_ROWS, np.int64), targets[:, 0].copy()
+    if salts is not None:
+        wide_row = np.full(width, zero)
     for first in range(n * part // parts, stop, _CHUNK_ROWS):
         count = 0
         find_tables(tables, firsts, addresses_at + 8 * first, min(_CHUNK_ROWS, stop - first))
@@ -62,15 +82,21 @@ def _update(
             found[count, 0], found[count, 1], found[count, 2] = i, table, addresses[i] - targets[table, 0]
             count += (targets[table, 0] <= addresses[i]) & (addresses[i] < targets[table, 1])
         for k in range(count):
-            if k + ahead < count:
-                table, row = found[k + ahead, 1], found[k + ahead, 2]
-                prefetch(pointer(targets[table, 2], zero), row * width, width)
-                for column in range(3, 6):
-                    if targets[table, column]:
-                        prefetch(pointer(targets[table, column], zero), row * state_width, state_width)
+            if salts is None:
+                if k + ahead < count:
+                    _prefetch_row(targets, found[k + ahead, 1], found[k + ahead, 2], width, state_width, stored, zero)
+            elif k % _BURST == 0:
+                for later in range(k + ahead, min(k + ahead + _BURST, count)):
+                    _prefetch_row(targets, found[later, 1], found[later, 2], width, state_width, stored, zero)
             i, table, row = found[k, 0], found[k, 1], found[k, 2]
             grad = pointer(grad_at + i * width * itemsize, zero)
-            weight = pointer(targets[table, 2] + row * width * itemsize, zero)
+            if salts is None:
+                weight = pointer(targets[table, 2] + row * width * itemsize, zero)
+            else:
+                weight = pointer(wide_row.ctypes.data, zero)
+                narrow_row = pointer(targets[table, 2] + row * width * 2, stored)
+                for d in range(width):
+                    weight[d] = widen(narrow_row[d], zero)
             skipped = row * state_width * itemsize
             state = pointer(targets[table, 3] + skipped, zero)
             lr, decay = cast(rates[table, 0], zero), cast(rates[table, 1], zero)
@@ -105,6 +131,19 @@ def _update(
                     second = peak
                 for d in range(width):
                     weight[d] = weight[d] * shrink - lr * state[d] / (math.sqrt(second[d]) + eps)
+            if salts is not None:
+                row_id = integers(keys_at)[i] if keys_at else salts[table, 1] + row * salts[table, 2]
+                round_row(narrow_row, weight, width, salts[table, 0], row_id)
+
+
+@jit
+def _prefetch_row(
+    targets: np.ndarray, table: int, row: int, width: int, state_width: int, stored: Real, zero: Real
+) -> None:
+    prefetch(pointer(targets[table, 2], stored), row * width, width)
+    for column in range(3, 6):
+        if targets[table, column]:
+            prefetch(pointer(targets[table, column], zero), row * state_width, state_width)
 
 
 @jit

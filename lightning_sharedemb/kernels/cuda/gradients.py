@@ -52,8 +52,10 @@ def fold(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
 def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...]) -> Tensor:
     if torch.are_deterministic_algorithms_enabled():
         return reference.squared_norms(addresses, values, firsts)
-    (n, width), entries = values.shape, len(firsts)
-    norms, bits = values.new_zeros(entries, dtype=torch.float64), bits_for(entries)
+    n, width = values.shape
+    entries = len(firsts)
+    norms = values.new_zeros(entries, dtype=torch.float64)
+    bits = bits_for(entries)
     arguments = norms, addresses, values, constant(firsts, torch.int64, values.device), n, entries, bits
     launch(_squared_norms, n, BLOCK, *arguments, min(1 << bits, _TABLES_AT_ONCE), width, BLOCK, tile(width, 32)[1])
     return norms
@@ -66,7 +68,9 @@ def check_finite(norms: Tensor, check: Check) -> None:
 def _add_terms(out: Tensor, index: Tensor, found: Tensor | None, terms: Sequence[Term], bits: int) -> None:
     described = describe(terms)
     matrix, blocks, aligned = _by_first_block(described.pointers, described.grads[0].itemsize, out.device)
-    scales, entries, width = constant(described.scales, torch.float32, out.device), len(described.scales), out.shape[1]
+    scales = constant(described.scales, torch.float32, out.device)
+    entries = len(described.scales)
+    width = out.shape[1]
     arguments = out, index, found, described.grads[0], matrix, scales, index.numel(), entries, bits
     launch(_sum_rows, blocks, 1, *arguments, bits_for(entries), width, BLOCK, tile(width, 32)[1], aligned)
 
@@ -79,11 +83,15 @@ def _by_first_block(
 
     Also whether every row of their gradients starts on a multiple of 16 bytes.
     """
-    rows, blocks = [], 0
+    rows = []
+    blocks = 0
+    aligned = True
     for term in pointers:
+        _, ids, memory, _, stride, *_ = term
         rows.append((blocks, *term))
-        blocks += -(-term[1] // BLOCK)
-    aligned = all(memory % 16 == 0 and stride * itemsize % 16 == 0 for _, _, memory, _, stride, *_ in pointers)
+        blocks += -(-ids // BLOCK)
+        if memory % 16 or stride * itemsize % 16:
+            aligned = False
     return constant(tuple(rows), torch.int64, device), blocks, aligned
 
 

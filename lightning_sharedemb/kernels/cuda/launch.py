@@ -14,7 +14,7 @@ Pointer: TypeAlias = tl.tensor
 
 # Triton would compile again for each count that is 1 or a multiple of 16, and counts change with every batch.
 jit = functools.partial(
-    triton.jit, do_not_specialize=["n", "bits", "entries", "number", "period", "first", "size", "stride"]
+    triton.jit, do_not_specialize=["n", "bits", "entries", "number", "period", "first", "size", "stride", "id_step"]
 )
 
 
@@ -44,8 +44,24 @@ def span(size: tl.constexpr) -> Block:
 
 
 @triton.jit
+def to_float32(values: Block) -> Block:
+    if values.dtype == tl.bfloat16:  # The interpreter's own cast is wrong for subnormals.
+        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
 def read(pointers: Block, mask: Block) -> Block:
-    return tl.load(pointers, mask, other=0).to(tl.float32)
+    return to_float32(tl.load(pointers, mask, other=0))
+
+
+@triton.jit
+def copy(out: Block, source: Block, mask: Block) -> None:
+    """Copy values to pointers of their own type, or of float32."""
+    values = tl.load(source, mask)
+    if out.dtype != source.dtype:
+        values = to_float32(values)
+    tl.store(out, values, mask)
 
 
 @triton.jit

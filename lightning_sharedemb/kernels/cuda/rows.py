@@ -11,6 +11,7 @@ from lightning_sharedemb.kernels.buffers import constant
 from lightning_sharedemb.kernels.cuda.launch import (
     Pointer,
     bits_for,
+    copy,
     jit,
     last_not_above,
     launch,
@@ -23,37 +24,43 @@ from lightning_sharedemb.kernels.cuda.launch import (
 
 _BLOCK = 256
 _BAG_TILE = 512
+_COPY_TILE = 2048
 
 
 def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check) -> Tensor:
-    return _locate_into(None, None, ids, ranges, owners, stride, check, 0, _BLOCK, 1)
+    return _locate_into(None, None, ids, ranges, owners, stride, check, width=0, height=_BLOCK, columns=1)
 
 
 def look_up(
-    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check
+    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     width = source.shape[1]
-    out = ids.new_empty((ids.numel(), width), dtype=source.dtype)
-    return _locate_into(out, source, ids, ranges, owners, stride, check, width, *tile(width, 2048)), out
+    out = ids.new_empty((ids.numel(), width), dtype=dtype)
+    height, columns = tile(width, _COPY_TILE)
+    addresses = _locate_into(out, source, ids, ranges, owners, stride, check, width, height, columns)
+    return addresses, out
 
 
 def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:
-    n, entries = ranges[-1].first_bag + ranges[-1].bags, len(ranges)
-    out, matrix = addresses.new_empty(n, 2), constant(ranges, torch.int64, addresses.device)
+    n = ranges[-1].first_bag + ranges[-1].bags
+    entries = len(ranges)
+    out = addresses.new_empty(n, 2)
+    matrix = constant(ranges, torch.int64, addresses.device)
     launch(_bound_bags, n, _BLOCK, out, addresses, offsets, matrix, *check, n, entries, bits_for(entries), _BLOCK)
     return out
 
 
-def gather(source: Tensor, addresses: Tensor, first: int) -> Tensor:
+def gather(source: Tensor, addresses: Tensor, first: int, dtype: torch.dtype) -> Tensor:
     n, width = addresses.numel(), source.shape[1]
-    out, (height, columns) = addresses.new_empty((n, width), dtype=source.dtype), tile(width, 2048)
+    out = addresses.new_empty((n, width), dtype=dtype)
+    height, columns = tile(width, _COPY_TILE)
     launch(_gather, n, height, out, source, addresses, n, first, width, height, columns)
     return out
 
 
-def pool(source: Tensor, addresses: Tensor, bags: Bags) -> tuple[Tensor, Shares]:
+def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Shares]:
     n, width = addresses.numel(), source.shape[1]
-    out = addresses.new_empty((bags.number, width), dtype=source.dtype)
+    out = addresses.new_empty((bags.number, width), dtype=dtype)
     shares = Shares(torch.empty_like(addresses), addresses.new_empty(n, dtype=torch.float32))
     arguments = out, source, addresses, bags.bounds, bags.weights, *shares, n // max(bags.number, 1), bags.mean
     launch(_pool, bags.number, 1, *arguments, width, *tile(width, _BAG_TILE), warps=1)
@@ -72,23 +79,14 @@ def _locate_into(
     height: int,
     columns: int,
 ) -> Tensor:
-    addresses, n, entries = torch.empty_like(ids), ids.numel(), len(ranges)
-    tensors = addresses, out, source, ids, _by_first_position(ranges, ids.device), *check
-    launch(
-        _locate,
-        n,
-        height,
-        *tensors,
-        n,
-        ranges[-1].end,
-        entries,
-        stride,
-        owners,
-        bits_for(entries),
-        width,
-        height,
-        columns,
-    )
+    """Return the addresses of the ids. With a `source`, also copy their rows to `out`."""
+    addresses = torch.empty_like(ids)
+    n = ids.numel()
+    entries = len(ranges)
+    tensors = addresses, out, source, ids, _by_first_position(ranges, ids.device), check.record
+    scalars = check.number, n, ranges[-1].end, entries, stride
+    constants = owners, bits_for(entries), width, height, columns
+    launch(_locate, n, height, *tensors, *scalars, *constants)
     return addresses
 
 
@@ -131,8 +129,7 @@ def _locate(
         for left in range(0, WIDTH, COLUMNS):
             column = left + tl.arange(0, COLUMNS)[None, :]
             mask = (i[:, None] < n) & (column < WIDTH)
-            values = tl.load(source + row_of(address)[:, None] * WIDTH + column, mask)
-            tl.store(out + i[:, None] * WIDTH + column, values, mask)
+            copy(out + i[:, None] * WIDTH + column, source + row_of(address)[:, None] * WIDTH + column, mask)
 
 
 @jit
@@ -184,7 +181,7 @@ def _gather(
     for left in range(0, WIDTH, COLUMNS):
         column = left + tl.arange(0, COLUMNS)[None, :]
         mask = (i < n) & (column < WIDTH)
-        tl.store(out + i * WIDTH + column, tl.load(source + row * WIDTH + column, mask), mask)
+        copy(out + i * WIDTH + column, source + row * WIDTH + column, mask)
 
 
 @jit

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_sharedemb.kernels.arguments import Formula, Targets
+from lightning_sharedemb.kernels.arguments import Formula, Rounding, Targets
 from lightning_sharedemb.kernels.buffers import constant
+from lightning_sharedemb.kernels.cuda.formats import narrow, row_seed
 from lightning_sharedemb.kernels.cuda.launch import (
     Block,
     Pointer,
@@ -23,21 +24,31 @@ from lightning_sharedemb.kernels.cuda.launch import (
 _SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD = (tl.constexpr(int(formula)) for formula in Formula)
 
 
-def update(formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor) -> None:
-    (n, width), entries, device = grad.shape, len(targets), grad.device
+def update(
+    formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor, rounding: Rounding | None
+) -> None:
+    n, width = grad.shape
+    entries = len(targets)
+    device = grad.device
     pointers = constant(tuple([target.pointers for target, _ in targets]), torch.int64, device)
     rates = constant(tuple([rates for _, rates in targets]), torch.float32, device)
     height, columns = tile(width)
-    tensors = addresses, grad, targets[0][0].rows, pointers, rates, record
-    constants = (
-        int(formula),
-        bits_for(entries),
-        width,
-        height,
-        columns,
-        all(target.is_aligned for target, _ in targets),
-    )
-    launch(_update, n, height, *tensors, n, entries, *constants)
+    first, _ = targets[0]
+    rows = first.rows
+    if rounding is None:
+        like_state = rows
+        salts = keys = None
+        id_step = 0
+    else:
+        like_state = grad
+        keys = rounding.keys
+        id_step = rounding.id_step
+        by_target = tuple([(rounding.salts[t], rounding.first_ids[t]) for t in range(entries)])
+        salts = constant(by_target, torch.int64, device)
+    tensors = addresses, grad, rows, like_state, pointers, rates, record, salts, keys
+    aligned = all(target.is_aligned for target, _ in targets)
+    constants = int(formula), bits_for(entries), width, height, columns, aligned
+    launch(_update, n, height, *tensors, id_step, n, entries, *constants)
 
 
 @triton.jit
@@ -50,10 +61,14 @@ def _gradient(grad: Block, weight: Block, rates: Block) -> Block:
 def _update(
     addresses: Pointer,
     grads: Pointer,
-    like: Pointer,
+    like_rows: Pointer,
+    like_state: Pointer,
     targets: Pointer,
     all_rates: Pointer,
     record: Pointer,
+    salts: Pointer,
+    keys: Pointer,
+    id_step: tl.int64,
     n: tl.int64,
     entries: tl.int32,
     FORMULA: tl.constexpr,
@@ -63,14 +78,21 @@ def _update(
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
+    """For rows that are rounded stochastically, `salts` has each target's salt and first id."""
     i = span(HEIGHT)[:, None]
     address = tl.load(addresses + i, i < n, other=-1)
     table = last_not_above(targets, entries, address, 6, BITS)
     target, rates = targets + table * 6, all_rates + table * 7
     row = address - tl.load(target)
     wanted = (row >= 0) & (address < tl.load(target + 1)) & (tl.load(record + i * 0) == 0)
-    weights, state = pointers_to(like, tl.load(target + 2), ALIGNED), pointers_to(like, tl.load(target + 3), ALIGNED)
+    weights = pointers_to(like_rows, tl.load(target + 2), ALIGNED)
+    state = pointers_to(like_state, tl.load(target + 3), ALIGNED)
     lr, eps = tl.load(rates), tl.load(rates + 3)
+    if salts is not None:
+        row_id = tl.load(salts + table * 2 + 1) + row * id_step
+        if keys is not None:
+            row_id = tl.load(keys + i, i < n, other=0)
+        seed = row_seed(tl.load(salts + table * 2), row_id)
 
     if FORMULA == _ROWWISE_ADAGRAD:
         squares = tl.zeros([HEIGHT, COLUMNS], tl.float32)
@@ -96,17 +118,21 @@ def _update(
         elif FORMULA == _ROWWISE_ADAGRAD:
             change = tl.div_rn(g, tl.sqrt_rn(row_sum) + eps)
         else:
-            second = pointers_to(like, tl.load(target + 4), ALIGNED) + at
+            second = pointers_to(like_state, tl.load(target + 4), ALIGNED) + at
             m, v = read(state + at, mask), read(second, mask)
             m, v = m + (g - m) * tl.load(rates + 4), v + (g * g - v) * tl.load(rates + 5)
             tl.store(state + at, m, mask)
             tl.store(second, v, mask)
             if FORMULA == _AMSGRAD:
-                peak = pointers_to(like, tl.load(target + 5), ALIGNED) + at
+                peak = pointers_to(like_state, tl.load(target + 5), ALIGNED) + at
                 v = tl.maximum(v, read(peak, mask), propagate_nan=tl.PropagateNan.ALL)
                 tl.store(peak, v, mask)
             weight, change = weight * tl.load(rates + 6), tl.div_rn(m, tl.sqrt_rn(v) + eps)
-        tl.store(weights + at, weight - lr * change, mask)
+        stepped = weight - lr * change
+        if salts is not None:
+            tl.store(weights + at, narrow(stepped, like_rows, seed, column), mask)
+        else:
+            tl.store(weights + at, stepped, mask)
 
     if FORMULA == _ROWWISE_ADAGRAD:
         tl.debug_barrier()  # Several warps read each sum, and all must have done so before one overwrites it.

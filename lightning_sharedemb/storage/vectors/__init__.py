@@ -1,7 +1,6 @@
-"""Vector files: word2vec text and binary, GloVe, fastText ``.vec`` and ``.npy``, streamed in chunks of rows."""
+"""Vector files: word2vec, GloVe, fastText ``.vec``, ``.npy`` and safetensors, streamed in chunks of rows."""
 
 import itertools
-import os
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -11,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.storage.files import PathLike, local_path
+from lightning_sharedemb.storage.files import PathLike
+from lightning_sharedemb.storage.vectors.decoding import UTF8, Decoding
 from lightning_sharedemb.storage.vectors.detect import open_reader
 from lightning_sharedemb.storage.vectors.format import Block, Reader, progress, quote
+from lightning_sharedemb.storage.vectors.source import absolute_name
 from lightning_sharedemb.storage.vectors.writer import write_vectors
 
 __all__ = ["VectorFile", "read_tokens", "scan", "write_vectors"]
@@ -30,53 +31,62 @@ class VectorFile:
     dtype: torch.dtype
     _checksums: list[int] = field(repr=False)  # Of each block.
     _repeats: dict[int, list[int]] = field(repr=False)  # The rows to drop, by block.
+    decoding: Decoding = UTF8
 
     def chunks(self) -> Iterator[Tensor]:
         """Read the file again, and yield its rows as consecutive ``[n, width]`` CPU tensors of a few MB at most.
 
         Each chunk is compared with what ``scan`` saw before it is yielded, so a changed file is a ``ValueError``.
         """
-        with open_reader(self.path) as reader, progress("Loading", self.path, self.count) as bar:
+        with open_reader(self.path, self.decoding) as reader, progress("Loading", self.path, self.count) as bar:
             for index, (block, checksum) in enumerate(itertools.zip_longest(reader.blocks(), self._checksums)):
-                if block is None or _checksum(block) != checksum:
+                if block is None or _checksum(block) != checksum or reader.dtype != self.dtype:
                     raise ValueError(
                         f"{self.path} has changed since it was first read. "
                         "Keep it as it is until the table is allocated, or call from_vectors again."
                     )
-                rows = np.delete(block.values, self._repeats[index], axis=0) if index in self._repeats else block.values
+                rows = block.values
+                if index in self._repeats:
+                    rows = np.delete(rows, self._repeats[index], axis=0)
                 bar.update(len(rows))
                 if len(rows):
-                    yield torch.from_numpy(rows)
+                    yield torch.from_numpy(rows).view(self.dtype)
 
 
-def scan(path: PathLike) -> VectorFile:
+def scan(path: PathLike, *, encoding: str = "utf-8", errors: str = "strict") -> VectorFile:
     """Check a whole vector file and describe it, keeping only its tokens. A fault is a ``ValueError``."""
-    name = local_path(path) or os.fspath(path)
+    decoding = Decoding(encoding, errors)
+    name = absolute_name(path)
     vocabulary = _Vocabulary()
-    checksums, repeats, count = [], {}, 0
-    with open_reader(name) as reader, progress("Checking", name, reader.promised) as bar:
+    checksums = []
+    repeats = {}
+    count = 0
+    with open_reader(name, decoding) as reader, progress("Checking", name, reader.promised) as bar:
         for index, block in enumerate(reader.blocks()):
             checksums.append(_checksum(block))
-            if repeated := vocabulary.add(block.tokens):
+            repeated = vocabulary.add(block.tokens)
+            if repeated:
                 repeats[index] = repeated
             count += len(block.values) - len(repeated)
             bar.update(len(block.values))
     _warn(reader, vocabulary)
     tokens = list(vocabulary.tokens) if reader.has_tokens else None
-    return VectorFile(name, tokens, count, reader.width, torch.from_numpy(block.values).dtype, checksums, repeats)
+    return VectorFile(name, tokens, count, reader.width, reader.dtype, checksums, repeats, decoding)
 
 
-def read_tokens(path: PathLike) -> list[str]:
+def read_tokens(path: PathLike, *, encoding: str = "utf-8", errors: str = "strict") -> list[str]:
     """List the tokens of a vector file, in the order of the rows of ``SharedEmbedding.from_vectors(path)``.
 
     The vectors are not loaded. A repeated token is listed once, where it first appears, with a warning.
 
     Args:
-        path: A word2vec text or binary, GloVe or fastText ``.vec`` file, as a local path or an fsspec URL. It may be
-            compressed, with a suffix such as ``.gz``.
+        path: A word2vec text or binary, GloVe, fastText ``.vec`` or safetensors file, as a local path or an fsspec
+            URL. It may be compressed, with a suffix such as ``.gz``, or be the one file in a zip or tar archive.
+        encoding: The encoding of a text file, or of the tokens in a word2vec binary file.
+        errors: What to do with bytes that are not in that encoding, as in ``bytes.decode``.
 
     Raises:
-        ValueError: If the file is malformed, with the line and the remedy, or is a ``.npy`` file, which has no tokens.
+        ValueError: If the file is malformed, with the line and the remedy, or has no tokens, as a ``.npy`` file.
 
     Example::
 
@@ -84,13 +94,14 @@ def read_tokens(path: PathLike) -> list[str]:
         table = SharedEmbedding.from_vectors("glove.6B.50d.txt")
         king = table(torch.tensor(ids["king"]))
     """
-    name = local_path(path) or os.fspath(path)
+    decoding = Decoding(encoding, errors)
+    name = absolute_name(path)
     vocabulary = _Vocabulary()
-    with open_reader(name) as reader, progress("Reading", name, reader.promised) as bar:
+    with open_reader(name, decoding) as reader, progress("Reading", name, reader.promised) as bar:
         if not reader.has_tokens:
             raise ValueError(
-                f"{name} is a .npy file, which holds numbers but no tokens. Its rows are in the order of the ids: "
-                "use the vocabulary that it was saved with, or a .bin, .vec or .txt file."
+                f"{name} holds numbers but no tokens. Its rows are in the order of the ids: use the vocabulary that it "
+                "was saved with, or a .bin, .vec or .txt file, or a .safetensors file that was saved with tokens."
             )
         for block in reader.blocks(values=False):
             vocabulary.add(block.tokens)
@@ -121,7 +132,8 @@ class _Vocabulary:
 
 
 def _checksum(block: Block) -> int:
-    return zlib.crc32(block.values.data, zlib.crc32("\n".join([str(block.values.shape), *block.tokens]).encode()))
+    text = "\n".join([str(block.values.shape), *block.tokens])
+    return zlib.crc32(block.values.data, zlib.crc32(text.encode(errors="surrogatepass")))
 
 
 def _warn(reader: Reader, vocabulary: _Vocabulary) -> None:

@@ -6,8 +6,10 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from typing_extensions import override
 
+from lightning_sharedemb.storage.vectors.decoding import ERRORS_REMEDY
 from lightning_sharedemb.storage.vectors.format import (
     BLOCK_BYTES,
     BLOCK_ROWS,
@@ -29,9 +31,9 @@ _OUT_OF_STEP = (
 
 
 class Word2VecReader(Reader):
-    """A header line, then for each row a token, a space and little-endian float32s.
+    """Reads word2vec binary: a header line, then for each row a token, a space and little-endian float32s.
 
-    The word2vec tool ends each row with a line route, and gensim does not.
+    The word2vec tool ends each row with a line feed, and gensim does not.
     """
 
     @override
@@ -51,24 +53,34 @@ class Word2VecReader(Reader):
         assert self.promised is not None
         row_bytes = 4 * self.width
         longest_row = 1 + MAX_TOKEN_BYTES + 1 + row_bytes
-        data, start, rows, line_feeds = b"", 0, 0, False
+        data = b""
+        start = 0  # of the next row in `data`
+        rows = 0
+        expects_line_feed = False
         while rows < self.promised:
-            tokens, pieces, size = [], [], 0
+            tokens = []
+            pieces = []
+            size = 0
             last = min(rows + BLOCK_ROWS, self.promised)
             while rows < last and size < BLOCK_BYTES:
                 self.position = rows + 1
-                if len(data) - start < longest_row and (more := self.file.read(max(BLOCK_BYTES, longest_row))):
-                    data, start = data[start:] + more, 0
-                line_feed = data.startswith(b"\n", start)
-                line_feeds = line_feed if rows <= 1 else line_feeds
-                start += line_feed
+                if len(data) - start < longest_row:
+                    more = self.file.read(max(BLOCK_BYTES, longest_row))
+                    if more:
+                        data = data[start:] + more
+                        start = 0
+                has_line_feed = data.startswith(b"\n", start)
+                if rows <= 1:  # What comes before the second row must come before all later ones.
+                    expects_line_feed = has_line_feed
+                if has_line_feed:
+                    start += 1
                 space = data.find(b" ", start, start + MAX_TOKEN_BYTES + 1)
                 if space < 0 and len(data) - start > MAX_TOKEN_BYTES:
                     raise self.error(f"no token ends within {MAX_TOKEN_BYTES} bytes. {_OUT_OF_STEP}")
                 end = space + 1 + row_bytes
                 if space < 0 or end > len(data):
                     raise self.cut_short(rows)
-                if line_feed != line_feeds or _NOT_IN_A_TOKEN.search(data, start, space):
+                if has_line_feed != expects_line_feed or _NOT_IN_A_TOKEN.search(data, start, space):
                     raise self.error(f"a token should start here, but {quote(data[start:space])} does. {_OUT_OF_STEP}")
                 tokens.append(self._decode(data[start:space]))
                 pieces.append(data[space + 1 : end])
@@ -83,17 +95,17 @@ class Word2VecReader(Reader):
 
     def _decode(self, token: bytes) -> str:
         try:
-            return token.decode()
-        except UnicodeDecodeError:
+            return token.decode(self.decoding.encoding, self.decoding.errors)
+        except UnicodeError:
             raise self.error(
-                f"the token {quote(token)} is not UTF-8. If it looks like a word, load the file with gensim's "
-                "load_word2vec_format, with its encoding= or unicode_errors='replace', and save it again. "
-                f"If not: {_OUT_OF_STEP}"
+                f"the token {quote(token)} is not {self.decoding.encoding} text. If it looks like a word, pass the "
+                f"file's encoding, such as encoding='latin-1'. {ERRORS_REMEDY} If it does not look like one: "
+                f"{_OUT_OF_STEP}"
             ) from None
 
 
 class NpyReader(Reader):
-    """A two-dimensional array from ``numpy.save``. Nothing is ever unpickled."""
+    """Reads a two-dimensional array from ``numpy.save``. Nothing is ever unpickled."""
 
     has_tokens = False
 
@@ -105,32 +117,39 @@ class NpyReader(Reader):
                 f"the array has shape {quote(shape)} and dtype {quote(self._dtype.name)}. "
                 "Save a two-dimensional array of float16, float32, float64 or integers."
             )
+        self._native = self._dtype.newbyteorder("=") if self._dtype.kind == "f" else np.dtype(np.float32)
+        self.dtype = getattr(torch, self._native.name)
         self._start = self.file.tell()
         self.accept_header(int(shape[0]), int(shape[1]), self._dtype.itemsize, size)
         self._block_rows = max(BLOCK_BYTES // (self.width * self._dtype.itemsize), 1)
         if self._by_column and size is None and shape[0] > self._block_rows:
             raise self.error(
-                "the array is stored by column, which can't be streamed from a compressed file. "
+                "the array is stored by column, which can't be streamed from a compressed file or an archive. "
                 "Unpack the file, or save numpy.ascontiguousarray(array)."
             )
 
     @override
     def blocks(self, values: bool = True) -> Iterator[Block]:
         assert self.promised is not None
-        native = self._dtype.newbyteorder("=") if self._dtype.kind == "f" else np.dtype(np.float32)
         for first in range(0, self.promised, self._block_rows):
             self.position = first + 1
             rows = min(self._block_rows, self.promised - first)
-            yield Block([], self._read_rows(first, rows, self.promised).astype(native, order="C"))
+            yield Block([], self._read_rows(first, rows, self.promised).astype(self._native, order="C"))
         if self.file.read(1):
             self.position = self.promised + 1
             raise self.error(f"the file goes on after its {self.promised} rows. Save one array in it, with numpy.save.")
 
     def _read_description(self) -> tuple[tuple[int, ...], bool, np.dtype]:
-        old = self.file.read(np.lib.format.MAGIC_LEN).endswith(b"\x01\x00")
-        length = self.file.read(2 if old else 4)
-        header = io.BytesIO(length + self.file.read(min(int.from_bytes(length, "little"), _MAX_NPY_HEADER_BYTES)))
-        parse = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        """Return the array's shape, whether it is stored by column, and its dtype."""
+        is_version_1 = self.file.read(np.lib.format.MAGIC_LEN).endswith(b"\x01\x00")
+        if is_version_1:
+            length = self.file.read(2)
+            parse = np.lib.format.read_array_header_1_0
+        else:
+            length = self.file.read(4)
+            parse = np.lib.format.read_array_header_2_0
+        text = self.file.read(min(int.from_bytes(length, "little"), _MAX_NPY_HEADER_BYTES))
+        header = io.BytesIO(length + text)
         try:
             with warnings.catch_warnings(action="ignore"):  # Of headers from Python 2, and of damaged ones.
                 return parse(header)

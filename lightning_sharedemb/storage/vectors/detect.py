@@ -7,20 +7,17 @@ from typing import IO
 
 import numpy as np
 
-from lightning_sharedemb.storage.files import resolve
 from lightning_sharedemb.storage.vectors.binary import MAX_HEADER_BYTES, NpyReader, Word2VecReader
-from lightning_sharedemb.storage.vectors.format import (
-    MAX_LINE,
-    Reader,
-    compression,
-    decompressing,
-    format_suffix,
-    is_compression_error,
-)
+from lightning_sharedemb.storage.vectors.decoding import Decoding
+from lightning_sharedemb.storage.vectors.format import MAX_LINE, Reader
+from lightning_sharedemb.storage.vectors.safetensors_reader import SafetensorsReader
+from lightning_sharedemb.storage.vectors.source import Source, is_packing_error, packing
 from lightning_sharedemb.storage.vectors.text import HEADER, NUMBER, TextReader
 
 _SAMPLE_LINES = 4
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_SAFETENSORS_START = re.compile(rb'.{4}\x00{4}\{\s*["}]', re.DOTALL)  # A length in 8 bytes, then JSON.
+_TAR_HEADER = re.compile(rb".{257}ustar(\x0000|  \x00)", re.DOTALL)
 _OTHER_KINDS = {
     b"\xba\x16O/": "a fastText model. Use the .vec file that fastText wrote beside it.",
     b"\x1f\x8b": "compressed with gzip. Unpack it, or end its name with .gz.",
@@ -37,54 +34,74 @@ _OTHER_KINDS = {
 
 
 @contextmanager
-def open_reader(path: str) -> Iterator[Reader]:
-    """Open a vector file and read its header. Damage to its compression is a ``ValueError`` throughout the block."""
+def open_reader(path: str, decoding: Decoding) -> Iterator[Reader]:
+    """Open a vector file and read its header. Damage to its packing is a ``ValueError`` throughout the block."""
     reader = None
+    packed = packing(path)
     try:
-        with decompressing(path) as file:
-            kind = _detect(path, file)
-        filesystem, name = resolve(path)
-        with decompressing(path) as file:  # Opened twice, since not every stream can seek.
-            reader = kind(path, file)
-            reader.read_header(None if compression(path) else filesystem.size(name))
+        source = Source.find(path)
+        with source.open() as file:
+            kind = _detect(path, source.suffix, file, decoding)
+        with source.open() as file:  # Opened twice, since not every stream can seek.
+            reader = kind(path, file, decoding)
+            reader.read_header(source.size())
             yield reader
     except Exception as error:
-        if not (compression(path) and is_compression_error(error)):
+        if not (packed and is_packing_error(error)):
             raise
         place = "line 1" if reader is None else f"{reader.unit} {reader.position}"
         raise ValueError(
-            f"{path}, {place} or soon after: the file is cut short, damaged or not {compression(path)} data ({error}). "
+            f"{path}, {place} or soon after: the file is cut short, damaged or not {packed} data ({error}). "
             "Download or write it again, or correct its suffix."
         ) from error
 
 
-def _detect(path: str, file: IO[bytes]) -> type[Reader]:
+def _detect(path: str, suffix: str, file: IO[bytes], decoding: Decoding) -> type[Reader]:
     """Go by the contents where they are clear, and by the suffix otherwise.
 
     The word2vec tool writes text or binary under any name, and text read as binary can pass every other check.
     """
     first = file.readline(MAX_HEADER_BYTES)
-    suffix = format_suffix(path)
     if first.startswith(np.lib.format.MAGIC_PREFIX):
         return NpyReader
-    for start, kind in _OTHER_KINDS.items():
-        if first.startswith(start):
-            raise ValueError(f"{path}, line 1: this is not a vector file, but {kind}")
+    lines = [file.readline(MAX_LINE) for _ in range(_SAMPLE_LINES)]
+    start = first + b"".join(line[:MAX_HEADER_BYTES] for line in lines)
+    if _SAFETENSORS_START.match(start):  # First, since a length can look like the mark of another kind.
+        return SafetensorsReader
+    _refuse_other_kinds(path, start)
     if not first:
         return TextReader
     if suffix == ".npy":
         raise ValueError(f"{path}, line 1: this is not a .npy file. Write it with numpy.save, or correct its suffix.")
     header = HEADER.fullmatch(first.decode("latin-1"))
-    lines = [file.readline(MAX_LINE) for _ in range(_SAMPLE_LINES)]
-    if header is None:
-        return Word2VecReader if suffix == ".bin" and _CONTROL_BYTE.search(b"".join([first, *lines])) else TextReader
-    if all(_is_text_row(line, int(header[2])) for line in lines):
+    if header is not None and all(_is_text_row(line, int(header[2])) for line in lines):
         return TextReader
+    if suffix == ".safetensors":
+        return SafetensorsReader
+    if not decoding.extends_ascii:
+        return TextReader
+    if header is None:
+        has_control_bytes = _CONTROL_BYTE.search(b"".join([first, *lines]))
+        return Word2VecReader if suffix == ".bin" and has_control_bytes else TextReader
     # A text file whose first row is sound has a fault further on, which its own reader reports best.
     binary = _CONTROL_BYTE.search(b"".join(lines)) and not _is_text_row(lines[0], int(header[2]))
     return Word2VecReader if suffix == ".bin" or binary else TextReader
 
 
+def _refuse_other_kinds(path: str, start: bytes) -> None:
+    for mark, kind in _OTHER_KINDS.items():
+        if start.startswith(mark):
+            raise ValueError(f"{path}, line 1: this is not a vector file, but {kind}")
+    if _TAR_HEADER.match(start):
+        raise ValueError(
+            f"{path}, line 1: this is not a vector file, but a tar archive. "
+            "Unpack it, or end its name with .tar, or with .tar.gz if it is compressed."
+        )
+
+
 def _is_text_row(line: bytes, width: int) -> bool:
     fields = re.split("[ \t]+", line.decode("latin-1").rstrip(" \t\r\n"))
-    return fields == [""] or (len(fields) > width and all(map(NUMBER.fullmatch, fields[len(fields) - width :])))
+    if fields == [""]:  # A blank line, or the end of the file.
+        return True
+    words = len(fields) - width
+    return words > 0 and all(map(NUMBER.fullmatch, fields[words:]))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from typing_extensions import override
 
+from lightning_sharedemb.storage.vectors.decoding import ENCODING_REMEDY, ERRORS_REMEDY, line_ends_before
 from lightning_sharedemb.storage.vectors.format import (
     BLOCK_BYTES,
     BLOCK_ROWS,
@@ -24,11 +25,12 @@ NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf|infi
 _LIKE_A_NUMBER = re.compile(r"[-+]?(?:\.?\d|(?:nan|inf|infinity)$)", re.ASCII | re.IGNORECASE)
 # Only these two separate fields. Real tokens hold other white space, such as U+00A0 and U+0085.
 _FIELD = re.compile(r"[^ \t]+")
+_BYTE_ORDER_MARK = "\ufeff"
 _LAYOUT = "Each line must be a token and its numbers, with spaces between, as word2vec, GloVe and fastText write them."
 
 
 class TextReader(Reader):
-    """A token and its numbers on each line."""
+    """Reads text that has a token and its numbers on each line, with or without a header."""
 
     unit = "line"
     _width_source = "the header promises"
@@ -44,7 +46,7 @@ class TextReader(Reader):
             return
         self._lines = itertools.chain([first], self._lines)
         self._width_source = f"line {self.position} has"
-        self.width = sum(1 for _ in itertools.takewhile(_LIKE_A_NUMBER.match, reversed(_fields(first)[1:])))
+        self.width = _numbers_at_end(first)
         if self.width == 0:
             raise self.error(f"{quote(first)} is neither a header nor a vector. {_LAYOUT}")
         if self.width > MAX_WIDTH:
@@ -53,12 +55,17 @@ class TextReader(Reader):
     @override
     def blocks(self, values: bool = True) -> Iterator[Block]:
         rows = 0
-        only_numbers, fraction = self.promised is None, None
+        # Without a header, tokens that are all numbers, and not all whole ones, are the first column of a matrix.
+        only_numbers = self.promised is None
+        first_fraction = None  # Its line.
         while True:
-            tokens, numbers, positions, size = [], [], [], 0
+            tokens = []
+            numbers = []
+            positions = []
+            size = 0
             for line in self._lines:
-                if rows == self.promised:
-                    raise self.too_long()
+                if self.promised is not None and rows >= self.promised:
+                    self._check_surplus(line, rows - self.promised)
                 token, rest = self._split(line)
                 tokens.append(token)
                 numbers.append(rest)
@@ -70,43 +77,62 @@ class TextReader(Reader):
             if not tokens:
                 break
             only_numbers = only_numbers and all(map(NUMBER.fullmatch, tokens))
-            if only_numbers and fraction is None:
-                fraction = next((at for at, token in zip(positions, tokens) if not token.isdigit()), None)
-            yield Block(tokens, self._parse(numbers, positions) if values else np.empty((len(tokens), 0), np.float32))
+            if only_numbers and first_fraction is None:
+                first_fraction = next((at for at, token in zip(positions, tokens) if not token.isdigit()), None)
+            if values:
+                yield Block(tokens, self._parse(numbers, positions))
+            else:
+                yield Block(tokens, np.empty((len(tokens), 0), np.float32))
         if self.promised is not None and rows < self.promised:
             raise self.cut_short(rows)
-        if only_numbers and fraction is not None:
-            self.position = fraction
+        if only_numbers and first_fraction is not None:
+            self.position = first_fraction
             raise self.error(
                 "every line starts with a number, so this looks like a matrix without tokens. Save it with numpy.save "
                 f"as .npy. If those numbers are tokens, add the first line '{rows} {self.width}'."
             )
 
+    def _check_surplus(self, line: str, earlier: int) -> None:
+        """Refuse a row that the header does not count, except the one ``<unk>`` that GloVe adds at the end."""
+        fields = _fields(line)
+        if earlier or fields[0] != "<unk>" or len(fields) != 1 + self.width:
+            raise self.too_long()
+
     def _read_lines(self) -> Iterator[str]:
         """Yield the lines that are not blank, without their ends, and keep ``position`` on the current one."""
-        # Undecodable bytes are kept as surrogates, so that their error can name the line.
-        with io.TextIOWrapper(self.file, encoding="utf-8-sig", errors="surrogateescape") as text:
-            while line := text.readline(MAX_LINE + 1):
-                if not line.isascii() or "\0" in line:
-                    self._check_encoding(line)
-                if len(line) > MAX_LINE:
-                    raise self.error(f"the line is longer than {MAX_LINE} characters. {_LAYOUT}")
-                if content := line.rstrip(" \t\n"):
-                    if content == line:
-                        self.doubt = (
-                            f"{self.path}, line {self.position}: the last line has no line end, so its last number "
-                            "may be cut short. If the file is whole, add a line end to silence this."
-                        )
-                    yield content
-                self.position += 1
+        for line in self._decode_lines():
+            if "\0" in line:
+                raise self.error(
+                    "the line holds a NUL character, which does not belong in text. "
+                    f"Check that this is a vector file, and is not damaged. {ENCODING_REMEDY}"
+                )
+            if len(line) > MAX_LINE:
+                raise self.error(f"the line is longer than {MAX_LINE} characters. {_LAYOUT}")
+            if self.position == 1:
+                line = line.removeprefix(_BYTE_ORDER_MARK)
+            if content := line.rstrip(" \t\n"):
+                if content == line:
+                    self.doubt = (
+                        f"{self.path}, line {self.position}: the last line has no line end, so its last number "
+                        "may be cut short. If the file is whole, add a line end to silence this."
+                    )
+                yield content
+            self.position += 1
 
-    def _check_encoding(self, line: str) -> None:
-        if bad := re.search("[\0\udc80-\udcff]", line):
+    def _decode_lines(self) -> Iterator[str]:
+        encoding = self.decoding.encoding
+        try:
+            with io.TextIOWrapper(self.file, encoding, self.decoding.errors) as text:
+                while line := text.readline(MAX_LINE + 1):
+                    yield line
+        except UnicodeDecodeError as error:
+            self.position += line_ends_before(error)  # The decoder works ahead of the current line.
             raise self.error(
-                f"the byte 0x{ord(bad[0]) & 0xFF:02x} does not belong in UTF-8 text. If this is a vector file in "
-                "another encoding, save it as UTF-8, as with `iconv -f latin1 -t utf-8` or `iconv -f utf-16 -t utf-8`. "
-                "If it is UTF-8 with broken tokens, `iconv -c -f utf-8 -t utf-8` drops the stray bytes."
-            )
+                f"the byte 0x{error.object[error.start]:02x} does not belong in {encoding} text ({error.reason}). "
+                f"{ENCODING_REMEDY} {ERRORS_REMEDY}"
+            ) from None
+        except UnicodeError as error:  # As for UTF-16 without a byte-order mark.
+            raise self.error(f"this is not {encoding} text ({error}). {ENCODING_REMEDY}") from None
 
     def _split(self, line: str) -> tuple[str, str]:
         """Return the token, and its ``width`` numbers with one space between each two."""
@@ -131,12 +157,7 @@ class TextReader(Reader):
             with np.errstate(over="ignore"):
                 values = np.loadtxt(rows, dtype=np.float32, delimiter=" ", comments=None, ndmin=2)
         except ValueError:
-            self.position, field = next(
-                (at, field)
-                for at, row in zip(positions, rows)
-                for field in row.split(" ")
-                if not NUMBER.fullmatch(field)
-            )
+            self.position, field = next(_bad_fields(rows, positions))
             raise self.error(f"{quote(field)} is not a number like -0.25 or 1e-3. Correct it. {_LAYOUT}") from None
         for index in np.flatnonzero(np.isinf(values).any(axis=1)):
             for field in itertools.compress(rows[index].split(" "), np.isinf(values[index])):
@@ -146,6 +167,24 @@ class TextReader(Reader):
                         f"{quote(field)} is too large for float32. Correct it, or use a float64 .npy file."
                     )
         return values
+
+
+def _numbers_at_end(line: str) -> int:
+    """Count the fields that look like numbers, from the end. The first field is a token, whatever it looks like."""
+    count = 0
+    for field in reversed(_fields(line)[1:]):
+        if not _LIKE_A_NUMBER.match(field):
+            break
+        count += 1
+    return count
+
+
+def _bad_fields(rows: list[str], positions: list[int]) -> Iterator[tuple[int, str]]:
+    """Yield the position of its row and the text of each field that is not a number."""
+    for position, row in zip(positions, rows):
+        for field in row.split(" "):
+            if not NUMBER.fullmatch(field):
+                yield position, field
 
 
 def _fields(line: str) -> list[str]:

@@ -1,15 +1,8 @@
 """Each recipe runs once, in a small form, as a user would run it. Its readers and its errors run in this process."""
 
 import gzip
-import os
 import random
 import re
-import runpy
-import signal
-import subprocess
-import sys
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,47 +10,9 @@ import tokenizers
 import transformers
 
 from lightning_sharedemb import read_tokens
+from tests.support.recipes import EXAMPLES, load
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
 SENTENCE_FILES = ("rt-polarity.neg", "rt-polarity.pos", "plot.tok.gt9.5000", "quote.tok.gt9.5000")
-
-
-@pytest.fixture
-def launch(tmp_path):
-    """Run a recipe in an empty folder, which it must leave empty, and return what it printed."""
-
-    def run(name, *arguments):
-        (folder := tmp_path / "cwd").mkdir()
-        command = [sys.executable, str(EXAMPLES / f"{name}.py"), *map(str, arguments)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-        with subprocess.Popen(command, cwd=folder, start_new_session=True, **pipes) as process:
-            try:
-                output, errors = process.communicate(timeout=240)
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # the other ranks too
-        assert process.returncode == 0, errors
-        assert not list(folder.iterdir())
-        return output
-
-    return run
-
-
-@pytest.fixture
-def exits(monkeypatch, capsys):
-    """Run a recipe that stops before it trains, and return its exit status and what it printed."""
-
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [f"{name}.py", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return run
-
-
-def load(name):
-    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
 def last_line(output):
@@ -94,47 +49,6 @@ def test_demo_skips_tests_and_installed_packages(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text('class A:\n    def f(self):\n        """Return the Answer."""\n')
     assert list(load("demo")["docstrings"](tmp_path)) == [(("return", "the", "answer"), "json")]
-
-
-def test_word2vec_finds_topics(launch, tmp_path):
-    draw = random.Random(0)
-    lines = [" ".join(f"{topic}{draw.randrange(10)}" for _ in range(10)) for topic in "abcd" * 100]
-    corpus, vectors, picture = tmp_path / "corpus.txt", tmp_path / "vectors.txt", tmp_path / "plot.png"
-    corpus.write_text("\n".join(lines))
-    small = ["--epochs", "2", "--subsample", "0", "--batch-size", "512", "--neighbours", "a0", "c3"]
-    output = launch("word2vec", corpus, "--output", vectors, "--plot", picture, *small)
-    assert re.search(r"^a0: a\d(, a\d){5}\nc3: c\d(, c\d){5}$", output, re.MULTILINE)
-    assert sorted(read_tokens(vectors)) == [f"{topic}{n}" for topic in "abcd" for n in range(10)]
-    assert picture.read_bytes().startswith(b"\x89PNG")
-
-
-def test_word2vec_ranks_share_out_the_pairs_within_each_line(tmp_path):
-    (path := tmp_path / "corpus.txt").write_bytes(b"\xef\xbb\xbfa b\tc \r\n\r\nd e\r\n")
-    recipe = load("word2vec")
-    args, corpus = recipe["parse"]([str(path), *["--min-count", "1", "--window", "1", "--subsample", "0"]])
-    pairs = [np.column_stack(recipe["Batches"](corpus, args, rank).pairs(slice(None))) for rank in (0, 1)]
-    found = sorted(corpus.tokens[word] + corpus.tokens[context] for word, context in np.concatenate(pairs))
-    assert found == ["ab", "ba", "bc", "cb", "de", "ed"]
-
-
-@pytest.mark.parametrize(
-    ("content", "options", "message"),
-    [
-        (None, [], "No such file"),
-        (b"", [], "lower --min-count"),
-        (b"caf\xe9 au lait\n" * 5, [], "--encoding"),
-        (b"a\nb\n" * 5, [], "No line holds two words"),
-        (b"a b\n" * 5, ["--neighbours", "c"], "'c' occurs fewer than 5 times"),
-        (b"a b\n" * 5, ["--output", "missing/vectors.txt"], "a folder that exists"),
-        (b"a b\n" * 5, ["--plot", "plot.txt"], ".png"),
-        (b"a b\n" * 5, ["--ranks", 0], "--ranks must be above 0"),
-    ],
-)
-def test_word2vec_refuses_bad_input_before_training(exits, tmp_path, content, options, message):
-    if content is not None:
-        (tmp_path / "corpus.txt").write_bytes(content)
-    status, text = exits("word2vec", tmp_path / "corpus.txt", *options)
-    assert status == 2 and message in text.splitlines()[-1]
 
 
 def test_sentence_tasks_learn_on_their_own_ranks(launch, tmp_path):
