@@ -1,24 +1,27 @@
 """Time each kernel, and their chain beside torch's sparse embedding with Adagrad, in one process.
 
-    python benchmarks/kernels.py [--device cuda] [--ids 3600] [--width 16] [--threads 2]
+    python benchmarks/kernels.py [--device cuda] [--ids 3600] [--width 16] [--threads 2] [--16-bit]
 
 Times are medians of wall-clock time, so they include Python and, on a GPU, launches. Batches rotate, so that rows don't
 stay in the cache. "GB/s" counts the bytes that a kernel must read and write, a repeated row only once, and "of copy"
 compares that with a large `Tensor.copy_`, counted likewise.
+`--16-bit` instead compares rows that are stored in float32, bfloat16 and float16, taking turns.
 On a CPU, a million ids take minutes, most of them torch's.
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import buffers, dispatch
-from lightning_sharedemb.kernels.arguments import Bags, Check, Formula, IdRange, Rates, Target, Term
+from lightning_sharedemb.kernels.arguments import Bags, Check, Formula, IdRange, Rates, Rounding, Target, Term
 
 BATCHES = 8
 BAG = 8
@@ -128,6 +131,47 @@ def time_chain(batches: list[Batch], grad: Tensor, rows: int, rounds: int) -> No
     print(f"  range check, lookup, backward and Adagrad: {figures}")
 
 
+def storage_steps(
+    table: Tensor, state: Tensor, batches: list[Batch], grad: Tensor
+) -> dict[str, Callable[[int], object]]:
+    """The kernels that read or write `table`, with float32 for everything else."""
+    bags, record = Bags(len(grad) // BAG, None, None, True), torch.zeros(3, dtype=torch.int64, device=grad.device)
+    steps = itertools.count()
+
+    def gather(i: int) -> None:
+        kernels.gather(table, batches[i].ids, dtype=torch.float32)
+
+    def update(formula: Formula, columns: tuple[Tensor, ...], i: int) -> None:
+        rounding = None
+        if table.dtype != torch.float32:
+            rounding = Rounding((kernels.rounding.salt(0, next(steps)),), (0,), 1)
+        targets = [(Target(0, table, columns), RATES)]
+        kernels.update(formula, batches[i].rows, grad[: batches[i].count], targets, record, rounding)
+
+    def gather_and_sgd(i: int) -> None:
+        gather(i)
+        update(Formula.SGD, (), i)
+
+    return {
+        "gather": gather,
+        "pool": lambda i: kernels.pool(table, batches[i].ids, bags, torch.float32),
+        "sgd": partial(update, Formula.SGD, ()),
+        "adagrad": partial(update, Formula.ADAGRAD, (state,)),
+        "gather and sgd": gather_and_sgd,
+    }
+
+
+def time_storage(batches: list[Batch], grad: Tensor, rows: int, rounds: int) -> None:
+    shape, device = (rows, grad.shape[1]), grad.device
+    state, dtypes = filled(shape, device, 1.0), (torch.float32, torch.bfloat16, torch.float16)
+    steps = [storage_steps(buffers.allocate(shape, dtype, device).fill_(1), state, batches, grad) for dtype in dtypes]
+    print(f"  {'ms':<18}", *(f"{dtype!s:>15}" for dtype in dtypes))
+    for name in steps[0]:
+        timers = [timer(own[name], device) for own in steps]
+        times = zip(*[[one_round() for one_round in timers] for _ in range(3 * rounds)])
+        print(f"  {name:<18}", *(f"{statistics.median(own) * 1e3:15.3f}" for own in times))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", type=torch.device, default="cpu")
@@ -136,6 +180,7 @@ def main() -> None:
     parser.add_argument("--ids", type=int, nargs="+", default=[57_000, 1_000_000], help="ids per batch")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--no-torch", action="store_true", help="skip the comparison with torch")
+    parser.add_argument("--16-bit", action="store_true", dest="storage", help="compare the dtypes of stored rows")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -153,6 +198,9 @@ def main() -> None:
             grad = torch.randint(-8, 9, (n, args.width), device=device, dtype=torch.float32) / 8
             kind = "Zipf" if zipf else "uniform"
             print(f"{args.rows:,} x {args.width}, {n:,} {kind} ids, {batches[0].count:,} distinct")
+            if args.storage:
+                time_storage(batches, grad, args.rows, rounds)
+                continue
             time_kernels(batches, grad, args.rows, bandwidth, rounds)
             if not args.no_torch:
                 time_chain(batches, grad, args.rows, rounds)

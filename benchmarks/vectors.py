@@ -1,10 +1,11 @@
-"""Time reading and writing vector files, side by side with gensim.
+"""Time reading and writing vector files, side by side with gensim or the safetensors library.
 
 Our reading is ``scan`` and then ``chunks`` into a table, as ``from_vectors`` does it. Each time is the best of
 ``--repeats`` runs, with the two libraries taking turns.
 """
 
 import argparse
+import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from gensim.models import KeyedVectors
+from safetensors.torch import load_file, save_file
 
 from lightning_sharedemb.storage.vectors import scan, write_vectors
 
@@ -32,25 +34,33 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def compare(label: str, ours: Callable[[], object], gensim: Callable[[], object], repeats: int) -> None:
-    our_time, their_time = np.min([(seconds(ours), seconds(gensim)) for _ in range(repeats)], axis=0)
-    print(f"{label:<20}{our_time:>10.2f}{their_time:>12.2f}{their_time / our_time:>14.1f}")
+def compare(label: str, ours: Callable[[], object], theirs: Callable[[], object], repeats: int) -> None:
+    our_time, their_time = np.min([(seconds(ours), seconds(theirs)) for _ in range(repeats)], axis=0)
+    print(f"{label:<25}{our_time:>10.2f}{their_time:>12.2f}{their_time / our_time:>14.1f}")
+
+
+def their_write(path: Path, vectors: KeyedVectors) -> None:
+    if path.suffix == ".safetensors":
+        save_file({"weight": torch.from_numpy(vectors.vectors)}, path, {"tokens": json.dumps(vectors.index_to_key)})
+    else:
+        vectors.save_word2vec_format(str(path), binary=".bin" in path.suffixes)
+
+
+def their_read(path: Path) -> object:
+    if path.suffix == ".safetensors":
+        return load_file(path)["weight"].clone()  # Without the copy, the file is only mapped.
+    return KeyedVectors.load_word2vec_format(str(path), binary=".bin" in path.suffixes)
 
 
 def measure(path: Path, vectors: KeyedVectors, repeats: int) -> None:
-    table, binary = torch.from_numpy(vectors.vectors), ".bin" in path.suffixes
+    table = torch.from_numpy(vectors.vectors)
     compare(
         f"write {path.name}",
         lambda: write_vectors(path, vectors.index_to_key, *table.shape, table.dtype, table.split(4096)),
-        lambda: vectors.save_word2vec_format(str(path), binary=binary),
+        lambda: their_write(path, vectors),
         repeats,
     )
-    compare(
-        f"read {path.name}",
-        lambda: read(path),
-        lambda: KeyedVectors.load_word2vec_format(str(path), binary=binary),
-        repeats,
-    )
+    compare(f"read {path.name}", lambda: read(path), lambda: their_read(path), repeats)
     assert torch.equal(read(path), table)
 
 
@@ -59,7 +69,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=50_000)
     parser.add_argument("--width", type=int, default=100)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--suffixes", nargs="+", default=[".txt", ".bin"])
+    parser.add_argument("--suffixes", nargs="+", default=[".txt", ".bin", ".safetensors"])
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -70,7 +80,7 @@ def main() -> None:
         vectors.set_vecattr(token, "count", arguments.rows - index)
 
     print(f"{arguments.rows} rows of {arguments.width} numbers")
-    print(f"{'':<20}{'ours, s':>10}{'gensim, s':>12}{'times faster':>14}")
+    print(f"{'':<25}{'ours, s':>10}{'theirs, s':>12}{'times faster':>14}")
     with tempfile.TemporaryDirectory() as folder:
         for suffix in arguments.suffixes:
             measure(Path(folder, f"words{suffix}"), vectors, arguments.repeats)
