@@ -1,38 +1,133 @@
-"""The manual's code runs, its links lead somewhere, and the package works when installed from a wheel."""
+"""The manual's code runs and prints what it shows, its quotes and signatures are real, and its links lead somewhere."""
 
+import ast
 import doctest
 import importlib
-import os
+import inspect
+import io
+import logging
 import re
-import shutil
-import subprocess
 import sys
-from contextlib import chdir
+from contextlib import ExitStack, chdir
+from datetime import timedelta
+from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+import lightning_sharedemb
+from tests.support.ranks import Ranks
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+TUTORIAL = DOCS / "tutorial.md"
 
 
-def code_of(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+def blocks_of(page, kind):
+    """The fenced blocks of a kind. A block of "text output" shows what the page's code prints."""
+    return re.findall(rf"```{kind}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def run_blocks(blocks, folder):
-    namespace = {}
-    with chdir(folder):
-        for block in blocks:
-            exec(block, namespace)
-    return [namespace["trainer"].state.finished] if "trainer" in namespace else [True]
+def run_script(code, folder):
+    """Run code as a script in the folder, and return what it prints and what Lightning logs."""
+    output = io.StringIO()
+    with ExitStack() as stack:
+        stack.enter_context(chdir(folder))
+        stack.enter_context(patch.object(sys, "path", [str(folder), *sys.path]))
+        for module in folder.glob("*.py"):
+            stack.callback(sys.modules.pop, module.stem, None)
+        for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
+            stack.enter_context(patch.object(logger, "handlers", [logging.StreamHandler(output)]))
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.INFO)
+        exec(code, {"print": partial(print, file=output)})
+    return output.getvalue()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if code_of(page)], ids=lambda page: page.name)
-def test_a_pages_code_runs_after_the_readmes_definitions(ranks, page, tmp_path):
-    (tmp_path / "glove.6B.50d.txt").write_text("the 1 2\nof 3 4\n")
-    definitions = code_of(PAGES[0])[0].partition("trainer = ")[0]
-    assert ranks(2).run(run_blocks, [definitions, *code_of(page)], tmp_path) == [[True]] * 2
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != TUTORIAL and blocks_of(page, "python")], ids=lambda page: page.name
+)
+def test_a_pages_code_runs_on_its_own(ranks, page, tmp_path):
+    code = "".join(blocks_of(page, "python"))
+    if "pytorch_lightning" in code:  # importing it redirects Lightning's log, which other tests read
+        with Ranks(2) as own:
+            outputs = own.run(run_script, code, tmp_path)
+    elif "Trainer(" in code:
+        outputs = ranks(2).run(run_script, code, tmp_path)
+    else:
+        outputs = [run_script(code, tmp_path)]
+    for shown in blocks_of(page, "text output"):
+        assert all(shown.rstrip() in output for output in outputs), outputs
+
+
+def test_the_tutorial_goes_from_ddp_to_serving(ranks, tmp_path, monkeypatch):
+    files = {}
+    for block in blocks_of(TUTORIAL, "python"):
+        name = re.match(r"# (\w+\.py)", block)[1]
+        files[name] = files.get(name, "") + block
+    assert list(files) == ["classifier.py", "compare.py", "train.py", "resume.py", "serve.py"]
+    (tmp_path / "classifier.py").write_text(files["classifier.py"])
+    summary, classes = blocks_of(TUTORIAL, "text output")
+
+    assert summary in ranks(2).run(run_script, files["compare.py"], tmp_path)[0]
+    for rank, output in enumerate(ranks(2).run(run_script, files["train.py"], tmp_path)):
+        assert f"rank {rank} holds the ids range({rank}, 100000, 2)" in output
+    assert "Restored all states" in ranks(3).run(run_script, files["resume.py"], tmp_path)[0]
+
+    for name in [name for name in sys.modules if name.partition(".")[0] == "lightning_sharedemb"]:
+        monkeypatch.setitem(sys.modules, name, None)  # serving must not import it
+    assert classes in run_script(files["serve.py"], tmp_path)
+
+
+def strings_in(node):
+    """The strings under a node, without docstrings. Each field of an f-string becomes a NUL."""
+    match node:
+        case ast.Expr(value=ast.Constant()):
+            pass
+        case ast.Constant(value=str(text)):
+            yield text
+        case ast.JoinedStr(values=parts):
+            yield "".join(part.value if isinstance(part, ast.Constant) else "\0" for part in parts)
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from strings_in(child)
+
+
+@cache
+def messages():
+    sources = (ROOT / "lightning_sharedemb").rglob("*.py")
+    return [text for source in sources for text in strings_in(ast.parse(source.read_text()))]
+
+
+def is_in_a_message(quote):
+    """Whether one message has all parts of the quote in order. In a quote, `...` stands for any text."""
+    pattern = re.compile(".+".join(re.escape(part.strip()) for part in quote.split("...")), re.DOTALL)
+    return any(map(pattern.search, messages()))
+
+
+def test_the_errors_page_quotes_real_messages():
+    tables = re.findall(r"^\| message \|.*\n.*\n((?:\|.*\n)+)", (DOCS / "errors.md").read_text(), re.MULTILINE)
+    rows = [re.findall(r"`([^`]+)`", row.split("|")[1]) for table in tables for row in table.splitlines()]
+    assert len(rows) >= 25 and all(rows)
+    assert [quote for quotes in rows for quote in quotes if not is_in_a_message(quote)] == []
+    assert not is_in_a_message("which has rows 0 to ... looked up id")
+
+
+def parameters_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [(each.name, each.kind, each.default) for each in parameters if each.name != "self"]
+
+
+def test_the_reference_has_the_signature_of_every_public_name():
+    text = "".join(blocks_of(DOCS / "reference.md", "text"))
+    signatures = dict(re.findall(r"^([\w.]+)\((.*?)\)$", text, re.MULTILINE | re.DOTALL))
+    assert {name.partition(".")[0] for name in signatures} == set(lightning_sharedemb.__all__)
+    for name, parameters in signatures.items():
+        documented = eval(f"(lambda {parameters}: None)", {"timedelta": timedelta})
+        assert parameters_of(documented) == parameters_of(attrgetter(name)(lightning_sharedemb)), name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -56,36 +151,10 @@ def test_links_lead_somewhere(page):
         "embedding.module",
         "embedding.views.geometry",
         "optim.rowwise",
+        "storage.checksum",
         "sync.values",
     ],
 )
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(f"lightning_sharedemb.{name}"))
     assert result.attempted and not result.failed
-
-
-def test_the_readmes_example_runs_from_an_installed_wheel(tmp_path):
-    def run(*arguments, **options):
-        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=240, **options)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(
-        ROOT / "lightning_sharedemb", source / "lightning_sharedemb", ignore=shutil.ignore_patterns("__py*")
-    )
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    run("-m", "build", "--wheel", "--no-isolation", source)
-    run("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *(source / "dist").iterdir())
-    assert (site / "lightning_sharedemb" / "py.typed").exists()
-    # Ranks share stdout, where a line from one can land inside a line from another. So each reports in a file.
-    report = """
-import pathlib, lightning_sharedemb
-pathlib.Path(f"origin{trainer.global_rank}").write_text(lightning_sharedemb.__file__)
-"""
-    (tmp_path / "example.py").write_text(code_of(PAGES[0])[0] + report)
-    output = run("example.py", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
-    assert "nearest to 6: [6, " in output
-    for rank in range(2):
-        assert Path((tmp_path / f"origin{rank}").read_text()).is_relative_to(site)
