@@ -21,6 +21,9 @@ _QUERIES_AT_ONCE = 1024
 _BLOCK_ELEMENTS = 1 << 22
 _CACHED_ELEMENTS = 1 << 18
 """A CPU scores so few at once that they are still in its cache when they are compared."""
+_TILE = 16
+"""A BLAS rounds the ragged edge of a product in another way, where equal rows would not tie. So both factors are padded
+to a multiple of this."""
 
 
 def check_arguments(queries: Tensor, width: int, count: int, k: int, metric: str) -> None:
@@ -150,6 +153,8 @@ def search_rows(
 
     ``left_out`` has pairs of a row and a query's number. With an ``order``, rows are numbered by their place in it.
     """
+    count = len(queries)
+    queries = _padded(queries)
     highest = queries.new_full((len(queries), k), -torch.inf)
     found = torch.zeros_like(highest, dtype=torch.int64)
     for first in range(0, len(queries), _QUERIES_AT_ONCE):
@@ -160,7 +165,7 @@ def search_rows(
         pairs[:, 1] -= first
         for start, scores in _scores(rows, order, some, k, metric, pairs):
             kernels.keep_best(their_best, their_found, scores, start)
-    return highest, found
+    return highest[:count], found[:count]
 
 
 def _scores(
@@ -168,16 +173,20 @@ def _scores(
 ) -> Iterator[tuple[int, Tensor]]:
     """The first row of each block, and its scores by row and query. All blocks use the same memory."""
     elements = _CACHED_ELEMENTS if rows.is_cpu else _BLOCK_ELEMENTS
-    step = max(k, elements // max(len(queries), rows.shape[1]))
+    step = _whole_tiles(max(k, elements // max(len(queries), rows.shape[1])))
     left_out = left_out[left_out[:, 0].argsort()]
     starts = torch.arange(0, len(rows) + step, step, device="cpu")
     bounds = torch.searchsorted(left_out[:, 0].contiguous(), starts).tolist()
     places = (left_out[:, 0] % step * len(queries) + left_out[:, 1]).to(rows.device)
-    room = queries.new_empty(min(step, len(rows)), len(queries))
+    room = queries.new_empty(min(step, _whole_tiles(len(rows))), len(queries))
     columns = queries.T.contiguous()
     blocks = _blocks(rows, order, step, queries.dtype, metric)
     for number, (block, (low, high)) in enumerate(zip(blocks, pairwise(bounds))):
-        scores = _product(block, columns, room if len(block) == len(room) else room[: len(block)])
+        if len(block) == len(room):
+            scores = torch.mm(block, columns, out=room)
+        else:
+            padded = _padded(block)
+            scores = torch.mm(padded, columns, out=room[: len(padded)])[: len(block)]
         if low < high:
             scores.view(-1).index_fill_(0, places[low:high], -torch.inf)
         yield number * step, scores
@@ -195,13 +204,13 @@ def _blocks(rows: Tensor, order: Tensor | None, step: int, dtype: torch.dtype, m
         yield from some.split(step)
 
 
-def _product(rows: Tensor, columns: Tensor, out: Tensor) -> Tensor:
-    """A BLAS rounds a product with a single vector by position, so equal rows would not tie. That vector is doubled."""
-    if len(rows) > 1 and columns.shape[1] > 1:
-        return torch.mm(rows, columns, out=out)
-    rows = rows.expand(max(2, len(rows)), -1)
-    columns = columns.expand(-1, max(2, columns.shape[1]))
-    return out.copy_(torch.mm(rows.contiguous(), columns.contiguous())[: len(out), : out.shape[1]])
+def _whole_tiles(count: int) -> int:
+    return count + -count % _TILE
+
+
+def _padded(vectors: Tensor) -> Tensor:
+    """With vectors of zeros up to a whole tile."""
+    return F.pad(vectors, (0, 0, 0, _whole_tiles(len(vectors)) - len(vectors)))
 
 
 def _fill_empty_places(scores: Tensor, found: Tensor, excluded: Tensor, all_ids: range | Tensor) -> None:

@@ -1,6 +1,7 @@
 """`nearest`, against a stable sort of all scores."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -44,6 +45,7 @@ def compare(table, rows, seed):
     blocks = {
         "_CACHED_ELEMENTS": shared_draw.choice([1, 200, 1 << 18]),
         "_QUERIES_AT_ONCE": shared_draw.choice([2, 99]),
+        "_TILE": shared_draw.choice([1, 16]),
     }
     with patched(search, **blocks), patched(dispatch, _MOST_BY_INSERTION=shared_draw.choice([0, 1024])):
         found = table.nearest(queries, k, metric=metric, exclude=exclude)
@@ -105,12 +107,15 @@ def test_many_queries_on_several_threads(dtype):
     torch.testing.assert_close(found, by_sorting(rows.to(wide), queries.to(wide), 20, "dot", exclude))
 
 
-@pytest.mark.parametrize(("rows", "queries"), [(23, 1), (257, 1024)])
-def test_equal_rows_tie_whatever_the_rounding(rows, queries):
-    row, *vectors = torch.randn(1 + 1024, 64, generator=torch.Generator().manual_seed(0))
-    table = SharedEmbedding.from_pretrained(row.repeat(rows, 1))
-    for some in torch.stack(vectors).split(queries)[:20]:
-        assert table.nearest(some, 3, metric="dot")[1].tolist() == [[0, 1, 2]] * queries
+@pytest.mark.parametrize("metric", search.METRICS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_equal_rows_tie_whatever_the_rounding(dtype, metric):
+    draw = torch.Generator().manual_seed(0)
+    for rows, width, count in product([3, 23, 257, 259], [3, 64, 300], [1, 3, 5, 6, 17, 40, 1024, 1029]):
+        table = SharedEmbedding.from_pretrained(torch.randn(width, dtype=dtype, generator=draw).repeat(rows, 1))
+        scores, ids = table.nearest(torch.randn(count, width, dtype=dtype, generator=draw), 3, metric=metric)
+        assert ids.tolist() == [[0, 1, 2]] * count, (rows, width, count)
+        assert torch.equal(scores, scores[:, :1].expand(-1, 3)), (rows, width, count)
 
 
 def test_a_query_that_is_not_finite_scores_nan_and_leaves_the_others_alone():
