@@ -5,6 +5,7 @@ to the other. So ``lightning_sharedemb.pytorch_lightning`` loads the folders ``j
 under its own name. Their modules import each other relatively, and get Lightning from here alone.
 """
 
+import logging
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -46,6 +47,9 @@ rank_zero_info = pl.utilities.rank_zero_info
 rank_zero_warn = pl.utilities.rank_zero_warn
 reset_seed = fabric.utilities.seed.reset_seed
 sized_len = fabric.utilities.data.sized_len
+
+log = logging.getLogger(f"{pl.__name__}.sharedemb")
+"""For what any rank may say. It follows the level and the handlers of Lightning's own log."""
 
 
 def other_namespace() -> ModuleType | None:

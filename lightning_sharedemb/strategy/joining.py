@@ -1,7 +1,6 @@
 """Join the default process group, as the cluster environment describes it."""
 
 import atexit
-import logging
 import os
 import signal
 from datetime import timedelta
@@ -9,9 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ..joint.framework import fabric, pl
-
-log = logging.getLogger(f"{pl.__name__}.sharedemb")
+from ..joint.framework import fabric, log
 
 
 def join_default_group(

@@ -1,6 +1,5 @@
 """Keep Lightning's loops in step: whatever ends a batch, an epoch or a run on one rank ends it on all."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,11 +10,9 @@ from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.optim.gradients import TableGradients
 
 from ..joint import compat
-from ..joint.framework import move_data_to_device, pl
+from ..joint.framework import log, move_data_to_device, pl
 from ..joint.loaders import Loaders
 from ..joint.model import Model
-
-log = logging.getLogger(f"{pl.__name__}.sharedemb")
 
 
 class Loops:
