@@ -5,7 +5,6 @@ import doctest
 import importlib
 import inspect
 import io
-import logging
 import re
 import sys
 from contextlib import ExitStack, chdir
@@ -18,6 +17,7 @@ from unittest.mock import patch
 import pytest
 
 import lightning_sharedemb
+from tests.support.logs import lightning_logging_to
 from tests.support.ranks import Ranks
 
 ROOT = Path(__file__).parent.parent
@@ -39,10 +39,7 @@ def run_script(code, folder):
         stack.enter_context(patch.object(sys, "path", [str(folder), *sys.path]))
         for module in folder.glob("*.py"):
             stack.callback(sys.modules.pop, module.stem, None)
-        for logger in map(logging.getLogger, ("lightning.pytorch", "lightning.fabric")):
-            stack.enter_context(patch.object(logger, "handlers", [logging.StreamHandler(output)]))
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.INFO)
+        stack.enter_context(lightning_logging_to(output))
         exec(code, {"print": partial(print, file=output)})
     return output.getvalue()
 

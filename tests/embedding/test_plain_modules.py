@@ -1,6 +1,6 @@
 """Plain embeddings are sharded for a run and handed back, or stay replicated with a reason."""
 
-import logging
+import io
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 from torch.utils.data import DataLoader
 
 from lightning_sharedemb import JointModule, SharedEmbedding
+from tests.support.logs import lightning_logging_to
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared, start
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
@@ -85,17 +86,9 @@ KINDS = ["own forward", "tied", "shares memory", "parametrized", "max_norm", "sc
 
 
 def logged(action):
-    lines, logger = [], logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
+    with lightning_logging_to(output := io.StringIO()):
         action()
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(logging.ERROR)
-    return "\n".join(lines)
+    return output.getvalue()
 
 
 def fit_unusual(kind, shard=None):
