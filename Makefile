@@ -17,6 +17,7 @@ demo: $(SETUP)
 	$(RUN) examples/demo.py
 
 test: $(SETUP)
+	$(RUN) -m compileall -q lightning_sharedemb tests
 	$(RUN) -m pytest -q -m "not gpu" -n 2 --dist worksteal
 
 lint: $(SETUP)

@@ -16,7 +16,7 @@ from lightning_sharedemb.kernels import dispatch
 from tests.embedding.test_collection import check_in_a_run
 from tests.embedding.test_errors import check_late_errors
 from tests.embedding.test_output import HALF_PRECISIONS, check_half_precision
-from tests.optim.test_no_waits import FUSED, fit_everything
+from tests.kernels.interpreted_steps import FUSED, fit_everything
 from tests.strategy.test_lightning import check_precision
 from tests.support.models import IDS, Tiny, by_hand, plain, rank, same_everywhere, shared
 from tests.support.ranks import Ranks

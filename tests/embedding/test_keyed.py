@@ -349,17 +349,16 @@ def test_two_models_share_by_path():
     assert joint["a"].embed.keys().tolist() == joint["b"].embed.keys().tolist() == [-2, 1]
 
 
-def fit_in_children(method):
+def fit_in_forks():
     model = Tiny(keyed(optimizer=partial(torch.optim.Adagrad, lr=0.1)))
     model.embed.load_state_dict(holding(torch.tensor([77]), torch.ones(1, 3)).state_dict())
-    quiet_trainer(2, {"start_method": method}).fit(model, IDS)
+    quiet_trainer(2, {"start_method": "fork"}).fit(model, IDS)
     return model.embed.keys().tolist()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_the_parent_gets_the_keys_back(method):
+def test_the_parent_of_a_fork_gets_the_keys_back():
     with Ranks(1) as parent:
-        assert parent.run(fit_in_children, method) == [[*range(10), 77]]
+        assert parent.run(fit_in_forks) == [[*range(10), 77]]
 
 
 def fit_wrongly(how):

@@ -16,7 +16,7 @@ from torch.optim.swa_utils import get_ema_avg_fn
 
 from lightning_sharedemb import EmbeddingCollection, JointModule, KeyedEmbedding, SharedEmbedding, to_plain
 from lightning_sharedemb.strategy import checks
-from tests.support.models import IDS, Scored, Tiny, plain, rank, same_everywhere, shared, start
+from tests.support.models import IDS, Scored, Tiny, plain, rank, shared, start
 from tests.support.ranks import Ranks
 from tests.support.scenario import (
     Case,
@@ -257,21 +257,6 @@ def fit_at(precision):
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16-mixed", torch.float32), ("bf16-true", BF16)])
 def test_a_collection_of_several_precisions_under_the_trainers_own(ranks, precision, dtype):
     assert ranks(2).run(fit_at, precision) == [dtype] * 2
-
-
-def validate_alone_then_spawn():
-    os.environ.pop("MASTER_PORT")
-    model = Scored(shared(storage_dtype=BF16))
-    quiet_trainer(1).validate(model, IDS, verbose=False)
-    with pytest.raises(RuntimeError, match=r"storage_dtype, so only a Trainer with SharedEmbeddingStrategy"):
-        model.loss(IDS.batches[0]).backward()
-    quiet_trainer(2, {"start_method": "spawn"}).fit(model, IDS)
-    return model.weights()
-
-
-def test_a_spawn_takes_the_rows_that_a_lone_rank_has_kept():
-    with Ranks(1) as own:
-        assert_same(own.run(validate_alone_then_spawn), same_everywhere(), 0.02)
 
 
 def fit_alone_then_fork(path):

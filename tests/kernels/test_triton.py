@@ -30,11 +30,12 @@ triton = pytest.importorskip("triton")
 
 
 @pytest.mark.sweep
-def test_the_interpreter_passes_the_kernel_tests():
+def test_kernels_and_whole_steps_pass_their_tests_under_the_interpreter():
     # Triton reads the variable when it is imported, so this takes a new process.
-    tests = [Path(__file__).with_name(file) for file in ("test_contracts.py", "test_16_bit_rows.py")]
+    files = "interpreted_steps.py", "test_contracts.py", "test_16_bit_rows.py"
+    tests = [Path(__file__).with_name(file) for file in files]
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *tests]
-    environment = {**os.environ, "TRITON_INTERPRET": "1"}
+    environment = {**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
 

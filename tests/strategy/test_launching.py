@@ -32,6 +32,7 @@ from tests.support.scenario import (
     weights_of,
 )
 from tests.support.scripts import Forked, kill_all
+from tests.support.sweeps import SOAK
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "tests" / "support" / "launched.py"
@@ -70,22 +71,27 @@ def leftovers(folder):
     return [path.name for path in (folder / "tmp").iterdir() if not path.name.startswith("torch")]
 
 
+@pytest.mark.sweep
 def test_popen_leaves_the_table_sharded_and_one_rank_alone_gets_an_error(tmp_path):
-    with script(tmp_path, "auto", "collective", "alone", fresh=True) as process:
+    with script(tmp_path, "auto", "collective", "alone", fresh=SOAK) as process:
         transport, stride, errors = finish(process, tmp_path)
     assert (transport, stride) == ("collective", 2) and process.returncode == 1
     assert "rank 0 is at full_tensor() of 'a.embed'; rank 1 is at the end of its script" in errors
 
 
-def test_spawn_leaves_the_trained_table_in_the_parent(tmp_path):
-    with script(tmp_path, "spawn", "auto") as process:
+def test_spawn_leaves_every_kind_of_table_trained_in_the_parent(tmp_path):
+    with script(tmp_path, "spawn", "auto", "kinds") as process:
         assert finish(process, tmp_path)[:2] == ("shared_memory", 1)
     assert process.returncode == 0 and not leftovers(tmp_path)
+    halves, keys = torch.load(tmp_path / "kinds.pt")
+    assert_same([halves], same_everywhere(), 0.02)
+    assert keys.tolist() == [*range(10), 77]
 
 
+@pytest.mark.sweep
 def test_torchrun_starts_devices_times_processes_tasks(tmp_path):
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
-    with script(tmp_path, "auto", "auto", before=torchrun, fresh=True) as process:
+    with script(tmp_path, "auto", "auto", before=torchrun, spares=2, fresh=SOAK) as process:
         assert finish(process, tmp_path)[:2] == ("shared_memory", 2)
     assert process.returncode == 0
 

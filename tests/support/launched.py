@@ -4,14 +4,16 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_sharedemb import JointModule
-from tests.support.models import IDS, Tiny, shared
+from lightning_sharedemb import JointModule, KeyedEmbedding
+from tests.support.models import IDS, Scored, Tiny, shared
 from tests.support.scenario import Loader, quiet_trainer
 
 
@@ -39,9 +41,15 @@ def resume_after_a_kill(folder, strategy):
         torch.save((weights, model.seen), Path(folder, "result.pt"))
 
 
-def models():
-    words = shared()
-    return JointModule({"a": Tiny(words), "b": Tiny(words)}, loss_weights={"b": 0})
+def with_other_kinds_of_table():
+    """One table has 16-bit rows, which a run on one rank has kept in its own memory. The other has a key."""
+    halves = Scored(shared(storage_dtype=torch.bfloat16))
+    quiet_trainer(1).validate(halves, IDS, verbose=False)
+    with pytest.raises(RuntimeError, match=r"storage_dtype, so only a Trainer with SharedEmbeddingStrategy"):
+        halves.loss(IDS.batches[0]).backward()
+    keyed = KeyedEmbedding(3, optimizer=partial(torch.optim.Adagrad, lr=0.1))
+    keyed.load_state_dict({"keys": torch.tensor([77]), "weight": torch.ones(1, 3)}, strict=False)
+    return {"halves": halves, "keyed": Tiny(keyed)}
 
 
 def main(folder, start_method, transport, mode="train"):
@@ -51,7 +59,9 @@ def main(folder, start_method, transport, mode="train"):
     if mode == "restart":
         return resume_after_a_kill(folder, strategy)
     hosts = 2 if mode == "hosts" else 1
-    joint = models()
+    words = shared()
+    others = with_other_kinds_of_table() if mode == "kinds" else {}
+    joint = JointModule({"a": Tiny(words), "b": Tiny(words), **others}, loss_weights={"b": 0})
     trainer = quiet_trainer(1, {**strategy, "processes_per_device": 2 // hosts}, num_nodes=hosts)
     trainer.fit(joint, DataLoader(torch.cat(IDS.batches), batch_size=2))
     if trainer.is_global_zero:  # the other rank has reached the end of its script, and must still answer
@@ -59,6 +69,8 @@ def main(folder, start_method, transport, mode="train"):
         rows = joint["a"].embed(torch.arange(10)).detach()
         result = {"embed": rows, "head": joint["a"].head.weight.detach()}
         torch.save((result, trainer.strategy.transport, joint["a"].embed.local_rows.step), Path(folder, "result.pt"))
+        if mode == "kinds":
+            torch.save((joint["halves"].weights(), joint["keyed"].embed.keys()), Path(folder, "kinds.pt"))
         if mode == "alone":
             joint["a"].embed.full_tensor()
 

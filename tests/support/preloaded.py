@@ -7,7 +7,9 @@ from importlib.metadata import entry_points
 
 import pytest  # noqa: F401
 import torch
-import torch._dynamo
+import torch._dynamo.backends.common
+import torch._inductor.compile_fx
+import torch.distributed.optim
 from lightning.fabric.utilities import registry
 
 import tests.support.models  # noqa: F401

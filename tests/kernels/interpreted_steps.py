@@ -1,4 +1,8 @@
-"""A GPU's step on a CPU: Triton's kernels under its interpreter, and no value read back from the device."""
+"""A GPU's step on a CPU: Triton's kernels under its interpreter, and no value read back from the device.
+
+Triton reads TRITON_INTERPRET=1 when it is imported. So pytest does not find this file by its name, and `test_triton.py`
+runs it in a new Python, from which the ranks fork.
+"""
 
 import multiprocessing
 import sys
@@ -82,11 +86,7 @@ def interpreted(function, *arguments, **options):
 
 @pytest.fixture(scope="module", params=[1, 2])
 def interpreters(request):
-    def environment(rank, host, local):
-        return {"TRITON_INTERPRET": 1, **({"LOCAL_RANK": local} if request.param > 1 else {})}
-
-    fresh = multiprocessing.get_context("spawn")  # Triton reads the variable when it is imported
-    with Ranks(request.param, environment=environment, context=fresh) as ranks:
+    with Ranks(request.param, context=multiprocessing.get_context("fork")) as ranks:
         yield ranks
 
 
