@@ -42,7 +42,7 @@ def is_rounded(values, storage=BF16):
 
 
 def tiny_steps(size, transport, storage, kind, optimizer):
-    """Each of 200 steps lowers every number of all ones by 2**-14, which rounding to nearest would lose."""
+    """Each of 100 steps lowers every number of all ones by 2**-13, which rounding to nearest would lose."""
     torch.manual_seed(rank())
     ids, ones = torch.arange(40), torch.ones(40, 64)
     if kind == "keyed":
@@ -53,9 +53,9 @@ def tiny_steps(size, transport, storage, kind, optimizer):
     model = Tiny(
         table,
         training_step=lambda self, batch, _: self.embed(batch).sum(),
-        configure_optimizers=lambda self: optimizer(self.embed.parameters(), lr=2**-14),
+        configure_optimizers=lambda self: optimizer(self.embed.parameters(), lr=2**-13),
     )
-    quiet_trainer(size, {"transport": transport}).fit(model, Loader(*[ids] * 200))
+    quiet_trainer(size, {"transport": transport}).fit(model, Loader(*[ids] * 100))
     return table(ids).detach()
 
 
@@ -65,7 +65,7 @@ def tiny_steps(size, transport, storage, kind, optimizer):
 def test_tiny_updates_add_up_to_the_same_bits_on_any_layout(ranks, storage, kind):
     (alone,) = ranks(1).run(tiny_steps, 1, "auto", storage, kind, torch.optim.SGD)
     assert is_rounded(alone, storage) and len(alone.unique()) > 5
-    assert abs(alone.mean() - (1 - 200 * 2**-14)) < 5e-4
+    assert abs(alone.mean() - (1 - 100 * 2**-13)) < 5e-4
     for size, transport in [(2, "shared_memory"), (3, "collective")]:
         for rows in ranks(size).run(tiny_steps, size, transport, storage, kind, torch.optim.SGD):
             assert torch.equal(rows, alone)

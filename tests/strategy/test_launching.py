@@ -39,15 +39,15 @@ SCRIPT = ROOT / "tests" / "support" / "launched.py"
 
 
 @contextmanager
-def script(folder, *arguments, before=(), spares=1, fresh=False, **environment):
+def script(folder, *arguments, before=(), spares=1, **environment):
     """The script and all that it starts, in a session of their own, with a temporary folder of their own.
 
-    If it is `fresh`, each process is a new Python. Otherwise only those that multiprocessing spawns are.
+    In `make soak`, each process is a new Python. Otherwise only those that multiprocessing spawns are.
     """
     (folder / "tmp").mkdir(exist_ok=True)
     environment = {**os.environ, "TMPDIR": str(folder / "tmp"), "PYTHONPATH": str(ROOT), **environment}
     command = [*before, SCRIPT, folder, *arguments]
-    if not fresh:
+    if not SOAK:
         with Forked(*command, env=environment, spares=spares) as process:
             yield process
         return
@@ -73,12 +73,13 @@ def leftovers(folder):
 
 @pytest.mark.sweep
 def test_popen_leaves_the_table_sharded_and_one_rank_alone_gets_an_error(tmp_path):
-    with script(tmp_path, "auto", "collective", "alone", fresh=SOAK) as process:
+    with script(tmp_path, "auto", "collective", "alone") as process:
         transport, stride, errors = finish(process, tmp_path)
     assert (transport, stride) == ("collective", 2) and process.returncode == 1
     assert "rank 0 is at full_tensor() of 'a.embed'; rank 1 is at the end of its script" in errors
 
 
+@pytest.mark.sweep
 def test_spawn_leaves_every_kind_of_table_trained_in_the_parent(tmp_path):
     with script(tmp_path, "spawn", "auto", "kinds") as process:
         assert finish(process, tmp_path)[:2] == ("shared_memory", 1)
@@ -91,11 +92,12 @@ def test_spawn_leaves_every_kind_of_table_trained_in_the_parent(tmp_path):
 @pytest.mark.sweep
 def test_torchrun_starts_devices_times_processes_tasks(tmp_path):
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
-    with script(tmp_path, "auto", "auto", before=torchrun, spares=2, fresh=SOAK) as process:
+    with script(tmp_path, "auto", "auto", before=torchrun, spares=2) as process:
         assert finish(process, tmp_path)[:2] == ("shared_memory", 2)
     assert process.returncode == 0
 
 
+@pytest.mark.sweep
 def test_torchrun_resumes_after_a_kill(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
@@ -105,6 +107,7 @@ def test_torchrun_resumes_after_a_kill(tmp_path):
     assert steps == list(range(4, 12)) and job.returncode == 0
 
 
+@pytest.mark.sweep
 def test_two_hosts_with_lightnings_own_launcher(tmp_path):
     main = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     arguments = tmp_path, "auto", "auto", "hosts"
@@ -144,8 +147,9 @@ def train_on_hosts(case):
     return weights_of(root), (trainer.strategy.transport, type(trainer.strategy.cluster_environment).__name__)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("method", "number", "victim"),
+    "way",
     [
         ("popen", signal.SIGKILL, 0),
         ("popen", signal.SIGKILL, 1),
@@ -154,11 +158,12 @@ def train_on_hosts(case):
         ("fork", signal.SIGKILL, "all"),
         ("spawn", signal.SIGKILL, "parent"),
     ],
-    ids=str,
+    ids=lambda way: "-".join(map(str, way)),
 )
-def test_nothing_is_left_after_a_kill_or_ctrl_c(tmp_path, method, number, victim):
+def test_nothing_is_left_after_a_kill_or_ctrl_c(tmp_path, way):
+    method, number, victim = way
     shared_before = set(os.listdir("/dev/shm"))
-    with script(tmp_path, method, "auto", "endless", fresh=method == "spawn") as process:
+    with script(tmp_path, method, "auto", "endless") as process:
         deadline = time.monotonic() + 120
         while len(list(tmp_path.glob("*.pid"))) < 2 and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 
 import numpy as np
@@ -159,6 +160,7 @@ def _forget_the_server():
     tempfile.tempdir = None
     rank_zero_only.rank = int(os.environ.get("LOCAL_RANK", 0))
     multiprocessing.set_start_method(None, force=True)
+    resource_tracker._resource_tracker.__init__()  # a tracker of its own, which cleans up when the script dies
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
