@@ -27,7 +27,6 @@ from lightning_sharedemb.distributed.tensors import bytes_per_row
 from lightning_sharedemb.distributed.transport import (
     Answer,
     Deliveries,
-    OnMet,
     Request,
     RowMemory,
     RowSums,
@@ -252,7 +251,7 @@ class Collective(Transport):
         return self._server.ask(memory, answer, questions)
 
     @override
-    def deliver(self, where: Where, outgoing: Deliveries, note: Any, on_met: OnMet = None) -> tuple[Deliveries, Any]:
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any) -> tuple[Deliveries, Any]:
         """All groups travel together: one exchange of counts, and one of addresses and of values for each dtype."""
         control = self.control
         own: dict[_Kind, list[RowSums]] = {}
@@ -268,8 +267,6 @@ class Collective(Transport):
             header[kind] = tables, max(counts[kind]), for_header(control, counts[kind])
         with control.uninterrupted():
             header, note = control.combine(where, (header, note))
-            if on_met:
-                on_met(note)
             if not header:
                 return {}, note
             kinds = sorted(header, key=str)

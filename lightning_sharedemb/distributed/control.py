@@ -184,7 +184,7 @@ class Control:
                 pause([source])
             return wire.descriptors.popleft()
 
-    # Lookups that other ranks must answer
+    # Rounds that other ranks join from wherever they wait
 
     def prepare_meetings(self, server: LookupServer | None, has_subgroups: bool) -> None:
         """With a server, every rank joins every round of headers, and answers lookups from wherever it waits."""
@@ -193,6 +193,12 @@ class Control:
     def request_rows(self, request: Any) -> None:
         """Start a round in which every rank's server answers ``request``. Call it in :meth:`uninterrupted`."""
         self._round(Point.LOOKUP, {meetings.LOOKUP: (1, 0, self.rank, request)}, self.everyone)
+
+    def are_all_at(self, where: Where) -> bool:
+        """Whether the next round finds every rank at this call. Others need not make it, given a server."""
+        key = meetings.key_of(where, None)
+        arrived, _, _, _ = self._round(where, {key: (1, 0, self.rank, None)}, self.everyone)[key]
+        return arrived == self.size
 
     # Settings
 

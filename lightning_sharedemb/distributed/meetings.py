@@ -33,8 +33,8 @@ def merge_headers(one: Headers, other: Headers) -> Headers:
 
 
 def can_some_go_on(headers: Headers) -> bool:
-    """Whether some rank is at a lookup, or at a meeting that has all its ranks. If not, all would wait for ever."""
-    return LOOKUP in headers or any(arrived == needed for arrived, needed, _, _ in headers.values())
+    """Whether some meeting has the ranks that it needs. A lookup needs none. If not, all would wait for ever."""
+    return any(arrived >= needed for arrived, needed, _, _ in headers.values())
 
 
 def describe(headers: Headers) -> str:

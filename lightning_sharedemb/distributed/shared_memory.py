@@ -20,7 +20,7 @@ from lightning_sharedemb.distributed.mapping import Region, SharedFile, map_on_a
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.segments import FileSegments, Segments
-from lightning_sharedemb.distributed.transport import Deliveries, OnMet, RowMemory, RowSums, Transport, as_one
+from lightning_sharedemb.distributed.transport import Deliveries, RowMemory, RowSums, Transport, as_one
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class SharedMemory(Transport):
             self._wait_for_device()
 
     @override
-    def deliver(self, where: Where, outgoing: Deliveries, note: Any, on_met: OnMet = None) -> tuple[Deliveries, Any]:
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any) -> tuple[Deliveries, Any]:
         labels = []  # plain tuples, which pickle faster than named ones
         for group, some in outgoing.items():
             for addresses, values, tables, counts in some:

@@ -21,7 +21,6 @@ from lightning_sharedemb.distributed.segments import Segments
 from lightning_sharedemb.kernels import buffers
 
 T = TypeVar("T")
-OnMet = Callable[[Any], None] | None
 Answer = Callable[[Any, int, Message], Message]
 """Works out an answer from an owner's rows, its rank and a question. It can be pickled. All answers have one layout."""
 
@@ -136,11 +135,8 @@ class Transport(ABC):
         return self.control.committed()
 
     @abstractmethod
-    def deliver(self, where: Where, outgoing: Deliveries, note: Any, on_met: OnMet = None) -> tuple[Deliveries, Any]:
-        """Meet, and take sums to their owners. Returns this rank's part of them, even if empty, and the merged note.
-
-        A transport that ``overlaps_backward`` shows ``on_met`` the merged note before its own collectives.
-        """
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any) -> tuple[Deliveries, Any]:
+        """Meet, and take sums to their owners. Returns this rank's part of them, even if empty, and the merged note."""
 
     @abstractmethod
     def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
@@ -179,7 +175,7 @@ class Alone(Transport):
         return RowMemory(rows, rows)
 
     @override
-    def deliver(self, where: Where, outgoing: Deliveries, note: Any, on_met: OnMet = None) -> tuple[Deliveries, Any]:
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any) -> tuple[Deliveries, Any]:
         return outgoing, note
 
     @override

@@ -19,12 +19,12 @@ from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views import contents
 from lightning_sharedemb.optim import clipping
 from lightning_sharedemb.optim.formulas import Settings
-from lightning_sharedemb.optim.gradients import News, TableGradients
+from lightning_sharedemb.optim.gradients import TableGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.updates import Updater
 from lightning_sharedemb.profiling import Stage
-from lightning_sharedemb.sync.dense import Changes, DenseGradients
+from lightning_sharedemb.sync.dense import DenseGradients
 
 
 class Phase(Enum):
@@ -255,7 +255,7 @@ class Step:
             self._dense.equalize_renormalized()
             note = self._dense.changes(), self.models_with_loss, self.tables.prepare_exchange(at_batch_end)
             outgoing = self.tables.take_outgoing(at_batch_end)
-            received, note = transport.deliver(where, outgoing, note, self._catch_up)
+            received, note = transport.deliver(where, outgoing, note)
             changes, self.models_with_loss, news = note
             were_scored = self.tables.add_scorings(news)
             has_gradients = bool(received or were_scored or (changes and (changes.dense or changes.sparse)))
@@ -271,11 +271,6 @@ class Step:
             self.tables.follow(news)
             if has_gradients and not (self._norms_can_wait or self._tolerates_overflow):
                 self.tables.refuse_not_finite()
-
-    def _catch_up(self, note: tuple[Changes | None, set[str], News | None]) -> None:
-        """The transport calls it with the exchange's merged note, before its own collectives."""
-        changes, _, _ = note
-        self._dense.catch_up(changes)
 
     def _send_norms(self) -> None:
         """For norms that no update has carried."""

@@ -54,7 +54,7 @@ class DenseGradients:
         """The parameters that have had a dense gradient on any rank, and so are likely to get one again."""
         self._changed_late: set[int] = set()
         self._carried: dict[int, Tensor] = {}
-        self._overlap = Overlap(self._control)
+        self._overlap = Overlap(self._control, on_gpu=transport.sums_on_device)
         self._heap_hooks: dict[Tensor, RemovableHandle] = {}
         self._other_hooks: list[RemovableHandle] = []
         self._renormalizers: list[Renormalizer] = []
@@ -117,11 +117,6 @@ class DenseGradients:
         buckets_sent, stale = self._overlap.progress()
         return Changes(dense, sparse, carried, buckets_sent, stale)
 
-    def catch_up(self, changes: Changes | None) -> None:
-        """Send the buckets that other ranks have sent, before any other collective. NCCL wants one order on all."""
-        if changes is not None:
-            self._overlap.catch_up(changes.buckets_sent)
-
     def needs_meetings(self, changes: Changes | None) -> bool:
         """Whether :meth:`average` makes any."""
         return changes is not None and bool(changes.sparse or self._custom)
@@ -176,7 +171,7 @@ class DenseGradients:
             self._average_by_ranks(changed)
         elif changes.buckets_sent or not changes.dense <= self._carried.keys():
             with self._control.committed():
-                means = self._overlap.finish(changes.dense - changes.stale)
+                means = self._overlap.finish(changes.buckets_sent, changes.dense - changes.stale)
                 self._average_by_ranks(_take_means(changed, means))
 
     def _average_by_ranks(self, changed: dict[int, Tensor]) -> None:

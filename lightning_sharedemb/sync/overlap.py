@@ -74,12 +74,16 @@ class _Bucket:
 class Overlap:
     """Averages dense gradients while backward still runs.
 
-    A rank sends a bucket as soon as it has the gradients, with no meeting. At the exchange the others catch up. So the
-    buckets have a process group to themselves, which a failure aborts.
+    On the CPU, a rank sends a bucket as soon as it has the gradients, with no meeting. At the exchange the others catch
+    up. So the buckets have a process group to themselves, which a failure aborts.
+
+    On a GPU, a bucket sets out early only if all ranks meet to send it. NCCL's kernel spins until they have all joined
+    it, and the host waits for it whenever it loads a kernel or frees memory. NCCL also needs one order on all ranks.
     """
 
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Control, on_gpu: bool) -> None:
         self._control = control
+        self._on_gpu = on_gpu
         self._group: Any = None
         self._buckets: list[_Bucket] = []
         self._hooks: list[RemovableHandle] = []
@@ -100,12 +104,8 @@ class Overlap:
                 with unfrozen(parameter):
                     self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._note, bucket, index)))
         if self._group is None:
-            with self._control.announced(Point.PROCESS_GROUP):
-                self._group = self._control.groups.new(self._control.everyone)
-                self._control.waiting.on_failure.append(self._after_failure)
-                first = torch.zeros(1, device=self._control.groups.device)  # NCCL connects in a group's first call
-                work = dist.all_reduce(first, group=self._group, async_op=True)
-                self._control.finish(Point.PROCESS_GROUP, self._group, work, first)
+            self._group = self._open_group()
+            self._control.waiting.on_failure.append(self._after_failure)
 
     def expect_exchange(self, expected: bool) -> None:
         """Somebody else's hook could change a gradient through ``.data`` after it was sent, which leaves no trace."""
@@ -121,12 +121,10 @@ class Overlap:
         """How many buckets this rank has sent, and the parameters whose gradient has changed since."""
         return self._sent, set().union(*[bucket.stale() for bucket in self._buckets[: self._sent]])
 
-    def catch_up(self, sent: int) -> None:
+    def finish(self, sent: int, wanted: Collection[int]) -> dict[int, Tensor]:
+        """Inside ``committed``, catch up with the most that any rank has ``sent``. Returns the means ``wanted``."""
         while self._sent < sent:
             self._send_next()
-
-    def finish(self, wanted: Collection[int]) -> dict[int, Tensor]:
-        """Inside ``committed``, once all ranks have caught up. Returns the means of those ``wanted``."""
         means: dict[int, Tensor] = {}
         for bucket in self._buckets[: self._sent]:
             self._control.finish(Point.DENSE_SUM, self._group, bucket.work, bucket.flat)
@@ -139,23 +137,41 @@ class Overlap:
         if self._group is not None:
             self._after_failure(False)
             self._control.waiting.on_failure.remove(self._after_failure)
-            with suppress(ValueError, AssertionError):  # the user has destroyed all groups
-                dist.destroy_process_group(self._group)
+            if not self._on_gpu:
+                with suppress(ValueError, AssertionError):  # the user has destroyed all groups
+                    dist.destroy_process_group(self._group)
         self._drop_buckets()
         self._group = None
 
+    def _open_group(self) -> Any:
+        control = self._control
+        if self._on_gpu:
+            return control.groups.private(control.everyone, control.groups.device)
+        with control.announced(Point.PROCESS_GROUP):
+            return control.groups.new(control.everyone)
+
     def _note(self, bucket: _Bucket, index: int, _: Tensor) -> None:
-        if self._is_expecting:
-            bucket.awaited.discard(index)
-            while self._sent < len(self._buckets) and not self._buckets[self._sent].awaited:
+        bucket.awaited.discard(index)
+        while self._is_expecting and self._sent < len(self._buckets) and not self._buckets[self._sent].awaited:
+            if self._on_gpu:
+                self._send_with_all_ranks()
+            else:
                 self._send_next()
+
+    def _send_with_all_ranks(self) -> None:
+        """If a rank is elsewhere, this pass sends nothing more."""
+        with self._control.uninterrupted():
+            self._is_expecting = self._control.are_all_at(Point.DENSE_SUM)
+            if self._is_expecting:
+                with self._control.committed():
+                    self._send_next()
 
     def _send_next(self) -> None:
         self._sent += 1
         self._buckets[self._sent - 1].send(self._group)
 
     def _after_failure(self, _: bool) -> None:
-        if self._sent:
+        if self._sent and not self._on_gpu:
             groups.abort(self._group)
             groups.abandon(self._group, *[bucket.work for bucket in self._buckets if bucket.work is not None])
         self._has_failed = True

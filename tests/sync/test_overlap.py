@@ -1,8 +1,11 @@
 """Dense gradients that set out during backward, on the collective transport."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 from lightning_sharedemb.patching import patched
 from lightning_sharedemb.sync import overlap
@@ -33,13 +36,13 @@ class Steady(Large):
         return self.loss(batch_idx, rank())
 
 
-def fit(hosts, change=None, **options):
+def fit(hosts, change=None, like_nccl=False, **options):
     def all_reduce(*args, original=dist.all_reduce, **kwargs):
         model.sent += 1
         return original(*args, **kwargs)
 
     model = Steady(change)
-    with patched(overlap, _BUCKET_BYTES=400_000), patched(dist, all_reduce=all_reduce):
+    with patched(overlap, _BUCKET_BYTES=400_000), patched(dist, all_reduce=all_reduce), code_paths(like_nccl):
         trainer = quiet_trainer(2 // hosts, {"transport": "collective"}, num_nodes=hosts, **options)
         trainer.fit(model, Loader(*range(BATCHES)))
     return model.state_dict(), model.sent_early
@@ -58,8 +61,9 @@ def steady_by_hand(accumulate=1):
 
 @pytest.mark.parametrize("hosts", [1, 2])
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_buckets_leave_during_the_last_backward_of_a_step(ranks, hosts, accumulate):
-    results = ranks(2, hosts).run(fit, hosts, accumulate_grad_batches=accumulate)
+@pytest.mark.parametrize("like_nccl", [False, True])
+def test_buckets_leave_during_the_last_backward_of_a_step(ranks, hosts, accumulate, like_nccl):
+    results = ranks(2, hosts).run(fit, hosts, None, like_nccl, accumulate_grad_batches=accumulate)
     assert_same([weights for weights, _ in results], steady_by_hand(accumulate))
     expected = [index >= accumulate and (index + 1) % accumulate == 0 for index in range(BATCHES)]
     for _, sent_early in results:
@@ -90,36 +94,60 @@ class Growing(Tiny):
         return self.loss_of(batch, batch_idx, rank())
 
 
-def fit_growing():
+class Uneven(Growing):
+    """In one batch each, rank 1 makes one more lookup, leaves a parameter out, looks up in backward and has no loss."""
+
+    def loss_of(self, ids, index, rank):
+        change = index if rank == 1 else None
+        if change == 6:
+            return None
+        loss = checkpoint(self.loss, ids, use_reentrant=False) if change == 5 else self.loss(ids)
+        if change == 3:
+            loss = loss + self.loss(ids[:2])
+        return loss + sum((wide - rank).square().mean() for wide in self.wide[: 1 if change == 4 else 2])
+
+
+TWICE = Loader(*IDS.batches * 2)
+
+
+def fit_noting_collectives(kind, like_nccl):
+    """A GPU may wait for all its work at any time, as it does to load a kernel. Here each collective is waited for."""
+
     def noting(original):
         def call(*args, **kwargs):
             for calls in model.seen[-1:]:
                 calls.append(original.__name__)
-            return original(*args, **kwargs)
+            work = original(*args, **kwargs)
+            if like_nccl:
+                work.wait(timedelta(seconds=20))
+            return work
 
         return call
 
-    model = Growing(shared())
+    model = kind(shared())
     calls = {call.__name__: noting(call) for call in (dist.all_reduce, dist.all_to_all_single)}
-    with patched(dist, **calls), code_paths(like_nccl=True):
-        quiet_trainer(2, {"transport": "collective"}).fit(model, IDS)
-    return [wide.detach() for wide in model.wide], model.seen
+    with patched(dist, **calls), patched(overlap, _BUCKET_BYTES=400_000), code_paths(like_nccl):
+        quiet_trainer(2, {"transport": "collective"}).fit(model, TWICE)
+    return {name: value.clone() for name, value in model.state_dict().items()}, model.seen
 
 
-def test_a_parameter_that_grows_and_a_rank_that_must_catch_up(ranks):
-    model = Growing(plain())
+@pytest.mark.parametrize("kind", [Growing, Uneven])
+@pytest.mark.parametrize("like_nccl", [False, True])
+def test_parameters_that_grow_and_ranks_that_differ(ranks, kind, like_nccl):
+    model = kind(plain())
     optimizer = model.configure_optimizers()
-    for index, ids in enumerate(IDS):
+    for index, ids in enumerate(TWICE):
         optimizer.zero_grad()
         (sum(model.loss_of(ids, index, each) or 0 for each in range(2)) / 2).backward()
         optimizer.step()
-    (first, calls), (second, other_calls) = ranks(2).run(fit_growing)
-    torch.testing.assert_close([first, second], [[wide.detach() for wide in model.wide]] * 2)
-    assert calls == other_calls
+    (first, calls), (second, other_calls) = ranks(2).run(fit_noting_collectives, kind, like_nccl)
+    assert_same([first, second], model.state_dict())
+    if like_nccl:
+        assert calls == other_calls
 
 
-@pytest.mark.parametrize("hosts", [1, 2])
-def test_an_error_in_backward_with_buckets_on_their_way(hosts):
+@pytest.mark.parametrize(("hosts", "like_nccl"), [(1, False), (2, False), (2, True)])
+def test_an_error_in_backward_with_buckets_on_their_way(hosts, like_nccl):
     with Ranks(2, hosts) as own:
-        own.fails(ZeroDivisionError, "division by zero", fit, hosts, "error", seconds=30)
-        assert_same([weights for weights, _ in own.run(fit, hosts)], steady_by_hand())
+        own.fails(ZeroDivisionError, "division by zero", fit, hosts, "error", like_nccl, seconds=30)
+        assert_same([weights for weights, _ in own.run(fit, hosts, None, like_nccl)], steady_by_hand())
