@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -64,7 +65,9 @@ class Groups:
         """Every rank calls it."""
         self.timeout = timeout
         has_nccl = self.own is not None and _backends().get(device.type) == "nccl"
-        self.device = device if has_nccl else torch.device("cpu")
+        before, self.device = self.device, device if has_nccl else torch.device("cpu")
+        if self.device.type != before.type:  # the subgroups so far have the other backend
+            self._timeouts = {}
         if self.device.type != "cpu" and self._own_on_device is None:
             self._own_on_device = self.new(self._everyone)
 
@@ -86,7 +89,8 @@ class Groups:
         """A group for tensors on ``device``. Every rank calls it."""
         backend = None if self.device.type in _backends() else "gloo"
         thread_policy = _with_patient_threads() if self.device.type == "cpu" else nullcontext()
-        with _on_the_interface_of_nccl(), thread_policy:
+        splitting = nullcontext() if backend is None else _without_splitting(self.default)
+        with _on_the_interface_of_nccl(), thread_policy, splitting:
             group = dist.new_group(list(ranks), timeout=self.timeout, backend=backend)
         _note_groups()
         return group
@@ -112,10 +116,17 @@ class Groups:
                 abort(group)
 
     def after_failure(self, is_final: bool) -> None:
-        """End whatever is in flight on NCCL. Ranks leave gloo by themselves when they learn of the failure."""
+        """End whatever is in flight on NCCL. Ranks leave gloo by themselves when they learn of the failure.
+
+        Aborting one communicator may wait for the kernels of all others, so each gets a thread.
+        """
         if is_final and self.device.type == "cuda":
-            for group in (self.default, self._own_on_device, *self._subgroups.values()):
-                abort(group)
+            groups = [self.default, self._own_on_device, *self._subgroups.values()]
+            threads = [threading.Thread(target=abort, args=(group,), daemon=True) for group in groups]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
 
 
 def abort(group: Any) -> None:
@@ -152,6 +163,16 @@ def _note_groups() -> None:
 def _backends() -> dict[str, str]:
     """Those of the default group, by the type of device."""
     return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+
+
+@contextmanager
+def _without_splitting(default: Any) -> Iterator[None]:
+    """If the default group is bound to a GPU, ranks outside a new group wait in NCCL, which gloo's never join."""
+    device, default.bound_device_id = default.bound_device_id, None
+    try:
+        yield
+    finally:
+        default.bound_device_id = device
 
 
 @contextmanager
