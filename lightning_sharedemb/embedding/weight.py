@@ -272,14 +272,21 @@ class TableWeight(nn.Parameter):
         initializer = self.initializer
         if initializer and not torch.is_grad_enabled():
             return self.unallocated(initializer, like, requires_grad=False)
+        if self._is_sharded_copy() and like.dtype == self.dtype and not torch.is_grad_enabled():
+            return self._of(self.table, like, requires_grad=False)
         return NotImplemented
+
+    def _is_sharded_copy(self) -> bool:
+        """Whether it is a copy of a sharded weight, of which this rank has its own rows until a run takes them."""
+        values = self.table.first_values
+        return isinstance(values, Values) and isinstance(values.tensor, TableView)
 
     def _can_look_up(self) -> bool:
         return self.sharded and self.table.first_values is None and not torch_compat.inside_transform()
 
     def _has_same_rows(self, other: Tensor) -> bool:
         if isinstance(other, TableWeight):
-            return other is self or (self.initializer is not None and self.initializer is other.initializer)
+            return other.table is self.table or (self.initializer is not None and self.initializer is other.initializer)
         return isinstance(other, TableView) and other.is_form_of(self.table)
 
     def _empty(self) -> Tensor:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS, Embedding
@@ -49,6 +50,9 @@ class Averaging:
                 stack.enter_context(patched(callback, setup=partial(_copying, before_copying, callback.setup)))
                 if isinstance(callback, compat.WEIGHT_AVERAGING):
                     stack.enter_context(compat.wrapped_swap(callback, partial(self._swap, callback)))
+                elif isinstance(callback, pl.callbacks.StochasticWeightAveraging):
+                    # With a gradient, moving a weight to another device would read all its rows.
+                    stack.enter_context(patched(callback, transfer_weights=torch.no_grad()(callback.transfer_weights)))
             yield
 
     def copies_of(self, embeddings: Sequence[Embedding]) -> list[Embedding]:
