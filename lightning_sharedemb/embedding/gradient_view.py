@@ -112,9 +112,9 @@ class GradientView(Tensor):
             by_rows = not isinstance(index, tuple) and not (isinstance(index, Tensor) and index.dim() > 1)
             if table.sparse or not by_rows or index is None or not isinstance(value, int | float):
                 return False
-            chosen = torch.zeros(table.count, dtype=torch.bool, device=values.device)
+            chosen = torch.zeros(table.count, dtype=torch.bool, device=self.device)
             chosen[index] = True
-            values[table.share_of(chosen)] = value
+            values[table.share_of(chosen).to(values.device)] = value
             return True
         if table.sparse and tensors:
             return False
