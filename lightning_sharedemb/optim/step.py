@@ -315,6 +315,8 @@ class Step:
                     undo_counts = self._updater.launch()
                 self._errors.take_snapshot(undo_counts)
             self.phase = Phase.APPLIED
+        if actions:
+            self.tables.wait_for_kernels()  # Hooks may read optimizer state that a GPU is writing to host memory.
         for action in actions:
             action()
 

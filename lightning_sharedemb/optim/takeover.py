@@ -90,7 +90,7 @@ class Takeover:
             if not self._managed.belongs_to_table:
                 with torch_compat.without_step_hooks(optimizer) if before or after else nullcontext():
                     self._step_the_rest(options)
-            self._step.apply(self._managed, settings, call_post_hooks)
+            self._step.apply(self._managed, settings, call_post_hooks if after else None)
         return loss
 
     def _evaluate(self, closure: Callable[[], Any] | None) -> Any:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
@@ -59,6 +60,8 @@ def optimizer_state(managed: ManagedOptimizer, control: Control) -> dict[str, An
 def _consolidated(optimizer: Any, control: Control) -> dict[str, Any]:
     with control.lending_group(Point.CHECKPOINT, control.everyone):
         optimizer.consolidate_state_dict()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # torch does not wait for its copies to the host.
     return optimizer.state_dict() if control.rank == 0 else {}
 
 
