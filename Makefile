@@ -11,7 +11,7 @@ OLDEST := torch==2.11.0 lightning==2.5.0 pytorch-lightning==2.5.0 torchmetrics==
 NEWEST := torch==2.16.0 lightning==2.6.6 pytorch-lightning==2.6.6
 CONDA ?= micromamba
 
-.PHONY: demo test test-versions test-oldest test-newest lint soak bench test-gpu bench-gpu
+.PHONY: demo test test-versions test-oldest test-newest lint soak bench test-gpu test-simulated-gpu bench-gpu
 
 demo: $(SETUP)
 	$(RUN) examples/demo.py
@@ -50,9 +50,19 @@ bench: $(SETUP)
 test-gpu: $(SETUP)
 	$(RUN) -m pytest -v -m gpu tests/kernels tests/test_cuda.py
 
+test-simulated-gpu: build/simulated_gpu.so
+	SIMULATED_GPU=$(CURDIR)/$< PYTHONPATH=$(PYTHONPATH):$(CURDIR)/tests/simulated_gpu \
+		$(RUN) -m pytest -q -m "gpu and not hardware" -n 2 --dist worksteal tests/kernels tests/test_cuda.py
+
 bench-gpu: $(SETUP)
 	$(RUN) benchmarks/gpu.py
 	$(RUN) benchmarks/kernels.py --device cuda
+
+build/simulated_gpu.so: TORCH = $(shell $(RUN) -c "import torch; print(torch.__path__[0])")
+build/simulated_gpu.so: $(wildcard tests/simulated_gpu/*.cpp tests/simulated_gpu/*.h) $(SETUP)
+	mkdir -p build
+	$(CXX) -std=c++20 -O1 -shared -fPIC -isystem $(TORCH)/include $(filter %.cpp,$^) \
+		-L$(TORCH)/lib -Wl,-rpath,$(TORCH)/lib -lc10 -ltorch_cpu -o $@
 
 build/python-%/bin/python:
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/build/python-$* --override-channels --channel conda-forge python=$*

@@ -1,26 +1,36 @@
 """Whole runs on one GPU. Its modules need nothing but torch, Lightning, numba, Triton and pytest."""
 
+import copy
+import math
 import warnings
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 from lightning_sharedemb import JointModule, SharedEmbedding, to_plain
 from lightning_sharedemb.kernels import dispatch
+from lightning_sharedemb.patching import patched
+from lightning_sharedemb.sync import overlap
 from tests.embedding.test_collection import check_in_a_run
+from tests.embedding.test_differential import draw_program, fault_of
 from tests.embedding.test_errors import check_late_errors
 from tests.embedding.test_output import HALF_PRECISIONS, check_half_precision
 from tests.kernels.interpreted_steps import FUSED, fit_everything
 from tests.strategy.test_lightning import check_precision
-from tests.support.models import IDS, Tiny, by_hand, plain, rank, same_everywhere, shared
+from tests.support.models import IDS, Tiny, by_hand, largest_copy, plain, rank, same_everywhere, shared
 from tests.support.ranks import Ranks
 from tests.support.scenario import Case, Loader, Model, Table, assert_same, quiet_trainer, reference, train
+from tests.support.versions import needs_lightning_2_6
+from tests.sync.test_overlap import TWICE, Uneven, uneven_by_hand
 from tests.sync.test_statistics import check_joined_batch
 
 pytestmark = pytest.mark.gpu
@@ -117,6 +127,71 @@ def test_16_bit_rows_train_and_resume(layout, storage, tmp_path):
     assert_same(results, reference(case), 4 * torch.finfo(storage).eps)
 
 
+def test_random_uses_of_the_weight(layout):
+    ranks, case = layout
+    for seed in range(84, 88):
+        program = [step for step in draw_program(seed) if "100]" not in step[1]]  # A bad id would be reported late.
+        assert not "".join(ranks.run(fault_of, program, seed, 64, **on_gpu(case)))
+
+
+def averaged(name, settings, options):
+    torch.manual_seed(0)
+    model, callback = Tiny(SharedEmbedding(100, 3)), getattr(L.pytorch.callbacks, name)(**settings)
+    with largest_copy() as sizes:
+        for _ in range(2):
+            quiet_trainer(callbacks=[copy.deepcopy(callback)], max_epochs=2, **options).fit(model, IDS)
+    return model.weights(), sizes["copied"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        pytest.param("EMAWeightAveraging", {"decay": 0.7}, marks=needs_lightning_2_6),
+        pytest.param("EMAWeightAveraging", {"decay": 0.7, "device": "cpu"}, marks=needs_lightning_2_6),
+        ("StochasticWeightAveraging", {"swa_lrs": 0.05, "swa_epoch_start": 1}),
+    ],
+)
+def test_an_average_of_the_weights_stays_sharded(layout, alone, name, settings):
+    ranks, case = layout
+    ((expected, _),) = alone.run(averaged, name, settings, {"strategy": "auto"})
+    for weights, copied in ranks.run(averaged, name, settings, on_gpu(case)):
+        assert_same([weights], expected)
+        assert copied <= math.ceil(100 / case.size)
+
+
+def fit_reading_the_state(options):
+    def configure(self):
+        def read(optimizer, *_):
+            self.seen.append(float(optimizer.state[self.embed.weight]["sum"].sum()))
+
+        optimizer = torch.optim.Adagrad(self.parameters(), lr=0.1)
+        optimizer.register_step_post_hook(read)
+        return optimizer
+
+    model = Tiny(configure_optimizers=configure)
+    quiet_trainer(**options).fit(model, IDS)
+    return model.seen
+
+
+def test_a_step_hook_sees_the_finished_state_in_host_memory(alone):
+    (found,) = alone.run(fit_reading_the_state, on_gpu(Case(1, "shared_memory")))
+    assert found == pytest.approx(alone.run(fit_reading_the_state, {"strategy": "auto"})[0], rel=1e-5)
+
+
+def test_ranks_that_differ_while_buckets_leave(layout):
+    ranks, case = layout
+    if case.size != 2:
+        pytest.skip("is written for two ranks")
+    assert_same(ranks.run(fit_uneven, on_gpu(case)), uneven_by_hand(Uneven))
+
+
+def fit_uneven(options):
+    model = Uneven(shared())
+    with patched(overlap, _BUCKET_BYTES=400_000):
+        quiet_trainer(**options).fit(model, TWICE)
+    return {name: value.clone() for name, value in model.state_dict().items()}
+
+
 def test_a_collection(layout):
     ranks, case = layout
     assert ranks.run(check_in_a_run, **on_gpu(case)) == [4] * case.size
@@ -135,6 +210,15 @@ def test_placement_and_resuming(layout, tmp_path):
     ranks.run(train, case, save=tmp_path / "half.ckpt", **on_gpu(case))
     case = replace(case, epochs=2)
     assert_same(ranks.run(train, case, ckpt_path=tmp_path / "half.ckpt", **on_gpu(case)), reference(case))
+
+
+def test_a_placed_run_on_the_cpu_after_one_on_nccl(layout):
+    ranks, case = layout
+    if case.hosts == 1:
+        pytest.skip("needs NCCL")
+    case = replace(case, models={"a": Model(ranks=(case.size - 1,)), "b": Model(ranks=tuple(range(case.size - 1)))})
+    for options in (on_gpu(case), {}, on_gpu(case)):
+        assert_same(ranks.run(train, case, **options), reference(case))
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true", "64-true"])
@@ -277,6 +361,26 @@ def test_a_dense_table_resumes_with_counts_on_the_device(layout, setting, tmp_pa
     assert_same(ranks.run(resume_dense_table, setting, tmp_path / "dense.ckpt", on_gpu(case)), expected)
 
 
+def fit_with_zero_redundancy(path, options):
+    def configure(self):
+        return ZeroRedundancyOptimizer(self.head.parameters(), torch.optim.Adam, lr=0.1)
+
+    model = Tiny(shared(optimizer=partial(torch.optim.SGD, lr=0.1)), configure_optimizers=configure)
+    trainer = quiet_trainer(**options)
+    trainer.fit(model, IDS)
+    trainer.save_checkpoint(path)
+    return [state["exp_avg"].cpu() for state in trainer.optimizers[0].optim.state.values()]
+
+
+def test_a_checkpoint_waits_for_consolidated_state(layout, tmp_path):
+    ranks, case = layout
+    if case.hosts == 1:
+        pytest.skip("needs NCCL")
+    held = ranks.run(fit_with_zero_redundancy, tmp_path / "zero.ckpt", on_gpu(case))
+    saved = torch.load(tmp_path / "zero.ckpt")["optimizer_states"][0]["state"]
+    torch.testing.assert_close([state["exp_avg"] for state in saved.values()], list(chain(*held)))
+
+
 @contextmanager
 def noting_waits(found):
     with warnings.catch_warnings(record=True) as caught:
@@ -314,6 +418,7 @@ def launches(optimizer, tables):
     return sorted(found)
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("optimizer", FUSED)
 def test_a_group_steps_in_a_fixed_number_of_launches(alone, optimizer):
     (few,), (many,) = alone.run(launches, optimizer, 3), alone.run(launches, optimizer, 26)
@@ -337,6 +442,7 @@ def run_ahead():
     return model.seen, model.weights()
 
 
+@pytest.mark.hardware
 def test_a_step_ends_before_the_device_has_started_it(alone):
     ((seen, weights),) = alone.run(run_ahead)
     assert seen == [False]
@@ -379,6 +485,7 @@ def fit_past_two_to_the_31():
     return losses
 
 
+@pytest.mark.hardware
 def test_a_shard_of_more_than_two_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs 20 GB on the GPU")

@@ -34,7 +34,16 @@ RESULTS = [
     *("w.data.T * 2", "w.data.norm(dim=1).clamp_(min=2).unsqueeze_(1)", "w.data.cumsum(0)", "w.data.max(1).values"),
 ]
 READS = [
-    *("w[ids]", "w[-ids]", "w[ids.view(2, 3)]", "w[ids.tolist()]", "w[ids.numpy()]", "w[mask]", "w[ids, 1:]", "w[i]"),
+    *(
+        "w[ids]",
+        "w[-ids]",
+        "w[ids.view(2, 3)]",
+        "w[ids.tolist()]",
+        "w[ids.cpu().numpy()]",
+        "w[mask]",
+        "w[ids, 1:]",
+        "w[i]",
+    ),
     *("w[4:30:5]", "w[-2]", "w[ids[0]]", "w[ids, ids % 4]", "w[:, 1]", "w[..., :2]", "w[2:9, 1]", "w.T[:, ids]"),
     *(
         "w.index_select(0, ids)",
@@ -113,7 +122,7 @@ GRADIENT_EDITS = [
     *("w.data.add_(w.grad, alpha=-0.1)", "w.grad = w.grad.coalesce()", "w.grad.div_(row.abs() + 1)"),
 ]
 HOOKS = [
-    *("hooks.append(w.register_hook(lambda g: g * values(3)[:, :1]))", "hooks.append(u.register_hook(lambda g: None))"),
+    *("hooks.append(w.register_hook(lambda g: g * factors))", "hooks.append(u.register_hook(lambda g: None))"),
     *("hooks.append(w.register_post_accumulate_grad_hook(halve))", "hooks and hooks.pop().remove()"),
 ]
 
@@ -160,24 +169,25 @@ def settled(value):
 class Side:
     """One process's tables, or a rank's. Rank r's loss comes from the seed plus r."""
 
-    def __init__(self, make, sparse, ranks):
+    def __init__(self, make, sparse, ranks, device):
         self.emb, self.other = (
             make.from_pretrained(values(n), freeze=False, padding_idx=3, sparse=sparse) for n in (0, 1)
         )
         self.both, self.ranks = EmbeddingCollection({"w": self.emb, "u": self.other}), ranks
         self.names = {**globals(), "emb": self.emb, "both": self.both, "w": self.emb.weight, "u": self.other.weight}
-        self.names |= {"v": values(2), "kept": None, "hooks": []}
+        self.names |= {"v": values(2).to(device), "kept": None, "hooks": [], "factors": values(3)[:, :1].to(device)}
+        self.device = device
 
     def inputs(self, seed):
         torch.manual_seed(seed)
-        x, ids = values(seed), torch.randperm(ROWS)[:6]
+        x, ids = values(seed).to(self.device), torch.randperm(ROWS)[:6].to(self.device)
         self.names |= {"x": x, "row": x[7].clone(), "column": x[:, :1].clone(), "mask": x[:, 1] > 0, "ids": ids}
         self.names["i"] = int(ids[1])
 
     def loss(self, code, seed):
         self.inputs(seed)
         read = eval(code, self.names)
-        return (read.tanh() * torch.randn(read.shape, dtype=read.dtype)).sum()
+        return (read.tanh() * torch.randn(read.shape, dtype=read.dtype).to(self.device)).sum()
 
     def run(self, kind, code, seed, optimizer, backward):
         if kind in ("backward", "accumulate"):
@@ -201,11 +211,12 @@ class Side:
 class Lockstep(L.LightningModule):
     """Runs a program on its sharded tables and on plain ones, and notes where the two part."""
 
-    def __init__(self, seed, size, program):
+    def __init__(self, seed, size, program, device):
         super().__init__()
         self.automatic_optimization, self.seed, self.program, self.faults = False, seed, program, []
-        self.ours = Side(SharedEmbedding if seed % 4 < 2 else nn.Embedding, seed % 2 == 0, None)
-        self.theirs = Side(nn.Embedding, seed % 2 == 0, range(size))
+        self.ours = Side(SharedEmbedding if seed % 4 < 2 else nn.Embedding, seed % 2 == 0, None, device)
+        self.theirs = Side(nn.Embedding, seed % 2 == 0, range(size), device)
+        self.theirs.both.to(device)
         self.both = self.ours.both
 
     def configure_optimizers(self):
@@ -252,10 +263,11 @@ class Lockstep(L.LightningModule):
         return kind in ("backward", "accumulate") and edits_sum and has_gradient
 
 
-def fault_of(program, seed, size, transport, block):
-    model = Lockstep(seed, size, program)
+def fault_of(program, seed, block, strategy, **options):
+    trainer = quiet_trainer(strategy={**strategy, "shard": ["*"]}, **options)
+    model = Lockstep(seed, trainer.num_nodes * trainer.strategy.num_processes, program, trainer.strategy.root_device)
     with patched(matrix, BLOCK_ELEMENTS=block):
-        quiet_trainer(size, {"transport": transport, "shard": ["*"]}).fit(model, Loader(0))
+        trainer.fit(model, Loader(0))
     return "".join(model.faults)
 
 
@@ -280,4 +292,6 @@ def sample():
 def test_a_program_gives_what_it_gives_on_a_plain_weight(ranks, layout):
     size, transport, block = layout
     for seed in [seed for seed in seeds_of(layout, 2000) if SOAK or seed in sample()]:
-        assert not "".join(ranks(size).run(fault_of, draw_program(seed), seed, size, transport, block))
+        assert not "".join(
+            ranks(size).run(fault_of, draw_program(seed), seed, block, {"transport": transport}, devices=size)
+        )

@@ -149,6 +149,7 @@ def gpu(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("owners", [1, 3])
 @pytest.mark.parametrize("zipf", [False, True])
 def test_a_million_ids_race_for_slots_and_rows(gpu, owners, zipf):
@@ -169,6 +170,7 @@ def test_a_million_ids_race_for_slots_and_rows(gpu, owners, zipf):
         assert torch.equal(sums[addresses >= 0], expected[addresses[addresses >= 0]])
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("width", [64, 1100])
 def test_updates_of_many_rows(gpu, monkeypatch, name, width):

@@ -131,17 +131,21 @@ def fit_noting_collectives(kind, like_nccl):
     return {name: value.clone() for name, value in model.state_dict().items()}, model.seen
 
 
-@pytest.mark.parametrize("kind", [Growing, Uneven])
-@pytest.mark.parametrize("like_nccl", [False, True])
-def test_parameters_that_grow_and_ranks_that_differ(ranks, kind, like_nccl):
+def uneven_by_hand(kind):
     model = kind(plain())
     optimizer = model.configure_optimizers()
     for index, ids in enumerate(TWICE):
         optimizer.zero_grad()
         (sum(model.loss_of(ids, index, each) or 0 for each in range(2)) / 2).backward()
         optimizer.step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("kind", [Growing, Uneven])
+@pytest.mark.parametrize("like_nccl", [False, True])
+def test_parameters_that_grow_and_ranks_that_differ(ranks, kind, like_nccl):
     (first, calls), (second, other_calls) = ranks(2).run(fit_noting_collectives, kind, like_nccl)
-    assert_same([first, second], model.state_dict())
+    assert_same([first, second], uneven_by_hand(kind))
     if like_nccl:
         assert calls == other_calls
 

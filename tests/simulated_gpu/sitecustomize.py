@@ -1,0 +1,5 @@
+"""With this folder on PYTHONPATH, every Python process has simulated GPUs."""
+
+from tests.simulated_gpu import install
+
+install()
