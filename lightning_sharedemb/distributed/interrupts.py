@@ -2,8 +2,7 @@
 
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from threading import current_thread, main_thread
 from types import FrameType
@@ -44,25 +43,27 @@ class _StandIn:
             self.handler(number, frame)
 
 
-@contextmanager
-def held() -> Iterator[None]:
-    """Python's signal handlers run after the block. Those of a DataLoader, for a worker that dies, are among them."""
-    if current_thread() is not main_thread():
-        yield
-        return
-    if not _state.depth:
-        for number, handler in signal_compat.python_handlers():
-            stand_in = _StandIn(handler)
-            _state.stand_ins[number] = stand_in
-            signal_compat.set_handler(number, stand_in)
-    _state.depth += 1
-    try:
-        yield
-    finally:
+class _Holding:
+    """The block of :func:`held`. A step enters several, and a class costs less than a generator."""
+
+    def __enter__(self) -> None:
+        if not _state.depth:
+            for number, handler in signal_compat.python_handlers():
+                stand_in = _StandIn(handler)
+                _state.stand_ins[number] = stand_in
+                signal_compat.set_handler(number, stand_in)
+        _state.depth += 1
+
+    def __exit__(self, *_: object) -> None:
         if _state.depth > 1:
             _state.depth -= 1
         else:
             release()
+
+
+def held() -> AbstractContextManager[None]:
+    """Python's signal handlers run after the block. Those of a DataLoader, for a worker that dies, are among them."""
+    return _Holding() if current_thread() is main_thread() else nullcontext()
 
 
 def release() -> None:

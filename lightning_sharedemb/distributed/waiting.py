@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from typing import NamedTuple, NoReturn
 
@@ -104,14 +104,18 @@ class Waiting:
         with self.lock, interrupts.held():
             yield
 
-    @contextmanager
-    def committed(self, ranks: Ranks) -> Iterator[None]:
+    def committed(self, ranks: Ranks) -> AbstractContextManager[None]:
         """For a collective or an update that ``ranks`` have just agreed on. An error in the block is final."""
+        if self._links is None:
+            return self.uninterrupted()
+        return self._committed_with_others(ranks)
+
+    @contextmanager
+    def _committed_with_others(self, ranks: Ranks) -> Iterator[None]:
         with self.uninterrupted(), self.watch.exposed():
             self._commitments += 1
             try:
-                if self._links is not None:
-                    self._links.committed[ranks] += 1
+                self.links.committed[ranks] += 1
                 with self.together():
                     yield
             finally:

@@ -40,7 +40,8 @@ class NoteGradient(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         """``leaf`` is the weight of a lone feature, or the anchor of their group."""
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(weights)
+        if weights is not None:
+            ctx.save_for_backward(weights)
         ctx.trace = trace
         return tuple(parts)
 

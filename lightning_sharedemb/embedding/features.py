@@ -207,5 +207,8 @@ def _bags_are_alike(inputs: Sequence[Input]) -> bool:
 def _joined(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """The tensors' elements as one contiguous vector."""
     if len(tensors) == 1:
-        return tensors[0].to(device, dtype).contiguous().view(-1)
+        (tensor,) = tensors
+        if tensor.stride() == (1,) and tensor.dtype is dtype and tensor.device == device:
+            return tensor
+        return tensor.to(device, dtype).contiguous().view(-1)
     return torch.cat([tensor.reshape(-1) for tensor in tensors]).to(device, dtype)
