@@ -21,7 +21,7 @@ from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.dense import DenseGradients, GradientSync
 
 from ..joint import compat
-from ..joint.framework import TrainerFn, pl
+from ..joint.framework import RunningStage, TrainerFn, pl
 from ..joint.loaders import Loaders
 from ..joint.logs import Logs
 from ..joint.model import Model
@@ -214,7 +214,7 @@ class Run:
         return compat.with_trainer(model.module, trainer_view(self.trainer, model, self.loaders))
 
     def _is_training(self) -> bool:
-        return self.trainer.training
+        return self.trainer.state.stage is RunningStage.TRAINING
 
     def _parameter_facts(self) -> list[str]:
         facts = []
