@@ -9,7 +9,9 @@ With `--device cpu` the batches are tiny, so that the times are those of Python.
 
 import argparse
 import math
+import operator
 import statistics
+import sys
 import time
 from dataclasses import dataclass, replace
 from typing import Any
@@ -136,7 +138,9 @@ def main(device: str, rounds: int, only: list[int] | None) -> None:
         print(work)
         for name, found in times.items():
             speed = statistics.median(times["torch"]) / statistics.median(found)
-            print(f"  {name:<16}{harness.spread(found):<24}{speed:5.2f}x torch's speed", flush=True)
+            extra = statistics.median(map(operator.sub, found, times["no embedding"]))
+            print(f"  {name:<16}{harness.spread(found):<24}{speed:5.2f}x torch's speed{extra:7.2f} more than none")
+        sys.stdout.flush()
 
 
 if __name__ == "__main__":
