@@ -10,6 +10,8 @@ PINS ?= torch==2.13.0
 OLDEST := torch==2.11.0 lightning==2.5.0 pytorch-lightning==2.5.0 torchmetrics==1.6.0 numba==0.61.0 numpy==1.26.4
 NEWEST := torch==2.16.0 lightning==2.6.6 pytorch-lightning==2.6.6
 CONDA ?= micromamba
+# Other files of tests import packages that a GPU's image may lack.
+GPU_TESTS := tests/kernels/test_contracts.py tests/kernels/test_16_bit_rows.py tests/kernels/test_triton.py tests/test_cuda.py
 
 .PHONY: demo test test-versions test-oldest test-newest lint soak bench test-gpu test-simulated-gpu bench-gpu
 
@@ -48,11 +50,11 @@ bench: $(SETUP)
 	$(RUN) benchmarks/cluster.py traffic
 
 test-gpu: $(SETUP)
-	$(RUN) -m pytest -v -m gpu tests/kernels tests/test_cuda.py
+	$(RUN) -m pytest -v -m gpu $(GPU_TESTS)
 
 test-simulated-gpu: build/simulated_gpu.so
 	SIMULATED_GPU=$(CURDIR)/$< PYTHONPATH=$(PYTHONPATH):$(CURDIR)/tests/simulated_gpu \
-		$(RUN) -m pytest -q -m "gpu and not hardware" -n 2 --dist worksteal tests/kernels tests/test_cuda.py
+		$(RUN) -m pytest -q -m "gpu and not hardware" -n 2 --dist worksteal $(GPU_TESTS)
 
 bench-gpu: $(SETUP)
 	$(RUN) benchmarks/gpu.py

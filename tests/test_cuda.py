@@ -457,6 +457,7 @@ def fit_deterministically(transport):
     return model.weights()
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("transport", ["auto", "shared_memory"])
 def test_deterministic_runs_repeat_every_bit(transport):
     with Ranks(1, environment=lambda *_: {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}) as own:

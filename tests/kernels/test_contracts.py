@@ -29,7 +29,10 @@ VERSIONS = [
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 SHAPES = [(0, 4), (1, 1), (37, 5), (300, 64), (30, 1100)]  # ids, width
 if INTERPRETED:
-    VERSIONS = [pytest.param(("triton", "cpu"), id="interpreter")]
+    on_simulated_gpu = pytest.param(("triton", "cuda"), id="simulated", marks=ON_GPU)
+    VERSIONS = [
+        on_simulated_gpu if "SIMULATED_GPU" in os.environ else pytest.param(("triton", "cpu"), id="interpreter")
+    ]
     DTYPES = [torch.float32, torch.float16]  # The interpreter does not round to bfloat16 as a GPU does.
     SHAPES = [(0, 4), (9, 5), (2, 1100)]
 
