@@ -121,10 +121,14 @@ class Groups:
         Aborting one communicator may wait for the kernels of all others, so each gets a thread.
         """
         if is_final and self.device.type == "cuda":
-            groups = [self.default, self._own_on_device, *self._subgroups.values()]
-            threads = [threading.Thread(target=abort, args=(group,), daemon=True) for group in groups]
-            for thread in threads:
-                thread.start()
+            threads = []
+            for group in (self.default, self._own_on_device, *self._subgroups.values()):
+                thread = threading.Thread(target=abort, args=(group,), daemon=True)
+                try:
+                    thread.start()
+                    threads.append(thread)
+                except RuntimeError:  # No thread can start while Python exits.
+                    abort(group)
             for thread in threads:
                 thread.join()
 

@@ -34,7 +34,7 @@ def merge_headers(one: Headers, other: Headers) -> Headers:
 
 def can_some_go_on(headers: Headers) -> bool:
     """Whether some meeting has the ranks that it needs. A lookup needs none. If not, all would wait for ever."""
-    return any(arrived >= needed for arrived, needed, _, _ in headers.values())
+    return any(needed in (0, arrived) for arrived, needed, _, _ in headers.values())
 
 
 def describe(headers: Headers) -> str:

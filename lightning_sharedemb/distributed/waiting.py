@@ -295,6 +295,7 @@ class Waiting:
                 f"rank {self._rank} waited {self.seconds:g} s at {where} for ranks {late}, or for ranks that those"
                 " wait for. Raise `timeout` if they are only slow. A direct torch.distributed call after lookups that"
                 " differ between ranks is unsupported: call `trainer.strategy.barrier()` just before it."
+                " On GPUs, so is one during a backward pass in which the ranks use different layers."
             )
         if late and not self._commitments:
             self._do_what_is_due()

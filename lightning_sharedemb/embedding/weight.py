@@ -181,10 +181,8 @@ class TableWeight(nn.Parameter):
         if initializer := self.initializer:
             return memo.setdefault(id(self), self.unallocated(initializer, self._empty(), self.requires_grad))
         values = self.detach().clone()
-        if isinstance(values, TableView):  # of this rank's rows, which a run will shard
-            table = Table(self.table.count, self.table.width, Values(values, on_every_rank=True))
-            table.stays_sharded = self.table.stays_sharded
-            return memo.setdefault(id(self), self._of(table, values, self.requires_grad))
+        if isinstance(values, TableView):
+            return memo.setdefault(id(self), self._copy_with(values, values, self.requires_grad))
         return memo.setdefault(id(self), nn.Parameter(values, self.requires_grad))
 
     @classmethod
@@ -272,21 +270,30 @@ class TableWeight(nn.Parameter):
         initializer = self.initializer
         if initializer and not torch.is_grad_enabled():
             return self.unallocated(initializer, like, requires_grad=False)
-        if self._is_sharded_copy() and like.dtype == self.dtype and not torch.is_grad_enabled():
-            return self._of(self.table, like, requires_grad=False)
+        own_rows = self._own_rows_of_copy()
+        if own_rows is not None and like.dtype == self.dtype and not torch.is_grad_enabled():
+            return self._copy_with(own_rows, like, requires_grad=False)
         return NotImplemented
 
-    def _is_sharded_copy(self) -> bool:
-        """Whether it is a copy of a sharded weight, of which this rank has its own rows until a run takes them."""
+    def _copy_with(self, own_rows: Tensor, like: Tensor, requires_grad: bool) -> Self:
+        """A weight that holds only this rank's rows, until a run shards it."""
+        table = Table(self.table.count, self.table.width, Values(own_rows, on_every_rank=True))
+        table.stays_sharded = self.table.stays_sharded
+        return self._of(table, like, requires_grad)
+
+    def _own_rows_of_copy(self) -> Tensor | None:
+        """If it has come from :meth:`_copy_with`, and still has them."""
         values = self.table.first_values
-        return isinstance(values, Values) and isinstance(values.tensor, TableView)
+        return values.tensor if isinstance(values, Values) and isinstance(values.tensor, TableView) else None
 
     def _can_look_up(self) -> bool:
         return self.sharded and self.table.first_values is None and not torch_compat.inside_transform()
 
     def _has_same_rows(self, other: Tensor) -> bool:
         if isinstance(other, TableWeight):
-            return other.table is self.table or (self.initializer is not None and self.initializer is other.initializer)
+            if (own_rows := self._own_rows_of_copy()) is not None:
+                return own_rows is other._own_rows_of_copy()
+            return other is self or (self.initializer is not None and self.initializer is other.initializer)
         return isinstance(other, TableView) and other.is_form_of(self.table)
 
     def _empty(self) -> Tensor:

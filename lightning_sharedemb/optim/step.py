@@ -121,9 +121,9 @@ class Step:
     def backward(self, run_backward: Callable[[], None], then_exchange: bool, is_plain: bool) -> None:
         """A rank that has no loss leaves it out. Unless ``is_plain``, it may go on to change the gradients."""
         self.accumulate()
-        self.tables.expect_exchange(then_exchange)
-        self._dense.expect_exchange(then_exchange and is_plain)
         try:
+            self.tables.expect_exchange(then_exchange)
+            self._dense.expect_exchange(then_exchange and is_plain)
             run_backward()
         finally:
             self.tables.expect_exchange(False)

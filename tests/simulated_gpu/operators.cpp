@@ -24,6 +24,7 @@ Tensor same_layout(const Tensor& like, c10::Storage storage) {
   made.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
   made._set_conj(like.is_conj());
   made._set_neg(like.is_neg());
+  made._set_zero(like._is_zerotensor());
   return made;
 }
 

@@ -1,11 +1,14 @@
 """Lightning's weight-averaging callbacks give one process's result, and no rank holds a whole table for it."""
 
+import copy
+
 import pytest
 import torch
 from lightning.pytorch import callbacks
 from torch import nn
 
 from lightning_sharedemb import JointModule, SharedEmbedding
+from lightning_sharedemb.embedding.views.view import TableView
 from tests.support.models import IDS, Scored, largest_copy, shared, split_ids
 from tests.support.scenario import assert_same, quiet_trainer
 from tests.support.versions import needs_lightning_2_6
@@ -84,3 +87,18 @@ def test_a_joint_module_or_one_of_its_models(ranks, of_model):
     assert_same(ranks(2).run(fit_jointly, 2, {}, of_model), average_by_hand())
     placement = {"placement": {"a": [0], "b": [1]}}
     ranks(2).fails(ValueError, ["EMAWeightAveraging", "`placement`"], fit_jointly, 2, placement, of_model)
+
+
+def convert_a_sharded_copy():
+    model = Scored()
+    quiet_trainer(2).fit(model, IDS)
+    with TableView.sharded_copies():
+        weight = copy.deepcopy(model.embed.weight)
+    with torch.no_grad():
+        converted = weight.to("cpu", copy=True)
+        return converted.clone(), weight.clone(), model.embed.full_tensor()
+
+
+def test_converting_the_copy_of_a_sharded_weight_leaves_its_rows(ranks):
+    for converted, weight, expected in ranks(2).run(convert_a_sharded_copy):
+        assert torch.equal(converted, expected) and torch.equal(weight, expected)

@@ -486,3 +486,12 @@ def test_a_tables_own_optimizer_steps_the_table_and_nothing_else(ranks):
         for optimizer in optimizers:
             optimizer.step()
     assert_same(ranks(2).run(thaw_beside_a_tables_optimizer), model.weights())
+
+
+def reduce_with_a_rank_too_many():
+    model = Tiny(on_train_start=lambda self: self.trainer.strategy.reduce(torch.ones(()), group=(0, 1)))
+    quiet_trainer(3, {"transport": "collective"}).fit(model, IDS)
+
+
+def test_a_rank_that_joins_a_meeting_of_others_is_out_of_step(ranks):
+    ranks(3).fails(RuntimeError, "out of step", reduce_with_a_rank_too_many, seconds=20)

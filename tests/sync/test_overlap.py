@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.patching import patched
 from lightning_sharedemb.sync import overlap
 from tests.support.models import IDS, Tiny, plain, rank, shared
@@ -155,3 +157,18 @@ def test_an_error_in_backward_with_buckets_on_their_way(hosts, like_nccl):
     with Ranks(2, hosts) as own:
         own.fails(ZeroDivisionError, "division by zero", fit, hosts, "error", like_nccl, seconds=30)
         assert_same([weights for weights, _ in own.run(fit, hosts, None, like_nccl)], steady_by_hand())
+
+
+def places_of_rounds():
+    def note_place(control, where, original=Control.are_all_at):
+        model.seen.append("in backward" if torch_compat.inside_backward() else "before")
+        return original(control, where)
+
+    model = Tiny()
+    with patched(Control, are_all_at=note_place), code_paths(like_nccl=True):
+        quiet_trainer(2, {"transport": "collective"}).fit(model, IDS)
+    return model.seen
+
+
+def test_gpus_wait_for_each_other_before_backward_whose_thread_gets_no_signals(ranks):
+    assert ranks(2).run(places_of_rounds) == [["before", "in backward"] * 3] * 2
