@@ -19,12 +19,12 @@ using c10::DispatchKey;
 using c10::IValue;
 
 Tensor same_layout(const Tensor& like, c10::Storage storage) {
-  DispatchKey key = storage.device().is_cuda() ? DispatchKey::CUDA : DispatchKey::CPU;
-  Tensor made = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), like.dtype());
+  c10::DispatchKeySet keys(storage.device().is_cuda() ? DispatchKey::CUDA : DispatchKey::CPU);
+  if (like._is_zerotensor()) keys = keys.add(DispatchKey::ZeroTensor);
+  Tensor made = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, like.dtype());
   made.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
   made._set_conj(like.is_conj());
   made._set_neg(like.is_neg());
-  made._set_zero(like._is_zerotensor());
   return made;
 }
 
