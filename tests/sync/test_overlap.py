@@ -147,7 +147,7 @@ def uneven_by_hand(kind):
 @pytest.mark.parametrize("like_nccl", [False, True])
 def test_parameters_that_grow_and_ranks_that_differ(ranks, kind, like_nccl):
     (first, calls), (second, other_calls) = ranks(2).run(fit_noting_collectives, kind, like_nccl)
-    assert_same([first, second], uneven_by_hand(kind))
+    torch.testing.assert_close([first, second], [uneven_by_hand(kind)] * 2)
     if like_nccl:
         assert calls == other_calls
 
