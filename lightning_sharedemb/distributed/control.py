@@ -197,7 +197,8 @@ class Control:
     def are_all_at(self, where: Where) -> bool:
         """Whether the next round finds every rank at this call. Others need not make it, given a server."""
         key = meetings.key_of(where, None)
-        arrived, _, _, _ = self._round(where, {key: (1, 0, self.rank, None)}, self.everyone)[key]
+        with self.uninterrupted():
+            arrived, _, _, _ = self._round(where, {key: (1, 0, self.rank, None)}, self.everyone)[key]
         return arrived == self.size
 
     # Settings

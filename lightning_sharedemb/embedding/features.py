@@ -179,6 +179,11 @@ def batch_of_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor |
     return Batch(group, features, (Output(ids.numel(), samples * columns),), _joined([ids], device), id_ranges, weights)
 
 
+def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Comparing is quicker than a call of ``to`` that has nothing to do."""
+    return tensor if tensor.dtype is dtype and tensor.device == device else tensor.to(device, dtype)
+
+
 def _only_in_bags(given: Input) -> Input:
     """Ids past the last bag otherwise become padding, for which keys leave no address."""
     ids, offsets, weights, include_last_offset = given
@@ -207,8 +212,6 @@ def _bags_are_alike(inputs: Sequence[Input]) -> bool:
 def _joined(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """The tensors' elements as one contiguous vector."""
     if len(tensors) == 1:
-        (tensor,) = tensors
-        if tensor.stride() == (1,) and tensor.dtype is dtype and tensor.device == device:
-            return tensor
-        return tensor.to(device, dtype).contiguous().view(-1)
+        tensor = converted(tensors[0], device, dtype)
+        return tensor if tensor.stride() == (1,) else tensor.contiguous().view(-1)
     return torch.cat([tensor.reshape(-1) for tensor in tensors]).to(device, dtype)

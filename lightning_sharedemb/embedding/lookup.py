@@ -13,7 +13,7 @@ from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import Request
 from lightning_sharedemb.embedding import features as layouts
 from lightning_sharedemb.embedding.backward import NoteGradient, Trace
-from lightning_sharedemb.embedding.features import Batch, Feature, Input, Output
+from lightning_sharedemb.embedding.features import Batch, Feature, Input, Output, converted
 from lightning_sharedemb.embedding.outgoing import Fetched
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Shares
 from lightning_sharedemb.profiling import Stage
@@ -29,7 +29,7 @@ def look_up_one(feature: Feature, given: Input) -> Tensor:
     ((rows,),) = _read([batch])
     if feature.mode is None and given.ids.dim() != 1:
         rows = torch_compat.reshaped(rows, (*given.ids.shape, feature.table.width))
-    return _converted(rows, given.ids.device, feature.dtype)
+    return converted(rows, given.ids.device, feature.dtype)
 
 
 def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[Tensor]:
@@ -53,7 +53,7 @@ def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[T
     for place, (feature, given) in enumerate(zip(features, inputs)):
         # This also gives each its own node in the graph, so that the hooks of an unused one are not called.
         shape = (*given.ids.shape, feature.table.width) if feature.mode is None else found[place].shape
-        results.append(_converted(torch_compat.reshaped(found[place], shape), given.ids.device, feature.dtype))
+        results.append(converted(torch_compat.reshaped(found[place], shape), given.ids.device, feature.dtype))
     return results
 
 
@@ -68,12 +68,7 @@ def look_up_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | 
     batch = layouts.batch_of_columns(features, ids, weights)
     ((rows,),) = _read([batch])
     shape = len(ids), len(features) * batch.group.store.width
-    return _converted(torch_compat.reshaped(rows, shape), ids.device, first.dtype)
-
-
-def _converted(rows: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Comparing is quicker than a call of ``to`` that has nothing to do."""
-    return rows if rows.dtype is dtype and rows.device == device else rows.to(device, dtype)
+    return converted(torch_compat.reshaped(rows, shape), ids.device, first.dtype)
 
 
 def _read(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:

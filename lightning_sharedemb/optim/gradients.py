@@ -35,7 +35,6 @@ class TableGradients:
         self.squared_norms = torch.zeros(len(self.tables), dtype=torch.float64, device=transport.device)
         """Of the whole gradients, as the ranks last agreed on them."""
         self._gradients = [group.gradient for group in groups if group.gradient is not None]
-        self._stores = [group.store for group in groups]
         self._sizes = [len(group.tables) for group in groups]
         self._transport = transport
         self._errors = errors
@@ -156,10 +155,6 @@ class TableGradients:
     def clear(self, tables: Iterable[Table]) -> None:
         for gradient, numbers in by_group(tables).items():
             gradient.clear(numbers)
-
-    def wait_for_kernels(self) -> None:
-        for store in self._stores:
-            store.wait_for_kernels()
 
     @contextmanager
     def hidden(self) -> Iterator[None]:

@@ -57,6 +57,7 @@ class Step:
         tables: TableGradients,
         dense: DenseGradients,
         errors: DeviceErrors,
+        wait_for_kernels: Callable[[], None],
         placed_hooks: PlacedHooks | None,
         tolerates_overflow: bool,
         is_automatic: bool,
@@ -73,6 +74,7 @@ class Step:
         self._control = transport.control
         self._dense = dense
         self._errors = errors
+        self._wait_for_kernels = wait_for_kernels
         self._placed_hooks = placed_hooks
         self._tolerates_overflow = tolerates_overflow
         self._updater = Updater()
@@ -316,7 +318,7 @@ class Step:
                 self._errors.take_snapshot(undo_counts)
             self.phase = Phase.APPLIED
         if actions:
-            self.tables.wait_for_kernels()  # Hooks may read optimizer state that a GPU is writing to host memory.
+            self._wait_for_kernels()  # Hooks may read optimizer state that a GPU is writing to host memory.
         for action in actions:
             action()
 

@@ -267,7 +267,16 @@ class Run:
         has_scaler = grad_scaler(trainer) is not None
         is_automatic = trainer.lightning_module.automatic_optimization
         hooks = self._placed_hooks(tables)
-        step = Step(self._transport, gradients, self.dense, tables.errors, hooks, has_scaler, is_automatic)
+        step = Step(
+            self._transport,
+            gradients,
+            self.dense,
+            tables.errors,
+            tables.wait_for_kernels,
+            hooks,
+            has_scaler,
+            is_automatic,
+        )
         kind = AutomaticDriver if is_automatic else ManualDriver
         self._driver = kind(trainer, self._placement, self.models, optimizers, step)
         self._until_release.enter_context(self._driver.attached())

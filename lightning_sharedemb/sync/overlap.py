@@ -118,8 +118,7 @@ class Overlap:
                 self._is_expecting = False
         if self._on_gpu and self._is_expecting and self._buckets:
             # A slow rank is waited for here, since no signal would end a wait on the thread of a GPU's backward.
-            with self._control.uninterrupted():
-                self._is_expecting = self._control.are_all_at(Point.BACKWARD)
+            self._is_expecting = self._control.are_all_at(Point.BACKWARD)
 
     def progress(self) -> tuple[int, set[int]]:
         """How many buckets this rank has sent, and the parameters whose gradient has changed since."""
