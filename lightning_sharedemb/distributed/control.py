@@ -47,6 +47,8 @@ class Control:
         self.everyone: Ranks = tuple(range(size))
         self.running = self.everyone
         """The ranks of the model whose code is running, or all ranks between models."""
+        self.absent: Ranks = ()
+        """Those of them that have no batch, while the others run theirs."""
         self.subject = ""
         """The model or the logged name at hand."""
         self.ranks_on_host = 1
@@ -78,6 +80,11 @@ class Control:
     def is_placed(self) -> bool:
         """Whether the code at hand belongs to a model that some ranks do not run."""
         return self.running != self.everyone
+
+    @property
+    def present(self) -> Ranks:
+        """The ranks that run the code at hand. A sum over the running model's ranks needs only these."""
+        return tuple(rank for rank in self.running if rank not in self.absent) if self.absent else self.running
 
     @property
     def generation(self) -> int:
