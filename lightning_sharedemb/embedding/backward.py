@@ -131,6 +131,6 @@ def _as_tensor(feature: Feature, note: Note) -> Tensor:
             all_values.append(term.grad[term.shares.bags[is_own] - term.first_bag] * factors)
     ids = torch.cat(all_ids).to(weight.device)
     values = torch.cat(all_values).to(weight.device, weight.dtype)
-    if table.sparse and not feature.is_dense:
+    if not (table.shows_dense or feature.is_dense):
         return sparse_rows(weight.shape, ids, values)
     return values.new_zeros(weight.shape).index_add_(0, ids, values)

@@ -33,6 +33,7 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
     weight = TableWeight.take_over(embedding.weight)
     table = weight.table
     table.claim(embedding.name, embedding.plain, embedding.sparse, control, embedding.is_collected, precision)
+    table.lazy = embedding.lazy
     try:
         with ExitStack() as stack:
             stack.enter_context(graph.collecting(table, weight))
@@ -134,8 +135,10 @@ def _detach_from_run(module: nn.Embedding | nn.EmbeddingBag) -> None:
 
 
 def _turn_into_embedding(module: SharedEmbedding) -> None:
-    """Change its class to ``nn.Embedding``. Of our methods it keeps ``bag``."""
+    """Change its class to ``nn.Embedding``. Of our methods it keeps ``bag``. It is sparse only if it was lazy."""
     del module.init, module.optimizer
+    module.sparse = module.sparse and module.lazy
+    del module.lazy
     vars(module).pop("growable", None)
     vars(module).pop("row_precision", None)
     plain: nn.Embedding = module

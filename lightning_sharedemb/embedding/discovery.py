@@ -51,6 +51,11 @@ class Embedding:
         return all(module.sparse for module in self.modules)
 
     @property
+    def lazy(self) -> bool:
+        """Whether every module was given ``sparse=True``. As in torch, one dense use makes the gradient dense."""
+        return self.sparse and all(module.lazy for module in self.modules if isinstance(module, SharedEmbedding))
+
+    @property
     def plain(self) -> bool:
         return not self.own_modules
 

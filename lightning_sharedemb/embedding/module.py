@@ -40,7 +40,9 @@ class SharedEmbedding(nn.Embedding, TableModule):
         num_embeddings: The number of rows.
         embedding_dim: The width of a row.
         padding_idx: A row that starts at zero and gets no gradient.
-        sparse: Whether a step changes only the rows that were looked up.
+        sparse: By default the table trains as ``nn.Embedding(n, d)`` does, by sparse updates wherever those give that
+            result. ``True`` asks for lazy updates: Adam and weight decay then change only the rows that were looked
+            up. ``False`` makes every gradient and update dense.
         init: Fills a block of rows in place, as ``torch.nn.init`` functions do. The default is N(0, 1).
         optimizer: Builds the table's own optimizer from a list of parameters. It may return whatever
             ``configure_optimizers`` may return for one optimizer.
@@ -57,6 +59,8 @@ class SharedEmbedding(nn.Embedding, TableModule):
     """
 
     growable = False  # for a table that was pickled without it
+    lazy = True
+    """Whether it was given ``sparse=True``. The attribute ``sparse`` is torch's: the layout of a gradient."""
 
     def __init__(
         self,
@@ -64,7 +68,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
         embedding_dim: int,
         padding_idx: int | None = None,
         *,
-        sparse: bool = True,
+        sparse: bool | None = None,
         init: Callable[[Tensor], object] | None = None,
         optimizer: Callable[[list[nn.Parameter]], Any] | None = None,
         dtype: torch.dtype | None = None,
@@ -84,9 +88,8 @@ class SharedEmbedding(nn.Embedding, TableModule):
         check_function("init", init)
         check_function("optimizer", optimizer)
         shape_only = torch.empty(num_embeddings, embedding_dim, device="meta")
-        super().__init__(
-            num_embeddings, embedding_dim, padding_idx, max_norm, norm_type, sparse=sparse, _weight=shape_only
-        )
+        super().__init__(num_embeddings, embedding_dim, padding_idx, max_norm, norm_type, _weight=shape_only)
+        self.sparse = sparse  # type: ignore[assignment]  # see __setattr__
         self.init = init
         self.optimizer = optimizer
         self.growable = growable
@@ -102,7 +105,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
     def from_pretrained(  # type: ignore[override]
         cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None, **kwargs: Any
     ) -> Self:
-        """A table that starts as ``embeddings``, as ``nn.Embedding.from_pretrained`` gives, but sparse by default."""
+        """A table that starts as ``embeddings``, as ``nn.Embedding.from_pretrained`` gives."""
         if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
             raise ValueError("embeddings must be a 2-D tensor, with one row for each id.")
         table = cls(len(embeddings), embeddings.shape[1], padding_idx, **_with_dtype(kwargs, embeddings.dtype))
@@ -280,13 +283,19 @@ class SharedEmbedding(nn.Embedding, TableModule):
 
     @override
     def extra_repr(self) -> str:
-        return super().extra_repr() + self._storage_repr()
+        text = super().extra_repr().removesuffix(", sparse=True")
+        if self.lazy or not self.sparse:
+            text += f", sparse={self.sparse}"
+        return text + self._storage_repr()
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError("A SharedEmbedding cannot be scripted. Script the copy that `to_plain(model)` gives.")
 
     @override
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "sparse":
+            self.lazy = bool(value)
+            value = value is None or bool(value)
         if name == "qconfig" and value is not None:
             warnings.warn(
                 "torch's quantization passes over a SharedEmbedding. Quantize the copy that `to_plain(model)` gives.",

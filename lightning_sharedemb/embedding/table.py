@@ -81,6 +81,11 @@ class Table:
         self.plain = False
         """Whether the table belongs to plain torch modules, which get it back whole when the run ends."""
         self.sparse = True
+        """Whether its gradient is kept as a list of rows."""
+        self.lazy = True
+        """Whether a step may pass over rows that torch's would move, were the gradient dense."""
+        self.shows_dense = False
+        """Whether users see a dense gradient, as they do if the table's optimizer takes one."""
         self.precision: Precision | None = None
         """If a run stores its rows in 16 bits."""
         self.control = Control()
@@ -133,6 +138,7 @@ class Table:
         self.name = name
         self.plain = plain
         self.sparse = sparse
+        self.shows_dense = not sparse
         self.control = control
         self.state = TableState.CLAIMED
         self.grown_from = None

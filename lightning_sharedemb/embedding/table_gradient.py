@@ -20,7 +20,7 @@ class TableGradient:
     def __init__(self, table: "Table") -> None:
         self.table = table
         self.whole: Tensor | None = None
-        self.is_dense = not table.sparse
+        self.is_dense = table.shows_dense
         """Whether it would be dense in one process. A sparse table keeps its own rows sparse even so."""
         seat = table.seated()
         self._rows = seat.shard.new_empty((), dtype=seat.group.store.dtype).expand(seat.shard.shape)

@@ -54,8 +54,14 @@ def is_lazy(optimizer: Optimizer, settings: Settings) -> bool:
     return known is Adam or bool(known and settings.get("weight_decay"))
 
 
-def describe(optimizer: Optimizer, settings: Settings, sparse: bool) -> str:
-    if not sparse:
+def needs_every_row(optimizer: Optimizer, settings: Settings) -> bool:
+    """Whether it may take a step on all rows to get the result of a dense gradient."""
+    known = known_class(optimizer)
+    return known is None or is_lazy(optimizer, settings) or (known is SGD and bool(settings["momentum"]))
+
+
+def describe(optimizer: Optimizer, settings: Settings, is_dense: bool) -> str:
+    if is_dense:
         how = "dense"
     elif is_lazy(optimizer, settings):
         how = "lazy"

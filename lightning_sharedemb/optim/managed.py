@@ -12,7 +12,7 @@ from typing_extensions import override
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.optim.formulas import PARAMETER_LISTS, Settings, settings_of
+from lightning_sharedemb.optim.formulas import PARAMETER_LISTS, Settings, needs_every_row, settings_of
 from lightning_sharedemb.optim.keyed import adopt_loaded_state, fused_or_refused
 from lightning_sharedemb.optim.probe import StateLayout, probe
 
@@ -24,6 +24,12 @@ class ManagedTable(NamedTuple):
     group_index: int
     table: Table
     state: StateLayout
+
+    def steps_densely(self, optimizer: Optimizer, settings: Settings) -> bool:
+        """Whether its optimizer gets a dense gradient even from a step that has only looked rows up."""
+        if not self.table.sparse:
+            return True
+        return not self.table.lazy and self.state.takes_dense and needs_every_row(optimizer, settings)
 
 
 class SharedParameter(NamedTuple):
@@ -82,14 +88,16 @@ class ManagedOptimizer:
         self.tables = []
         self.shared = []
         for index, group in enumerate(self.optimizer.param_groups):
-            layouts: dict[bool, StateLayout] = {}
+            layouts: dict[tuple[bool, bool], StateLayout] = {}
             for parameter in dict.fromkeys(group["params"]):
                 if table := tables.get(parameter):
                     if isinstance(table, KeyedTable) and parameter.requires_grad:
                         fused_or_refused(self.optimizer, settings_of(group), table)
-                    if table.sparse not in layouts:
-                        layouts[table.sparse] = probe(self.optimizer, settings_of(group), table)
-                    self.tables.append(ManagedTable(parameter, index, table, layouts[table.sparse]))
+                    kind = table.sparse, table.lazy
+                    if kind not in layouts:
+                        layouts[kind] = probe(self.optimizer, settings_of(group), table)
+                    self.tables.append(ManagedTable(parameter, index, table, layouts[kind]))
+                    table.shows_dense = self.tables[-1].steps_densely(self.optimizer, settings_of(group))
                 elif parameter in shared:
                     self.shared.append(SharedParameter(parameter, index))
         self._keyed = []

@@ -25,6 +25,8 @@ class StateLayout(NamedTuple):
     wide_columns: frozenset[str]
     narrow_columns: frozenset[str]
     others: frozenset[str]
+    takes_dense: bool = True
+    """Whether the optimizer's step accepts a dense gradient."""
 
     def numbers_per_row(self, width: int) -> int:
         return width * len(self.wide_columns) + len(self.narrow_columns)
@@ -36,10 +38,22 @@ class StateLayout(NamedTuple):
 
 def probe(optimizer: Optimizer, settings: Settings, table: Table) -> StateLayout:
     """The state that the table will need. An optimizer that does not treat rows apart is refused."""
+    if not table.sparse:
+        return _probe(optimizer, settings, table, sparse_grads=False)
+    try:
+        dense = _probe(optimizer, settings, table, sparse_grads=False)
+    except ValueError as error:
+        try:
+            return _probe(optimizer, settings, table, sparse_grads=True)._replace(takes_dense=False)
+        except ValueError:
+            raise error from error.__cause__
+    return _probe(optimizer, settings, table, sparse_grads=True) if _is_sparse(optimizer, table.lazy) else dense
+
+
+def _probe(optimizer: Optimizer, settings: Settings, table: Table, sparse_grads: bool) -> StateLayout:
     cls = type(optimizer)
     name = table.name
-    sparse = table.sparse
-    sparse_grads = _is_sparse(optimizer, sparse)
+    sparse = sparse_grads
     other = "keep the table whole with `shard=[]`" if table.plain else "give the table its own with `optimizer=`"
     try:
         with _quietly():
@@ -80,9 +94,11 @@ def fresh_state(optimizer: Optimizer, settings: Settings, sparse: bool) -> dict[
         settings = _for_trial(settings)
         trial = _like(optimizer, settings, weight)
         grad = torch.zeros_like(weight)
-        if _is_sparse(trial, sparse):
-            grad = grad.to_sparse(1)
-        own_step(trial, settings, weight, weight.detach(), grad)
+        try:
+            own_step(trial, settings, weight, weight.detach(), grad)
+        except Exception:
+            trial = _like(optimizer, settings, weight)
+            own_step(trial, settings, weight, weight.detach(), grad.to_sparse(1))
     state = trial.state[weight]
     return {name: float(state[name].to_dense().flatten()[0]) for name in state.keys() - _layout(state).others}
 

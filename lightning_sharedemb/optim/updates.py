@@ -14,7 +14,16 @@ from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.precision import store_update
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.arguments import Formula, Rates, Rounding, Target
-from lightning_sharedemb.optim.formulas import Fused, Settings, fused_step, is_lazy, known_class, own_step, sign_of
+from lightning_sharedemb.optim.formulas import (
+    Fused,
+    Settings,
+    fused_step,
+    is_lazy,
+    known_class,
+    needs_every_row,
+    own_step,
+    sign_of,
+)
 from lightning_sharedemb.optim.keyed import KeyedUpdate, fused_or_refused
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.state import State, column, localize
@@ -159,12 +168,12 @@ def _kernel_misses_rows(table: Table, is_lazy: bool) -> bool:
     """A kernel steps only the rows that the gradient lists. Where it lists all, it spares torch's temporary tensors."""
     if table.gradient is not None and table.gradient.has_every_row(table.seated().number):
         return False
-    return not table.sparse or (is_lazy and _has_dense_gradient(table))
+    return not table.sparse or (is_lazy and _counts_as_dense(table))
 
 
-def _has_dense_gradient(table: Table) -> bool:
-    """Then torch's own step is defined, and it moves the rows that were not touched too."""
-    return table.gradient is not None and table.gradient.is_dense(table.seated().number)
+def _counts_as_dense(table: Table) -> bool:
+    """Whether the step must be torch's own on a dense gradient, which may move the rows that were not touched too."""
+    return not table.lazy or (table.gradient is not None and table.gradient.is_dense(table.seated().number))
 
 
 def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: Settings) -> Settings:
@@ -188,7 +197,8 @@ def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings:
     state = optimizer.state[weight]
     if any(managed_table.state.is_column(name, value) and len(value) != len(shard) for name, value in state.items()):
         localize(state, managed_table)  # the user has loaded whole state
-    if not table.sparse or (is_lazy(optimizer, settings) and _has_dense_gradient(table)):
+    may_be_dense = managed_table.state.takes_dense and needs_every_row(optimizer, settings)
+    if not table.sparse or (may_be_dense and _counts_as_dense(table)):
         state.update({name: value.to_dense() for name, value in state.items() if getattr(value, "is_sparse", False)})
         return own_step(optimizer, settings, weight, shard, group.gradient.own(number).to_dense())
     rows, values = group.gradient.touched(number)
@@ -196,6 +206,8 @@ def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings:
         values = values + sign_of(settings) * settings["weight_decay"] * shard[rows]
         settings = {**settings, "weight_decay": 0}
     grad = torch.sparse_coo_tensor(rows[None], values, shard.shape, check_invariants=False).coalesce()
+    if known_class(optimizer) is SGD and not state.get("momentum_buffer", grad).is_sparse:
+        grad = grad.to_dense()  # after a dense step, since torch adds no dense tensor to a sparse one
     changed = own_step(optimizer, settings, weight, shard, grad)
     state = optimizer.state[weight]
     state.update({name: value.coalesce() for name, value in state.items() if getattr(value, "is_sparse", False)})

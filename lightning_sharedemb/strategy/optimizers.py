@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.optim.formulas import describe, fused_step, settings_of
-from lightning_sharedemb.optim.managed import ManagedOptimizer, assign
+from lightning_sharedemb.optim.formulas import Settings, describe, fused_step, settings_of
+from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable, assign
 from lightning_sharedemb.optim.probe import state_per_row
 from lightning_sharedemb.optim.state import localize
 from lightning_sharedemb.sync.dense import DenseGradients
@@ -84,10 +84,8 @@ class Optimizers:
         replicated = {each.weight: each for each in self._tables.embeddings if each.why_whole}
         for managed in self.managed:
             settings = managed.settings()
-            for weight, index, table, state in managed.tables:
-                how = describe(managed.optimizer, settings[index], table.sparse)
-                is_fused = fused_step(managed.optimizer, settings[index]) is not None
-                found.setdefault(weight, UpdatePlan(how, managed.model, state.numbers_per_row(table.width), is_fused))
+            for each in managed.tables:
+                found.setdefault(each.weight, _update_plan(managed, each, settings[each.group_index]))
             for group in managed.optimizer.param_groups:
                 numbers = cache(partial(state_per_row, managed.optimizer, settings_of(group)))
                 for weight in (parameter for parameter in group["params"] if parameter in replicated):
@@ -184,6 +182,18 @@ class Optimizers:
                 f"{type(managed.optimizer).__name__} evaluates the loss repeatedly, and a step of several optimizers"
                 " evaluates it once. Use an optimizer that needs no closure."
             )
+
+
+def _update_plan(managed: ManagedOptimizer, each: ManagedTable, settings: Settings) -> UpdatePlan:
+    is_dense = each.steps_densely(managed.optimizer, settings)
+    has_formula = fused_step(managed.optimizer, settings) is not None
+    return UpdatePlan(
+        how=describe(managed.optimizer, settings, is_dense),
+        model=managed.model,
+        state_per_row=each.state.numbers_per_row(each.table.width),
+        is_fused=has_formula,
+        is_dense=is_dense,
+    )
 
 
 def _move_state(optimizer: Optimizer, device: torch.device) -> None:

@@ -11,6 +11,9 @@ from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.storage.memory import format_bytes
 
+_LARGE_TABLE = 500_000
+"""From this many numbers on, a step on every row takes a millisecond or more."""
+
 
 class UpdatePlan(NamedTuple):
     """Who steps an embedding, and how."""
@@ -21,6 +24,9 @@ class UpdatePlan(NamedTuple):
     """Whose optimizer it is, or ``None`` for a table's own."""
     state_per_row: int = 0
     is_fused: bool = True
+    """Whether a kernel has the optimizer's formula."""
+    is_dense: bool = False
+    """Whether each step goes through every row, with a dense gradient."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +57,20 @@ class TablePlan:
         return self.width * (self.storage_dtype or self.dtype).itemsize
 
     @property
+    def steps_densely(self) -> bool:
+        return self.update is not None and (self.update.is_dense or not self.sparse)
+
+    @property
+    def could_be_lazy(self) -> bool:
+        """Whether ``sparse=True`` would turn its dense update into a fused one."""
+        return self.sparse and self.update is not None and self.update.is_dense and self.update.is_fused
+
+    @property
     def steps_in_a_copy(self) -> bool:
         """Whether its optimizer's own step needs all of a 16-bit shard in ``dtype``."""
         if self.storage_dtype is None or self.update is None or self.is_keyed:
             return False
-        return not (self.sparse and self.update.is_fused)
+        return self.steps_densely or not self.update.is_fused
 
     def copy_bytes(self, rank: int) -> int:
         return self._rows(rank) * self.width * self.dtype.itemsize if self.steps_in_a_copy else 0
@@ -67,7 +82,7 @@ class TablePlan:
         """The optimizer's state, and the gradient if that is dense."""
         if self.update is None:
             return 0
-        numbers = self.update.state_per_row + (0 if self.sparse else self.width)
+        numbers = self.update.state_per_row + (self.width if self.steps_densely else 0)
         return self._rows(rank) * numbers * self.dtype.itemsize
 
     def _rows(self, rank: int) -> int:
@@ -105,6 +120,13 @@ class Plan:
         for group in self.groups:
             if len(group) > 1:
                 lines.append(f"  {len(group)} tables, from {group[0].name} to {group[-1].name}, step as one group.")
+        slow = [each.name for each in self.tables if each.could_be_lazy and each.count * each.width >= _LARGE_TABLE]
+        if slow:
+            names = slow[0] if len(slow) == 1 else f"{len(slow)} tables, from {slow[0]} to {slow[-1]}"
+            lines += [
+                f"  Each step moves every row of {names}, as it does in an nn.Embedding.",
+                "  With sparse=True, a lazy step moves only the rows in use. That is faster, and gives other weights.",
+            ]
         return "\n".join(lines)
 
     def _cells(self, table: TablePlan) -> tuple[str, ...]:

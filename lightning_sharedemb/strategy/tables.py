@@ -45,7 +45,8 @@ class Tables:
         facts = []
         for embedding in self.sharded:
             padding = [module.padding_idx for module in embedding.modules]
-            facts.append(f"the table {list(embedding.paths)} with sparse={embedding.sparse} and padding_idx={padding}")
+            sparse = None if embedding.sparse and not embedding.lazy else embedding.sparse
+            facts.append(f"the table {list(embedding.paths)} with sparse={sparse} and padding_idx={padding}")
             if embedding.own_modules and (storage_dtype := embedding.own_modules[0].storage_dtype):
                 facts.append(f"'{embedding.name}' with storage_dtype={storage_dtype}")
             if embedding.is_collected:
@@ -162,13 +163,13 @@ class Tables:
 
 
 def _warn_of_copies(plan: Plan) -> None:
-    """A dense table's step goes through every row anyway."""
+    """Whoever passes ``sparse=False`` has asked for a step through every row."""
     for table in plan.tables:
         if table.sparse and table.steps_in_a_copy:
             rank_zero_warn(
                 f"'{table.name}' has 16-bit rows and an optimizer that is not fused, so each step copies the whole"
                 " shard, which takes more time and memory than no storage_dtype would. Use SGD without momentum,"
-                " Adagrad, RowWiseAdagrad, SparseAdam, Adam or AdamW."
+                " Adagrad, RowWiseAdagrad or SparseAdam. Adam, AdamW and weight decay are fused under sparse=True."
             )
             return
 
