@@ -139,6 +139,41 @@ def test_a_state_replaces_all_and_copies_are_their_own():
     assert table.double()(KEYS).dtype == torch.float64
 
 
+def test_a_table_that_loads_a_state_has_its_first_values_whatever_its_own_init_std():
+    saved, served = keyed(init_std=0.3), KeyedEmbedding(3)
+    served.load_state_dict(saved.state_dict())
+    for table in (served, copy.deepcopy(served), pickle.loads(pickle.dumps(served))):
+        assert table.init_std == 0.3 and torch.equal(table(KEYS), saved(KEYS))
+    earlier = {name: value for name, value in saved.state_dict().items() if name != "init_std"}
+    (table := KeyedEmbedding(3, init_std=0.3)).load_state_dict(earlier)
+    assert torch.equal(table(KEYS), saved(KEYS))
+    with pytest.raises(RuntimeError, match="no standard deviation"):
+        table.load_state_dict({**earlier, "init_std": torch.tensor(-1.0)})
+
+
+def resume_with_another_init_std(path):
+    (trainer := quiet_trainer(2, max_epochs=1)).fit(Tiny(keyed()), Loader(IDS.batches[0]))
+    trainer.save_checkpoint(path)
+    quiet_trainer(2, max_epochs=2).fit(model := Tiny(KeyedEmbedding(3)), Loader(IDS.batches[1]), ckpt_path=path)
+    return {"rows": model.embed(torch.arange(10)).detach()}
+
+
+def test_a_resumed_run_takes_init_std_from_the_checkpoint(ranks, tmp_path):
+    expected = by_hand([[ids] for ids in IDS.batches[:2]], Tiny(twin()))["embed"]
+    assert_same(ranks(2).run(resume_with_another_init_std, tmp_path / "a.ckpt"), {"rows": expected})
+
+
+def test_the_key_minus_one_is_left_out_or_kept_as_meant_and_a_doubt_raises():
+    table, queries = holding(torch.tensor([-1, 5, 7]), torch.tensor([[9.0], [2], [1]])), torch.ones(2, 1)
+    nearest = partial(table.nearest, k=1, metric="dot")
+    assert nearest(queries, exclude=[-1])[1].tolist() == [[5], [5]]
+    assert nearest(queries, exclude=[[5, 5], [5, 7]])[1].tolist() == [[-1], [-1]]
+    assert nearest(-queries, exclude=[[7, -1], [-1, -1]])[1].tolist() == [[5], [7]]
+    for some, exclude in ((queries, [[5, -1], [5, 7]]), (queries[0], [5, -1]), (queries, [5, -1, -1])):
+        with pytest.raises(ValueError, match="may mean that key or padding"):
+            nearest(some, exclude=exclude)
+
+
 def load_in_a_fork():
     table = holding(torch.tensor([77]), torch.ones(1, 3))
     if (child := os.fork()) == 0:

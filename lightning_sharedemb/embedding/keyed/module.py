@@ -33,7 +33,7 @@ class KeyedEmbedding(TableModule):
 
     Args:
         embedding_dim: The width of a row.
-        init_std: First values are drawn from N(0, ``init_std``).
+        init_std: First values are drawn from N(0, ``init_std``). A state that is loaded brings its own.
         admit_after: A key gets its row only after so many steps with a gradient, which are dropped.
         evict_after: A key is forgotten after so many steps without a gradient.
         optimizer: Builds the table's own optimizer, as for a ``SharedEmbedding``.
@@ -70,8 +70,6 @@ class KeyedEmbedding(TableModule):
         _check_count("admit_after", admit_after, 0)
         if evict_after is not None:
             _check_count("evict_after", evict_after, 1)
-        if not 0 <= init_std < float("inf"):
-            raise ValueError(f"init_std={init_std} is no standard deviation. Give a finite number, 0 or more.")
         if dtype not in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
             raise unsupported_dtype(dtype)
         check_function("optimizer", optimizer)
@@ -87,6 +85,7 @@ class KeyedEmbedding(TableModule):
             evict_after=None if evict_after is None else int(evict_after),
             storage_dtype=storage_dtype,
         )
+        options.check()
         self.weight = KeyedWeight.of(options, seed, torch.empty(0, dtype=dtype, device="cpu"))
 
     @property
@@ -137,7 +136,11 @@ class KeyedEmbedding(TableModule):
     def nearest(
         self, queries: Tensor, k: int = 10, *, metric: str = "cosine", exclude: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The scores and keys of the ``k`` stored rows nearest to each query, as in ``SharedEmbedding.nearest``."""
+        """The scores and keys of the ``k`` stored rows nearest to each query, as in ``SharedEmbedding.nearest``.
+
+        In one vector of keys to ``exclude`` for all queries, -1 is a key. In a row for each query it may be padding
+        too, so the call raises if the difference would show in the result.
+        """
         with torch.no_grad():
             queries = torch.as_tensor(queries)
             if not queries.is_floating_point():
@@ -145,7 +148,7 @@ class KeyedEmbedding(TableModule):
             search.check_arguments(queries, self.embedding_dim, len(self), k, metric)
             shape = queries.shape[:-1]
             flat = queries.reshape(-1, self.embedding_dim)
-            scores, keys = nearest(self.weight.table, flat, k, metric, search.excluded_ids(exclude, shape))
+            scores, keys = nearest(self.weight.table, flat, k, metric, exclude, shape)
         return scores.view(*shape, k), keys.view(*shape, k)
 
     def save_vectors(self, path: str | os.PathLike[str], tokens: Sequence[str] | None = None) -> None:
@@ -214,7 +217,7 @@ class KeyedEmbedding(TableModule):
                 rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
             )
         given = {name: state_dict[key] for key, name in own.items() if key in state_dict}
-        missing_keys += [key for key in own if key not in state_dict]
+        missing_keys += [key for key, name in own.items() if name not in given and name != state.OPTIONAL_NAME]
         if not given:
             return
         try:

@@ -12,16 +12,34 @@ from lightning_sharedemb.embedding.keyed.shard import KeyedShard
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
 
 
-def nearest(table: KeyedTable, queries: Tensor, k: int, metric: str, exclude: Tensor) -> tuple[Tensor, Tensor]:
-    """For 2-D ``queries``, each with a row of ``exclude``."""
-    is_key = exclude != -1
-    excluded = torch.stack([is_key.nonzero()[:, 0], exclude[is_key]], dim=1)
+def nearest(
+    table: KeyedTable, queries: Tensor, k: int, metric: str, exclude: Tensor | None, shape: torch.Size
+) -> tuple[Tensor, Tensor]:
+    """For 2-D ``queries``, which the user has passed in ``shape``."""
+    unwanted = search.excluded_ids(exclude, shape)
+    is_doubtful = (unwanted == -1) & _may_be_padded(exclude, shape)
+    excluded = torch.stack([(~is_doubtful).nonzero()[:, 0], unwanted[~is_doubtful]], dim=1)
 
     def search_shards(own: Tensor) -> list[Message]:
         return reading.ask(table, partial(_search_shard, k, metric), [(own, excluded)] * table.group.control.size)
 
     like = torch.empty(0, dtype=table.dtype, device="cpu")
-    return search.best(search_shards, partial(reading.sorted_keys, table), like, queries, k, metric, excluded)
+    scores, keys = search.best(search_shards, partial(reading.sorted_keys, table), like, queries, k, metric, excluded)
+    if (keys.cpu()[is_doubtful.any(1)] == -1).any():
+        raise ValueError(
+            f"The key -1 of '{table.name}' is among the nearest, and the -1 in `exclude` may mean that key or padding."
+            " Pad with a key that the table lacks, or repeat a key of the same row. To leave the key -1 out, pass a"
+            " batch of queries and one vector of distinct keys for all of them."
+        )
+    return scores, keys
+
+
+def _may_be_padded(exclude: Tensor | None, shape: torch.Size) -> bool:
+    """One vector for several queries has no need of padding, so there a single -1 is a key."""
+    if exclude is None:
+        return False
+    exclude = torch.as_tensor(exclude)
+    return exclude.shape[:-1] == shape or int((exclude == -1).sum()) > 1
 
 
 def _search_shard(k: int, metric: str, shard: KeyedShard, owner: int, question: Message) -> Message:

@@ -53,9 +53,6 @@ class FirstValues:
         middles = (torch.arange(_LEVELS, dtype=torch.float64, device="cpu") + 0.5) / _LEVELS
         self._values = _as_integers((torch.special.ndtri(middles) * std).float().to(dtype))
 
-    def reseed(self, seed: int) -> None:
-        self.seed = seed
-
     def read(self, out: Tensor, rows: Tensor, places: np.ndarray, keys: np.ndarray) -> None:
         """Fill ``out`` with the ``rows`` at ``places``, and with first values where those are -1."""
         kernels.on_keys().read(_as_integers(out), _as_integers(rows), places, keys, self.seed, self._values)

@@ -27,7 +27,9 @@ NAMES = {
     Kind.STORED: Names("keys", "weight", "ages"),
     Kind.WAITING: Names("waiting_keys", "waiting_counts", "waiting_ages"),
 }
-ALL_NAMES = (*NAMES[Kind.STORED], *NAMES[Kind.WAITING], "seed")
+ALL_NAMES = (*NAMES[Kind.STORED], *NAMES[Kind.WAITING], "seed", "init_std")
+OPTIONAL_NAME = "init_std"
+"""Even a strict load does without it, since the first states of format 2 lack it."""
 
 _is_deferring = ContextVar("is_deferring", default=False)
 
@@ -107,18 +109,23 @@ def state_of(table: KeyedTable) -> dict[str, Any]:
             rising = reading.sorted_keys(table, kind)
             parts = [part.whole(rising) for part in parts]
         state.update(zip(NAMES[kind], parts))
-    return {**state, "seed": torch.tensor(table.seed, device="cpu")}
+    state["seed"] = torch.tensor(table.seed, device="cpu")
+    state["init_std"] = torch.tensor(table.options.init_std, dtype=torch.float64, device="cpu")
+    return state
 
 
 def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> Contents:
     """Check a state. Only ``keys`` and ``weight`` must be there."""
     for name, value in state.items():
-        if not isinstance(value, Tensor) or (name != "weight" and value.dtype != torch.int64):
+        is_real = name in ("weight", "init_std")
+        if not isinstance(value, Tensor) or not (is_real or value.dtype == torch.int64):
             found = value.dtype if isinstance(value, Tensor) else type(value).__name__
-            wanted = "a tensor" if name == "weight" else "a tensor of int64"
+            wanted = "a tensor" if is_real else "a tensor of int64"
             raise ValueError(f"`{name}` holds {found}. It must be {wanted}.")
     entries = {kind: _checked_entries(state, kind, table.width) for kind in NAMES}
-    return Contents(int(state.get("seed", table.seed)), entries)
+    options = table.options._replace(init_std=float(state.get("init_std", table.options.init_std)))
+    options.check()
+    return Contents(int(state.get("seed", table.seed)), options.init_std, entries)
 
 
 def _checked_entries(state: Mapping[str, Tensor], kind: Kind, width: int) -> Entries:

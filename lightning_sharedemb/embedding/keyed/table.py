@@ -27,11 +27,16 @@ class Options(NamedTuple):
     evict_after: int | None
     storage_dtype: torch.dtype | None = None
 
+    def check(self) -> None:
+        if not 0 <= self.init_std < float("inf"):
+            raise ValueError(f"init_std={self.init_std} is no standard deviation. Give a finite number, 0 or more.")
+
 
 class Contents(NamedTuple):
     """All of a keyed table. The keys of each kind rise."""
 
     seed: int
+    init_std: float
     entries: dict[Kind, Entries]
 
 
@@ -94,13 +99,13 @@ class KeyedTable(Table):
         if len(set(control.gather(where, contents is None))) > 1:
             raise RuntimeError(f"Only some ranks have loaded a state into '{self.name}'. Load it on every rank.")
         seed = control.broadcast(where, self.seed, source)
-        before = self.seat, self.seed, self.dtype
+        before = self.seat, self.seed, self.options, self.dtype
         try:
             self.seed = seed
             self._move(transport, errors, dtype, contents, source)
             control.barrier(where)
         except BaseException:
-            self.seat, self.seed, self.dtype = before
+            self.seat, self.seed, self.options, self.dtype = before
             raise
         self.state = TableState.SHARDED
         return self.group
@@ -165,7 +170,8 @@ class KeyedTable(Table):
     def _assign(self, contents: Contents) -> None:
         group = self.group
         self.seed = contents.seed
-        group.memory.first_values.reseed(contents.seed)
+        self.options = self.options._replace(init_std=contents.init_std)
+        group.memory.first_values = FirstValues(contents.seed, contents.init_std, self.stored_as(self.dtype))
         for kind, entries in contents.entries.items():
             group.shard.keep_only(kind, entries.keys)
             for some in entries.split():
