@@ -19,6 +19,7 @@ from lightning_sharedemb.distributed.heap import MIN_BYTES, Heap
 from lightning_sharedemb.distributed.mapping import Region, SharedFile, map_on_all_ranks, use_huge_pages
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point, Where
+from lightning_sharedemb.distributed.rendezvous import Rendezvous
 from lightning_sharedemb.distributed.segments import FileSegments, Segments
 from lightning_sharedemb.distributed.transport import Deliveries, RowMemory, RowSums, Transport, as_one
 
@@ -41,6 +42,7 @@ class SharedMemory(Transport):
         self._mailboxes = [Region(SharedFile.of_rank(control, rank)) for rank in control.everyone]
         self._heaps = [Region(SharedFile.of_rank(control, rank)) for rank in control.everyone]
         self._board = Board(control)
+        self._rendezvous = Rendezvous(control)
         self._outboxes: dict[int, int] = {}
         """The offset in the mailbox of each outbox, by its memory."""
         self.heap = Heap(self._heaps[control.rank])
@@ -62,6 +64,10 @@ class SharedMemory(Transport):
     @override
     def read(self, read_rows: Callable[[], T]) -> T:
         return self._board.read(read_rows)
+
+    @override
+    def do_all_come(self, where: Where, seconds: float) -> bool:
+        return self._rendezvous.do_all_come(where, seconds)
 
     @override
     @contextmanager

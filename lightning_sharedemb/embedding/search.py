@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.distributed.messages import Message
-from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.distributed.tensors import gather
 from lightning_sharedemb.embedding import owners
@@ -24,6 +24,8 @@ _CACHED_ELEMENTS = 1 << 18
 _TILE = 16
 """A BLAS rounds the ragged edge of a product in another way, where equal rows would not tie. So both factors are padded
 to a multiple of this."""
+_PATIENCE = 4e-12
+"""The seconds that a rank waits for the others, for each multiplication of a search: a fifth of what one takes."""
 
 
 def check_arguments(queries: Tensor, width: int, count: int, k: int, metric: str) -> None:
@@ -67,14 +69,22 @@ def excluded_pairs(exclude: Tensor | None, shape: torch.Size, count: int, k: int
 
 
 def nearest(source: Table | Tensor, queries: Tensor, k: int, metric: str, excluded: Tensor) -> tuple[Tensor, Tensor]:
-    """Scores and ids for this rank's 2-D ``queries``, in a sharded table or in ordinary rows."""
+    """Scores and ids for this rank's 2-D ``queries``, in a sharded table or in ordinary rows.
+
+    No other rank has to make the same call, but ranks that all do share the work.
+    """
 
     def search_shards(own: Tensor) -> list[Message]:
         if isinstance(source, Tensor):
             return [_search_shard(k, metric, source, RowMap(len(source)), 0, (own, excluded))]
-        if source.control.is_placed:  # some owners do not run this model
-            return owners.ask(source, partial(_search_shard, k, metric), [(own, excluded)] * source.control.size)
-        return _search_together(source, own, k, metric, excluded)
+        control = source.control
+        where = Point.NEAREST.of(f"{source.name!r} with k={k} and metric={metric!r}")
+        patience = _PATIENCE * source.count * source.width * max(len(own), _TILE)
+        all_may_come = control.size > 1 and control.present == control.everyone
+        with control.waiting.lock, control.together():
+            if all_may_come and source.seated().group.transport.do_all_come(where, patience):
+                return _search_together(source, where, own, k, metric, excluded)
+        return owners.ask(source, partial(_search_shard, k, metric), [(own, excluded)] * control.size)
 
     if isinstance(source, Tensor):
         like = source
@@ -115,10 +125,11 @@ def best(
     return scores.masked_fill(is_broken, torch.nan).to(queries.device), found.to(queries.device)
 
 
-def _search_together(table: Table, queries: Tensor, k: int, metric: str, excluded: Tensor) -> list[Message]:
+def _search_together(
+    table: Table, where: Where, queries: Tensor, k: int, metric: str, excluded: Tensor
+) -> list[Message]:
     """Each rank searches its own rows for all ranks' queries, and only once if they are the same."""
     control = table.control
-    where = Point.NEAREST.of(f"{table.name!r} with k={k} and metric={metric!r}")
     asked, pairs = gather(control, where, queries), gather(control, where, excluded)
     if _are_all_equal(asked) and _are_all_equal(pairs):
         asked, pairs = asked[:1], pairs[:1]
@@ -153,6 +164,22 @@ def search_rows(
 
     ``left_out`` has pairs of a row and a query's number. With an ``order``, rows are numbered by their place in it.
     """
+    scores, found = _search_blocks(rows, queries, k, metric, left_out, order)
+    if not scores.isposinf().any():
+        return scores, found
+    # A finite row whose score overflows comes first. Any other comes last, and only now is it worth looking for those.
+    return _search_blocks(rows, queries, k, metric, left_out, order, checks_rows=True)
+
+
+def _search_blocks(
+    rows: Tensor,
+    queries: Tensor,
+    k: int,
+    metric: str,
+    left_out: Tensor,
+    order: Tensor | None,
+    checks_rows: bool = False,
+) -> tuple[Tensor, Tensor]:
     count = len(queries)
     queries = _padded(queries)
     highest = queries.new_full((len(queries), k), -torch.inf)
@@ -163,15 +190,17 @@ def search_rows(
         their_best, their_found = highest[span], found[span]
         pairs = left_out[(left_out[:, 1] >= first) & (left_out[:, 1] < first + len(some))]
         pairs[:, 1] -= first
-        for start, scores in _scores(rows, order, some, k, metric, pairs):
+        for start, block, scores in _scores(rows, order, some, k, metric, pairs):
+            if checks_rows:
+                scores.masked_fill_(~block.isfinite().all(1, keepdim=True), -torch.inf)
             kernels.keep_best(their_best, their_found, scores, start)
     return highest[:count], found[:count]
 
 
 def _scores(
     rows: Tensor, order: Tensor | None, queries: Tensor, k: int, metric: str, left_out: Tensor
-) -> Iterator[tuple[int, Tensor]]:
-    """The first row of each block, and its scores by row and query. All blocks use the same memory."""
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each block's first row, its rows, and its scores by row and query. All scores use the same memory."""
     elements = _CACHED_ELEMENTS if rows.is_cpu else _BLOCK_ELEMENTS
     step = _whole_tiles(max(k, elements // max(len(queries), rows.shape[1])))
     left_out = left_out[left_out[:, 0].argsort()]
@@ -189,7 +218,7 @@ def _scores(
             scores = torch.mm(padded, columns, out=room[: len(padded)])[: len(block)]
         if low < high:
             scores.view(-1).index_fill_(0, places[low:high], -torch.inf)
-        yield number * step, scores
+        yield number * step, block, scores
 
 
 def _blocks(rows: Tensor, order: Tensor | None, step: int, dtype: torch.dtype, metric: str) -> Iterator[Tensor]:
@@ -214,7 +243,7 @@ def _padded(vectors: Tensor) -> Tensor:
 
 
 def _fill_empty_places(scores: Tensor, found: Tensor, excluded: Tensor, all_ids: range | Tensor) -> None:
-    """A query that has any has found every row with a finite score. The others follow, in the order of their ids."""
+    """A query that has any has found every row that scores above ``-inf``. The others follow, by rising id."""
     is_empty = scores == -torch.inf
     for query in is_empty.any(1).nonzero()[:, 0].tolist():
         empty, ids = is_empty[query], found[query]

@@ -245,9 +245,10 @@ def stream(out: Tensor, source: Tensor) -> None:
 
 
 def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
-    """Merge the finite `scores`, of the rows from `first` on by queries, into each query's falling `best` and `found`.
+    """Merge the `scores`, of the rows from `first` on by queries, into each query's falling `best` and `found`.
 
-    All are contiguous. Of equal scores, the earlier stays ahead. A GPU takes the reference, and the host waits for it.
+    All are contiguous. NaN is passed over, and of equal scores the earlier stays ahead. A GPU takes the reference, and
+    the host waits for it.
     """
     if scores.is_cpu and best.shape[1] <= _MOST_BY_INSERTION:
         backend(scores).keep_best(best, found, scores, first)

@@ -177,8 +177,7 @@ def stream(out: Tensor, source: Tensor) -> None:
 def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
     k = best.shape[1]
     by_query = scores.T
-    is_better = (by_query > best[:, -1:]) & (by_query < torch.inf)
-    queries, rows = is_better.nonzero(as_tuple=True)
+    queries, rows = (by_query > best[:, -1:]).nonzero(as_tuple=True)
     if not len(rows):
         return
     # Each query that changes gets a line, with its best so far and then its better scores. The lines are sorted.

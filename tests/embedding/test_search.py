@@ -1,6 +1,7 @@
 """`nearest`, against a stable sort of all scores."""
 
 import random
+from contextlib import nullcontext
 from itertools import product
 
 import pytest
@@ -87,6 +88,47 @@ def test_a_placed_model_searches_the_rows_of_ranks_that_do_not_run_it(ranks, tra
         queries = torch.eye(3)[: 1 + number]
         expected = by_sorting(start(), queries, 4, "dot", torch.full((len(queries), 1), number))
         torch.testing.assert_close(found, [expected] * (2 if number else 0))
+
+
+def search_unevenly(transport, counts):
+    """Each rank has its count of batches. Returns what it found, and how often the ranks searched as one."""
+    shared_searches = []
+
+    def look(self, ids, *_):
+        self.seen.append(self.embed.nearest(ids, 4, metric="dot", exclude=[rank()]))
+
+    def together(*arguments, original=search._search_together):
+        shared_searches.append(1)
+        return original(*arguments)
+
+    model, batches = Scored(validation_step=look, predict_step=look), IDS.batches[: counts[rank()]]
+    trainer = quiet_trainer(3, {"transport": transport})
+    patience = patched(search, _PATIENCE=1.0) if len(set(counts)) == 1 else nullcontext()
+    with patched(search, _search_together=together), patience:
+        trainer.validate(model, Loader(*batches), verbose=False)
+        trainer.predict(model, iter(batches))
+        for ids in batches:
+            look(model, ids)
+    trainer.strategy.barrier()
+    return model.seen, len(shared_searches)
+
+
+@pytest.mark.parametrize("counts", [(3, 1, 2), (2, 2, 2)], ids=str)
+def test_ranks_search_as_often_as_they_like_and_share_the_work_when_all_do(ranks, transport, counts):
+    for number, (found, shared_searches) in enumerate(ranks(3).run(search_unevenly, transport, counts)):
+        exclude = torch.full((4, 1), number)
+        expected = [by_sorting(start(), start()[ids], 4, "dot", exclude) for ids in IDS.batches[: counts[number]]]
+        torch.testing.assert_close(found, expected * 3)
+        assert shared_searches or len(set(counts)) > 1
+
+
+@pytest.mark.parametrize("most_by_insertion", [0, 1024])
+def test_a_finite_row_whose_score_overflows_comes_first(most_by_insertion):
+    rows = torch.tensor([[1, 1], [torch.inf, 1], [3e38, 3e38], [2, 2], [-3e38, -3e38], [3e38, 2e38]])
+    with patched(dispatch, _MOST_BY_INSERTION=most_by_insertion):
+        scores, ids = SharedEmbedding.from_pretrained(rows).nearest(torch.ones(2), 6, metric="dot")
+    assert ids.tolist() == [2, 5, 3, 0, 1, 4]
+    assert scores.tolist() == [torch.inf, torch.inf, 4, 2, -torch.inf, -torch.inf]
 
 
 @pytest.mark.parametrize("metric", search.METRICS)

@@ -39,7 +39,7 @@ def _keep_best(
             for i in range(span):
                 better = np.int32(better + (scores[start + i] > bars[i]))
             for i in range(span if better else 0):
-                if bars[i] < scores[start + i] < np.inf:
+                if bars[i] < scores[start + i]:
                     _insert(best, found, (low + i) * k, k, scores[start + i], first + row)
                     bars[i] = best[(low + i + 1) * k - 1]
 
