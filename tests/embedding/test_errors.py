@@ -22,9 +22,10 @@ class Faulty(Scored):
     """The last rank makes a mistake in the second batch."""
 
     def __init__(self, fault):
-        super().__init__(shared())
+        super().__init__(shared(sparse=True))
         self.fault, self.started = fault, []
-        self.others = EmbeddingCollection({"other": shared(), "whole": plain(sparse=False)}, pooling={"whole": "sum"})
+        tables = {"other": shared(sparse=True), "whole": plain(sparse=False)}
+        self.others = EmbeddingCollection(tables, pooling={"whole": "sum"})
         self.others["whole"].num_embeddings = np.int64(10)
         self.register_buffer("offsets", torch.tensor([[0, 2], [0, 9]]))
 
