@@ -181,8 +181,8 @@ def test_gloves_header_does_not_count_its_last_row(file):
         assert tokens == read_tokens(path) == [*TOKENS, "<unk>"] and values.tolist() == [*ROWS.tolist(), [7, 8]]
 
 
-def test_a_missing_last_line_end_is_a_warning(file):
-    with pytest.warns(UserWarning, match="line 4: .*may be cut short"):
+def test_a_last_line_without_a_line_end_is_read_as_a_whole_one(file):
+    with pytest.warns(UserWarning, match="line 4: .*no line end, and is read as a whole line"):
         assert torch.equal(read(file(TEXT.rstrip()))[1], ROWS)
 
 
@@ -350,7 +350,8 @@ def test_other_dtypes(tmp_path, suffix, dtype):
     [
         ("a.txt", ["a", "b"], "2 tokens for 3 rows"),
         ("a.txt", "abc", "is a str"),
-        ("a.txt", {"b": 1, "a": 0, "c": 2}, "is a dict"),
+        ("a.txt", {"b": 1, "a": 3, "c": 2}, "no token has the id 0"),
+        ("a.txt", {"a", "b", "c"}, "is a set"),
         ("a.txt", ["a", "b", "a"], "token 2, 'a', is repeated"),
         ("a.txt", ["a", "new york", "c"], "'new york'"),
         ("a.bin", ["a", "b\n", "c"], r"'b\\n'"),

@@ -3,7 +3,7 @@
 import itertools
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,11 +13,12 @@ from torch import Tensor
 from lightning_sharedemb.storage.files import PathLike
 from lightning_sharedemb.storage.vectors.decoding import UTF8, Decoding
 from lightning_sharedemb.storage.vectors.detect import open_reader
-from lightning_sharedemb.storage.vectors.format import Block, Reader, progress, quote
+from lightning_sharedemb.storage.vectors.format import Block, Reader, is_first_process, progress, quote
 from lightning_sharedemb.storage.vectors.source import absolute_name
+from lightning_sharedemb.storage.vectors.vocabulary import Tokens, in_order_of_ids
 from lightning_sharedemb.storage.vectors.writer import write_vectors
 
-__all__ = ["VectorFile", "read_tokens", "scan", "write_vectors"]
+__all__ = ["Tokens", "VectorFile", "in_order_of_ids", "read_tokens", "scan", "write_vectors"]
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,28 @@ class VectorFile:
     _repeats: dict[int, list[int]] = field(repr=False)  # The rows to drop, by block.
     decoding: Decoding = UTF8
 
+    def rows_of(self, tokens: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Return the rows that hold any of ``tokens``, in rising order, and the place in ``tokens`` of each."""
+        if self.tokens is None:
+            raise ValueError(f"{self.path} holds no tokens to select by. Leave `tokens` out.")
+        row_of = {token: row for row, token in enumerate(self.tokens)}
+        found = sorted((row_of[token], place) for place, token in enumerate(tokens) if token in row_of)
+        if not found:
+            raise ValueError(
+                f"{self.path} has none of the tokens, so no row would come from it. They start with"
+                f" {quote(list(tokens)[:3])}, and the file's with {quote(self.tokens[:3])}. Spell them as the file"
+                " does, in the same case and without line ends, or pass the file's `encoding`."
+            )
+        rows, places = torch.tensor(found, dtype=torch.int64, device="cpu").T.contiguous()
+        return rows, places
+
     def chunks(self) -> Iterator[Tensor]:
         """Read the file again, and yield its rows as consecutive ``[n, width]`` CPU tensors of a few MB at most.
 
         Each chunk is compared with what ``scan`` saw before it is yielded, so a changed file is a ``ValueError``.
         """
-        with open_reader(self.path, self.decoding) as reader, progress("Loading", self.path, self.count) as bar:
+        opened = open_reader(self.path, self.decoding, self.dtype)
+        with opened as reader, progress("Loading", self.path, self.count) as bar:
             for index, (block, checksum) in enumerate(itertools.zip_longest(reader.blocks(), self._checksums)):
                 if block is None or _checksum(block) != checksum or reader.dtype != self.dtype:
                     raise ValueError(
@@ -53,15 +70,20 @@ class VectorFile:
                     yield torch.from_numpy(rows).view(self.dtype)
 
 
-def scan(path: PathLike, *, encoding: str = "utf-8", errors: str = "strict") -> VectorFile:
-    """Check a whole vector file and describe it, keeping only its tokens. A fault is a ``ValueError``."""
+def scan(
+    path: PathLike, *, encoding: str = "utf-8", errors: str = "strict", dtype: torch.dtype | None = None
+) -> VectorFile:
+    """Check a whole vector file and describe it, keeping only its tokens. A fault is a ``ValueError``.
+
+    ``dtype`` is that of the table, if it is given. Text and integers are read as float64 for a table of float64.
+    """
     decoding = Decoding(encoding, errors)
     name = absolute_name(path)
     vocabulary = _Vocabulary()
     checksums = []
     repeats = {}
     count = 0
-    with open_reader(name, decoding) as reader, progress("Checking", name, reader.promised) as bar:
+    with open_reader(name, decoding, dtype) as reader, progress("Checking", name, reader.promised) as bar:
         for index, block in enumerate(reader.blocks()):
             checksums.append(_checksum(block))
             repeated = vocabulary.add(block.tokens)
@@ -137,8 +159,15 @@ def _checksum(block: Block) -> int:
 
 
 def _warn(reader: Reader, vocabulary: _Vocabulary) -> None:
-    if reader.doubt:
-        warnings.warn(reader.doubt, stacklevel=3)
+    """Say which rules have settled what the file leaves open."""
+    if not is_first_process():
+        return
+    if reader.unended_line:
+        warnings.warn(
+            f"{reader.path}, line {reader.unended_line}: the last line has no line end, and is read as a whole line."
+            " Add a line end to silence this.",
+            stacklevel=3,
+        )
     if vocabulary.repeats:
         warnings.warn(
             f"{reader.path}: dropped {vocabulary.repeats} row(s) with a repeated token, such as "

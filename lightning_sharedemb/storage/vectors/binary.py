@@ -117,7 +117,7 @@ class NpyReader(Reader):
                 f"the array has shape {quote(shape)} and dtype {quote(self._dtype.name)}. "
                 "Save a two-dimensional array of float16, float32, float64 or integers."
             )
-        self._native = self._dtype.newbyteorder("=") if self._dtype.kind == "f" else np.dtype(np.float32)
+        self._native = self._dtype.newbyteorder("=") if self._dtype.kind == "f" else self.parsed_as
         self.dtype = getattr(torch, self._native.name)
         self._start = self.file.tell()
         self.accept_header(int(shape[0]), int(shape[1]), self._dtype.itemsize, size)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
+import torch
 
 from lightning_sharedemb.storage.vectors.binary import MAX_HEADER_BYTES, NpyReader, Word2VecReader
 from lightning_sharedemb.storage.vectors.decoding import Decoding
@@ -34,7 +35,7 @@ _OTHER_KINDS = {
 
 
 @contextmanager
-def open_reader(path: str, decoding: Decoding) -> Iterator[Reader]:
+def open_reader(path: str, decoding: Decoding, wanted: torch.dtype | None = None) -> Iterator[Reader]:
     """Open a vector file and read its header. Damage to its packing is a ``ValueError`` throughout the block."""
     reader = None
     packed = packing(path)
@@ -43,7 +44,7 @@ def open_reader(path: str, decoding: Decoding) -> Iterator[Reader]:
         with source.open() as file:
             kind = _detect(path, source.suffix, file, decoding)
         with source.open() as file:  # Opened twice, since not every stream can seek.
-            reader = kind(path, file, decoding)
+            reader = kind(path, file, decoding, wanted)
             reader.read_header(source.size())
             yield reader
     except Exception as error:

@@ -18,6 +18,10 @@ BLOCK_BYTES = 1 << 22
 BLOCK_ROWS = 1 << 14
 PROGRESS_DELAY_SECONDS = 2
 _NAMES_SHOWN = 5
+_RANK_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"),  # Lightning and torchrun
+    *("SLURM_PROCID", "JSM_NAMESPACE_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"),
+)
 
 FETCH_AGAIN = "Download or write the file again."
 
@@ -36,14 +40,15 @@ class Reader(ABC):
     has_tokens = True
     dtype = torch.float32
 
-    def __init__(self, path: str, file: IO[bytes], decoding: Decoding) -> None:
+    def __init__(self, path: str, file: IO[bytes], decoding: Decoding, wanted: torch.dtype | None) -> None:
         self.path = path
         self.file = file
         self.decoding = decoding
+        self.parsed_as = np.dtype(np.float64 if wanted == torch.float64 else np.float32)  # For text and integers.
         self.position = 1  # The line or row that an error would be about.
         self.promised: int | None = None  # The rows that the header promises.
         self.width = 0
-        self.doubt: str | None = None  # Something to warn of, once the whole file has been read.
+        self.unended_line: int | None = None  # The last line of a text, if it has no line end.
 
     @abstractmethod
     def read_header(self, size: int | None) -> None:
@@ -76,10 +81,24 @@ class Reader(ABC):
         return self.error(f"the file goes on after the {self.promised} rows in its header. Correct the header.")
 
 
+def is_first_process() -> bool:
+    """Whether this process reports for all. Every rank may read a file before there is a Trainer to number them."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank() == 0
+    return all(os.environ.get(name, "0") in ("0", "-1") for name in _RANK_VARIABLES)
+
+
 def progress(verb: str, path: str, rows: int | None) -> tqdm:
     """Return a progress bar that shows only once the work has taken a while."""
-    description = f"{verb} {os.path.basename(path)}"
-    return tqdm(desc=description, total=rows, unit=" rows", unit_scale=True, delay=PROGRESS_DELAY_SECONDS, leave=False)
+    return tqdm(
+        desc=f"{verb} {os.path.basename(path)}",
+        total=rows,
+        unit=" rows",
+        unit_scale=True,
+        delay=PROGRESS_DELAY_SECONDS,
+        leave=False,
+        disable=not is_first_process(),
+    )
 
 
 def quote(text: object) -> str:

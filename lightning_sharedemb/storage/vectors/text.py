@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from typing_extensions import override
 
 from lightning_sharedemb.storage.vectors.decoding import ENCODING_REMEDY, ERRORS_REMEDY, line_ends_before
@@ -37,6 +38,7 @@ class TextReader(Reader):
 
     @override
     def read_header(self, size: int | None) -> None:
+        self.dtype = getattr(torch, self.parsed_as.name)
         self._lines = self._read_lines()
         first = next(self._lines, None)
         if first is None:
@@ -112,10 +114,7 @@ class TextReader(Reader):
                 line = line.removeprefix(_BYTE_ORDER_MARK)
             if content := line.rstrip(" \t\n"):
                 if content == line:
-                    self.doubt = (
-                        f"{self.path}, line {self.position}: the last line has no line end, so its last number "
-                        "may be cut short. If the file is whole, add a line end to silence this."
-                    )
+                    self.unended_line = self.position
                 yield content
             self.position += 1
 
@@ -155,7 +154,7 @@ class TextReader(Reader):
     def _parse(self, rows: list[str], positions: list[int]) -> np.ndarray:
         try:
             with np.errstate(over="ignore"):
-                values = np.loadtxt(rows, dtype=np.float32, delimiter=" ", comments=None, ndmin=2)
+                values = np.loadtxt(rows, dtype=self.parsed_as, delimiter=" ", comments=None, ndmin=2)
         except ValueError:
             self.position, field = next(_bad_fields(rows, positions))
             raise self.error(f"{quote(field)} is not a number like -0.25 or 1e-3. Correct it. {_LAYOUT}") from None
@@ -163,9 +162,8 @@ class TextReader(Reader):
             for field in itertools.compress(rows[index].split(" "), np.isinf(values[index])):
                 if "inf" not in field.lower():
                     self.position = positions[index]
-                    raise self.error(
-                        f"{quote(field)} is too large for float32. Correct it, or use a float64 .npy file."
-                    )
+                    remedy = ", or pass dtype=torch.float64" if self.dtype == torch.float32 else ""
+                    raise self.error(f"{quote(field)} is too large for {self.parsed_as}. Correct it{remedy}.")
         return values
 
 

@@ -4,7 +4,7 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
@@ -17,6 +17,7 @@ from lightning_sharedemb.storage.files import PathLike, replacing
 from lightning_sharedemb.storage.vectors.format import MAX_TOKEN_BYTES, MAX_WIDTH, progress, quote
 from lightning_sharedemb.storage.vectors.safetensors_header import DTYPE_NAMES, encode_header
 from lightning_sharedemb.storage.vectors.suffixes import compression, format_suffix, other_format
+from lightning_sharedemb.storage.vectors.vocabulary import Tokens, in_order_of_ids
 
 # What word2vec, GloVe and fastText take for the end of a token, and what UTF-8 can't encode.
 _NOT_IN_A_TOKEN = re.compile("[ \t\r\n\0\ud800-\udfff]")
@@ -28,7 +29,7 @@ _GZIP_LEVEL = 3  # The default of 9 takes many times as long on digits, for litt
 
 def write_vectors(
     path: PathLike,
-    tokens: Sequence[str] | None,
+    tokens: Tokens | None,
     count: int,
     width: int,
     dtype: torch.dtype,
@@ -46,6 +47,7 @@ def write_vectors(
     suffix = format_suffix(name)
     _check_format(name, tokens, width, dtype)
     if tokens is not None:
+        tokens = in_order_of_ids(tokens, ids)
         _check_tokens(name, tokens, count)
     stored = _stored_dtype(suffix, dtype)
     keys = None
@@ -76,7 +78,7 @@ def _compressing(path: str) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _check_format(path: str, tokens: Sequence[str] | None, width: int, dtype: torch.dtype) -> None:
+def _check_format(path: str, tokens: Tokens | None, width: int, dtype: torch.dtype) -> None:
     if suffix := other_format(path):
         raise ValueError(
             f"Can't write {path}: save_vectors does not write {suffix} files. End the name with .safetensors, .npy, "
@@ -94,10 +96,6 @@ def _check_format(path: str, tokens: Sequence[str] | None, width: int, dtype: to
 
 
 def _check_tokens(path: str, tokens: Sequence[str], count: int) -> None:
-    if isinstance(tokens, str | Mapping | Set):
-        raise ValueError(
-            f"Can't write {path}: tokens is a {type(tokens).__name__}. Give a list, in the order of the ids."
-        )
     if len(tokens) != count:
         raise ValueError(f"Can't write {path}: {len(tokens)} tokens for {count} rows. Give one token for each row.")
     seen: set[str] = set()
@@ -108,9 +106,7 @@ def _check_tokens(path: str, tokens: Sequence[str], count: int) -> None:
         seen.add(token)
 
 
-def _token_fault(token: object, seen: set[str], suffix: str) -> str | None:
-    if not isinstance(token, str):
-        return f"is of type {type(token).__name__}. Give strings."
+def _token_fault(token: str, seen: set[str], suffix: str) -> str | None:
     if token in seen:
         return "is repeated, so it names no one row. Rename it, or save to .npy and keep the tokens in another file."
     if suffix != ".safetensors":
