@@ -1,6 +1,6 @@
 """How a table's first values are made, without making them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -29,17 +29,6 @@ class FileRows:
 
     file: VectorFile
     pairs: tuple[Tensor, Tensor] | None = None
-
-    @classmethod
-    def select(cls, file: VectorFile, tokens: Sequence[str]) -> "FileRows":
-        if isinstance(tokens, str) or not all(isinstance(token, str) for token in tokens):
-            raise TypeError("tokens must be a list of strings, one for each row of the table.")
-        if file.tokens is None:
-            raise ValueError(f"{file.path} holds no tokens to select by. Leave `tokens` out.")
-        row_of = {token: row for row, token in enumerate(file.tokens)}
-        found = sorted((row_of[token], row) for row, token in enumerate(tokens) if token in row_of)
-        sources, targets = torch.tensor(found, dtype=torch.int64).view(-1, 2).T.contiguous()
-        return cls(file, (sources, targets))
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Ids and their rows, a chunk at a time."""

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NoReturn, Self
@@ -123,7 +123,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
     def from_vectors(
         cls,
         path: str | os.PathLike[str],
-        tokens: Sequence[str] | None = None,
+        tokens: vectors.Tokens | None = None,
         *,
         encoding: str = "utf-8",
         errors: str = "strict",
@@ -132,11 +132,14 @@ class SharedEmbedding(nn.Embedding, TableModule):
         """A trainable table from a word2vec, GloVe, fastText ``.vec``, ``.npy`` or ``.safetensors`` file.
 
         With ``tokens``, row ``i`` is the vector of ``tokens[i]``, and a token that the file lacks keeps its ``init``.
+        ``tokens`` may also be a dict from each token to its id, such as a tokenizer's ``get_vocab()``.
         ``encoding`` and ``errors`` decode a text file, or the tokens of a word2vec binary file, as in ``bytes.decode``.
         A large file is checked now and read when the rows are allocated, so it must stay in place until then.
         """
-        file = vectors.scan(path, encoding=encoding, errors=errors)
-        rows = FileRows(file) if tokens is None else FileRows.select(file, tokens)
+        if tokens is not None:
+            tokens = vectors.in_order_of_ids(tokens)
+        file = vectors.scan(path, encoding=encoding, errors=errors, dtype=kwargs.get("dtype"))
+        rows = FileRows(file, None if tokens is None else file.rows_of(tokens))
         table = cls(file.count if tokens is None else len(tokens), file.width, **_with_dtype(kwargs, file.dtype))
         weight = table.weight
         assert isinstance(weight, TableWeight) and weight.initializer is not None
@@ -245,7 +248,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
             scores, ids = search.nearest(table or self.weight.detach(), flat, k, metric, excluded)
         return scores.view(*shape, k), ids.view(*shape, k)
 
-    def save_vectors(self, path: str | os.PathLike[str], tokens: Sequence[str] | None = None) -> None:
+    def save_vectors(self, path: str | os.PathLike[str], tokens: vectors.Tokens | None = None) -> None:
         """Stream the table to a file, in the format that its suffix picks.
 
         ``.safetensors`` and ``.npy`` are those formats, and ``.bin`` is word2vec binary. The suffix of another format,

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, wraps
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -241,22 +241,27 @@ def wrapped_metric_sync(wrapper: Callable[..., None]) -> AbstractContextManager[
     return patched(Metric, _sync_dist=sync)
 
 
-def filter_hyperparameters(unwanted: Callable[[Any], bool]) -> None:
-    """Make ``save_hyperparameters`` pass over some values, before it copies them."""
-    original = pl.core.mixins.HyperparametersMixin._set_hparams
+def wrap_hyperparameters(
+    setting: Callable[..., None], dumping: Callable[..., Any], loading: Callable[..., Any]
+) -> None:
+    """From now on, call ``wrapper(original, ...)`` in three places.
 
-    def set_hparams(self: pl.core.mixins.HyperparametersMixin, hp: Any) -> None:
-        if type(hp) is dict:
-            hp = {key: value for key, value in hp.items() if not unwanted(value)}
-        original(self, hp)
+    Those are where an object takes its hyperparameters, where a Trainer makes a checkpoint, and where a class is built
+    from one.
+    """
 
-    pl.core.mixins.HyperparametersMixin._set_hparams = set_hparams  # type: ignore[method-assign]
+    def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+    wrap(pl.core.mixins.HyperparametersMixin, "_set_hparams", setting)
+    wrap(pl.trainer.connectors.checkpoint_connector._CheckpointConnector, "dump_checkpoint", dumping)
+    wrap(pl.core.saving, "_load_state", loading)
 
 
-def drop_hyperparameters(model: pl.LightningModule, unwanted: Callable[[Any], bool]) -> None:
-    for name in [name for name, value in model.hparams.items() if unwanted(value)]:
-        del model.hparams[name]
-        vars(model).get("_hparams_initial", {}).pop(name, None)
+def drop_hyperparameter(model: pl.LightningModule, name: str) -> None:
+    del model.hparams[name]
+    vars(model).get("_hparams_initial", {}).pop(name, None)
 
 
 def hyperparameters_name(model: pl.LightningModule) -> str | None:

@@ -26,13 +26,13 @@ from ..joint.loaders import Loaders
 from ..joint.logs import Logs
 from ..joint.model import Model
 from ..joint.view import trainer_view
-from . import leaving, meta, replicas
+from . import hyperparameters, leaving, meta, replicas
 from .averaging import Averaging
 from .checks import check_agreement
 from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
 from .loops import Loops
 from .optimizers import Optimizers, users_of_parameters
-from .tables import Tables, holds_table
+from .tables import Tables
 
 _CLEAN_UP_SECONDS = 4.0
 
@@ -116,7 +116,7 @@ class Run:
             check_agreement(self.control, self._parameter_facts() + self._tables.facts())
             self._until_release.enter_context(self._tables.claimed())
             for model in self.models:
-                compat.drop_hyperparameters(model.module, holds_table)
+                hyperparameters.leave_out_sharded(model.module)
         return self._tables
 
     def set_up(self) -> None:

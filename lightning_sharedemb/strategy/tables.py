@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.distributed.points import Point
@@ -16,12 +15,10 @@ from lightning_sharedemb.embedding.discovery import Embedding
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
-from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.torch_compat import own_parameters
 
-from ..joint import compat
 from ..joint.framework import rank_zero_info, rank_zero_warn
 from .checks import check_memory
 from .plan import Plan, TablePlan, UpdatePlan, make_plan
@@ -172,16 +169,3 @@ def _warn_of_copies(plan: Plan) -> None:
                 " Adagrad, RowWiseAdagrad or SparseAdam. Adam, AdamW and weight decay are fused under sparse=True."
             )
             return
-
-
-def holds_table(value: Any) -> bool:
-    """Whether a constructor argument is, or contains, a table that cannot be stored as a hyperparameter."""
-    if type(value) in (list, tuple, dict):
-        return any(map(holds_table, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, nn.Module) and any(
-        isinstance(part, SharedEmbedding) or any(isinstance(p, TableWeight) for p in part.parameters(recurse=False))
-        for part in value.modules()
-    )
-
-
-compat.filter_hyperparameters(holds_table)

@@ -1,7 +1,7 @@
 """The keyed embedding module that users build."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, NoReturn
 
@@ -151,7 +151,7 @@ class KeyedEmbedding(TableModule):
             scores, keys = nearest(self.weight.table, flat, k, metric, exclude, shape)
         return scores.view(*shape, k), keys.view(*shape, k)
 
-    def save_vectors(self, path: str | os.PathLike[str], tokens: Sequence[str] | None = None) -> None:
+    def save_vectors(self, path: str | os.PathLike[str], tokens: vectors.Tokens | None = None) -> None:
         """Stream the stored rows to a file, in the order of :meth:`keys`, as ``SharedEmbedding.save_vectors`` does.
 
         A row is named by its key, unless ``tokens`` has a name for each. A ``.safetensors`` file holds the tensor
