@@ -31,7 +31,7 @@ from ..joint.in_step import NoBatch
 from ..joint.model import LONE, sampler_arguments
 from ..joint.module import JointModule
 from . import checkpoint as checkpoints
-from . import leaving, replicas, saving
+from . import entries, leaving, replicas, saving
 from .checks import check_agreement
 from .joining import join_default_group
 from .launcher import ProcessLauncher, ScriptLauncher
@@ -425,6 +425,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self.lightning_module is not None:
+            entries.complete(checkpoint, self.lightning_module)
         checkpoint.setdefault(KEY, {})["format"] = format_of(checkpoint)
         control = self.control if self.has_run else saving.holders(checkpoint) or self.control
         with control.together():
@@ -456,6 +458,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         self.run.claim()
         state = checkpoints.without_aliases_of_grown(checkpoint["state_dict"], self.run.trainer.lightning_module)
         super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
+        entries.restore_rounding(checkpoint, self.run.trainer.lightning_module)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

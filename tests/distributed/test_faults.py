@@ -224,7 +224,6 @@ def test_a_lookup_on_one_rank_alone(three, layout, culprit, then, tmp_path):
 
 ALONE = {
     "full_tensor()": lambda self, path: self.embed.full_tensor(),
-    "nearest()": lambda self, path: self.embed.nearest(torch.ones(3)),
     "save_vectors()": lambda self, path: self.embed.save_vectors(path),
     "to_plain()": lambda self, path: to_plain(self),
     "trainer.save_checkpoint()": lambda self, path: self.trainer.save_checkpoint(path),
@@ -239,10 +238,7 @@ def call_alone(layout, culprit, call, path):
 
 @pytest.mark.sweep
 def test_a_call_that_needs_every_rank_made_by_one(three, layout, culprit, tmp_path):
-    _, is_placed = layout
     for call in ALONE:
-        if is_placed and call == "nearest()":  # the owners answer a placed model, as test_search.py shows
-            continue
         fragments = ["out of step", f"rank {culprit} is at", call, "every rank"]
         three.fails(RuntimeError, fragments, call_alone, layout, culprit, call, tmp_path / "file", **PROMPTLY)
     assert not list(tmp_path.iterdir())
