@@ -31,8 +31,9 @@ _SCALARS = {type(None), bool, int, float, str}
 def leave_out_sharded(model: pl.LightningModule) -> None:
     """When a run has claimed its tables. A plain embedding among the arguments has then become one too."""
     for name, value in list(model.hparams.items()):
-        if _is_dropped(value):
+        if name not in vars(model).get(_LEFT_OUT, {}) and _holds_table(value):
             _note(model, name, value)
+        if _is_dropped(value):
             compat.drop_hyperparameter(model, name)
 
 
@@ -100,7 +101,7 @@ def _record(owner: Any, checkpoint: dict[str, Any]) -> None:
     saved = checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_KEY, {})
     notes = dict(vars(owner).get(_LEFT_OUT, {}))
     if type(saved) is dict:
-        for name in [name for name, value in saved.items() if _holds_table(value)]:
+        for name in [name for name, value in saved.items() if name in notes or _holds_table(value)]:
             notes.setdefault(name, _describe(saved.pop(name)))
         if rests := {name: note["rest"] for name, note in notes.items() if note["rest"]}:
             checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = rests | saved
