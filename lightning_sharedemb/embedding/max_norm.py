@@ -29,14 +29,25 @@ class Pending(NamedTuple):
     limit: Limit
     ids: Tensor
 
+    def shrunk(self, rows: Tensor, ids: Tensor) -> Tensor:
+        """A copy of the ``rows`` of some ``ids``, as this rank's lookups have left them."""
+        rows = rows.clone()
+        self.limit.shrink(rows, torch.isin(ids.to(rows.device), self.ids.to(rows.device)).nonzero()[:, 0])
+        return rows
+
 
 def note(table: "Table", limit: Limit, ids: Tensor) -> None:
-    """``ids`` are distinct. Outside a run, no meeting is sure to come, so the table stays as it is."""
-    if not table.in_run:
-        return
+    """``ids`` are distinct."""
     if table.renormalized is not None:
-        ids = torch.cat([table.renormalized.ids, ids]).unique()
+        ids = torch.cat([table.renormalized.ids.to(ids.device), ids]).unique()
     table.note_renormalized(Pending(limit, ids))
+    if table.control.size == 1 and _is_between_runs(table):
+        apply(table)
+
+
+def seen_alone(table: "Table") -> Pending | None:
+    """After a run no meeting is sure to come. Until one does, a rank shrinks the rows that it reads by itself."""
+    return table.renormalized if _is_between_runs(table) else None
 
 
 def pending_among(tables: Sequence["Table"]) -> set[int]:
@@ -50,6 +61,14 @@ def apply_pending(tables: Sequence["Table"], places: set[int]) -> None:
         apply(tables[place])
 
 
+def apply_together(table: "Table", point: Point) -> None:
+    """Before a use that every rank makes, at ``point``. After a run, only some of them may have looked rows up."""
+    if not _is_between_runs(table):
+        apply_before_use(table)
+    elif table.control.agree(point.of(repr(table.name)), table.renormalized is not None)[0]:
+        apply(table)
+
+
 def apply_before_use(table: "Table", limit: Limit | None = None) -> None:
     """Any use but a lookup with the same ``limit`` must see the rows that the lookups of all ranks have shrunk."""
     if table.renormalized is None or table.renormalized.limit == limit:
@@ -60,7 +79,15 @@ def apply_before_use(table: "Table", limit: Limit | None = None) -> None:
             " result would depend on the order of models that run at once. Use the same max_norm in every lookup,"
             " and leave it off on a table that is read whole or scored."
         )
+    table.control.combine(Point.MAX_NORM, {table.name})  # which calls in the ranks that have no batch
     apply(table)
+
+
+def answer_others(tables: Sequence["Table"]) -> None:
+    """Every rank calls it after its last batch. It joins those that still have batches in :func:`apply_before_use`."""
+    by_name = {table.name: table for table in tables}
+    while tables and (names := tables[0].control.combine(Point.MAX_NORM, set())):
+        apply(by_name[min(names)])
 
 
 @torch.no_grad()
@@ -83,3 +110,7 @@ def apply(table: "Table") -> None:
             rows = shard[own].to(table.seated().group.store.dtype)
             limit.shrink(rows, torch.arange(len(rows), device=rows.device))
             shard[own] = rows.to(shard.dtype)
+
+
+def _is_between_runs(table: "Table") -> bool:
+    return table.seat is not None and table.gradient is None

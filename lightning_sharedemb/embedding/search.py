@@ -13,8 +13,11 @@ from lightning_sharedemb.distributed.messages import Message
 from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.distributed.tensors import gather
-from lightning_sharedemb.embedding import owners
+from lightning_sharedemb.embedding import max_norm, owners
 from lightning_sharedemb.embedding.table import Table
+
+Read = Callable[[slice], Tensor]
+"""Gives some of the rows to search."""
 
 METRICS = ("cosine", "dot")
 _QUERIES_AT_ONCE = 1024
@@ -77,14 +80,7 @@ def nearest(source: Table | Tensor, queries: Tensor, k: int, metric: str, exclud
     def search_shards(own: Tensor) -> list[Message]:
         if isinstance(source, Tensor):
             return [_search_shard(k, metric, source, RowMap(len(source)), 0, (own, excluded))]
-        control = source.control
-        where = Point.NEAREST.of(f"{source.name!r} with k={k} and metric={metric!r}")
-        patience = _PATIENCE * source.count * source.width * max(len(own), _TILE)
-        all_may_come = control.size > 1 and control.present == control.everyone
-        with control.waiting.lock, control.together():
-            if all_may_come and source.seated().group.transport.do_all_come(where, patience):
-                return _search_together(source, where, own, k, metric, excluded)
-        return owners.ask(source, partial(_search_shard, k, metric), [(own, excluded)] * control.size)
+        return _search_table(source, own, k, metric, excluded)
 
     if isinstance(source, Tensor):
         like = source
@@ -125,6 +121,23 @@ def best(
     return scores.masked_fill(is_broken, torch.nan).to(queries.device), found.to(queries.device)
 
 
+def _search_table(table: Table, queries: Tensor, k: int, metric: str, excluded: Tensor) -> list[Message]:
+    control = table.control
+    pending = None
+    if metric == "dot":  # max_norm changes no cosine
+        pending = max_norm.seen_alone(table)
+        if pending is None:
+            max_norm.apply_before_use(table)
+    if control.size > 1 and control.present == control.everyone and pending is None:
+        where = Point.NEAREST.of(f"{table.name!r} with k={k} and metric={metric!r}")
+        patience = _PATIENCE * table.count * table.width * max(len(queries), _TILE)
+        with control.waiting.lock, control.together():
+            if table.seated().group.transport.do_all_come(where, patience):
+                return _search_together(table, where, queries, k, metric, excluded)
+    work = partial(_search_shard, k, metric, pending=pending and pending._replace(ids=pending.ids.cpu()))
+    return owners.ask(table, work, [(queries, excluded)] * control.size)
+
+
 def _search_together(
     table: Table, where: Where, queries: Tensor, k: int, metric: str, excluded: Tensor
 ) -> list[Message]:
@@ -148,37 +161,46 @@ def _are_all_equal(tensors: Sequence[Tensor]) -> bool:
     return all(torch.equal(tensor, tensors[0]) for tensor in tensors[1:])
 
 
-def _search_shard(k: int, metric: str, shard: Tensor, row_map: RowMap, owner: int, question: Message) -> Message:
+def _search_shard(
+    k: int,
+    metric: str,
+    shard: Tensor,
+    row_map: RowMap,
+    owner: int,
+    question: Message,
+    pending: max_norm.Pending | None = None,
+) -> Message:
     """From queries and their excluded pairs to scores and ids."""
     queries, excluded = question
     numbers, ids = excluded.cpu().unbind(1)
     left_out = torch.stack([row_map.rows(ids), numbers], dim=1)[row_map.owners(ids) == owner]
-    scores, rows = search_rows(shard, queries, k, metric, left_out)
+
+    def read(span: slice) -> Tensor:
+        rows = shard[span].to(queries.dtype)
+        if pending is None:
+            return rows
+        return pending.shrunk(rows, row_map.ids(owner, torch.arange(span.start, span.start + len(rows), device="cpu")))
+
+    scores, rows = search_rows(shard, read, queries, k, metric, left_out)
     return scores, row_map.ids(owner, rows)
 
 
 def search_rows(
-    rows: Tensor, queries: Tensor, k: int, metric: str, left_out: Tensor, order: Tensor | None = None
+    rows: Tensor, read: Read, queries: Tensor, k: int, metric: str, left_out: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each query's best scores, and their rows. A place that no row has taken scores ``-inf``.
 
-    ``left_out`` has pairs of a row and a query's number. With an ``order``, rows are numbered by their place in it.
+    ``left_out`` has pairs of a row and a query's number. The ``rows`` are numbered as ``read`` gives them.
     """
-    scores, found = _search_blocks(rows, queries, k, metric, left_out, order)
+    scores, found = _search_blocks(rows, read, queries, k, metric, left_out, checks_rows=False)
     if not scores.isposinf().any():
         return scores, found
     # A finite row whose score overflows comes first. Any other comes last, and only now is it worth looking for those.
-    return _search_blocks(rows, queries, k, metric, left_out, order, checks_rows=True)
+    return _search_blocks(rows, read, queries, k, metric, left_out, checks_rows=True)
 
 
 def _search_blocks(
-    rows: Tensor,
-    queries: Tensor,
-    k: int,
-    metric: str,
-    left_out: Tensor,
-    order: Tensor | None,
-    checks_rows: bool = False,
+    rows: Tensor, read: Read, queries: Tensor, k: int, metric: str, left_out: Tensor, checks_rows: bool
 ) -> tuple[Tensor, Tensor]:
     count = len(queries)
     queries = _padded(queries)
@@ -190,7 +212,7 @@ def _search_blocks(
         their_best, their_found = highest[span], found[span]
         pairs = left_out[(left_out[:, 1] >= first) & (left_out[:, 1] < first + len(some))]
         pairs[:, 1] -= first
-        for start, block, scores in _scores(rows, order, some, k, metric, pairs):
+        for start, block, scores in _scores(rows, read, some, k, metric, pairs):
             if checks_rows:
                 scores.masked_fill_(~block.isfinite().all(1, keepdim=True), -torch.inf)
             kernels.keep_best(their_best, their_found, scores, start)
@@ -198,7 +220,7 @@ def _search_blocks(
 
 
 def _scores(
-    rows: Tensor, order: Tensor | None, queries: Tensor, k: int, metric: str, left_out: Tensor
+    rows: Tensor, read: Read, queries: Tensor, k: int, metric: str, left_out: Tensor
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each block's first row, its rows, and its scores by row and query. All scores use the same memory."""
     elements = _CACHED_ELEMENTS if rows.is_cpu else _BLOCK_ELEMENTS
@@ -209,7 +231,7 @@ def _scores(
     places = (left_out[:, 0] % step * len(queries) + left_out[:, 1]).to(rows.device)
     room = queries.new_empty(min(step, _whole_tiles(len(rows))), len(queries))
     columns = queries.T.contiguous()
-    blocks = _blocks(rows, order, step, queries.dtype, metric)
+    blocks = _blocks(rows, read, step, queries.dtype, metric)
     for number, (block, (low, high)) in enumerate(zip(blocks, pairwise(bounds))):
         if len(block) == len(room):
             scores = torch.mm(block, columns, out=room)
@@ -221,13 +243,11 @@ def _scores(
         yield number * step, block, scores
 
 
-def _blocks(rows: Tensor, order: Tensor | None, step: int, dtype: torch.dtype, metric: str) -> Iterator[Tensor]:
+def _blocks(rows: Tensor, read: Read, step: int, dtype: torch.dtype, metric: str) -> Iterator[Tensor]:
     """Several are converted at once, since each call of torch costs about a tenth of a block's product."""
     length = step * max(1, _CACHED_ELEMENTS // (step * rows.shape[1]))
     for start in range(0, len(rows), length):
-        span = slice(start, start + length)
-        some = rows[span] if order is None else rows.index_select(0, order[span])
-        some = some.to(dtype)
+        some = read(slice(start, start + length)).to(dtype)
         if metric == "cosine":
             some = some / torch.linalg.vector_norm(some, dim=1, keepdim=True).clamp_min_(1e-12)
         yield from some.split(step)

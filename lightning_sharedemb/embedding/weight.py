@@ -99,6 +99,11 @@ class TableWeight(nn.Parameter):
     ) -> Feature:
         if self.table.renormalized is not None:
             max_norm.apply_before_use(self.table, limit)
+        return self._feature(padding_idx, mode, name)
+
+    def _feature(
+        self, padding_idx: int | None = None, mode: str | None = None, name: str | int | None = None
+    ) -> Feature:
         with torch_compat.without_subclass_dispatch():
             return Feature(
                 self.table, self.dtype, self, self.requires_grad, padding_idx, mode, name, graph.has_hooks(self)
@@ -202,7 +207,8 @@ class TableWeight(nn.Parameter):
     @classmethod
     def _use_values(cls, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A call that is neither about the weight's metadata nor a backward pass."""
-        if func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls) and args[1]._can_look_up():
+        is_lookup = func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls)
+        if is_lookup and args[1]._can_look_up(has_limit=kwargs["max_norm"] is not None):
             return functional.look_up(args[1].feature, args[0], func is F.embedding_bag, **kwargs)
         if name == "linear_cross_entropy" and isinstance(args[1], cls) and args[1]._can_look_up():
             result = linear_cross_entropy(args[1].feature(), args[0], args[2], **kwargs)
@@ -218,7 +224,7 @@ class TableWeight(nn.Parameter):
         weights = {id(leaf): leaf for leaf in torch_compat.leaves((args, kwargs)) if isinstance(leaf, cls)}
         views: dict[int, Tensor] = {}
         for key, weight in weights.items():
-            views[key] = indexing.view_of(weight.feature()) if weight.sharded else weight.materialize()
+            views[key] = weight._view() if weight.sharded else weight.materialize()
         args, kwargs = torch_compat.map_only(cls, lambda weight: views[id(weight)], (args, kwargs))
         if args and isinstance(args[0], TableView) and func is getattr(Tensor, name, None):
             func = getattr(TableView, name)  # which may override it
@@ -286,7 +292,12 @@ class TableWeight(nn.Parameter):
         values = self.table.first_values
         return values.tensor if isinstance(values, Values) and isinstance(values.tensor, TableView) else None
 
-    def _can_look_up(self) -> bool:
+    def _view(self) -> TableView:
+        return indexing.view_of(self._feature() if max_norm.seen_alone(self.table) else self.feature())
+
+    def _can_look_up(self, has_limit: bool = False) -> bool:
+        if not has_limit and max_norm.seen_alone(self.table):  # a view knows how to shrink those rows
+            return False
         return self.sharded and self.table.first_values is None and not torch_compat.inside_transform()
 
     def _has_same_rows(self, other: Tensor) -> bool:

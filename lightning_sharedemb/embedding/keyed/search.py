@@ -50,7 +50,10 @@ def _search_shard(k: int, metric: str, shard: KeyedShard, owner: int, question: 
     is_here = torch.from_numpy(shard.stored.find(unwanted.numpy()) >= 0)
     left_out = torch.stack([torch.searchsorted(keys, unwanted), numbers], dim=1)[is_here]
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        scores, found = search.search_rows(shard.rows, queries, k, metric, left_out, order)
+        rows = shard.rows
+        scores, found = search.search_rows(
+            rows, lambda span: rows.index_select(0, order[span]), queries, k, metric, left_out
+        )
     if not len(keys):
         return scores, found
     return scores, keys[found]

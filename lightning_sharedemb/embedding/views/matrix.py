@@ -59,10 +59,17 @@ class Stored(Matrix):
         if table.first_values is not None:
             whole = table.whole_first_values()
             return rows_at(whole, ids).to(self.device, self.dtype)
-        max_norm.apply_before_use(table)
-        if (own := own_slice(table, ids)) is not None:
-            return table.rows[own].to(self.device, self.dtype)
-        return look_up_one(Feature(table, self.dtype), Input(as_tensor(ids, self.device)))
+        pending = max_norm.seen_alone(table)
+        if pending is None:
+            max_norm.apply_before_use(table)
+            return self._rows(ids, self.dtype)
+        rows = self._rows(ids, table.seated().group.store.dtype)
+        return pending.shrunk(rows, as_tensor(ids, self.device)).to(self.dtype)
+
+    def _rows(self, ids: Ids, dtype: torch.dtype) -> Tensor:
+        if (own := own_slice(self.table, ids)) is not None:
+            return self.table.rows[own].to(self.device, dtype)
+        return look_up_one(Feature(self.table, dtype), Input(as_tensor(ids, self.device)))
 
 
 class Computed(Matrix):
