@@ -11,10 +11,11 @@ from torch import Tensor
 from lightning_sharedemb.distributed.mapping import round_up
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import RowMemory, RowSums, Transport
+from lightning_sharedemb.embedding import max_norm
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.initializer import Initializer, block_rows
-from lightning_sharedemb.embedding.precision import warn_of_overflow
+from lightning_sharedemb.embedding.precision import check_range
 from lightning_sharedemb.embedding.store import RowStore
 from lightning_sharedemb.embedding.table import Seat, Table, Values
 from lightning_sharedemb.kernels import buffers
@@ -35,6 +36,8 @@ class Origin(NamedTuple):
 def agree_on_origins(transport: Transport, sources: dict[Table, int]) -> dict[Table, Origin]:
     """Each table's origin, as the rank in ``sources`` has it. Every rank calls it."""
     control = transport.control
+    tables = list(sources)  # which ranks may have looked up since their last run
+    max_norm.apply_pending(tables, control.combine(Point.FIRST_VALUES, max_norm.pending_among(tables)))
     found = control.gather(Point.FIRST_VALUES, [_origin(table, control.rank) for table in sources])
     chosen = {}
     for (table, source), origins in zip(sources.items(), zip(*found)):
@@ -111,16 +114,15 @@ def fill(group: TableGroup, origins: dict[Table, Origin]) -> None:
         first_values = table.first_values
         if origin.values_on_every_rank or (origin.has_values and group.control.size == 1):
             assert isinstance(first_values, Values)
-            _copy(seat.shard, table.share_of(first_values.tensor))
+            _copy(table, seat.shard, table.share_of(first_values.tensor))
         elif origin.has_values:
             _scatter_values(table, seat, origin.rank)
         elif origin.has_shard:
-            _copy(seat.shard, table.rows)
+            _copy(table, seat.shard, table.rows)
         else:
             assert isinstance(first_values, Initializer) and origin.seed is not None
-            _initialize(table, seat, replace(first_values, seed=origin.seed))
-        if table.precision is not None and not origin.has_shard:
-            warn_of_overflow(seat.shard, table.precision.dtype)
+            storage_dtype = table.precision.dtype if table.precision else None
+            _initialize(table, seat, replace(first_values, seed=origin.seed, storage_dtype=storage_dtype))
         group.control.barrier(Point.FIRST_VALUES.of(repr(table.name)))
         table.become_sharded(seat, movable_values(table, group.transport, group.store.dtype))
 
@@ -135,9 +137,15 @@ def _origin(table: Table, rank: int) -> Origin:
     return Origin(rank, has_shard)
 
 
-def _copy(shard: Tensor, rows: Tensor) -> None:
+def _copy(table: Table, shard: Tensor, rows: Tensor) -> None:
     if type(rows) is not Tensor or shard.data_ptr() != rows.data_ptr():
+        _check_range(table, rows)
         buffers.copy_rows(shard, rows)
+
+
+def _check_range(table: Table, rows: Tensor) -> None:
+    if table.precision is not None:
+        check_range(rows, table.precision.dtype, table.name)
 
 
 def _initialize(table: Table, seat: Seat, initializer: Initializer) -> None:
@@ -170,6 +178,7 @@ def _scatter(table: Table, seat: Seat, blocks: dict[int, Tensor]) -> None:
     shard = seat.shard
     outgoing = []
     for start, block in blocks.items():
+        _check_range(table, block)
         rows = row_map.rows(torch.arange(start, start + len(block), device=transport.device))
         rows_by_owner = [row_map.share(owner, rows, start) for owner in table.control.everyone]
         counts = [len(some) for some in rows_by_owner]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.distributed.row_map import RowMap
-from lightning_sharedemb.embedding.precision import round_to_nearest
+from lightning_sharedemb.embedding.precision import check_range, round_to_nearest
 from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.storage.vectors import VectorFile
 
@@ -101,7 +101,9 @@ class Initializer:
         if self.file_rows is not None:
             for ids, rows in self.file_rows:
                 own = row_map.owners(ids) == rank
+                check_range(rows, self.storage_dtype)
                 shard[row_map.rows(ids[own])] = rows[own].to(shard)
         if self.saved_rows is not None:
             share = row_map.share(rank, self.saved_rows)
+            check_range(share, self.storage_dtype)
             buffers.copy_rows(shard[: len(share)], share)

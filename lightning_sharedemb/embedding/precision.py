@@ -1,6 +1,5 @@
 """Rows that are stored in 16 bits, while lookups, gradients and optimizer state keep the table's dtype."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,29 +56,61 @@ def checked_storage_dtype(storage_dtype: torch.dtype | None, dtype: torch.dtype)
 @torch.no_grad()
 def round_to_nearest(rows: Tensor, dtype: torch.dtype) -> None:
     """Leave only values that ``dtype`` holds."""
+    check_range(rows, dtype)
     for block in rows.split(_block_rows(rows)):
         block.copy_(block.to(dtype))
-    warn_of_overflow(rows, dtype)
 
 
-def warn_of_overflow(rows: Tensor, dtype: torch.dtype) -> None:
-    """For first or loaded ``rows`` that have just been rounded. bfloat16 has the range of float32."""
-    if dtype == torch.float16 and any(block.isinf().any() for block in rows.split(_block_rows(rows))):
-        warnings.warn(
-            "A table with storage_dtype=torch.float16 has got values that are infinite there, where the largest is"
-            " 65,504. Use torch.bfloat16, or scale the rows down.",
-            stacklevel=1,
-        )
+def narrowed(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy in a table's storage ``dtype``."""
+    check_range(rows, dtype)
+    return rows.to(dtype, copy=True)
 
 
-def store_update(shard: Tensor, values: Tensor, ids: range, salt: int) -> None:
-    """Round the new ``values`` of all rows into the shard, as a fused update would."""
+@torch.no_grad()
+def check_range(rows: Tensor, dtype: torch.dtype | None, name: str | None = None) -> None:
+    """Raise if a finite value would be infinite in the storage ``dtype``, if there is one."""
+    if dtype is None or rows.dtype == dtype or not rows.numel() or rows.is_meta:
+        return
+    for block in rows.split(_block_rows(rows)):
+        if block.abs().max() <= torch.finfo(dtype).max:
+            continue
+        beyond = block[block.isfinite() & block.to(dtype).isinf()]
+        if len(beyond):
+            table = f"'{name}'" if name else "A table"
+            raise ValueError(f"{table} cannot store the value {float(beyond[0]):g}. {remedy_for_overflow(dtype)}")
+
+
+def remedy_for_overflow(dtype: torch.dtype) -> str:
+    largest = torch.finfo(dtype).max
+    if dtype == torch.float16:
+        return f"storage_dtype={dtype} ends at {largest:,.0f}.\nUse torch.bfloat16, or keep the rows smaller."
+    return f"storage_dtype={dtype} ends at {largest:.3g}.\nLeave storage_dtype out, or keep the rows smaller."
+
+
+def store_update(shard: Tensor, values: Tensor, ids: range, salt: int) -> bool:
+    """Round the new ``values`` of all rows into the shard, as a fused update would. Returns whether any overflowed."""
     step = _block_rows(shard)
+    has_overflowed = False
     for start in range(0, len(shard), step):
         old, new = shard[start : start + step], values[start : start + step]
         changed = (old != new).any(1).nonzero()[:, 0]
-        old[changed] = rounding.round_rows(new[changed], ids.start + (start + changed) * ids.step, salt, shard.dtype)
+        rows, is_beyond = rounding.saturated(new[changed], shard.dtype)
+        old[changed] = rounding.round_rows(rows, ids.start + (start + changed) * ids.step, salt, shard.dtype)
+        has_overflowed |= bool(is_beyond.any())
+    return has_overflowed
+
+
+def keep_small_changes(old: Tensor, new: Tensor, ids: Tensor, salt: int) -> Tensor:
+    """``new`` in the 16 bits of ``old``. It is rounded to nearest, but stochastically where that would give ``old``."""
+    nearest = new.to(old.dtype)
+    by_chance = rounding.round_rows(rounding.saturated(new, old.dtype)[0], ids, salt, old.dtype)
+    return torch.where(nearest == old, by_chance, nearest)
+
+
+def warn_of_overflow(rows: Tensor, dtype: torch.dtype) -> None:
+    check_range(rows, dtype)
 
 
 def _block_rows(rows: Tensor) -> int:
-    return max(1, _BLOCK_ELEMENTS // rows.shape[1])
+    return max(1, _BLOCK_ELEMENTS // rows.shape[1:].numel())

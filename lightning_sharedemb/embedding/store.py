@@ -37,6 +37,8 @@ class RowStore:
         self._pins = ExitStack()
         self._spare: Tensor | None = None
         """The bytes of the last block that no column has yet."""
+        self._overflow: Tensor | None = None
+        """The address of a 16-bit row that an update has taken beyond their range, or -1."""
 
     def suits(self, transport: Transport, dtype: torch.dtype, storage_dtype: torch.dtype) -> bool:
         return (
@@ -87,7 +89,28 @@ class RowStore:
         record: Tensor,
         rounding: Rounding | None,
     ) -> None:
+        if rounding is not None:
+            if self._overflow is None or self._overflow.device != addresses.device:
+                self._overflow = addresses.new_full((1,), -1)
+            rounding = rounding._replace(overflow=self._overflow)
         kernels.update(formula, addresses, grad, targets, record, rounding)
+
+    def note_overflow(self, start: int) -> None:
+        """For an update that no kernel has made, of the table whose rows have that ``start``."""
+        self._overflow = torch.tensor([self.first_address + start], device="cpu")
+
+    def take_overflow(self) -> Tensor | None:
+        """The address of a row that an update since the last call could not store. It waits for the device.
+
+        The largest bfloat16 is a fair rounding of any larger float32, so that needs neither a report nor the wait.
+        """
+        overflow = self._overflow
+        if overflow is None or (self.memory.own.dtype == torch.bfloat16 and self.dtype != torch.float64):
+            return None
+        if overflow.item() < 0:
+            return None
+        self._overflow = None
+        return overflow
 
     def open_to(self, device: torch.device) -> None:
         """If the rows are in host memory and ``device`` is a GPU, let its kernels reach them until :meth:`close`."""

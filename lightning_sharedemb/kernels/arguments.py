@@ -127,6 +127,9 @@ class Rounding(NamedTuple):
     """Row ``r`` of target ``t`` has the id ``first_ids[t] + r * id_step``."""
     keys: Tensor | None = None
     """If given, the id of each address instead, which may be any int64."""
+    overflow: Tensor | None = None
+    """If given, a finite value beyond the rows' range is stored as the end of that range. The address of one such row
+    is written to this tensor of one integer."""
 
 
 class Target:

@@ -25,7 +25,7 @@ from lightning_sharedemb.kernels.arguments import (
     Targets,
     Term,
 )
-from lightning_sharedemb.kernels.rounding import round_rows
+from lightning_sharedemb.kernels.rounding import round_rows, saturated
 
 _AVERAGE_BLOCK = 1 << 16  # stays in the cache from the sum to the copies
 
@@ -157,6 +157,10 @@ def update(
         places = order[start:stop]
         rows = (addresses[start:stop] - target.first).to(target.rows.device)
         weight, *state = _stepped(formula, rows, grad[places].to(rows.device), target, rates)
+        if rounding is not None and rounding.overflow is not None:
+            weight, has_overflowed = saturated(weight, target.rows.dtype)
+            if has_overflowed.any():
+                rounding.overflow.copy_(target.first + rows[has_overflowed][0])
         if rounding is not None:
             weight = round_rows(weight, _ids(rounding, number, rows, places), rounding.salts[number], target.rows.dtype)
         for column, values in zip((target.rows, *target.state), (weight, *state)):

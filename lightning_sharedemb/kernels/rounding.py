@@ -33,6 +33,13 @@ def salt(seed: int, step: int) -> int:
     return _signed(_mix(_mix(seed + ID_STRIDE) + step * ID_STRIDE))
 
 
+def saturated(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The 2-D `values` with the finite ones clamped to the range of `dtype`, and whether that has changed each row."""
+    largest = min(torch.finfo(dtype).max, torch.finfo(values.dtype).max)
+    is_beyond = (values.abs() > largest) & values.isfinite()
+    return torch.where(is_beyond, values.clamp(-largest, largest), values), is_beyond.any(1)
+
+
 def round_rows(values: Tensor, ids: Tensor, salt: int, dtype: torch.dtype) -> Tensor:
     """The 2-D `values`, whose rows have the `ids`, as `update` would store them in bfloat16 or float16.
 

@@ -84,7 +84,7 @@ def _rounded_step(kernels: ModuleType, device: torch.device, table: Tensor, ones
     pooled, _ = kernels.pool(table, addresses, Bags(_ROWS // 2, bounds=None, weights=None, mean=True), torch.float32)
 
     targets = [(Target(0, table, ()), Rates(1 / 8)), (Target(_ROWS, ones, ()), Rates(1 / 512))]
-    rounding = Rounding(salts=(-(2**62), 2**40), first_ids=(1, 2**33), id_step=3)
+    rounding = Rounding(salts=(-(2**62), 2**40), first_ids=(1, 2**33), id_step=3, overflow=ids.new_full((1,), -1))
     kernels.update(Formula.SGD, torch.cat([ids, ids + _ROWS]), rows.repeat(2, 1), targets, check.record, rounding)
     results = {"widened rows": rows, "fetched rows": fetched, "bags": pooled}
     return {**results, "rounded rows": table, "rounded small steps": ones}

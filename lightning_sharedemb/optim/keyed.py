@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_sharedemb import kernels
 from lightning_sharedemb.embedding.keyed import reading
 from lightning_sharedemb.embedding.keyed.group import KeyedGradient
 from lightning_sharedemb.embedding.keyed.shard import Kind, chunk_length
@@ -122,7 +121,7 @@ class KeyedUpdate:
             target = Target(0, group.shard.rows, tuple([column.values() for column in self._columns]))
             no_error = torch.zeros(3, dtype=torch.int64, device="cpu")
             addresses = torch.from_numpy(places)
-            kernels.update(self._formula, addresses, self._grad, [(target, self._rates)], no_error, rounding)
+            group.store.update(self._formula, addresses, self._grad, [(target, self._rates)], no_error, rounding)
         if options.evict_after is not None:
             group.shard.evict(options.evict_after)
 

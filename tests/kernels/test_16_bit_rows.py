@@ -123,6 +123,21 @@ def test_any_value_is_stored_as_round_rows_gives_it(device, storage, dtype, widt
 
 @each_storage
 @each_wide
+def test_a_finite_value_beyond_the_range_stops_at_its_end_and_is_reported(device, storage, dtype):
+    largest, overflow = torch.finfo(storage).max, torch.full((1,), -1, device=device)
+    values = torch.ones(3, 37, dtype=dtype, device=device)
+    values[0, :4] = torch.tensor([largest, -largest, torch.inf, torch.nan])
+    expected = values.to(storage)
+    for reported in (-1, 2):
+        table = torch.zeros_like(expected)
+        subtract(table, -values, Rounding((SALT,), (0,), 1, overflow=overflow))
+        assert same_bits(table, expected) and overflow.item() == reported
+        values[2, 3], values[2, 36] = largest * (1 + 2**-20), torch.finfo(dtype).min
+        expected[2, 3], expected[2, 36] = largest, -largest
+
+
+@each_storage
+@each_wide
 @each_optimizer
 @each_shape
 def test_an_update_is_that_of_a_wide_table_and_then_rounded(device, storage, dtype, name, n, width):

@@ -64,7 +64,7 @@ def call_every_converting_kernel(table, ids, check):
     kernels.pool(table, ids, Bags(2, None, wide[:, 0].contiguous(), False), torch.float32)
     for name in OPTIMIZERS:
         formula, target = target_of(name, table, [wide] * 3)
-        rounding = Rounding((-5,), (1,), 2, ids if name == "adamw" else None)
+        rounding = Rounding((-5,), (1,), 2, ids if name == "adamw" else None, ids[:1].clone())
         kernels.update(formula, ids, wide, [target], check.record, rounding)
 
 

@@ -50,8 +50,12 @@ class FirstValues:
 
     def __init__(self, seed: int, std: float, dtype: torch.dtype) -> None:
         self.seed = seed
+        self._values = _as_integers(self.quantiles(std).float().to(dtype))
+
+    @staticmethod
+    def quantiles(std: float) -> Tensor:
         middles = (torch.arange(_LEVELS, dtype=torch.float64, device="cpu") + 0.5) / _LEVELS
-        self._values = _as_integers((torch.special.ndtri(middles) * std).float().to(dtype))
+        return torch.special.ndtri(middles) * std
 
     def read(self, out: Tensor, rows: Tensor, places: np.ndarray, keys: np.ndarray) -> None:
         """Fill ``out`` with the ``rows`` at ``places``, and with first values where those are -1."""

@@ -14,7 +14,7 @@ from lightning_sharedemb.distributed.transport import Alone, Transport
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.keyed.group import KeyedGroup, KeyedMemory
 from lightning_sharedemb.embedding.keyed.shard import Entries, FirstValues, KeyedShard, Kind
-from lightning_sharedemb.embedding.precision import warn_of_overflow
+from lightning_sharedemb.embedding.precision import check_range
 from lightning_sharedemb.embedding.table import Seat, Table, TableState
 
 
@@ -30,6 +30,8 @@ class Options(NamedTuple):
     def check(self) -> None:
         if not 0 <= self.init_std < float("inf"):
             raise ValueError(f"init_std={self.init_std} is no standard deviation. Give a finite number, 0 or more.")
+        if self.storage_dtype is not None:
+            check_range(FirstValues.quantiles(self.init_std), self.storage_dtype)
 
 
 class Contents(NamedTuple):
@@ -80,6 +82,7 @@ class KeyedTable(Table):
 
     def load(self, contents: Contents) -> None:
         """While the table is sharded, every rank calls it. Keys that stay keep their optimizer state."""
+        check_range(contents.entries[Kind.STORED].payload, self.options.storage_dtype)
         if self.state is TableState.CLAIMED:
             self._pending = contents
             return
@@ -176,8 +179,6 @@ class KeyedTable(Table):
             group.shard.keep_only(kind, entries.keys)
             for some in entries.split():
                 group.shard.put(kind, some)
-        if self.options.storage_dtype is not None:
-            warn_of_overflow(group.shard.rows, self.options.storage_dtype)
 
     def _make_lone_group(self, shards: dict[int, KeyedShard] | None) -> None:
         cpu = torch.device("cpu")

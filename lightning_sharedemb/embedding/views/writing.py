@@ -2,13 +2,14 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
 
 from lightning_sharedemb import torch_compat
-from lightning_sharedemb.embedding import max_norm
+from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.embedding import max_norm, precision
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views import contents as all_contents
 from lightning_sharedemb.embedding.views import reading
@@ -16,6 +17,8 @@ from lightning_sharedemb.embedding.views.contents import Region
 from lightning_sharedemb.embedding.views.geometry import Geometry, Ids, as_slice, as_tensor, places_among
 from lightning_sharedemb.embedding.views.matrix import Computed, Stored, blocks, own_slice
 from lightning_sharedemb.embedding.views.operators import Call, aten
+
+_ARITHMETIC = {"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "addmm", "addr", "index_add", "scatter_add"}
 
 
 def write(call: Call) -> None:
@@ -25,7 +28,7 @@ def write(call: Call) -> None:
         _check(target.matrix.table, call.use)
     for region in call.all(Region):
         for table in sorted(region.matrix.sources, key=lambda table: table.name):
-            max_norm.apply_before_use(table)
+            max_norm.apply_together(table, Point.WRITE)
     if any(target.matrix.table.first_values is not None for target in targets):
         _write_first_values(call, targets)
         return
@@ -134,23 +137,44 @@ def _write_by_rows(call: Call, target: Region) -> None:
         on_block = call.with_each(Tensor, lambda tensor: reading.part_of(tensor, places, dimensions))
         on_block.with_each(Region, entries).run()
 
+    def changed() -> Iterator[tuple[range, Tensor]]:
+        """This rank's ids and their new values."""
+        if call.is_random:
+            yield from _draw(target, ids, run)
+            return
+        for places in blocks(places_among(ids, table.local_rows), table.width):
+            block = target.matrix.block(ids[as_slice(places)])
+            run(places, block)
+            yield ids[as_slice(places)], block
+
     run(range(0), target.matrix.block(range(0)))  # so that every rank raises what torch would, before any change
+    if table.precision is not None:
+        _check_range_by_rows(call, target, changed)
     all_contents.before_change([table], spared=results)
     if not becomes_table:
         for contents in results:
             contents.set_aside(call.use)
     with _changing(table, call, [target]):
-        if call.is_random:
-            _draw(target, ids, run)
-        else:
-            for places in blocks(places_among(ids, table.local_rows), table.width):
-                block = target.matrix.block(ids[as_slice(places)])
-                run(places, block)
-                _store(table, ids[as_slice(places)], block)
+        salt = _salt(table, call)
+        for some, block in changed():
+            _store(table, some, block, salt)
     if becomes_table:
         for contents in results:
             stored = Stored(table, target.matrix.dtype, target.matrix.device)
             contents.stand_for(Computed(table, stored.block, stored.sources))
+
+
+def _check_range_by_rows(call: Call, target: Region, changed: Callable[[], Iterator[tuple[range, Tensor]]]) -> None:
+    """Try a write to 16-bit rows on their wider copies. A random one draws the same numbers again afterwards."""
+    table, device = target.matrix.table, target.matrix.device
+    if target.matrix.dtype == table.rows.dtype:
+        return
+    with table.control.together(), ExitStack() as stack:
+        if generator := call.arguments.get("generator"):
+            stack.callback(generator.set_state, generator.get_state())
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else [], call.is_random))
+        for _, block in changed():
+            precision.check_range(block, table.rows.dtype, table.name)
 
 
 def _copies_everything(call: Call, target: Region) -> bool:
@@ -162,7 +186,7 @@ def _copies_everything(call: Call, target: Region) -> bool:
     return len(kinds) == 1 and target.matrix.dtype == target.matrix.table.rows.dtype
 
 
-def _draw(target: Region, ids: range, run: Callable[[range, Tensor], None]) -> None:
+def _draw(target: Region, ids: range, run: Callable[[range, Tensor], None]) -> Iterator[tuple[range, Tensor]]:
     """Each rank draws the numbers for all rows and keeps its own, so a seed gives what it gives in one process."""
     table, matrix = target.matrix.table, target.matrix
     for places in blocks(range(len(ids)), table.width):
@@ -171,7 +195,7 @@ def _draw(target: Region, ids: range, run: Callable[[range, Tensor], None]) -> N
         block = torch.empty(len(some), table.width, dtype=matrix.dtype, device=matrix.device)
         block[own] = matrix.block(some[own])
         run(places, block)
-        _store(table, some[own], block[own])
+        yield some[own], block[own]
 
 
 def _write_copies(call: Call, ids: dict[Region, Ids], index: Tensor | Region | None = None) -> None:
@@ -190,11 +214,13 @@ def _write_copies(call: Call, ids: dict[Region, Ids], index: Tensor | Region | N
     for given, changed in zip(call.written(), on_copies.written()):
         if isinstance(given, Region) and index is None and tuple(changed.shape) != given.geometry.size:
             raise cannot_reshape(given.matrix.table, call.use)
+    for target, rows in copies.items():
+        _check_range(target.matrix.table, rows)
     for target, some in ids.items():
         table = target.matrix.table
         all_contents.before_change([table])
         with _changing(table, call, [target, some]):
-            _store(table, some, copies[target])
+            _store(table, some, copies[target], _salt(table, call))
 
 
 def _write_first_values(call: Call, targets: list[Region]) -> None:
@@ -216,7 +242,14 @@ def _write_first_values(call: Call, targets: list[Region]) -> None:
 
     call.with_each(Region, values).run()
     for each, whole in copies.items():
+        _check_range(each.matrix.table, whole)
         each.matrix.table.start_from_whole(whole)
+
+
+def _check_range(table: Table, rows: Tensor) -> None:
+    if table.precision is not None:
+        with table.control.together():
+            precision.check_range(rows, table.precision.dtype, table.name)
 
 
 def cannot_reshape(table: Table, use: str) -> Exception:
@@ -240,13 +273,24 @@ def _fingerprint(where: Region | Ids) -> str:
     return f"{len(where)} ids with the checksum {zlib.crc32(where.cpu().numpy().tobytes()):08x}"
 
 
-def _store(table: Table, ids: Ids, block: Tensor) -> None:
+def _salt(table: Table, call: Call) -> int | None:
+    """Arithmetic in place counts as an update of 16-bit rows, whose small changes must add up."""
+    if table.precision is not None and (call.family in _ARITHMETIC or call.arguments.get("accumulate")):
+        return table.precision.count_update()
+    return None
+
+
+def _store(table: Table, ids: Ids, block: Tensor, salt: int | None) -> None:
     """Keep those of the rows that this rank owns."""
     shard = table.rows
-    if (own := own_slice(table, ids)) is not None:
-        if shard[own].data_ptr() != block.data_ptr():
-            shard[own] = block
+    places: slice | Tensor | None = own_slice(table, ids)
+    if places is None:
+        ids = as_tensor(ids, block.device)
+        is_own = table.row_map.owners(ids) == table.control.rank
+        ids, block = ids[is_own], block[is_own]
+        places = table.row_map.rows(ids).to(shard.device)
+    elif shard[places].data_ptr() == block.data_ptr():
         return
-    ids = as_tensor(ids, block.device)
-    is_own = table.row_map.owners(ids) == table.control.rank
-    shard[table.row_map.rows(ids[is_own]).to(shard.device)] = block[is_own].to(shard)
+    if salt is not None:
+        block = precision.keep_small_changes(shard[places], block.to(shard.device), as_tensor(ids, shard.device), salt)
+    shard[places] = block if isinstance(places, slice) else block.to(shard)

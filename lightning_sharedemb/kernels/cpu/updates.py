@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_sharedemb.kernels.arguments import Formula, Rounding, Targets
@@ -23,6 +24,7 @@ from lightning_sharedemb.kernels.cpu.jit import (
 from lightning_sharedemb.kernels.cpu.launch import ZEROS, launch, matrix, memory
 
 _SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD = map(int, Formula)
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in ZEROS}
 _CHUNK_ROWS = 4096
 _BURST = 16
 """How many 16-bit rows are prefetched together. Rounding would keep their TLB misses too far apart to overlap."""
@@ -36,12 +38,21 @@ def update(
     first, _ = targets[0]
     rows = first.rows
     memory(rows, grad.dtype if rounding is None else rows.dtype)  # only to refuse rows that the kernel would misread
-    keys = salts = None
+    keys = salts = overflow = None
     if rounding is not None:
-        keys = rounding.keys
+        keys, overflow = rounding.keys, rounding.overflow
         salts = matrix([(rounding.salts[t], rounding.first_ids[t], rounding.id_step) for t in range(len(targets))])
-    arguments = ZEROS[rows.dtype], int(formula), pointers, rates, salts, *grad.shape, grad.itemsize
-    launch(_update, grad.numel(), (grad,), (addresses, record, keys), *arguments, keep=targets)
+    arguments = (
+        ZEROS[rows.dtype],
+        int(formula),
+        pointers,
+        rates,
+        salts,
+        *grad.shape,
+        grad.itemsize,
+        _LARGEST[rows.dtype],
+    )
+    launch(_update, grad.numel(), (grad,), (addresses, record, keys, overflow), *arguments, keep=targets)
 
 
 @jit
@@ -53,6 +64,7 @@ def _update(
     addresses_at: Memory,
     record_at: Memory,
     keys_at: Memory,
+    overflow_at: Memory,
     stored: Real,
     formula: int,
     targets: np.ndarray,
@@ -61,6 +73,7 @@ def _update(
     n: int,
     width: int,
     itemsize: int,
+    largest: float,
 ) -> None:
     """The rows of a chunk are found first, so that they can be fetched ahead of their turn.
 
@@ -132,8 +145,24 @@ def _update(
                 for d in range(width):
                     weight[d] = weight[d] * shrink - lr * state[d] / (math.sqrt(second[d]) + eps)
             if salts is not None:
+                if overflow_at and _saturate(weight, width, cast(largest, zero)):
+                    integers(overflow_at)[0] = addresses[i]
                 row_id = integers(keys_at)[i] if keys_at else salts[table, 1] + row * salts[table, 2]
                 round_row(narrow_row, weight, width, salts[table, 0], row_id)
+
+
+@jit
+def _saturate(weight: Pointer, width: int, largest: Real) -> bool:
+    """Clamp the finite values, and return whether any has changed. The first loop has no branch, so it vectorizes."""
+    beyond = np.int32(0)
+    for d in range(width):
+        beyond = np.int32(beyond + (abs(weight[d]) > largest))
+    has_changed = False
+    for d in range(width if beyond else 0):
+        if largest < abs(weight[d]) < np.inf:
+            weight[d] = largest if weight[d] > 0 else -largest
+            has_changed = True
+    return has_changed
 
 
 @jit

@@ -1,5 +1,6 @@
 """Rounding values for 16-bit rows, with the bits that `kernels/rounding.py` defines."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -15,6 +16,9 @@ _FLOAT16_NAN = tl.constexpr(rounding.FLOAT16_NAN)
 _FLOAT16_INFINITY = tl.constexpr(rounding.FLOAT16_INFINITY)
 _FLOAT16_TINY = tl.constexpr(rounding.FLOAT16_TINY)
 _FLOAT16_REBIAS = tl.constexpr(rounding.FLOAT16_REBIAS)
+_BFLOAT16_LARGEST = tl.constexpr(torch.finfo(torch.bfloat16).max)
+_FLOAT16_LARGEST = tl.constexpr(torch.finfo(torch.float16).max)
+_FLOAT32_LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 _EXPONENT_ONE = tl.constexpr(rounding.EXPONENT_ONE)
 
 
@@ -24,6 +28,14 @@ def row_seed(salt: Block, row_id: Block) -> Block:
     bits = (bits ^ (bits >> 30)) * _ID_MIX_1
     bits = (bits ^ (bits >> 27)) * _ID_MIX_2
     return bits ^ (bits >> 31)
+
+
+@triton.jit
+def saturated(values: Block, like: Pointer):  # type: ignore[no-untyped-def]
+    """float32 values with the finite ones clamped to the range of what `like` points to, and which have changed."""
+    largest = _BFLOAT16_LARGEST if like.dtype.element_ty == tl.bfloat16 else _FLOAT16_LARGEST
+    is_beyond = (tl.abs(values) > largest) & (tl.abs(values) <= _FLOAT32_LARGEST)
+    return tl.where(is_beyond, tl.where(values > 0, largest, -largest), values), is_beyond
 
 
 @triton.jit

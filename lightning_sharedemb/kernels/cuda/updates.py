@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_sharedemb.kernels.arguments import Formula, Rounding, Targets
 from lightning_sharedemb.kernels.buffers import constant
-from lightning_sharedemb.kernels.cuda.formats import narrow, row_seed
+from lightning_sharedemb.kernels.cuda.formats import narrow, row_seed, saturated
 from lightning_sharedemb.kernels.cuda.launch import (
     Block,
     Pointer,
@@ -37,15 +37,15 @@ def update(
     rows = first.rows
     if rounding is None:
         like_state = rows
-        salts = keys = None
+        salts = keys = overflow = None
         id_step = 0
     else:
         like_state = grad
-        keys = rounding.keys
+        keys, overflow = rounding.keys, rounding.overflow
         id_step = rounding.id_step
         by_target = tuple([(rounding.salts[t], rounding.first_ids[t]) for t in range(entries)])
         salts = constant(by_target, torch.int64, device)
-    tensors = addresses, grad, rows, like_state, pointers, rates, record, salts, keys
+    tensors = addresses, grad, rows, like_state, pointers, rates, record, salts, keys, overflow
     aligned = all(target.is_aligned for target, _ in targets)
     constants = int(formula), bits_for(entries), width, height, columns, aligned
     launch(_update, n, height, *tensors, id_step, n, entries, *constants)
@@ -68,6 +68,7 @@ def _update(
     record: Pointer,
     salts: Pointer,
     keys: Pointer,
+    overflow: Pointer,
     id_step: tl.int64,
     n: tl.int64,
     entries: tl.int32,
@@ -129,6 +130,9 @@ def _update(
                 tl.store(peak, v, mask)
             weight, change = weight * tl.load(rates + 6), tl.div_rn(m, tl.sqrt_rn(v) + eps)
         stepped = weight - lr * change
+        if overflow is not None:
+            stepped, is_beyond = saturated(stepped, like_rows)
+            tl.store(overflow + at * 0, address + column * 0, mask & is_beyond)
         if salts is not None:
             tl.store(weights + at, narrow(stepped, like_rows, seed, column), mask)
         else:
