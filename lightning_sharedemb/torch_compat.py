@@ -33,6 +33,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 leaves = torch.utils._pytree.tree_leaves
 map_only = torch.utils._pytree.tree_map_only
 Operator = torch._ops.OpOverload
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data

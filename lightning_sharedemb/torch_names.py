@@ -39,6 +39,7 @@ OF_TORCH = (
     "nn.parallel.DistributedDataParallel._get_active_ddp_module",
     "optim.optimizer._global_optimizer_post_hooks",
     "optim.optimizer._global_optimizer_pre_hooks",
+    "utils._python_dispatch.TorchDispatchMode",
     "utils._pytree.tree_leaves",
     "utils._pytree.tree_map_only",
 )
