@@ -20,9 +20,9 @@ from lightning_sharedemb.embedding.features import Input
 from lightning_sharedemb.embedding.functional import bag_of_distinct_rows
 from lightning_sharedemb.embedding.initializer import FileRows, Initializer, block_rows
 from lightning_sharedemb.embedding.lookup import look_up_one
-from lightning_sharedemb.embedding.max_norm import apply_before_use
+from lightning_sharedemb.embedding.max_norm import apply_together
 from lightning_sharedemb.embedding.output.functional import cross_entropy
-from lightning_sharedemb.embedding.precision import checked_storage_dtype, round_to_nearest, warn_of_overflow
+from lightning_sharedemb.embedding.precision import check_range, checked_storage_dtype, narrowed, round_to_nearest
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.storage import vectors
@@ -114,9 +114,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
         if table.storage_dtype is None:
             table.weight = nn.Parameter(values.to(dtype), requires_grad=not freeze)
         else:
-            stored = values.to(table.storage_dtype, copy=True)
-            warn_of_overflow(stored, stored.dtype)
-            table.weight = TableWeight.of_values(stored, dtype, not freeze)
+            table.weight = TableWeight.of_values(narrowed(values, table.storage_dtype), dtype, not freeze)
         return table
 
     @classmethod
@@ -224,8 +222,8 @@ class SharedEmbedding(nn.Embedding, TableModule):
     ) -> tuple[Tensor, Tensor]:
         """The scores and ids of the ``k`` rows nearest to each query, best first.
 
-        Ties go to the lower id, and a row that is not finite comes last. While the table is sharded, every rank must
-        call it, unless the call is in a model that ``placement`` runs on only some ranks.
+        Ties go to the lower id, and a row that is not finite comes last. Like a lookup, it needs no other rank to
+        make the same call.
 
         Args:
             queries: Vectors along the last dimension, or integer ids, which stand for their rows.
@@ -234,10 +232,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
             exclude: For each query, ids to leave out, padded with -1. One vector of ids counts for all queries.
         """
         table = self._sharded
-        if table:
-            apply_before_use(table)
-        together = table.control.together() if table else nullcontext()
-        with together, torch.no_grad():
+        with torch.no_grad():
             queries = torch.as_tensor(queries)
             if not queries.is_floating_point():
                 queries = self(queries.to(self.weight.device))
@@ -260,12 +255,13 @@ class SharedEmbedding(nn.Embedding, TableModule):
         table = self._sharded
         if not table:
             dtype = self.storage_dtype or self.weight.dtype
+            check_range(self.weight.detach(), self.storage_dtype)
             chunks = (chunk.to("cpu", dtype) for chunk in self.weight.detach().split(block_rows(self.embedding_dim)))
             vectors.write_vectors(path, tokens, *shape, dtype, chunks)
             return
         where = Point.SAVE_VECTORS.of(repr(table.name))
         with table.control.together():
-            apply_before_use(table)
+            apply_together(table, Point.SAVE_VECTORS)
             table.control.barrier(where)
             gathered = table.chunks(Point.SAVE_VECTORS, table.rows, to=0)
             if table.control.rank == 0:
@@ -331,6 +327,8 @@ class SharedEmbedding(nn.Embedding, TableModule):
     ) -> None:
         key = prefix + "weight"
         saved = state_dict.get(key)
+        if isinstance(saved, Tensor) and not self._sharded:  # the ranks of a sharded table each check their share
+            check_range(saved, self.storage_dtype, prefix.removesuffix("."))
         if self.row_precision and isinstance(saved, Tensor) and local_metadata.get("assign_to_params_buffers"):
             state_dict[key] = saved.detach().to(self.weight.dtype, copy=True)  # which is ours to round
         has_grown = self._grow_from(state_dict, key, error_msgs)

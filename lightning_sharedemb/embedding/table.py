@@ -311,7 +311,7 @@ class Table:
         """As :meth:`gather`, but with a ``rank`` only that one gets it."""
         if shard is None:
             dtype = self.seated().group.store.dtype
-            max_norm.apply_before_use(self)
+            max_norm.apply_together(self, point)
             shard = self.rows
         else:
             dtype = shard.dtype

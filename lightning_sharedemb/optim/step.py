@@ -17,7 +17,7 @@ from lightning_sharedemb.distributed.transport import Transport
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views import contents
-from lightning_sharedemb.optim import clipping
+from lightning_sharedemb.optim import clipping, overflow
 from lightning_sharedemb.optim.formulas import Settings
 from lightning_sharedemb.optim.gradients import TableGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
@@ -78,6 +78,7 @@ class Step:
         self._placed_hooks = placed_hooks
         self._tolerates_overflow = tolerates_overflow
         self._updater = Updater()
+        self._narrow_groups = overflow.narrow_groups(tables.tables)
         self._numbers: dict[ManagedOptimizer, int] = {}
         self._never_zeroed: list[Table] = []
         self._orders: dict[ManagedOptimizer, _UpdateOrder] = {}
@@ -316,6 +317,7 @@ class Step:
                 with self._transport.changing():
                     undo_counts = self._updater.launch()
                 self._errors.take_snapshot(undo_counts)
+                overflow.refuse_overflow(self._narrow_groups)
             self.phase = Phase.APPLIED
         if actions:
             self._wait_for_kernels()  # Hooks may read optimizer state that a GPU is writing to host memory.

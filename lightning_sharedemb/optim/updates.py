@@ -183,7 +183,8 @@ def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: 
         return _step_rows(managed, managed_table, settings, table.rows)
     values = table.rows.to(table.seated().group.store.dtype, copy=True)
     changed = _step_rows(managed, managed_table, settings, values)
-    store_update(table.rows, values, table.local_rows, table.precision.count_update())
+    if store_update(table.rows, values, table.local_rows, table.precision.count_update()):
+        table.seated().group.store.note_overflow(table.seated().start)
     return changed
 
 

@@ -15,6 +15,7 @@ from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.keyed.state import Deferred
 from lightning_sharedemb.embedding.module import SharedEmbedding
+from lightning_sharedemb.embedding.precision import narrowed
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import Rows, saved_state
 from lightning_sharedemb.storage import archive
@@ -85,7 +86,7 @@ def with_16_bit_rows(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:
     for name, weight in root.named_parameters(remove_duplicate=False):
         if weight in dtypes and type(state.get(name)) is Tensor:
             if weight not in stored:
-                stored[weight] = state[name].to(dtypes[weight])
+                stored[weight] = narrowed(state[name], dtypes[weight])
             state[name] = stored[weight]
     return state
 

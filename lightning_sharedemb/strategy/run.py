@@ -208,6 +208,7 @@ class Run:
             meta.materialize(root, self._find_embeddings(), self._transport)
 
     def _end_evaluation(self) -> None:
+        self.claim().answer_max_norm()
         self.claim().apply_max_norm(Point.EVALUATION_END)
 
     def _own_trainer(self, model: Model) -> AbstractContextManager[None]:

@@ -15,6 +15,7 @@ from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.sharded import ById, ByKey, KeyOrder, Sharded
+from lightning_sharedemb.embedding import max_norm
 from lightning_sharedemb.embedding.keyed.state import Deferred
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views.view import TableView
@@ -101,6 +102,7 @@ class _Outline:
             if (table := value.table) is None:
                 return value.ordinary("a checkpoint") if self._is_owner else None
             if table not in self._seen:
+                max_norm.apply_together(table, Point.CHECKPOINT)
                 self._seen[table] = self._by_id(Rows(table.rows, table, "weight"), table.readable_shards())
             return self._seen[table]
         if isinstance(value, Deferred):

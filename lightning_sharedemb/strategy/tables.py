@@ -120,6 +120,11 @@ class Tables:
                     " be trained. Assign it before the run, or copy new values in with `weight.copy_` on every rank."
                 )
 
+    def answer_max_norm(self) -> None:
+        """Every rank calls it when it has run its batches, since those that have more may need its rows shrunk."""
+        if any(module.max_norm is not None for embedding in self.sharded for module in embedding.modules):
+            max_norm.answer_others(list(self.by_weight.values()))
+
     def apply_max_norm(self, where: Point) -> None:
         """Shrink the rows that any rank has looked up with ``max_norm``. It is a meeting of all ranks."""
         tables = list(self.by_weight.values())

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_sharedemb import EmbeddingCollection, JointModule, SharedEmbedding
-from tests.support.models import IDS, Scored, Tiny, plain, shared, split_ids, start
+from tests.support.models import IDS, Scored, Tiny, plain, rank, shared, split_ids, start
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
 LIMIT = {"max_norm": 0.9, "norm_type": 1.0}
@@ -38,16 +38,55 @@ def test_training_and_validation_shrink_the_rows_of_all_ranks(ranks, transport, 
     assert expected["embed"][9].norm(1) < 1 < start()[9].norm(1)
 
 
-def after_the_run():
-    model = Tiny(shared(**LIMIT))
-    quiet_trainer(2, max_steps=1).fit(model, IDS)
-    return model.embed(torch.tensor([9])).detach(), model.embed.full_tensor()[9]
+def use_after_the_run(size, strategy, path):
+    """Only the last rank uses the table, until all save it and train on."""
+    model, found = Tiny(shared(**LIMIT)), {}
+    table, hidden = model.embed, torch.tensor([1.0, -2, 3])
+    (trainer := quiet_trainer(size, strategy, max_steps=1)).fit(model, IDS)
+    is_last = trainer.global_rank == size - 1
+
+    def look_up(*ids):
+        return table(torch.tensor(ids)).detach() if is_last else None
+
+    with torch.no_grad():
+        if is_last:
+            found["logits"] = F.linear(look_up(9, 4), table.weight)
+            found["by index"] = table.weight[torch.tensor([9, 8])] + F.embedding(torch.tensor([4, 3]), table.weight)
+            found["scores"], found["nearest"] = table.nearest(hidden, 10, metric="dot")
+    found["whole"] = table.full_tensor()
+    look_up(8)
+    trainer.save_checkpoint(path)
+    found["saved"] = torch.load(path)["state_dict"]["embed.weight"]
+    look_up(3)
+    table.weight.data.mul_(2)
+    look_up(5)
+    quiet_trainer(size, strategy, max_steps=1).fit(model, IDS)
+    return found | model.weights()
 
 
-def test_outside_a_run_a_lookup_shrinks_only_what_it_returns(ranks):
-    returned, stored = ranks(2).run(after_the_run)[0]
-    torch.testing.assert_close(returned[0], 0.9 * F.normalize(start()[9], 1, 0))
-    assert torch.equal(stored, start()[9])
+def test_after_a_run_what_one_rank_looks_up_is_shrunk_for_all_that_follows(ranks, transport, tmp_path):
+    expected = ranks(1).run(use_after_the_run, 1, "auto", tmp_path / "plain.ckpt")[0]
+    assert_same(ranks(2).run(use_after_the_run, 2, {"transport": transport}, tmp_path / "a.ckpt")[1:], expected)
+    assert expected["whole"][9].norm(1) < 1 < start()[9].norm(1)
+
+
+def evaluate_unevenly(transport):
+    def step(self, ids, *_):
+        self.seen.append(self.embed(ids) @ self.embed.weight.T)
+        self.seen.append(self.embed.nearest(9 - ids, 3, metric="dot")[0])
+
+    model = Scored(shared(**LIMIT), validation_step=step, predict_step=step)
+    trainer = quiet_trainer(2, {"transport": transport})
+    trainer.validate(model, Loader(*IDS.batches[: 1 + rank()]), verbose=False)
+    trainer.predict(model, Loader(*IDS.batches[: 1 + 2 * rank()]))
+    return model.seen
+
+
+def test_a_rank_that_has_run_out_of_batches_still_shrinks_its_rows(ranks, transport):
+    table, expected = plain(**LIMIT).requires_grad_(False), []
+    for ids in IDS.batches[:2] + IDS.batches[:3]:
+        expected += [table(ids) @ table.weight.T, (table(9 - ids) @ table.weight.T).topk(3).values]
+    torch.testing.assert_close(ranks(2).run(evaluate_unevenly, transport)[1], expected)
 
 
 def read_in_two_ways_under_placement():

@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch import nn
 from torch.optim.swa_utils import get_ema_avg_fn
 
@@ -178,18 +179,102 @@ def test_the_copy_for_an_optimizers_own_step_is_counted_and_warned_of(ranks):
         quiet_trainer().fit(Tiny(shared(storage_dtype=BF16, optimizer=momentum)), IDS)
 
 
-def test_values_that_float16_cannot_hold_are_warned_of():
-    large, options = start() * 1e5, {"storage_dtype": torch.float16}
+def too_large(storage):
+    return 1e5 if storage == torch.float16 else torch.finfo(torch.float32).max
+
+
+@both_dtypes
+def test_first_and_loaded_values_beyond_the_range_are_refused(storage, tmp_path):
+    large, options = start().index_fill(0, torch.tensor([7]), too_large(storage)), {"storage_dtype": storage}
+    fixed, keyed, edited = shared(**options), KeyedEmbedding(3, **options), shared(**options)
+    edited.weight.data[7] = too_large(storage)
+    SharedEmbedding.from_pretrained(large).save_vectors(tmp_path / "large.npy")
     for load in (
         lambda: SharedEmbedding.from_pretrained(large, **options),
-        lambda: SharedEmbedding(10, 3, **options).load_state_dict({"weight": large}),
-        lambda: KeyedEmbedding(3, **options).load_state_dict({"keys": torch.arange(10), "weight": large}, strict=False),
-        lambda: quiet_trainer().test(
-            Scored(SharedEmbedding(10, 3, init=partial(nn.init.constant_, val=1e5), **options)), IDS, verbose=False
-        ),
+        lambda: SharedEmbedding.from_vectors(tmp_path / "large.npy", **options),
+        lambda: SharedEmbedding(10, 3, init=lambda rows: rows.copy_(large), **options).full_tensor(),
+        lambda: KeyedEmbedding(3, init_std=too_large(storage), **options),
+        lambda: fixed.load_state_dict({"weight": large}),
+        lambda: keyed.load_state_dict({"keys": torch.arange(10), "weight": large}, strict=False),
+        lambda: edited.save_vectors(tmp_path / "edited.npy"),
+        lambda: quiet_trainer().fit(Tiny(edited), IDS),
     ):
-        with pytest.warns(UserWarning, match="65,504"):
+        with pytest.raises(ValueError, match=f"cannot store the value .* storage_dtype={storage} ends at"):
             load()
+    assert torch.equal(fixed.full_tensor(), start().to(storage).float()) and len(keyed) == 0
+    edge = torch.tensor([[torch.finfo(storage).max, -torch.inf]])
+    assert torch.equal(SharedEmbedding.from_pretrained(edge, **options).full_tensor(), edge)
+
+
+def overflow_in_writes(transport, storage, path):
+    value = too_large(storage)
+    large = start().index_fill(0, torch.tensor([7]), value)
+    model = Tiny(shared(storage_dtype=storage))
+    (trainer := quiet_trainer(2, {"transport": transport})).fit(model, IDS)
+    trainer.save_checkpoint(path)
+    weight, before = model.embed.weight.data, model.embed.full_tensor()
+    for write in (
+        lambda: weight.copy_(large),
+        lambda: weight[7].add_(value),
+        lambda: weight.uniform_(value * 0.999, value),
+        lambda: weight.index_fill_(0, torch.tensor([7]), value),
+    ):
+        with pytest.raises(ValueError, match="'embed' cannot store"):
+            write()
+        assert torch.equal(model.embed.full_tensor(), before)
+    loads = Tiny(shared(storage_dtype=storage), on_load_checkpoint=lambda _, saved: saved["state_dict"].update(state))
+    state = {"embed.weight": large}
+    drawn = Tiny(SharedEmbedding(10, 3, init=lambda rows: rows.copy_(large), storage_dtype=storage))
+    for other, ckpt_path in ((loads, path), (drawn, None)):
+        with pytest.raises(ValueError, match="'embed' cannot store"):
+            quiet_trainer(2, {"transport": transport}).fit(other, IDS, ckpt_path=ckpt_path)
+
+
+@pytest.mark.sweep
+@both_dtypes
+def test_a_write_or_a_resume_beyond_the_range_raises_on_every_rank(ranks, transport, storage, tmp_path):
+    ranks(2).run(overflow_in_writes, transport, storage, tmp_path / "a.ckpt")
+
+
+def overflow_in_an_update(size, transport, kind, folder):
+    """The second step takes the row 7, which only one rank owns, beyond 65,504."""
+    options = {"storage_dtype": torch.float16}
+    table = KeyedEmbedding(3, **options) if kind == "keyed" else shared(**options)
+    model = Tiny(
+        table,
+        training_step=lambda self, ids, _: self.loss(ids[:1]) - 4e5 * self.embed(ids[-1]).sum(),
+        configure_optimizers=lambda self: torch.optim.SGD(self.parameters(), 0.1, momentum=0.1 * (kind == "unfused")),
+    )
+    savers = [ModelCheckpoint(folder, "last", every_n_train_steps=1), OnExceptionCheckpoint(folder, "rescue")]
+    trainer = quiet_trainer(size, {"transport": transport}, callbacks=savers, enable_checkpointing=True)
+    with pytest.raises(RuntimeError, match=r"(?s)a row of 'embed' beyond .* torch\.bfloat16"):
+        trainer.fit(model, Loader(*IDS.batches[:1] * 3))
+    return table(torch.arange(10)).detach()
+
+
+@pytest.mark.parametrize("kind", ["fused", "unfused", "keyed"])
+@pytest.mark.parametrize(("size", "transport"), [(1, "auto"), (2, "shared_memory"), (2, "collective")])
+def test_an_update_beyond_the_range_raises_and_is_not_saved(ranks, size, transport, kind, tmp_path):
+    for rows in ranks(size).run(overflow_in_an_update, size, transport, kind, tmp_path):
+        assert rows.isfinite().all()
+    assert {path.name: torch.load(path)["global_step"] for path in tmp_path.iterdir()} == {"last.ckpt": 1}
+
+
+def nudge_by_hand(size):
+    """Each of 100 writes lowers every number of all ones by 2**-13, which rounding to nearest would lose."""
+    torch.manual_seed(0)
+    table = SharedEmbedding.from_pretrained(torch.ones(40, 64), storage_dtype=BF16)
+    quiet_trainer(size).validate(Scored(table, validation_step=lambda *_: None), IDS, verbose=False)
+    for _ in range(50):
+        table.weight.data.sub_(2**-13)
+        table.weight.data.index_add_(0, torch.arange(40), torch.ones(40, 64), alpha=-(2**-13))
+    return table.full_tensor()
+
+
+def test_small_changes_by_hand_add_up(ranks):
+    (alone,) = ranks(1).run(nudge_by_hand, 1)
+    assert abs(alone.mean() - (1 - 100 * 2**-13)) < 5e-4
+    assert torch.equal(ranks(2).run(nudge_by_hand, 2)[0], alone)
 
 
 def use_the_weight():
