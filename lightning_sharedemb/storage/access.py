@@ -11,6 +11,7 @@ from typing import IO, Literal, NamedTuple, Self
 
 _SHARED_FILE_SYSTEMS = {"nfs", "nfs4", "lustre", "gpfs", "ceph", "beegfs", "wekafs"}
 """These let several hosts write to one file. A mounted bucket would keep the version of one of them."""
+_LOCAL_LOCKS = re.compile(r"^(gpfs|beegfs) |[ ,](nolock|local_lock=(all|flock)|localflock)\b")
 
 
 class Identity(NamedTuple):
@@ -66,24 +67,46 @@ def own_name(file: IO[bytes]) -> str | None:
     return file.name if isinstance(file.name, str) else None
 
 
+def name_of(file: IO[bytes]) -> str | None:
+    """Return a name for code that opens an open file again. On Unix it holds even if the file has no other by now."""
+    alias = f"/dev/fd/{file.fileno()}"
+    if os.path.exists(alias):
+        return alias
+    return own_name(file)
+
+
 def is_shared_by_hosts(path: str | int) -> bool:
     """Whether a file or folder is on a file system that lets several hosts write to one file."""
+    return _mount(path).partition(" ")[0] in _SHARED_FILE_SYSTEMS
+
+
+def has_local_locks(path: str) -> bool:
+    """Whether a shared file system grants ``flock`` without asking its other hosts."""
+    return _LOCAL_LOCKS.search(_mount(path)) is not None
+
+
+def _mount(path: str | int) -> str:
+    """The type, the source and the options of a path's file system, with spaces between, or nothing if unknown."""
     try:
         device = os.stat(path).st_dev
         mounts = Path("/proc/self/mountinfo").read_text(errors="replace")
     except OSError:
-        return False
-    found = re.search(rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (\S+)", mounts, re.MULTILINE)
-    return found is not None and found[1] in _SHARED_FILE_SYSTEMS
+        return ""
+    found = re.search(rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (.*)", mounts, re.MULTILINE)
+    return found[1] if found else ""
 
 
 @functools.cache
 def _this_host() -> str:
     """Containers with names of their own still share Linux's id of the boot, and its cache of files."""
+    return boot_id() or socket.gethostname()
+
+
+def boot_id() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:
-        return socket.gethostname()
+        return ""
 
 
 def _as_it_is(path: str, flags: int) -> int:

@@ -3,9 +3,7 @@
 import errno
 import os
 import shutil
-import stat
 import tempfile
-import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -15,7 +13,10 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_sharedemb.storage.access import is_shared_by_hosts, own_name
+from lightning_sharedemb.storage import temporary
+from lightning_sharedemb.storage.access import has_local_locks, is_shared_by_hosts
+from lightning_sharedemb.storage.permissions import PRIVATE, copy_permissions
+from lightning_sharedemb.storage.upload import upload
 
 PathLike = str | os.PathLike[str]
 
@@ -63,22 +64,14 @@ def reading_locally(path: PathLike) -> Iterator[IO[bytes]]:
             yield copy
 
 
-def name_of(file: IO[bytes]) -> str | None:
-    """Return a name for code that opens an open file again. On Unix it holds even if the file has no other by now."""
-    alias = f"/dev/fd/{file.fileno()}"
-    if os.path.exists(alias):
-        return alias
-    return own_name(file)
-
-
 @contextmanager
 def replacing(path: PathLike, follow_link: bool = True) -> Iterator[IO[bytes]]:
     """Give a file, to write and read, that takes the place of ``path`` when the block ends without an error.
 
     Until then the previous file stays whole. Where the system has ``O_TMPFILE`` the new file has no name until it
-    is complete, so a killed process leaves no part of it. As with ``open``, a file keeps its permissions, and with
-    ``follow_link`` a symbolic link stays while its target changes. A remote file is written in the system's
-    temporary folder, then uploaded.
+    is complete, so a killed process leaves no part of it. Elsewhere the next save removes what is left. As with
+    ``open``, a file keeps its permissions, and with ``follow_link`` a symbolic link stays while its target changes.
+    A remote file is written in the system's temporary folder, then uploaded.
     """
     local = local_path(path)
     new_file = _uploading(path) if local is None else _renaming(local, follow_link)
@@ -135,67 +128,54 @@ def _uploading(path: PathLike) -> Iterator[IO[bytes]]:
     with tempfile.TemporaryFile() as file:
         yield file
         file.flush()
-        file.seek(0)
-        with suppress(PermissionError):  # One may be allowed to write in a bucket but not to create it.
-            filesystem.makedirs(name.rpartition("/")[0] or "/", exist_ok=True)
-        # An object store shows an upload only once it is whole, and can size its parts only if it is given the file.
-        source = name_of(file)
-        if filesystem.async_impl and source:
-            filesystem.put_file(source, name)
-        else:
-            with filesystem.transaction, filesystem.open(name, "wb") as remote:
-                shutil.copyfileobj(file, remote, COPY_BYTES)
+        upload(file, filesystem, name)
 
 
 @contextmanager
 def _renaming(name: str, follow_link: bool) -> Iterator[IO[bytes]]:
     target = os.path.realpath(name) if follow_link else name
-    if os.path.exists(target) and not os.path.isfile(target):
+    exists = os.path.exists(target)
+    if exists and not os.path.isfile(target):
         code = errno.EISDIR if os.path.isdir(target) else errno.EINVAL
         raise OSError(code, f"Could not write {name}: it is a folder or a device. Give the name of a file.")
     folder = os.path.dirname(target)
     os.makedirs(folder, exist_ok=True)
-    temporary = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
-    unnamed = _open_unnamed(folder)
-    try:
-        with open(temporary, "x+b") if unnamed is None else open(unnamed, "w+b") as file:
-            _copy_permissions(target, file)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            if unnamed is not None:
-                # A link can't overwrite, so an existing target takes a second name and a rename.
-                try:
-                    _link(unnamed, target)
-                except FileExistsError:
-                    _link(unnamed, temporary)
-                    os.replace(temporary, target)
+    uses_locks = is_shared_by_hosts(folder) and not has_local_locks(folder)
+    temporary.clear_abandoned(folder, uses_locks)
+    mode = PRIVATE if exists else 0o666
+    unnamed = _open_unnamed(folder, mode)
+    with temporary.created(folder, target, mode, uses_locks) if unnamed is None else open(unnamed, "w+b") as file:
+        copy_permissions(target, file.fileno())
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
         if unnamed is None:
-            os.replace(temporary, target)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(temporary)
+            file.close()
+            os.replace(file.name, target)
+        else:
+            _give_name(unnamed, target)
     _sync_folder(folder)
 
 
-def _copy_permissions(source: str, file: IO[bytes]) -> None:
-    """Give ``file`` the owner and the mode of ``source``, as far as the file system and this user's rights go."""
-    if not (os.path.exists(source) and hasattr(os, "fchown")):
-        return
-    status = os.stat(source)
-    for user, group in ((-1, status.st_gid), (status.st_uid, -1)):
-        with suppress(OSError):
-            os.fchown(file.fileno(), user, group)
-    with suppress(OSError):
-        os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
-
-
-def _open_unnamed(folder: str) -> int | None:
+def _open_unnamed(folder: str, mode: int) -> int | None:
     """Open a new file without a name, if possible. Not where other hosts may write their parts, since they need one."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd") and not is_shared_by_hosts(folder):
         with suppress(OSError):  # Not every file system has it. A real fault shows again with the named file.
-            return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
     return None
+
+
+def _give_name(descriptor: int, target: str) -> None:
+    try:
+        _link(descriptor, target)
+    except FileExistsError:  # A link can't overwrite, so it takes a second name and a rename.
+        hidden = os.path.join(os.path.dirname(target), temporary.new_name(target))
+        try:
+            _link(descriptor, hidden)
+            os.replace(hidden, target)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(hidden)
 
 
 def _link(descriptor: int, name: str) -> None:

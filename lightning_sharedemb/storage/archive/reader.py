@@ -15,9 +15,9 @@ from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.patching import patched
 from lightning_sharedemb.storage import checksum, mapped
-from lightning_sharedemb.storage.access import Access
+from lightning_sharedemb.storage.access import Access, name_of
 from lightning_sharedemb.storage.archive import layout
-from lightning_sharedemb.storage.files import PathLike, name_of, reading_locally
+from lightning_sharedemb.storage.files import PathLike, reading_locally
 from lightning_sharedemb.storage.memory import available_bytes, format_bytes
 
 # The pickled magic number that starts torch's format from before the zip, which has no checksum and can't be mapped.
