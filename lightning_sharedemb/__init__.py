@@ -7,7 +7,7 @@ from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.optim.rowwise import RowWiseAdagrad
 from lightning_sharedemb.storage.vectors import read_tokens
-from lightning_sharedemb.sync.values import broadcast
+from lightning_sharedemb.sync.values import all_reduce, broadcast
 
 try:
     from lightning_sharedemb.joint.checkpoint import extract_model
@@ -28,6 +28,7 @@ __all__ = [
     "SharedEmbedding",
     "SharedEmbeddingStrategy",
     "StatisticsSync",
+    "all_reduce",
     "broadcast",
     "extract_model",
     "read_tokens",

@@ -144,6 +144,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
 def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

@@ -51,6 +51,7 @@ OF_A_MODULE = (
     "_forward_hooks",
     "_forward_pre_hooks",
     "_modules",
+    "_non_persistent_buffers_set",
     "_parameters",
 )
 OF_AN_OPTIMIZER = ("_optimizer_step_post_hooks", "_optimizer_step_pre_hooks")

@@ -49,6 +49,7 @@ class Point(Enum):
     DECISION = "a decision of all ranks"
     BROADCAST = "broadcast()"
     BROADCAST_OBJECT = "strategy.broadcast()"
+    ALL_REDUCE = "all_reduce()"
     ALL_GATHER = "all_gather()"
     REDUCTION = "a reduction (such as self.log(sync_dist=True))"
     BATCH_NORM = "the BatchNorm statistics"

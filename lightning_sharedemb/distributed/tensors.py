@@ -1,7 +1,7 @@
 """Move tensors between ranks. Small ones travel inside the meeting, and large ones follow it on the process group."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Ranks
-from lightning_sharedemb.distributed.points import Where
+from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.row_map import RowMap
 
+T = TypeVar("T")
 _INLINE_BYTES = 1 << 19
 """For all ranks together, since every rank gets whatever is in a meeting."""
 _CHUNK_BYTES = 1 << 25
@@ -83,6 +84,35 @@ def add_up(control: Control, where: Where, tensor: Tensor, ranks: Ranks) -> Tens
     return total.to(tensor.device)
 
 
+def add_up_alike(control: Control, ranks: Ranks, where: Where, tensor: Tensor, facts: T) -> tuple[Tensor, T]:
+    """The sum of the ranks' tensors, as a new one of a ``wide`` dtype, and their ``facts``, which the meeting merges.
+
+    Unlike :func:`add_up`, it takes any dtype, and checks that the tensors are alike.
+    """
+    is_inline = tensor.nbytes <= _INLINE_BYTES
+    device = tensor.device if len(ranks) == 1 else "cpu" if is_inline else control.groups.device
+    total = tensor.to(device, wide(tensor.dtype), copy=True, memory_format=torch.contiguous_format)
+    if len(ranks) == 1:
+        return total, facts
+    kind = _Packed.of(tensor, -1)
+    with control.uninterrupted():
+        # A meeting adds up only the arrays that have one key.
+        sums, facts = control.combine(where, ({kind: total.view(-1).numpy() if is_inline else None}, facts), ranks)
+        if len(sums) > 1:
+            check_alike(where, ranks, control.gather(where, kind, ranks))
+        if is_inline:
+            total.view(-1).numpy()[:] = sums[kind]
+        else:
+            with control.committed(ranks):
+                control.run(where, dist.all_reduce, total, ranks=ranks)
+    return total.to(tensor.device), facts
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a sum over ranks neither overflows nor rounds much."""
+    return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point or dtype.is_complex else torch.int64)
+
+
 def summable(tensor: Tensor) -> np.ndarray:
     """The values as an array, which a meeting adds up. NumPy has no bfloat16."""
     return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32)).resolve_conj().numpy()
@@ -135,7 +165,13 @@ def rows_of_each_rank(total_bytes: int, row_bytes: int, ranks: int) -> int:
 def check_alike(where: Where, ranks: Ranks, parts: Sequence[Tensor | _Packed]) -> None:
     if len({(part.dtype, tuple(part.shape)) for part in parts}) > 1:
         found = "; ".join(f"rank {rank} has {tuple(part.shape)} of {part.dtype}" for rank, part in zip(ranks, parts))
-        raise ValueError(f"{where} needs one shape and dtype on all ranks, but {found}. Pass the same kind of tensor.")
+        remedy = "Pass the same kind of tensor."
+        if where is Point.ALL_GATHER and len({part.dtype for part in parts}) == 1:
+            remedy = (
+                "The last batches of an epoch may differ in size. Set drop_last=True in the DataLoader, pad the tensor"
+                " to one shape, or add up with all_reduce()."
+            )
+        raise ValueError(f"{where} needs one shape and dtype on all ranks, but {found}. {remedy}")
 
 
 def _to_all(control: Control, where: Where, own: Tensor, large: dict[int, _Packed], ranks: Ranks) -> dict[int, Tensor]:

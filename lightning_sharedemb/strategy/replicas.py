@@ -4,8 +4,10 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor, nn
 
+from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.sync.values import common_buffers, equalize
+from lightning_sharedemb.sync.buffers import common_buffers
+from lightning_sharedemb.sync.values import equalize
 
 from ..joint.framework import move_data_to_device
 from ..joint.model import Model
@@ -16,7 +18,8 @@ def equalize_weights(models: Sequence[Model], sharded: Collection[Tensor]) -> No
     seen = set(sharded)
     for model in models:
         control = model.control
-        buffers = common_buffers(control, model.module, control.everyone)
+        idle = tuple(rank for rank in control.everyone if rank not in model.ranks)
+        buffers = common_buffers(control, model.module, control.everyone, model.ranks[0], idle)
         values = [value for value in (*model.module.parameters(), *buffers) if value not in seen]
         seen.update(values)
         equalize(control, Point.WEIGHTS, values, model.ranks[0], control.everyone)
@@ -28,6 +31,16 @@ def equalize_buffers(models: Sequence[Model]) -> None:
         if model.runs_here:
             buffers = common_buffers(model.control, model.module, model.ranks)
             equalize(model.control, Point.BUFFERS, buffers, model.ranks[0], model.ranks)
+
+
+def copy_buffers_to_absent(model: Model, absent: Ranks) -> None:
+    """From the model's first rank that had a batch, to those that had none. Every rank of the model calls it."""
+    control = model.control
+    source = next(rank for rank in model.ranks if rank not in absent)
+    buffers = common_buffers(control, model.module, model.ranks, source, absent)
+    if control.rank not in absent:  # the others that had a batch keep their own values
+        buffers = [buffer.detach().clone() for buffer in buffers]
+    equalize(control, Point.BUFFERS, buffers, source, model.ranks)
 
 
 def copy_extra_state(models: Sequence[Model]) -> None:

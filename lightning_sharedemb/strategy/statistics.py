@@ -13,7 +13,8 @@ from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.sync.values import Packed, modules_outside_metrics, packable, source_rank
+from lightning_sharedemb.sync.buffers import modules_outside_metrics
+from lightning_sharedemb.sync.values import Packed, packable, source_rank
 
 from ..joint import compat
 from ..joint.callbacks import CollectiveCallback

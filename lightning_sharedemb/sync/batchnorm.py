@@ -15,7 +15,7 @@ from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.patching import Forward, patched
-from lightning_sharedemb.sync.values import AllGather
+from lightning_sharedemb.sync.sums import AllGather
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def _forward(
 ) -> Any:
     if type(module) is nn.SyncBatchNorm:  # its own forward refuses the CPU, and knows nothing of placement
         original = partial(torch_compat.BatchNorm.forward, module)
-    if not module.training or len(joined.control.running) == 1:
+    if not module.training or len(joined.control.present) == 1:
         return original(*args, **kwargs)
     with joined:
         return original(*args, **kwargs)
@@ -62,7 +62,7 @@ class _JoinedStatistics(TorchFunctionMode):
         control = self.control
         input = args[0]
         # With an empty batch in half precision, torch's own would send statistics of another dtype than the others.
-        if input.is_cuda and not any(control.agree(self.where, input.numel() == 0, ranks=control.running)):
+        if input.is_cuda and not any(control.agree(self.where, input.numel() == 0, ranks=control.present)):
             return self._on_cuda(*args, **kwargs)
         return self._anywhere(*args, **kwargs)
 
@@ -77,7 +77,7 @@ class _JoinedStatistics(TorchFunctionMode):
         eps: float,
     ) -> Tensor:
         """torch's own SyncBatchNorm. The ranks have just met, and meet again before its backward."""
-        control, ranks = self.control, self.control.running
+        control, ranks = self.control, self.control.present
         arguments = weight, bias, running_mean, running_var, eps, momentum, control.groups.public(ranks), len(ranks)
         output = torch_compat.cuda_sync_batch_norm(input, *arguments)
 
@@ -106,7 +106,7 @@ class _JoinedStatistics(TorchFunctionMode):
         mean = values.sum(others) / max(count, 1)
         squared_deviations = (values - mean.view(per_channel)).square().sum(others)
         local = torch.stack([torch.full_like(mean, count, dtype=torch.float64), mean, squared_deviations])
-        counts, means, squares = AllGather.apply(local, self.control, self.where, self.control.running).unbind(1)
+        counts, means, squares = AllGather.apply(local, self.control, self.where, self.control.present).unbind(1)
         total = int(counts[:, 0].sum())
         if total == 1:
             raise ValueError(

@@ -1,21 +1,20 @@
 """Make parameters, buffers and computed values equal on the ranks of a model."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ReduceOp
-from torchmetrics import Metric
-from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed import tensors
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point, Where
+from lightning_sharedemb.sync import ddp, sums
 from lightning_sharedemb.sync.buckets import buckets
+from lightning_sharedemb.sync.sums import AllGather as AllGather
 
 _REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "sum": torch.sum,
@@ -37,34 +36,59 @@ def broadcast(tensor: Tensor, group_src: int = 0) -> Tensor:
     >>> broadcast(torch.ones(2))
     tensor([1., 1.])
     """
-    control = Control.active
-    if control is None and not torch_compat.inside_ddp_forward():
+    if Control.active is None and not ddp.is_running():
         return tensor
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"broadcast() takes a tensor, not {type(tensor).__name__}. Wrap the value in torch.tensor.")
+    return _broadcast(tensor, group_src)
+
+
+def all_reduce(tensor: Tensor, op: Literal["sum", "mean"] = "sum") -> Tensor:
+    """The sum or mean of ``tensor`` over the ranks of the running model, with first and second derivatives.
+
+    Call it inside ``forward``, a step or a hook, on every rank of that model, with one shape and dtype. A rank that has
+    no batch does not count. Outside a run it returns ``tensor`` unchanged.
+
+    >>> all_reduce(torch.ones(2), "mean")
+    tensor([1., 1.])
+    """
+    if op not in ("sum", "mean"):
+        raise ValueError(f"all_reduce() has no op={op!r}. Use 'sum' or 'mean', or reduce the result of all_gather.")
+    if Control.active is None and not ddp.is_running():
+        return tensor
+    return _all_reduce(tensor, op)
+
+
+@torch.compiler.disable
+def _broadcast(tensor: Tensor, group_src: int) -> Tensor:
+    _check_tensor(Point.BROADCAST, tensor)
+    control = Control.active
     if control is None:
-        return _broadcast_under_ddp(tensor, group_src)
-    return _broadcast(control, tensor, group_src)
+        return ddp.broadcast(tensor, source_rank(ddp.everyone(), group_src)) if ddp.is_running() else tensor
+    source, ranks = source_rank(control.running, group_src), control.present
+    if source not in ranks:
+        raise RuntimeError(
+            f"broadcast() needs the value of rank {source}, which has no batch in this step. Give that rank as many"
+            " batches as any other, such as with drop_last=True, or use all_reduce()."
+        )
+    return tensors.broadcast(control, Point.BROADCAST, tensor, source, ranks).clone()
 
 
 @torch.compiler.disable
-def _broadcast(control: Control, tensor: Tensor, group_src: int) -> Tensor:
-    ranks = control.running
-    return tensors.broadcast(control, Point.BROADCAST, tensor, source_rank(ranks, group_src), ranks).clone()
+def _all_reduce(tensor: Tensor, op: str) -> Tensor:
+    _check_tensor(Point.ALL_REDUCE, tensor)
+    control = Control.active
+    if control is None and not ddp.is_running():
+        return tensor
+    ranks = control.present if control else ddp.everyone()
+    add = sums.adder(control, ranks) if control else ddp.add_up
+    total = sums.add_up(add, Point.ALL_REDUCE.of(f"a {op}"), tensor)
+    if op == "mean":
+        total = total / len(ranks)
+    return total.to(tensor.dtype) if tensor.is_floating_point() else total
 
 
-@torch.compiler.disable
-def _broadcast_under_ddp(tensor: Tensor, group_src: int) -> Tensor:
-    """On the default group alone. The ranks compare their shapes first, since a backend would not."""
-    ranks = tuple(range(dist.get_world_size()))
-    source = source_rank(ranks, group_src)
-    offers = [tensor] * len(ranks)
-    dist.all_gather_object(offers, torch.empty_like(tensor, device="meta"))
-    tensors.check_alike(Point.BROADCAST, ranks, offers)
-    on_gpu = "nccl" in dist.get_backend_config()
-    result = tensor.detach().to("cuda" if on_gpu else tensor.device, copy=True, memory_format=torch.contiguous_format)
-    dist.broadcast(result.view(-1).view(torch.uint8), source)
-    return result.to(tensor.device)
+def _check_tensor(call: Point, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{call} takes a tensor, not {type(value).__name__}. Wrap the value in torch.tensor.")
 
 
 def source_rank(ranks: Ranks, group_src: int) -> int:
@@ -74,33 +98,6 @@ def source_rank(ranks: Ranks, group_src: int) -> int:
             f" use 0 to {len(ranks) - 1}."
         )
     return ranks[group_src]
-
-
-def modules_outside_metrics(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Named modules, less torchmetrics, whose state belongs to each rank."""
-    if not isinstance(module, Metric):
-        yield path, module
-        for name, child in module.named_children():
-            yield from modules_outside_metrics(child, f"{path}.{name}" if path else name)
-
-
-def common_buffers(control: Control, module: nn.Module, ranks: Ranks) -> list[Tensor]:
-    """The buffers that have one shape on all of ``ranks``. Only a cache, which is not saved, may differ."""
-    buffers: dict[str, Tensor] = {}
-    holders: dict[str, nn.Module] = {}
-    for path, part in modules_outside_metrics(module):
-        for name, buffer in part.named_buffers(path, recurse=False):
-            buffers[name] = buffer
-            holders[name] = part
-    shapes = control.gather(Point.BUFFERS, {name: tuple(buffer.shape) for name, buffer in buffers.items()}, ranks)
-    differing = {name for name in buffers if len({some.get(name) for some in shapes}) > 1}
-    for name in sorted(differing):
-        if name.rpartition(".")[2] in holders[name].state_dict():
-            raise ValueError(
-                f"The buffer '{name}' has the shapes {[some.get(name) for some in shapes]} on ranks {list(ranks)}, so"
-                " it cannot be kept equal. Give it one shape, or register it with persistent=False."
-            )
-    return [buffer for name, buffer in buffers.items() if name not in differing]
 
 
 def equalize(control: Control, where: Where, values: Iterable[Tensor], source: int, ranks: Ranks) -> None:
@@ -162,20 +159,3 @@ def _name_of(operation: object) -> str:
         if known == operation:
             return name
     return ""
-
-
-class AllGather(torch.autograd.Function):
-    """Every rank's tensor, stacked. Backward gives each rank the sum of all ranks' gradients for its own."""
-
-    @staticmethod
-    @override
-    def forward(ctx: Any, tensor: Tensor, control: Control, where: Where, ranks: Ranks) -> Tensor:
-        ctx.meeting = control, where, ranks
-        return tensors.gather_alike(control, where, tensor, ranks)
-
-    @staticmethod
-    @override
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        control, where, ranks = ctx.meeting
-        total = tensors.add_up(control, Point.BACKWARD.of(str(where)), grad, ranks)
-        return total[ranks.index(control.rank)].clone(), None, None, None

@@ -1,0 +1,131 @@
+"""Give the ranks the same buffers. A model may register, set, resize, cast or remove one at any time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.placement import Ranks
+from lightning_sharedemb.distributed.points import Point
+
+
+class _Description(NamedTuple):
+    """A buffer, apart from its values. One that is ``None`` has no shape."""
+
+    is_saved: bool
+    shape: tuple[int, ...] | None = None
+    dtype: torch.dtype | None = None
+    is_strided: bool = True
+    same_as: str | None = None
+    """An earlier buffer that is the same tensor."""
+
+
+def modules_outside_metrics(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Named modules, less torchmetrics, whose state belongs to each rank."""
+    if not isinstance(module, Metric):
+        yield path, module
+        for name, child in module.named_children():
+            yield from modules_outside_metrics(child, f"{path}.{name}" if path else name)
+
+
+def common_buffers(
+    control: Control, module: nn.Module, ranks: Ranks, source: int | None = None, idle: Ranks = ()
+) -> list[Tensor]:
+    """Give ``ranks`` the kinds of buffer that ``source`` has, and return those whose values can now be copied.
+
+    The source is the first rank by default. The ``idle`` ranks have not run the model lately, so their shapes count for
+    nothing. A cache, which is a buffer that is not saved, is left as it is wherever it differs and has a value.
+    """
+    source = ranks[0] if source is None else source
+    parts = dict(modules_outside_metrics(module))
+    found = dict(zip(ranks, control.gather(Point.BUFFERS, _describe(parts), ranks)))
+    wanted = found[source]
+    left_alone = set()
+    differing = set()
+    for rank, own in found.items():
+        for name in own.keys() | wanted.keys():
+            if own.get(name) == wanted.get(name):
+                continue
+            if name in own and own[name].shape is not None and not own[name].is_saved:
+                left_alone.add(name)
+            else:
+                differing.add((name, rank))
+    if differing:
+        _refuse_other_shapes({rank: found[rank] for rank in ranks if rank == source or rank not in idle})
+        names = sorted({name for name, _ in differing if name in wanted and wanted[name].shape is not None})
+        sent = {name: _portable(_buffer(parts, name)) for name in names} if control.rank == source else {}
+        sent = control.broadcast(Point.BUFFERS, sent, source, ranks)
+        for name in wanted | found[control.rank]:
+            if (name, control.rank) in differing:
+                _adopt(parts, name, wanted.get(name), sent.get(name), getattr(module, "device", "cpu"))
+    common = [name for name, each in wanted.items() if each.shape is not None and not each.same_as]
+    return [_buffer(parts, name) for name in common if name not in left_alone]
+
+
+def _describe(parts: dict[str, nn.Module]) -> dict[str, _Description]:
+    descriptions = {}
+    first_names: dict[int, str] = {}
+    for path, part in parts.items():
+        for key, buffer in torch_compat.own_buffers(part).items():
+            name, is_saved = f"{path}.{key}".lstrip("."), torch_compat.is_persistent(part, key)
+            if buffer is None:
+                descriptions[name] = _Description(is_saved)
+            else:
+                same_as, is_strided = first_names.get(id(buffer)), buffer.layout is torch.strided
+                descriptions[name] = _Description(is_saved, tuple(buffer.shape), buffer.dtype, is_strided, same_as)
+                first_names.setdefault(id(buffer), name)
+    return descriptions
+
+
+def _refuse_other_shapes(found: dict[int, dict[str, _Description]]) -> None:
+    """Ranks that have each computed another shape hold parts of the value, so none of them has the model's."""
+    for name in sorted(set().union(*found.values())):
+        shapes = [own[name].shape if name in own and own[name].is_saved else None for own in found.values()]
+        if len(set(shapes) - {None}) > 1:
+            raise ValueError(
+                f"The buffer '{name}' has the shapes {shapes} on ranks {list(found)}, so it cannot be kept equal."
+                " Give it one shape, or register it with persistent=False."
+            )
+
+
+def _buffer(parts: dict[str, nn.Module], name: str) -> Tensor:
+    path, _, key = name.rpartition(".")
+    return torch_compat.own_buffers(parts[path])[key]
+
+
+@torch.inference_mode(False)
+def _portable(buffer: Tensor) -> tuple[Tensor, bool]:
+    """A copy for pickling, and whether the buffer is on the CPU."""
+    return buffer.detach().to("cpu", copy=True), buffer.is_cpu
+
+
+@torch.inference_mode(False)  # or training could not use a buffer that arrives during evaluation
+def _adopt(
+    parts: dict[str, nn.Module],
+    name: str,
+    wanted: _Description | None,
+    sent: tuple[Tensor, bool] | None,
+    device: torch.device | str,
+) -> None:
+    path, _, key = name.rpartition(".")
+    if path not in parts:
+        raise ValueError(
+            f"The buffer '{name}' cannot be copied, because this rank has no layer '{path}'. Add layers on every rank,"
+            " such as in `setup`."
+        )
+    part = parts[path]
+    if hasattr(part, key) and (wanted is None or key not in torch_compat.own_buffers(part)):
+        delattr(part, key)
+    if wanted is None:
+        return
+    value = None
+    if wanted.same_as:
+        value = _buffer(parts, wanted.same_as)
+    elif sent:
+        values, is_cpu = sent
+        value = values.to("cpu" if is_cpu else device, copy=True)
+    part.register_buffer(key, value, persistent=wanted.is_saved)

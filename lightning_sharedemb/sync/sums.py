@@ -1,0 +1,81 @@
+"""Sums and gathers over ranks, with derivatives of any order.
+
+Every rank's loss may depend on the result, so the gradient of either is again a sum over the ranks.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharedemb.distributed import tensors
+from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.placement import Ranks
+from lightning_sharedemb.distributed.points import Point, Where
+
+
+class Facts(NamedTuple):
+    """What the ranks settle while they add. Each field is the maximum of theirs."""
+
+    requires_grad: bool
+    number: int
+    """It names the sum in backward, so that ranks which differentiate different sums do not mix their gradients."""
+
+
+Adder = Callable[[Where, Tensor, Facts], tuple[Tensor, Facts]]
+"""Gives the sum of the ranks' tensors, in the dtype that ``tensors.wide`` names, and their merged facts."""
+_last_number = 0
+
+
+def adder(control: Control, ranks: Ranks) -> Adder:
+    return partial(tensors.add_up_alike, control, ranks)
+
+
+def add_up(add: Adder, where: Where, tensor: Tensor) -> Tensor:
+    """The sum of the ranks' tensors. It requires a gradient on every rank if it does on one."""
+    global _last_number
+    total, facts = add(
+        where, tensor.detach(), Facts(tensor.requires_grad and torch.is_grad_enabled(), _last_number + 1)
+    )
+    _last_number = facts.number
+    if not facts.requires_grad:
+        return total
+    if not tensor.requires_grad:  # this rank's loss still has a gradient for the tensors of the others
+        tensor = torch.zeros_like(tensor, requires_grad=True)
+    backward = partial(add_up, add, Point.BACKWARD.of(f"{where} (sum {facts.number})"))
+    return _Sum.apply(tensor, lambda: total, backward)
+
+
+class _Sum(torch.autograd.Function):
+    """Puts a sum that is known already into the graph. Passed as a tensor, it would come back as a read-only view."""
+
+    @staticmethod
+    @override
+    def forward(ctx: Any, tensor: Tensor, total: Callable[[], Tensor], backward: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.add_up = backward
+        return total()
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.add_up(grad), None, None
+
+
+class AllGather(torch.autograd.Function):
+    """Every rank's tensor, stacked. Backward gives each rank the sum of all ranks' gradients for its own."""
+
+    @staticmethod
+    @override
+    def forward(ctx: Any, tensor: Tensor, control: Control, where: Where, ranks: Ranks) -> Tensor:
+        ctx.meeting = control, where, ranks
+        return tensors.gather_alike(control, where, tensor, ranks)
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        control, where, ranks = ctx.meeting
+        total = add_up(adder(control, ranks), Point.BACKWARD.of(str(where)), grad)
+        return total[ranks.index(control.rank)].to(grad.dtype, copy=True), None, None, None
