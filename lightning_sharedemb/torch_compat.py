@@ -22,7 +22,7 @@ without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 shallow_copy_check = torch._has_compatible_shallow_copy_type
 has_storage = torch._C._has_storage
 """False for sparse tensors, and for those that ``vmap`` makes."""
-cuda_sync_batch_norm = nn.modules._functions.SyncBatchNorm.apply
+CudaSyncBatchNorm = nn.modules._functions.SyncBatchNorm
 profiler_is_running = torch.autograd._profiler_enabled
 reshaped = torch.ops.aten._unsafe_view.default
 """``view`` for a tensor that nobody else uses. To autograd the result is a fresh tensor, free of a view's limits."""
@@ -154,6 +154,28 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
 
 def inside_ddp_forward() -> bool:
     return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def break_graph_if_compiling(tensor: Tensor, operator: Operator) -> None:
+    """For code behind a function that ``torch.compile`` does not look into, but calls with fake tensors."""
+    if torch._subclasses.fake_tensor.is_fake(tensor):
+        raise torch._subclasses.fake_tensor.DataDependentOutputException(operator)
+
+
+def allowing_one_sample() -> AbstractContextManager[None]:
+    """In the block, ``F.batch_norm`` passes on a batch with one value per channel. ``F.group_norm`` checks a list."""
+    verify = nn.functional._verify_batch_size  # type: ignore[attr-defined]
+    return patched(nn.functional, _verify_batch_size=lambda size: isinstance(size, torch.Size) or verify(size))
+
+
+def watch_memory(tensor: Tensor) -> None:
+    """Mark its memory as copy-on-write. With no copy left to protect, the first write only removes the mark."""
+    torch._lazy_clone(tensor)
+
+
+def is_memory_unwritten(tensor: Tensor) -> bool:
+    """Since :func:`watch_memory`, through any tensor. It sees what :func:`version` misses, and waits for no device."""
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def mark_stepped(optimizer: Any) -> None:
