@@ -34,6 +34,28 @@ class Version:
         return self._grad() is grad and self._count == torch_compat.version(grad)
 
 
+class _Watched:
+    """A gradient that has been sent. Unlike a ``Version``, it also notices a write through ``.data`` or NumPy."""
+
+    def __init__(self, grad: Tensor | None, storages: set[torch.UntypedStorage]) -> None:
+        """``storages`` are watched already. Gradients may share one, and a new watch would hide an earlier write."""
+        self._version = Version(grad)
+        self._storage = None
+        if grad is not None:
+            with suppress(RuntimeError):  # memory that torch cannot watch counts as changed
+                storage = grad.untyped_storage()
+                if storage not in storages:
+                    torch_compat.watch_memory(grad)
+                    storages.add(storage)
+                self._storage = weakref.ref(storage)
+
+    def is_unchanged(self, grad: Tensor | None) -> bool:
+        if grad is None or not self._version.is_that_of(grad):
+            return self._version.is_that_of(grad)
+        is_same_memory = self._storage is not None and self._storage() is grad.untyped_storage()
+        return is_same_memory and torch_compat.is_memory_unwritten(grad)
+
+
 class _Bucket:
     """Parameters whose gradients travel in one ``all_reduce``.
 
@@ -48,10 +70,10 @@ class _Bucket:
         own = list(parameters.values())
         self.flat = own[0].new_empty(sum(parameter.numel() for parameter in own))
         self.parts = dict(zip(parameters, torch_compat.unflatten(self.flat, own)))
-        self._sent: dict[int, Version] = {}
+        self._sent: dict[int, _Watched] = {}
 
     @torch.no_grad()
-    def send(self, group: Any) -> None:
+    def send(self, group: Any, watched: set[torch.UntypedStorage]) -> None:
         for index, parameter in self.parameters.items():
             grad = parameter.grad if self.fits(index) else None
             part = self.parts[index]
@@ -59,11 +81,11 @@ class _Bucket:
                 part.zero_()
             else:
                 torch.div(grad.to_dense(), group.size(), out=part)
-            self._sent[index] = Version(grad)
+            self._sent[index] = _Watched(grad, watched)
         self.work = dist.all_reduce(self.flat, group=group, async_op=True)
 
     def stale(self) -> set[int]:
-        return {index for index, version in self._sent.items() if not version.is_that_of(self.parameters[index].grad)}
+        return {index for index, sent in self._sent.items() if not sent.is_unchanged(self.parameters[index].grad)}
 
     def fits(self, index: int) -> bool:
         """A parameter may have been given other ``.data``. Its gradient is then left out, and so counts as stale."""
@@ -88,6 +110,8 @@ class Overlap:
         self._buckets: list[_Bucket] = []
         self._hooks: list[RemovableHandle] = []
         self._sent = 0
+        self._watched: set[torch.UntypedStorage] = set()
+        """The memory of the gradients that have been sent."""
         self._is_expecting = False
         self._has_failed = False
 
@@ -108,7 +132,7 @@ class Overlap:
             self._control.waiting.on_failure.append(self._after_failure)
 
     def expect_exchange(self, expected: bool) -> None:
-        """Somebody else's hook could change a gradient through ``.data`` after it was sent, which leaves no trace."""
+        """Nothing is sent early if somebody else's hook follows ours, since it is likely to change the gradient."""
         self._is_expecting = expected
         if not expected:
             return
@@ -134,6 +158,7 @@ class Overlap:
             bucket.work = None
             means |= {index: part for index, part in bucket.parts.items() if index in wanted and bucket.fits(index)}
         self._sent = 0
+        self._watched.clear()
         return means
 
     def close(self) -> None:
@@ -171,7 +196,7 @@ class Overlap:
 
     def _send_next(self) -> None:
         self._sent += 1
-        self._buckets[self._sent - 1].send(self._group)
+        self._buckets[self._sent - 1].send(self._group, self._watched)
 
     def _after_failure(self, _: bool) -> None:
         if self._sent and not self._on_gpu:
@@ -179,6 +204,7 @@ class Overlap:
             groups.abandon(self._group, *[bucket.work for bucket in self._buckets if bucket.work is not None])
         self._has_failed = True
         self._sent = 0
+        self._watched.clear()
         self._drop_buckets()
 
     def _drop_buckets(self) -> None:

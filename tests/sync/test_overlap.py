@@ -77,6 +77,70 @@ def test_they_wait_if_a_hook_may_change_a_gradient(ranks):
         assert sent_early == [0] * BATCHES
 
 
+EDITS = {
+    "data": lambda grad: grad.data.mul_(0.5),
+    "a part": lambda grad: grad[0].data.zero_(),
+    "numpy": lambda grad: grad.numpy().fill(0.01),
+    "other data": lambda grad: setattr(grad, "data", grad.sign()),
+}
+
+
+class Editing(Tiny):
+    """From the third batch on, a hook on rank 1 changes finished gradients, in ways that torch does not count.
+
+    The gradients of `halves` share their memory, and the second is finished after the edit of the first.
+    """
+
+    def __init__(self, embed, edit):
+        super().__init__(embed)
+        self.edit, self.wide = edit, torch.nn.Parameter(torch.ones(100_000))
+        self.halves = torch.nn.ParameterList(torch.ones(100_000) for _ in range(2))
+
+    def loss_of(self, ids, index, rank):
+        loss, early = self.loss(ids), self.halves[0].view(-1)
+        wide = (self.wide * loss).mean()
+        if index >= 2 and rank == 1:
+            loss.register_hook(lambda _: self.change(self.wide))
+            early.register_hook(lambda _: self.change(self.halves[1]))
+        return wide + (torch.cat([early, self.halves[1]]) - 2 - rank).square().sum()
+
+    def change(self, parameter):
+        EDITS[self.edit](parameter.grad)
+
+    def training_step(self, batch, batch_idx):
+        return self.loss_of(batch, batch_idx, rank())
+
+
+def fit_editing(like_nccl):
+    weights = {}
+    for edit in EDITS:
+        model = Editing(shared(), edit)
+        with patched(overlap, _BUCKET_BYTES=400_000), code_paths(like_nccl):
+            quiet_trainer(2, {"transport": "collective"}).fit(model, IDS)
+        weights[edit] = torch.cat([model.wide, *model.halves]).detach()
+    return weights
+
+
+def edited_by_hand(edit):
+    model = Editing(plain(), edit)
+    parameters, optimizer = list(model.parameters()), model.configure_optimizers()
+    for index, ids in enumerate(IDS):
+        grads = []
+        for each in range(2):
+            optimizer.zero_grad()
+            model.loss_of(ids, index, each).backward()
+            grads.append([parameter.grad for parameter in parameters])
+        for parameter, first, second in zip(parameters, *grads):
+            parameter.grad = (first + second) / 2
+        optimizer.step()
+    return torch.cat([model.wide, *model.halves]).detach()
+
+
+@pytest.mark.parametrize("like_nccl", [False, True])
+def test_a_hook_may_change_a_gradient_that_has_been_sent(ranks, like_nccl):
+    assert_same(ranks(2).run(fit_editing, like_nccl), {edit: edited_by_hand(edit) for edit in EDITS})
+
+
 class Growing(Tiny):
     """A parameter gets more elements after two steps, and on rank 1 the fourth batch has no loss."""
 
