@@ -37,6 +37,12 @@ ARGUMENTS = {
     "update_lr_schedulers": {"interval update_plateau_schedulers"},
     "_get_monitor_value": {"key"},
     "_prepare_dataloader": {"dataloader shuffle mode"},
+    "_resolve_sampler": {"dataloader shuffle mode"},
+    "run": {"data_fetcher", "optimizer batch_idx kwargs"},
+    "on_batch_start": {"batch dataloader_idx"},
+    "update_eval_step_metrics": {"step"},
+    "_evaluation_step": {"batch batch_idx dataloader_idx dataloader_iter"},
+    "_predict_step": {"batch batch_idx dataloader_idx dataloader_iter"},
     "metrics": {"on_step"},
     "update_metrics": {"key value batch_size"},
     "_after_closure": {"model optimizer"},
@@ -130,7 +136,7 @@ def test_only_the_designed_names_are_exported():
     assert set(lightning_sharedemb.__all__) == {
         *("JointModule", "SharedEmbedding", "SharedEmbeddingStrategy", "StatisticsSync"),
         *("RowWiseAdagrad", "broadcast", "read_tokens", "extract_model", "to_plain", "EmbeddingCollection"),
-        "KeyedEmbedding",
+        *("KeyedEmbedding", "all_reduce"),
     }
 
 

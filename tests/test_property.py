@@ -7,12 +7,14 @@ import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from tests.support import samples
 from tests.support.scenario import DENSE_ONLY, NOT_FUSED, OPTIMIZERS, Case, Model, Table, check
 from tests.support.sweeps import draws
 
 pytestmark = pytest.mark.sweep
 MODES = ["rows", "sum", "mean", "max", "weighted", "learned"]
 MODE_CHOICES = st.sampled_from([MODES, ["rows"], ["sum"], ["mean"], MODES[1:]])
+UNUSABLE = {None: (), True: DENSE_ONLY, False: ["sparse_adam"]}
 
 
 @st.composite
@@ -28,8 +30,8 @@ def cases(draw, with_keys):
                 Table(draw(st.integers(1, 40)), draw(st.sampled_from(widths)), True, None, False, own, True, *lifetime)
             )
             continue
-        count, sparse, plain = draw(st.integers(1, 40)), draw(st.booleans()), draw(st.booleans())
-        usable = [name for name in OPTIMIZERS if name not in (DENSE_ONLY if sparse else ["sparse_adam"])]
+        count, sparse, plain = draw(st.integers(1, 40)), draw(st.sampled_from([None, True, False])), draw(st.booleans())
+        usable = [name for name in OPTIMIZERS if name not in UNUSABLE[sparse]]
         own = None if plain else draw(st.none() | st.sampled_from(usable))
         padding = draw(st.none() | st.integers(1, count - 1)) if count > 1 else None
         tables.append(Table(count, draw(st.sampled_from(widths)), sparse, padding, plain, own))
@@ -68,6 +70,7 @@ def cases(draw, with_keys):
         else None,
         shared_layer=draw(st.booleans()),
         erratic=draw(st.booleans()),
+        uneven=draw(st.booleans()),
         double=True,  # so that a tolerance of 1e-9 tells rounding from any real difference
         seed=draw(st.integers(0, 999)),
         like_nccl=draw(st.booleans()),
@@ -104,3 +107,37 @@ def test_with_16_bit_rows_it_gives_that_result_rounded_after_each_update(ranks, 
     storage = st.sampled_from([torch.bfloat16, torch.float16, torch.bfloat16, None])
     tables = [table if table.plain else replace(table, storage=data.draw(storage)) for table in case.tables]
     check(ranks, replace(case, tables=tuple(tables)))
+
+
+@st.composite
+def jobs(draw):
+    size, batch_size = draw(st.sampled_from([2, 3, 4, 1])), draw(st.integers(1, 4))
+    count = draw(st.integers(1, size) | st.integers(size, 3 * size * batch_size + 2))
+    placement = turns = None
+    if draw(st.booleans()):
+        first, second = (draw(st.just(set(range(size))) | st.sets(st.integers(0, size - 1), min_size=1)) for _ in "ab")
+        placement = tuple(sorted(first)), tuple(sorted(second | set(range(size)) - first))
+        turns = draw(st.sampled_from([None, ("a", "b"), ("b", "a", "b")]))
+    transport = draw(st.sampled_from(["shared_memory", "collective"]))
+    return samples.Job(
+        size,
+        transport,
+        count,
+        batch_size,
+        draw(st.sampled_from([*samples.SPLIT_FOR_US, *samples.SPLIT_BY_HAND])),
+        drop_last=count >= size * batch_size and draw(st.booleans()),
+        optimizer=draw(st.sampled_from(["adam", "adamw", "sgd_decay", "adagrad", "momentum"])),
+        accumulate=draw(st.integers(1, 2)),
+        has_norm=draw(st.booleans()),
+        placement=placement,
+        turns=turns,
+        hosts=draw(st.sampled_from([1, size])) if transport == "collective" and size == 3 else 1,
+        like_nccl=draw(st.booleans()),
+    )
+
+
+@seed(0)
+@many
+@given(job=jobs())
+def test_each_sample_is_visited_once_and_scores_are_those_of_one_process(ranks, job):
+    samples.check(ranks, job)

@@ -84,7 +84,10 @@ class Control:
     @property
     def present(self) -> Ranks:
         """The ranks that run the code at hand. A sum over the running model's ranks needs only these."""
-        return tuple(rank for rank in self.running if rank not in self.absent) if self.absent else self.running
+        return self.present_among(self.running)
+
+    def present_among(self, ranks: Ranks) -> Ranks:
+        return tuple(rank for rank in ranks if rank not in self.absent) if self.absent else ranks
 
     @property
     def generation(self) -> int:
@@ -105,7 +108,7 @@ class Control:
                 arrived, expected, _, merged = headers[key]
                 if arrived == expected:
                     return merged
-                if not (self._server and meetings.can_some_go_on(headers)):
+                if not ((self._server or not self._has_subgroups) and meetings.can_some_go_on(headers)):
                     self._raise_out_of_step(headers)
 
     def barrier(self, where: Where, ranks: Ranks | None = None) -> None:
@@ -235,6 +238,15 @@ class Control:
         finally:
             self.running, self.subject = before
 
+    @contextmanager
+    def without(self, absent: Ranks) -> Iterator[None]:
+        """Set `absent` for the block. Those ranks pass on the others' messages from wherever they wait."""
+        before, self.absent = self.absent, absent
+        try:
+            yield
+        finally:
+            self.absent = before
+
     # Failures
 
     def together(self) -> AbstractContextManager[None]:
@@ -279,7 +291,7 @@ class Control:
         """Merge the ranks' headers once, and answer any lookups that are among them."""
         self.refuse_fork(where)
         if self.wire is not None:
-            if self._server or not self.can_swap:
+            if self._server or not self.can_swap or (self.absent and not self._has_subgroups):
                 ranks = self.everyone
                 hops = meetings.hops(self.rank, self.size)
             elif self._has_subgroups or ranks != self.everyone:  # so that ranks at different meetings find out
@@ -298,7 +310,8 @@ class Control:
         with self.together():
             raise RuntimeError(
                 f"The ranks are out of step: {meetings.describe(headers)}. Each of these needs all its ranks. Make the"
-                " call on every rank, in the same order, not under `is_global_zero` or a condition on the data."
+                " call on every rank, in the same order, not under `is_global_zero` or a condition on the data. If a"
+                " rank has run out of batches, give all ranks the same number, as drop_last=True does."
             )
 
     def _close(self) -> None:

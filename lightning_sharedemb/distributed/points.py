@@ -20,7 +20,8 @@ class Point(Enum):
 
     EPOCH_START = "the start of an epoch"
     LOADER_LENGTHS = "the start of a pass over the loaders"
-    NEXT_BATCH = "the next training batch"
+    SAMPLE_ORDER = "the order of the samples"
+    NEXT_BATCH = "the next batch"
     BATCH_START = "the start of a training batch"
     BATCH_END = "the end of a training batch"
     EPOCH_END = "the end of a training epoch"

@@ -1,5 +1,6 @@
 """Move tensors between ranks. Small ones travel inside the meeting, and large ones follow it on the process group."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -47,7 +48,7 @@ def gather(control: Control, where: Where, tensor: Tensor, ranks: Ranks | None =
     tensor = tensor.detach()
     if len(ranks) == 1:
         return [tensor]
-    own = _Packed.of(tensor, _INLINE_BYTES // len(ranks))
+    own = _Packed.of(tensor, _inline_bytes(control, ranks) // len(ranks))
     offers = dict(zip(ranks, control.gather(where, own, ranks)))
     large = {rank: packed for rank, packed in offers.items() if packed.data is None}
     parts = {}
@@ -76,7 +77,7 @@ def add_up(control: Control, where: Where, tensor: Tensor, ranks: Ranks) -> Tens
     tensor = tensor.detach()
     if len(ranks) == 1:
         return tensor
-    if tensor.nbytes <= _INLINE_BYTES:
+    if tensor.nbytes <= _inline_bytes(control, ranks):
         return torch.as_tensor(control.combine(where, summable(tensor), ranks)).to(tensor)
     total = tensor.to(control.groups.device, copy=True, memory_format=torch.contiguous_format)
     with control.announced(where, ranks):
@@ -89,7 +90,7 @@ def add_up_alike(control: Control, ranks: Ranks, where: Where, tensor: Tensor, f
 
     Unlike :func:`add_up`, it takes any dtype, and checks that the tensors are alike.
     """
-    is_inline = tensor.nbytes <= _INLINE_BYTES
+    is_inline = tensor.nbytes <= _inline_bytes(control, ranks)
     device = tensor.device if len(ranks) == 1 else "cpu" if is_inline else control.groups.device
     total = tensor.to(device, wide(tensor.dtype), copy=True, memory_format=torch.contiguous_format)
     if len(ranks) == 1:
@@ -124,7 +125,7 @@ def broadcast(control: Control, where: Where, tensor: Tensor, source: int, ranks
     if len(ranks) == 1:
         return tensor
     is_source = source == control.rank
-    own = _Packed.of(tensor, _INLINE_BYTES if is_source else -1)  # no other rank sends data, however little
+    own = _Packed.of(tensor, _inline_bytes(control, ranks) if is_source else -1)  # no other rank sends data
     own_kind = source, own.dtype, own.shape
     kinds, offers = control.combine(where, ({own_kind}, {source: own.data}), ranks)
     if len(kinds) > 1:
@@ -172,6 +173,11 @@ def check_alike(where: Where, ranks: Ranks, parts: Sequence[Tensor | _Packed]) -
                 " to one shape, or add up with all_reduce()."
             )
         raise ValueError(f"{where} needs one shape and dtype on all ranks, but {found}. {remedy}")
+
+
+def _inline_bytes(control: Control, ranks: Ranks) -> int:
+    """The ranks that have a batch when others have none are no process group, so a meeting carries all their data."""
+    return sys.maxsize if control.groups.lacks(ranks) else _INLINE_BYTES
 
 
 def _to_all(control: Control, where: Where, own: Tensor, large: dict[int, _Packed], ranks: Ranks) -> dict[int, Tensor]:

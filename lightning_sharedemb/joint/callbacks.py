@@ -96,10 +96,11 @@ class ModelCallback(pl.Callback):
         if hook in ("setup", "teardown"):  # on every rank, as the model's own, since they shape what every rank builds
             return self._call(hook, model.module, args, kwargs)
         calls = dict(joint.router.route(hook, *args))
-        if isinstance(self.callback, CollectiveCallback) and model.runs_here:
+        is_collective = isinstance(self.callback, CollectiveCallback)
+        if is_collective and model.runs_here:
             calls[model] = args
         if model in calls:
-            with model.running():
+            with model.running("" if is_collective else hook):
                 self._call(hook, model.module, calls[model], kwargs)
 
     def _call(self, hook: str, module: pl.LightningModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

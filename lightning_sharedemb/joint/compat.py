@@ -3,21 +3,31 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial, wraps
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
 from typing_extensions import override
 
 from lightning_sharedemb.patching import patched
 from lightning_sharedemb.required import missing_from_object, refuse_missing
 
 from . import lightning_names
-from .framework import REQUIREMENT, ClosureResult, CombinedLoader, LightningOptimizer, LRSchedulerConfig, pl
+from .framework import (
+    REQUIREMENT,
+    ClosureResult,
+    CombinedLoader,
+    LightningOptimizer,
+    LRSchedulerConfig,
+    is_param_in_hook_signature,
+    pl,
+)
 
 WorkerOutput = pl.strategies.launchers.multiprocessing._WorkerOutput
 ScriptLauncher = pl.strategies.launchers.subprocess_script._SubprocessScriptLauncher
@@ -66,6 +76,17 @@ COUNT_MANUAL_STEP = TrainerMethod(f"{_EPOCH}.manual_optimization", "_on_after_st
 BEFORE_STEP = TrainerMethod("precision_plugin", "_after_closure")
 MONITORED_VALUE = TrainerMethod(_EPOCH, "_get_monitor_value")
 PREPARE_LOADER = TrainerMethod("_data_connector", "_prepare_dataloader")
+CHOOSE_SAMPLER = TrainerMethod("_data_connector", "_resolve_sampler")
+TRAINING_EPOCH = TrainerMethod(_EPOCH, "run")
+OPTIMIZATION = TrainerMethod(f"{_EPOCH}.automatic_optimization", "run")
+BATCH_START = TrainerMethod("_logger_connector", "on_batch_start")
+BATCH_END = TrainerMethod("_logger_connector", "on_batch_end")
+LOG_EVALUATION_STEP = TrainerMethod("_logger_connector", "update_eval_step_metrics")
+EVALUATION_SET_UPS = [TrainerMethod(loop, "setup_data") for loop in (*_EVALUATIONS, "predict_loop")]
+EVALUATION_BATCHES = [
+    *(TrainerMethod(loop, "_evaluation_step") for loop in _EVALUATIONS),
+    TrainerMethod("predict_loop", "_predict_step"),
+]
 LOADER_SOURCES = [
     TrainerMethod(f"{loop}._data_source", "dataloader") for loop in ("fit_loop", *_EVALUATIONS, "predict_loop")
 ]
@@ -88,6 +109,14 @@ REQUIRED_METHODS = [
     BEFORE_STEP,
     MONITORED_VALUE,
     PREPARE_LOADER,
+    CHOOSE_SAMPLER,
+    TRAINING_EPOCH,
+    OPTIMIZATION,
+    BATCH_START,
+    BATCH_END,
+    LOG_EVALUATION_STEP,
+    *EVALUATION_SET_UPS,
+    *EVALUATION_BATCHES,
     *LOADER_SOURCES,
     *EVALUATION_ENDS,
     *LOADER_ENDS,
@@ -161,6 +190,49 @@ def timed_as_fetching(trainer: pl.Trainer) -> AbstractContextManager[Any]:
     return vars(trainer)["profiler"].profile("[_TrainingEpochLoop].train_dataloader_next")
 
 
+def wants_a_sampler(trainer: pl.Trainer, loader: Any) -> bool:
+    """Whether the Trainer is to split this DataLoader's samples over the ranks."""
+    return trainer._data_connector._requires_distributed_sampler(loader)
+
+
+def takes_iterator(model: pl.LightningModule, step: str) -> bool:
+    return is_param_in_hook_signature(getattr(model, step), "dataloader_iter", explicit=True)
+
+
+def count_training_batches_again(trainer: pl.Trainer, fetcher: Any) -> None:
+    """Start the pass over the training loaders anew, for a length that has changed."""
+    if (length := iter(fetcher).length) is not None:
+        trainer.fit_loop.max_batches = length
+        if isinstance(trainer.val_check_interval, float):
+            trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
+
+
+def batch_counts(loop: Any) -> list[int | float]:
+    """The list in which a loop of evaluation or prediction keeps the number of batches of each loader."""
+    return vars(loop).get("_max_batches", loop.max_batches)
+
+
+def pass_over_batch(loop: Any, loader: int) -> None:
+    """Keep the books of a loop of evaluation, for a batch that only other ranks have."""
+    if not loop.trainer.predicting:
+        loop.trainer._logger_connector.on_batch_start(
+            None, loader if loop._is_sequential and loop.num_dataloaders > 1 else None
+        )
+        if not loop.trainer.sanity_checking:
+            loop._has_run = True
+            loop._seen_batches_per_dataloader[loader] += 1
+
+
+def wrapped_transfer_hooks(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Call ``wrapper(original, hook, batch, ...)`` for each hook that changes or moves a batch before its step."""
+    original = pl.LightningModule._call_batch_hook
+
+    def call(model: pl.LightningModule, *args: Any) -> Any:
+        return wrapper(partial(original, model), *args)
+
+    return patched(pl.LightningModule, _call_batch_hook=call)
+
+
 def loader_states(checkpoint: dict[str, Any]) -> list[Any] | None:
     """The list in which a checkpoint keeps the positions of stateful training loaders."""
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
@@ -220,6 +292,50 @@ def epoch_computations(collected: Any) -> dict[str, Callable[[], Any]]:
     return {key: partial(collected._get_cache, item, False) for key, item in pending.items()}
 
 
+class Tally(NamedTuple):
+    """What one rank has logged under one key in an epoch. It can be pickled."""
+
+    meta: Any
+    is_synced: bool
+    ranks: tuple[int, ...] | None
+    """Those that its ``sync_dist_group`` names."""
+    value: Tensor | None
+    """The sum, or the extreme. A torchmetrics object keeps its own state, and has none."""
+    weight: Tensor | None
+    """For a mean, the sum of the batch sizes."""
+
+
+def tallies(collected: Any) -> dict[str, Tally]:
+    """For the keys with a value for the epoch, less those that are for rank 0 or for a process group of the user's."""
+    found = {}
+    for key, item in collected.items():
+        sync = item.meta.sync
+        if item.has_reset or not item.meta.on_epoch or sync.rank_zero_only or not isinstance(sync.group, tuple | None):
+            continue
+        if item.is_tensor or item.value.sync_on_compute:
+            value = item.value.detach().cpu() if item.is_tensor else None
+            weight = item.cumulated_batch_size.cpu() if item.is_tensor and item.meta.is_mean_reduction else None
+            found[key] = Tally(replace(item.meta, _sync=None), sync.should, sync.group, value, weight)
+    return found
+
+
+def set_epoch_value(trainer: pl.Trainer, key: str, tally: Tally, value: Tensor | Metric) -> None:
+    """Give the key its value for the epoch, or the object that computes it, whether or not this rank has logged it."""
+    collected, module = results(trainer), pl.trainer.connectors.logger_connector.result
+    if key not in collected:
+        meta = replace(tally.meta)
+        meta.sync = module._Sync(trainer.strategy.reduce, _should=tally.is_synced, _group=tally.ranks)
+        collected[key] = module._ResultMetric(meta, isinstance(value, Tensor))
+    if isinstance(value, Metric):
+        collected.update_metrics(key, value, 0)
+    else:
+        collected[key].has_reset, collected[key]._computed = False, value.to(trainer.strategy.root_device)
+
+
+def log_values(trainer: pl.Trainer, values: dict[str, Any], step: int) -> None:
+    trainer._logger_connector.log_metrics(values, step=step)
+
+
 def show_values(trainer: pl.Trainer, values: dict[str, dict[str, Any]]) -> None:
     trainer.callback_metrics.update(values["callback"])
     trainer.logged_metrics.update(values["log"])
@@ -235,10 +351,15 @@ def wrapped_metric_sync(wrapper: Callable[..., None]) -> AbstractContextManager[
     """Call ``wrapper(original, metric, gather, process_group)`` whenever any torchmetrics object gathers its state."""
     original = Metric._sync_dist
 
-    def sync(metric: Metric, *args: Any, process_group: Any = None, **kwargs: Any) -> None:
-        wrapper(partial(original, metric, *args, **kwargs), metric, process_group or metric.process_group)
+    def sync(metric: Metric, dist_sync_fn: Any = gather_all_tensors, process_group: Any = None) -> None:
+        wrapper(partial(original, metric), metric, dist_sync_fn, process_group or metric.process_group)
 
     return patched(Metric, _sync_dist=sync)
+
+
+def state_reductions(metric: Metric) -> dict[str, Any]:
+    """The names of a metric's states, each with its ``dist_reduce_fx``."""
+    return metric._reductions
 
 
 def wrap_hyperparameters(
@@ -286,15 +407,18 @@ def loader_mode(loader: CombinedLoader) -> str:
 class WrappingLoader(CombinedLoader):
     """A ``CombinedLoader`` that iterates over stand-ins, while Lightning still sees and prepares the real loaders."""
 
-    def stand_ins(self) -> tuple[Sequence[Iterable[Any]], list[int | float] | None]:
-        """One iterable for each of ``flattened``, and their limits."""
+    def stand_in(self) -> Any:
+        """What :meth:`combined` gives, or the like."""
         raise NotImplementedError
+
+    def combined(self, iterables: Sequence[Iterable[Any]], limits: list[int | float] | None) -> Any:
+        """Lightning's iterator for this mode, over one iterable for each of ``flattened``."""
+        return pl.utilities.combined_loader._SUPPORTED_MODES[self._mode]["iterator"](list(iterables), limits)
 
     @override
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        iterables, limits = self.stand_ins()
-        combine = pl.utilities.combined_loader._SUPPORTED_MODES[self._mode]["iterator"]
-        self._iterator = iter(combine(list(iterables), limits))
+        self._iterator = self.combined(self.flattened, self.limits)  # After an error, teardown asks for its length.
+        self._iterator = iter(self.stand_in())
         return self
 
 

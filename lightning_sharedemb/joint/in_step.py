@@ -1,53 +1,73 @@
-"""A training loader that ends on every rank at once."""
+"""A loader that lasts on all its ranks until the longest has ended."""
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point
-
-from .framework import rank_zero_warn
 
 _END = object()
 
 
-class NoBatch(dict[str, Any]):
-    """Stands for a batch of ``None`` on a rank whose peers have one, since Lightning would skip the whole step."""
-
-
 class Fetched(NamedTuple):
-    """What a loader has given on one rank, or on any."""
+    """What a loader has given on one rank, or on all."""
 
-    has_ended: bool
     goes_on: bool
-    has_batch: bool
+    ended: frozenset[int] = frozenset()
+    """The ranks that have run out of batches."""
+    empty: frozenset[int] = frozenset()
+    """The ranks whose batch is ``None``."""
 
 
 class InStep:
-    """A loader that ends on all ranks when it ends on one. Where its model does not run, it yields ``None``."""
+    """Yields ``None`` where the loader has ended, and where its model does not run. Ranks meet for each batch."""
 
-    def __init__(self, control: Control, loader: Iterable[Any] | None, length: int | float, whole_batch: bool) -> None:
+    def __init__(
+        self, control: Control, loader: Iterable[Any] | None, lengths: Mapping[int, int | float], ranks: Ranks
+    ) -> None:
+        """``lengths`` has those of the ranks that read the loader, and ``ranks`` are those that meet."""
+        self.length = max(lengths.values())
+        self.last = Fetched(goes_on=True)
+        """What all ranks had for the batch that was given last."""
         self._control = control
         self._loader = loader
-        self._length = length
-        self._whole_batch = whole_batch
+        self._lengths = lengths
+        self._ranks = ranks
         self._ahead: list[Any] = []
         self._agreed: Fetched | None = None
         self._error: Exception | None = None
 
     def __len__(self) -> int:
-        if self._length == math.inf:
+        if self.length == math.inf:
             raise NotImplementedError
-        return int(self._length)
+        return int(self.length)
 
     def __iter__(self) -> Self:
         self._batches = itertools.repeat(None) if self._loader is None else iter(self._loader)
+        self.given = 0
         self._ahead = []
         self._agreed = None
         self._error = None
         return self
+
+    def __next__(self) -> Any:
+        if self.has_ended():
+            raise StopIteration
+        assert self._agreed is not None
+        self.last, self._agreed = self._agreed, None
+        self.given += 1
+        batch = self._ahead[0]
+        if batch is _END:  # It stays, since a loader that has ended must not be asked again.
+            return None
+        return self._ahead.pop()
+
+    def has_ended(self) -> bool:
+        """On all ranks. It fetches the next batch to find out."""
+        self._agreed = self._agreed or self._agree(self._fetch())
+        return not self._agreed.goes_on
 
     def read_ahead(self) -> Fetched | None:
         """The loader's error waits until Lightning asks for the batch."""
@@ -60,17 +80,8 @@ class InStep:
     def take_agreement(self, fetched: Fetched) -> None:
         self._agreed = fetched
 
-    def __next__(self) -> Any:
-        fetched = self._agreed or self._control.combine(Point.NEXT_BATCH, self._fetch())
-        self._agreed = None
-        batch = self._ahead.pop()
-        if fetched.has_ended:
-            if fetched.goes_on:
-                warn_of_uneven_data()
-            raise StopIteration
-        if batch is None and self._whole_batch and fetched.has_batch:
-            return NoBatch()
-        return batch
+    def _agree(self, own: Fetched) -> Fetched:
+        return self._control.combine(Point.NEXT_BATCH, own, self._ranks)
 
     def _fetch(self) -> Fetched:
         if self._error is not None:
@@ -78,12 +89,16 @@ class InStep:
         if not self._ahead:
             self._ahead.append(next(self._batches, _END))
         (batch,) = self._ahead
-        has_ended = batch is _END
-        return Fetched(has_ended, goes_on=not has_ended and self._loader is not None, has_batch=batch is not None)
+        if self._loader is None:
+            return Fetched(goes_on=False)
+        if batch is _END:
+            return Fetched(goes_on=False, ended=frozenset([self._control.rank]))
+        return Fetched(goes_on=True, empty=frozenset([self._control.rank] if batch is None else ()))
 
 
-def warn_of_uneven_data() -> None:
-    rank_zero_warn(
-        "A training loader has fewer batches on some ranks than on others. It ends on all with the shortest, so the"
-        " rest are not trained on. Give the ranks equal shares, or let the short ones yield None until the others end."
-    )
+class ByLength(InStep):
+    """For evaluation, where no rank should wait for another: the lengths tell which ranks have a batch."""
+
+    def _agree(self, own: Fetched) -> Fetched:
+        ended = {rank for rank, length in self._lengths.items() if length <= self.given}
+        return Fetched(goes_on=len(ended) < len(self._lengths), ended=frozenset(ended | own.ended))

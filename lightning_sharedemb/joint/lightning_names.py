@@ -3,12 +3,14 @@
 TESTED = ">=2.5,<2.7"
 
 OF_LIGHTNING = (
+    "LightningModule._call_batch_hook",
     "LightningModule._set_hparams",
     "core.optimizer.LightningOptimizer._to_lightning_optimizer",
     "core.optimizer._configure_optimizers",
     "core.optimizer._configure_schedulers_automatic_opt",
     "core.optimizer._init_optimizers_and_lr_schedulers",
     "core.saving._load_state",
+    "loops._EvaluationLoop._is_sequential",
     "loops.fetchers._PrefetchDataFetcher",
     "loops.optimization.automatic.ClosureResult",
     "loops.optimization.manual.ManualResult",
@@ -23,6 +25,10 @@ OF_LIGHTNING = (
     "trainer.connectors.checkpoint_connector._CheckpointConnector.dump_checkpoint",
     "trainer.connectors.logger_connector.result._ResultCollection._get_cache",
     "trainer.connectors.logger_connector.result._ResultCollection.valid_items",
+    "trainer.connectors.logger_connector.result._Metadata._sync",
+    "trainer.connectors.logger_connector.result._ResultMetric",
+    "trainer.connectors.logger_connector.result._Sync._group",
+    "trainer.connectors.logger_connector.result._Sync._should",
     "utilities.combined_loader._SUPPORTED_MODES",
     "utilities.model_helpers.is_overridden",
     "utilities.signature_utils.is_param_in_hook_signature",
@@ -32,6 +38,7 @@ OF_LIGHTNING = (
 """They are checked when the package is imported. The others exist only on objects, and are checked before a run."""
 
 OF_A_TRAINER = (
+    "_data_connector._requires_distributed_sampler",
     "_logger_connector._first_loop_iter",
     "_logger_connector.epoch_end_reached",
     "_signal_connector.received_sigterm",
@@ -40,7 +47,10 @@ OF_A_TRAINER = (
     "strategy._launcher",
     "strategy._layer_sync",
     "strategy._lightning_optimizers",
+    "validate_loop._has_run",
+    "validate_loop._max_batches",
     "validate_loop._module_mode",
+    "validate_loop._seen_batches_per_dataloader",
 )
 """The methods that a run wraps are checked with them."""
 
@@ -49,4 +59,4 @@ OF_A_COMBINED_LOADER = ("_iterator", "_mode")
 OF_WEIGHT_AVERAGING = ("_average_model", "_swap_models")
 OF_STOCHASTIC_AVERAGING = ("_average_model",)
 OF_A_TRAINER_FROM_2_6 = ("_val_check_time_interval",)
-OF_A_METRIC = ("_computed", "_sync_dist")
+OF_A_METRIC = ("_computed", "_reductions", "_sync_dist")

@@ -1,38 +1,27 @@
-"""Route loaders to models and ranks, and end a loader everywhere when it ends on one of its ranks."""
+"""Route loaders to models and ranks."""
 
-import itertools
-import math
+import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch.utils.data import DistributedSampler, SequentialSampler
-from typing_extensions import override
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.patching import patched
 
-from . import compat
-from .framework import CombinedLoader, RunningStage, is_overridden, pl, rank_zero_warn, sized_len
-from .in_step import Fetched, InStep, warn_of_uneven_data
-from .model import Model
+from . import compat, sampling
+from .framework import CombinedLoader, RunningStage, is_overridden, pl, rank_zero_warn
+from .in_step import Fetched
+from .model import Model, sampler_arguments
+from .rank_loaders import RankLoaders, Route
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
-
-
-class Route(NamedTuple):
-    """The models that one loader feeds, and its number among their loaders if they have several."""
-
-    models: list[Model]
-    number: int | None
-    keyed: bool
-
-    @property
-    def ranks(self) -> Ranks:
-        return self.models[0].ranks
 
 
 def takes_part(model: pl.LightningModule, stage: str) -> bool:
@@ -45,37 +34,48 @@ class Loaders:
     def __init__(self, trainer: pl.Trainer, control: Control, models: Sequence[Model]) -> None:
         self.routes: dict[str, list[Route]] = {}
         """For each stage, one for each loader, in the order in which Lightning flattens them."""
+        self.wrapped: dict[str, RankLoaders] = {}
+        """What Lightning reads in each stage, unless it has the user's own loaders."""
         self._trainer = trainer
         self._control = control
         self._models = models
         self._unprepared: deque[Route] = deque()
-        self._training: _RankLoaders | None = None
         self._saves_position = False
+        self._seed = 0
 
     @contextmanager
     def attached(self) -> Iterator[None]:
+        trainer = self._trainer
         with ExitStack() as stack:
-            stack.enter_context(compat.PREPARE_LOADER.wrapped(self._trainer, self._prepare))
+            stack.enter_context(compat.PREPARE_LOADER.wrapped(trainer, self._prepare))
             for method in compat.LOADER_SOURCES:
-                stage = method.of(self._trainer).name.removesuffix("_dataloader")
-                stack.enter_context(method.wrapped(self._trainer, partial(self._route, stage)))
+                stage = method.of(trainer).name.removesuffix("_dataloader")
+                stack.enter_context(method.wrapped(trainer, partial(self._route, stage)))
+            if self._models[0].turns:
+                stack.enter_context(compat.TRAINING_EPOCH.wrapped(trainer, self._follow_accumulation))
+            module = trainer.lightning_module
+            stack.enter_context(patched(module, allow_zero_length_dataloader_with_multiple_devices=True))
             yield
 
     def read_ahead(self) -> tuple[Fetched, ...] | None:
         """Fetch each training loader's next batch now, unless a checkpoint could then hold too late a position."""
-        if self._training is None or self._saves_position:
+        if "train" not in self.wrapped or self._saves_position or self._models[0].turns:
             return None
         with compat.timed_as_fetching(self._trainer):
-            fetched = [loader.read_ahead() for loader in self._training.in_step]
+            fetched = [loader.read_ahead() for loader in self.wrapped["train"].in_step]
         if None in fetched:  # a loader has raised an error
             return None
         return tuple(filter(None, fetched))
 
     def take_agreement(self, fetched: tuple[Fetched, ...]) -> None:
         """What all ranks have read ahead."""
-        assert self._training is not None
-        for loader, each in zip(self._training.in_step, fetched):
+        for loader, each in zip(self.wrapped["train"].in_step, fetched):
             loader.take_agreement(each)
+
+    def take_absences(self, stage: str) -> Mapping[Model, Ranks]:
+        """For the batch that begins. Lightning may have fetched the next one already."""
+        wrapped = self.wrapped.get(stage)
+        return wrapped.absences.popleft() if wrapped is not None and wrapped.absences else {}
 
     def _route(self, stage: str, original: Callable[[], Any]) -> Any:
         """Note which models each of the stage's loaders feeds, and return what Lightning should iterate over."""
@@ -87,14 +87,17 @@ class Loaders:
             mode = compat.loader_mode(given)
         models = [model for model in self._models if takes_part(model.module, stage)] or list(self._models)
         joint = not models[0].is_lone
-        if joint and not isinstance(loaders, Mapping) and len({model.ranks for model in models}) > 1:
+        takes_turns = stage == "train" and bool(models[0].turns)
+        if joint and not isinstance(loaders, Mapping) and (takes_turns or len({model.ranks for model in models}) > 1):
             if stage != "train" and mode != "sequential":
                 raise ValueError("Under `placement`, give evaluation loaders in a dict keyed by model name.")
-            loaders = {model.name: loaders for model in models}  # each group needs a sampler of its own
+            loaders = {model.name: loaders for model in models}  # each needs a sampler or a position of its own
         if joint and isinstance(loaders, Mapping):
             if stage != "train":
                 mode = "sequential"
             loaders = self._by_model(loaders, models, stage, mode)
+            if takes_turns:
+                _refuse_one_position(loaders)
             routes = []
             for model in models:
                 if model.name in loaders:
@@ -103,13 +106,20 @@ class Loaders:
             routes = _routes(models, loaders, mode, keyed=False)
         self.routes[stage] = routes
         self._unprepared = deque(routes)
-        if not joint and (stage != "train" or self._control.size == 1):
+        self._seed = self._control.broadcast(Point.SAMPLE_ORDER, int(os.environ.get("PL_GLOBAL_SEED", 0)))
+        fetches_itself = stage != "train" and compat.takes_iterator(models[0].module, STEPS[stage])
+        if not joint and (self._control.size == 1 or fetches_itself):
             return given
-        wrapped = _RankLoaders(loaders, mode, self._control, routes, stage == "train" and self._control.size > 1)
+        self.wrapped[stage] = RankLoaders(loaders, mode, self._trainer, self._control, routes, stage == "train")
         if stage == "train":
-            self._training = wrapped
-            self._saves_position = self._may_save_position(wrapped.flattened)
-        return wrapped
+            self._saves_position = self._may_save_position(self.wrapped[stage].flattened)
+        return self.wrapped[stage]
+
+    def _follow_accumulation(self, original: Callable[..., None], fetcher: Any) -> None:
+        """A turn lasts for one optimizer step, so a callback that changes the accumulation changes the epoch."""
+        if self.wrapped["train"].accumulation != self._trainer.accumulate_grad_batches:
+            compat.count_training_batches_again(self._trainer, fetcher)
+        original(fetcher)
 
     def _may_save_position(self, loaders: Sequence[Any]) -> bool:
         parts = [getattr(each, name, None) for each in loaders for name in ("dataset", "sampler", "batch_sampler")]
@@ -145,26 +155,46 @@ class Loaders:
     def _prepare(self, original: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage) -> Any:
         """Split the data over its model's ranks, and keep the order that one process would read it in."""
         route = self._unprepared.popleft() if self._unprepared else Route(list(self._models), None, False)
-        ranks, sampler = route.ranks, getattr(loader, "sampler", None)
-        in_order = isinstance(sampler, SequentialSampler)
-        if (
-            ranks != self._control.everyone
-            and isinstance(sampler, DistributedSampler)
-            and sampler.num_replicas != len(ranks)
-        ):
+        ranks, sampler = route.ranks, sampling.sampler_of(loader)
+        is_split = isinstance(sampler, DistributedSampler)
+        if ranks != self._control.everyone and is_split and sampler.num_replicas != len(ranks):
             raise ValueError(
                 f"The loader of {route.models[0].name!r} has a DistributedSampler for {sampler.num_replicas} ranks,"
                 f" and the model runs on {len(ranks)}. Leave the sampler out, or build it in the model's loader hook"
                 " with `**self.trainer.distributed_sampler_kwargs`."
             )
-        if in_order and route.models[0].turns and mode == RunningStage.TRAINING:
-            rank_zero_warn(
-                "A model skips the batches of the steps that it sits out, so with `turns` shuffle its loader."
-            )
-        if len(ranks) == 1 and mode != RunningStage.PREDICTING:
+        if not isinstance(loader, DataLoader):
             return loader
-        with self._control.within(ranks, self._control.subject):
-            return original(loader, shuffle=shuffle and not in_order, mode=mode)
+        smallest, batches = self._smallest_batch(route, mode), loader.batch_sampler
+        share = None
+        if type(sampler) is DistributedSampler and not sampler.drop_last and sampler.num_replicas == len(ranks) > 1:
+            share = sampling.unpadded(sampler, loader)
+        elif len(ranks) > 1 and not is_split and compat.wants_a_sampler(self._trainer, loader):
+            share = sampling.share_of(loader, self._seed, **sampler_arguments(ranks, self._control.rank))
+        if mode == RunningStage.PREDICTING or (share is not None and not is_split):  # Lightning builds a new loader.
+            with compat.CHOOSE_SAMPLER.wrapped(self._trainer, lambda *_, **__: sampler if share is None else share):
+                loader = original(loader, shuffle=shuffle, mode=mode)
+        if share is not None and mode != RunningStage.PREDICTING and (is_split or type(batches) is BatchSampler):
+            return sampling.with_share(loader, share, batches, smallest)
+        return sampling.independent(loader) if route.models[0].turns else loader
+
+    def _smallest_batch(self, route: Route, mode: RunningStage) -> int:
+        """BatchNorm cannot train on one sample, unless it has those of the other ranks too."""
+        if mode != RunningStage.TRAINING or compat.layer_sync(self._trainer.strategy):
+            return 1
+        layers = (layer for model in route.models for layer in model.module.modules())
+        return 2 if any(isinstance(layer, torch_compat.BatchNorm) for layer in layers) else 1
+
+
+def _refuse_one_position(loaders: Mapping[str, Any]) -> None:
+    flattened = CombinedLoader(loaders).flattened
+    for loader in flattened:
+        keeps_position = isinstance(loader, Iterator) or hasattr(loader, "state_dict")
+        if keeps_position and sum(loader is other for other in flattened) > 1:
+            raise ValueError(
+                f"Models that take turns share a {type(loader).__name__}, which keeps one position, so each would miss"
+                " the other's batches. Pass a dict with a loader of its own for each model."
+            )
 
 
 def _routes(models: list[Model], loaders: Any, mode: str, keyed: bool) -> list[Route]:
@@ -172,46 +202,3 @@ def _routes(models: list[Model], loaders: Any, mode: str, keyed: bool) -> list[R
     if count > 1 and mode == "sequential":
         return [Route(models, number, keyed) for number in range(count)]
     return [Route(models, None, keyed)] * count
-
-
-class _RankLoaders(compat.WrappingLoader):
-    """A rank never reads the loader of a model that it does not run."""
-
-    def __init__(self, loaders: Any, mode: Any, control: Control, routes: list[Route], ends_together: bool) -> None:
-        super().__init__(loaders, mode)
-        self.in_step: list[InStep] = []
-        self._control = control
-        self._routes = routes
-        self._ends_together = ends_together
-
-    @override
-    def stand_ins(self) -> tuple[Sequence[Iterable[Any]], list[int | float] | None]:
-        own = [
-            loader if self._control.rank in route.ranks else None for loader, route in zip(self.flattened, self._routes)
-        ]
-        if not self._ends_together:
-            return [() if loader is None else loader for loader in own], self.limits
-        sizes = list(map(_length_and_limit, own, self.limits or itertools.repeat(math.inf)))
-        whole_batch = self.iterables is self.flattened[0]
-        self.in_step = []
-        limits = []
-        for loader, found in zip(own, zip(*self._control.gather(Point.LOADER_LENGTHS, sizes))):
-            length, limit = map(min, zip(*found))
-            if any(length < min(some) < math.inf for some in found):
-                warn_of_uneven_data()
-            self.in_step.append(InStep(self._control, loader, length, whole_batch))
-            limits.append(limit)
-        return self.in_step, limits
-
-    @override
-    def __reduce__(self) -> Any:
-        return CombinedLoader, (self.iterables, compat.loader_mode(self))
-
-
-def _length_and_limit(loader: Any, limit: int | float) -> tuple[int | float, int | float]:
-    if loader is None:
-        return math.inf, math.inf
-    length = sized_len(loader)
-    if length is None:
-        return math.inf, limit
-    return length, limit

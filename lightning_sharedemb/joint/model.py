@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from .framework import LRSchedulerConfig, is_param_in_hook_signature, move_data_
 T = TypeVar("T")
 LONE = ""
 """The name of a LightningModule that is trained alone. It puts no prefix on paths or logged names."""
+_NEEDS_A_BATCH = re.compile("(training|validation|test|predict)_step|_batch_|backward")
 
 
 class Model:
@@ -32,6 +34,8 @@ class Model:
         self.control = control
         self.turns = turns
         self.runs_here = control.rank in ranks
+        self.absent: Ranks = ()
+        """Its ranks that have no part in the batch at hand, while others have one."""
         self.optimizers: list[Optimizer] = []
         self.lightning_optimizers: list[Any] = []
         """In a JointModule: wrappers that do not count towards ``global_step``."""
@@ -49,6 +53,10 @@ class Model:
     @property
     def is_running(self) -> bool:
         return self._depth > 0
+
+    @property
+    def present(self) -> Ranks:
+        return tuple(rank for rank in self.ranks if rank not in self.absent)
 
     def configure_optimizers(self) -> None:
         optimizers, self.schedulers = compat.model_optimizers(self.module)
@@ -86,17 +94,18 @@ class Model:
         return cycles * self.turns.count(self.name) + self.turns[:rest].count(self.name)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Make lookups, ``broadcast`` and the strategy's collectives span this model's ranks."""
+    def running(self, hook: str) -> Iterator[None]:
+        """Make lookups, ``broadcast`` and the strategy's collectives span the model's ranks that get this hook."""
+        absent = self.absent if self.absent and _NEEDS_A_BATCH.search(hook) else ()
         self._depth += 1
         try:
-            with self.control.within(self.ranks, repr(self.name)):
+            with self.control.within(self.ranks, repr(self.name)), self.control.without(absent):
                 yield
         finally:
             self._depth -= 1
 
     def call(self, hook: str, *args: Any, **kwargs: Any) -> Any:
-        with self.running():
+        with self.running(hook):
             return compat.call_hook(self.module, hook, *args, **kwargs)
 
 

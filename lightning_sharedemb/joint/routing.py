@@ -1,20 +1,22 @@
 """Which models of a JointModule get a hook, and with which arguments."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
 
 from .framework import pl
-from .in_step import NoBatch
 from .loaders import Loaders
 from .logs import Logs
 from .model import Model
+from .rank_loaders import NoBatch
 
 _STAGES = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
 _OPTIMIZING = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
@@ -100,18 +102,14 @@ class Router:
             model.set_batch(None, None)
 
     def _training(self, ended: bool) -> list[Model]:
-        """The models whose turn it is. At the end of a batch ``global_step`` has moved on, so the outputs tell."""
+        """The models that have a training loader. At the end of a batch, those that have run it."""
         models = list(dict.fromkeys(model for route in self.run.loaders.routes["train"] for model in route.models))
-        if ended:
-            return [model for model in models if model.name in self.outputs]
-        if turns := models[0].turns:
-            return [model for model in models if model.name == turns[self.run.trainer.global_step % len(turns)]]
-        return models
+        return [model for model in models if not ended or model.name in self.outputs]
 
     def _one_each(self, batch: Any, models: list[Model]) -> PerModel:
         """Models may change their batch in place, so all but the first get a copy."""
         if self._copies[0] is not batch:
-            copies = {model.name: apply_to_collection(batch, Tensor, Tensor.clone) for model in models[1:]}
+            copies = {model.name: _copy_of(batch) for model in models[1:]}
             self._copies = batch, PerModel({models[0].name: batch, **copies})
         return self._copies[1]
 
@@ -123,6 +121,25 @@ class Router:
         if hook == "on_before_optimizer_step":
             here = [model for model in here if model.name in self.run.step.models_with_loss]
         return [(model, (model.optimizers[0],)) for model in here]
+
+
+class _Cloning(TorchFunctionMode):
+    """A deep copy of a slice would copy the whole dataset that it is a slice of."""
+
+    @override
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+
+
+def _copy_of(batch: Any) -> Any:
+    try:
+        with _Cloning():
+            return copy.deepcopy(batch)
+    except TypeError as error:
+        raise TypeError(
+            f"Models that share a loader each get a copy of the batch, and this one cannot be copied: {error}. Give its"
+            " class a `__deepcopy__`, or pass a dict with a loader for each model."
+        ) from error
 
 
 def _part(value: Any, model: Model) -> Any:

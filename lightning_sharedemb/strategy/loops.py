@@ -12,6 +12,7 @@ from lightning_sharedemb.optim.gradients import TableGradients
 from ..joint import compat
 from ..joint.framework import log, move_data_to_device, pl
 from ..joint.loaders import Loaders
+from ..joint.logs import Logs
 from ..joint.model import Model
 
 
@@ -24,6 +25,7 @@ class Loops:
         control: Control,
         models: Sequence[Model],
         loaders: Loaders,
+        logs: Logs,
         raise_late: Callable[[], None],
         meet_after_evaluation: Callable[[], None],
         gradients: Callable[[], TableGradients],
@@ -32,6 +34,7 @@ class Loops:
         self._control = control
         self._models = models
         self._loaders = loaders
+        self._logs = logs
         self._raise_late = raise_late
         self._meet_after_evaluation = meet_after_evaluation
         self._gradients = gradients
@@ -55,8 +58,10 @@ class Loops:
                 wrappers[compat.VALIDATION_IS_DUE] = self._by_first_clock
             self._requeue = partial(compat.REQUEUE_HANDLER.original(trainer), 0, None)
         reports: dict[str, Callable[[], None]] = {}
-        if not self._models[0].is_lone:  # the loaders of a JointModule report together, after the last one
-            for method in compat.LOADER_ENDS:
+        for method in compat.LOADER_ENDS:
+            if self._models[0].is_lone:
+                wrappers[method] = self._end_loader
+            else:  # the loaders of a JointModule report together, after the last one
                 reports[method.path] = method.original(trainer)
                 wrappers[method] = _leave_out
         for method in compat.EVALUATION_ENDS:
@@ -114,15 +119,23 @@ class Loops:
         self._raise_late()
         if self._control.size == 1:
             return original()
+        for model in self._models:
+            model.absent = ()  # a hook may have ended the epoch in the middle of a batch
         self.agree(Point.EPOCH_END)
+        self._logs.join_epoch()
         compat.compute_epoch_values(self._trainer)  # else rank 0's progress bar would reduce them ahead of the others
         original()
         self.agree(Point.EPOCH_START)
 
+    def _end_loader(self, report: Callable[[], None]) -> None:
+        self._logs.join_epoch()
+        report()
+
     def _end_evaluation(self, report: Callable[[], None] | None, original: Callable[[], Any]) -> Any:
         self._meet_after_evaluation()
         if report:
-            report()
+            compat.results(self._trainer).dataloader_idx = None  # as for all that the models log
+            self._end_loader(report)
         return original()
 
     def _monitored_value(self, original: Callable[[str], Any], key: str) -> Any:

@@ -33,6 +33,7 @@ from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
 from .loops import Loops
 from .optimizers import Optimizers, users_of_parameters
 from .tables import Tables
+from .uneven import Uneven
 
 _CLEAN_UP_SECONDS = 4.0
 
@@ -55,16 +56,18 @@ class Run:
         turns = getattr(trainer.lightning_module, "turns", None) if placement.is_joint else None
         self.models = [Model(name, modules[name], ranks, control, turns) for name, ranks in placement.models.items()]
         self.loaders = Loaders(trainer, control, self.models)
+        self.logs = Logs(trainer, control, self.models, placement)
         self.loops = Loops(
             trainer,
             control,
             self.models,
             self.loaders,
+            self.logs,
             self.raise_device_errors,
             self._end_evaluation,
             lambda: self.step.tables,
         )
-        self.logs = Logs(trainer, control, self.models, placement)
+        self.uneven = Uneven(trainer, control, self.models, self.loaders, self.logs, self.claim)
         self.is_ready = False
         """Whether set-up is complete and the run has not ended."""
         self.holds_half_a_step = False
@@ -98,7 +101,7 @@ class Run:
     def begin(self) -> None:
         dispatch.chosen.cache_clear()
         self._until_end.enter_context(self.control.activated())
-        for part in (self.loaders, self.loops, self.logs):
+        for part in (self.loaders, self.loops, self.logs, self.uneven):
             self._until_end.enter_context(part.attached())
         save = partial(leaving.save_checkpoint, self.trainer, self.control, self.trainer.save_checkpoint)
         self._until_end.enter_context(patched(self.trainer, save_checkpoint=save))
@@ -124,10 +127,10 @@ class Run:
         self.trainer.precision_plugin.convert_module(root)
         self._move_to_device()
         replicas.equalize_weights(self.models, tables.by_weight)
+        self._synchronize_layers()
         optimizers = None
         if self.trainer.state.fn == TrainerFn.FITTING:
             self._refuse_placed_averaging(tables)
-            self._synchronize_layers()
             self._track_dense_parameters(tables)
             optimizers = Optimizers(self.trainer, self.control, self.models, tables, self.dense)
             optimizers.configure()
@@ -208,7 +211,6 @@ class Run:
             meta.materialize(root, self._find_embeddings(), self._transport)
 
     def _end_evaluation(self) -> None:
-        self.claim().answer_max_norm()
         self.claim().apply_max_norm(Point.EVALUATION_END)
 
     def _own_trainer(self, model: Model) -> AbstractContextManager[None]:
@@ -247,7 +249,7 @@ class Run:
         root, plugin = self.trainer.lightning_module, compat.layer_sync(self.trainer.strategy)
         if type(plugin) is pl.plugins.TorchSyncBatchNorm:
             self._until_release.enter_context(batchnorm.synchronized(root, self.control))
-        elif plugin is not None:
+        elif plugin is not None and self.trainer.state.fn == TrainerFn.FITTING:
             plugin.apply(root)
             self._until_release.callback(plugin.revert, root)
 

@@ -16,20 +16,21 @@ from typing_extensions import override
 
 from lightning_sharedemb.distributed import interrupts
 from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.placement import Placement
+from lightning_sharedemb.distributed.placement import Placement, Ranks
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.keyed.state import deferring
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import load_state
 from lightning_sharedemb.storage.checkpoint import KEY, format_of, read
 from lightning_sharedemb.sync.dense import GradientSync
-from lightning_sharedemb.sync.values import AllGather, reduce
+from lightning_sharedemb.sync.sums import AllGather
+from lightning_sharedemb.sync.values import reduce
 
 from ..joint import compat
 from ..joint.framework import TrainerFn, fabric, other_namespace, pl, rank_zero_warn, refuse_other_namespace, reset_seed
-from ..joint.in_step import NoBatch
 from ..joint.model import LONE, sampler_arguments
 from ..joint.module import JointModule
+from ..joint.rank_loaders import EQUAL_BATCHES
 from . import checkpoint as checkpoints
 from . import entries, leaving, replicas, saving
 from .checks import check_agreement
@@ -302,24 +303,23 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self.run.claim().check_weights()
-        module = self.run.trainer.lightning_module
-        if isinstance(args[0], NoBatch) and not module.automatic_optimization:
-            raise ValueError(
-                "Under manual optimization a batch must be None on all ranks or on none. Yield an empty one."
-            )
-        if isinstance(args[0], NoBatch) and not isinstance(module, JointModule):
-            return self.run.driver.training_step(lambda: None)
-        return self.run.driver.training_step(partial(super().training_step, *args, **kwargs))
+        absent = self._absent()
+        step = (lambda: None) if self.control.rank in absent else partial(super().training_step, *args, **kwargs)
+        with self.control.without(absent):
+            output = self.run.driver.training_step(step)
+        self.run.uneven.end_step()
+        return output
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         module, precision = self.lightning_module, self.precision_plugin
         assert module is not None
-        self.pre_backward(closure_loss)
-        closure_loss = precision.pre_backward(closure_loss, module)
-        self.run.driver.backward(partial(precision.backward, closure_loss, module, optimizer, *args, **kwargs))
-        closure_loss = precision.post_backward(closure_loss, module)  # on_after_backward sees the exchanged gradients
-        self.post_backward(closure_loss)
+        with self.control.without(self._absent()):
+            self.pre_backward(closure_loss)
+            closure_loss = precision.pre_backward(closure_loss, module)
+            self.run.driver.backward(partial(precision.backward, closure_loss, module, optimizer, *args, **kwargs))
+            closure_loss = precision.post_backward(closure_loss, module)  # on_after_backward sees exchanged gradients
+            self.post_backward(closure_loss)
         return closure_loss
 
     @contextmanager
@@ -331,6 +331,11 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         return self.run.driver.optimizer_step(optimizer, closure, **kwargs)
+
+    def _absent(self) -> Ranks:
+        """The ranks of a lone model that have no batch. A JointModule's models each see to their own."""
+        first = self.run.models[0]
+        return first.absent if first.is_lone else ()
 
     # Evaluation
 
@@ -362,29 +367,35 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @override
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
-        self.control.barrier(Point.BARRIER, self.control.running)
+        self.control.barrier(Point.BARRIER, self.control.present)
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        ranks = self.control.running
-        source = ranks[0] if src == 0 else src
+        ranks = self.control.present
+        source = self.control.running[0] if src == 0 else src
         if source not in ranks:
-            raise ValueError(f"broadcast from rank {src}, which is not among {list(ranks)}. Use one of those.")
+            raise ValueError(
+                f"broadcast from rank {src}, which is not among {list(ranks)}. Use one that runs this batch."
+            )
         return self.control.broadcast(Point.BROADCAST_OBJECT, obj, source, ranks)
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
-        return reduce(self.control, tensor, reduce_op, self.control.ranks_of(group))
+        return reduce(self.control, tensor, reduce_op, self.control.present_among(self.control.ranks_of(group)))
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        any_yes, any_no = self.control.agree(Point.DECISION, bool(decision), not decision, ranks=self.control.running)
+        any_yes, any_no = self.control.agree(Point.DECISION, bool(decision), not decision, ranks=self.control.present)
         return not any_no if all else any_yes
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if absent := set(self.control.absent) & set(self.control.ranks_of(group)):
+            raise ValueError(
+                f"all_gather() needs a tensor from rank {min(absent)}, which has no batch. {EQUAL_BATCHES}"
+            )
         tensor = tensor if sync_grads else tensor.detach()
         return AllGather.apply(tensor, self.control, Point.ALL_GATHER, self.control.ranks_of(group))
 

@@ -14,7 +14,6 @@ from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.sync import ddp, sums
 from lightning_sharedemb.sync.buckets import buckets
-from lightning_sharedemb.sync.sums import AllGather as AllGather
 
 _REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "sum": torch.sum,

@@ -5,7 +5,6 @@ import itertools
 import os
 import signal
 import time
-import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -133,23 +132,10 @@ def run_out(layout, culprit, sized):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("sized", [False, True])
-def test_the_epoch_ends_everywhere_when_one_rank_runs_out(three, layout, culprit, sized):
-    expected = by_hand([IDS.batches[:2], [IDS.batches[2], None]] * 2)
+def test_the_epoch_goes_on_when_one_rank_runs_out(three, layout, culprit, sized):
+    last = [None if number == culprit else IDS.batches[3] for number in ranks_of(layout)]
+    expected = by_hand([IDS.batches[:2], [IDS.batches[2]] * len(last) + last] * 2)
     assert_same(three.run(run_out, layout, culprit, sized, **PROMPTLY), expected)
-
-
-def warnings_about_data(sized, short):
-    batches = IDS.batches[: 3 if rank() == short else 4]
-    with warnings.catch_warnings(record=True) as found:
-        warnings.simplefilter("always")
-        fit(("auto", False), data=Loader(*batches) if sized else Stream(batches))
-    return any("fewer batches on some ranks" in str(warning.message) for warning in found)
-
-
-@pytest.mark.parametrize("sized", [False, True])
-@pytest.mark.parametrize("short", [0, 2, None])
-def test_batches_that_are_dropped_give_a_warning(ranks, sized, short):
-    assert ranks(3).run(warnings_about_data, sized, short) == [short is not None, False, False]
 
 
 def evaluate_unevenly(layout, culprit):

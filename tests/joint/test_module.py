@@ -124,7 +124,7 @@ def test_logging_metrics_and_monitors(ranks, transport, placement, tmp_path):
         assert bar == losses and values.items() >= {**losses, "a/total": 15, "b/total": 21}.items()
         assert values["b/size"] == steps * 2 * len(groups["b"])
         assert global_step == 3 * steps and rates == pytest.approx([0.001, 0.001])
-        assert best == str(tmp_path / f"{100 + groups['b'][0] * (0 not in groups['b'])}.ckpt")
+        assert best == str(tmp_path / f"{100 + sum(groups['b']) / len(groups['b']):.0f}.ckpt")
         assert gathered == (list(groups["b"]) if number in groups["b"] else [])
         assert len(results) == 1 and results[0].keys() == {"a/total", "b/total", "a/worse", "b/worse"}
     with open(tmp_path / "lightning_logs/version_0/metrics.csv") as file:
@@ -515,7 +515,7 @@ def schedule_with_turns():
 
 
 def test_with_turns_a_schedule_counts_the_models_own_steps(ranks):
-    assert ranks(1).run(schedule_with_turns) == [([4, 8], [2, 4])]
+    assert ranks(1).run(schedule_with_turns) == [([12, 24], [6, 12])]
 
 
 def manual_without_a_batch(lone):
@@ -526,5 +526,5 @@ def manual_without_a_batch(lone):
 
 
 def test_manual_optimization_needs_a_batch_on_all_ranks_or_none(ranks):
-    ranks(2).fails(ValueError, "on all ranks or on none", manual_without_a_batch, True)
-    ranks(2).fails(RuntimeError, ["exchange of 'a'", "exchange of 'b'"], manual_without_a_batch, False)
+    for lone in (True, False):
+        ranks(2).fails(ValueError, "on all ranks or on none", manual_without_a_batch, lone)

@@ -81,7 +81,7 @@ KEYS = torch.tensor(
 class Table:
     count: int = 23
     width: int = 4
-    sparse: bool = True
+    sparse: bool | None = True
     padding: int | None = None
     plain: bool = False
     optimizer: str | None = None
@@ -125,6 +125,8 @@ class Case:
     """True for all models, or the names of some."""
     erratic: bool = False
     """Ranks skip, repeat and reorder lookups, leave a layer unused, and return no loss, each in its own way."""
+    uneven: bool = False
+    """One of each model's ranks has all the batches, and the others fewer, or none."""
     double: bool = False
     hosts: int = 1
     seed: int = 0
@@ -139,6 +141,27 @@ class Case:
 
     def ranks_of(self, name):
         return sorted(self.models[name].ranks or range(self.size))
+
+    def length(self, name, rank):
+        """The number of batches in a rank's loader."""
+        if not self.uneven or rank == random.Random(self.seed).choice(self.ranks_of(name)):
+            return self.batches
+        return random.Random(f"{self.seed} {name} {rank}").randrange(self.batches + 1)
+
+    def steps(self):
+        """For each step of an epoch, the model and the number of each batch."""
+        if not self.turns:
+            firsts = range(0, self.batches, self.accumulate)
+            indices = [range(first, min(first + self.accumulate, self.batches)) for first in firsts]
+            return [[(name, index) for index in some for name in self.models] for some in indices]
+        steps, unread, finished = [], {}, set()
+        while finished != set(self.turns):
+            unread = {name: unread.get(name) or range(self.batches) for name in self.turns}
+            for name in self.turns:
+                steps.append([(name, index) for index in unread[name][: self.accumulate]])
+                unread[name] = unread[name][self.accumulate :]
+            finished |= {name for name in unread if not unread[name]}
+        return steps
 
 
 def own_optimizer(name, parameters):
@@ -279,7 +302,8 @@ def build(case, rank, ours):
         if spec.plain or not ours:
             precision = table.row_precision
             values = table(KEYS).detach() if spec.keyed else table.full_tensor()
-            table = nn.Embedding.from_pretrained(values, False, spec.padding, sparse=spec.sparse)
+            sparse = spec.optimizer == "sparse_adam" if spec.sparse is None else spec.sparse
+            table = nn.Embedding.from_pretrained(values, False, spec.padding, sparse=sparse)
             table.rounds = precision and StochasticRounding(precision, KEYS if spec.keyed else torch.arange(spec.count))
         tables.append(table)
     seed(10, case.ranks_of(next(iter(case.models)))[0])
@@ -348,11 +372,14 @@ class Batches:
         self.case, self.name = case, name
 
     def __len__(self):
-        return self.case.batches
+        return self.case.length(self.name, self.rank)
 
     def __iter__(self):
-        rank = torch.distributed.get_rank() if self.case.size > 1 else 0
-        return (batch_of(self.case, self.name, rank, index) for index in range(len(self)))
+        return (batch_of(self.case, self.name, self.rank, index) for index in range(len(self)))
+
+    @property
+    def rank(self):
+        return torch.distributed.get_rank() if self.case.size > 1 else 0
 
 
 def this_rank(case):
@@ -497,19 +524,18 @@ def reference(case, sizes=None, groups=None):
     schedulers = [
         with_scheduler(o)["lr_scheduler"]["scheduler"] if owner[2] else None for o, owner in zip(optimizers, owners)
     ]
-    step = 0
     for epoch in range(case.epochs):
-        for first in range(0, case.batches, case.accumulate):
+        for batches in case.steps():
             active = set()
-            for index in range(first, min(first + case.accumulate, case.batches)):
-                for name, model in models.items():
-                    group = case.models[name].ranks or range(sizes[epoch] if sizes else case.size)
-                    group = groups[epoch][name] if groups else group
-                    for rank in group if not case.turns or case.turns[step % len(case.turns)] == name else ():
-                        if (loss := model.training_step(batch_of(case, name, rank, index), index)) is not None:
-                            weight = model.spec.weight if len(models) > 1 else 1
-                            (loss * weight / len(group) / case.accumulate).backward()
-                            active.add(name)
+            for name, index in batches:
+                model = models[name]
+                group = case.models[name].ranks or range(sizes[epoch] if sizes else case.size)
+                group = groups[epoch][name] if groups else group
+                for rank in (rank for rank in group if index < case.length(name, rank)):
+                    if (loss := model.training_step(batch_of(case, name, rank, index), index)) is not None:
+                        weight = model.spec.weight if len(models) > 1 else 1
+                        (loss * weight / len(group) / case.accumulate).backward()
+                        active.add(name)
             for (name, kind, _, parameters), optimizer, scheduler in zip(owners, optimizers, schedulers):
                 moved = name in active if name else parameters[0].grad is not None
                 _clip(parameters, case)
@@ -523,7 +549,6 @@ def reference(case, sizes=None, groups=None):
                     lifetimes.evict(optimizer)
                 if scheduler and (moved or (name and len(models) == 1)):
                     scheduler.step()
-            step += 1
     return {
         f"{name}.{key}": torch.cat([p.detach(), keyed[p].stored()[:, None]], 1) if p in keyed else p.detach()
         for name, model in models.items()
