@@ -1,9 +1,12 @@
 """A model that is built on the meta device gets its values at set-up, and its sharded tables are never whole."""
 
+from functools import partial
+
 import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 from lightning_sharedemb import SharedEmbedding
@@ -131,3 +134,124 @@ def test_a_layer_must_set_all_its_values(ranks):
     ranks(2).fails(ValueError, ["'layer'", "ParameterList has no reset_parameters"], fit_with, bare_parameters)
     ranks(2).fails(ValueError, ["'layer'", "without values"], fit_with, Scaled)
     assert ranks(2).run(fit_with, shared_table)[0].tolist() == [[1, 1]] * 5
+
+
+class Indexed(nn.Linear):
+    """Its reset_parameters sets the first `length` values of a buffer. Among 256 bytes, one equals any mark."""
+
+    def __init__(self, dtype, length):
+        self.length = 0
+        super().__init__(3, 1)
+        self.length = length
+        self.register_buffer("order", torch.zeros(256, dtype=dtype), persistent=False)
+
+    def reset_parameters(self):
+        super().reset_parameters()
+        if self.length:
+            self.order.data[: self.length] = torch.arange(self.length)
+
+
+class Unset(nn.Embedding):
+    def reset_parameters(self):
+        pass
+
+
+def first_values(make, size=1, **hooks):
+    model = Tiny(**hooks)
+    with torch.device("meta"):
+        model.layer = make()
+    torch.manual_seed(0)
+    quiet_trainer(size).fit(model, IDS)
+    return {
+        name: value.detach().clone() for name, value in (*model.layer.named_parameters(), *model.layer.named_buffers())
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16, torch.int64, torch.complex64], ids=str)
+def test_a_buffer_of_any_dtype_on_meta_must_be_set_whole(dtype):
+    for length in (0, 255):
+        with pytest.raises(ValueError, match=r"'layer'.* leaves its 'order' without values"):
+            first_values(partial(Indexed, dtype, length))
+    torch.manual_seed(0)
+    expected = values_of(nn.Linear(3, 1)) | {"order": torch.arange(256).to(dtype)}
+    assert_same([first_values(partial(Indexed, dtype, 256))], expected, 0)
+
+
+def test_a_sharded_table_on_meta_must_be_set(ranks):
+    ranks(2).fails(ValueError, "'weight' without values", first_values, partial(Unset, 5, 2, sparse=True), 2)
+
+
+class Small(nn.Sequential):
+    """It initialises its children in its constructor."""
+
+    def __init__(self):
+        super().__init__(nn.Embedding(7, 4, padding_idx=0), nn.Linear(4, 4))
+        self.shrink()
+
+    def shrink(self):
+        for layer in self:
+            nn.init.normal_(layer.weight, std=0.01)
+
+
+class SmallWithReset(Small):
+    reset_parameters = Small.shrink
+
+
+def nested():
+    return nn.ModuleList([SmallWithReset(), nn.MultiheadAttention(4, 2), nn.BatchNorm1d(2), nn.Conv1d(2, 2, 1)])
+
+
+def test_a_layer_on_meta_initialises_its_children_as_its_constructor_does():
+    torch.manual_seed(0)
+    expected = dict(nested().state_dict())
+    assert_same([first_values(nested)], expected, 0)
+
+
+def test_an_initialisation_that_is_lost_on_meta_must_be_repeated():
+    with pytest.raises(ValueError, match=r"weight of 'layer\.0' was initialised on the meta device.*reset_parameters"):
+        first_values(Small)
+    assert first_values(Small, on_fit_start=lambda self: self.layer.shrink())["1.weight"].abs().max() < 0.05
+
+
+TRANSFORMERS = {
+    "GPT2LMHeadModel": {},
+    "BertForMaskedLM": {"intermediate_size": 8},
+    "LlamaForCausalLM": {"intermediate_size": 8, "pad_token_id": 3},
+    "T5ForConditionalGeneration": {"d_kv": 4, "d_ff": 32, "num_decoder_layers": 1},
+}
+
+
+def transformer(name):
+    kind = getattr(transformers, name)
+    sizes = {"vocab_size": 1001, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return kind(kind.config_class(**sizes, **TRANSFORMERS[name], max_position_embeddings=16))
+
+
+def transformer_from_meta(name, size):
+    """Its first values, and the most rows of a table that were copied to get them."""
+    model = Tiny(nn.Embedding(10, 3))
+    with torch.device("meta"):
+        model.net = transformer(name)
+    table = model.net.get_input_embeddings()
+    path = next(path for path, layer in model.named_modules() if layer is table)
+    torch.manual_seed(0)
+    with largest_copy() as sizes:
+        quiet_trainer(size, {"shard": [path]}).fit(model, IDS)
+    assert size == 1 or type(table.weight) is not nn.Parameter
+    return values_of(model.net) | dict(model.net.named_buffers()), sizes["copied"]
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_a_transformer_on_meta_gets_its_own_initialisation(ranks, name):
+    values, _ = transformer_from_meta(name, 1)
+    torch.manual_seed(0)
+    built = transformer(name)
+    assert values.keys() == values_of(built).keys() | dict(built.named_buffers()).keys()
+    for key, expected in built.named_buffers():
+        assert torch.equal(values[key], expected), key
+    for key, expected in values_of(built).items():
+        assert torch.equal(values[key] == 0, expected == 0), key
+        assert float(values[key].norm()) == pytest.approx(float(expected.norm()), rel=0.3), key
+    for sharded, copied in ranks(2).run(transformer_from_meta, name, 2):
+        assert_same([sharded], values, 0)
+        assert copied <= 501
