@@ -31,6 +31,7 @@ from .framework import (
 
 WorkerOutput = pl.strategies.launchers.multiprocessing._WorkerOutput
 ScriptLauncher = pl.strategies.launchers.subprocess_script._SubprocessScriptLauncher
+CONNECTORS = vars(pl.trainer)["connectors"]
 LOADING_TAKES_WEIGHTS_ONLY = "weights_only" in inspect.signature(pl.strategies.Strategy.load_checkpoint).parameters
 """Lightning 2.5 has no such argument, and loads any object."""
 WEIGHT_AVERAGING: tuple[type, ...] = ()
@@ -321,7 +322,7 @@ def tallies(collected: Any) -> dict[str, Tally]:
 
 def set_epoch_value(trainer: pl.Trainer, key: str, tally: Tally, value: Tensor | Metric) -> None:
     """Give the key its value for the epoch, or the object that computes it, whether or not this rank has logged it."""
-    collected, module = results(trainer), pl.trainer.connectors.logger_connector.result
+    collected, module = results(trainer), CONNECTORS.logger_connector.result
     if key not in collected:
         meta = replace(tally.meta)
         meta.sync = module._Sync(trainer.strategy.reduce, _should=tally.is_synced, _group=tally.ranks)
@@ -376,7 +377,7 @@ def wrap_hyperparameters(
         setattr(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
     wrap(pl.core.mixins.HyperparametersMixin, "_set_hparams", setting)
-    wrap(pl.trainer.connectors.checkpoint_connector._CheckpointConnector, "dump_checkpoint", dumping)
+    wrap(CONNECTORS.checkpoint_connector._CheckpointConnector, "dump_checkpoint", dumping)
     wrap(pl.core.saving, "_load_state", loading)
 
 

@@ -52,7 +52,8 @@ class JointModule(pl.LightningModule):
         share: Groups of embedding paths, such as ``[("lm.embed", "tag.encoder.embed")]``. Each group becomes one
             table, with the first one's values.
         loss_weights: Factors for some models' losses. They apply to backward, not to logging.
-        turns: Train one model in each step, in this cycle. By default every step trains all.
+        turns: Train one model in each step, in this cycle. By default every step trains all. A model's loader
+            moves only on its turn.
     """
 
     def __init__(
