@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import pickle
 import re
 import signal
 from fractions import Fraction
@@ -20,6 +21,7 @@ from lightning_sharedemb.distributed import signal_compat
 from lightning_sharedemb.joint import compat, framework, lightning_names
 from tests.support.models import IDS, Scored, Tiny, plain
 from tests.support.scenario import quiet_trainer
+from tests.support.versions import needs_lightning_2_6
 
 PACKAGE = Path(lightning_sharedemb.__file__).parent
 PICKLED = Path(__file__).parent / "data" / "pickled_by_0.1.1.pt"
@@ -28,6 +30,7 @@ LAYERS += ["trainer", "pytorch_lightning"]
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 ARGUMENTS = {
+    "advance": {"data_fetcher"},
     "on_advance_end": {"data_fetcher", ""},
     "_sigterm_notifier_fn": {"signum _"},
     "_slurm_sigusr_handler_fn": {"signum _"},
@@ -233,16 +236,30 @@ def fit_pickled():
     )
 
 
-@pytest.mark.parametrize("plugins", [[], [TorchCheckpointIO()]], ids=["our files", "a plugin"])
-def test_a_checkpoint_that_holds_any_object_resumes_as_under_lightning(plugins, tmp_path):
-    """Lightning 2.5 loads it unasked, and later versions when they are told to."""
+def save_a_fraction(path, plugins):
     hooks = {
         "on_save_checkpoint": lambda self, checkpoint: checkpoint.update(third=Fraction(1, 3)),
         "on_load_checkpoint": lambda self, checkpoint: self.seen.append(checkpoint["third"]),
     }
     model, trainer = Tiny(plain(), **hooks), quiet_trainer(plugins=plugins)
     trainer.fit(model, IDS)
-    trainer.save_checkpoint(tmp_path / "a.ckpt")
-    options = {"weights_only": False} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
-    quiet_trainer(plugins=plugins, max_epochs=2).fit(model, IDS, ckpt_path=tmp_path / "a.ckpt", **options)
+    trainer.save_checkpoint(path)
+    return model
+
+
+@needs_lightning_2_6
+@pytest.mark.parametrize("plugins", [[], [TorchCheckpointIO()]], ids=["our files", "a plugin"])
+def test_a_checkpoint_that_holds_any_object_resumes_if_the_trainer_is_told_to(plugins, tmp_path):
+    model = save_a_fraction(tmp_path / "a.ckpt", plugins)
+    quiet_trainer(plugins=plugins, max_epochs=2).fit(model, IDS, ckpt_path=tmp_path / "a.ckpt", weights_only=False)
+    assert model.seen == [Fraction(1, 3)]
+
+
+def test_a_trainer_without_weights_only_loads_only_the_classes_that_are_allowed(monkeypatch, tmp_path):
+    monkeypatch.setattr(compat, "LOADING_TAKES_WEIGHTS_ONLY", False)
+    model = save_a_fraction(tmp_path / "a.ckpt", [])
+    with pytest.raises(pickle.UnpicklingError, match=r"(?s)Fraction.*If you trust.*add_safe_globals"):
+        quiet_trainer(max_epochs=2).fit(model, IDS, ckpt_path=tmp_path / "a.ckpt")
+    with torch.serialization.safe_globals([Fraction]):
+        quiet_trainer(max_epochs=2).fit(model, IDS, ckpt_path=tmp_path / "a.ckpt")
     assert model.seen == [Fraction(1, 3)]

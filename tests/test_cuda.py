@@ -426,24 +426,27 @@ def test_a_group_steps_in_a_fixed_number_of_launches(alone, optimizer):
 
 
 def run_ahead():
-    """Keep the device busy from the start of the third batch, and see whether it still is at the end of it."""
+    """Keep the device busy from the start of the third backward, and see whether it still is at the batch's end."""
 
-    def keep_busy(self, batch, batch_idx):
-        if batch_idx == 2:
-            torch.cuda._sleep(2_000_000_000)
-            self.awake = torch.cuda.current_stream().record_event()
+    def sleep(self):
+        torch.cuda._sleep(2_000_000_000)
+        self.awake = torch.cuda.current_stream().record_event()
+
+    def keep_busy(self, loss):
+        if self.global_step == 2:
+            loss.register_hook(lambda _: sleep(self))
 
     def look(self, outputs, batch, batch_idx):
         if batch_idx == 2:
             self.seen.append(self.awake.query())
 
-    model = Tiny(on_train_batch_start=keep_busy, on_train_batch_end=look)
+    model = Tiny(on_before_backward=keep_busy, on_train_batch_end=look)
     quiet_trainer(accelerator="cuda").fit(model, Loader(*(ids.cuda() for ids in IDS)))
     return model.seen, model.weights()
 
 
 @pytest.mark.hardware
-def test_a_step_ends_before_the_device_has_started_it(alone):
+def test_a_step_ends_before_the_device_has_started_its_backward(alone):
     ((seen, weights),) = alone.run(run_ahead)
     assert seen == [False]
     assert_same([weights], same_everywhere())

@@ -30,8 +30,9 @@ class _Snapshot(NamedTuple):
 class DeviceErrors:
     """Raises the errors that kernels report in a small record: which check has failed, at which item, on which value.
 
-    On the CPU an error is raised at once. While a GPU trains, it is noted on the device and raised one step later. The
-    note stays until it is raised, and makes every update do nothing meanwhile. So the tables are as they were.
+    On the CPU an error is raised at once. While a GPU trains, it is noted on the device. That of a lookup is raised
+    after backward has been queued, and that of a gradient one step later. The note stays until it is raised, and makes
+    every update do nothing meanwhile. So the tables are as they were.
     """
 
     deferring: ClassVar["DeviceErrors | None"] = None
@@ -41,7 +42,10 @@ class DeviceErrors:
         self.device = device
         self.is_asynchronous = is_asynchronous(device)
         self.record = torch.zeros(3, dtype=torch.int64, device=device)
+        self.has_skipped_a_step = False
+        """Whether the tables have left out a step that the other parameters have taken."""
         self._checks = 0
+        self._checks_before_update = 0
         self._explanations: dict[int, Explain] = {}
         self._snapshots: list[_Snapshot] = []
 
@@ -80,6 +84,9 @@ class DeviceErrors:
         if self._explanations:
             self.read(self.record[:0])
 
+    def note_update(self) -> None:
+        self._checks_before_update = self._checks
+
     def take_snapshot(self, undo: Callable[[], None] | None = None) -> None:
         """Send the record to the host without waiting. ``undo`` is called if the last update has done nothing."""
         is_news = not self._snapshots or self._snapshots[-1].last_check < self._checks
@@ -89,7 +96,7 @@ class DeviceErrors:
             self._snapshots.append(_Snapshot(record, arrived, self._checks, undo))
 
     def raise_from_snapshots(self) -> None:
-        """Raise an error of an earlier step. The device has newer work queued, so it never runs dry for this."""
+        """Raise an error from before the last snapshot. The device has newer work queued, so it does not run dry."""
         if self._snapshots:
             last = self._snapshots[-1]
             if last.arrived is not None:
@@ -102,6 +109,7 @@ class DeviceErrors:
         if not found:
             return
         error = self._explanations[found](item, value)
+        self.has_skipped_a_step |= found <= self._checks_before_update
         for snapshot in reversed(self._snapshots):
             if snapshot.undo and snapshot.last_check >= found:
                 snapshot.undo()

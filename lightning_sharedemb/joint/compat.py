@@ -1,7 +1,7 @@
 """Every private Lightning and torchmetrics name that the package uses. ``lightning_names.py`` lists them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial, wraps
@@ -32,8 +32,10 @@ from .framework import (
 WorkerOutput = pl.strategies.launchers.multiprocessing._WorkerOutput
 ScriptLauncher = pl.strategies.launchers.subprocess_script._SubprocessScriptLauncher
 CONNECTORS = vars(pl.trainer)["connectors"]
+TunerExit = pl.utilities.exceptions._TunerExitException
+"""With which Lightning's tuner ends a fit that has not failed."""
 LOADING_TAKES_WEIGHTS_ONLY = "weights_only" in inspect.signature(pl.strategies.Strategy.load_checkpoint).parameters
-"""Lightning 2.5 has no such argument, and loads any object."""
+"""Lightning 2.5 has no such argument."""
 WEIGHT_AVERAGING: tuple[type, ...] = ()
 """The callback of that name, where Lightning has it."""
 if hasattr(pl.callbacks, "WeightAveraging"):
@@ -67,6 +69,7 @@ SIGTERM_BROADCAST = TrainerMethod(_EPOCH, "_broadcast_sigterm_tensor")
 """Early releases of Lightning 2.5 do not have it."""
 SIGTERM_HANDLER = TrainerMethod("_signal_connector", "_sigterm_notifier_fn")
 REQUEUE_HANDLER = TrainerMethod("_signal_connector", "_slurm_sigusr_handler_fn")
+RUN_BATCH = TrainerMethod(_EPOCH, "advance")
 AFTER_BATCH = TrainerMethod(_EPOCH, "on_advance_end")
 AFTER_EPOCH = TrainerMethod("fit_loop", "on_advance_end")
 VALIDATION_IS_DUE = TrainerMethod(_EPOCH, "_should_check_val_fx")
@@ -92,6 +95,8 @@ LOADER_SOURCES = [
     TrainerMethod(f"{loop}._data_source", "dataloader") for loop in ("fit_loop", *_EVALUATIONS, "predict_loop")
 ]
 EVALUATION_ENDS = [TrainerMethod(loop, "on_run_end") for loop in (*_EVALUATIONS, "predict_loop")]
+VALIDATION_END = EVALUATION_ENDS[0]
+"""Of a validation within a fit."""
 LOADER_ENDS = [TrainerMethod(loop, "_store_dataloader_outputs") for loop in _EVALUATIONS]
 LOGGED_VALUES = [TrainerMethod(f"{loop}._results", "metrics") for loop in (_EPOCH, *_EVALUATIONS)]
 LOGGING = [TrainerMethod(method.path, "update_metrics") for method in LOGGED_VALUES]
@@ -100,6 +105,7 @@ LOGGING = [TrainerMethod(method.path, "update_metrics") for method in LOGGED_VAL
 REQUIRED_METHODS = [
     SIGTERM_HANDLER,
     REQUEUE_HANDLER,
+    RUN_BATCH,
     AFTER_BATCH,
     AFTER_EPOCH,
     VALIDATION_IS_DUE,
@@ -234,9 +240,73 @@ def wrapped_transfer_hooks(wrapper: Callable[..., Any]) -> AbstractContextManage
     return patched(pl.LightningModule, _call_batch_hook=call)
 
 
-def loader_states(checkpoint: dict[str, Any]) -> list[Any] | None:
+def loader_states(checkpoint: Mapping[str, Any]) -> list[Any] | None:
     """The list in which a checkpoint keeps the positions of stateful training loaders."""
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
+
+
+def training_loader(trainer: pl.Trainer) -> Any:
+    return trainer.fit_loop._combined_loader
+
+
+def states_of(loader: CombinedLoader) -> list[Any]:
+    return loader._state_dicts()
+
+
+def data_module(trainer: pl.Trainer) -> Any:
+    return vars(trainer).get("datamodule")
+
+
+def wrapped_stage(trainer: pl.Trainer, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Call ``wrapper(original)`` where the Trainer has restored everything, and starts its loop."""
+    return patched(trainer, _run_stage=partial(wrapper, trainer._run_stage))
+
+
+def validation_follows(trainer: pl.Trainer) -> bool:
+    """Whether one is due after the latest training batch, and will be after a resume too."""
+    return not validates_by_time(trainer) and trainer.fit_loop.epoch_loop._should_check_val_fx(None)  # type: ignore[arg-type]
+
+
+class Position(NamedTuple):
+    """How much a fit has finished."""
+
+    epochs: int
+    in_epoch: int
+    batches: int
+    logger_steps: int
+
+
+def position(trainer: pl.Trainer) -> Position:
+    """Between two training batches."""
+    fit = trainer.fit_loop
+    loop = fit.epoch_loop
+    current, total = loop.batch_progress.current, loop.batch_progress.total
+    return Position(fit.epoch_progress.current.processed, current.ready, total.ready, loop._batches_that_stepped)  # type: ignore[attr-defined]
+
+
+def write_position(checkpoint: dict[str, Any], at: Position, validates: bool) -> None:
+    """Make a checkpoint one of the three kinds that Lightning resumes without a batch too many or too few.
+
+    Those are from between two epochs, from ``on_train_batch_end``, and from within a validation.
+    """
+
+    def counts(finished: int, *ahead: str) -> dict[str, int]:
+        return {name: finished + (name in ahead) for name in ("ready", "started", "processed", "completed")}
+
+    loop, is_in_epoch = checkpoint["loops"]["fit_loop"], at.in_epoch > 0
+    epochs = counts(at.epochs, "ready", "started") if is_in_epoch else counts(at.epochs)
+    loop["epoch_progress"] = {"total": epochs, "current": epochs}
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = at.logger_steps - is_in_epoch
+    batches = loop["epoch_loop.batch_progress"]
+    batches["is_last_batch"] &= validates
+    for name, count in (("total", at.batches), ("current", at.in_epoch)):
+        batches[name] = {**counts(count), "completed": count - (is_in_epoch and not validates)}
+    begun = counts(0, "ready", "started") if validates else counts(0)
+    loop["epoch_loop.val_loop.batch_progress"] = {"total": begun, "current": counts(0), "is_last_batch": False}
+
+
+def dump_checkpoint(trainer: pl.Trainer) -> dict[str, Any]:
+    return trainer._checkpoint_connector.dump_checkpoint(False)
 
 
 def count_manual_step(trainer: pl.Trainer) -> None:
@@ -426,13 +496,30 @@ class WrappingLoader(CombinedLoader):
 class ProcessLauncher(pl.strategies.launchers.multiprocessing._MultiProcessingLauncher):
     """Lightning's spawn and fork launcher, with its private steps under names of ours."""
 
-    def in_child(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    @property
+    def procs(self) -> list[Any]:  # type: ignore[override]
+        return vars(self)["procs"]
+
+    @procs.setter
+    def procs(self, processes: list[Any]) -> None:
+        vars(self)["procs"] = processes
+        if processes:
+            self.note_started()
+
+    def note_started(self) -> None:
         raise NotImplementedError
 
-    def save_weights(self, trainer: pl.Trainer) -> str | None:
+    def as_child(self, index: int) -> AbstractContextManager[None]:
+        """Around all that a child does."""
         raise NotImplementedError
 
-    def load_weights(self, trainer: pl.Trainer, path: str) -> None:
+    def in_child(self, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def save_training(self, trainer: pl.Trainer) -> None:
+        raise NotImplementedError
+
+    def load_training(self, trainer: pl.Trainer) -> None:
         raise NotImplementedError
 
     @override
@@ -440,19 +527,20 @@ class ProcessLauncher(pl.strategies.launchers.multiprocessing._MultiProcessingLa
         self, index: int, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any, *rest: Any
     ) -> None:
         # Hidden from Lightning, which would clone every parameter of the model, tables too.
-        super()._wrapping_function(index, trainer, partial(self.in_child, function, args, kwargs), (), {}, *rest)
+        hidden = partial(self.in_child, trainer, function, args, kwargs)
+        with self.as_child(index):
+            super()._wrapping_function(index, trainer, hidden, (), {}, *rest)
 
     @override
     def _collect_rank_zero_results(self, trainer: pl.Trainer, results: Any) -> WorkerOutput:
-        weights = None if isinstance(results, BaseException) else self.save_weights(trainer)
+        self.save_training(trainer)
         best = getattr(trainer.checkpoint_callback, "best_model_path", None)
-        return WorkerOutput(best, weights, trainer.state, results, self.get_extra_results(trainer))
+        return WorkerOutput(best, None, trainer.state, results, self.get_extra_results(trainer))
 
     @override
     def _recover_results_in_main_process(self, worker_output: WorkerOutput, trainer: pl.Trainer) -> None:
-        if worker_output.weights_path is not None:
-            self.load_weights(trainer, str(worker_output.weights_path))
-        super()._recover_results_in_main_process(worker_output._replace(weights_path=None), trainer)
+        self.load_training(trainer)
+        super()._recover_results_in_main_process(worker_output, trainer)
 
 
 class StrategyBase(pl.strategies.DDPStrategy):
@@ -491,6 +579,16 @@ def averaged_model(callback: Any) -> nn.Module | None:
     """The copy that WeightAveraging or StochasticWeightAveraging keeps."""
     model = callback._average_model
     return model.module if isinstance(model, AveragedModel) else model
+
+
+def averaged_until(callback: Any) -> tuple[int, int]:
+    """The count of steps, and the index of the epoch, at which WeightAveraging last updated its average."""
+    return callback._latest_update_step, callback._latest_update_epoch
+
+
+def averages_at(callback: Any, **index: int) -> bool:
+    """Whether WeightAveraging updates its average after the ``step_idx`` or ``epoch_idx``."""
+    return callback.should_update(**index)
 
 
 def wrapped_swap(callback: Any, wrapper: Callable[..., None]) -> AbstractContextManager[None]:

@@ -30,18 +30,24 @@ OF_LIGHTNING = (
     "trainer.connectors.logger_connector.result._Sync._group",
     "trainer.connectors.logger_connector.result._Sync._should",
     "utilities.combined_loader._SUPPORTED_MODES",
+    "utilities.exceptions._TunerExitException",
     "utilities.model_helpers.is_overridden",
     "utilities.signature_utils.is_param_in_hook_signature",
     "Trainer._evaluation_loop",
     "Trainer._results",
+    "Trainer._run_stage",
 )
 """They are checked when the package is imported. The others exist only on objects, and are checked before a run."""
 
 OF_A_TRAINER = (
+    "_checkpoint_connector",
     "_data_connector._requires_distributed_sampler",
     "_logger_connector._first_loop_iter",
     "_logger_connector.epoch_end_reached",
     "_signal_connector.received_sigterm",
+    "fit_loop._combined_loader",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.restarted_mid_epoch",
     "fit_loop.epoch_loop.manual_optimization.optim_step_progress",
     "strategy._checkpoint_io",
     "strategy._launcher",
@@ -55,8 +61,8 @@ OF_A_TRAINER = (
 """The methods that a run wraps are checked with them."""
 
 OF_A_MODEL = ("_automatic_optimization", "_current_fx_name", "_log_hyperparams", "_trainer")
-OF_A_COMBINED_LOADER = ("_iterator", "_mode")
-OF_WEIGHT_AVERAGING = ("_average_model", "_swap_models")
+OF_A_COMBINED_LOADER = ("_iterator", "_mode", "_state_dicts")
+OF_WEIGHT_AVERAGING = ("_average_model", "_latest_update_epoch", "_latest_update_step", "_swap_models")
 OF_STOCHASTIC_AVERAGING = ("_average_model",)
 OF_A_TRAINER_FROM_2_6 = ("_val_check_time_interval",)
 OF_A_METRIC = ("_computed", "_reductions", "_sync_dist")

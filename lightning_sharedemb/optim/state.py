@@ -101,11 +101,18 @@ def load_state(managed: ManagedOptimizer, saved: dict[str, Any], rank: int, hold
     if rank not in managed.ranks and "param_groups" in saved:  # its hooks may have added groups elsewhere
         saved = {**saved, "param_groups": saved["param_groups"][: len(optimizer.param_groups)]}
     dense = set(managed.parameters()) - {table.weight for table in managed.tables}
+    stepped = set(managed.parameters())
     states = saved.get("state", {})
     with managed.groups_as_built():
         numbers = _numbers(managed, saved)
         loaded = {key: value for key, value in states.items() if not isinstance(key, int)}
         for parameter, number in numbers.items():
+            if states.get(number) and parameter not in stepped:
+                raise ValueError(
+                    f"The checkpoint has state in {managed} {type(optimizer).__name__} for a parameter of shape"
+                    f" {tuple(parameter.shape)} that another optimizer steps now, so the state would be lost. Resume"
+                    " with the `optimizer=` arguments and sharing of the run that saved it, or load only the weights."
+                )
             if states.get(number) and parameter in dense and holds(parameter):
                 loaded[number] = _cloned(states[number])
         _load_if_alike(optimizer, {**saved, "state": loaded})

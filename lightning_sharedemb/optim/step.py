@@ -58,6 +58,7 @@ class Step:
         dense: DenseGradients,
         errors: DeviceErrors,
         wait_for_kernels: Callable[[], None],
+        note_step: Callable[[], None],
         placed_hooks: PlacedHooks | None,
         tolerates_overflow: bool,
         is_automatic: bool,
@@ -69,12 +70,13 @@ class Step:
         self.models_with_loss: set[str] = set()
         """In this step: on this rank, and after the exchange on any."""
         self.is_unfinished = False
-        """Whether some weights may have stepped while others, or Lightning's count, have not."""
+        """Whether some weights may have stepped while others, Lightning's count or the schedulers have not."""
         self._transport = transport
         self._control = transport.control
         self._dense = dense
         self._errors = errors
         self._wait_for_kernels = wait_for_kernels
+        self._note_step = note_step
         self._placed_hooks = placed_hooks
         self._tolerates_overflow = tolerates_overflow
         self._updater = Updater()
@@ -92,6 +94,7 @@ class Step:
         self._is_updating = False
         self._hooks_may_read = False
         self._until_counted = ExitStack()
+        self._holds_signals = False
         tables.exchange_early_with(partial(self._exchange, Point.WHOLE_GRADIENT))
 
     def manage(self, optimizers: Sequence[ManagedOptimizer]) -> None:
@@ -124,6 +127,8 @@ class Step:
     def backward(self, run_backward: Callable[[], None], then_exchange: bool, is_plain: bool) -> None:
         """A rank that has no loss leaves it out. Unless ``is_plain``, it may go on to change the gradients."""
         self.accumulate()
+        if then_exchange:  # The exchange reads it, before any weight steps and while the device runs backward.
+            self._errors.take_snapshot()
         try:
             self.tables.expect_exchange(then_exchange)
             self._dense.expect_exchange(then_exchange and is_plain)
@@ -190,9 +195,8 @@ class Step:
             self._own_norms = None
             norms, self._hooks_may_read = self._meet_before_update(where, (own_norms, has_hooks))
             self._take_norms(norms)
-            self.is_unfinished = True
-            if self._is_in_batch:
-                self._until_counted.enter_context(interrupts.held())
+            self._errors.note_update()
+            self.count()
             if self._hooks_may_read:
                 stack.close()
             self._is_updating = True
@@ -201,6 +205,14 @@ class Step:
             finally:
                 self._is_updating = False
             self.is_unfinished = self._is_in_batch
+
+    def count(self) -> None:
+        """The step takes place, or a GradScaler has skipped it. Either way, counts and schedulers must follow."""
+        if self._is_in_batch and not self._holds_signals:
+            self._until_counted.enter_context(interrupts.held())
+            self._holds_signals = True
+        self.is_unfinished = True
+        self._note_step()
 
     def apply(
         self, managed: ManagedOptimizer, settings: dict[int, Settings], afterwards: Callable[[], None] | None = None
@@ -248,6 +260,7 @@ class Step:
         self.let_signals_act()
 
     def let_signals_act(self) -> None:
+        self._holds_signals = False
         self._until_counted.close()
 
     def _exchange(self, where: Where, at_batch_end: bool = False) -> None:

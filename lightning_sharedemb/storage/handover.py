@@ -1,35 +1,50 @@
-"""Pass a state dict from a child process to its parent, through a file that no kill can leave behind."""
+"""Pass files from the ranks of a spawn or fork to their parent."""
 
 import os
+import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, Any
 
 from lightning_sharedemb.storage import archive
 from lightning_sharedemb.storage.files import SET_TMPDIR, explaining_full_disk
 
 
-@contextmanager
-def place() -> Iterator[str]:
-    """A path that this process and its children can open during the block. On Linux no folder lists it."""
-    # Root owns the descriptors of a process that has changed its user, and then its children cannot open them.
-    if os.path.isdir("/proc/self/fd") and os.stat("/proc/self/fd").st_uid == os.geteuid():
-        with tempfile.TemporaryFile() as file:
-            yield os.path.realpath("/proc/self/fd") + f"/{file.fileno()}"
-    else:
-        with tempfile.TemporaryDirectory(prefix="sharedemb-") as folder:
-            yield os.path.join(folder, "weights.ckpt")
+class Handover:
+    """A private temporary folder. The first write makes it, so a kill during the training leaves nothing behind."""
+
+    def __init__(self) -> None:
+        self._folder = os.path.join(tempfile.gettempdir(), f"sharedemb-{secrets.token_hex(16)}")
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[IO[bytes]]:
+        """A file that is cut short is removed."""
+        with suppress(FileExistsError):
+            os.mkdir(self._folder, 0o700)
+        path = os.path.join(self._folder, name)
+        try:
+            with open(path, "w+b") as file:
+                yield file
+        except BaseException:
+            with suppress(OSError):
+                os.remove(path)
+            raise
+
+    def put(self, name: str, value: Any) -> None:
+        with self.writing(name) as file:
+            archive.Skeleton(value, file).seal()
+
+    def take(self, name: str) -> Any:
+        """Its tensors are mapped from the file, and outlast the folder. ``None`` if no rank has written it."""
+        path = os.path.join(self._folder, name)
+        return archive.load(path, weights_only=False, verify=False) if os.path.exists(path) else None
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def explaining_no_room() -> AbstractContextManager[None]:
     action = f"write the trained weights in {tempfile.gettempdir()} for the parent process"
     return explaining_full_disk(action, SET_TMPDIR)
-
-
-def writing(path: str) -> IO[bytes]:
-    return open(path, "w+b")
-
-
-def take(path: str) -> Any:
-    return archive.load(path, weights_only=False, verify=False)

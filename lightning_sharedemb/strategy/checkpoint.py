@@ -4,7 +4,6 @@ import copy
 import os
 import pickle
 import re
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,10 +18,10 @@ from lightning_sharedemb.embedding.precision import narrowed
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import Rows, saved_state
 from lightning_sharedemb.storage import archive
-from lightning_sharedemb.storage.checkpoint import KEY, read
+from lightning_sharedemb.storage.checkpoint import read
 
 from ..joint import compat
-from ..joint.framework import fabric, move_data_to_device, pl, rank_zero_warn
+from ..joint.framework import fabric, move_data_to_device, pl
 
 
 class CheckpointFiles(fabric.plugins.TorchCheckpointIO):
@@ -36,7 +35,20 @@ class CheckpointFiles(fabric.plugins.TorchCheckpointIO):
 
     @override
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        return read(path, weights_only)
+        return read_safely(path, weights_only)
+
+
+def read_safely(path: Any, weights_only: bool | None, control: Control | None = None) -> dict[str, Any]:
+    """With torch's default, which refuses unknown classes. torch's advice fails where the Trainer takes no argument."""
+    try:
+        return read(path, weights_only, control)
+    except pickle.UnpicklingError as error:
+        if not compat.LOADING_TAKES_WEIGHTS_ONLY:
+            error.add_note(
+                f"If you trust {path}, allow the class that is named above before the run, with"
+                " `torch.serialization.add_safe_globals([TheClass])`. This Lightning's Trainer has no `weights_only`."
+            )
+        raise
 
 
 def optimizer_state(managed: ManagedOptimizer, control: Control) -> dict[str, Any]:
@@ -102,31 +114,3 @@ def is_named_last(path: Any, trainer: pl.Trainer | None) -> bool:
         for saver in savers(trainer):
             names |= {saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION, os.path.basename(saver.last_model_path)}
     return re.sub(r"-v\d+(?=\.\w+$)", "", os.path.basename(path)) in names
-
-
-def add_positions(checkpoint: dict[str, Any], control: Control, placement: Mapping[str, Sequence[int]] | None) -> None:
-    """Lightning keeps only rank 0's position in a stateful loader. Where they differ, keep every rank's."""
-    found = control.gather(Point.CHECKPOINT, pickle.dumps(compat.loader_states(checkpoint)))
-    if len(set(found)) > 1:
-        states = [pickle.loads(data) for data in found]
-        checkpoint[KEY]["loaders"] = {"placement": _as_lists(placement), "states": states}
-
-
-def take_own_positions(
-    checkpoint: dict[str, Any], control: Control, placement: Mapping[str, Sequence[int]] | None
-) -> None:
-    saved, states = checkpoint.get(KEY, {}).get("loaders"), compat.loader_states(checkpoint)
-    if saved is None or states is None:
-        return
-    if len(saved["states"]) == control.size and saved["placement"] == _as_lists(placement):
-        states[:] = saved["states"][control.rank] or ()
-    else:
-        rank_zero_warn(
-            f"The checkpoint has a position in the training loaders for each of {len(saved['states'])} ranks, and this"
-            " run has other ranks or another placement. All take rank 0's position, so they may repeat or skip data."
-            " To go on exactly where the run stopped, resume it on the same ranks."
-        )
-
-
-def _as_lists(placement: Mapping[str, Sequence[int]] | None) -> dict[str, list[int]]:
-    return {name: sorted(ranks) for name, ranks in (placement or {}).items()}

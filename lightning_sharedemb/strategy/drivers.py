@@ -12,6 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed import interrupts
 from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.optim.clipping import dense_parameters
@@ -36,8 +37,15 @@ class Driver(ABC):
     """What both kinds of optimization have in common."""
 
     def __init__(
-        self, trainer: pl.Trainer, placement: Placement, models: Sequence[Model], optimizers: Optimizers, step: Step
+        self,
+        trainer: pl.Trainer,
+        placement: Placement,
+        models: Sequence[Model],
+        optimizers: Optimizers,
+        step: Step,
+        has_averages: bool,
     ) -> None:
+        """``has_averages`` says whether a callback averages the weights, which is part of a step."""
         self.step = step
         self.optimizers = optimizers
         self._trainer = trainer
@@ -47,6 +55,7 @@ class Driver(ABC):
         self._scaler = grad_scaler(trainer)
         self._takeovers = ExitStack()
         self._is_accumulating = False
+        self._has_averages = has_averages
         self._has_own_backward = self._any_overrides("backward") or (
             placement.is_joint and self._any_overrides("on_before_backward")
         )
@@ -62,6 +71,7 @@ class Driver(ABC):
             patched(precision, clip_grad_by_norm=by_norm, clip_grad_by_value=by_value),
             compat.STEP_SCHEDULERS.wrapped(trainer, self._schedulers.step),
             compat.AFTER_STEP.wrapped(trainer, self._after_step),
+            compat.AFTER_BATCH.wrapped(trainer, self._after_batch) if self._has_averages else nullcontext(),
             compat.BEFORE_STEP.wrapped(trainer, self._before_step),
             torch_compat.wrapped_unscaling(self._scaler, self._unscale) if self._scaler else nullcontext(),
         ):
@@ -108,11 +118,25 @@ class Driver(ABC):
         original(module, optimizer)
 
     def _after_step(self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
-        """Lightning has counted the step. After an epoch's last one, it comes here again for the epoch's schedulers."""
-        self.step.note_whole()
-        original(interval, update_plateau_schedulers)
-        if interval == "epoch" or not compat.is_last_batch(self._trainer):
-            self.step.end()
+        """Lightning has counted the step.
+
+        After an epoch's last one, it comes here again for the epoch's schedulers. It comes for those that watch a
+        metric after any validation that is due, until when signals cannot wait.
+        """
+        with interrupts.held() if interval == "epoch" else nullcontext():
+            original(interval, update_plateau_schedulers)
+        if update_plateau_schedulers:
+            self.step.note_whole()
+        elif interval == "epoch" or not compat.is_last_batch(self._trainer):
+            if not self._schedulers.any_watches_steps():
+                self.step.note_whole()
+            if not self._has_averages:
+                self.step.end()
+
+    def _after_batch(self, original: Callable[..., None], fetcher: Any) -> None:
+        """The callbacks have updated their averages."""
+        self.step.end()
+        original(fetcher)
 
     def _any_overrides(self, hook: str) -> bool:
         return any(is_overridden(hook, model.module) for model in self._models)
@@ -180,6 +204,7 @@ class AutomaticDriver(Driver):
         if self.optimizers.step_together:
             optimizer = AllOptimizers([managed.optimizer for managed in self.optimizers.managed], self._step_all)
         result = self._step_in_precision(optimizer, partial(self._evaluate, optimizer, closure), **kwargs)
+        self.step.count()
         self._schedulers.note_step(self.step.finish())
         return result
 
@@ -268,7 +293,7 @@ class ManualDriver(Driver):
         self.follow_changes(optimizer)
         with self._exchanged():
             result = self._step_in_precision(optimizer, partial(self._evaluate, optimizer, closure), **kwargs)
-        if not self.optimizers.of_tables:
+        if self._is_one_call():
             self.step.note_whole()
         return result
 
@@ -283,10 +308,14 @@ class ManualDriver(Driver):
         return self._agreed_loss(optimizer, loss)
 
     def _count_step(self, original: Callable[[], None]) -> None:
-        """A JointModule counts one step for a whole batch instead."""
         original()
-        if not (self.optimizers.of_tables or self._placement.is_joint):
+        if self._is_one_call():
             self.step.let_signals_act()
+
+    def _is_one_call(self) -> bool:
+        """Whether a call of ``step`` is a whole step, with nothing to follow it. Otherwise the batch is."""
+        follows = self._placement.is_joint or self._has_averages or self._trainer.lr_scheduler_configs
+        return len(self.optimizers.managed) == 1 and not follows
 
     def _exchange_anew(self) -> None:
         """A plain ``loss.backward()`` on some rank would have passed unseen."""

@@ -1,26 +1,41 @@
-"""Start the ranks, and bring a trained table back to the parent of a spawn or fork."""
+"""Start the ranks, and bring their training back to the parent of a spawn or fork."""
 
 import pickle
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from functools import partial
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
 
+import torch.multiprocessing as mp
 from torch import nn
 from typing_extensions import override
 
+from lightning_sharedemb.distributed import interrupts
+from lightning_sharedemb.distributed.lifeline import Lifeline, forwarding_sigterm
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS
 from lightning_sharedemb.embedding.keyed.state import deferring
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.storage import handover
+from lightning_sharedemb.patching import patched
+from lightning_sharedemb.storage.checkpoint import KEY
+from lightning_sharedemb.storage.handover import Handover, explaining_no_room
 
 from ..joint import compat
 from ..joint.framework import TrainerFn, pl
 from . import meta, saving
+from .rescue import save_in_rank
 
 if TYPE_CHECKING:
     from .strategy import SharedEmbeddingStrategy
+
+_WEIGHTS, _TRAINING = "weights", "training"
+_OF_THE_MODEL = ("state_dict", "hyper_parameters", "hparams_name", "hparams_type")
+_OF_THE_TRAINER = ("epoch", "global_step", "loops", "callbacks", "optimizer_states", "lr_schedulers")
 
 
 class ScriptLauncher(compat.ScriptLauncher):
@@ -38,67 +53,173 @@ class ScriptLauncher(compat.ScriptLauncher):
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
-        self._strategy.check_layout(args[0], trainer)
-        if self.num_processes * self.num_nodes == 1:
-            self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
-            return self._strategy.run_as_rank(function, *args, **kwargs)
-        return super().launch(partial(self._strategy.run_as_rank, function), *args, trainer=trainer, **kwargs)
+        assert trainer is not None
+        as_rank = partial(self._strategy.run_as_rank, trainer, function)
+        with self._strategy.rescue.guarding(trainer):
+            self._strategy.check_layout(args[0], trainer)
+            if self.num_processes * self.num_nodes == 1:
+                self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
+                return as_rank(*args, **kwargs)
+            return super().launch(as_rank, *args, trainer=trainer, **kwargs)
 
 
 class ProcessLauncher(compat.ProcessLauncher):
-    """Spawns or forks every rank, and waits."""
+    """Spawns or forks every rank, and waits. However the call ends, the ranks have ended before it."""
 
-    def __init__(self, strategy: "SharedEmbeddingStrategy", start_method: Any) -> None:
+    def __init__(self, strategy: "SharedEmbeddingStrategy", start_method: Any, timeout: timedelta) -> None:
         super().__init__(strategy, start_method)
         self.strategy = strategy
         self._spawns = start_method != "fork"
-        self._handover = ""
+        self._timeout = timeout
+        self._handover = Handover()
+        self._lifeline: Lifeline | None = None
+        self._holding: ExitStack | None = None
+        self._training: dict[str, Any] | str | None = None
+        """In the parent, after a fit: the ranks' checkpoint without its weights, or why they could not return it."""
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
-        self.strategy.check_layout(args[0], trainer)
-        if self._spawns and args[0] is not None:
-            _check_functions(args[0])
-            for weight in args[0].parameters():
-                if isinstance(weight, TableWeight):
-                    weight.table.leave_lone_store()  # or a copy would be pickled, and freed before a child has it
-        with handover.place() as self._handover:
-            result = super().launch(function, *args, trainer=trainer, **kwargs)
-        if isinstance(result, BaseException):
-            raise result
-        return result
+        with self.strategy.rescue.guarding(trainer, ranks_save=True):
+            self.strategy.check_layout(args[0], trainer)
+            if self._spawns and args[0] is not None:
+                _check_functions(args[0])
+                for weight in args[0].parameters():
+                    if isinstance(weight, TableWeight):
+                        weight.table.leave_lone_store()  # or a copy would be pickled, and freed before a child has it
+            with self._as_parent():
+                return super().launch(function, *args, trainer=trainer, **kwargs)
+
+    @contextmanager
+    def _as_parent(self) -> Iterator[None]:
+        self.procs, self._handover, self._lifeline = [], Handover(), Lifeline()
+        with ExitStack() as stack:
+            self._holding = stack.enter_context(ExitStack())
+            stack.callback(self._handover.remove)
+            sigterms = stack.enter_context(forwarding_sigterm(self.kill))
+            stack.callback(self._end_ranks)
+            self._hold_signals()  # until we know which processes to end
+            try:
+                yield
+            except mp.ProcessExitedException as exited:
+                index = exited.error_index
+                failure = self._handover.take(f"failure-{index}")
+                if isinstance(failure, str):
+                    message = f"\n\n-- Process {index} terminated with the following error:\n{failure}"
+                    raise mp.ProcessRaisedException(message, index, self.procs[index].pid) from None
+                if failure is not None:
+                    raise failure from None
+                if not sigterms:
+                    raise
+        if sigterms:
+            raise pl.utilities.exceptions.SIGTERMException
+
+    def _hold_signals(self) -> None:
+        assert self._holding is not None
+        self._holding.enter_context(interrupts.held())
+
+    def _end_ranks(self) -> None:
+        lifeline, self._lifeline = self._lifeline, None
+        assert lifeline is not None
+        lifeline.end_ranks(self.procs, self._timeout.total_seconds())
 
     @override
-    def in_child(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def note_started(self) -> None:
+        assert self._holding is not None
+        self._holding.close()
+
+    @override
+    @contextmanager
+    def as_child(self, index: int) -> Iterator[None]:
+        """torch would end a child quietly at Ctrl-C or ``sys.exit``, and its parent would wait for ever."""
+        assert self._lifeline is not None
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self._lifeline.followed(self._handover.remove))
+                yield
+            except BaseException as error:
+                self._lifeline.note_leaving()
+                is_stop = isinstance(error, SystemExit | KeyboardInterrupt)
+                self._handover.put(f"failure-{index}", error if is_stop else traceback.format_exc())
+                sys.exit(1)
+
+    @override
+    def in_child(self, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         for module in args:
             if self._spawns and isinstance(module, nn.Module):  # pickling has put its tensors in memory that all share
                 for tensor in (*module.parameters(), *module.buffers()):
                     if not isinstance(tensor, TableWeight) and not self._only_read(module, tensor):
                         tensor.data = tensor.data.clone()
         try:
-            return self.strategy.run_as_rank(function, *args, **kwargs)
-        except (SystemExit, KeyboardInterrupt) as stop:  # these end a child quietly, and its parent would wait forever
-            return stop
+            with self.strategy.rescue.guarding(trainer):
+                return self.strategy.run_as_rank(trainer, function, *args, **kwargs)
+        except BaseException as error:
+            assert self._lifeline is not None
+            if self._lifeline.note_leaving():
+                save_in_rank(trainer, error)
+            raise
 
     @override
-    def save_weights(self, trainer: pl.Trainer) -> str | None:
-        """Write the weights, with whole tables, for the parent on each host. Every rank calls it."""
+    def save_training(self, trainer: pl.Trainer) -> None:
+        """Write the weights and the rest of a checkpoint for the parent on each host. Every rank calls it."""
         if trainer.state.fn != TrainerFn.FITTING:
-            return None
-        control = self.strategy.control
-        with control.together(), handover.explaining_no_room():
-            for receiver in range(0, control.size, self.strategy.num_processes):
-                with deferring():
-                    state = trainer.lightning_module.state_dict()
-                saving.write(state, control, receiver, partial(handover.writing, self._handover))
-            control.barrier(Point.RETURN)
-        return self._handover
+            return
+        with self.strategy.control.together(), explaining_no_room(), deferring():
+            self._hand_over(_WEIGHTS, trainer.lightning_module.state_dict())
+        try:
+            with self.strategy.control.together(), explaining_no_room():
+                self._hand_over(_TRAINING, self._training_state(trainer))
+        except Exception as error:  # which must not cost a program that never saves its weights
+            if self.strategy.local_rank == 0:
+                self._handover.put(_TRAINING, f"{type(error).__name__}: {error}")
 
     @override
-    def load_weights(self, trainer: pl.Trainer, path: str) -> None:
+    def load_training(self, trainer: pl.Trainer) -> None:
         """Not strictly, as in Lightning, because the ranks may have added or removed layers."""
-        meta.materialize(trainer.lightning_module)
-        trainer.lightning_module.load_state_dict(handover.take(path), strict=False)
+        self._hold_signals()  # until the model is whole and the folder has gone
+        if trainer.state.fn == TrainerFn.FITTING:
+            meta.materialize(trainer.lightning_module)
+            trainer.lightning_module.load_state_dict(self._handover.take(_WEIGHTS), strict=False)
+            self._training = self._handover.take(_TRAINING)
+            self.strategy.rescue.end_fit(trainer.lightning_module)
+
+    def add_training(self, checkpoint: dict[str, Any]) -> None:
+        """In the parent, a checkpoint has the model as it is now. The rest is as the ranks left it."""
+        is_full, training = "optimizer_states" in checkpoint, self._training
+        if isinstance(training, str) and is_full:
+            raise RuntimeError(
+                f"The ranks could not return their optimizers and callbacks to this process ({training}), so its"
+                " checkpoint would not resume. Pass `weights_only=True`, or save with `ModelCheckpoint` in the run."
+            )
+        if isinstance(training, dict):
+            precision = type(self.strategy.precision_plugin).__qualname__
+            for key, value in training.items():
+                if key == KEY:
+                    checkpoint[KEY] = {**value, **checkpoint[KEY]}
+                elif key in checkpoint and key in (*_OF_THE_TRAINER, precision):
+                    checkpoint[key] = value
+                elif is_full:
+                    checkpoint.setdefault(key, value)
+
+    def _training_state(self, trainer: pl.Trainer) -> dict[str, Any]:
+        with ExitStack() as stack:
+            for model in self.strategy.run.models:  # Their hooks run in the parent, if it saves.
+                stack.enter_context(patched(model.module, on_save_checkpoint=lambda _: None))
+            checkpoint = compat.dump_checkpoint(trainer)
+        self.strategy.add_positions(checkpoint, self.strategy.control)
+        checkpoint[KEY].pop("models", None)
+        return {key: value for key, value in checkpoint.items() if key not in _OF_THE_MODEL}
+
+    def _hand_over(self, name: str, state: dict[str, Any]) -> None:
+        control = self.strategy.control
+        for receiver in range(0, control.size, self.strategy.num_processes):
+            saving.write(state, control, receiver, partial(self._handover.writing, name))
+        control.barrier(Point.RETURN)
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        """Only a rank that is being spawned may get the pipes."""
+        lifeline = self._lifeline if get_spawning_popen() else None
+        return {**super().__getstate__(), "_lifeline": lifeline, "_holding": None, "_training": None}
 
     def _only_read(self, module: nn.Module, tensor: Any) -> bool:
         """A SharedEmbedding's first values are copied into shards, so one copy serves all ranks."""

@@ -1,31 +1,13 @@
-"""What a rank does after an error, and when its script ends."""
+"""What a rank does when its script ends."""
 
 import sys
-import warnings
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from lightning_sharedemb.distributed.collective import Server
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 
-from ..joint.framework import pl
-
 _LINGER_SECONDS = 8.0
-
-
-def save_checkpoint(
-    trainer: pl.Trainer, control: Control, original: Callable[..., None], *args: Any, **kw: Any
-) -> None:
-    """A rescue checkpoint that cannot be written must not hide the error that called for it, or stop the clean-up."""
-    try:
-        with control.together():
-            original(*args, **kw)
-    except Exception as error:
-        if not trainer.interrupted:
-            raise
-        warnings.warn(f"No checkpoint was saved after the error: {error}", stacklevel=1)
 
 
 def answer_until_all_exit(control: Control) -> None:

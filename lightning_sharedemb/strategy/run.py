@@ -1,9 +1,9 @@
 """One call of ``fit``, ``validate``, ``test`` or ``predict``, from its set-up to its end."""
 
-import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -26,12 +26,13 @@ from ..joint.loaders import Loaders
 from ..joint.logs import Logs
 from ..joint.model import Model
 from ..joint.view import trainer_view
-from . import hyperparameters, leaving, meta, replicas
+from . import hyperparameters, meta, replicas
 from .averaging import Averaging
 from .checks import check_agreement
 from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
 from .loops import Loops
 from .optimizers import Optimizers, users_of_parameters
+from .progress import Progress
 from .tables import Tables
 from .uneven import Uneven
 
@@ -70,13 +71,12 @@ class Run:
         self.uneven = Uneven(trainer, control, self.models, self.loaders, self.logs, self.claim)
         self.is_ready = False
         """Whether set-up is complete and the run has not ended."""
-        self.holds_half_a_step = False
-        """Whether it has failed while this rank's weights were stepping."""
+        self.progress = Progress(trainer)
         self._placement = placement
         self._transport = transport
         self._shard = shard
         self.dense = DenseGradients(transport, gradient_sync)
-        self._averaging = Averaging(trainer, self.models)
+        self.averaging = Averaging(trainer, control, self.models)
         self._tables: Tables | None = None
         self._driver: Driver | None = None
         self._earlier_optimizers = earlier_optimizers
@@ -101,11 +101,11 @@ class Run:
     def begin(self) -> None:
         dispatch.chosen.cache_clear()
         self._until_end.enter_context(self.control.activated())
-        for part in (self.loaders, self.loops, self.logs, self.uneven):
+        for part in (self.loaders, self.loops, self.logs, self.uneven, self.progress):
             self._until_end.enter_context(part.attached())
-        save = partial(leaving.save_checkpoint, self.trainer, self.control, self.trainer.save_checkpoint)
+        save = partial(self._save_checkpoint, self.trainer.save_checkpoint)
         self._until_end.enter_context(patched(self.trainer, save_checkpoint=save))
-        self._until_end.enter_context(self._averaging.attached(self._materialize))
+        self._until_end.enter_context(self.averaging.attached(self._materialize))
         if self._placement.is_joint:
             for model in self.models:
                 self._until_end.enter_context(self._own_trainer(model))
@@ -115,7 +115,7 @@ class Run:
         if self._tables is None:
             self._materialize()
             embeddings = self._find_embeddings()
-            self._tables = Tables([*embeddings, *self._averaging.copies_of(embeddings)], self._transport)
+            self._tables = Tables([*embeddings, *self.averaging.copies_of(embeddings)], self._transport)
             check_agreement(self.control, self._parameter_facts() + self._tables.facts())
             self._until_release.enter_context(self._tables.claimed())
             for model in self.models:
@@ -143,14 +143,9 @@ class Run:
         self.is_ready = True
 
     def raise_device_errors(self) -> None:
-        """Raise what a GPU has found since it was last asked. A run that has failed already only warns."""
-        try:
-            if self._tables:
-                self._tables.errors.stop_deferring()
-        except Exception as error:
-            if not self.trainer.interrupted:
-                raise
-            warnings.warn(f"The tables have skipped the last step: {error}", stacklevel=1)
+        """Raise what a GPU has found since it was last asked."""
+        if self._tables:
+            self._tables.errors.stop_deferring()
 
     def synchronize_state(self) -> None:
         """Make what every rank holds the state that a checkpoint saves."""
@@ -166,9 +161,19 @@ class Run:
         else:
             replicas.equalize_buffers(self.models)
 
+    def holds_half_a_step(self) -> bool:
+        """After a failure: whether some of this rank's weights, schedulers and averages have moved without the rest."""
+        with suppress(Exception):  # The run has its error already.
+            self.raise_device_errors()
+        if self._tables and self._tables.errors.has_skipped_a_step:
+            return True
+        if self._driver and self.step.is_unfinished:
+            return True
+        position, _ = self.progress.whole()
+        return self.averaging.is_unfinished or self.averaging.is_behind(position)
+
     def note_failure(self) -> None:
         if self._driver is not None:
-            self.holds_half_a_step = self.step.is_unfinished
             self.step.end()
 
     def stop_training(self) -> None:
@@ -192,14 +197,25 @@ class Run:
             with self.control.impatient(_CLEAN_UP_SECONDS):
                 self.control.barrier(Point.CLEAN_UP)
             # A late rank passes that meeting on our old message. It learns here that we have stopped waiting.
-            counts = self.control.gather(Point.RETURN, len(tables.still_sharded()) if tables else 0)
+            own = len(tables.still_sharded()) if tables else 0, self.averaging.is_unfinished
+            counts, unfinished = zip(*self.control.gather(Point.RETURN, own))
             if tables and len(set(counts)) == 1:
+                if not any(unfinished):
+                    self.averaging.swap_back()
                 tables.hand_back()
 
     def end(self) -> None:
         self._until_end.close()
         self._transport.close()
         buffers.release()
+
+    def _save_checkpoint(
+        self, original: Callable[..., None], filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """During a validation, the weights alone are the average. A file to resume from has each in its place."""
+        swaps = not (weights_only or self.trainer.interrupted)
+        with self.control.together(), self.averaging.swapped_back() if swaps else nullcontext():
+            original(filepath, weights_only, *args, **kwargs)
 
     def _find_embeddings(self) -> list[Embedding]:
         return find_embeddings({model.name: model.module for model in self.models}, self._shard, self.control)
@@ -238,7 +254,7 @@ class Run:
             module.to(self._transport.device)
 
     def _refuse_placed_averaging(self, tables: Tables) -> None:
-        for callback in self._averaging.callbacks:
+        for callback in self.averaging.callbacks:
             if tables.sharded and self._placement.is_split:
                 raise ValueError(
                     f"{type(callback).__name__} averages every weight on every rank, and under `placement` a rank has"
@@ -276,12 +292,13 @@ class Run:
             self.dense,
             tables.errors,
             tables.wait_for_kernels,
+            self.progress.note_step,
             hooks,
             has_scaler,
             is_automatic,
         )
         kind = AutomaticDriver if is_automatic else ManualDriver
-        self._driver = kind(trainer, self._placement, self.models, optimizers, step)
+        self._driver = kind(trainer, self._placement, self.models, optimizers, step, bool(self.averaging.callbacks))
         self._until_release.enter_context(self._driver.attached())
         if first.is_lone and optimizers.of_tables:  # it must not see the tables' optimizers
             self._until_release.enter_context(self._own_trainer(first))

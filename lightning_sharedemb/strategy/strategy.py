@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -21,22 +21,23 @@ from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.keyed.state import deferring
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import load_state
-from lightning_sharedemb.storage.checkpoint import KEY, format_of, read
+from lightning_sharedemb.storage.checkpoint import KEY, format_of
 from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.sync.sums import AllGather
 from lightning_sharedemb.sync.values import reduce
 
 from ..joint import compat
-from ..joint.framework import TrainerFn, fabric, other_namespace, pl, rank_zero_warn, refuse_other_namespace, reset_seed
+from ..joint.framework import TrainerFn, fabric, other_namespace, pl, refuse_other_namespace, reset_seed
 from ..joint.model import LONE, sampler_arguments
 from ..joint.module import JointModule
 from ..joint.rank_loaders import EQUAL_BATCHES
 from . import checkpoint as checkpoints
-from . import entries, leaving, replicas, saving
+from . import entries, leaving, replicas, resuming, saving
 from .checks import check_agreement
 from .joining import join_default_group
 from .launcher import ProcessLauncher, ScriptLauncher
 from .layout import Layout, open_transport
+from .rescue import Rescue
 from .run import Run
 
 T = TypeVar("T")
@@ -161,13 +162,17 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     # The life of a run
 
+    @cached_property
+    def rescue(self) -> Rescue:
+        return Rescue()
+
     @override
     def make_launcher(self) -> ScriptLauncher | ProcessLauncher:
         method = self._layout.start_method
         if method == "auto":
             is_interactive = hasattr(sys, "ps1") or sys.flags.interactive
             method = "fork" if self.num_processes > 1 and is_interactive else "popen"
-        return ScriptLauncher(self) if method == "popen" else ProcessLauncher(self, method)
+        return ScriptLauncher(self) if method == "popen" else ProcessLauncher(self, method, self._layout.timeout)
 
     def check_layout(self, model: pl.LightningModule | None, trainer: pl.Trainer | None = None) -> None:
         """Choose the transport and backend, and refuse what cannot work, before any process starts."""
@@ -182,13 +187,16 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
             if not model.automatic_optimization:
                 raise ValueError("placement needs automatic optimization. Use that, or run every model on every rank.")
 
-    def run_as_rank(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    def run_as_rank(self, trainer: pl.Trainer, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Run a Trainer's entry point, so that it succeeds on every rank or fails on every rank."""
         if self._run is not None:
             self._earlier_optimizers = self._run.optimizers
         self._run = None
         self._failed = False
         self._watch = ExitStack()
+        is_fit = trainer.state.fn == TrainerFn.FITTING
+        if is_fit:
+            self.rescue.begin_fit(args[0])
         try:
             with self._watch:
                 result = function(*args, **kwargs)
@@ -199,6 +207,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
             with suppress(BaseException):  # a signal that was held back has nothing left to stop
                 self._note_failure()
             raise
+        if is_fit:
+            self.rescue.end_fit(args[0])
         self._end()
         return result
 
@@ -249,6 +259,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @override
     def teardown(self) -> None:
+        self.rescue.end()
         run = self._run
         if run is not None and run.is_ready and not self._failed:
             run.synchronize_state()
@@ -284,6 +295,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     def _note_failure(self) -> None:
         try:
             if self._run is not None:
+                self.rescue.note_failure(self._run)
                 self._run.note_failure()
         finally:
             interrupts.release()
@@ -414,16 +426,14 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        if self.control.agree(Point.SAVE, self._run is not None and self._run.holds_half_a_step)[0]:
-            raise RuntimeError(
-                "The run failed in the middle of an optimizer step, so some weights have stepped and others have not."
-                " Resume from an earlier checkpoint."
-            )
+        assert self.lightning_module is not None
+        self.rescue.check(self.lightning_module, self.control)
         if self._run is not None:
+            if self._failed:
+                self._run.averaging.swap_back()
             self._run.synchronize_state()
         with deferring():
             state = super().lightning_module_state_dict()
-        assert self.lightning_module is not None
         return checkpoints.with_16_bit_rows(state, self.lightning_module)
 
     @override
@@ -441,27 +451,33 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         checkpoint.setdefault(KEY, {})["format"] = format_of(checkpoint)
         control = self.control if self.has_run else saving.holders(checkpoint) or self.control
         with control.together():
-            checkpoints.add_positions(checkpoint, control, self._layout.placement)
+            self.rescue.rewind(checkpoint)
+            self.add_positions(checkpoint, control)
+            if isinstance(self.launcher, ProcessLauncher) and self.rescue.trained is self.lightning_module:
+                self.launcher.add_training(checkpoint)
             if type(self.checkpoint_io) is not checkpoints.CheckpointFiles or storage_options is not None:
                 super().save_checkpoint(saving.spooled(checkpoint, control, filepath), filepath, storage_options)
             elif control.size > 1 or self.is_global_zero:
                 is_last = checkpoints.is_named_last(filepath, self.run.trainer if self.has_run else None)
                 saving.save(checkpoint, control, filepath, follow_link=not is_last)
 
+    def add_positions(self, checkpoint: dict[str, Any], control: Control) -> None:
+        resuming.add_positions(checkpoint, control, self._layout.placement)
+
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         """Read rank 0's path, since a name that holds an unsynced metric differs between ranks."""
         path = self.control.broadcast(Point.LOAD, str(checkpoint_path))
-        if weights_only is None and not compat.LOADING_TAKES_WEIGHTS_ONLY:
-            weights_only = False
         if type(self.checkpoint_io) is checkpoints.CheckpointFiles:
-            checkpoint = read(path, weights_only, self.control)
+            checkpoint = checkpoints.read_safely(path, weights_only, self.control)
         elif compat.LOADING_TAKES_WEIGHTS_ONLY:
             checkpoint = super().load_checkpoint(path, weights_only)
         else:
             checkpoint = super().load_checkpoint(path)
         if self.lightning_module is not None and self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
-            checkpoints.take_own_positions(checkpoint, self.control, self._layout.placement)
+            resuming.take_own_positions(checkpoint, self.control, self._layout.placement)
+        else:
+            self.rescue.note_loading()
         return checkpoint
 
     @override
@@ -474,13 +490,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self.run.driver.follow_changes(self.optimizers[0])
-        optimizers, states = self.run.optimizers, checkpoint["optimizer_states"]
-        if len(states) != len(optimizers):
-            rank_zero_warn(
-                f"The checkpoint holds {len(states)} optimizers and the run has {len(optimizers)}, so some state"
-                " is not restored. Resume with the same `optimizer=` arguments as the run that saved it."
-            )
-        for managed, state in zip(optimizers, states):
+        resuming.check(checkpoint, self.run, self._layout.placement)
+        for managed, state in zip(self.run.optimizers, checkpoint["optimizer_states"]):
             load_state(managed, state, self.control.rank, self.run.dense.is_held_here)
 
     def _share_checkpoint_paths(self, trainer: pl.Trainer) -> None:

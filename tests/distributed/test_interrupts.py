@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 from lightning_sharedemb import SharedEmbedding
 from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.patching import patched
+from tests.support import scripts
 from tests.support.models import IDS, Tiny, rank, same_everywhere
 from tests.support.ranks import Exited, Raised, Ranks, until_the_task_ends
 from tests.support.scenario import Loader, assert_same, quiet_trainer
@@ -39,6 +40,15 @@ def test_a_fault_at_a_random_line_leaves_the_ranks_in_step_or_ends_them_all(tmp_
     assert sum(trial["result"] in ("in step", "all exited") for trial in trials) >= 0.8 * INJECTIONS
     in_a_run = [trial for trial in trials if trial["place"] != "save after fit"]
     assert not [trial for trial in in_a_run if trial["fault"] == "signal" and trial["result"] == "all exited"]
+
+
+@pytest.mark.sweep
+def test_a_fault_at_a_random_instant_leaves_no_rank_and_no_worse_file(tmp_path):
+    seeds = range(draws(5, 300))
+    output = scripts.run("-m", "tests.support.struck", tmp_path, *seeds, timeout=200 + 20 * len(seeds))
+    trials = [json.loads(line) for line in output.splitlines()]
+    assert len(trials) == len(seeds) and not [trial for trial in trials if trial["result"].startswith("wrong")]
+    assert {"kept", "replaced"} <= {trial["result"] for trial in trials}
 
 
 def rescuing(folder, transport, hosts=1):
@@ -76,7 +86,6 @@ def interrupted_while_waiting(folder, transport, hosts, hook, how):
     try:
         trainer.fit(Tiny(**{hook: wait}), data)
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         gc.collect()
 
 
@@ -149,10 +158,7 @@ def interrupted_after_a_manual_step(folder):
 
     model = Tiny(training_step=step)
     model.automatic_optimization = False
-    try:
-        rescuing(folder, "auto").fit(model, IDS)
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    rescuing(folder, "auto").fit(model, IDS)
 
 
 def test_ctrl_c_does_not_wait_for_the_rest_of_a_manual_training_step(ranks, tmp_path):

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import warnings
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_sharedemb import JointModule, SharedEmbedding, extract_model
 from lightning_sharedemb.distributed import sharded, tensors
 from lightning_sharedemb.strategy import checks
+from tests.support.interrupted import OnAnyRanks
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared
 from tests.support.ranks import Ranks
 from tests.support.scenario import Case, Model, Table, assert_same, build, quiet_trainer, reference, train, weights_of
@@ -303,17 +303,24 @@ class OwnFile:
         self.position = state["position"]
 
 
-def stream(size, folder, resume):
+def stream(size, folder, resume, callbacks=()):
     saver, model = ModelCheckpoint(folder, "half", every_n_train_steps=3), Tiny()
-    options = {} if resume else {"max_steps": 3, "callbacks": [saver], "enable_checkpointing": True}
-    with warnings.catch_warnings(record=True) as found:
-        warnings.simplefilter("always")
-        quiet_trainer(size, **options).fit(model, OwnFile(), ckpt_path=folder / "half.ckpt" if resume else None)
-    return model.weights(), any("All take rank 0's position" in str(warning.message) for warning in found)
+    options = {"callbacks": list(callbacks)}
+    if not resume:
+        options = {"max_steps": 3, "callbacks": [saver], "enable_checkpointing": True}
+    quiet_trainer(size, **options).fit(model, OwnFile(), ckpt_path=folder / "half.ckpt" if resume else None)
+    return model.weights()
 
 
 def test_each_rank_resumes_at_its_own_position_in_a_stateful_loader(ranks, tmp_path):
     ranks(2).run(stream, 2, tmp_path, False)
-    results, warned = zip(*ranks(2).run(stream, 2, tmp_path, True))
-    assert_same(results, by_hand([[OwnFile.batch(step), OwnFile.batch(100 + step)] for step in range(1, 7)]))
-    assert not any(warned) and ranks(3).run(stream, 3, tmp_path, True)[0][1]
+    expected = by_hand([[OwnFile.batch(step), OwnFile.batch(100 + step)] for step in range(1, 7)])
+    assert_same(ranks(2).run(stream, 2, tmp_path, True), expected)
+    ranks(3).fails(ValueError, ["positions of 2 ranks", "same ranks"], stream, 3, tmp_path, True)
+
+
+def test_one_position_for_all_ranks_serves_other_ranks_only_when_a_callback_says_so(ranks, tmp_path):
+    ranks(1).run(stream, 1, tmp_path, False)
+    ranks(2).fails(ValueError, ["positions of 1 ranks", "on_load_checkpoint"], stream, 2, tmp_path, True)
+    results = ranks(2).run(stream, 2, tmp_path, True, [OnAnyRanks()])
+    assert_same(results, by_hand([[OwnFile.batch(step)] for step in range(1, 7)]))

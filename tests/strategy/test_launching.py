@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 
 from lightning_sharedemb import JointModule, SharedEmbedding, SharedEmbeddingStrategy
-from lightning_sharedemb.storage import archive, handover
 from lightning_sharedemb.strategy.layout import Layout
 from tests.support.models import IDS, Tiny, plain, rank, same_everywhere, shared
 from tests.support.ranks import Ranks, free_port
@@ -180,16 +179,6 @@ def what_stays(names):
     while (names := names & set(os.listdir("/dev/shm"))) and time.monotonic() < deadline:
         time.sleep(0.1)
     return names
-
-
-@pytest.mark.parametrize("changed_user", [False, True])
-def test_weights_return_through_a_named_file_only_if_the_parent_changed_its_user(monkeypatch, changed_user):
-    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + changed_user)
-    with handover.place() as path:
-        with handover.writing(path) as file:
-            archive.Skeleton({"weight": torch.ones(2)}, file).seal()
-        assert handover.take(path)["weight"].tolist() == [1, 1]
-    assert path.startswith("/proc") != changed_user
 
 
 def in_a_notebook(make, transport, fault=None):

@@ -175,15 +175,14 @@ def draw(seed, root):
     return Trial(layout, place, fault, victim, line, choose.randint(1, min(visits[line], 12)))
 
 
-def check_checkpoint(path, trial, clean):
+def check_checkpoint(path, clean):
     found = torch.load(path)
     expected = clean[found["global_step"]]
     for each in (found, expected):
         each["moments"] = [optimizer["state"] for optimizer in each["optimizer_states"]]
     for key in ("state_dict", "moments"):
         torch.testing.assert_close(found[key], expected[key], msg=lambda text, key=key: f"{path.name}, {key}: {text}")
-    if trial.fault == "signal":  # an exception may come from a scheduler itself
-        assert found["lr_schedulers"] == expected["lr_schedulers"], f"{path.name} has other learning rates"
+    assert found["lr_schedulers"] == expected["lr_schedulers"], f"{path.name} has other learning rates"
     return found["global_step"]
 
 
@@ -192,7 +191,7 @@ def outcome(trial, folder, root):
     assert None not in codes, f"some ranks hang: {codes}"
     assert -signal.SIGSEGV not in codes, f"a rank has crashed: {codes}"
     clean = without_a_fault(trial.layout, trial.place, root)[1]
-    steps = {path.stem: check_checkpoint(path, trial, clean) for path in folder.glob("*.ckpt")}
+    steps = {path.stem: check_checkpoint(path, clean) for path in folder.glob("*.ckpt")}
     patterns = ["*.ckpt", "*.log", "*.pickle", "struck"]
     if trial.fault == "kill" and "os.replace(" in linecache.getline(*trial.line):  # as docs/checkpoints.md says
         patterns.append(".*.tmp")
@@ -209,6 +208,7 @@ def outcome(trial, folder, root):
 
 def main(root, *seeds):
     root = Path(root)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job's shell has it ignored.
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

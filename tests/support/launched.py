@@ -55,6 +55,7 @@ def with_other_kinds_of_table():
 def main(folder, start_method, transport, mode="train"):
     strategy = {"start_method": start_method, "transport": transport}
     if mode == "endless":
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job's shell has it ignored.
         return quiet_trainer(2, strategy, max_epochs=-1).fit(Endless(), Loader(*IDS.batches * 100))
     if mode == "restart":
         return resume_after_a_kill(folder, strategy)

@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import threading
 import time
@@ -68,6 +69,7 @@ def _serve(pipe, environment, log):
         except EOFError:
             return
         os.environ.update(environment)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell or Lightning may have had it ignored.
         try:
             with until_the_task_ends:
                 result = function(*args, **kwargs)
