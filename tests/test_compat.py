@@ -102,7 +102,7 @@ def private_names(text):
         (
             compat,
             lightning_names,
-            "_broadcast_sigterm_tensor _hparams_name _hparams_initial _orig_mod _replace",
+            "_broadcast_sigterm_tensor _hparams_name _hparams_initial _orig_mod",
         ),
     ],
 )
