@@ -1,8 +1,9 @@
 """Train a recommender one day at a time, on raw ids that come and go.
 
 Each DAY is a UTF-8 file with a user and an item on each line, as any text. Spaces, tabs, commas or semicolons separate
-them, further fields are ignored, and a header such as `item_id,user_id` may name the two. For each day, the recipe
-resumes the checkpoint in --folder, scores the day, trains on it, and writes the checkpoint and the vectors again.
+them, and further fields are ignored. The two are the first, unless a header such as `item_id,user_id` or --columns says
+otherwise. For each day, the recipe resumes the checkpoint in --folder, scores the day, trains on it, and writes the
+checkpoint and the vectors again.
 Without DAY, six days are made up, so the scores show only that the model learns.
 """
 
@@ -28,6 +29,11 @@ from lightning_sharedemb import KeyedEmbedding, RowWiseAdagrad, SharedEmbeddingS
 
 GROUP = 128
 """The pairs whose items are each other's negatives."""
+USERS = ("user", "uid", "username", "customer", "reviewer", "visitor", "member", "client")
+ITEMS = ("item", "iid", "product", "movie", "asin", "sku", "article", "book", "song", "track")
+OTHERS = ("timestamp", "time", "date", "datetime", "ts", "day", "rating", "score")
+"""What a header may call a column, also with an `id` after it."""
+TIME = re.compile(r"1\d{9}(\d{3})?(\.\d+)?|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].*)?")
 
 
 def key_of(name: str) -> int:
@@ -87,26 +93,77 @@ def separator_of(line: str) -> str:
     return mark or " "
 
 
-def read_day(path: Path, separator: str | None = None) -> Tensor:
+def names_of(fields: list[str]) -> list[str]:
+    return [re.sub(r"^\W+|(?<=\w\w)[\W_]*(id)?$", "", field.lower()) for field in fields]
+
+
+def place_of(kind: tuple[str, ...], names: list[str]) -> int | None:
+    """The one column that has the kind's first word, or else the one that has any."""
+    places = [place for place, name in enumerate(names) if name == kind[0]]
+    places = places or [place for place, name in enumerate(names) if name in kind]
+    return places[0] if len(places) == 1 else None
+
+
+def is_header(fields: list[str], below: list[list[str]]) -> bool:
+    """It has words that headers use, or it has no digit above a column in which every line has one."""
+    known = [field.lower() for field, name in zip(fields, names_of(fields)) if name in (*USERS, *ITEMS, *OTHERS)]
+    if len(known) > 1 or any(word in ("user", "item", "timestamp") or word.endswith("id") for word in known):
+        return True  # One word such as `book` may be an item.
+    has_digits = any(all(re.search(r"\d", field) for field in column) for column in zip(*below))
+    return has_digits and not re.search(r"\d", "".join(fields))
+
+
+def columns_of(header: list[str], sample: list[list[str]]) -> tuple[int, int]:
+    """The places of the user and the item. Where neither is named, they are the first two, unless that is in doubt."""
+    names = names_of(header)
+    is_numbered = len(sample) > 2 and all(fields[0] == str(number) for number, fields in enumerate(sample, 1))
+    if names and is_numbered and len(sample[0]) > len(names):
+        names = ["", *names]  # R numbers the lines, in a column that has no name.
+    user, item = place_of(USERS, names), place_of(ITEMS, names)
+    if user is not None and item is not None:
+        return user, item
+    remedy = "Call them `user` and `item` in a header, or give their numbers with --columns."
+    if len(names) > 2 or set(names) & set(OTHERS):
+        raise ValueError(f"The header {header} does not say which columns are the user and the item. {remedy}")
+    columns = list(zip(*sample[1:] or sample))
+    if len(columns) > 2 and any(all(map(TIME.fullmatch, column)) for column in columns[:2]):
+        raise ValueError(f"Of the first two fields, {sample[0][:2]}, one looks like a time. {remedy}")
+    return (1, 0) if user == 1 or item == 0 else (0, 1)
+
+
+def pairs_of(rows: list[tuple[int, list[str]]], numbers: list[int] | None) -> Iterator[tuple[str, str]]:
+    """The user and the item of each numbered line. A header may have a title above it, and may come again."""
+    start = [fields for _, fields in rows[:1000]]
+    top = next((place for place, fields in enumerate(start) if sum(map(bool, fields)) > 1), 0)
+    header = start[top] if start and is_header(start[top], start[top + 1 :]) else []
+    skipped = top + 1 if header else 0
+    user, item = [number - 1 for number in numbers] if numbers else columns_of(header, start[skipped:])
+    rows = [row for row in rows[skipped:] if row[1] != header]
+    for line, fields in rows:
+        if "item" in "".join(fields).lower() and {"user", "item"} <= set(names_of(fields)):
+            raise ValueError(f"Line {line} is a header, but not the file's first: {fields}. Keep one, at the top.")
+        if len(fields) <= max(user, item) or not (fields[user] and fields[item]):
+            raise ValueError(
+                f"Line {line} lacks a user or an item: {fields}. Give both, with one separator throughout."
+            )
+        yield fields[user], fields[item]
+
+
+def read_day(path: Path, separator: str | None = None, columns: list[int] | None = None) -> Tensor:
     """The keys of each line's user and item."""
-    pairs, columns = [], (0, 1)
     with path.open(encoding="utf-8-sig", newline="") as file:
         lines = list(file)
     separator = separator or separator_of(next(filter(str.strip, reversed(lines)), ""))
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), []
     for row in reader:
         if any("\n" in field for field in row):
             raise ValueError(f"A quote that ends on line {reader.line_num} spans several lines. Close or double it.")
-        names = [field.strip() for field in row]
-        header = [] if pairs else [re.sub(r"[\W_]*(id)?$", "", name.lower()) for name in names]
-        if {"user", "item"} <= set(header):
-            columns = header.index("user"), header.index("item")
-        elif len(names) > max(columns) and all(names[column] for column in columns):
-            pairs.append([key_of(names[column]) for column in columns])
-        elif any(names):
-            raise ValueError(
-                f"Line {reader.line_num} lacks a user or an item. Give both, with one separator throughout."
-            )
+        fields = [field.strip() for field in row]
+        if separator == " " and not rows and fields[:1] == ["#"]:  # as NumPy starts a header
+            fields = fields[1:]
+        if any(fields):
+            rows.append((reader.line_num, fields))
+    pairs = [[key_of(user), key_of(item)] for user, item in pairs_of(rows, columns)]
     if not pairs:
         raise ValueError("It holds no pairs.")
     return torch.tensor(pairs)
@@ -152,6 +209,7 @@ def main() -> None:
     parser.add_argument(
         "--separator", choices=" \t,;", metavar="MARK", help="between fields (default: the first found)"
     )
+    parser.add_argument("--columns", type=int, nargs=2, metavar=("USER", "ITEM"), help="their numbers, from 1")
     parser.add_argument("--keep-days", type=int, default=3, help="a key that is not seen for so long is forgotten")
     parser.add_argument("--steps-per-day", type=int, default=50)
     parser.add_argument("--ranks", type=int, default=2)
@@ -160,10 +218,12 @@ def main() -> None:
     for name in ("keep_days", "steps_per_day", "ranks", "width"):
         if getattr(args, name) < 1:
             parser.error(f"--{name.replace('_', '-')} must be above 0.")
+    if args.columns and (min(args.columns) < 1 or args.columns[0] == args.columns[1]):
+        parser.error("--columns takes two different numbers, from 1.")
     data = {} if args.days else {f"made-up day {day + 1}": make_up(day) for day in range(6)}
     for path in args.days:
         try:
-            pairs = read_day(path, args.separator)
+            pairs = read_day(path, args.separator, args.columns)
         except UnicodeError as error:
             parser.error(f"{path} is not UTF-8 text ({error}). Save it as that.")
         except csv.Error as error:

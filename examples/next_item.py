@@ -1,8 +1,8 @@
 """Predict each user's next item with SASRec, whose output layer is the sharded item table itself.
 
-DATA has a user and an item on each line, and each user's lines are in the order of time. Spaces, tabs, commas or
-semicolons separate the fields, and further ones are ignored. A header may name a `user` and an `item` column. The file
-is UTF-8, and may be compressed.
+DATA has a user and an item on each line. Spaces, tabs, commas or semicolons separate the fields, and the two are the
+first, unless a header or --columns says otherwise. Each user's lines are in the order of time, or else the header names
+a `timestamp` of numbers or ISO dates. The file is UTF-8, and may be compressed.
 
 Each user's last item is the test, and the one before it the validation, so a user needs three. The epoch is chosen by
 the validation's NDCG. All items that the user has not seen are ranked, so an item that comes again is a miss. The model
@@ -16,6 +16,8 @@ import math
 import re
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
 from functools import partial
 
 import fsspec
@@ -31,6 +33,11 @@ from lightning_sharedemb import SharedEmbedding, SharedEmbeddingStrategy
 
 PAD, TOP, POSITIONS, BLOCKS, DROPOUT = -1, 10, 50, 2, 0.1
 start = partial(nn.init.normal_, std=0.02)
+USERS = ("user", "uid", "username", "customer", "reviewer", "visitor", "member", "client")
+ITEMS = ("item", "iid", "product", "movie", "asin", "sku", "article", "book", "song", "track")
+OTHERS = ("timestamp", "time", "date", "datetime", "ts", "day", "rating", "score")
+"""What a header may call a column, also with an `id` after it."""
+TIME = re.compile(r"1\d{9}(\d{3})?(\.\d+)?|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T].*)?")
 
 
 class SASRec(L.LightningModule):
@@ -111,45 +118,92 @@ class Batches:
             yield [self.histories[user] for user in order[first + rank : stop : ranks].tolist()]
 
 
-def records(path: str) -> Iterator[tuple[int, list[str], str]]:
-    """The fields of each line that has any, with its number and the separator, the first that most lines have."""
+def records(path: str) -> Iterator[tuple[int, list[str]]]:
+    """The fields of each line that has any, with its number. The separator is the first that most lines have."""
     with fsspec.open(path, "rt", compression="infer", encoding="utf-8-sig", newline="", expand=False) as file:
         lines = list(file)
     sample = list(itertools.islice(filter(str.strip, lines), 1000))
     separator = next((mark for mark in "\t;," if 2 * sum(mark in line for line in sample) > len(sample)), " ")
     if separator == " ":
         lines = [" ".join(line.split()) for line in lines]
+        lines[:1] = [line.removeprefix("# ") for line in lines[:1]]  # as NumPy starts a header
     quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL  # text between tabs has stray quotes
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     for row in reader:
         if any(fields := [field.strip() for field in row]):
-            yield reader.line_num, fields, separator
+            yield reader.line_num, fields
 
 
-def named_columns(fields: list[str], separator: str) -> tuple[int, int] | None:
-    """The places of the user and the item, if the fields are a header that names both."""
-    if fields[0] == "#" and separator == " ":  # as NumPy writes it. In a spreadsheet, that would name a column.
-        fields = fields[1:]
-    names = [re.sub(r"^\W+|[\W_]*(id)?$", "", field.lower()) for field in fields]
-    return (names.index("user"), names.index("item")) if {"user", "item"} <= set(names) else None
+def names_of(fields: list[str]) -> list[str]:
+    return [re.sub(r"^\W+|(?<=\w\w)[\W_]*(id)?$", "", field.lower()) for field in fields]
 
 
-def read_histories(path: str) -> tuple[list[Tensor], int]:
-    """Each user's items, numbered as they appear, and how many there are.
+def place_of(kind: tuple[str, ...], names: list[str]) -> int | None:
+    """The one column that has the kind's first word, or else the one that has any."""
+    places = [place for place, name in enumerate(names) if name == kind[0]]
+    places = places or [place for place, name in enumerate(names) if name in kind]
+    return places[0] if len(places) == 1 else None
 
-    A header with other names needs no care: it reads as a user with one item, who is left out.
-    """
-    by_user: dict[str, list[str]] = {}
-    columns = 0, 1
-    for line, fields, separator in records(path):
-        if named := named_columns(fields, separator):
-            columns = named
-        elif len(fields) > max(columns) and all(fields[column] for column in columns):
-            by_user.setdefault(fields[columns[0]], []).append(fields[columns[1]])
-        else:
+
+def is_header(fields: list[str], below: list[list[str]]) -> bool:
+    """It has words that headers use, or it has no digit above a column in which every line has one."""
+    known = [field.lower() for field, name in zip(fields, names_of(fields)) if name in (*USERS, *ITEMS, *OTHERS)]
+    if len(known) > 1 or any(word in ("user", "item", "timestamp") or word.endswith("id") for word in known):
+        return True  # One word such as `book` may be an item.
+    has_digits = any(all(re.search(r"\d", field) for field in column) for column in zip(*below))
+    return has_digits and not re.search(r"\d", "".join(fields))
+
+
+def columns_of(header: list[str], sample: list[list[str]]) -> tuple[int, int]:
+    """The places of the user and the item. Where neither is named, they are the first two, unless that is in doubt."""
+    names = names_of(header)
+    is_numbered = len(sample) > 2 and all(fields[0] == str(number) for number, fields in enumerate(sample, 1))
+    if names and is_numbered and len(sample[0]) > len(names):
+        names = ["", *names]  # R numbers the lines, in a column that has no name.
+    user, item = place_of(USERS, names), place_of(ITEMS, names)
+    if user is not None and item is not None:
+        return user, item
+    remedy = "Call them `user` and `item` in a header, or give their numbers with --columns."
+    if len(names) > 2 or set(names) & set(OTHERS):
+        raise ValueError(f"The header {header} does not say which columns are the user and the item. {remedy}")
+    columns = list(zip(*sample[1:] or sample))
+    if len(columns) > 2 and any(all(map(TIME.fullmatch, column)) for column in columns[:2]):
+        raise ValueError(f"Of the first two fields, {sample[0][:2]}, one looks like a time. {remedy}")
+    return (1, 0) if user == 1 or item == 0 else (0, 1)
+
+
+def in_order_of_time(rows: list[tuple[int, list[str]]], header: list[str]) -> list[tuple[int, list[str]]]:
+    """By the column `timestamp`, `datetime` or `date`, if it holds numbers or ISO dates."""
+    place = place_of(("timestamp", "datetime", "date"), names_of(header))
+    for parse in () if place is None else (float, datetime.fromisoformat):
+        with suppress(ValueError, TypeError, IndexError):
+            return sorted(rows, key=lambda row: parse(row[1][place]))
+    return rows
+
+
+def pairs_of(rows: list[tuple[int, list[str]]], numbers: list[int] | None) -> Iterator[tuple[str, str]]:
+    """The user and the item of each numbered line. A header may have a title above it, and may come again."""
+    start = [fields for _, fields in rows[:1000]]
+    top = next((place for place, fields in enumerate(start) if sum(map(bool, fields)) > 1), 0)
+    header = start[top] if start and is_header(start[top], start[top + 1 :]) else []
+    skipped = top + 1 if header else 0
+    user, item = [number - 1 for number in numbers] if numbers else columns_of(header, start[skipped:])
+    rows = [row for row in rows[skipped:] if row[1] != header]
+    for line, fields in in_order_of_time(rows, header):
+        if "item" in "".join(fields).lower() and {"user", "item"} <= set(names_of(fields)):
+            raise ValueError(f"Line {line} is a header, but not the file's first: {fields}. Keep one, at the top.")
+        if len(fields) <= max(user, item) or not (fields[user] and fields[item]):
             raise ValueError(
                 f"Line {line} lacks a user or an item: {fields}. Give both, with one separator throughout."
             )
+        yield fields[user], fields[item]
+
+
+def read_histories(path: str, columns: list[int] | None = None) -> tuple[list[Tensor], int]:
+    """Each user's items, numbered as they appear, and how many there are."""
+    by_user: dict[str, list[str]] = {}
+    for user, item in pairs_of(list(records(path)), columns):
+        by_user.setdefault(user, []).append(item)
     numbers: dict[str, int] = {}
     kept = [items for items in by_user.values() if len(items) >= 3]
     histories = [torch.tensor([numbers.setdefault(item, len(numbers)) for item in items]) for items in kept]
@@ -163,6 +217,7 @@ def read_histories(path: str) -> tuple[list[Tensor], int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", metavar="DATA")
+    parser.add_argument("--columns", type=int, nargs=2, metavar=("USER", "ITEM"), help="their numbers, from 1")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=15, help="at most, since it stops after two without a gain")
     parser.add_argument("--batch-size", type=int, default=128, help="users, over all ranks")
@@ -173,8 +228,10 @@ def main() -> None:
     for name in ("ranks", "epochs", "batch_size", "width", "lr"):
         if not getattr(args, name) > 0:
             parser.error(f"--{name.replace('_', '-')} must be above 0.")
+    if args.columns and (min(args.columns) < 1 or args.columns[0] == args.columns[1]):
+        parser.error("--columns takes two different numbers, from 1.")
     try:
-        histories, items = read_histories(args.data)
+        histories, items = read_histories(args.data, args.columns)
     except UnicodeError as error:
         parser.error(f"{args.data} is not UTF-8 text ({error}). Save it as that.")
     except (OSError, EOFError, ValueError, csv.Error) as error:
