@@ -17,8 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_sharedemb.distributed import descriptors
 from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.kernels.buffers import CACHE_LINE, HUGE_PAGE, collapse
+from lightning_sharedemb.kernels.buffers import CACHE_LINE, HUGE_PAGE, anonymous_mapping, collapse
 
 _MAP_FIXED = 0x10
 _CLOSE_ON_EXEC = 1
@@ -66,7 +67,7 @@ class SharedFile:
 
         With ``private_in_forks``, what a forked process such as a DataLoader worker writes there stays its own.
         """
-        reserved = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        reserved = anonymous_mapping(size + HUGE_PAGE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
         address = round_up(np.frombuffer(reserved, np.uint8).ctypes.data, HUGE_PAGE)
         self._map_at(address, offset, size, mmap.MAP_SHARED)
         view = (ctypes.c_uint8 * size).from_address(address)
@@ -92,6 +93,7 @@ def map_on_all_ranks(control: Control, size: int) -> Tensor:
     return file.map(size)
 
 
+@descriptors.with_remedy()
 def _create_file() -> int:
     """Through libc, since conda-forge's Python is built without ``os.memfd_create``."""
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"sharedemb", _CLOSE_ON_EXEC)

@@ -5,6 +5,7 @@ which takes longer than filling them. Huge pages also spare random row accesses 
 """
 
 import ctypes
+import errno
 import functools
 import math
 import mmap
@@ -62,6 +63,18 @@ def allocate_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     if size == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(_Block(size).memory, dtype=dtype).resize_(shape)
+
+
+def anonymous_mapping(size: int, **options: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, **options)
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+        raise MemoryError(
+            f"The system has refused {size:,} more bytes of address space. If `ulimit -v` or `ulimit -d` is set, raise"
+            " it: shared memory counts against it on every rank. Otherwise use smaller tables or batches."
+        ) from error
 
 
 @contextmanager
@@ -127,7 +140,7 @@ class _Block:
     def __init__(self, size: int) -> None:
         self.size = size
         # Untouched slack costs no memory, and lets the block start on a huge page.
-        mapping = mmap.mmap(-1, size + HUGE_PAGE, access=mmap.ACCESS_COPY)
+        mapping = anonymous_mapping(size + HUGE_PAGE, access=mmap.ACCESS_COPY)
         start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % HUGE_PAGE
         self.memory = memoryview(mapping)[start : start + size]
         _advise(torch.frombuffer(self.memory, dtype=torch.uint8), _MADV_HUGEPAGE)

@@ -16,6 +16,7 @@ from typing import Any, Self
 import torch.distributed as dist
 from typing_extensions import override
 
+from lightning_sharedemb.distributed.descriptors import with_remedy
 from lightning_sharedemb.distributed.wires.wire import Arrival, Kind, Wire
 
 _FRAME = struct.Struct("<QB")  # the bytes that follow, and their kind
@@ -56,6 +57,7 @@ class UnixWire(Wire):
             self._selector.register(peer.link, selectors.EVENT_READ, peer)
 
     @classmethod
+    @with_remedy()
     def connect(cls, group: dist.ProcessGroup) -> Self:
         """Every rank calls it. Addresses, and a secret that callers must show, go through the process group."""
         rank, size = group.rank(), group.size()

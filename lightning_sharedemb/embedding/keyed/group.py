@@ -14,6 +14,7 @@ from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.gradient import GroupGradient
 from lightning_sharedemb.embedding.gradient_view import GradientView
 from lightning_sharedemb.embedding.group import TableGroup
+from lightning_sharedemb.embedding.keyed.key_set import cannot_map
 from lightning_sharedemb.embedding.keyed.shard import FirstValues, KeyedShard
 from lightning_sharedemb.embedding.store import RowStore
 from lightning_sharedemb.embedding.table import Table
@@ -29,11 +30,14 @@ if TYPE_CHECKING:
 class KeyedMemory(RowMemory):
     """The shards of a keyed table that this rank can read, in host memory. ``own`` only tells where their rows go."""
 
-    def __init__(self, shards: dict[int, KeyedShard], first_values: FirstValues, transport: Transport) -> None:
+    def __init__(
+        self, shards: dict[int, KeyedShard], first_values: FirstValues, transport: Transport, name: str
+    ) -> None:
         rows = shards[transport.control.rank].rows
         super().__init__(torch.empty(0, rows.shape[1], dtype=rows.dtype, device=transport.device))
         self.shards = shards
         self.first_values = first_values
+        self._name = name
         self._ranks = transport.control.size
 
     @property
@@ -55,9 +59,12 @@ class KeyedMemory(RowMemory):
     def read(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
         keys = addresses.cpu().numpy()
         out = buffers.empty((len(keys), self.own.shape[1]), self.own.dtype, "cpu")
-        for owner, (start, stop) in enumerate(pairwise(accumulate(counts, initial=0))):
-            if start < stop:
-                self.shards[owner].read(out[start:stop], keys[start:stop], self.first_values)
+        try:
+            for owner, (start, stop) in enumerate(pairwise(accumulate(counts, initial=0))):
+                if start < stop:
+                    self.shards[owner].read(out[start:stop], keys[start:stop], self.first_values)
+        except MemoryError as error:
+            raise cannot_map(self._name) from error
         return out.to(addresses.device)
 
 

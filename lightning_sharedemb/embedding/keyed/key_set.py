@@ -89,6 +89,7 @@ class KeySet:
         for column in columns:
             sizes[column.segment] = self._capacity * column.bytes_per_key, capacity * column.bytes_per_key
         sizes[self._first + _INDEX] = 4 * _index_size(self._capacity), 4 * _index_size(capacity)
+        sizes[self._first + _BOUNDS] = 8 * _block_count(self._capacity), 8 * _block_count(capacity)
         self._take(sizes, count, name, ranks_on_host)
         self._capacity = capacity
 
@@ -148,8 +149,7 @@ class KeySet:
         return self._segments.view(self._first + _INDEX, 4 * int(self._header[1])).numpy().view(np.uint32)
 
     def _bounds(self) -> np.ndarray:
-        blocks = -(-len(self) // kernels.on_keys().BLOCK)
-        return self._segments.view(self._first + _BOUNDS, 8 * blocks).numpy().view(np.int64)
+        return self._segments.view(self._first + _BOUNDS, 8 * _block_count(len(self))).numpy().view(np.int64)
 
     def _take(self, sizes: dict[int, tuple[int, int]], count: int, name: str, ranks_on_host: int) -> None:
         """``sizes`` has the old and the new size of some segments."""
@@ -162,8 +162,8 @@ class KeySet:
         try:
             for segment, (old, new) in sizes.items():
                 self._segments.take(segment, old, new)
-        except OSError as error:
-            raise _outgrown(name, count, needed, f"the system has refused it ({error.strerror})") from error
+        except (OSError, MemoryError) as error:
+            raise _outgrown(name, count, needed, "the system has refused it, perhaps for `ulimit -v`") from error
 
 
 def _index_size(count: int) -> int:
@@ -171,6 +171,18 @@ def _index_size(count: int) -> int:
     if not count:
         return 0
     return 1 << (2 * count - 1).bit_length()
+
+
+def _block_count(count: int) -> int:
+    return -(-count // kernels.on_keys().BLOCK)
+
+
+def cannot_map(name: str) -> MemoryError:
+    """For a rank that reads the sets of other owners."""
+    return MemoryError(
+        f"'{name}' has outgrown this rank's address space, since on shared memory each rank maps all keys.\nRaise"
+        ' `ulimit -v`, or resume from the last checkpoint with `evict_after`, `admit_after` or transport="collective".'
+    )
 
 
 def _outgrown(name: str, count: int, needed: int, cause: str) -> MemoryError:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import Alone, Transport
+from lightning_sharedemb.embedding import fingerprint
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.keyed.group import KeyedGroup, KeyedMemory
 from lightning_sharedemb.embedding.keyed.shard import Entries, FirstValues, KeyedShard, Kind
@@ -91,7 +93,10 @@ class KeyedTable(Table):
             self._make_lone_group(None)  # a fork must leave its parent's memory alone
         with self.group.control.together():
             self._reserve_for(contents)
-        with self.changing(f"a state of {len(contents.entries[Kind.STORED].keys):,} keys"):
+        change = f"a state of {len(contents.entries[Kind.STORED].keys):,} keys"
+        if self.group.control.size > 1:
+            change += f" with values whose checksum is {fingerprint.of_values(torch_compat.leaves(contents)):08x}"
+        with self.changing(change):
             self._assign(contents)
 
     def join(self, transport: Transport, errors: DeviceErrors, dtype: torch.dtype, source: int) -> KeyedGroup:
@@ -196,7 +201,7 @@ class KeyedTable(Table):
                 ranks = transport.control.size
                 found = transport.segments()
                 shards = {owner: KeyedShard(some, self.width, stored, owner, ranks) for owner, some in found.items()}
-            memory = KeyedMemory(shards, FirstValues(self.seed, self.options.init_std, stored), transport)
+            memory = KeyedMemory(shards, FirstValues(self.seed, self.options.init_std, stored), transport, self.name)
             transport.serve(memory)
             self.dtype = dtype
             self.seat = KeyedGroup(self, memory, transport, errors).seat(0)
