@@ -1,12 +1,14 @@
 """What a lookup is asked for, checked and laid out as the kernels take it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.table import Table
@@ -81,10 +83,11 @@ def check_input(given: Input, mode: str | None, where: object) -> None:
     ids, offsets, weights, include_last_offset = given
     if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES:
         raise TypeError(
-            f"rank {_rank()} looked up ids of type {_type_of(ids)} in {where}."
-            " The table was not changed.\nPass a tensor of int64 or int32 ids, for example `ids.long()`. The keys"
-            " of a KeyedEmbedding must never have been floats, which round large ones together."
+            f"rank {_rank()} looked up ids of type {_type_of(ids)} in {where}. The table was not changed.\n"
+            + _remedy_for(ids)
         )
+    if ids.is_nested:
+        raise TypeError(f"{where} got nested ids. Pass their `values()`, and for bags their `offsets()[:-1]`.")
     if mode is None:
         return
     if mode not in MODES:
@@ -104,12 +107,19 @@ def check_input(given: Input, mode: str | None, where: object) -> None:
 
 
 def check_keys(keys: Tensor) -> None:
-    """For a call of a ``KeyedEmbedding`` itself, which can name a better remedy than :func:`check_input`."""
+    """For a call of a ``KeyedEmbedding`` itself, which outside a run has no name to give."""
     if not isinstance(keys, Tensor) or keys.dtype not in ID_DTYPES:
-        raise TypeError(
-            f"A KeyedEmbedding got keys of type {_type_of(keys)}. Pass a tensor of int64, and keep the keys in that"
-            " type from the start, since floats round large ones together. For uint64, use `keys.view(torch.int64)`."
-        )
+        raise TypeError(f"A KeyedEmbedding got keys of type {_type_of(keys)}. {_remedy_for(keys)}")
+
+
+def is_jagged(ids: object) -> bool:
+    return isinstance(ids, Tensor) and ids.layout is torch.jagged
+
+
+def bags_of_jagged(ids: Any, weights: Any) -> Input:
+    """Each entry of a jagged nested tensor is a bag."""
+    ids = ids.contiguous()
+    return Input(ids.values(), ids.offsets(), None if weights is None else weights.contiguous().values(), True)
 
 
 def bad_id(where: object, value: int, count: int, is_sharded: bool = True) -> IndexError:
@@ -197,7 +207,28 @@ def _only_in_bags(given: Input) -> Input:
 
 
 def _type_of(ids: object) -> object:
-    return getattr(ids, "dtype", type(ids).__name__)
+    if isinstance(ids, Tensor):
+        return ids.dtype
+    return f"{type(ids).__module__}.{type(ids).__name__}".removeprefix("builtins.")
+
+
+def _remedy_for(ids: object) -> str:
+    """For ids that are not a tensor of int64 or int32."""
+    if isinstance(ids, np.ndarray | np.generic):
+        return "A NumPy array is not a tensor. Convert it with `torch.as_tensor`."
+    if isinstance(ids, list | tuple | Mapping) and any(isinstance(leaf, Tensor) for leaf in torch_compat.leaves(ids)):
+        return (
+            "A batch holds several tensors if the Trainer has several loaders, or if each sample has several parts."
+            " Pass the one that has the ids."
+        )
+    if not isinstance(ids, Tensor):
+        return "Pass a tensor of int64 or int32, such as `torch.tensor([3, 7])`."
+    if ids.dtype == torch.uint64:
+        return "Pass int64. For keys, `view(torch.int64)` keeps every bit."
+    return (
+        "Pass a tensor of int64 or int32 ids, for example `ids.long()`. The keys of a KeyedEmbedding must never have"
+        " been floats, which round large ones together."
+    )
 
 
 def _rank() -> int:

@@ -21,6 +21,8 @@ from lightning_sharedemb.profiling import Stage
 
 def look_up_one(feature: Feature, given: Input) -> Tensor:
     """``F.embedding``, or with a mode ``F.embedding_bag``."""
+    if layouts.is_jagged(given.ids):
+        return _look_up_jagged(feature, given)
     layouts.check_input(given, feature.mode, feature)
     if feature.mode is None:
         batch = layouts.batch_of_rows(feature, given.ids)
@@ -30,6 +32,13 @@ def look_up_one(feature: Feature, given: Input) -> Tensor:
     if feature.mode is None and given.ids.dim() != 1:
         rows = torch_compat.reshaped(rows, (*given.ids.shape, feature.table.width))
     return converted(rows, given.ids.device, feature.dtype)
+
+
+def _look_up_jagged(feature: Feature, given: Input) -> Tensor:
+    bags = layouts.bags_of_jagged(given.ids, given.weights)
+    if feature.mode is not None:
+        return look_up_one(feature, bags)
+    return torch.nested.nested_tensor_from_jagged(look_up_one(feature, Input(bags.ids)), bags.offsets)
 
 
 def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[Tensor]:
