@@ -1,7 +1,6 @@
 """``weight.grad`` of a sharded table, as users and torch see it."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -136,10 +135,7 @@ class GradientView(Tensor):
         group = self._group()
         like = self._like()
         if table.control.is_placed and group is not None and order == 2:  # some owners of rows do not run this model
-            number = table.seated().number
-            if group.outgoing.has(number):
-                warnings.warn(f"The norm of '{table.name}' leaves out what is still accumulating.", stacklevel=1)
-            return like.new_tensor(math.sqrt(group.agreed_norms[number]), dtype=dtype)
+            return like.new_tensor(_agreed_norm(table, group), dtype=dtype)
         self._catch_up()
         whole = self.gradient.whole
         if whole is None:
@@ -177,6 +173,20 @@ class GradientView(Tensor):
     def _like(self) -> Tensor:
         with torch_compat.without_subclass_dispatch():
             return torch.empty(0, dtype=self.dtype, device=self.device)
+
+
+def _agreed_norm(table: "Table", group: "GroupGradient") -> float:
+    number = table.seated().number
+    is_accumulating = group.is_behind or group.outgoing.has(number)
+    if group.is_zeroed(number) and not is_accumulating:
+        return 0.0
+    if is_accumulating or not group.agreed_norms:
+        raise RuntimeError(
+            f"Under `placement`, a model's hook cannot take the norm of the gradient of '{table.name}' while batches"
+            " accumulate or after clipping, since that needs ranks that do not run the model. Take it in"
+            " `on_before_optimizer_step`, or in a Trainer callback, which every rank runs."
+        )
+    return math.sqrt(group.agreed_norms[number])
 
 
 def _call_on_each(method: str, args: Sequence[Any]) -> list[Any]:

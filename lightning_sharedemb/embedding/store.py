@@ -1,14 +1,13 @@
 """One rank's rows of some tables, and the columns of optimizer state beside them."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import kernels
+from lightning_sharedemb import kernels, warn
 from lightning_sharedemb.distributed.mapping import round_up
 from lightning_sharedemb.distributed.transport import RowMemory, Transport
 from lightning_sharedemb.kernels import buffers, dispatch
@@ -137,4 +136,4 @@ class RowStore:
             self._gpu = gpu
         except torch.cuda.CudaError as error:
             self.close()
-            warnings.warn(f"A table in host memory could not be pinned ({error}), so its steps are slow.", stacklevel=1)
+            warn.on_first_rank(f"A table in host memory could not be pinned ({error}), so its steps are slow.")

@@ -19,13 +19,13 @@ The environment variable `LIGHTNING_SHAREDEMB_KERNELS` picks the version:
 import functools
 import importlib.util
 import os
-import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from lightning_sharedemb import warn
 from lightning_sharedemb.kernels import reference, trial
 from lightning_sharedemb.kernels.arguments import (
     BagRange,
@@ -111,8 +111,8 @@ def triton_works(device: torch.device, on_host: bool = False, storage: torch.dty
         kernels = importlib.import_module("lightning_sharedemb.kernels.cuda")
         trial.compare_with_reference(kernels, device, on_host, storage)
     except Exception as error:
-        message = f"Triton failed ({error}), so slower torch ops are used. Set {VARIABLE}=reference to silence this."
-        warnings.warn(message, stacklevel=2)
+        remedy = f"Set {VARIABLE}=reference to silence this."
+        warn.on_first_rank(f"Triton failed ({error}), so slower torch ops are used. {remedy}")
         return False
     return True
 
