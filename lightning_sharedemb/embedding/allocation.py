@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_sharedemb.distributed.mapping import round_up
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.transport import RowMemory, RowSums, Transport
-from lightning_sharedemb.embedding import max_norm
+from lightning_sharedemb.embedding import fingerprint, max_norm
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.initializer import Initializer, block_rows
@@ -31,6 +31,8 @@ class Origin(NamedTuple):
     values_on_every_rank: bool = False
     seed: int | None = None
     """That of its initializer, if its rows are still to be drawn."""
+    sample: int | None = None
+    """A checksum of the values that every rank has passed."""
 
 
 def agree_on_origins(transport: Transport, sources: dict[Table, int]) -> dict[Table, Origin]:
@@ -46,6 +48,8 @@ def agree_on_origins(transport: Transport, sources: dict[Table, int]) -> dict[Ta
         source_lacks_values = not origin.has_values and any(other.has_values for other in origins)
         if not shards_agree or source_lacks_values:
             raise RuntimeError(f"Only some ranks replaced the weight of '{table.name}'. Assign it on every rank.")
+        if any(other.sample != origin.sample for other in origins):  # as for any other weight, one rank's count
+            origin = origin._replace(values_on_every_rank=False)
         chosen[table] = origin
     return chosen
 
@@ -131,7 +135,9 @@ def _origin(table: Table, rank: int) -> Origin:
     first_values = table.first_values
     has_shard = table.seat is not None
     if isinstance(first_values, Values):
-        return Origin(rank, has_shard, has_values=True, values_on_every_rank=first_values.on_every_rank)
+        values, on_every_rank = first_values
+        sample = fingerprint.of_sample(values) if on_every_rank and type(values) is Tensor else None
+        return Origin(rank, has_shard, has_values=True, values_on_every_rank=on_every_rank, sample=sample)
     if isinstance(first_values, Initializer):
         return Origin(rank, has_shard, seed=first_values.seed)
     return Origin(rank, has_shard)

@@ -108,9 +108,5 @@ def keep_small_changes(old: Tensor, new: Tensor, ids: Tensor, salt: int) -> Tens
     return torch.where(nearest == old, by_chance, nearest)
 
 
-def warn_of_overflow(rows: Tensor, dtype: torch.dtype) -> None:
-    check_range(rows, dtype)
-
-
 def _block_rows(rows: Tensor) -> int:
     return max(1, _BLOCK_ELEMENTS // rows.shape[1:].numel())

@@ -120,6 +120,23 @@ def test_two_hosts(ranks):
     check(ranks, replace(mixed_case(2, "collective", 1), hosts=2))
 
 
+def fit_with_a_plain_state_dict(seed, epochs, path, ckpt_path=None):
+    def hook(_, checkpoint):
+        checkpoint["state_dict"] = dict(checkpoint["state_dict"])
+
+    torch.manual_seed(seed)
+    model = Tiny(shared(storage_dtype=BF16), on_save_checkpoint=hook, on_load_checkpoint=hook)
+    (trainer := quiet_trainer(max_epochs=epochs)).fit(model, IDS, ckpt_path=ckpt_path)
+    trainer.save_checkpoint(path)
+    return model.embed.full_tensor()
+
+
+def test_a_resumed_run_rounds_alike_if_a_hook_replaces_the_state_dict(tmp_path):
+    whole = fit_with_a_plain_state_dict(0, 2, path := tmp_path / "a.ckpt")
+    fit_with_a_plain_state_dict(0, 1, path)
+    assert torch.equal(fit_with_a_plain_state_dict(1, 2, tmp_path / "b.ckpt", path), whole)
+
+
 def dtypes_in_a_run(size, transport, folder):
     def note(self, optimizer):
         table, ids = self.embed, torch.tensor([[1, 2]])

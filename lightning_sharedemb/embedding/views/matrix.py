@@ -32,6 +32,8 @@ class Matrix(ABC):
         self.dtype = dtype
         self.device = device
         self.sources = sources
+        self.operands: list[object] = []
+        """What else its values are computed from. Unlike a table, these may differ between ranks."""
 
     @abstractmethod
     def block(self, ids: Ids) -> Tensor:

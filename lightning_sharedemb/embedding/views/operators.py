@@ -23,6 +23,8 @@ _INDEXED = {
     **dict.fromkeys(("index_select", "index_copy", "index_add", "index_fill", "index_reduce"), "index"),
     **dict.fromkeys(("index", "index_put", "_index_put_impl", "embedding", "_embedding_bag_forward_only"), "indices"),
 }
+_GIVE_ALL_ROWS = {"index_copy", "index_add", "index_fill", "index_reduce", "index_put", "_index_put_impl"}
+"""Only in place can these do without the rows that the index does not name."""
 
 
 class Call(NamedTuple):
@@ -104,6 +106,8 @@ class Call(NamedTuple):
     def row_index(self) -> Tensor | None:
         """The tensor that selects entries along the first dimension of the first argument, if there is one."""
         if self.family not in _INDEXED or self.arguments.get("dim", 0) != 0:
+            return None
+        if self.family in _GIVE_ALL_ROWS and not self.name.endswith("_"):
             return None
         return torch_compat.leaves(self.arguments[_INDEXED[self.family]])[0]
 

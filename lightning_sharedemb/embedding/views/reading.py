@@ -76,8 +76,18 @@ def deferred(call: Call) -> Computed | None:
     if not all(fits(tensor, table.count, dimensions) and tensor.numel() <= small for tensor in tensors):
         return None
     sources = frozenset().union(*[region.matrix.sources for region in regions])
-    result = Computed(table, _row_function(call, dimensions), sources)
+    kept = call.with_each(Tensor, lambda tensor: tensor.detach().clone())
+    result = Computed(table, _row_function(kept, dimensions), sources)
+    result.operands = operands_of(kept)
     return result if result.width else None
+
+
+def operands_of(call: Call) -> list[object]:
+    """Its arguments, with those of each deferred result in its place."""
+    operands: list[object] = []
+    for value in torch_compat.leaves(call.arguments):
+        operands += value.matrix.operands if isinstance(value, Region) else [value]
+    return operands
 
 
 def fits(tensor: Tensor, length: int, dimensions: int) -> bool:
@@ -96,11 +106,10 @@ def part_of(tensor: Tensor, places: Ids, dimensions: int) -> Tensor:
 def _row_function(call: Call, dimensions: int) -> Callable[[Ids], Tensor]:
     """A function from ids to those rows of the result.
 
-    It holds the operands as they are now, whatever is written to them later. It never changes them.
+    It holds the regions as they are now, whatever is written to them later. It never changes an operand.
     """
     in_place = bool(call.written())
-    kept = call.with_each(Tensor, lambda tensor: tensor.detach().clone())
-    kept = kept.with_each(Region, lambda region: _Operand(region, copies=in_place and region is call.first))
+    kept = call.with_each(Region, lambda region: _Operand(region, copies=in_place and region is call.first))
 
     def compute(ids: Ids) -> Tensor:
         on_block = kept.with_each(Tensor, lambda tensor: part_of(tensor, ids, dimensions))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
@@ -167,6 +168,8 @@ class TableView(Tensor):
         if operator.has_kernel_for_dispatch_key(torch_compat.COMPOSITE):  # inference mode leaves these whole
             return operator.decompose(*args, **kwargs)
         call = Call.of(operator, args, kwargs)
+        if operator.namespace == "c10d" and call.name.endswith("_"):
+            return _collective(call)
         if operator.is_view or operator is torch_compat.reshaped:
             return args[0]._view(call)
         if torch.Tag.inplace_view in operator.tags:
@@ -256,6 +259,22 @@ def _run(call: Call) -> Any:
     else:
         return _result(call, may_defer)
     return written[0] if len(written) == 1 and call.returns_one_tensor else result
+
+
+@torch.no_grad()
+def _collective(call: Call) -> Any:
+    """One of ``torch.distributed`` that fills its first argument, though its schema does not say so."""
+    first = torch_compat.leaves(next(iter(call.arguments.values())))
+    targets = {id(view): view for view in first if isinstance(view, TableView)}
+    copies = {id(view): view.clone() for view in call.all(TableView)}
+    for view in targets.values():
+        writing.meet_before(view.contents.matrix.table, call.use)
+    result = call.with_each(TableView, lambda view: copies[id(view)]).run()
+    if targets:
+        dist.Work.unbox(torch_compat.leaves(result)[-1]).wait()
+    for key, view in targets.items():
+        view.copy_(copies[key])
+    return result
 
 
 def _check_writable(view: TableView, call: Call) -> None:

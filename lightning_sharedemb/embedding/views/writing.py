@@ -1,15 +1,15 @@
 """Operations that change a table. Every rank makes the same call, and changes its own rows."""
 
-import zlib
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 from torch import Tensor
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.embedding import max_norm, precision
+from lightning_sharedemb.embedding import fingerprint, max_norm, precision
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views import contents as all_contents
 from lightning_sharedemb.embedding.views import reading
@@ -33,14 +33,21 @@ def write(call: Call) -> None:
         _write_first_values(call, targets)
         return
     call = _simplified(call)
+    values = _describe_values(call, targets[0].matrix.table)
     target = call.written()[0]
     if len(call.written()) == 1 and _goes_by_rows(call, target):
-        _write_by_rows(call, target)
-    elif indexed := reading.by_distinct_rows(call):
+        _write_by_rows(call, target, values)
+    elif target is call.first and (indexed := reading.by_distinct_rows(call)):
         on_distinct_rows, ids = indexed
-        _write_copies(on_distinct_rows, {target: ids}, call.row_index())
+        _write_copies(on_distinct_rows, {target: ids}, values, call.row_index())
     else:
-        _write_copies(call, {each: each.geometry.span(each.matrix.width) for each in targets})
+        _write_copies(call, {each: each.geometry.span(each.matrix.width) for each in targets}, values)
+
+
+def meet_before(table: Table, use: str) -> None:
+    """Before a write that starts with a call of ``torch.distributed``, where a rank would answer no lookups."""
+    _check(table, use)
+    table.control.barrier(Point.WRITE.of(f"{table.name!r} by {use}"))
 
 
 def _check(table: Table, use: str) -> None:
@@ -114,7 +121,7 @@ def _shapes(call: Call) -> list[tuple[int, ...]]:
     return [region.geometry.size for region in call.all(Region)] + [tensor.shape for tensor in call.all(Tensor)]
 
 
-def _write_by_rows(call: Call, target: Region) -> None:
+def _write_by_rows(call: Call, target: Region, description: str) -> None:
     """Block by block. An operand that has the same rows, of any table, is read as it is needed."""
     table = target.matrix.table
     ids = target.rows
@@ -154,7 +161,7 @@ def _write_by_rows(call: Call, target: Region) -> None:
     if not becomes_table:
         for contents in results:
             contents.set_aside(call.use)
-    with _changing(table, call, [target]):
+    with _changing(table, call, [target], description):
         salt = _salt(table, call)
         for some, block in changed():
             _store(table, some, block, salt)
@@ -198,7 +205,7 @@ def _draw(target: Region, ids: range, run: Callable[[range, Tensor], None]) -> I
         yield some[own], block[own]
 
 
-def _write_copies(call: Call, ids: dict[Region, Ids], index: Tensor | Region | None = None) -> None:
+def _write_copies(call: Call, ids: dict[Region, Ids], description: str, index: Tensor | Region | None = None) -> None:
     """Fetch the rows of each target, let torch change them, and keep those that this rank owns."""
     copies = {target: target.matrix.read(some, call.use) for target, some in ids.items()}
 
@@ -219,7 +226,7 @@ def _write_copies(call: Call, ids: dict[Region, Ids], index: Tensor | Region | N
     for target, some in ids.items():
         table = target.matrix.table
         all_contents.before_change([table])
-        with _changing(table, call, [target, some]):
+        with _changing(table, call, [target, some], description):
             _store(table, some, copies[target], _salt(table, call))
 
 
@@ -259,10 +266,20 @@ def cannot_reshape(table: Table, use: str) -> Exception:
     )
 
 
-@contextmanager
-def _changing(table: Table, call: Call, where: list[Region | Ids]) -> Iterator[None]:
-    with table.changing(f"{call.use} at {' and '.join(map(_fingerprint, where))}"):
-        yield
+def _changing(table: Table, call: Call, where: list[Region | Ids], values: str) -> AbstractContextManager[None]:
+    return table.changing(f"{call.use} at {' and '.join(map(_fingerprint, where))}{values}")
+
+
+def _describe_values(call: Call, table: Table) -> str:
+    """Each row gets what its owner computes, so the ranks compare what they compute from."""
+    if table.control.size == 1 or _is_redrawing():
+        return ""
+    return f" with values whose checksum is {fingerprint.of_values(reading.operands_of(call)):08x}"
+
+
+def _is_redrawing() -> bool:
+    """``nn.init.trunc_normal_`` copies in draws of its own. As in any random fill, those of any rank will do."""
+    return any(frame.f_code.co_name == "trunc_normal_" for frame, _ in traceback.walk_stack(None))
 
 
 def _fingerprint(where: Region | Ids) -> str:
@@ -270,7 +287,7 @@ def _fingerprint(where: Region | Ids) -> str:
         return f"a view of shape {where.geometry.size} from element {where.geometry.offset}"
     if isinstance(where, range):
         return f"{len(where)} rows"
-    return f"{len(where)} ids with the checksum {zlib.crc32(where.cpu().numpy().tobytes()):08x}"
+    return f"{len(where)} ids with the checksum {fingerprint.of_values([where]):08x}"
 
 
 def _salt(table: Table, call: Call) -> int | None:
