@@ -153,7 +153,7 @@ def _fill(tensor: Tensor, mark: int) -> None:
     if tensor.is_meta:
         torch_compat.replace_memory(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
     if not _has_nan(tensor.dtype):
-        tensor.untyped_storage().fill_(mark)
+        tensor.untyped_storage().fill_(mark)  # type: ignore[attr-defined]
     elif not isinstance(tensor, TableWeight):
         tensor.detach().fill_(torch.nan)
 

@@ -113,7 +113,7 @@ class _Call(NamedTuple):
     eps: float
 
     def run(self, input: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        if input.is_cuda:
+        if input.is_cuda and not self.control.groups.lacks(self.ranks):
             with self.control.uninterrupted():
                 # With an empty batch in half precision, torch's own would send another dtype than the other ranks.
                 if not any(self.control.agree(self.where, input.numel() == 0, ranks=self.ranks)):
@@ -173,7 +173,7 @@ class _OnCuda(torch.autograd.Function):
         input, weight = (None if each is None else each.view_as(each) for each in saved[:2])
         assert input is not None
         bias = torch.zeros(input.shape[1], dtype=tensors.wide(input.dtype), device=input.device, requires_grad=True)
-        wanted = [each for each, is_needed in zip((input, weight, bias), ctx.needs_input_grad) if is_needed]
+        wanted: list[Any] = [each for each, is_needed in zip((input, weight, bias), ctx.needs_input_grad) if is_needed]
         output = call._replace(running_mean=None, running_var=None).by_formula(input, weight, bias)
         grads = iter(torch.autograd.grad(output, wanted, grad, create_graph=True))
         return tuple(next(grads) if is_needed else None for is_needed in ctx.needs_input_grad)

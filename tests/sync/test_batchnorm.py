@@ -119,6 +119,31 @@ def test_compiled_batch_norm_uses_the_joined_batch(ranks):
     check_ways(ranks(2), list(COMPILED), [2, 2], devices=2)
 
 
+def fit_without_rank_0(transport):
+    """It has no second batch. Returns the trained state, and the last output of a later test."""
+    model = Norms(["checkpoint"], 3 / 4)
+    model.on_train_batch_end, outputs = lambda *_: None, []
+    model.test_step = lambda x, batch_idx: outputs.append(model.in_hooks.train()(x))
+    own = [SAMPLES[0].split([2, 1, 1])[rank()], *([SAMPLES[1].split([0, 3, 1])[rank()]] if rank() else [])]
+    trainer = quiet_trainer(3, {"transport": transport}, sync_batchnorm=True, limit_val_batches=0)
+    trainer.fit(model, Loader(*own))
+    state = copy.deepcopy(dict(model.state_dict()))
+    trainer.test(model, Loader(*own), verbose=False)
+    return state, outputs[-1]
+
+
+def test_batch_norm_joins_the_ranks_that_have_a_batch_in_fit_and_in_test(ranks, transport):
+    model = Norms(["checkpoint"], 1 / 4)
+    optimizer = model.configure_optimizers()
+    for x in SAMPLES:
+        optimizer.zero_grad()
+        model.training_step(x, 0).backward()
+        optimizer.step()
+    states, outputs = zip(*ranks(3).run(fit_without_rank_0, transport))
+    assert_same(states, dict(model.state_dict()), 1e-9)
+    torch.testing.assert_close(torch.cat(outputs[1:]), model.in_hooks(SAMPLES[1]))
+
+
 def fit_with_mistake(name):
     model = Norms(["a copy"] * 2, 1)
     steps = {
