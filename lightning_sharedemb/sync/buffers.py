@@ -1,7 +1,7 @@
 """Give the ranks the same buffers. A model may register, set, resize, cast or remove one at any time."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +42,7 @@ def common_buffers(
     """
     source = ranks[0] if source is None else source
     parts = dict(modules_outside_metrics(module))
-    found = dict(zip(ranks, control.gather(Point.BUFFERS, _describe(parts), ranks)))
+    found = dict(zip(ranks, control.gather(Point.BUFFERS, describe(module), ranks)))
     wanted = found[source]
     left_alone = set()
     differing = set()
@@ -66,10 +66,11 @@ def common_buffers(
     return [_buffer(parts, name) for name in common if name not in left_alone]
 
 
-def _describe(parts: dict[str, nn.Module]) -> dict[str, _Description]:
+def describe(module: nn.Module) -> dict[str, _Description]:
+    """Its buffers outside torchmetrics, by name."""
     descriptions = {}
     first_names: dict[int, str] = {}
-    for path, part in parts.items():
+    for path, part in modules_outside_metrics(module):
         for key, buffer in torch_compat.own_buffers(part).items():
             name, is_saved = f"{path}.{key}".lstrip("."), torch_compat.is_persistent(part, key)
             if buffer is None:
@@ -79,6 +80,19 @@ def _describe(parts: dict[str, nn.Module]) -> dict[str, _Description]:
                 descriptions[name] = _Description(is_saved, tuple(buffer.shape), buffer.dtype, is_strided, same_as)
                 first_names.setdefault(id(buffer), name)
     return descriptions
+
+
+def prepare_to_load(module: nn.Module, wanted: dict[str, _Description], state: Mapping[str, Any]) -> None:
+    """Give ``module`` the saved buffers of a copy that has changed them, from its description and its state dict."""
+    parts, own = dict(modules_outside_metrics(module)), describe(module)
+    for name in wanted | own:
+        new = wanted.get(name)
+        if new == own.get(name) or not (new or own[name]).is_saved or name.rpartition(".")[0] not in parts:
+            continue
+        if new is None or new.shape is None:
+            _adopt(parts, name, new, None, "cpu")
+        elif name in state:
+            _adopt(parts, name, new, (state[name], True), "cpu")
 
 
 def _refuse_other_shapes(found: dict[int, dict[str, _Description]]) -> None:

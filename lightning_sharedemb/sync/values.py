@@ -65,8 +65,8 @@ def _broadcast(tensor: Tensor, group_src: int) -> Tensor:
     source, ranks = source_rank(control.running, group_src), control.present
     if source not in ranks:
         raise RuntimeError(
-            f"broadcast() needs the value of rank {source}, which has no batch in this step. Give that rank as many"
-            " batches as any other, such as with drop_last=True, or use all_reduce()."
+            f"broadcast() needs the value of rank {source}, which has no batch in this step. Give all ranks the same"
+            " number of batches, such as with drop_last=True, or use all_reduce()."
         )
     return tensors.broadcast(control, Point.BROADCAST, tensor, source, ranks).clone()
 
@@ -120,13 +120,16 @@ class Packed:
         self._parts = torch_compat.unflatten(self._flat, values)
 
     @torch.inference_mode()
-    def equalize(self, control: Control, where: Where, source: int, ranks: Ranks, average: bool = False) -> None:
+    def equalize(self, control: Control, where: Where, source: int, ranks: Ranks, averaged: Ranks = ()) -> None:
+        """Take the values of ``source``, or the mean of the ``averaged`` ranks if there are any. Integers have none."""
         flat = self._flat
-        average = average and (flat.is_floating_point() or flat.is_complex())
+        average = bool(averaged) and (flat.is_floating_point() or flat.is_complex())
         if average or control.rank == source:
             torch_compat.copy_all(self._parts, self._values)
         if average:
             parts = tensors.gather_alike(control, where, flat, ranks)
+            if averaged != ranks:
+                parts = parts[[ranks.index(rank) for rank in averaged]]
             torch.where((parts == parts[0]).all(0), parts[0], parts.mean(0), out=flat)  # constants must not drift
         else:
             flat.copy_(tensors.broadcast(control, where, flat, source, ranks))
