@@ -1,7 +1,8 @@
-"""A layer whose parameter is set by a formula on the main rank, beside BatchNorm.
+"""Hand-written layers on several ranks: one whose parameter a formula sets, and one that normalizes the joined batch.
 
 Each rank sees other data, so whatever a rank computes from its batch differs from the others' value. `broadcast` hands
-out the main rank's value in the middle of `forward`, and `StatisticsSync` after each batch. The data are synthetic.
+out the main rank's value in the middle of `forward`, and `StatisticsSync` after each batch. `all_reduce` adds up the
+ranks' values, so a layer can work as if one process had all their batches. The data are synthetic.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from lightning.pytorch.utilities import disable_possible_user_warnings
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_sharedemb import SharedEmbeddingStrategy, StatisticsSync, broadcast
+from lightning_sharedemb import SharedEmbeddingStrategy, StatisticsSync, all_reduce, broadcast
 
 
 class Clip(nn.Module):
@@ -31,12 +32,35 @@ class Clip(nn.Module):
         self.limit.lerp_(x.abs().quantile(0.99), 0.1)
 
 
+class SpreadNorm(nn.Module):
+    """Centers each feature and divides it by its mean absolute deviation, both taken over the batches of all ranks.
+
+    Gradients pass through the statistics, as in BatchNorm. Outside a run `all_reduce` does nothing, so the same code
+    serves one process.
+    """
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(features))
+        self.spread = nn.Buffer(torch.ones(features))
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean, spread = self.mean, self.spread
+        if self.training:
+            count = all_reduce(torch.tensor(len(x)))  # batches may differ in size, so a mean of means would be wrong
+            mean = all_reduce(x.sum(0)) / count
+            spread = all_reduce((x - mean).abs().sum(0)) / count
+            self.mean.lerp_(mean.detach(), 0.1)  # every rank computes the same, so these need no StatisticsSync
+            self.spread.lerp_(spread.detach(), 0.1)
+        return (x - mean) / (spread + 1e-5)
+
+
 class Regressor(L.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.clip = Clip()
         self.norm = nn.BatchNorm1d(8)
-        self.head = nn.Linear(8, 1)
+        self.head = nn.Sequential(nn.Linear(8, 8), SpreadNorm(8), nn.Linear(8, 1))
         self.gaps: dict[str, float] = {}
 
     def forward(self, x: Tensor) -> Tensor:

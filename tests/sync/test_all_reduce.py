@@ -10,6 +10,7 @@ from lightning_sharedemb import JointModule, all_reduce, broadcast
 from lightning_sharedemb.distributed import tensors
 from lightning_sharedemb.patching import patched
 from tests.support.models import Tiny, rank
+from tests.support.recipes import load
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
 STRATEGIES = [{"transport": "shared_memory"}, {"transport": "collective"}, "ddp"]
@@ -96,6 +97,63 @@ def fit_centered_placed(transport):
 def test_all_reduce_spans_the_ranks_of_the_running_model(ranks, transport):
     expected = {name: centered_by_hand("sum", group) for name, group in zip("abc", [(0, 1), (1, 2), (2,)])}
     assert_same(ranks(3).run(fit_centered_placed, transport), expected, 1e-12)
+
+
+class Spread(L.LightningModule):
+    """The normalization layer of the recipe. Its loss is a sum, of which each of `size` ranks has a part."""
+
+    def __init__(self, size):
+        super().__init__()
+        torch.manual_seed(0)
+        self.size, self.layers = size, nn.Sequential(nn.Linear(2, 4), load("formula_layer")["SpreadNorm"](4)).double()
+
+    def training_step(self, x, _):
+        return self.layers(x).sin().sum() * self.size
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+UNEVEN = [[batch_of(0, 0), batch_of(0, 1)[:1], batch_of(0, 2)[:2]], [None, batch_of(1, 1), batch_of(1, 2)[:1]]]
+"""For each step, the batch of each rank."""
+
+
+def fit_spread(transport):
+    model, own = Spread(3), [step[rank()] for step in UNEVEN if step[rank()] is not None]
+    quiet_trainer(3, {"transport": transport}).fit(model, Loader(*own))
+    return dict(model.state_dict())
+
+
+def test_the_recipes_normalization_layer_equals_one_process_on_uneven_ranks(ranks, transport):
+    model = Spread(1)
+    optimizer = model.configure_optimizers()
+    for step in UNEVEN:
+        optimizer.zero_grad()
+        model.training_step(torch.cat([part for part in step if part is not None]), 0).backward()
+        optimizer.step()
+    assert_same(ranks(3).run(fit_spread, transport), dict(model.state_dict()), 1e-12)
+
+
+def without_rank_1(call):
+    calls = {
+        "mean": lambda x: all_reduce(x, "mean"),
+        "from 1": lambda x: broadcast(x, 1),
+        "from 2": lambda x: broadcast(x, 2),
+    }
+
+    def step(self, batch, _):
+        self.seen.append(float(calls[call](torch.tensor(2.0**self.global_rank))))
+        return self.loss(batch)
+
+    model = Tiny(training_step=step)
+    quiet_trainer(3).fit(model, Loader(*[torch.tensor([0])] * (1 if rank() == 1 else 2)))
+    return model.seen[1:]
+
+
+def test_all_reduce_and_broadcast_leave_out_a_rank_without_a_batch(ranks):
+    assert ranks(3).run(without_rank_1, "mean") == [[2.5], [], [2.5]]
+    assert ranks(3).run(without_rank_1, "from 2") == [[4], [], [4]]
+    ranks(3).fails(RuntimeError, ["rank 1, which has no batch", "drop_last=True"], without_rank_1, "from 1")
 
 
 def reduce_in_hooks(strategy):
