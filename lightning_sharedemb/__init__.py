@@ -10,7 +10,7 @@ from lightning_sharedemb.storage.vectors import read_tokens
 from lightning_sharedemb.sync.values import all_reduce, broadcast
 
 try:
-    from lightning_sharedemb.joint.checkpoint import extract_model
+    from lightning_sharedemb.joint.extraction import extract_model
     from lightning_sharedemb.joint.module import JointModule
     from lightning_sharedemb.strategy.statistics import StatisticsSync
     from lightning_sharedemb.strategy.strategy import SharedEmbeddingStrategy

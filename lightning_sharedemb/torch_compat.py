@@ -1,7 +1,8 @@
 """Every private torch name that the package uses. ``torch_names.py`` checks that each one exists."""
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -138,6 +139,17 @@ def without_parameter(module: nn.Module, name: str) -> Iterator[None]:
 def module_metadata(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
     """While a module saves itself: what it will get as ``local_metadata`` when it loads. A plain dict keeps none."""
     return getattr(state_dict, "_metadata", {}).get(prefix.removesuffix("."), {})
+
+
+def state_of_child(state_dict: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """What the module ``name`` would save by itself, with its metadata, from the state of the module that holds it."""
+    prefix = f"{name}."
+    state: Any = OrderedDict(
+        (key.removeprefix(prefix), each) for key, each in state_dict.items() if key.startswith(prefix)
+    )
+    metadata = getattr(state_dict, "_metadata", {}).items()
+    state._metadata = {path[len(prefix) :]: each for path, each in metadata if f"{path}.".startswith(prefix)}
+    return state
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

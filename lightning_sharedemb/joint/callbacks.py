@@ -8,6 +8,7 @@ from typing import Any
 from typing_extensions import override
 
 from . import compat
+from .checkpoint import model_part, run_save_hook
 from .framework import pl
 from .model import Model, prefixed
 
@@ -78,11 +79,13 @@ class ModelCallback(pl.Callback):
 
     @override
     def on_save_checkpoint(self, trainer: pl.Trainer, joint: Any, checkpoint: dict[str, Any]) -> None:
-        before = dict(checkpoint)
-        self._forward("on_save_checkpoint", joint, checkpoint)
-        if self._model:
-            added = {key: value for key, value in checkpoint.items() if key not in before}
-            checkpoint.update(self._model.from_first_rank(added))
+        if compat.has_run(joint):
+            hook = partial(self._forward, "on_save_checkpoint", joint)
+            run_save_hook(checkpoint, self.name, joint[self.name], hook, joint.router.run)
+
+    @override
+    def on_load_checkpoint(self, trainer: pl.Trainer, joint: Any, checkpoint: dict[str, Any]) -> None:
+        self._forward("on_load_checkpoint", joint, model_part(checkpoint, self.name))
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -40,7 +40,7 @@ _load_again("strategy")
 JointModule = importlib.import_module(".joint.module", __name__).JointModule
 SharedEmbeddingStrategy = importlib.import_module(".strategy.strategy", __name__).SharedEmbeddingStrategy
 StatisticsSync = importlib.import_module(".strategy.statistics", __name__).StatisticsSync
-extract_model = importlib.import_module(".joint.checkpoint", __name__).extract_model
+extract_model = importlib.import_module(".joint.extraction", __name__).extract_model
 
 # Both namespaces report through the logger of the one that was imported last, which our parent may have changed.
 rank_zero.log = logging.getLogger("pytorch_lightning.utilities.rank_zero")

@@ -194,6 +194,9 @@ class ProcessLauncher(compat.ProcessLauncher):
             precision = type(self.strategy.precision_plugin).__qualname__
             for key, value in training.items():
                 if key == KEY:
+                    models = checkpoint[KEY].get("models", {})
+                    for name in models if is_full else ():  # with what each model's callbacks have added
+                        models[name] = value["models"][name] | models[name]
                     checkpoint[KEY] = {**value, **checkpoint[KEY]}
                 elif key in checkpoint and key in (*_OF_THE_TRAINER, precision):
                     checkpoint[key] = value
@@ -206,7 +209,9 @@ class ProcessLauncher(compat.ProcessLauncher):
                 stack.enter_context(patched(model.module, on_save_checkpoint=lambda _: None))
             checkpoint = compat.dump_checkpoint(trainer)
         self.strategy.add_positions(checkpoint, self.strategy.control)
-        checkpoint[KEY].pop("models", None)
+        for added in checkpoint[KEY].get("models", {}).values():
+            for key in _OF_THE_MODEL:
+                added.pop(key, None)
         return {key: value for key, value in checkpoint.items() if key not in _OF_THE_MODEL}
 
     def _hand_over(self, name: str, state: dict[str, Any]) -> None:
