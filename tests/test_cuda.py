@@ -30,6 +30,7 @@ from tests.support.models import IDS, Tiny, by_hand, largest_copy, plain, rank, 
 from tests.support.ranks import Ranks
 from tests.support.scenario import Case, Loader, Model, Table, assert_same, quiet_trainer, reference, train
 from tests.support.versions import needs_lightning_2_6
+from tests.sync.test_batchnorm import WAYS, check_ways
 from tests.sync.test_overlap import TWICE, Uneven, uneven_by_hand
 from tests.sync.test_statistics import check_joined_batch
 
@@ -273,6 +274,11 @@ def test_sync_batchnorm(layout):
     ranks, case = layout
     for sizes in [(5, 0, 2), (5, 3, 2)]:  # torch's own kernels serve only the second
         check_joined_batch(ranks, sizes[: case.size], 1, {}, **on_gpu(case))
+
+
+def test_every_way_to_call_batch_norm(layout):
+    ranks, case = layout
+    check_ways(ranks, list(WAYS), [[4], [3, 1], [2, 1, 1]][case.size - 1], **on_gpu(case))
 
 
 def test_triton_is_the_default():

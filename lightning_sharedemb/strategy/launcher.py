@@ -24,6 +24,7 @@ from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.patching import patched
 from lightning_sharedemb.storage.checkpoint import KEY
 from lightning_sharedemb.storage.handover import Handover, explaining_no_room
+from lightning_sharedemb.sync import buffers
 
 from ..joint import compat
 from ..joint.framework import TrainerFn, pl
@@ -164,7 +165,8 @@ class ProcessLauncher(compat.ProcessLauncher):
         if trainer.state.fn != TrainerFn.FITTING:
             return
         with self.strategy.control.together(), explaining_no_room(), deferring():
-            self._hand_over(_WEIGHTS, trainer.lightning_module.state_dict())
+            module = trainer.lightning_module
+            self._hand_over(_WEIGHTS, {"state": module.state_dict(), "buffers": buffers.describe(module)})
         try:
             with self.strategy.control.together(), explaining_no_room():
                 self._hand_over(_TRAINING, self._training_state(trainer))
@@ -178,7 +180,9 @@ class ProcessLauncher(compat.ProcessLauncher):
         self._hold_signals()  # until the model is whole and the folder has gone
         if trainer.state.fn == TrainerFn.FITTING:
             meta.materialize(trainer.lightning_module)
-            trainer.lightning_module.load_state_dict(self._handover.take(_WEIGHTS), strict=False)
+            weights = self._handover.take(_WEIGHTS)
+            buffers.prepare_to_load(trainer.lightning_module, weights["buffers"], weights["state"])
+            trainer.lightning_module.load_state_dict(weights["state"], strict=False)
             self._training = self._handover.take(_TRAINING)
             self.strategy.rescue.end_fit(trainer.lightning_module)
 

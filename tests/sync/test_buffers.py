@@ -6,6 +6,7 @@ from torch import nn
 
 from lightning_sharedemb import JointModule, StatisticsSync
 from tests.support.models import IDS, Scored, Tiny, rank
+from tests.support.ranks import Ranks
 from tests.support.scenario import Loader, quiet_trainer
 
 
@@ -84,6 +85,17 @@ def fit_uneven(transport):
 
 def test_changed_buffers_reach_a_rank_that_has_no_batch(ranks, transport):
     assert ranks(2).run(fit_uneven, transport) == [after(11, 12, saved_only=True)] * 2
+
+
+def fit_forked():
+    model = Changed()
+    quiet_trainer(2, {"start_method": "fork"}, limit_val_batches=0).fit(model, TWO)
+    return contents(model.layer, saved_only=True)
+
+
+def test_changed_buffers_reach_the_parent_of_forked_ranks():
+    with Ranks(1) as parent:
+        assert parent.run(fit_forked) == [after(0, 1, saved_only=True)]
 
 
 def fit_with_callback(only_on, **arguments):
