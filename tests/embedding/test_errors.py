@@ -86,9 +86,10 @@ def test_a_late_error_leaves_the_tables_as_they_were(ranks, transport, size, tmp
     check_late_errors(ranks(size), tmp_path, devices=size, strategy={"transport": transport})
 
 
-def test_the_error_is_late_where_the_host_runs_ahead_and_only_there(ranks, tmp_path):
-    assert ranks(1).run(fit_faulty, "id", "more steps", tmp_path, {})[0][1] == [0, 1, 2]
-    model = Faulty("id")
-    with pytest.raises(IndexError):
+def test_only_a_gradients_error_is_late_and_only_where_the_host_runs_ahead(ranks, tmp_path):
+    assert ranks(1).run(fit_faulty, "id", "more steps", tmp_path, {})[0][1] == [0, 1]
+    assert ranks(1).run(fit_faulty, "nan", "more steps", tmp_path, {})[0][1] == [0, 1, 2]
+    model = Faulty("nan")
+    with pytest.raises(RuntimeError, match="not finite"):
         quiet_trainer().fit(model, IDS)
     assert model.started == [0, 1]
