@@ -11,8 +11,8 @@ from typing import NamedTuple, NoReturn
 import torch.distributed as dist
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed import descriptors, interrupts
 from lightning_sharedemb.distributed import groups as process_groups
-from lightning_sharedemb.distributed import interrupts
 from lightning_sharedemb.distributed.failures import Description, Notice
 from lightning_sharedemb.distributed.links import Links, Pause
 from lightning_sharedemb.distributed.placement import Ranks
@@ -228,6 +228,7 @@ class Waiting:
 
     def report(self, error: BaseException) -> None:
         """Make every other rank raise ``error`` where it next waits. It acts once, however often it is passed one."""
+        descriptors.add_remedy(error)
         if self._links is None or self.process != os.getpid():
             return
         with self.uninterrupted():

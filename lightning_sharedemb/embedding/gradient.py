@@ -47,7 +47,7 @@ class GroupGradient:
         self.at_batch_end = at_batch_end
         """Whether the exchange waits for the end of the batch, out of reach of any model's ``zero_grad``."""
         self.agreed_norms: Sequence[float] = [0.0] * len(group.tables)
-        """Squared and over all ranks, as they last agreed on them. Only placement needs these."""
+        """Squared and over all ranks, as they last agreed on them. Only placement needs these. An edit drops them."""
         self.is_behind = False
         """Whether the ranks have run a backward pass since the last exchange."""
         self._exchange_early: Callable[[], None] | None = None
@@ -235,6 +235,7 @@ class GroupGradient:
 
     def edit(self, operation: Callable[[Tensor, Tensor], object], numbers: Tensor, tables: Collection[int]) -> None:
         """Call ``operation(values, number)`` with each table's number. Outside ``tables`` it must change nothing."""
+        self.agreed_norms = ()
         if self._joined is None:
             for table in self._separate.keys() & tables:
                 self._separate[table].edit(partial(_with_number, operation, numbers[table]))

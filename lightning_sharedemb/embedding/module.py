@@ -16,7 +16,7 @@ from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding import search
 from lightning_sharedemb.embedding.base import TableModule, check_function, unsupported_dtype
-from lightning_sharedemb.embedding.features import Input
+from lightning_sharedemb.embedding.features import Input, bags_of_jagged, is_jagged
 from lightning_sharedemb.embedding.functional import bag_of_distinct_rows
 from lightning_sharedemb.embedding.initializer import FileRows, Initializer, block_rows
 from lightning_sharedemb.embedding.lookup import look_up_one
@@ -403,6 +403,8 @@ def bag(
     mode: str = "mean",
     include_last_offset: bool = False,
 ) -> Tensor:
+    if is_jagged(ids):  # whose own dispatch would pass over a sharded weight's
+        ids, offsets, per_sample_weights, include_last_offset = bags_of_jagged(ids, per_sample_weights)
     options: dict[str, Any] = {
         "offsets": offsets,
         "per_sample_weights": per_sample_weights,

@@ -1,6 +1,5 @@
 """A table whose rows are not in one ordinary tensor: not made yet, or sharded over the ranks."""
 
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_sharedemb import warn
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.distributed.row_map import RowMap
@@ -281,7 +281,8 @@ class Table:
                 raise RuntimeError(
                     f"The ranks make different writes to '{self.name}': rank 0 has {first}, and rank"
                     f" {-changes[second]} has {second}. The table was not changed.\nMake the same write on every rank."
-                    " If the ids come from a batch, first gather them from all ranks."
+                    " If the ids or values come from a batch, first gather them from all ranks. If they are random,"
+                    " call `seed_everything`, or broadcast them."
                 )
             if is_scored and gradient is not None:
                 gradient.resolve_scorings(seat.number)
@@ -365,7 +366,7 @@ class Table:
     def warn_of_large_read(self, use: str, size: int) -> None:
         if size > _LARGE_READ_BYTES and not self._has_warned and self.gradient and self.gradient.is_wanted():
             self._has_warned = True
-            warnings.warn(f"{use} reads {format_bytes(size)} of '{self.name}' in training. {_CHEAPER}", stacklevel=1)
+            warn.on_first_rank(f"{use} reads {format_bytes(size)} of '{self.name}' in training. {_CHEAPER}")
 
     def _no_rows_yet(self) -> RuntimeError:
         return RuntimeError(f"'{self.name}' has no rows while the run is set up. Use it in `on_fit_start` or later.")

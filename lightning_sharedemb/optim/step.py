@@ -149,6 +149,8 @@ class Step:
             return
         self._exchange(Point.EXCHANGE.of(self._control.subject), at_batch_end)
         self.phase = Phase.EXCHANGED
+        if self._placed_hooks:
+            self.tables.show_norms()
 
     def overflow(self, tables: Iterable[Table]) -> Tensor:
         """For a GradScaler, which itself sees only the dense gradients on its own rank."""

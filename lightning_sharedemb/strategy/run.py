@@ -26,7 +26,7 @@ from ..joint.loaders import Loaders
 from ..joint.logs import Logs
 from ..joint.model import Model
 from ..joint.view import trainer_view
-from . import hyperparameters, meta, replicas
+from . import hyperparameters, meta, pruning, replicas
 from .averaging import Averaging
 from .checks import check_agreement
 from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
@@ -106,6 +106,7 @@ class Run:
         save = partial(self._save_checkpoint, self.trainer.save_checkpoint)
         self._until_end.enter_context(patched(self.trainer, save_checkpoint=save))
         self._until_end.enter_context(self.averaging.attached(self._materialize))
+        self._until_end.enter_context(pruning.resetting_alike(self.trainer))
         if self._placement.is_joint:
             for model in self.models:
                 self._until_end.enter_context(self._own_trainer(model))

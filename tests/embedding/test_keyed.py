@@ -104,6 +104,10 @@ def test_a_collection_outside_a_run():
         (TypeError, "keys of type torch.float32", lambda: keyed()(torch.ones(2))),
         (TypeError, "keys of type torch.float64", lambda: keyed().bag(torch.ones(1, 2).double())),
         (TypeError, "type torch.float32", lambda: EmbeddingCollection({"a": keyed()})({"a": torch.ones(2)})),
+        (TypeError, "numpy.ndarray.*torch.as_tensor", lambda: keyed()(KEYS.numpy())),
+        (TypeError, "type list.*several loaders", lambda: keyed()([KEYS, KEYS])),
+        (TypeError, r"type list.*torch.tensor\(", lambda: keyed().bag([[1, 2]])),
+        (TypeError, "(?s)numpy.ndarray.*as_tensor", lambda: EmbeddingCollection({"a": plain()})({"a": KEYS.numpy()})),
         (ValueError, "evict_after=0", lambda: keyed(evict_after=0)),
         (ValueError, "admit_after=0.5", lambda: keyed(admit_after=0.5)),
         (ValueError, "init_std=nan", lambda: keyed(init_std=torch.nan)),
@@ -348,6 +352,62 @@ def test_a_limit_on_the_size_of_files(ranks):
     expected = by_hand([[ids] for ids in IDS], Tiny(twin(), configure_optimizers=adagrad))["embed"]
     assert_same(ranks(2).run(fit_under_a_limit_on_files, "collective"), {"rows": expected})
     ranks(2).fails(OSError, "ulimit -f", fit_under_a_limit_on_files, "shared_memory")
+
+
+def limit(kind, value):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (value, before[1]))
+    until_the_task_ends.callback(resource.setrlimit, kind, before)
+
+
+def read_another_ranks_keys_under_a_limit():
+    quiet_trainer(2).fit(model := Tiny(keyed(256), loss=lambda self, ids: self.embed(ids).sum()), IDS)
+    model.embed.load_state_dict(holding(torch.arange(40_000), torch.ones(1, 256).expand(40_000, -1)).state_dict())
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    limit(resource.RLIMIT_AS, pages * resource.getpagesize() + (16 << 20))
+    model.embed(torch.arange(10))
+
+
+def test_a_table_that_outgrows_the_address_space_is_named(ranks):
+    ranks(2).fails(MemoryError, ["'embed' has outgrown", "ulimit -v"], read_another_ranks_keys_under_a_limit)
+
+
+def run_out_of_descriptors(in_a_run):
+    if in_a_run:
+        quiet_trainer(2).fit(Tiny(on_train_start=lambda _: (limit(resource.RLIMIT_NOFILE, 0), os.pipe())), IDS)
+    limit(resource.RLIMIT_NOFILE, 0)
+    len(keyed())
+
+
+@pytest.mark.parametrize("in_a_run", [False, True])
+def test_too_many_open_files_has_a_remedy(ranks, in_a_run):
+    ranks(2).fails(OSError, ["Too many open files", "ulimit -n"], run_out_of_descriptors, in_a_run)
+
+
+def keep_some_entries(which, path):
+    keeps = {
+        "parameters": lambda model, name, value: name in dict(model.named_parameters()),
+        "tensors": lambda model, name, value: torch.is_tensor(value),
+        "all but the rows": lambda model, name, value: name != "embed.weight",
+    }[which]
+
+    def hook(self, checkpoint):
+        checkpoint["state_dict"] = {n: v.cpu() for n, v in checkpoint["state_dict"].items() if keeps(self, n, v)}
+
+    (trainer := quiet_trainer(2)).fit(model := Tiny(keyed(), on_save_checkpoint=hook), IDS)
+    trainer.save_checkpoint(path)
+    return model.embed(torch.arange(12)).detach()
+
+
+@pytest.mark.parametrize("which", ["parameters", "tensors", "all but the rows"])
+def test_a_checkpoint_holds_all_of_a_table_or_none_whatever_a_hook_keeps(ranks, which, tmp_path):
+    rows = ranks(2).run(keep_some_entries, which, tmp_path / "a.ckpt")[0]
+    state, served = torch.load(tmp_path / "a.ckpt")["state_dict"], Tiny(KeyedEmbedding(3))
+    if which == "all but the rows":
+        assert list(state) == ["head.weight", "head.bias"]
+    else:
+        served.load_state_dict(state)
+        assert torch.equal(served.embed(torch.arange(12)), rows)
 
 
 def fit_in(precision):

@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
@@ -45,6 +46,20 @@ def without_grad(hook, action):
 
 def tied(self, weight, ids):
     return F.cross_entropy(F.linear(self.embed(ids), weight), ids)
+
+
+def patched_copies(self, weight, ids):
+    some, rows = torch.tensor([2, 7]), self.head.weight.expand(2, 3)
+    copies = [weight.index_fill(0, some, 0.5), weight.index_copy(0, some, rows), weight.index_add(0, some, rows)]
+    copies += [weight.index_put((some,), rows), weight.detach().index_reduce(0, some, rows.detach(), "amax")]
+    return sum(F.cross_entropy(self.embed(ids) @ each.T, ids) for each in copies)
+
+
+def average_by_hand(self, weight):
+    if dist.is_initialized():
+        dist.all_reduce(weight.data)
+        dist.broadcast(weight.data[2:4], 1, async_op=True).wait()
+        weight.data /= dist.get_world_size()
 
 
 def gradient_penalty(self, weight, ids):
@@ -148,6 +163,7 @@ IDIOMS = {
     "tied head with AdamW": plus(tied) | ADAMW,
     "indexing with AdamW": plus(lambda self, weight, ids: weight[ids].square().mean()) | ADAMW,
     "a slice with AdamW": plus(lambda self, weight, ids: weight[:2].square().mean()) | ADAMW,
+    "patched copies": plus(patched_copies),
     "l2": plus(lambda self, weight, ids: 0.1 * weight.norm()),
     "custom function": plus(lambda self, weight, ids: 0.1 * Square.apply(weight)),
     "gradient penalty": plus(gradient_penalty) | {"dense": True},
@@ -173,6 +189,10 @@ IDIOMS = {
     "edit and clip": without_grad("on_before_optimizer_step", lambda _, weight: weight.grad.add_(0.1 * weight))
     | {"dense": True, "options": {"gradient_clip_val": 0.2}},
     "init at the start": without_grad("on_train_start", lambda _, weight: nn.init.xavier_normal_(weight)),
+    "averaged by hand": without_grad("on_train_epoch_end", average_by_hand),
+    "rows into rows": without_grad(
+        "on_train_batch_end", lambda _, w: torch.index_select(w.data[:5], 0, torch.tensor([3, 1]), out=w.data[8:])
+    ),
     "padding row": without_grad("on_train_batch_end", lambda _, weight: weight.data[1].zero_()),
     "normalize": without_grad("on_train_batch_end", lambda _, w: setattr(w, "data", F.normalize(w.data))),
     "best weights": {"on_train_epoch_end": keep_best, "on_train_end": lambda self: self.load_state_dict(self.seen[0])},
@@ -327,6 +347,71 @@ def test_writes_that_the_ranks_cannot_agree_on_are_errors(ranks):
     ranks(2).fails(RuntimeError, ["during backward", "`sub_`"], in_a_run, step_in_backward)
 
 
+def write_own_values(model):
+    weight, own = model.embed.weight.data, torch.full((10, 3), 2.0).index_fill(0, torch.tensor([6]), 2 + rank())
+    with patched(matrix, BLOCK_ELEMENTS=16):
+        for write in (
+            lambda: weight.copy_(own),
+            lambda: weight.mul_(2 + rank()),
+            lambda: weight.index_copy_(0, torch.tensor([6]), own[6:7]),
+            lambda: weight.copy_(weight * own + 1),
+        ):
+            with pytest.raises(RuntimeError, match=r"(?s)different writes.*seed_everything"):
+                write()
+    unchanged = model.embed.full_tensor()
+    torch.manual_seed(rank())
+    nn.init.trunc_normal_(model.embed.weight, a=-0.5, b=0.5)
+    return unchanged, model.embed.full_tensor()
+
+
+def test_values_that_differ_between_ranks_are_refused_unless_they_are_a_random_fill(ranks):
+    for unchanged, drawn in ranks(2).run(in_a_run, write_own_values):
+        assert torch.equal(unchanged, start()) and drawn.abs().max() <= 0.5
+
+
+def copy_own_values_during_set_up():
+    def configure_optimizers(self):
+        self.embed.weight.data.copy_(start() + rank())
+        return torch.optim.SGD(self.parameters(), lr=0)
+
+    quiet_trainer(2).fit(model := Tiny(configure_optimizers=configure_optimizers), IDS)
+    return model.embed.full_tensor()
+
+
+def test_during_set_up_the_values_of_the_first_rank_count(ranks):
+    assert all(torch.equal(rows, start()) for rows in ranks(2).run(copy_own_values_during_set_up))
+
+
+def look_up_jagged(model):
+    ids = torch.nested.nested_tensor([torch.tensor(bag) for bag in ([5], [7, 8, 9], [2, 1])], layout=torch.jagged)
+    return model.embed.bag(ids).detach(), [rows.detach() for rows in model.embed(ids).unbind()]
+
+
+def test_jagged_ids_are_looked_up_and_pooled(ranks):
+    rows = [start()[bag] for bag in ([5], [7, 8, 9], [2, 1])]
+    for found in ranks(2).run(in_a_run, look_up_jagged):
+        torch.testing.assert_close(found, (torch.stack([each.mean(0) for each in rows]), rows))
+
+
+def take_placed_norms(hook, placement, **options):
+    def note(self, *_):
+        self.seen.append(float(self.embed.weight.grad.norm()))
+
+    words = shared()
+    joint = JointModule({"a": Tiny(words, **{hook: note}), "b": Tiny(words)})
+    quiet_trainer(2, {"placement": placement}, **options).fit(joint, IDS)
+    return joint["a"].seen
+
+
+def test_under_placement_the_norm_of_a_gradient_is_current_or_refused(ranks):
+    split, run = {"a": [0], "b": [1]}, ranks(2).run
+    expected = run(take_placed_norms, "on_after_backward", None)[0]
+    assert run(take_placed_norms, "on_after_backward", split)[0] == pytest.approx(expected)
+    fails = partial(ranks(2).fails, RuntimeError, "cannot take the norm", take_placed_norms)
+    fails("on_after_backward", split, accumulate_grad_batches=2)
+    fails("on_train_batch_end", split, gradient_clip_val=0.01)
+
+
 def placed(hook, in_callback):
     def act(model, *_):
         weight = model.embed.weight
@@ -383,7 +468,8 @@ def warnings_of(name):
 
 
 def test_a_large_read_in_training_warns_once(ranks):
-    (message,) = ranks(2).run(warnings_of, "tied head")[0]
+    (message,), of_second_rank = ranks(2).run(warnings_of, "tied head")
+    assert not of_second_rank
     assert "reads 120 B of 'embed'" in message and "weight[ids]" in message
     assert ranks(2).run(warnings_of, "indexing with AdamW") == [[], []]
 

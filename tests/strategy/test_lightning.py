@@ -176,11 +176,13 @@ def test_a_sharded_table_is_pruned_as_a_whole(ranks, lottery, epochs):
 
 
 @needs_lightning_2_6
-def test_each_round_of_the_lottery_resets_a_sharded_table_to_its_first_values(ranks):
+def test_each_round_of_the_lottery_resets_a_sharded_table_and_the_rest_to_their_first_values(ranks):
     """Plain torch is no reference here: the first reset makes the weight share memory with the callback's copy."""
     for weights in ranks(2).run(prune_everything, {"shard": ["embed"]}, True, 2):
         kept = weights["embed"] != 0
         assert 5 < kept.sum() < 25 and torch.equal(weights["embed"][kept], start()[kept])
+        kept = weights["head"] != 0
+        assert kept.any() and torch.equal(weights["head"][kept], Tiny().head.weight[kept])
 
 
 def trainable_only(self):
