@@ -219,7 +219,7 @@ def _remedy_for(ids: object) -> str:
     if isinstance(ids, list | tuple | Mapping) and any(isinstance(leaf, Tensor) for leaf in torch_compat.leaves(ids)):
         return (
             "A batch holds several tensors if the Trainer has several loaders, or if each sample has several parts."
-            " Pass the one that has the ids."
+            " Pass the one that has the ids. To give each model of a JointModule its own loader, pass a dict of them."
         )
     if not isinstance(ids, Tensor):
         return "Pass a tensor of int64 or int32, such as `torch.tensor([3, 7])`."

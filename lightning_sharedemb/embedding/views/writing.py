@@ -18,6 +18,7 @@ from lightning_sharedemb.embedding.views.geometry import Geometry, Ids, as_slice
 from lightning_sharedemb.embedding.views.matrix import Computed, Stored, blocks, own_slice
 from lightning_sharedemb.embedding.views.operators import Call, aten
 
+_INITIALIZERS = {"trunc_normal_", "reset_parameters", "initialize_weights"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "addmm", "addr", "index_add", "scatter_add"}
 
 
@@ -272,14 +273,14 @@ def _changing(table: Table, call: Call, where: list[Region | Ids], values: str) 
 
 def _describe_values(call: Call, table: Table) -> str:
     """Each row gets what its owner computes, so the ranks compare what they compute from."""
-    if table.control.size == 1 or _is_redrawing():
+    if table.control.size == 1 or _is_initializing():
         return ""
     return f" with values whose checksum is {fingerprint.of_values(reading.operands_of(call)):08x}"
 
 
-def _is_redrawing() -> bool:
-    """``nn.init.trunc_normal_`` copies in draws of its own. As in any random fill, those of any rank will do."""
-    return any(frame.f_code.co_name == "trunc_normal_" for frame, _ in traceback.walk_stack(None))
+def _is_initializing() -> bool:
+    """Such a function may copy in draws of its own. As in any random fill, those of any rank will do."""
+    return any(frame.f_code.co_name in _INITIALIZERS for frame, _ in traceback.walk_stack(None))
 
 
 def _fingerprint(where: Region | Ids) -> str:
