@@ -89,8 +89,8 @@ class RowStore:
         rounding: Rounding | None,
     ) -> None:
         if rounding is not None:
-            if self._overflow is None or self._overflow.device != addresses.device:
-                self._overflow = addresses.new_full((1,), -1)
+            earlier = self._overflow
+            self._overflow = addresses.new_full((1,), -1) if earlier is None else earlier.to(addresses.device)
             rounding = rounding._replace(overflow=self._overflow)
         kernels.update(formula, addresses, grad, targets, record, rounding)
 
