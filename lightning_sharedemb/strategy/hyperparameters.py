@@ -65,9 +65,9 @@ def _load(original: Callable[..., Any], cls: Any, checkpoint: dict[str, Any], /,
     """What was left out must be given again, unless the constructor makes the same by itself."""
     parameters = inspect.signature(cls.__init__).parameters
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-    whole = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME)
+    whole = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME) or ""
     if whole not in parameters or parameters[whole].kind == inspect.Parameter.VAR_KEYWORD:
-        whole = None  # Otherwise one argument holds all the hyperparameters.
+        whole = ""  # Otherwise one argument holds all the hyperparameters.
     missing = {
         name: digest
         for name, digest in checkpoint.get(_key(cls), {}).items()
