@@ -20,7 +20,7 @@ def of_values(values: Iterable[object]) -> int:
         elif isinstance(value, Tensor):
             for block in _blocks(value.detach()):
                 flat = torch.empty(block.shape, dtype=block.dtype, device="cpu").copy_(block).view(-1)
-                checksum = zlib.crc32(flat.view(torch.uint8).numpy(), checksum)
+                checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
     return checksum
 
 

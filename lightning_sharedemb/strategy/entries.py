@@ -1,6 +1,7 @@
 """Keep what belongs to a table together in a checkpoint, whatever a hook has done to its ``state_dict``."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -25,7 +26,7 @@ def complete(checkpoint: dict[str, Any], root: nn.Module) -> None:
         checkpoint.setdefault(KEY, {})["rounding"] = {name: [p.seed, p.updates] for name, p in precisions.items()}
 
 
-def restore_rounding(checkpoint: dict[str, Any], root: nn.Module) -> None:
+def restore_rounding(checkpoint: Mapping[str, Any], root: nn.Module) -> None:
     saved = checkpoint.get(KEY, {}).get("rounding", {})
     for name, precision in _precisions(checkpoint["state_dict"], root).items():
         if name in saved:
