@@ -87,6 +87,16 @@ def reset_method(module: nn.Module) -> Callable[[], None] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 
 
+def with_fan_out(rows: Tensor, count: int) -> AbstractContextManager[None]:
+    """In the block, ``nn.init`` scales its draws for the 2-D ``rows`` as it would for ``count`` of them."""
+    original = nn.init._calculate_fan_in_and_fan_out
+
+    def fans(tensor: Tensor) -> tuple[int, int]:
+        return (rows.shape[1], count) if tensor.is_set_to(rows) else original(tensor)
+
+    return patched(nn.init, _calculate_fan_in_and_fan_out=fans)
+
+
 def schema(operator: Operator) -> Any:
     return operator._schema
 

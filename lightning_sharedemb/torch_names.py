@@ -40,6 +40,7 @@ OF_TORCH = (
     "nn.Module._load_from_state_dict",
     "nn.Module._save_to_state_dict",
     "nn.functional._verify_batch_size",
+    "nn.init._calculate_fan_in_and_fan_out",
     "nn.modules._functions.SyncBatchNorm",
     "nn.modules.batchnorm._BatchNorm",
     "nn.parallel.DistributedDataParallel._get_active_ddp_module",

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.embedding.precision import check_range, round_to_nearest
 from lightning_sharedemb.kernels import buffers
@@ -73,13 +74,19 @@ class Initializer:
     @torch.no_grad()
     def block(self, start: int) -> Tensor:
         size = block_rows(self.width)
+        if self.count > size and getattr(self.init, "func", self.init) in (nn.init.orthogonal_, nn.init.eye_):
+            raise ValueError(
+                "This init needs all rows at once, and a large table gets its first values in blocks. Use one that"
+                " draws each number by itself, such as nn.init.normal_, or pass a whole tensor to `from_pretrained`."
+            )
         rows = torch.empty(min(size, self.count - start), self.width, dtype=self.dtype, device="cpu")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed + start // size)
             if self.init is None:
                 rows.normal_()
             else:
-                self.init(rows.fill_(torch.nan))
+                with torch_compat.with_fan_out(rows, self.count):
+                    self.init(rows.fill_(torch.nan))
                 if rows.isnan().any():
                     raise ValueError(
                         "init left rows unset or NaN. It must fill its argument in place, as nn.init does."

@@ -92,8 +92,8 @@ def without_aliases_of_grown(state: dict[str, Any], root: nn.Module) -> dict[str
 
 def with_16_bit_rows(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:
     """A table that no run holds, as in the parent of a spawn, has its whole dtype. It is saved as a run would."""
-    tables = [table for table in root.modules() if isinstance(table, SharedEmbedding) and table.storage_dtype]
-    dtypes = {table.weight: table.storage_dtype for table in tables}
+    tables = [table for table in root.modules() if isinstance(table, SharedEmbedding)]
+    dtypes = {table.weight: table.storage_dtype for table in tables if table.storage_dtype}
     stored = {}
     for name, weight in root.named_parameters(remove_duplicate=False):
         if weight in dtypes and type(state.get(name)) is Tensor:
