@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.mapping import SharedFile
+from lightning_sharedemb.distributed.mapping import SharedFile, map_on_all_ranks
 from lightning_sharedemb.distributed.points import Where
 
 _AWAY, _ALL_HAVE_COME = 0, -1
@@ -24,8 +24,8 @@ class Rendezvous:
         size = control.size * np.dtype(np.int64).itemsize
         self._control = control
         self._file = SharedFile.of_rank(control, 0)
-        self._file.resize(size)
-        self._calls = self._file.map(size).numpy().view(np.int64)
+        """It is empty, and only there to be locked."""
+        self._calls = map_on_all_ranks(control, size).numpy().view(np.int64)
 
     def do_all_come(self, where: Where, seconds: float) -> bool:
         """Wait for the others for so long. Either every rank gets ``True``, or none does."""
