@@ -2,6 +2,7 @@
 
 import errno
 import os
+import posixpath
 import shutil
 import tempfile
 import zlib
@@ -11,6 +12,8 @@ from typing import IO
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_sharedemb.storage import temporary
@@ -73,9 +76,7 @@ def replacing(path: PathLike, follow_link: bool = True) -> Iterator[IO[bytes]]:
     ``open``, a file keeps its permissions, and with ``follow_link`` a symbolic link stays while its target changes.
     A remote file is written in the system's temporary folder, then uploaded.
     """
-    local = local_path(path)
-    new_file = _uploading(path) if local is None else _renaming(local, follow_link)
-    with explaining_full_target(path), new_file as file:
+    with explaining_full_target(path), _new_file(*resolve(path), follow_link) as file:
         yield file
 
 
@@ -123,12 +124,25 @@ def forget_cached(file: IO[bytes], start: int = 0, size: int = 0) -> None:
 
 
 @contextmanager
-def _uploading(path: PathLike) -> Iterator[IO[bytes]]:
-    filesystem, name = resolve(path)
-    with tempfile.TemporaryFile() as file:
-        yield file
-        file.flush()
-        upload(file, filesystem, name)
+def _new_file(filesystem: AbstractFileSystem, name: str, follow_link: bool) -> Iterator[IO[bytes]]:
+    """Behind a ``dir://`` or a cache, the file system that holds the file decides how it is replaced."""
+    if isinstance(filesystem, LocalFileSystem):
+        with _renaming(name, follow_link) as file:
+            yield file
+    elif isinstance(filesystem, DirFileSystem):
+        with _new_file(filesystem.fs, posixpath.join(filesystem.path, name.lstrip("/")), follow_link) as file:
+            yield file
+    elif isinstance(filesystem, CachingFileSystem):
+        with _new_file(filesystem.fs, name, follow_link) as file:
+            yield file
+        filesystem.pop_from_cache(name)
+        with suppress(FileNotFoundError):  # simplecache keeps no list of its files, so it has popped nothing.
+            os.unlink(os.path.join(filesystem.storage[-1], filesystem.hash_name(name)))
+    else:
+        with tempfile.TemporaryFile() as file:
+            yield file
+            file.flush()
+            upload(file, filesystem, name)
 
 
 @contextmanager

@@ -120,6 +120,17 @@ def test_the_rights_of_a_group_never_pass_to_another(path, monkeypatch, mode, ex
     assert permissions(path)[1:] == (os.getegid(), expected, None)
 
 
+@pytest.mark.parametrize("url", ["simplecache::file://{}/a", "filecache::file://{}/a", "dir://a::file://{}"])
+def test_a_file_behind_a_cache_or_a_prefix_keeps_its_mode_and_is_read_afresh(tmp_path, url):
+    url = url.format(tmp_path)
+    (tmp_path / "a").touch(0o600)
+    for content in (b"one", b"two"):
+        save(url, content)
+        with files.reading(url) as file:
+            assert file.read() == content
+    assert permissions(tmp_path / "a")[2] == 0o600
+
+
 def killed_save(path):
     def save_and_die():
         with replacing(path):
