@@ -1,16 +1,16 @@
 """The optimizers whose step we know, as the fused kernels' formulas, and a way to run any other's own step."""
 
 import functools
-import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, Optimizer, SparseAdam
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.kernels.arguments import Formula, Rates
 from lightning_sharedemb.optim.rowwise import RowWiseAdagrad
 from lightning_sharedemb.patching import patched
@@ -39,8 +39,19 @@ def settings_of(group: dict[str, Any]) -> Settings:
 
 
 def known_class(optimizer: Optimizer) -> type[Optimizer] | None:
-    """The known optimizer whose ``step`` this one has. A subclass with a step of its own has none."""
-    return _class_of(type(optimizer).step)
+    """The known optimizer whose ``step`` this one has. A subclass that changes any part of that has none."""
+    return _class_of(type(optimizer), type(optimizer).step)
+
+
+def has_replaced_step(optimizer: Optimizer) -> bool:
+    """Whether user code has assigned a function to ``optimizer.step``. Schedulers and a run do that too."""
+    step = _without_torch_wrappers(optimizer.step)
+    return step is not _without_torch_wrappers(type(optimizer).step) and _package_of(step) != "lightning_sharedemb"
+
+
+def general_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The entries of an optimizer's state that belong to no parameter."""
+    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
 def fused_step(optimizer: Optimizer, settings: Settings) -> Fused | None:
@@ -84,6 +95,7 @@ def own_step(optimizer: Optimizer, settings: Settings, parameter: Tensor, values
     """
     stand_in = torch.nn.Parameter(values)
     stand_in.grad = grad
+    vars(stand_in).update({name: value for name, value in vars(parameter).items() if name != "table"})
     given = dict(settings)
     state = optimizer.state[parameter]
     if values.device != parameter.device:  # a table in host memory, under an optimizer that was set up for a GPU
@@ -93,24 +105,38 @@ def own_step(optimizer: Optimizer, settings: Settings, parameter: Tensor, values
     if given.get("fused") or given.get("capturable"):  # these keep their counts on the device
         state.update({key: value.to(values.device) for key, value in state.items() if isinstance(value, Tensor)})
     group = {**given, "params": [stand_in]}
-    states = defaultdict(dict, {stand_in: state})
-    step = type(optimizer).step
-    if getattr(step, "hooked", False):  # torch's wrapper, which calls the step hooks
-        step = step.__wrapped__  # type: ignore[attr-defined]
-    with patched(optimizer, param_groups=[group], state=states):
-        step(optimizer)
-    optimizer.state[parameter] = states[stand_in]
+    for built in optimizer.param_groups:
+        if "param_names" in built and (places := [n for n, held in enumerate(built["params"]) if held is parameter]):
+            group["param_names"] = [built["param_names"][places[0]]]
+    states = defaultdict(dict, {**general_state(optimizer.state), stand_in: state})
+    with patched(optimizer, param_groups=[group], state=states), torch_compat.without_step_hooks(optimizer):
+        type(optimizer).step(optimizer)
+    optimizer.state.update({**general_state(states), parameter: states[stand_in]})
     if not stand_in.is_set_to(values):
         values.copy_(stand_in)
     return {key: value for key, value in settings_of(group).items() if key not in given or given[key] is not value}
 
 
 @functools.lru_cache
-def _class_of(step: Callable[..., Any]) -> type[Optimizer] | None:
+def _class_of(cls: type[Optimizer], step: Callable[..., Any]) -> type[Optimizer] | None:
     for known in _FUSED:
-        if inspect.unwrap(known.step) is inspect.unwrap(step):
-            return known
+        if _without_torch_wrappers(known.step) is _without_torch_wrappers(step):
+            helpers = [name for name in vars(known) if name.startswith("_") and not name.startswith("__")]
+            return known if all(getattr(cls, name, None) is getattr(known, name) for name in helpers) else None
     return None
+
+
+def _without_torch_wrappers(function: Any) -> Any:
+    """torch wraps a step for hooks, schedulers and grad mode. Anyone else's wrapper may change what it does."""
+    function = getattr(function, "__func__", function)
+    while hasattr(function, "__wrapped__") and _package_of(function) == "torch":
+        function = function.__wrapped__
+    return function
+
+
+def _package_of(function: Any) -> str:
+    """Where its code is from. ``functools.wraps`` makes ``__module__`` name that of another function."""
+    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
 
 
 def _sgd(settings: Settings) -> Fused | None:

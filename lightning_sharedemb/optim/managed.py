@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.optim.formulas import PARAMETER_LISTS, Settings, needs_every_row, settings_of
+from lightning_sharedemb.optim.formulas import PARAMETER_LISTS, Settings, known_class, needs_every_row, settings_of
 from lightning_sharedemb.optim.keyed import adopt_loaded_state, fused_or_refused
-from lightning_sharedemb.optim.probe import StateLayout, probe
+from lightning_sharedemb.optim.probe import StateLayout, probe, probe_shared
+from lightning_sharedemb.optim.snapshot import Snapshot
+from lightning_sharedemb.optim.trial import Candidate, toy_shape
 
 
 class ManagedTable(NamedTuple):
@@ -52,6 +55,7 @@ class ManagedOptimizer:
         self.ranks = ranks
         self.tables: list[ManagedTable] = []
         self.shared: list[SharedParameter] = []
+        self._before_step: Snapshot | None = None
         self._keyed: list[tuple[int, Tensor, KeyedTable]] = []
         self._as_built: dict[int, dict[str, Any]] = {}
         """The lists of the groups that lost a parameter to another optimizer."""
@@ -83,22 +87,37 @@ class ManagedOptimizer:
         indices = {managed.group_index for managed in self.tables} | {shared.group_index for shared in self.shared}
         return {index: settings_of(self.optimizer.param_groups[index]) for index in indices}
 
-    def manage(self, tables: Mapping[Tensor, Table], shared: set[Tensor]) -> None:
+    def note_step_begins(self) -> None:
+        """Its ``step`` is about to run for the parameters that it does not manage."""
+        self._before_step = None if known_class(self.optimizer) else Snapshot(self.optimizer)
+
+    def take_snapshot(self) -> Snapshot | None:
+        """Of the optimizer as this step found it, unless we know that it keeps nothing but state."""
+        if self._before_step is None:
+            self.note_step_begins()
+        snapshot, self._before_step = self._before_step, None
+        return snapshot
+
+    def manage(self, tables: Mapping[Tensor, Table], shared: set[Tensor], everyone: Ranks) -> None:
         """Find its tables and shared parameters. A table that it cannot step shard by shard is refused."""
         self.tables = []
         self.shared = []
+        is_known = known_class(self.optimizer) is not None
         for index, group in enumerate(self.optimizer.param_groups):
-            layouts: dict[tuple[bool, bool], StateLayout] = {}
+            layouts: dict[tuple[object, ...], StateLayout] = {}
             for parameter in dict.fromkeys(group["params"]):
+                candidate = Candidate(self.optimizer, index, parameter, self.belongs_to_table, self.ranks != everyone)
                 if table := tables.get(parameter):
                     if isinstance(table, KeyedTable) and parameter.requires_grad:
                         fused_or_refused(self.optimizer, settings_of(group), table)
-                    kind = table.sparse, table.lazy
+                    kind = table.sparse, table.lazy, is_known or toy_shape(parameter)
                     if kind not in layouts:
-                        layouts[kind] = probe(self.optimizer, settings_of(group), table)
+                        layouts[kind] = probe(candidate, table)
                     self.tables.append(ManagedTable(parameter, index, table, layouts[kind]))
                     table.shows_dense = self.tables[-1].steps_densely(self.optimizer, settings_of(group))
                 elif parameter in shared:
+                    if not self.shared or self.shared[-1].group_index != index:
+                        probe_shared(candidate)
                     self.shared.append(SharedParameter(parameter, index))
         self._keyed = []
         for each in self.tables:
@@ -156,6 +175,7 @@ def assign(
     tables: Mapping[Tensor, Table],
     names: Mapping[Tensor, str],
     shared: set[Tensor],
+    control: Control,
 ) -> None:
     """Give each parameter to its table's own optimizer, else to the first model that holds it. Others lose it."""
     first: dict[Tensor, _Holder] = {}
@@ -168,11 +188,12 @@ def assign(
                     continue
                 keeper = first.setdefault(parameter, _Holder(managed, index))
                 if keeper.managed.model != managed.model:
-                    _warn_if_different(names.get(parameter, "a parameter"), keeper, _Holder(managed, index))
+                    if control.rank == 0:
+                        _warn_if_different(names.get(parameter, "a parameter"), keeper, _Holder(managed, index))
                     managed.give_up(index, parameter)
                     contested.add(parameter)
     for managed in optimizers:
-        managed.manage(tables, shared | contested)
+        managed.manage(tables, shared | contested, control.everyone)
 
 
 def _warn_if_different(name: str, keeper: _Holder, loser: _Holder) -> None:

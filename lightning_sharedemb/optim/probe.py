@@ -1,17 +1,19 @@
-"""Find out, on a toy table, whether an optimizer can step a table shard by shard."""
+"""Find out what state an optimizer keeps for a table, and refuse one that cannot step it shard by shard."""
 
-import inspect
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer, SparseAdam
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.optim.formulas import Settings, known_class, own_step
+from lightning_sharedemb.optim.formulas import Settings, has_replaced_step, known_class, own_step, settings_of
+from lightning_sharedemb.optim.rows_apart import RowsApart, RowsJoined
+from lightning_sharedemb.optim.snapshot import Snapshot
+from lightning_sharedemb.optim.trial import Candidate, Trial, first_state, for_trial, undone
+from lightning_sharedemb.patching import patched
 
 _ROWS = 6
 _WIDTH = 5
@@ -36,119 +38,111 @@ class StateLayout(NamedTuple):
         return isinstance(value, Tensor) and value.dim() > 0 and name not in self.others
 
 
-def probe(optimizer: Optimizer, settings: Settings, table: Table) -> StateLayout:
-    """The state that the table will need. An optimizer that does not treat rows apart is refused."""
-    if not table.sparse:
-        return _probe(optimizer, settings, table, sparse_grads=False)
-    try:
-        dense = _probe(optimizer, settings, table, sparse_grads=False)
-    except ValueError as error:
-        try:
-            return _probe(optimizer, settings, table, sparse_grads=True)._replace(takes_dense=False)
-        except ValueError:
-            raise error from error.__cause__
-    return _probe(optimizer, settings, table, sparse_grads=True) if _is_sparse(optimizer, table.lazy) else dense
-
-
-def _probe(optimizer: Optimizer, settings: Settings, table: Table, sparse_grads: bool) -> StateLayout:
-    cls = type(optimizer)
-    name = table.name
-    sparse = sparse_grads
-    other = "keep the table whole with `shard=[]`" if table.plain else "give the table its own with `optimizer=`"
-    try:
-        with _quietly():
-            whole, state = _train(optimizer, settings, slice(None), sparse_grads)
-            shards = [_train(optimizer, settings, slice(rank, None, 2), sparse_grads).rows for rank in range(2)]
-    except Exception as error:
-        kind = "sparse" if sparse else "dense"
-        dense = ", build it with sparse=False," if sparse else ""
+def probe(candidate: Candidate, table: Table) -> StateLayout:
+    """The state that the table will need. An optimizer whose step on shards differs from its usual one is refused."""
+    optimizer = candidate.optimizer
+    if obstacle := _obstacle(optimizer):
+        raise refusal(optimizer, table, obstacle)
+    settings = settings_of(optimizer.param_groups[candidate.group_index])
+    is_known = known_class(optimizer) is not None
+    dense = _state_or_error(optimizer, settings, sparse=False)
+    takes_dense = not isinstance(dense, Exception)
+    sparse = table.sparse and (not takes_dense or (table.lazy and not is_known))
+    state = _state_or_error(optimizer, settings, sparse=True) if sparse else dense
+    if isinstance(state, Exception):
+        error = dense if isinstance(dense, Exception) else state
+        hint = " It takes dense gradients, so you can also leave out sparse=True, or pass sparse=False."
         raise ValueError(
-            f"{cls.__name__} cannot step the sharded {kind} table '{name}'. It must be"
-            f" elementwise and take such gradients, but on a trial it raised {type(error).__name__}: {error}\n"
-            f"Use {_CHOICES}{dense} or {other}."
+            f"{type(optimizer).__name__} cannot step the sharded {'sparse' if table.sparse else 'dense'} table"
+            f" '{table.name}'. It must be elementwise and take such gradients, but on a trial it raised"
+            f" {type(error).__name__}: {error}\n{_remedy(table)}{hint if takes_dense else ''}"
         ) from error
-    if not all(torch.allclose(whole[rank::2], shard, rtol=0, atol=1e-9) for rank, shard in enumerate(shards)):
+    if not is_known and (objection := Trial(candidate, is_table=True, sparse=sparse).objection()):
+        raise refusal(optimizer, table, objection)
+    return _layout(state)._replace(takes_dense=takes_dense)
+
+
+def probe_shared(candidate: Candidate) -> None:
+    """A parameter that several models hold is whole, but it too is stepped apart from the optimizer's others."""
+    optimizer = candidate.optimizer
+    objection = _obstacle(optimizer)
+    if objection is None and known_class(optimizer) is None:
+        sparse = isinstance(optimizer, torch.optim.SparseAdam)
+        objection = Trial(candidate, is_table=False, sparse=sparse).objection()
+    if objection:
         raise ValueError(
-            f"{cls.__name__} cannot step the sharded table '{name}': it is not elementwise, so its result would depend"
-            f" on how rows are split.\nUse {_CHOICES}, or {other}."
+            f"{type(optimizer).__name__} cannot step a parameter that several models share: {objection}.\nUse"
+            f" {_CHOICES}, or leave the parameter to another model's optimizer."
         )
-    return _layout(state)
+
+
+@contextmanager
+def watched(optimizer: Optimizer, table: Table) -> Iterator[None]:
+    """Around a step on a shard, since no trial shows what an optimizer does later, or to a larger table."""
+    try:
+        with nullcontext() if known_class(optimizer) else RowsApart(table.width):
+            yield
+    except RowsJoined as error:
+        raise refusal(optimizer, table, str(error)) from error
+
+
+def refusal(optimizer: Optimizer, table: Table, reason: str) -> ValueError:
+    name = type(optimizer).__name__
+    return ValueError(f"{name} cannot step the sharded table '{table.name}': {reason}.\n{_remedy(table)}")
 
 
 def state_per_row(optimizer: Optimizer, settings: Settings, width: int, sparse: bool) -> int:
     """For a replicated embedding. Only torch's optimizers and ours are tried, since a trial runs their code."""
     if known_class(optimizer) is None and not type(optimizer).__module__.startswith("torch.optim."):
         return 0
-    try:
-        with _quietly():
-            trial = _train(optimizer, settings, slice(None), sparse)
-            return _layout(trial.state).numbers_per_row(width)
-    except Exception:  # torch says what is wrong at the first step, if it is a fault at all
+    state = _state_or_error(optimizer, settings, sparse)
+    if isinstance(state, Exception):  # torch says what is wrong at the first step, if it is a fault at all
         return 0
+    return _layout(state).numbers_per_row(width)
 
 
 def fresh_state(optimizer: Optimizer, settings: Settings, sparse: bool) -> dict[str, float]:
     """What each column holds for a row that has never had a gradient, such as Adagrad's first accumulator."""
-    with _quietly():
-        weight = torch.nn.Parameter(torch.zeros(_ROWS, _WIDTH, dtype=torch.float64))
-        settings = _for_trial(settings)
-        trial = _like(optimizer, settings, weight)
-        grad = torch.zeros_like(weight)
-        try:
-            own_step(trial, settings, weight, weight.detach(), grad)
-        except Exception:
-            trial = _like(optimizer, settings, weight)
-            own_step(trial, settings, weight, weight.detach(), grad.to_sparse(1))
-    state = trial.state[weight]
+    state = _state_or_error(optimizer, settings, sparse=False, value=0, steps=1)
+    if isinstance(state, Exception):
+        state = _state_or_error(optimizer, settings, sparse, value=0, steps=1)
+    if isinstance(state, Exception):
+        raise state
     return {name: float(state[name].to_dense().flatten()[0]) for name in state.keys() - _layout(state).others}
 
 
-def _is_sparse(optimizer: Optimizer, sparse: bool) -> bool:
-    """Whether its own step gets sparse gradients from a table that is ``sparse`` or not."""
-    return sparse and (known_class(optimizer) is None or isinstance(optimizer, SparseAdam))
+def _remedy(table: Table) -> str:
+    other = "keep the table whole with `shard=[]`" if table.plain else "give the table its own with `optimizer=`"
+    return f"Use {_CHOICES}, or {other}."
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), warnings.catch_warnings(action="ignore"):
-        yield
+def _obstacle(optimizer: Optimizer) -> str | None:
+    """A reason to refuse it that takes no trial."""
+    if has_replaced_step(optimizer):
+        return "its `step` has been replaced by a function, which would not see this gradient. Use a step hook for that"
+    return None if known_class(optimizer) else Snapshot(optimizer).obstacle
+
+
+def _state_or_error(
+    optimizer: Optimizer, settings: Settings, sparse: bool, value: float = 1, steps: int = _STEPS
+) -> dict[str, Any] | Exception:
+    """The state of a toy table after some steps. Its first rows and its gradients are all ``value``."""
+    settings = for_trial(settings)
+    with undone(optimizer):
+        weight = nn.Parameter(torch.full((_ROWS, _WIDTH), value, dtype=torch.float64))
+        grad = weight.detach().clone()
+        if sparse:
+            grad = torch.sparse_coo_tensor(torch.arange(_ROWS)[None], grad, check_invariants=False).coalesce()
+        try:
+            with patched(optimizer, state=first_state(optimizer, settings, [weight])):
+                for _ in range(steps):
+                    settings.update(own_step(optimizer, settings, weight, weight.detach(), grad))
+                return optimizer.state[weight]
+        except Exception as error:
+            return error
 
 
 def _layout(state: dict[str, Any]) -> StateLayout:
     columns = {key: v for key, v in state.items() if isinstance(v, Tensor) and v.shape[:1] == (_ROWS,)}
     narrow = frozenset(key for key, column in columns.items() if column.numel() == _ROWS)
     return StateLayout(frozenset(columns) - narrow, narrow, frozenset(state) - frozenset(columns))
-
-
-class _Trained(NamedTuple):
-    """Some rows of the toy table after a few steps, and their optimizer state."""
-
-    rows: Tensor
-    state: dict[str, Any]
-
-
-def _train(like: Optimizer, settings: Settings, rows: slice, sparse: bool) -> _Trained:
-    generator = torch.Generator().manual_seed(0)
-    values, *grads = torch.randn(1 + _STEPS, _ROWS, _WIDTH, dtype=torch.float64, generator=generator)[:, rows]
-    weight = torch.nn.Parameter(values.contiguous())
-    settings = _for_trial(settings, lr=0.1)  # a schedule may start at a rate of zero
-    optimizer = _like(like, settings, weight)
-    for grad in grads:
-        grad = grad.to_sparse(1) if sparse else grad.contiguous()
-        settings.update(own_step(optimizer, settings, weight, weight.detach(), grad))
-    return _Trained(weight.detach(), optimizer.state[weight])
-
-
-def _for_trial(settings: Settings, **changes: Any) -> Settings:
-    changes |= {"fused": None, "capturable": False}
-    return {key: changes.get(key, value) for key, value in settings.items()}
-
-
-def _like(like: Optimizer, settings: Settings, weight: Tensor) -> Optimizer:
-    accepted = inspect.signature(type(like)).parameters
-    try:
-        return type(like)([weight], **{key: value for key, value in settings.items() if key in accepted})
-    except TypeError:  # its constructor takes more than its groups show, and has made no state that we can repeat
-        optimizer = object.__new__(type(like))
-        vars(optimizer).update(vars(like), state=type(like.state)(dict))
-        return optimizer

@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.optim.formulas import known_class
 from lightning_sharedemb.optim.gradients import by_group
 from lightning_sharedemb.optim.managed import ManagedOptimizer
+from lightning_sharedemb.optim.probe import refusal
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.patching import patched
 
@@ -29,6 +31,7 @@ class Takeover:
         self._step = step
         self._prepare = prepare
         self._original = managed.optimizer.step
+        self._is_known = known_class(managed.optimizer) is not None
 
     @contextmanager
     def attached(self, wrappers: Sequence[Optimizer]) -> Iterator[None]:
@@ -84,10 +87,16 @@ class Takeover:
 
         options = dict(kwargs)
         positional_closure = args[1] if len(args) > 1 else None  # the optimizer itself comes first
-        loss = self._evaluate(options.pop("closure", positional_closure))
+        closure = options.pop("closure", positional_closure)
+        if options and not self._is_known:
+            raise TypeError(
+                f"{type(optimizer).__name__}.step got {list(options)}, which would not reach the tables and shared"
+                " parameters that it holds. Put such settings in its parameter groups."
+            )
+        loss = self._evaluate(closure)
         settings = self._managed.settings()  # before the step, which may count itself there
         with self._step.updating([self._managed], has_hooks=bool(after)):
-            if not self._managed.belongs_to_table:
+            if not self._managed.belongs_to_table or self._may_count_an_empty_step():
                 with torch_compat.without_step_hooks(optimizer) if before or after else nullcontext():
                     self._step_the_rest(options)
             self._step.apply(self._managed, settings, call_post_hooks if after else None)
@@ -99,8 +108,13 @@ class Takeover:
         self._prepare()
         return loss
 
+    def _may_count_an_empty_step(self) -> bool:
+        return not self._is_known and not self._managed.tables[0].table.has_gradient
+
     def _step_the_rest(self, options: dict[str, Any]) -> None:
         """The optimizer's own step, which passes over what we manage because that shows no gradient."""
+        self._managed.note_step_begins()
+        versions = {} if self._is_known else {each.table: each.table.version for each in self._managed.tables}
         shared = [(parameter, parameter.grad) for parameter, _ in self._managed.shared]
         try:
             for parameter, _ in shared:
@@ -110,6 +124,10 @@ class Takeover:
         finally:
             for parameter, grad in shared:
                 parameter.grad = grad
+        for table, version in versions.items():
+            if table.version != version and table.has_gradient:
+                reason = "it also changes parameters that have no gradient, and would change this one twice in a step"
+                raise refusal(self._managed.optimizer, table, reason)
 
 
 class AllOptimizers(Optimizer):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -26,6 +27,8 @@ from lightning_sharedemb.optim.formulas import (
 )
 from lightning_sharedemb.optim.keyed import KeyedUpdate, fused_or_refused
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
+from lightning_sharedemb.optim.probe import watched
+from lightning_sharedemb.optim.snapshot import Snapshot
 from lightning_sharedemb.optim.state import State, column, localize
 
 
@@ -83,8 +86,7 @@ class Updater:
     def __init__(self) -> None:
         self._prepared: dict[Table, _PreparedTable] = {}
         self._steps: list[tuple[_PreparedTable, Rates]] = []
-        self._own_steps: list[tuple[Settings, Callable[[], Settings]]] = []
-        """Each with the parameter group that takes what it has changed in the settings."""
+        self._own_steps: list[Callable[[], None]] = []
         self._keyed: list[KeyedUpdate] = []
 
     def add(self, managed: ManagedOptimizer, settings: dict[int, Settings]) -> None:
@@ -93,6 +95,7 @@ class Updater:
         fused = {index: fused_step(optimizer, some) for index, some in settings.items()}
         lazy = {index: is_lazy(optimizer, some) for index, some in settings.items()}
         rates: dict[tuple[int, float], Rates] = {}
+        snapshot = managed.take_snapshot()
         for each in managed.tables:
             weight, index, table, _ = each
             if isinstance(table, KeyedTable):
@@ -107,7 +110,7 @@ class Updater:
             if step is None or _kernel_misses_rows(table, lazy[index]):
                 table.seated().group.errors.raise_noted()  # only our kernels hold back after an error
                 own = partial(_own_step, managed, each, settings[index])
-                self._own_steps.append((optimizer.param_groups[index], own))
+                self._own_steps.append(partial(_step_from, snapshot, optimizer.param_groups[index], own))
                 continue
             state = optimizer.state[weight]
             prepared = self._prepared.get(table)
@@ -120,8 +123,8 @@ class Updater:
             self._steps.append((prepared, rates[index, count]))
         for parameter, index in managed.shared:
             if parameter.grad is not None:
-                changed = own_step(optimizer, settings[index], parameter, parameter.detach(), parameter.grad)
-                optimizer.param_groups[index].update(changed)
+                own = partial(own_step, optimizer, settings[index], parameter, parameter.detach(), parameter.grad)
+                _step_from(snapshot, optimizer.param_groups[index], own)
 
     def launch(self) -> Callable[[], None]:
         """Returns what takes back the counts, for when the kernels turn out to have done nothing."""
@@ -130,8 +133,8 @@ class Updater:
         keyed, self._keyed = self._keyed, []
         for update in keyed:
             update()
-        for parameter_group, own in own_steps:
-            parameter_group.update(own())
+        for own in own_steps:
+            own()
         salts = {}
         for prepared, _ in steps:
             if prepared.table.precision:
@@ -176,6 +179,13 @@ def _counts_as_dense(table: Table) -> bool:
     return not table.lazy or (table.gradient is not None and table.gradient.is_dense(table.seated().number))
 
 
+def _step_from(snapshot: Snapshot | None, parameter_group: Settings, step: Callable[[], Settings]) -> None:
+    """One more call of an optimizer's step, which finds it as the first did. The group takes the changed settings."""
+    with snapshot.rewound() if snapshot else nullcontext():
+        changed = step()
+    parameter_group.update(changed)
+
+
 def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: Settings) -> Settings:
     """16-bit rows step in a copy that has the table's dtype."""
     table = managed_table.table
@@ -201,7 +211,9 @@ def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings:
     may_be_dense = managed_table.state.takes_dense and needs_every_row(optimizer, settings)
     if not table.sparse or (may_be_dense and _counts_as_dense(table)):
         state.update({name: value.to_dense() for name, value in state.items() if getattr(value, "is_sparse", False)})
-        return own_step(optimizer, settings, weight, shard, group.gradient.own(number).to_dense())
+        grad = group.gradient.own(number).to_dense()
+        with watched(optimizer, table):
+            return own_step(optimizer, settings, weight, shard, grad)
     rows, values = group.gradient.touched(number)
     if known_class(optimizer) is SGD and settings["weight_decay"]:  # which torch refuses on sparse gradients
         values = values + sign_of(settings) * settings["weight_decay"] * shard[rows]
@@ -209,7 +221,8 @@ def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings:
     grad = torch.sparse_coo_tensor(rows[None], values, shard.shape, check_invariants=False).coalesce()
     if known_class(optimizer) is SGD and not state.get("momentum_buffer", grad).is_sparse:
         grad = grad.to_dense()  # after a dense step, since torch adds no dense tensor to a sparse one
-    changed = own_step(optimizer, settings, weight, shard, grad)
+    with watched(optimizer, table):
+        changed = own_step(optimizer, settings, weight, shard, grad)
     state = optimizer.state[weight]
     state.update({name: value.coalesce() for name, value in state.items() if getattr(value, "is_sparse", False)})
     return changed
