@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.embedding import graph
+from lightning_sharedemb.embedding import graph, outside_runs
 from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS, Embedding, has_own_forward
 from lightning_sharedemb.embedding.features import Input
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
@@ -34,7 +34,10 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
     table = weight.table
     table.claim(embedding.name, embedding.plain, embedding.sparse, control, embedding.is_collected, precision)
     table.lazy = embedding.lazy
+    guarded = [module for module in embedding.modules if isinstance(module, SharedEmbedding)]
     try:
+        for module in guarded:
+            outside_runs.lift(module)
         with ExitStack() as stack:
             stack.enter_context(graph.collecting(table, weight))
             for module in embedding.modules:
@@ -47,6 +50,8 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
     finally:
         if (whole := table.release()) is not None:
             weight.become_whole(whole)
+        for module in guarded:
+            outside_runs.guard(module)
 
 
 def hand_back(weight: Tensor) -> None:
@@ -139,6 +144,7 @@ def _turn_into_embedding(module: SharedEmbedding) -> None:
     del module.init, module.optimizer
     module.sparse = module.sparse and module.lazy
     del module.lazy
+    outside_runs.lift(module)
     vars(module).pop("growable", None)
     vars(module).pop("row_precision", None)
     plain: nn.Embedding = module

@@ -1,7 +1,6 @@
 """The embedding module that users build."""
 
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -12,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb import torch_compat, warn
 from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.embedding import search
+from lightning_sharedemb.embedding import outside_runs, search
 from lightning_sharedemb.embedding.base import TableModule, check_function, unsupported_dtype
 from lightning_sharedemb.embedding.features import Input, bags_of_jagged, is_jagged
 from lightning_sharedemb.embedding.functional import bag_of_distinct_rows
@@ -45,7 +44,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
             up. ``False`` makes every gradient and update dense.
         init: Fills a block of rows in place, as ``torch.nn.init`` functions do. The default is N(0, 1).
         optimizer: Builds the table's own optimizer from a list of parameters. It may return whatever
-            ``configure_optimizers`` may return for one optimizer.
+            ``configure_optimizers`` may return for one optimizer. No other strategy can train such a table.
         dtype: The type of the rows, their gradient and their optimizer state.
         max_norm: As in ``nn.Embedding``, a row that is looked up is first shrunk to this norm if it is longer.
         norm_type: The order of that norm.
@@ -152,7 +151,6 @@ class SharedEmbedding(nn.Embedding, TableModule):
         weight = self.weight
         if isinstance(weight, TableWeight) and weight.table.first_values is None and is_plain_lookup(self):
             return look_up_one(weight.feature(self.padding_idx), Input(input))
-        self._warn_if_optimizer_is_idle()
         return super().forward(input)
 
     @torch.compiler.disable
@@ -166,7 +164,6 @@ class SharedEmbedding(nn.Embedding, TableModule):
         include_last_offset: bool = False,
     ) -> Tensor:
         """Pool the rows of ``ids``, as ``nn.EmbeddingBag`` does."""
-        self._warn_if_optimizer_is_idle()
         return bag(self, ids, offsets, per_sample_weights, mode=mode, include_last_offset=include_last_offset)
 
     @torch.compiler.disable
@@ -196,7 +193,6 @@ class SharedEmbedding(nn.Embedding, TableModule):
         >>> items.cross_entropy(torch.zeros(2, 8), torch.tensor([3, 7])).exp().round().item()
         1000.0
         """
-        self._warn_if_optimizer_is_idle()
         weight = self.weight
         feature = None
         if isinstance(weight, TableWeight):
@@ -296,9 +292,8 @@ class SharedEmbedding(nn.Embedding, TableModule):
             self.lazy = bool(value)
             value = value is None or bool(value)
         if name == "qconfig" and value is not None:
-            warnings.warn(
-                "torch's quantization passes over a SharedEmbedding. Quantize the copy that `to_plain(model)` gives.",
-                stacklevel=2,
+            warn.on_first_rank(
+                "torch's quantization passes over a SharedEmbedding. Quantize the copy that `to_plain(model)` gives."
             )
         current = torch_compat.own_parameters(self).get("weight") if name == "weight" else None
         if current is not None and value is not current:
@@ -313,6 +308,13 @@ class SharedEmbedding(nn.Embedding, TableModule):
                     " table of that shape, with `from_pretrained` or `init=`."
                 )
         super().__setattr__(name, value)
+        if name in ("weight", "sparse", "optimizer"):
+            outside_runs.guard(self)
+
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        outside_runs.guard(self)
 
     @override
     def _load_from_state_dict(
@@ -370,12 +372,6 @@ class SharedEmbedding(nn.Embedding, TableModule):
     def _sharded(self) -> Table | None:
         weight = self.weight
         return weight.table if isinstance(weight, TableWeight) and weight.sharded else None
-
-    def _warn_if_optimizer_is_idle(self) -> None:
-        if self.optimizer and self.training and not self._sharded and torch.is_grad_enabled():
-            warnings.warn(
-                "Only SharedEmbeddingStrategy steps a table's own `optimizer=`, and it is not running.", stacklevel=1
-            )
 
     def _initializer(self, dtype: torch.dtype) -> Initializer:
         shape = self.num_embeddings, self.embedding_dim

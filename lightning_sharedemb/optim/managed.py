@@ -1,6 +1,5 @@
 """Decide which optimizer steps each table, and each parameter that several models hold."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb import warn
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.table import Table
@@ -175,7 +174,7 @@ def assign(
     tables: Mapping[Tensor, Table],
     names: Mapping[Tensor, str],
     shared: set[Tensor],
-    control: Control,
+    everyone: Ranks,
 ) -> None:
     """Give each parameter to its table's own optimizer, else to the first model that holds it. Others lose it."""
     first: dict[Tensor, _Holder] = {}
@@ -188,12 +187,11 @@ def assign(
                     continue
                 keeper = first.setdefault(parameter, _Holder(managed, index))
                 if keeper.managed.model != managed.model:
-                    if control.rank == 0:
-                        _warn_if_different(names.get(parameter, "a parameter"), keeper, _Holder(managed, index))
+                    _warn_if_different(names.get(parameter, "a parameter"), keeper, _Holder(managed, index))
                     managed.give_up(index, parameter)
                     contested.add(parameter)
     for managed in optimizers:
-        managed.manage(tables, shared | contested, control.everyone)
+        managed.manage(tables, shared | contested, everyone)
 
 
 def _warn_if_different(name: str, keeper: _Holder, loser: _Holder) -> None:
@@ -201,8 +199,7 @@ def _warn_if_different(name: str, keeper: _Holder, loser: _Holder) -> None:
     lost = loser.settings()
     differing = [key for key in kept if key in lost and repr(kept[key]) != repr(lost[key])]
     if differing or type(keeper.managed.optimizer) is not type(loser.managed.optimizer):
-        warnings.warn(
+        warn.on_first_rank(
             f"'{name}' is stepped once, by {keeper.describe(differing)}, and is taken out of"
-            f" {loser.describe(differing)}, whose settings differ. Leave it out of that optimizer to silence this.",
-            stacklevel=2,
+            f" {loser.describe(differing)}, whose settings differ. Leave it out of that optimizer to silence this."
         )

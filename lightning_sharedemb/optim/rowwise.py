@@ -8,12 +8,15 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 from typing_extensions import override
 
+from lightning_sharedemb.embedding.outside_runs import is_never_lazy
+
 
 class RowWiseAdagrad(Optimizer):
     """Adagrad whose state is one number for each row: the running sum of the row's mean squared gradient.
 
     It needs 1/width of Adagrad's memory. It takes sparse and dense gradients, and works without the strategy too. A
-    parameter's rows lie along its first dimension. With sparse gradients, weight decay reaches only the touched rows.
+    parameter's rows lie along its first dimension. For an embedding that was given ``sparse=True``, weight decay
+    reaches only the touched rows.
 
     >>> weight = torch.nn.Parameter(torch.zeros(2, 2))
     >>> weight.grad = torch.tensor([[3.0, 3.0], [0.0, 0.0]])
@@ -52,8 +55,10 @@ class RowWiseAdagrad(Optimizer):
             loss = None if closure is None else closure()
         for group in self.param_groups:
             for parameter in group["params"]:
-                if parameter.grad is not None:
-                    self._update(torch.atleast_1d(parameter), parameter.grad, self.state[parameter], group)
+                if (grad := parameter.grad) is not None:
+                    if group["weight_decay"] and is_never_lazy(parameter):
+                        grad = grad.to_dense()
+                    self._update(torch.atleast_1d(parameter), grad, self.state[parameter], group)
         return loss
 
     @staticmethod

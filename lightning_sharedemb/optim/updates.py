@@ -198,6 +198,14 @@ def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: 
     return changed
 
 
+def _dense(table: Table, grad: Tensor) -> Tensor:
+    """The check at set-up has not counted it, if weight decay or a dense use of the weight has begun since."""
+    if not grad.is_sparse or table.shows_dense:
+        return grad.to_dense()
+    remedy = "With sparse=True, and lookups alone, a step changes only the rows in use and needs no such gradient."
+    return table.room_for("A step on every row", grad.shape, grad.dtype, grad.device, remedy).zero_().add_(grad)
+
+
 def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings: Settings, shard: Tensor) -> Settings:
     optimizer = managed.optimizer
     weight = managed_table.weight
@@ -211,7 +219,7 @@ def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings:
     may_be_dense = managed_table.state.takes_dense and needs_every_row(optimizer, settings)
     if not table.sparse or (may_be_dense and _counts_as_dense(table)):
         state.update({name: value.to_dense() for name, value in state.items() if getattr(value, "is_sparse", False)})
-        grad = group.gradient.own(number).to_dense()
+        grad = _dense(table, group.gradient.own(number))
         with watched(optimizer, table):
             return own_step(optimizer, settings, weight, shard, grad)
     rows, values = group.gradient.touched(number)

@@ -139,7 +139,7 @@ class Optimizers:
         for managed in self.managed:
             if managed.shards_its_state:
                 self._check_sharding_optimizer(managed, names, shared)
-        assign(self.managed, self._tables.by_weight, names, shared)
+        assign(self.managed, self._tables.by_weight, names, shared, self._control.everyone)
         for managed in self.managed:
             self._track_new_parameters(managed, users)
             self._check(managed, names, shared)

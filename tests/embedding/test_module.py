@@ -287,11 +287,6 @@ def test_a_converted_copy_of_an_unallocated_weight_is_a_copy():
     assert torch.equal(table.weight, before)
 
 
-def test_an_own_optimizer_is_not_ignored_in_silence():
-    with pytest.warns(UserWarning, match="Only SharedEmbeddingStrategy"):
-        shared(optimizer=torch.optim.SGD)(torch.tensor([1]))
-
-
 def from_one_tensor(size):
     values = start()
     model = Tiny(SharedEmbedding.from_pretrained(values, freeze=False))
