@@ -132,7 +132,7 @@ class Ours(Plain):
     """One table that is never whole."""
 
     def table(self, rows: int) -> nn.Module:
-        return SharedEmbedding(rows, self.work.width, init=first_values)
+        return SharedEmbedding(rows, self.work.width, sparse=True, init=first_values)
 
     def look_up(self, ids: Tensor) -> list[Tensor]:
         (table,) = self.tables

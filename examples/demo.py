@@ -156,7 +156,6 @@ def main() -> None:
     trainer.fit(model, loaders)
 
     test = labelled(held_out)
-    test = test[len(test) % 2 :]  # an even number, or the distributed sampler would count one twice
     (scores,) = trainer.test(model, {"package": DataLoader(test, batch_size=256, collate_fn=collate)}, verbose=False)
     queries = [word for word in ("file", "socket", "thread", "integer", "error", "widget") if word in index]
     _, neighbours = words.nearest(torch.tensor([index[word] for word in queries]), k=7)  # every rank searches its rows

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import disable_possible_user_warnings
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 from torchmetrics.classification import BinaryAccuracy
 
 from lightning_sharedemb import JointModule, SharedEmbedding, SharedEmbeddingStrategy
@@ -65,11 +65,9 @@ class SentenceCNN(L.LightningModule):
         return torch.optim.Adam([*self.convolutions.parameters(), *self.head.parameters()], lr=1e-3)
 
     def loader(self, part: str) -> DataLoader:
-        """This rank's share. Evaluation gets no DistributedSampler, which repeats sentences to even out the shares."""
-        examples, ranks = self.examples[part], self.trainer.distributed_sampler_kwargs  # the ranks of this model
-        share = range(ranks["rank"], len(examples), ranks["num_replicas"])
-        sampler = DistributedSampler(examples, **ranks) if part == "train" else share
-        return DataLoader(examples, max(BATCH // ranks["num_replicas"], 1), sampler=sampler, collate_fn=collate)
+        """The ranks of this model share each batch, so placement does not change its size."""
+        ranks = self.trainer.distributed_sampler_kwargs["num_replicas"]
+        return DataLoader(self.examples[part], max(BATCH // ranks, 1), shuffle=part == "train", collate_fn=collate)
 
     def train_dataloader(self) -> DataLoader:
         return self.loader("train")
@@ -142,6 +140,7 @@ def main() -> None:
         len(index) + 1,
         128,
         padding_idx=PAD,
+        sparse=True,
         init=partial(nn.init.uniform_, a=-0.1, b=0.1),
         optimizer=partial(torch.optim.SparseAdam, lr=1e-3),
     )
@@ -157,7 +156,6 @@ def main() -> None:
             strategy=SharedEmbeddingStrategy(placement=placement, processes_per_device=args.ranks // devices),
             callbacks=[MeanAccuracy(), ModelCheckpoint(folder, monitor="mean", mode="max", save_weights_only=True)],
             max_epochs=args.epochs,
-            use_distributed_sampler=False,
             logger=False,
         )
         trainer.fit(model)

@@ -101,9 +101,9 @@ def fit_each(table, **options):
     return results
 
 
-def test_a_default_table_gets_the_rows_of_a_dense_embedding(ranks, transport):
+def test_a_default_table_gets_the_rows_of_a_dense_embedding(ranks):
     (expected,) = ranks(1).run(fit_each, dense, strategy="auto")
-    assert_same(ranks(2).run(fit_each, shared, devices=2, strategy={"transport": transport}), expected)
+    assert_same(ranks(2).run(fit_each, shared, devices=2), expected)
 
 
 def test_sparse_adam_steps_a_default_table():
