@@ -82,6 +82,16 @@ def replace_memory(tensor: Tensor, values: Tensor) -> None:
             setattr(tensor, name, registered)
 
 
+def change_tensors(rnn: nn.RNNBase, change: Callable[[Tensor], None]) -> None:
+    """An RNN has weak references to its weights, which :func:`replace_memory` refuses. It drops them during this."""
+
+    def changed(tensor: Tensor) -> Tensor:
+        change(tensor)
+        return tensor
+
+    rnn._apply(changed, recurse=False)
+
+
 def reset_method(module: nn.Module) -> Callable[[], None] | None:
     """torch's attention layers keep theirs private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)

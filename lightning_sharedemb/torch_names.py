@@ -39,6 +39,7 @@ OF_TORCH = (
     "jit.is_tracing",
     "nn.Module._load_from_state_dict",
     "nn.Module._save_to_state_dict",
+    "nn.RNNBase._apply",
     "nn.functional._verify_batch_size",
     "nn.init._calculate_fan_in_and_fan_out",
     "nn.modules._functions.SyncBatchNorm",

@@ -76,6 +76,9 @@ class Resets:
 
     def run(self, control: Control) -> None:
         """Every rank calls it. An integer may equal a mark by chance, so the methods then run again with another."""
+        for layer in self._holders:
+            if isinstance(layer, nn.RNNBase):
+                torch_compat.change_tensors(layer, _allocate)
         random_state = torch.get_rng_state()
         marked: dict[_Slot, Any] = {slot: True for slot in self._unset if not _has_nan(slot.tensor.dtype)}
         for mark in _MARKS:
@@ -148,10 +151,14 @@ def _has_nan(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def _fill(tensor: Tensor, mark: int) -> None:
-    """A sharded table starts with NaN in its rows."""
+def _allocate(tensor: Tensor) -> None:
     if tensor.is_meta:
         torch_compat.replace_memory(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
+
+
+def _fill(tensor: Tensor, mark: int) -> None:
+    """A sharded table starts with NaN in its rows."""
+    _allocate(tensor)
     if not _has_nan(tensor.dtype):
         tensor.untyped_storage().fill_(mark)  # type: ignore[attr-defined]
     elif not isinstance(tensor, TableWeight):

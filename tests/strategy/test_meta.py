@@ -198,7 +198,7 @@ class SmallWithReset(Small):
 
 
 def nested():
-    return nn.ModuleList([SmallWithReset(), nn.MultiheadAttention(4, 2), nn.BatchNorm1d(2), nn.Conv1d(2, 2, 1)])
+    return nn.ModuleList([SmallWithReset(), nn.MultiheadAttention(4, 2), nn.BatchNorm1d(2), nn.LSTM(2, 2)])
 
 
 def test_a_layer_on_meta_initialises_its_children_as_its_constructor_does():
