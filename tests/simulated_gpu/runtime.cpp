@@ -32,6 +32,7 @@ using Regions = std::map<uintptr_t, Region>;
 auto& lock = *new std::recursive_mutex;
 auto& regions = *new Regions;
 auto& pinned_regions = *new Regions;
+auto& owners = *new std::multimap<void*, c10::DataPtr>;
 
 int64_t queued = 0;
 int64_t finished = 0;
@@ -125,13 +126,15 @@ const at::Generator& generator() {
 c10::DataPtr adopt(c10::DataPtr memory, size_t bytes, c10::Device device) {
   std::lock_guard guard(lock);
   void* start = memory.get();
-  if (start) regions[reinterpret_cast<uintptr_t>(start)] = {bytes};
-  auto release = [](void* context) {
-    std::unique_ptr<c10::DataPtr> owner(static_cast<c10::DataPtr*>(context));
+  if (!start) return {nullptr, device};
+  regions[reinterpret_cast<uintptr_t>(start)] = {bytes};
+  owners.emplace(start, std::move(memory));
+  auto release = [](void* start) {
     std::lock_guard guard(lock);
-    regions.erase(reinterpret_cast<uintptr_t>(owner->get()));
+    regions.erase(reinterpret_cast<uintptr_t>(start));
+    owners.extract(start);
   };
-  return {start, new c10::DataPtr(std::move(memory)), release, device};
+  return {start, start, release, device};  // The address is its own context, as on CUDA. Copy-on-write needs that.
 }
 
 bool is_pinned(const void* pointer) {
