@@ -19,7 +19,7 @@ def equalize_weights(models: Sequence[Model], sharded: Collection[Tensor]) -> No
     for model in models:
         control = model.control
         idle = tuple(rank for rank in control.everyone if rank not in model.ranks)
-        buffers = common_buffers(control, model.module, control.everyone, model.ranks[0], idle)
+        buffers = common_buffers(control, model.module, control.everyone, model.ranks[0], idle, sparse=True)
         values = [value for value in (*model.module.parameters(), *buffers) if value not in seen]
         seen.update(values)
         equalize(control, Point.WEIGHTS, values, model.ranks[0], control.everyone)

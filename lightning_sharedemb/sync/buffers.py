@@ -1,6 +1,7 @@
 """Give the ranks the same buffers. A model may register, set, resize, cast or remove one at any time."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -33,12 +34,13 @@ def modules_outside_metrics(module: nn.Module, path: str = "") -> Iterator[tuple
 
 
 def common_buffers(
-    control: Control, module: nn.Module, ranks: Ranks, source: int | None = None, idle: Ranks = ()
+    control: Control, module: nn.Module, ranks: Ranks, source: int | None = None, idle: Ranks = (), sparse: bool = False
 ) -> list[Tensor]:
     """Give ``ranks`` the kinds of buffer that ``source`` has, and return those whose values can now be copied.
 
     The source is the first rank by default. The ``idle`` ranks have not run the model lately, so their shapes count for
     nothing. A cache, which is a buffer that is not saved, is left as it is wherever it differs and has a value.
+    Sparse buffers travel here, whole: those of another kind, and with ``sparse`` all of them.
     """
     source = ranks[0] if source is None else source
     parts = dict(modules_outside_metrics(module))
@@ -54,6 +56,8 @@ def common_buffers(
                 left_alone.add(name)
             else:
                 differing.add((name, rank))
+    if sparse:
+        differing.update(product([name for name in wanted.keys() - left_alone if not wanted[name].is_strided], idle))
     if differing:
         _refuse_other_shapes({rank: found[rank] for rank in ranks if rank == source or rank not in idle})
         names = sorted({name for name, _ in differing if name in wanted and wanted[name].shape is not None})

@@ -75,6 +75,21 @@ def test_a_placed_models_changed_buffers_reach_the_ranks_that_do_not_run_it(rank
     assert [value.tolist() for name, value in saved.items() if name.endswith("b.layer.resized")] == [[0, 10, 11]]
 
 
+def fit_placed_sparse():
+    def step(self, batch, _):
+        self.graph = self.graph * 2
+        return self.loss(batch)
+
+    joint = JointModule({"a": Tiny(), "b": Tiny(training_step=step)})
+    joint["b"].graph = nn.Buffer(torch.eye(2).to_sparse())
+    quiet_trainer(2, {"placement": {"a": [0], "b": [1]}}).fit(joint, TWO)
+    return joint["b"].graph.to_dense().tolist()
+
+
+def test_a_placed_models_sparse_buffer_reaches_the_ranks_that_do_not_run_it(ranks):
+    assert ranks(2).run(fit_placed_sparse) == [[[4, 0], [0, 4]]] * 2
+
+
 def fit_uneven(transport):
     model = Changed(first=1)
     quiet_trainer(2, {"transport": transport}, num_sanity_val_steps=0).fit(
