@@ -36,8 +36,8 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
     table.lazy = embedding.lazy
     guarded = [module for module in embedding.modules if isinstance(module, SharedEmbedding)]
     try:
-        for module in guarded:
-            outside_runs.lift(module)
+        for each in guarded:
+            outside_runs.lift(each)
         with ExitStack() as stack:
             stack.enter_context(graph.collecting(table, weight))
             for module in embedding.modules:
@@ -50,8 +50,8 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
     finally:
         if (whole := table.release()) is not None:
             weight.become_whole(whole)
-        for module in guarded:
-            outside_runs.guard(module)
+        for each in guarded:
+            outside_runs.guard(each)
 
 
 def hand_back(weight: Tensor) -> None:

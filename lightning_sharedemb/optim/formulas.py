@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ def settings_of(group: dict[str, Any]) -> Settings:
 
 def known_class(optimizer: Optimizer) -> type[Optimizer] | None:
     """The known optimizer whose ``step`` this one has. A subclass that changes any part of that has none."""
-    return _class_of(type(optimizer), type(optimizer).step)
+    return _class_of(cast(type, type(optimizer)), type(optimizer).step)
 
 
 def has_replaced_step(optimizer: Optimizer) -> bool:

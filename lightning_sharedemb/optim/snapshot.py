@@ -1,10 +1,13 @@
 """What an optimizer remembers besides its parameters' state, such as a count of steps in an attribute."""
 
+import dis
+import functools
 import inspect
 import io
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +24,7 @@ _LIBRARIES = {"builtins", "logging", "threading", "torch", "lightning", "pytorch
 
 
 class _Entry(NamedTuple):
-    """The value of a dictionary's key or of a class's attribute, or else ``_ALL`` of a container or tensor."""
+    """The value of a key, of a class's attribute or of a function's variable, or ``_ALL`` of a container."""
 
     holder: Any
     key: Any
@@ -33,6 +36,11 @@ class _Entry(NamedTuple):
             delattr(holder, key)
         elif isinstance(holder, type):
             setattr(holder, key, value)
+        elif isinstance(holder, FunctionType) and key in holder.__code__.co_freevars:
+            if value is not _ABSENT:
+                _cells(holder)[key].cell_contents = value
+        elif isinstance(holder, FunctionType):
+            _Entry(holder.__globals__, key, value).put()
         elif value is _ABSENT:
             holder.pop(key, None)
         elif isinstance(holder, dict):
@@ -47,7 +55,7 @@ class _Entry(NamedTuple):
 
 
 class Snapshot:
-    """An optimizer's attributes, class attributes and settings at one moment, with all that they contain.
+    """An optimizer's attributes and settings at one moment, and the variables outside it that its methods use.
 
     A run calls ``step`` once for the replicated parameters and once more for each table. Each call has to start from
     the same moment, or an optimizer that counts its calls would run ahead.
@@ -58,7 +66,7 @@ class Snapshot:
         """Why the optimizer cannot be taken back to this moment, if so."""
         self._saved: dict[int, tuple[Any, Any]] = {}
         self._optimizer = optimizer
-        for holder in (vars(optimizer), *filter(_is_users, type(optimizer).__mro__)):
+        for holder in (vars(optimizer), *(cls for cls in type(optimizer).__mro__ if _is_users(cls.__module__))):
             self._save(holder, _DEPTH)
 
     def restore(self) -> None:
@@ -125,6 +133,8 @@ class Snapshot:
         self._saved[id(holder)] = holder, contents
         if holder is self._optimizer.state:
             contents = [value for key, value in contents.items() if not isinstance(key, Tensor)]
+        elif holder is vars(self._optimizer):  # torch's hooks are no part of the step
+            contents = [value for name, value in contents.items() if not name.endswith("_hooks")]
         if isinstance(contents, dict | list):
             for value in contents.values() if isinstance(contents, dict) else contents:
                 self._visit(value, depth - 1)
@@ -132,7 +142,12 @@ class Snapshot:
     def _visit(self, value: Any, depth: int) -> None:
         if not depth or value is self._optimizer or isinstance(value, nn.Parameter | nn.Module | type | io.IOBase):
             return
-        if isinstance(value, Optimizer):
+        if isinstance(value, FunctionType):
+            if _is_users(value.__globals__.get("__name__", "")):
+                self._save(value, depth)
+            else:
+                self._visit(getattr(value, "__wrapped__", None), depth)
+        elif isinstance(value, Optimizer):
             self.obstacle = f"it wraps another optimizer, {type(value).__name__}"
         elif isinstance(value, Iterator):
             self.obstacle = "it keeps an iterator, which each call of its step would advance"
@@ -143,12 +158,12 @@ class Snapshot:
         elif isinstance(value, tuple):
             for part in value:
                 self._visit(part, depth - 1)
-        elif hasattr(value, "__dict__") and _is_users(type(value)) and not inspect.isroutine(value):
+        elif hasattr(value, "__dict__") and _is_users(type(value).__module__) and not inspect.isroutine(value):
             self._save(vars(value), depth)
 
 
-def _is_users(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] not in _LIBRARIES
+def _is_users(module: str) -> bool:
+    return module.partition(".")[0] not in _LIBRARIES
 
 
 def _differ(saved: Any, now: Any) -> bool:
@@ -159,8 +174,28 @@ def _contents(holder: Any) -> Any:
     """A shallow copy."""
     if isinstance(holder, type):
         return {name: value for name, value in vars(holder).items() if not name.startswith("__")}
+    if isinstance(holder, FunctionType):
+        return _variables(holder)
     if isinstance(holder, dict):
         return dict(holder)
     if isinstance(holder, Tensor):
         return holder.detach().clone()
     return holder.copy() if isinstance(holder, np.ndarray) else list(holder)
+
+
+def _variables(function: FunctionType) -> dict[str, Any]:
+    """The global and enclosing ones that it names."""
+    found = {name: function.__globals__.get(name, _ABSENT) for name in _global_names(function.__code__)}
+    for name, cell in _cells(function).items():
+        with suppress(ValueError):  # it has no value yet
+            found[name] = cell.cell_contents
+    return found
+
+
+def _cells(function: FunctionType) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> list[str]:
+    return sorted({each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")})

@@ -126,7 +126,8 @@ class Trial:
             return torch.tensor(0.7)
 
         self._toy.grad = grad
-        type(self._optimizer).step(self._optimizer, **({} if self._candidate.is_alone else {"closure": closure}))
+        options: dict[str, Any] = {} if self._candidate.is_alone else {"closure": closure}
+        type(self._optimizer).step(self._optimizer, **options)
 
     def _step_apart(self, grad: Tensor) -> None:
         optimizer = self._optimizer

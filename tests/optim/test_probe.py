@@ -59,6 +59,18 @@ def counting_in_its_class(params):
     return Counting(params, lambda self, p, grad: grad * (3 if Counting.calls > LATE else 1), advance)
 
 
+def counting_in_a_closure(params):
+    calls = 0
+
+    class Counting(Descent):
+        def step(self, closure=None):
+            nonlocal calls
+            calls += 1
+            return super().step(closure)
+
+    return Counting(params, lambda self, p, grad: grad * (3 if calls > LATE else 1))
+
+
 class WarmAdamW(optim.AdamW):
     steps = 0
 
@@ -116,6 +128,7 @@ RIGHT = {
     ),
     "a count in the state": counting(lambda s: s.state.update(t=s.state.get("t", 0) + 1), lambda s: s.state["t"]),
     "a count in the class": counting_in_its_class,
+    "a count in a closure": counting_in_a_closure,
     "a warm-up in a subclass": WarmAdamW,
     "a wrapped step": partial(Halved, lr=0.05),
     "an overridden helper": partial(Doubled, lr=0.05, initial_accumulator_value=0.1),
@@ -163,6 +176,20 @@ def test_unknown_optimizers_give_the_result_of_one_process(ranks, is_own):
                 optimizer.step()
         expected |= {f"{name}: {part}": value for part, value in [*model.weights().items(), (2, whole(model.second))]}
     assert_same(ranks(2).run(fit_each_right_one, is_own), expected)
+
+
+class CountingGlobally(Descent):
+    def step(self, closure=None):
+        global calls
+        calls += 1
+        return super().step(closure)
+
+
+def test_a_global_count_of_steps_is_that_of_one_process():
+    global calls
+    calls = 0
+    quiet_trainer().fit(Tiny(configure_optimizers=lambda self: CountingGlobally(self.parameters())), IDS)
+    assert calls == len(IDS)
 
 
 class Lookahead(optim.Optimizer):
