@@ -101,10 +101,16 @@ def search_unevenly(transport, counts):
         shared_searches.append(1)
         return original(*arguments)
 
-    model, batches = Scored(validation_step=look, predict_step=look), IDS.batches[: counts[rank()]]
+    def train(self, ids, _):
+        look(self, ids)
+        return 0 * self.loss(ids)
+
+    model = Scored(training_step=train, validation_step=look, predict_step=look)
+    batches = IDS.batches[: counts[rank()]]
     trainer = quiet_trainer(3, {"transport": transport})
     patience = patched(search, _PATIENCE=1.0) if len(set(counts)) == 1 else nullcontext()
     with patched(search, _search_together=together), patience:
+        trainer.fit(model, Loader(*batches))
         trainer.validate(model, Loader(*batches), verbose=False)
         trainer.predict(model, iter(batches))
         for ids in batches:
@@ -113,12 +119,12 @@ def search_unevenly(transport, counts):
     return model.seen, len(shared_searches)
 
 
-@pytest.mark.parametrize("counts", [(3, 1, 2), (2, 2, 2)], ids=str)
+@pytest.mark.parametrize("counts", [(3, 0, 2), (2, 2, 2)], ids=str)
 def test_ranks_search_as_often_as_they_like_and_share_the_work_when_all_do(ranks, transport, counts):
     for number, (found, shared_searches) in enumerate(ranks(3).run(search_unevenly, transport, counts)):
         exclude = torch.full((4, 1), number)
         expected = [by_sorting(start(), start()[ids], 4, "dot", exclude) for ids in IDS.batches[: counts[number]]]
-        torch.testing.assert_close(found, expected * 3)
+        torch.testing.assert_close(found, expected * 4)
         assert shared_searches or len(set(counts)) > 1
 
 
