@@ -192,7 +192,7 @@ def _update_plan(managed: ManagedOptimizer, each: ManagedTable, settings: Settin
         model=managed.model,
         state_per_row=each.state.numbers_per_row(each.table.width),
         is_fused=has_formula,
-        is_dense=is_dense,
+        is_dense=is_dense and each.weight.requires_grad,
     )
 
 

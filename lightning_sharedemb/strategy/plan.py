@@ -26,7 +26,7 @@ class UpdatePlan(NamedTuple):
     is_fused: bool = True
     """Whether a kernel has the optimizer's formula."""
     is_dense: bool = False
-    """Whether each step goes through every row, with a dense gradient."""
+    """Whether each step goes through every row, with a dense gradient. That of a frozen table does not."""
 
 
 @dataclass(frozen=True)

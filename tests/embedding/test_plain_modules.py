@@ -129,10 +129,11 @@ def test_shard_takes_glob_patterns(ranks):
             sharded_by(bad)
 
 
-def summarize(shard, sparse=True):
+def summarize(shard, sparse=True, trainable=True):
     words, tags = shared(optimizer=torch.optim.Adagrad), plain(sparse=False)
     a, b = Tiny(words, configure_optimizers=lambda self: torch.optim.AdamW(self.parameters())), Tiny(words)
     a.tags, b.tags, a.big, b.small = tags, tags, SharedEmbedding(100_000, 8, sparse=sparse), plain(sparse=False)
+    a.big.requires_grad_(trainable)
     return logged(lambda: quiet_trainer(2, {"shard": shard}).fit(JointModule({"a": a, "b": b}), IDS))
 
 
@@ -155,7 +156,7 @@ def test_the_summary_says_when_a_large_table_would_gain_from_lazy_updates(ranks)
     default, lazy, dense = (ranks(2).run(summarize, None, sparse)[0] for sparse in (None, True, False))
     assert "a.big 100,000 x 8 a AdamW (dense) of a 6.4 MB sharded" in " ".join(default.split())
     assert "moves every row of a.big," in default and "sparse=True" in default
-    assert "sparse=True" not in lazy + dense
+    assert "sparse=True" not in lazy + dense + ranks(2).run(summarize, None, None, trainable=False)[0]
 
 
 def again_and_again(make, transports, new_trainer):
