@@ -31,6 +31,7 @@ class Lifeline:
         self._gone, gone = multiprocessing.Pipe(duplex=False)
         self._parents_ends = [stop, gone]
         self._is_leaving = False
+        self._was_interrupted = False
 
     def end_ranks(self, ranks: Sequence[BaseProcess], seconds: float) -> None:
         """In the parent: interrupt the ranks, and give them ``seconds`` to save. Another error kills them at once."""
@@ -76,9 +77,11 @@ class Lifeline:
 
     def _interrupt(self, inherited: Any, number: int, frame: FrameType | None) -> None:
         """Ctrl-C reaches a rank twice: from the terminal and from the parent."""
-        if self._is_leaving:
+        is_stopped = bool(wait([self._stop], 0))
+        if self._is_leaving or (is_stopped and self._was_interrupted):
             return
-        if wait([self._stop], 0) or inherited is signal.SIG_DFL:
+        if is_stopped or inherited in (signal.SIG_DFL, signal.default_int_handler):
+            self._was_interrupted = True
             raise KeyboardInterrupt
         if callable(inherited):
             inherited(number, frame)

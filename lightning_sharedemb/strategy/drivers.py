@@ -48,6 +48,8 @@ class Driver(ABC):
         """``has_averages`` says whether a callback averages the weights, which is part of a step."""
         self.step = step
         self.optimizers = optimizers
+        self.awaits_metric = False
+        """Whether an epoch has had its last step, and a scheduler has yet to read that epoch's metric."""
         self._trainer = trainer
         self._placement = placement
         self._models = models
@@ -125,10 +127,13 @@ class Driver(ABC):
         """
         with interrupts.held() if interval == "epoch" else nullcontext():
             original(interval, update_plateau_schedulers)
+            if interval == "epoch" or not update_plateau_schedulers:
+                is_first_call = interval == "epoch" and not update_plateau_schedulers
+                self.awaits_metric = is_first_call and self._schedulers.any_reads_metric("epoch")
         if update_plateau_schedulers:
             self.step.note_whole()
         elif interval == "epoch" or not compat.is_last_batch(self._trainer):
-            if not self._schedulers.any_watches_steps():
+            if not self._schedulers.any_reads_metric("step"):
                 self.step.note_whole()
             if not self._has_averages:
                 self.step.end()

@@ -138,9 +138,9 @@ class ProcessLauncher(compat.ProcessLauncher):
                 stack.enter_context(self._lifeline.followed(self._handover.remove))
                 yield
             except BaseException as error:
-                self._lifeline.note_leaving()
-                is_stop = isinstance(error, SystemExit | KeyboardInterrupt)
-                self._handover.put(f"failure-{index}", error if is_stop else traceback.format_exc())
+                if self._lifeline.note_leaving():
+                    is_stop = isinstance(error, SystemExit | KeyboardInterrupt)
+                    self._handover.put(f"failure-{index}", error if is_stop else traceback.format_exc())
                 sys.exit(1)
 
     @override

@@ -5,9 +5,38 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from torch import Tensor, nn
+
+from lightning_sharedemb import torch_compat
+
 from ..joint import compat
 from ..joint.compat import Position
 from ..joint.framework import is_overridden, pl
+
+_SMALL_BYTES = 1 << 20
+
+
+class _Buffers:
+    """Copies a model's buffers. A large one is copied only once it has changed, since most of those never do."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._first = {
+            (module, name): _identity(buffer)
+            for module in root.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        }
+
+    def copies(self) -> dict[tuple[nn.Module, str], Tensor]:
+        copies = {}
+        for (module, name), first in self._first.items():
+            buffer = getattr(module, name, None)
+            if buffer is not None and (buffer.numel() * buffer.itemsize <= _SMALL_BYTES or _identity(buffer) != first):
+                copies[module, name] = buffer.detach().clone()
+        return copies
+
+
+def _identity(buffer: Tensor) -> tuple[int, int]:
+    return id(buffer), 0 if buffer.is_inference() else torch_compat.version(buffer)
 
 
 class _Start(NamedTuple):
@@ -16,6 +45,7 @@ class _Start(NamedTuple):
     position: Position
     loaders: bytes | None
     data_module: bytes | None
+    buffers: dict[tuple[nn.Module, str], Tensor]
 
 
 class Progress:
@@ -36,6 +66,7 @@ class Progress:
         """Since the latest training batch."""
         self._loader_without_state: object = None
         self._follows_data_module = False
+        self._buffers: _Buffers | None = None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -60,9 +91,21 @@ class Progress:
         after = Position(before.epochs, before.in_epoch + 1, before.batches + 1, before.logger_steps + 1)
         if before.epochs == epochs and not self._has_validated and compat.validation_follows(trainer):
             return after, True
-        if before.epochs < epochs or compat.is_last_batch(trainer):
-            return after._replace(epochs=before.epochs + 1, in_epoch=0), False
+        has_stopped = 0 <= trainer.max_steps <= trainer.global_step  # which Lightning counts as an epoch's end
+        if compat.is_last_batch(trainer) or (before.epochs < epochs and not has_stopped):
+            return Position(before.epochs + 1, 0, compat.position(trainer).batches, after.logger_steps), False
         return after, False
+
+    def restore_buffers(self) -> None:
+        """The lost batches have moved running statistics, and a bad one may have made them NaN."""
+        if self._start is not None and self._start.position == self.whole()[0]:
+            for (module, name), saved in self._start.buffers.items():
+                buffer = getattr(module, name)
+                if buffer.shape == saved.shape and not buffer.is_inference():
+                    buffer.detach().copy_(saved)
+                else:
+                    setattr(module, name, saved.to(buffer.device))
+            self._start.buffers.clear()
 
     def rewind(self, checkpoint: dict[str, Any]) -> None:
         position, validates = self.whole()
@@ -77,17 +120,16 @@ class Progress:
 
     def _run_stage(self, original: Callable[[], Any]) -> Any:
         self._is_restored = True
-        # A data module's state may be large, so it is taken at each step only where a callback is there to save it.
-        self._follows_data_module = is_overridden("state_dict", compat.data_module(self._trainer)) and any(
-            isinstance(callback, pl.callbacks.OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
-            for callback in compat.callbacks(self._trainer)
-        )
+        if any(map(_saves_after_errors, compat.callbacks(self._trainer))):  # Otherwise no step pays for these copies.
+            self._follows_data_module = is_overridden("state_dict", compat.data_module(self._trainer))
+            self._buffers = _Buffers(self._trainer.lightning_module)
         return original()
 
     def _run_batch(self, original: Callable[..., None], fetcher: Any) -> None:
         position = compat.position(self._trainer)
         if self._start is None or self._start.position.epochs != position.epochs:
-            self._start = _Start(position, self._loader_states(), self._data_module_state())
+            buffers = self._buffers.copies() if self._buffers else {}
+            self._start = _Start(position, self._loader_states(), self._data_module_state(), buffers)
         self._before_batch, self._has_validated = position, False
         original(fetcher)
 
@@ -106,3 +148,9 @@ class Progress:
 
     def _data_module_state(self) -> bytes | None:
         return pickle.dumps(compat.data_module(self._trainer).state_dict()) if self._follows_data_module else None
+
+
+def _saves_after_errors(callback: pl.Callback) -> bool:
+    if isinstance(callback, pl.callbacks.ModelCheckpoint) and hasattr(callback, "save_on_exception"):
+        return callback.save_on_exception
+    return isinstance(callback, pl.callbacks.Checkpoint) and is_overridden("on_exception", callback, pl.Callback)

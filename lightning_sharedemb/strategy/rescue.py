@@ -1,5 +1,6 @@
 """A checkpoint that is saved after an error holds a whole step of a fully restored run, or it is not written."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -40,7 +41,7 @@ class Rescue:
         """The model of the last fit."""
         self._flaw: str | None = None
         """What is wrong with its state, should the run fail now. Until a fit has ended, it assumes the worst."""
-        self._has_failed = False
+        self._trainer: pl.Trainer | None = None
         self._fit_has_failed = False
         """No evaluation mends what a fit has left."""
         self._progress: Progress | None = None
@@ -67,7 +68,7 @@ class Rescue:
     def check(self, model: pl.LightningModule, control: Control) -> None:
         """Refuse a checkpoint that could replace a better one. Every rank calls it, before any checkpoint."""
         flaw = None
-        if self._has_failed or self._fit_has_failed:
+        if self._has_failed():
             flaw = self._flaw if model is self.trained else _UNTRAINED
         batches = self._progress.whole()[0].batches if self._progress else None
         flaws, counts = zip(*control.gather(Point.SAVE, (flaw, batches)))
@@ -87,12 +88,11 @@ class Rescue:
         run the hooks of the checkpoint callbacks.
         """
         self.end()
-        self._has_failed = False
+        self._trainer = trainer
         try:
             yield
         except BaseException as error:
             if trainer is not None and not isinstance(error, compat.TunerExit):
-                self._has_failed = True
                 self._fit_has_failed |= trainer.state.fn == TrainerFn.FITTING
                 self._hooks.enter_context(patched(trainer, save_checkpoint=partial(_save, trainer.save_checkpoint)))
                 for owner in (*compat.callbacks(trainer), compat.data_module(trainer)):
@@ -104,6 +104,11 @@ class Rescue:
 
     def end(self) -> None:
         self._hooks.close()
+
+    def _has_failed(self) -> bool:
+        if self._trainer is None:  # Ctrl-C may come before the Trainer has reached our launcher.
+            return isinstance(sys.exception(), KeyboardInterrupt)
+        return self._trainer.interrupted or self._fit_has_failed
 
     @override
     def __reduce__(self) -> tuple[type, tuple[()]]:

@@ -168,9 +168,9 @@ class Run:
             self.raise_device_errors()
         if self._tables and self._tables.errors.has_skipped_a_step:
             return True
-        if self._driver and self.step.is_unfinished:
-            return True
         position, _ = self.progress.whole()
+        if self._driver and (self.step.is_unfinished or (self._driver.awaits_metric and not position.in_epoch)):
+            return True
         return self.averaging.is_unfinished or self.averaging.is_behind(position)
 
     def note_failure(self) -> None:

@@ -26,10 +26,10 @@ class Schedulers:
     def note_step(self, moved: Iterable[ManagedOptimizer]) -> None:
         self._moved = {managed.optimizer for managed in moved}
 
-    def any_watches_steps(self) -> bool:
-        """Whether one reads a metric at each step, which Lightning does only after the batch's validation."""
+    def any_reads_metric(self, interval: str) -> bool:
+        """Lightning steps such a scheduler after the others, and after any validation."""
         configs = self._trainer.lr_scheduler_configs
-        return any(config.reduce_on_plateau and config.interval == "step" for config in configs)
+        return any(config.reduce_on_plateau and config.interval == interval for config in configs)
 
     def step(self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
         trainer, of_tables = self._trainer, self._optimizers.table_schedulers

@@ -295,7 +295,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     def _note_failure(self) -> None:
         try:
             if self._run is not None:
-                self.rescue.note_failure(self._run)
+                with interrupts.held():
+                    self.rescue.note_failure(self._run)
                 self._run.note_failure()
         finally:
             interrupts.release()
@@ -431,6 +432,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         if self._run is not None:
             if self._failed:
                 self._run.averaging.swap_back()
+                self._run.progress.restore_buffers()
             self._run.synchronize_state()
         with deferring():
             state = super().lightning_module_state_dict()

@@ -202,6 +202,44 @@ def test_a_data_modules_position_is_that_of_the_last_step(tmp_path):
     assert torch.load(tmp_path / "on_exception.ckpt")[Data.__qualname__] == {"position": 2}
 
 
+def test_the_buffers_are_those_of_the_last_step(tmp_path):
+    def step(self, batch, batch_idx):
+        self.seen.append({name: buffer.clone() for name, buffer in self.named_buffers()})
+        self.queue.add_(1)
+        return self.norm(self.embed(batch) * (torch.nan if batch_idx == 2 else 1)).square().sum()
+
+    model = Tiny(training_step=step)
+    model.norm, model.queue = torch.nn.BatchNorm1d(3), torch.nn.Buffer(torch.zeros(300_000))
+    with pytest.raises(RuntimeError, match="not finite"):
+        quiet_trainer(callbacks=[Rescuing(tmp_path)], enable_checkpointing=True).fit(model, IDS)
+    saved = torch.load(tmp_path / "on_exception.ckpt")["state_dict"]
+    torch.testing.assert_close({name: saved[name] for name in model.seen[2]}, model.seen[2])
+
+
+@pytest.mark.parametrize(
+    ("interval", "hook", "counts"),
+    [
+        ("step", "on_train_batch_end", []),
+        ("step", "on_train_epoch_end", [4]),
+        ("epoch", "on_train_epoch_end", []),
+        ("epoch", "on_train_batch_start", [1]),
+    ],
+)
+def test_a_scheduler_that_reads_a_metric_is_never_behind(interval, hook, counts, tmp_path):
+    def configure(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return [optimizer], [{"scheduler": scheduler, "interval": interval, "monitor": "one"}]
+
+    hooks = {
+        hook: lambda self, *_: strike("error", self.trainer, 4),
+        "on_before_backward": lambda self, _: self.log("one", 1.0),
+    }
+    with pytest.raises(ZeroDivisionError):
+        trainer_for(Job(), 1, {}, after=[Rescuing(tmp_path)]).fit(Tiny(configure_optimizers=configure, **hooks), IDS)
+    assert [torch.load(path)["lr_schedulers"][0]["last_epoch"] for path in tmp_path.iterdir()] == counts
+
+
 @pytest.mark.parametrize("fault", ["id", "gradient", "gradient, then an error"])
 def test_an_error_that_a_gpu_finds_late_leaves_no_half_step_in_the_file(fault, tmp_path):
     def step(self, batch, batch_idx):

@@ -3,6 +3,7 @@
 Arguments: a folder, then seeds. Each trial forks its processes from this one.
 """
 
+import atexit
 import gc
 import json
 import logging
@@ -240,6 +241,7 @@ def main(root, *seeds):
     logging.disable(logging.WARNING)
     unbroken(JOBS[0])
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
     for seed in seeds:
         trial = draw(int(seed), root)
         try:
