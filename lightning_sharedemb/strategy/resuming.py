@@ -10,6 +10,7 @@ from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.storage.checkpoint import KEY
 
 from ..joint import compat
+from ..joint.checkpoint import TRAINED
 from ..joint.framework import pl
 from .run import Run
 
@@ -92,17 +93,22 @@ def _settings(state: Mapping[str, Any]) -> set[str]:
 
 def _check_step_averages(checkpoint: Mapping[str, Any], run: Run) -> None:
     """With WeightAveraging, a checkpoint's ``state_dict`` is the average, and the trained weights are elsewhere."""
-    trainer = run.trainer
-    callbacks = [callback for callback in run.averaging.callbacks if isinstance(callback, compat.WEIGHT_AVERAGING)]
-    if "current_model_state" in checkpoint:
-        if not callbacks:
-            raise _without_callback("WeightAveraging")
-        return
-    for callback in callbacks:
-        by_step = (compat.averages_at(callback, step_idx=step) for step in range(trainer.global_step))
-        by_epoch = (compat.averages_at(callback, epoch_idx=epoch) for epoch in range(compat.position(trainer).epochs))
-        if any(by_step) or any(by_epoch):
-            raise _without_average(callback, trainer)
+    trainer, trained = run.trainer, checkpoint.get(TRAINED, ())
+    steps, epochs = range(trainer.global_step), range(compat.position(trainer).epochs)
+    for model in run.models:
+        callbacks = [
+            callback
+            for callback, module in run.averaging.callbacks.items()
+            if isinstance(callback, compat.WEIGHT_AVERAGING) and module in (model.module, trainer.lightning_module)
+        ]
+        if any(model.is_lone or name.startswith(f"{model.name}.") for name in trained):
+            if not callbacks:
+                raise _without_callback("WeightAveraging")
+        elif next(model.module.parameters(), None) is not None:
+            for callback in callbacks:
+                by_step = any(compat.averages_at(callback, step_idx=step) for step in steps)
+                if by_step or any(compat.averages_at(callback, epoch_idx=epoch) for epoch in epochs):
+                    raise _without_average(callback, trainer)
 
 
 def _check_stochastic_averages(checkpoint: Mapping[str, Any], run: Run) -> bool:

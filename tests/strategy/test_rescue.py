@@ -18,7 +18,17 @@ from lightning_sharedemb import JointModule
 from lightning_sharedemb.distributed import lifeline
 from lightning_sharedemb.embedding.views import writing
 from lightning_sharedemb.patching import patched
-from tests.support.interrupted import Job, Rescuing, Resumable, Scheduled, check_file, fit, trainer_for, unbroken
+from tests.support.interrupted import (
+    Job,
+    Rescuing,
+    Resumable,
+    Scheduled,
+    averaging,
+    check_file,
+    fit,
+    trainer_for,
+    unbroken,
+)
 from tests.support.models import IDS, Scored, Tiny, same_everywhere, shared
 from tests.support.ranks import Ranks
 from tests.support.scenario import Loader, assert_same, code_paths, quiet_trainer
@@ -321,6 +331,34 @@ def test_a_checkpoint_of_a_forks_parent_resumes(parent, tmp_path):
         and "optimizer_states" not in weights
         and not weights["state_dict"]["head.weight"].any()
     )
+
+
+def averaging_models(names):
+    words = shared()
+    models = {name: Scheduled(Job(), words) for name in "ab"}
+    for name in names:
+        models[name].configure_callbacks = partial(averaging, Job("ema"))
+    return JointModule(models)
+
+
+def resume_a_joint_parents_checkpoint(folder):
+    trainer = forking(folder, Job(), max_epochs=1)
+    trainer.fit(averaging_models("b"), IDS)
+    trainer.save_checkpoint(folder / "a.ckpt")
+    for names, match in (("", "has no WeightAveraging"), ("ab", "holds no average")):
+        with pytest.raises(ValueError, match=match):
+            quiet_trainer(max_epochs=2).fit(averaging_models(names), IDS, ckpt_path=folder / "a.ckpt")
+    trainer = quiet_trainer(max_epochs=2)
+    trainer.fit(averaging_models("b"), IDS, ckpt_path=folder / "a.ckpt")
+    trainer.save_checkpoint(folder / "a.ckpt")
+
+
+@needs_lightning_2_6
+def test_a_parents_checkpoint_has_the_optimizers_and_averages_of_each_model(parent, tmp_path):
+    parent.run(resume_a_joint_parents_checkpoint, tmp_path)
+    saved = torch.load(tmp_path / "a.ckpt")
+    assert saved["lightning_sharedemb"]["models"]["b"]["averaging_state"]["n_averaged"] == 8
+    assert [state["state"][1]["step"] for state in saved["optimizer_states"]] == [8, 8]
 
 
 class Unpicklable(L.Callback):
