@@ -77,6 +77,11 @@ def release() -> None:
         _deliver(0)
 
 
+def is_waiting(number: int) -> bool:
+    """Whether the signal has come, and is being held back."""
+    return number in _state.waiting
+
+
 def deliver_overdue() -> None:
     """Run the handlers of the signals that have waited for ``PATIENCE_SECONDS``."""
     if _state.waiting and current_thread() is main_thread():

@@ -7,11 +7,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from typing_extensions import override
 
@@ -21,6 +22,7 @@ _NOTICE_SECONDS = 8.0
 """A rank that has been asked to stop is ended if it has not left its run by then."""
 _FOLLOW_SECONDS = 2.0
 """Once one rank has exited, the others cannot save anything."""
+_TICK_SECONDS = 0.1
 
 
 class Lifeline:
@@ -88,9 +90,13 @@ class Lifeline:
 
     def _follow(self, abandon: Callable[[], None]) -> None:
         wait([self._stop])
-        os.kill(os.getpid(), signal.SIGINT)
-        if not wait([self._gone], _NOTICE_SECONDS) and self._is_leaving:
-            wait([self._gone])
+        deadline = time.monotonic() + _NOTICE_SECONDS
+        while self._is_leaving or time.monotonic() < deadline:
+            # A signal that comes just before the main thread blocks does not wake it, so it is sent until it is seen.
+            if not (self._was_interrupted or self._is_leaving or interrupts.is_waiting(signal.SIGINT)):
+                os.kill(os.getpid(), signal.SIGINT)
+            if wait([self._gone], _TICK_SECONDS):
+                break
         abandon()
         os._exit(1)
 
@@ -99,7 +105,8 @@ class Lifeline:
         return {**vars(self), "_parents_ends": []}
 
 
-class _Forwarder(NamedTuple):
+@dataclass
+class _Forwarder:
     """The parent's handler of SIGTERM."""
 
     forward: Callable[[int], None]

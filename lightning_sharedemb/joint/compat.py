@@ -277,7 +277,7 @@ class Position(NamedTuple):
 
 
 def position(trainer: pl.Trainer) -> Position:
-    """Between two training batches."""
+    """Within a training batch, the counts of batches include it."""
     fit = trainer.fit_loop
     loop = fit.epoch_loop
     current, total = loop.batch_progress.current, loop.batch_progress.total
@@ -497,7 +497,7 @@ class ProcessLauncher(pl.strategies.launchers.multiprocessing._MultiProcessingLa
     """Lightning's spawn and fork launcher, with its private steps under names of ours."""
 
     @property
-    def procs(self) -> list[Any]:  # type: ignore[override]
+    def procs(self) -> list[Any]:
         return vars(self)["procs"]
 
     @procs.setter

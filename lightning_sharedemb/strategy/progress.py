@@ -85,7 +85,8 @@ class Progress:
     def whole(self) -> tuple[Position, bool]:
         """The position after the last step, and whether a validation is still due there."""
         trainer, before = self._trainer, self._before_batch
-        epochs = trainer.fit_loop.epoch_progress.current.processed
+        now = compat.position(trainer)
+        epochs = now.epochs
         if self._start is not None and before.epochs == epochs:
             return self._start.position, False
         after = Position(before.epochs, before.in_epoch + 1, before.batches + 1, before.logger_steps + 1)
@@ -93,7 +94,7 @@ class Progress:
             return after, True
         has_stopped = 0 <= trainer.max_steps <= trainer.global_step  # which Lightning counts as an epoch's end
         if compat.is_last_batch(trainer) or (before.epochs < epochs and not has_stopped):
-            return Position(before.epochs + 1, 0, compat.position(trainer).batches, after.logger_steps), False
+            return Position(before.epochs + 1, 0, now.batches, after.logger_steps), False
         return after, False
 
     def restore_buffers(self) -> None:
