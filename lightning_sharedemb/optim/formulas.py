@@ -122,12 +122,13 @@ def _class_of(cls: type[Optimizer], step: Callable[..., Any]) -> type[Optimizer]
     for known in _FUSED:
         if _without_torch_wrappers(known.step) is _without_torch_wrappers(step):
             helpers = [name for name in vars(known) if name.startswith("_") and not name.startswith("__")]
-            return known if all(getattr(cls, name, None) is getattr(known, name) for name in helpers) else None
+            pairs = [map(_without_torch_wrappers, (getattr(cls, name, None), getattr(known, name))) for name in helpers]
+            return known if all(own is theirs for own, theirs in pairs) else None
     return None
 
 
 def _without_torch_wrappers(function: Any) -> Any:
-    """torch wraps a step for hooks, schedulers and grad mode. Anyone else's wrapper may change what it does."""
+    """torch wraps a step for hooks, schedulers, grad mode and its compiler. Another's wrapper may change it."""
     function = getattr(function, "__func__", function)
     while hasattr(function, "__wrapped__") and _package_of(function) == "torch":
         function = function.__wrapped__

@@ -185,6 +185,18 @@ class CountingGlobally(Descent):
         return super().step(closure)
 
 
+def compile_and_then_use_adamw():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    model = Tiny(shared(sparse=True), configure_optimizers=lambda self: optim.AdamW(self.parameters()))
+    quiet_trainer().fit(model, Loader(torch.tensor([3])))
+    return (whole(model.embed) != start()).any(1).nonzero().flatten().tolist()
+
+
+def test_adamw_stays_known_once_the_compiler_has_wrapped_its_methods():
+    with Ranks(1) as fresh:
+        assert fresh.run(compile_and_then_use_adamw) == [[3]]
+
+
 def test_a_global_count_of_steps_is_that_of_one_process():
     global calls
     calls = 0
