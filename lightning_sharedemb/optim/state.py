@@ -91,7 +91,8 @@ def saved_state(managed: ManagedOptimizer) -> dict[str, Any]:
             if isinstance(value, KeyedColumn):
                 state[name] = value.deferred()
             elif layout.is_column(name, value) and not is_keyed and len(value) == len(table.local_rows):
-                state[name] = Rows(value, table, name)  # else the user loaded all
+                with torch_compat.without_subclass_dispatch():
+                    state[name] = Rows(value.detach(), table, name)  # else the user loaded all
     return saved
 
 
