@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.distributed.points import Point, Where
 from lightning_sharedemb.distributed.tensors import gather
 
 if TYPE_CHECKING:
@@ -61,11 +61,11 @@ def apply_pending(tables: Sequence["Table"], places: set[int]) -> None:
         apply(tables[place])
 
 
-def apply_together(table: "Table", point: Point) -> None:
-    """Before a use that every rank makes, at ``point``. After a run, only some of them may have looked rows up."""
+def apply_together(table: "Table", where: Where) -> None:
+    """Before a use that every rank makes, at ``where``. After a run, only some of them may have looked rows up."""
     if not _is_between_runs(table):
         apply_before_use(table)
-    elif table.control.agree(point.of(repr(table.name)), table.renormalized is not None)[0]:
+    elif table.control.agree(where, table.renormalized is not None)[0]:
         apply(table)
 
 

@@ -257,7 +257,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
             return
         where = Point.SAVE_VECTORS.of(repr(table.name))
         with table.control.together():
-            apply_together(table, Point.SAVE_VECTORS)
+            apply_together(table, Point.SAVE_VECTORS.of(repr(table.name)))
             table.control.barrier(where)
             gathered = table.chunks(Point.SAVE_VECTORS, table.rows, to=0)
             if table.control.rank == 0:

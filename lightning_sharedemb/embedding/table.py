@@ -312,7 +312,7 @@ class Table:
         """As :meth:`gather`, but with a ``rank`` only that one gets it."""
         if shard is None:
             dtype = self.seated().group.store.dtype
-            max_norm.apply_together(self, point)
+            max_norm.apply_together(self, point.of(repr(self.name)))
             shard = self.rows
         else:
             dtype = shard.dtype

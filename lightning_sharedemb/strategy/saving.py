@@ -102,7 +102,7 @@ class _Outline:
             if (table := value.table) is None:
                 return value.ordinary("a checkpoint") if self._is_owner else None
             if table not in self._seen:
-                max_norm.apply_together(table, Point.CHECKPOINT)
+                max_norm.apply_together(table, _where(table, "weight"))
                 self._seen[table] = self._by_id(Rows(table.rows, table, "weight"), table.readable_shards())
             return self._seen[table]
         if isinstance(value, Deferred):

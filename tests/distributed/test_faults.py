@@ -388,8 +388,8 @@ def test_runs_leave_no_descriptors_threads_or_mappings(ranks, transport):
 
 def fail_while_a_peer_is_slow(path):
     def step(self, batch, batch_idx):
-        time.sleep(0.6 * rank())
-        return self.loss(batch + 10 * (rank() == 0))
+        time.sleep(0.6 * rank() * batch_idx)
+        return self.loss(batch + 10 * (rank() == 0) * batch_idx)
 
     model, trainer = Tiny(training_step=step), quiet_trainer(2)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(IndexError):
@@ -400,7 +400,8 @@ def fail_while_a_peer_is_slow(path):
 
 def test_ranks_are_in_step_after_an_error_that_one_hears_of_late(ranks, tmp_path):
     ranks(2).run(fail_while_a_peer_is_slow, tmp_path / "after.ckpt", **PROMPTLY)
-    assert torch.equal(torch.load(tmp_path / "after.ckpt")["state_dict"]["embed.weight"], start())
+    saved = torch.load(tmp_path / "after.ckpt")["state_dict"]["embed.weight"]
+    torch.testing.assert_close(saved, same_everywhere(1, IDS.batches[:1])["embed"])
 
 
 def backward_in_validation():

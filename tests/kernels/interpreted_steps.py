@@ -45,7 +45,7 @@ class Everything(L.LightningModule):
         super().__init__()
         make = MAKERS[optimizer]
         self.tables = EmbeddingCollection(
-            [SharedEmbedding(9, 4, 1, optimizer=make) for _ in range(tables)], pooling="sum"
+            [SharedEmbedding(9, 4, 1, optimizer=make, sparse=True) for _ in range(tables)], pooling="sum"
         )
         self.head = nn.Linear(4, 1)
 

@@ -29,7 +29,7 @@ def write(call: Call) -> None:
         _check(target.matrix.table, call.use)
     for region in call.all(Region):
         for table in sorted(region.matrix.sources, key=lambda table: table.name):
-            max_norm.apply_together(table, Point.WRITE)
+            max_norm.apply_together(table, Point.WRITE.of(repr(table.name)))
     if any(target.matrix.table.first_values is not None for target in targets):
         _write_first_values(call, targets)
         return
