@@ -428,6 +428,11 @@ def wrapped_metric_sync(wrapper: Callable[..., None]) -> AbstractContextManager[
     return patched(Metric, _sync_dist=sync)
 
 
+def forget_result(metric: Metric) -> None:
+    """Make its next ``compute`` gather the ranks' states again."""
+    metric._computed = None
+
+
 def state_reductions(metric: Metric) -> dict[str, Any]:
     """The names of a metric's states, each with its ``dist_reduce_fx``."""
     return metric._reductions
@@ -481,6 +486,22 @@ class WrappingLoader(CombinedLoader):
     def stand_in(self) -> Any:
         """What :meth:`combined` gives, or the like."""
         raise NotImplementedError
+
+    def note_in_states(self, states: list[Any]) -> list[Any]:
+        """What a checkpoint should hold, given the states of the stateful loaders."""
+        return states
+
+    def read_from_states(self, states: list[Any]) -> list[Any]:
+        """The reverse of :meth:`note_in_states`."""
+        return states
+
+    @override
+    def _state_dicts(self) -> list[Any]:
+        return self.note_in_states(super()._state_dicts())
+
+    @override
+    def _load_state_dicts(self, states: list[Any]) -> None:
+        super()._load_state_dicts(self.read_from_states(states))
 
     def combined(self, iterables: Sequence[Iterable[Any]], limits: list[int | float] | None) -> Any:
         """Lightning's iterator for this mode, over one iterable for each of ``flattened``."""

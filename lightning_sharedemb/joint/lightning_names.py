@@ -61,7 +61,7 @@ OF_A_TRAINER = (
 """The methods that a run wraps are checked with them."""
 
 OF_A_MODEL = ("_automatic_optimization", "_current_fx_name", "_log_hyperparams", "_trainer")
-OF_A_COMBINED_LOADER = ("_iterator", "_mode", "_state_dicts")
+OF_A_COMBINED_LOADER = ("_iterator", "_load_state_dicts", "_mode", "_state_dicts")
 OF_WEIGHT_AVERAGING = ("_average_model", "_latest_update_epoch", "_latest_update_step", "_swap_models")
 OF_STOCHASTIC_AVERAGING = ("_average_model",)
 OF_A_TRAINER_FROM_2_6 = ("_val_check_time_interval",)
