@@ -12,6 +12,7 @@ from lightning_sharedemb import warn
 from lightning_sharedemb.distributed.placement import Ranks
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.optim import state_shard
 from lightning_sharedemb.optim.formulas import PARAMETER_LISTS, Settings, known_class, needs_every_row, settings_of
 from lightning_sharedemb.optim.keyed import adopt_loaded_state, fused_or_refused
 from lightning_sharedemb.optim.probe import StateLayout, probe, probe_shared
@@ -32,6 +33,15 @@ class ManagedTable(NamedTuple):
         if not self.table.sparse:
             return True
         return not self.table.lazy and self.state.takes_dense and needs_every_row(optimizer, settings)
+
+    @contextmanager
+    def plain_state(self, optimizer: Optimizer) -> Iterator[None]:
+        """Its columns are ordinary tensors in the block, and after it they refuse to pass for the whole."""
+        state_shard.unmark(optimizer.state.get(self.weight, {}))
+        try:
+            yield
+        finally:
+            state_shard.mark(optimizer.state.get(self.weight, {}), self.state.is_column, self.table.count)
 
 
 class SharedParameter(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.precision import store_update
@@ -45,7 +46,7 @@ class _PreparedTable:
         self.table = managed.table
         self.formula = step.formula
         shape = shard.shape[:1] if step.formula is Formula.ROWWISE_ADAGRAD else shard.shape
-        columns = tuple([column(state, name, managed, shape, step.first_value) for name in step.columns])
+        columns = tuple([column(state, name, managed, shape, step.first_value).detach() for name in step.columns])
         self.target = Target(self.group.first_addresses[seat.number], shard, columns)
         self._count: np.ndarray | None = None
         names = list(step.columns)
@@ -59,9 +60,10 @@ class _PreparedTable:
     def is_current(self, state: State, step: Fused) -> bool:
         if state is not self._state or step.formula is not self.formula:
             return False
-        for name, tensor, memory in self._entries:
-            if tensor.data_ptr() != memory or state.get(name) is not tensor:
-                return False
+        with torch_compat.without_subclass_dispatch():
+            for name, tensor, memory in self._entries:
+                if tensor.data_ptr() != memory or state.get(name) is not tensor:
+                    return False
         return True
 
     def count(self, change: int) -> float:
@@ -115,7 +117,8 @@ class Updater:
             state = optimizer.state[weight]
             prepared = self._prepared.get(table)
             if prepared is None or not prepared.is_current(state, step):
-                prepared = _PreparedTable(each, state, step)
+                with each.plain_state(optimizer):
+                    prepared = _PreparedTable(each, state, step)
                 self._prepared[table] = prepared
             count = prepared.count(+1)
             if (index, count) not in rates:
@@ -189,11 +192,10 @@ def _step_from(snapshot: Snapshot | None, parameter_group: Settings, step: Calla
 def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: Settings) -> Settings:
     """16-bit rows step in a copy that has the table's dtype."""
     table = managed_table.table
-    if table.precision is None:
-        return _step_rows(managed, managed_table, settings, table.rows)
-    values = table.rows.to(table.seated().group.store.dtype, copy=True)
-    changed = _step_rows(managed, managed_table, settings, values)
-    if store_update(table.rows, values, table.local_rows, table.precision.count_update()):
+    values = table.rows.to(table.seated().group.store.dtype, copy=True) if table.precision else table.rows
+    with managed_table.plain_state(managed.optimizer):
+        changed = _step_rows(managed, managed_table, settings, values)
+    if table.precision and store_update(table.rows, values, table.local_rows, table.precision.count_update()):
         table.seated().group.store.note_overflow(table.seated().start)
     return changed
 

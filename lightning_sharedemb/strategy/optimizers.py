@@ -104,8 +104,9 @@ class Optimizers:
             _move_state(managed.optimizer, self._trainer.strategy.root_device)
             for table, own in zip(managed.tables, of_tables):
                 if own:
-                    localize(own, table)
                     state[table.weight] = own
+                    with table.plain_state(managed.optimizer):
+                        localize(own, table)
 
     def follow_changes(self, optimizer: Optimizer) -> bool:
         """Callbacks may change parameter groups, or replace a lone model's optimizers. Tells whether they have."""
