@@ -492,3 +492,28 @@ def outgrow_memory(transport, folder):
 def test_a_table_that_outgrows_memory_leaves_the_last_checkpoint_whole(ranks, transport, tmp_path):
     ranks(2).fails(MemoryError, ["'embed' has outgrown", "evict_after"], outgrow_memory, transport, tmp_path)
     assert Tiny.load_from_checkpoint(tmp_path / "last.ckpt", embed=keyed()).embed.keys().tolist() == [0, 1, 2, 3, 7]
+
+
+def test_a_write_into_a_state_must_be_loaded_before_the_table_is_used():
+    table, keys = KeyedEmbedding(3).requires_grad_(False), torch.tensor([4, 9])
+    table.load_state_dict({"keys": keys, "weight": torch.ones(2, 3)}, strict=False)
+    for use in (partial(table, keys), table.state_dict):
+        table.state_dict()["weight"][1].mul_(2)
+        with pytest.raises(RuntimeError, match="load_state_dict"):
+            use()
+    state = table.state_dict()
+    state["weight"].mul_(3)
+    table.load_state_dict(state)
+    assert (table(keys) == 3).all()
+    state = table.state_dict()
+    state["weight"].zero_()
+    KeyedEmbedding(3).load_state_dict(state)
+    copy.deepcopy(table.state_dict())["weight"].zero_()
+    assert (table(keys) == 3).all()
+
+
+def test_a_hook_cannot_change_a_stand_in_in_place(tmp_path):
+    model = Tiny(KeyedEmbedding(3), on_save_checkpoint=lambda self, saved: saved["state_dict"]["embed.weight"].zero_())
+    (trainer := quiet_trainer(1)).fit(model, IDS)
+    with pytest.raises(RuntimeError, match="would change a copy"):
+        trainer.save_checkpoint(tmp_path / "zeroed.ckpt")

@@ -1,5 +1,6 @@
 """A keyed table as plain tensors, which `docs/checkpoints.md` describes."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding.keyed import reading
 from lightning_sharedemb.embedding.keyed.key_set import Column
 from lightning_sharedemb.embedding.keyed.shard import OLDEST, Entries, Kind
@@ -32,6 +34,7 @@ OPTIONAL_NAME = "init_std"
 """Even a strict load does without it, since the first states of format 2 lack it."""
 
 _is_deferring = ContextVar("is_deferring", default=False)
+_watches: "weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.finalize[..., Any]]" = weakref.WeakKeyDictionary()
 
 
 class Deferred(NamedTuple):
@@ -77,6 +80,10 @@ class Deferred(NamedTuple):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
+        if name.endswith("_"):
+            raise RuntimeError(
+                f"`{name}` would change a copy, and not the checkpoint. Assign a new tensor to the entry."
+            )
         return getattr(self.whole(), name)
 
     @override
@@ -102,6 +109,7 @@ def deferring() -> Iterator[None]:
 
 
 def state_of(table: KeyedTable) -> dict[str, Any]:
+    table.refuse_lost_write()
     state: dict[str, Any] = {}
     for kind, keys in table.group.shard.sets.items():
         parts: list[Any] = [Deferred(table, kind, each) for each in (None, keys.payload, keys.entries)]
@@ -109,9 +117,26 @@ def state_of(table: KeyedTable) -> dict[str, Any]:
             rising = reading.sorted_keys(table, kind)
             parts = [part.whole(rising) for part in parts]
         state.update(zip(NAMES[kind], parts))
+    if not _is_deferring.get():
+        _watch(table, state["weight"])
     state["seed"] = torch.tensor(table.seed, device="cpu")
     state["init_std"] = torch.tensor(table.options.init_std, dtype=torch.float64, device="cpu")
     return state
+
+
+def _watch(table: KeyedTable, rows: Tensor) -> None:
+    """Notice a write to a copy of the ``rows`` that is dropped before the table changes. It was meant for the table."""
+    with torch.inference_mode(False):
+        counter = rows.detach()
+        counter.data = rows.new_empty(0)  # it still counts the writes, and lets the memory go
+    writes, version, reference = torch_compat.version(counter), table.version, weakref.ref(table)
+
+    def check() -> None:
+        if (table := reference()) and table.version == version and torch_compat.version(counter) != writes:
+            table.has_lost_write = True
+
+    if rows.numel():
+        _watches[rows.untyped_storage()] = weakref.finalize(rows.untyped_storage(), check)
 
 
 def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> Contents:
@@ -122,6 +147,8 @@ def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> Contents:
             found = value.dtype if isinstance(value, Tensor) else type(value).__name__
             wanted = "a tensor" if is_real else "a tensor of int64"
             raise ValueError(f"`{name}` holds {found}. It must be {wanted}.")
+    if type(state["weight"]) is Tensor and (watch := _watches.get(state["weight"].untyped_storage())):
+        watch.detach()
     entries = {kind: _checked_entries(state, kind, table.width) for kind in NAMES}
     options = table.options._replace(init_std=float(state.get("init_std", table.options.init_std)))
     options.check()

@@ -58,6 +58,8 @@ class KeyedTable(Table):
         """That of lookups and optimizer state, as of the last run. The rows may be stored in fewer bits."""
         self.loaded_keys: Tensor | None = None
         """Those of the checkpoint that this run has loaded, until they change. Its optimizer state has their order."""
+        self.has_lost_write = False
+        """Whether a copy of its rows has been changed, and then dropped without being loaded."""
         self._pending: Contents | None = None
         """What has been loaded while a run is set up."""
 
@@ -85,6 +87,7 @@ class KeyedTable(Table):
     def load(self, contents: Contents) -> None:
         """While the table is sharded, every rank calls it. Keys that stay keep their optimizer state."""
         check_range(contents.entries[Kind.STORED].payload, self.options.storage_dtype)
+        self.has_lost_write = False
         if self.state is TableState.CLAIMED:
             self._pending = contents
             return
@@ -98,6 +101,14 @@ class KeyedTable(Table):
             change += f" with values whose checksum is {fingerprint.of_values(torch_compat.leaves(contents)):08x}"
         with self.changing(change):
             self._assign(contents)
+
+    def refuse_lost_write(self) -> None:
+        if self.has_lost_write:
+            self.has_lost_write = False
+            raise RuntimeError(
+                f"A write into the `state_dict()` of a KeyedEmbedding has not reached '{self.name}', since that state"
+                " is a copy. Pass it to `load_state_dict` afterwards. To leave the table as it is, write to a clone."
+            )
 
     def join(self, transport: Transport, errors: DeviceErrors, dtype: torch.dtype, source: int) -> KeyedGroup:
         """Shard the table for a run. Every rank calls it, and what the rank ``source`` had in one process counts."""

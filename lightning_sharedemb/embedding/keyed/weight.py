@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
 from lightning_sharedemb.embedding import metadata
+from lightning_sharedemb.embedding.features import Feature
 from lightning_sharedemb.embedding.keyed import state
 from lightning_sharedemb.embedding.keyed.table import KeyedTable, Options
 from lightning_sharedemb.embedding.weight import TableWeight
@@ -36,6 +37,11 @@ class KeyedWeight(TableWeight):
     @classmethod
     def unpickled(cls, options: Options, data: bytes, like: Tensor, requires_grad: bool) -> Self:
         return cls.restored(options, torch.load(io.BytesIO(data), weights_only=True), like, requires_grad)
+
+    @override
+    def feature(self, *args: Any, **kwargs: Any) -> Feature:
+        self.table.refuse_lost_write()
+        return super().feature(*args, **kwargs)
 
     @property
     @override
