@@ -58,8 +58,9 @@ class Resets:
                     " reset_parameters to give it values. Add that method, or build only the large layers on meta."
                 )
 
-    def refuse_other_writes(self) -> None:
-        """Refuse a layer of torch's that has been written to after its construction, if no method can repeat that."""
+    def lost_writes(self) -> dict[str, Tensor]:
+        """The tensors of torch's layers that were written to after their construction, where no method repeats that."""
+        lost = {}
         within = {layer for module, _ in self._methods for child in module.children() for layer in child.modules()}
         for module, methods in self._methods:
             if module in within or not methods[-1].__module__.startswith("torch.nn."):
@@ -69,10 +70,8 @@ class Resets:
                 usual = {slot: torch_compat.version(slot.tensor) for slot in _slots(module) if slot.layer is module}
             for slot, writes in usual.items():
                 if slot in self._unset and torch_compat.version(slot.tensor) > writes:
-                    raise ValueError(
-                        f"The {slot.name} of '{self._paths[module]}' was initialised on the meta device, which keeps no"
-                        " values. Move that initialisation to a reset_parameters method of the model."
-                    )
+                    lost[f"{slot.name} of '{self._paths[module]}'"] = slot.tensor
+        return lost
 
     def run(self, control: Control) -> None:
         """Every rank calls it. An integer may equal a mark by chance, so the methods then run again with another."""

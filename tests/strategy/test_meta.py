@@ -210,6 +210,8 @@ def test_a_layer_on_meta_initialises_its_children_as_its_constructor_does():
 def test_an_initialisation_that_is_lost_on_meta_must_be_repeated():
     with pytest.raises(ValueError, match=r"weight of 'layer\.0' was initialised on the meta device.*reset_parameters"):
         first_values(Small)
+    with pytest.raises(ValueError, match=r"weight of 'layer\.1' was initialised on the meta device"):
+        first_values(Small, on_fit_start=lambda self: nn.init.normal_(self.layer[0].weight))
     assert first_values(Small, on_fit_start=lambda self: self.layer.shrink())["1.weight"].abs().max() < 0.05
 
 
