@@ -54,6 +54,19 @@ def make_wrapper(cls: type[T], size: Sequence[int], stride: Sequence[int], offse
     return Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=meta, dispatch_device=True)
 
 
+def go_before_jagged(cls: type[Tensor]) -> None:
+    """In a call that has both, a jagged tensor would switch off the ``__torch_function__`` of ``cls``."""
+    jagged: Any = importlib.import_module("torch.nested._internal.nested_tensor").NestedTensor
+    original = jagged.__torch_function__.__func__
+
+    def unless_ours(own: type, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(each, cls) for each in types):
+            return NotImplemented
+        return original(own, func, types, args, kwargs)
+
+    jagged.__torch_function__ = classmethod(unless_ours)
+
+
 def set_data(tensor: Tensor, data: Tensor) -> None:
     """torch's own ``tensor.data = data``, for a subclass that overrides it."""
     with without_subclass_dispatch():

@@ -37,6 +37,7 @@ OF_TORCH = (
     "distributed.distributed_c10d._world.pg_map",
     "jit.ScriptModule",
     "jit.is_tracing",
+    "nested._internal.nested_tensor.NestedTensor",
     "nn.Module._load_from_state_dict",
     "nn.Module._save_to_state_dict",
     "nn.RNNBase._apply",

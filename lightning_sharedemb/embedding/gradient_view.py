@@ -43,9 +43,9 @@ class GradientView(Tensor):
             view = metadata.placeholder(shape, like)
         else:
             view = sparse_rows(shape, like.new_empty(0, dtype=torch.int64), like.new_empty(0, table.width))
-        view.__class__ = cls
-        vars(view)["gradient"] = gradient
-        return view
+        made = torch_compat.make_subclass(cls, view, requires_grad=False)
+        made.gradient = gradient
+        return made
 
     @classmethod
     @override
@@ -65,6 +65,15 @@ class GradientView(Tensor):
                 return result
         args, kwargs = torch_compat.map_only(cls, lambda view: view._whole(name), (args, kwargs))
         return func(*args, **kwargs)
+
+    @classmethod
+    @override
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For what gets past ``__torch_function__``, as ``torch.tensor(grad)`` does."""
+        if operator.__name__.startswith(("sparse_dim", "dense_dim")):
+            return super().__torch_dispatch__(operator, types, args, kwargs or {})
+        args, kwargs = torch_compat.map_only(cls, lambda view: view._whole(operator.__name__), (args, kwargs or {}))
+        return operator(*args, **kwargs)
 
     @override
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -119,6 +128,12 @@ class GradientView(Tensor):
             return False
         if table.sparse and self.gradient.is_dense and func(values.new_zeros(1), *rest, **kwargs).any():
             return False  # it would change the zeros of the rows that are not stored
+        is_clamp = name.startswith(("clamp", "clip"))
+        if is_clamp and table.sparse and not table.lazy and func(values.new_zeros(1), *rest, **kwargs).any():
+            raise RuntimeError(
+                f"`{name}` to a range without zero would give every row of '{table.name}' a gradient, which is kept"
+                " sparse. Build the table with sparse=False."
+            )
         if any(part.dim() > 2 or (part.dim() == 2 and len(part) not in (1, table.count)) for part in tensors):
             return False
 

@@ -318,6 +318,9 @@ class TableWeight(nn.Parameter):
         return weight
 
 
+torch_compat.go_before_jagged(TableWeight)
+
+
 def _fill_value(name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> float:
     """What a call from ``_FILLS`` fills its result with. ``rest`` has its arguments after the weight."""
     if name == "full_like":

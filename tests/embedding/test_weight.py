@@ -382,15 +382,43 @@ def test_during_set_up_the_values_of_the_first_rank_count(ranks):
     assert all(torch.equal(rows, start()) for rows in ranks(2).run(copy_own_values_during_set_up))
 
 
+@torch.no_grad()
 def look_up_jagged(model):
     ids = torch.nested.nested_tensor([torch.tensor(bag) for bag in ([5], [7, 8, 9], [2, 1])], layout=torch.jagged)
-    return model.embed.bag(ids).detach(), [rows.detach() for rows in model.embed(ids).unbind()]
+    rows, weight = model.embed(ids), model.embed.weight
+    jagged = [rows, F.embedding(ids, weight), F.linear(rows, weight)]
+    return [each.values() for each in jagged], F.embedding_bag(ids, weight), model.embed.bag(ids)
 
 
 def test_jagged_ids_are_looked_up_and_pooled(ranks):
-    rows = [start()[bag] for bag in ([5], [7, 8, 9], [2, 1])]
-    for found in ranks(2).run(in_a_run, look_up_jagged):
-        torch.testing.assert_close(found, (torch.stack([each.mean(0) for each in rows]), rows))
+    expected = look_up_jagged(Tiny())
+    unallocated = SharedEmbedding(10, 3, init=lambda rows: rows.copy_(start()))
+    for found in (look_up_jagged(Tiny(unallocated)), *ranks(2).run(in_a_run, look_up_jagged)):
+        torch.testing.assert_close(found, expected)
+
+
+def copy_gradients(sparse):
+    copies = (torch.tensor, partial(torch.as_tensor, dtype=torch.float64), torch.ones(1).new_tensor)
+
+    def note(self):
+        self.seen.append(copies[self.global_step % 3](self.embed.weight.grad).to_dense())
+
+    model = Tiny(shared(sparse=sparse), on_after_backward=note)
+    quiet_trainer(2).fit(model, IDS)
+    return model.seen
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_the_constructors_of_tensors_copy_a_gradient(ranks, sparse):
+    model, expected = Tiny(plain(sparse=False)), []
+    optimizer = model.configure_optimizers()
+    for ids in IDS:
+        optimizer.zero_grad()
+        model.loss(ids).backward()
+        expected.append(model.embed.weight.grad.clone())
+        optimizer.step()
+    for found in ranks(2).run(copy_gradients, sparse):
+        torch.testing.assert_close(found, expected, check_dtype=False)
 
 
 def take_placed_norms(hook, placement, **options):

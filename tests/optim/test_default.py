@@ -279,3 +279,9 @@ def warnings_about_settings():
 
 def test_the_warning_that_optimizers_differ_prints_once(ranks):
     assert ranks(2).run(warnings_about_settings) == [1, 0]
+
+
+def test_a_clamp_that_would_fill_a_sparse_gradient_is_refused():
+    model = Tiny(on_after_backward=lambda self: self.embed.weight.grad.clamp_(min=0.01))
+    with pytest.raises(RuntimeError, match="sparse=False"):
+        quiet_trainer(1).fit(model, IDS)
