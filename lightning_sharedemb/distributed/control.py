@@ -2,9 +2,10 @@
 
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, ClassVar, NoReturn, TypeVar
 
@@ -22,10 +23,12 @@ from lightning_sharedemb.distributed.waiting import Waiting
 from lightning_sharedemb.distributed.wires.gloo import GlooWire
 from lightning_sharedemb.distributed.wires.unix import UnixWire
 from lightning_sharedemb.distributed.wires.wire import Wire
+from lightning_sharedemb.patching import patched
 
 T = TypeVar("T")
 LookupServer = Callable[[Any], None]
 """Answers the merged requests of some ranks. All ranks call it together."""
+_COLLECTIVE = re.compile("reduce|gather|scatter|all_?to_?all|broadcast|barrier")
 
 
 class Control:
@@ -153,7 +156,7 @@ class Control:
         """Meet, and give others' code a process group for its collectives."""
         with self.uninterrupted():
             self.barrier(where, ranks)
-            with self.waiting.foreign(ranks):
+            with self.waiting.foreign(ranks), self.without(()):  # they have all come
                 yield self.groups.public(ranks)
 
     def run(
@@ -243,7 +246,8 @@ class Control:
         """Set `absent` for the block. Those ranks pass on the others' messages from wherever they wait."""
         before, self.absent = self.absent, absent
         try:
-            yield
+            with self._refusing_direct_collectives() if absent else nullcontext():
+                yield
         finally:
             self.absent = before
 
@@ -276,6 +280,24 @@ class Control:
         if isinstance(group, tuple):
             return group
         return self.groups.adopt(group)
+
+    def _refusing_direct_collectives(self) -> AbstractContextManager[None]:
+        """A call of ``torch.distributed`` would wait for an absent rank until the timeout."""
+
+        def checked(method: Callable[..., Any]) -> Callable[..., Any]:
+            def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+                if self.absent and group is self.groups.default:
+                    raise RuntimeError(
+                        f"A call of torch.distributed needs rank {self.absent[0]}, which has no batch. Give all ranks"
+                        " the same number of batches, such as with drop_last=True. Or use this package's all_reduce(),"
+                        " and Trainer(sync_batchnorm=True) for a SyncBatchNorm."
+                    )
+                return method(group, *args, **kwargs)
+
+            return call
+
+        names = filter(_COLLECTIVE.search, vars(dist.ProcessGroup))
+        return patched(dist.ProcessGroup, **{name: checked(getattr(dist.ProcessGroup, name)) for name in names})
 
     def _collect(self, where: Where, own: dict[int, Any], ranks: Ranks | None) -> dict[int, Any]:
         """Values are pickled once, before the meeting, and other ranks pass them on as they are."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from lightning_sharedemb.distributed.control import Control
@@ -26,14 +26,22 @@ class InStep:
     """Yields ``None`` where the loader has ended, and where its model does not run. Ranks meet for each batch."""
 
     def __init__(
-        self, control: Control, loader: Iterable[Any] | None, lengths: Mapping[int, int | float], ranks: Ranks
+        self,
+        control: Control,
+        loader: Iterable[Any] | None,
+        lengths: Mapping[int, int | float],
+        ranks: Ranks,
+        before_pass: Callable[[], None],
     ) -> None:
         """``lengths`` has those of the ranks that read the loader, and ``ranks`` are those that meet."""
         self.length = max(lengths.values())
         self.last = Fetched(goes_on=True)
         """What all ranks had for the batch that was given last."""
+        self.ended_state: Any = None
+        """The state that a resume has given the loader, if it had ended on this rank and not on all."""
         self._control = control
-        self._loader = loader
+        self._before_pass = before_pass
+        self._loader: Any = loader
         self._lengths = lengths
         self._ranks = ranks
         self._ahead: list[Any] = []
@@ -46,9 +54,14 @@ class InStep:
         return int(self.length)
 
     def __iter__(self) -> Self:
+        self._before_pass()
         self._batches = itertools.repeat(None) if self._loader is None else iter(self._loader)
         self.given = 0
         self._ahead = []
+        if self.ended_state is not None:
+            if next(self._batches, _END) is not _END:  # It has started again, which is for the next pass.
+                self._loader.load_state_dict(self.ended_state)
+            self._ahead, self.ended_state = [_END], None
         self._agreed = None
         self._error = None
         return self
@@ -69,6 +82,10 @@ class InStep:
         self._agreed = self._agreed or self._agree(self._fetch())
         return not self._agreed.goes_on
 
+    def is_waiting(self) -> bool:
+        """Whether the loader has ended on this rank, and is not known to have ended on all."""
+        return bool(self._ahead) and self._ahead[0] is _END and (self._agreed is None or self._agreed.goes_on)
+
     def read_ahead(self) -> Fetched | None:
         """The loader's error waits until Lightning asks for the batch."""
         try:
@@ -83,11 +100,16 @@ class InStep:
     def _agree(self, own: Fetched) -> Fetched:
         return self._control.combine(Point.NEXT_BATCH, own, self._ranks)
 
+    def _stays_at_its_end(self) -> bool:
+        """Lightning never asks the longest loader for a batch too many. A resume needs all of them in that state."""
+        is_used_up = self._lengths.get(self._control.rank, math.inf) <= self.given < self.length
+        return is_used_up and hasattr(self._loader, "state_dict")
+
     def _fetch(self) -> Fetched:
         if self._error is not None:
             raise self._error
         if not self._ahead:
-            self._ahead.append(next(self._batches, _END))
+            self._ahead.append(_END if self._stays_at_its_end() else next(self._batches, _END))
         (batch,) = self._ahead
         if self._loader is None:
             return Fetched(goes_on=False)

@@ -22,6 +22,8 @@ from .model import Model, sampler_arguments
 from .rank_loaders import RankLoaders, Route
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
+_SEEDS_APART = 1_000_003
+"""Each of a model's loaders shuffles in its own way. A sampler adds the epoch to its seed."""
 
 
 def takes_part(model: pl.LightningModule, stage: str) -> bool:
@@ -165,12 +167,16 @@ class Loaders:
             )
         if not isinstance(loader, DataLoader):
             return loader
+        is_split |= isinstance(getattr(sampler, "sampler", None), DistributedSampler)  # as in a sampler of batches
         smallest, batches = self._smallest_batch(route, mode), loader.batch_sampler
         share = None
         if type(sampler) is DistributedSampler and not sampler.drop_last and sampler.num_replicas == len(ranks) > 1:
-            share = sampling.unpadded(sampler, loader)
+            share = sampler
         elif len(ranks) > 1 and not is_split and compat.wants_a_sampler(self._trainer, loader):
-            share = sampling.share_of(loader, self._seed, **sampler_arguments(ranks, self._control.rank))
+            seed = self._seed + route.position * _SEEDS_APART
+            share = sampling.split_of(sampler, seed, **sampler_arguments(ranks, self._control.rank))
+        if share is not None:  # Lightning turns `drop_last` off for predictions.
+            share = sampling.unpadded(share, None if mode == RunningStage.PREDICTING else batches)
         if mode == RunningStage.PREDICTING or (share is not None and not is_split):  # Lightning builds a new loader.
             with compat.CHOOSE_SAMPLER.wrapped(self._trainer, lambda *_, **__: sampler if share is None else share):
                 loader = original(loader, shuffle=shuffle, mode=mode)
@@ -199,6 +205,5 @@ def _refuse_one_position(loaders: Mapping[str, Any]) -> None:
 
 def _routes(models: list[Model], loaders: Any, mode: str, keyed: bool) -> list[Route]:
     count = len(CombinedLoader(loaders).flattened)
-    if count > 1 and mode == "sequential":
-        return [Route(models, number, keyed) for number in range(count)]
-    return [Route(models, None, keyed)] * count
+    is_numbered = count > 1 and mode == "sequential"
+    return [Route(models, position if is_numbered else None, keyed, position) for position in range(count)]

@@ -1,10 +1,10 @@
 """Give every rank the values that the models log, also those of batches that it has had no part in."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -13,14 +13,14 @@ from torchmetrics import Metric
 from lightning_sharedemb.distributed.control import Control
 from lightning_sharedemb.distributed.placement import Placement
 from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.patching import patched
 
 from . import compat
 from .framework import move_data_to_device, pl
 from .metrics import sync_metric
-from .model import Model
+from .model import NEEDS_A_BATCH, Model
 
 Values = dict[str, dict[str, Any]]
-_OF_A_BATCH = re.compile("(training|validation|test)_step|_batch_(start|end)")
 
 
 class Logs:
@@ -35,15 +35,19 @@ class Logs:
         self._remote: dict[tuple[int, bool], Values] = {}
         self._unlogged: list[tuple[int, int, dict[str, Any]]] = []
         """The loader, step and values of evaluation batches that rank 0, which has the loggers, has not run."""
+        self._computed: WeakValueDictionary[int, Metric] = WeakValueDictionary()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(compat.wrapped_metric_sync(partial(sync_metric, self._control, self._models)))
+            stack.enter_context(compat.wrapped_metric_sync(self._sync_metric))
             if self._control.size > 1:
                 for values, logging in zip(compat.LOGGED_VALUES, compat.LOGGING):
                     stack.enter_context(values.wrapped(self._trainer, partial(self._values, values.of(self._trainer))))
-                    stack.enter_context(logging.wrapped(self._trainer, self._log))
+                    stack.enter_context(logging.wrapped(self._trainer, self._update))
+                    collected = logging.of(self._trainer)
+                    log = torch.compiler.disable(partial(self._log, collected.log))  # as Lightning's own is
+                    stack.enter_context(patched(collected, log=log))
             stack.enter_context(compat.LOG_EVALUATION_STEP.wrapped(self._trainer, self._log_evaluation_step))
             yield
 
@@ -61,6 +65,11 @@ class Logs:
         self._remote[id(compat.results(trainer)), on_step] = remote
         compat.show_values(trainer, remote)
 
+    def forget_results(self) -> None:
+        """After a step that some ranks have left out. What torchmetrics has cached then differs between the ranks."""
+        for metric in self._computed.values():
+            compat.forget_result(metric)
+
     def begin_batch(self) -> None:
         if not self._placement.is_split:
             self._remote.clear()
@@ -74,7 +83,7 @@ class Logs:
         if control.size == 1:
             return
         own = compat.tallies(compat.results(trainer))
-        own = {key: each for key, each in own.items() if each.is_synced or _OF_A_BATCH.search(each.meta.fx)}
+        own = {key: each for key, each in own.items() if each.is_synced or NEEDS_A_BATCH.search(each.meta.fx)}
         unlogged, self._unlogged = move_data_to_device(self._unlogged, "cpu"), []
         by_key: dict[str, list[compat.Tally]] = {}
         steps = []
@@ -91,7 +100,20 @@ class Logs:
         for _, step, values in sorted(steps, key=lambda entry: entry[:2]) if control.rank == 0 else ():
             compat.log_values(trainer, values, step)
 
-    def _log(self, original: Callable[..., None], key: str, *args: Any) -> None:
+    def _sync_metric(self, original: Callable[..., None], metric: Metric, *args: Any) -> None:
+        self._computed[id(metric)] = metric
+        sync_metric(self._control, self._models, original, metric, *args)
+
+    def _log(self, original: Callable[..., None], hook: str, *args: Any, **kwargs: Any) -> None:
+        """What the hooks of a rank without a batch log is about no samples, so it does not count."""
+        first = self._models[0]
+        if not (first.absent and first.is_lone and NEEDS_A_BATCH.search(hook)):
+            original(hook, *args, **kwargs)
+        elif self._control.rank not in first.absent:
+            with self._control.without(first.absent):
+                original(hook, *args, **kwargs)
+
+    def _update(self, original: Callable[..., None], key: str, *args: Any) -> None:
         with self._control.within(self._control.running, repr(key)):
             original(key, *args)
 

@@ -19,7 +19,7 @@ from .framework import LRSchedulerConfig, is_param_in_hook_signature, move_data_
 T = TypeVar("T")
 LONE = ""
 """The name of a LightningModule that is trained alone. It puts no prefix on paths or logged names."""
-_NEEDS_A_BATCH = re.compile("(training|validation|test|predict)_step|_batch_|backward")
+NEEDS_A_BATCH = re.compile("(training|validation|test|predict)_step|_batch_|backward")
 
 
 class Model:
@@ -96,7 +96,7 @@ class Model:
     @contextmanager
     def running(self, hook: str) -> Iterator[None]:
         """Make lookups, ``broadcast`` and the strategy's collectives span the model's ranks that get this hook."""
-        absent = self.absent if self.absent and _NEEDS_A_BATCH.search(hook) else ()
+        absent = self.absent if self.absent and NEEDS_A_BATCH.search(hook) else ()
         self._depth += 1
         try:
             with self.control.within(self.ranks, repr(self.name)), self.control.without(absent):

@@ -4,8 +4,10 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from torch.utils.data import DistributedSampler, IterableDataset
 from typing_extensions import override
 
 from lightning_sharedemb.distributed.control import Control
@@ -23,13 +25,14 @@ EQUAL_BATCHES = (
     "Give all ranks the same number of batches: use a batch_size of 2 or more and at least as many samples as ranks,"
     " or drop_last=True. If you split the data yourself, make the shares equal."
 )
+_ENDED = "ended_on_this_rank"
 
 
 class NoBatch(dict[str, Any]):
     """Stands for the batch on a rank that has none while others have one. For ``None``, Lightning skips the step."""
 
     def __missing__(self, key: object) -> Any:
-        raise KeyError(f"This rank has no batch in this step, so a hook must test `if batch:` before it reads {key!r}.")
+        raise KeyError(f"This rank has no batch in this step, and so no {key!r}. Test with `in` first. {EQUAL_BATCHES}")
 
 
 class Route(NamedTuple):
@@ -38,10 +41,27 @@ class Route(NamedTuple):
     models: list[Model]
     number: int | None
     keyed: bool
+    position: int = 0
+    """Among those models' loaders, also where they make up one batch."""
 
     @property
     def ranks(self) -> Ranks:
         return self.models[0].ranks
+
+
+class _Size(NamedTuple):
+    """The number of batches in one rank's loader, and the Trainer's limit."""
+
+    length: int | float
+    limit: int | float
+    is_exact: bool
+    """An ``IterableDataset`` often gives the length of all ranks' data."""
+
+    @classmethod
+    def of(cls, loader: Any, limit: int | float) -> "_Size":
+        if (length := sized_len(loader)) is None:
+            return cls(math.inf, limit, False)
+        return cls(length, limit, not isinstance(getattr(loader, "dataset", loader), IterableDataset))
 
 
 class RankLoaders(compat.WrappingLoader):
@@ -62,28 +82,32 @@ class RankLoaders(compat.WrappingLoader):
         self._is_training = is_training
         self._turns: Turns | None = None
         self._takes_iterator = False
+        self._ended_states: dict[int, Any] = {}
 
     @override
     def stand_in(self) -> Iterator[Any]:
         control, trainer = self._control, self._trainer
         own = [loader if control.rank in route.ranks else None for loader, route in zip(self.flattened, self._routes)]
-        sizes = list(map(_length_and_limit, own, self.limits or itertools.repeat(math.inf)))
+        sizes = list(map(_Size.of, own, self.limits or itertools.repeat(math.inf)))
         by_loader = list(zip(*control.gather(Point.LOADER_LENGTHS, sizes)))
         self._takes_iterator = compat.takes_iterator(trainer.lightning_module, "training_step") and self._is_training
         self.absences.clear()
         self.in_step, limits = [], []
         for number, (route, found) in enumerate(zip(self._routes, by_loader)):
-            self._agree_on_order(self.flattened[number], route)
-            lengths = {rank: found[rank][0] for rank in route.ranks}
-            limits.append(max(found[rank][1] for rank in route.ranks))
+            lengths = {rank: found[rank].length for rank in route.ranks}
+            limits.append(max(found[rank].limit for rank in route.ranks))
             if len({min(length, limits[-1]) for length in lengths.values()}) > 1:
                 self._refuse_absence()
-            self.in_step.append(self._in_step(own[number], route, lengths))
+            is_exact = all(found[rank].is_exact for rank in route.ranks)
+            self.in_step.append(self._in_step(own[number], route, lengths, is_exact))
+            self.in_step[-1].ended_state = self._ended_states.pop(number, None)
         if self._is_training and (turns := self._routes[0].models[0].turns):
-            self.accumulation, first = trainer.accumulate_grad_batches, trainer.global_step % len(turns)
+            self.accumulation = trainer.accumulate_grad_batches
+            done = compat.position(trainer).in_epoch // self.accumulation % len(turns)  # steps, before a resume
+            first = (trainer.global_step - done) % len(turns)
             cycle = [name for name in (*turns[first:], *turns[:first]) for _ in range(self.accumulation)]
             owners = [route.models[0].name for route in self._routes]
-            self._turns = Turns(self.in_step, limits, owners, cycle, compat.loader_mode(self))
+            self._turns = Turns(self.in_step, limits, owners, cycle, compat.loader_mode(self), done * self.accumulation)
             return self._turns
         if compat.loader_mode(self) == "sequential":  # Placed models evaluate side by side.
             return self.combined([() if loader is None else each for loader, each in zip(own, self.in_step)], limits)
@@ -114,16 +138,40 @@ class RankLoaders(compat.WrappingLoader):
             batch = NoBatch()
         return batch, index, loader
 
-    def _in_step(self, loader: Any, route: Route, lengths: dict[int, int | float]) -> InStep:
-        if self._is_training:
-            return InStep(self._control, loader, lengths, self._control.everyone)
-        kind = InStep if math.inf in lengths.values() else ByLength
-        return kind(self._control, loader, lengths, route.ranks)
+    @override
+    def note_in_states(self, states: list[Any]) -> list[Any]:
+        if not self.in_step or compat.is_last_batch(self._trainer):
+            return states
+        return [
+            {**state, _ENDED: True} if isinstance(state, dict) and self.in_step[number].is_waiting() else state
+            for number, state in zip(self._stateful(), states)
+        ]
 
-    def _agree_on_order(self, loader: Any, route: Route) -> None:
-        sampler, control = sampler_of(loader), self._control
-        if isinstance(sampler, CommonOrder) and control.rank in route.ranks:
+    @override
+    def read_from_states(self, states: list[Any]) -> list[Any]:
+        states = list(states)
+        for index, (number, state) in enumerate(zip(self._stateful(), states)):
+            if isinstance(state, dict) and _ENDED in state:
+                states[index] = self._ended_states[number] = {key: state[key] for key in state if key != _ENDED}
+        return states
+
+    def _stateful(self) -> list[int]:
+        methods = "state_dict", "load_state_dict"
+        return [number for number, each in enumerate(self.flattened) if all(hasattr(each, name) for name in methods)]
+
+    def _in_step(self, loader: Any, route: Route, lengths: dict[int, int | float], is_exact: bool) -> InStep:
+        order = partial(self._agree_on_order, sampler_of(loader), route)
+        if self._is_training:
+            return InStep(self._control, loader, lengths, self._control.everyone, order)
+        kind = ByLength if is_exact else InStep
+        return kind(self._control, loader, lengths, route.ranks, order)
+
+    def _agree_on_order(self, sampler: Any, route: Route) -> None:
+        """After a resume, Lightning sets the epoch only when workers or a stateful loader have drawn the order."""
+        control = self._control
+        if isinstance(sampler, DistributedSampler):
             sampler.set_epoch(self._trainer.current_epoch)
+        if isinstance(sampler, CommonOrder):
             order = list(sampler.whole) if control.rank == route.ranks[0] else None
             sampler.order = control.broadcast(Point.SAMPLE_ORDER, order, route.ranks[0], route.ranks)
 
@@ -151,8 +199,3 @@ class RankLoaders(compat.WrappingLoader):
     @override
     def __reduce__(self) -> Any:
         return CombinedLoader, (self.iterables, compat.loader_mode(self))
-
-
-def _length_and_limit(loader: Any, limit: int | float) -> tuple[int | float, int | float]:
-    length = sized_len(loader)
-    return math.inf if length is None else length, limit

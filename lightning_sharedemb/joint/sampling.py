@@ -11,12 +11,15 @@ from typing_extensions import override
 
 from .framework import sized_len
 
+_RANDOM_SAMPLER_OF_TORCHDATA = "torchdata.stateful_dataloader.sampler", "RandomSampler"
+"""What a ``StatefulDataLoader`` shuffles with. A resume needs the same order again."""
+
 
 class CommonOrder(DistributedSampler[Any]):
     """This rank's share of what any sampler yields. Each rank's copy of that sampler may draw another order."""
 
     order: list[Any] | None = None
-    """What the first rank has drawn for this epoch."""
+    """What the first rank has drawn for this pass."""
 
     def __init__(self, sampler: Any, num_replicas: int, rank: int) -> None:
         if sized_len(sampler) is None:
@@ -67,21 +70,21 @@ def sampler_of(loader: Any) -> Any:
     return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
 
 
-def share_of(loader: DataLoader[Any], seed: int, num_replicas: int, rank: int) -> DistributedSampler[Any]:
-    """A sampler of every ``num_replicas``-th sample, in an order that the loader's own sampler could give."""
-    sampler = sampler_of(loader)
-    is_shuffle = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
-    if is_shuffle or type(sampler) is SequentialSampler:
-        return unpadded(DistributedSampler(sampler.data_source, num_replicas, rank, is_shuffle, seed), loader)
-    return unpadded(CommonOrder(sampler, num_replicas, rank), loader)
+def split_of(sampler: Any, seed: int, num_replicas: int, rank: int) -> DistributedSampler[Any]:
+    """A sampler of every ``num_replicas``-th sample, in an order that ``sampler`` could give."""
+    kind = type(sampler)
+    is_random = kind is RandomSampler or (kind.__module__, kind.__name__) == _RANDOM_SAMPLER_OF_TORCHDATA
+    is_shuffle = is_random and not sampler.replacement and len(sampler) == len(sampler.data_source)
+    if is_shuffle or kind is SequentialSampler:
+        return DistributedSampler(sampler.data_source, num_replicas, rank, is_shuffle, seed)
+    return CommonOrder(sampler, num_replicas, rank)
 
 
-def unpadded(sampler: DistributedSampler[Any], loader: DataLoader[Any]) -> DistributedSampler[Any]:
-    """A copy that repeats no sample. With the loader's ``drop_last``, all ranks drop the same joined batch."""
+def unpadded(sampler: DistributedSampler[Any], batches: Any) -> DistributedSampler[Any]:
+    """A copy that repeats no sample. If the batch sampler has ``drop_last``, all ranks drop the same joined batch."""
     total = len(sampler.dataset)  # type: ignore[arg-type]
-    batches: Any = loader.batch_sampler
-    if getattr(batches, "drop_last", False):
-        total -= total % (getattr(batches, "batch_size", 1) * sampler.num_replicas)
+    if getattr(batches, "drop_last", False):  # Another class drops its own, and its `batch_size` may count tokens.
+        total -= total % (sampler.num_replicas * (batches.batch_size if type(batches) is BatchSampler else 1))
     share = copy.copy(sampler)
     share.drop_last, share.total_size = True, total  # so it cuts its list of indices there, and pads nothing
     share.num_samples = len(range(share.rank, total, share.num_replicas))

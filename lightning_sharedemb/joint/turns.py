@@ -21,8 +21,9 @@ class Turns:
         owners: Sequence[str],
         cycle: Sequence[str],
         mode: str,
+        resumes_at: int,
     ) -> None:
-        """``owners`` names the model of each loader, and ``cycle`` that of each batch."""
+        """``owners`` names the model of each loader, and ``cycle`` that of each batch. A resume starts within it."""
         self.moved: list[bool] = []
         """For each loader, whether it has given the last batch."""
         self._loaders = loaders
@@ -30,6 +31,7 @@ class Turns:
         self._owners = owners
         self._cycle = cycle
         self._mode = mode
+        self._resumes_at = resumes_at
         self._in_use = [number for number, owner in enumerate(owners) if owner in cycle]
         self._finished: set[int] = set()
         self._batches: Iterator[list[Any]] = iter(())
@@ -57,9 +59,11 @@ class Turns:
         self._batches = iter(())
 
     def _cycles(self) -> Iterator[list[Any]]:
+        start = self._resumes_at
         while not self._is_epoch_over():
-            may_restart = set(self._in_use) if self._mode == "max_size_cycle" else set()
-            for turn in self._cycle:
+            waiting = {number for number in self._in_use if self._owners[number] not in self._cycle[:start]}
+            may_restart = waiting if self._mode == "max_size_cycle" else set()
+            for turn in self._cycle[start:]:
                 self.moved = [False] * len(self._loaders)
                 batches = [None] * len(self._loaders)
                 for number in (number for number in self._in_use if self._owners[number] == turn):
@@ -69,6 +73,7 @@ class Turns:
                     if not self._has_ended(number):
                         self.moved[number], batches[number] = True, next(self._loaders[number])
                 yield batches
+            start = 0
 
     def _is_epoch_over(self) -> bool:
         """A loader with a length is not read ahead, which would put too late a position into a checkpoint."""

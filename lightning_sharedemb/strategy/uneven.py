@@ -46,6 +46,8 @@ class Uneven:
         self._logs = logs
         self._tables = tables
         self._last_batch: Any = None
+        self._empty_outputs: dict[str, Tensor] = {}
+        """The tensors that the last step has returned for its samples, with no samples."""
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -71,9 +73,10 @@ class Uneven:
 
     def end_step(self) -> None:
         """Every rank calls it after its forward pass, in which the others may need it to shrink rows by `max_norm`."""
-        is_placed = any(model.ranks != self._control.everyone for model in self._models)
-        if any(model.absent for model in self._models) and not is_placed:
-            self._tables().answer_max_norm()
+        if any(model.absent for model in self._models):
+            self._logs.forget_results()
+            if all(model.ranks == self._control.everyone for model in self._models):
+                self._tables().answer_max_norm()
 
     # Training
 
@@ -96,6 +99,9 @@ class Uneven:
 
     def _optimize(self, original: Callable[..., Any], *args: Any) -> Any:
         outputs = original(*args)
+        if len(outputs) > 1:
+            per_sample = {key: each for key, each in outputs.items() if isinstance(each, Tensor) and each.dim()}
+            self._empty_outputs = {key: _without_samples(each) for key, each in per_sample.items()}
         if not any(model.absent for model in self._models):
             return outputs
         for model in self._models:
@@ -103,7 +109,7 @@ class Uneven:
                 replicas.copy_buffers_to_absent(model, model.absent)
         self._logs.share()
         if self._models[0].is_lone and self._control.rank in self._models[0].absent:
-            return {"loss": torch.zeros((), device=self._trainer.strategy.root_device)}
+            return NoBatch(self._empty_outputs, loss=torch.zeros((), device=self._trainer.strategy.root_device))
         return outputs
 
     def _end_batch(self, original: Callable[[], None]) -> None:

@@ -4,13 +4,23 @@ import csv
 import itertools
 import os
 import threading
+from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
+import torchmetrics
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from lightning_sharedemb import all_reduce, broadcast
 from lightning_sharedemb.joint import sampling
@@ -24,7 +34,8 @@ from tests.support.scenario import Loader, quiet_trainer
 
 def batches_of(count, size, batch_size, drop_last=False, smallest=1):
     loader = DataLoader(range(count), batch_size, drop_last=drop_last)
-    shares = [sampling.share_of(loader, 0, size, number) for number in range(size)]
+    splits = [sampling.split_of(loader.sampler, 0, size, number) for number in range(size)]
+    shares = [sampling.unpadded(split, loader.batch_sampler) for split in splits]
     loaders = [sampling.with_share(loader, share, loader.batch_sampler, smallest) for share in shares]
     assert all(len(each) == len(list(each.batch_sampler)) for each in loaders)
     return [list(each.batch_sampler) for each in loaders]
@@ -88,6 +99,83 @@ def test_ranks_with_seeds_of_their_own_split_one_draw(ranks, make_loader, count)
     assert len(first + second) == len({*first, *second}) == count and first != list(range(0, count, 2))
 
 
+class TenTokensEach(BatchSampler):
+    def __iter__(self):
+        return iter(BatchSampler(self.sampler, self.batch_size // 10, self.drop_last))
+
+    def __len__(self):
+        return len(self.sampler) // (self.batch_size // 10)
+
+
+def samples_read(what):
+    model, data = Tiny(training_step=note_batch, predict_step=note_batch), torch.arange(14)
+    if what == "predictions":
+        quiet_trainer(2).predict(model, DataLoader(data, 4, drop_last=True))
+    elif what == "tokens":
+        quiet_trainer(2).fit(model, DataLoader(data, batch_sampler=TenTokensEach(SequentialSampler(data), 20, True)))
+    else:
+        batches = BatchSampler(DistributedSampler(data, 2, rank()), 2, False)
+        quiet_trainer(2).fit(model, DataLoader(data, batch_size=None, sampler=batches))
+    return list(itertools.chain(*model.seen))
+
+
+@pytest.mark.parametrize(("what", "count"), [("predictions", 14), ("tokens", 12), ("a sampler of batches", 14)])
+def test_no_sample_is_dropped_that_one_process_would_read(ranks, what, count):
+    first, second = ranks(2).run(samples_read, what)
+    assert sorted(first + second) == list(range(count))
+
+
+def read_three_random_loaders():
+    model = Tiny(training_step=lambda self, batch, index: note_batch(self, torch.stack(batch), index))
+    short = DataLoader(range(1000), 4, sampler=RandomSampler(range(1000), num_samples=8))
+    quiet_trainer(2).fit(model, [DataLoader(range(16), 4, shuffle=True), DataLoader(range(16), 4, shuffle=True), short])
+    return list(zip(*model.seen))
+
+
+def test_loaders_of_one_batch_shuffle_apart_and_a_short_one_draws_anew(ranks):
+    for first, second, (draw, next_draw) in ranks(2).run(read_three_random_loaders):
+        assert first != second and draw != next_draw
+
+
+class ResumableStream:
+    """Like torchdata's StatefulDataLoader, it starts again if it was saved after its end."""
+
+    def __init__(self, length):
+        self.length, self.start, self.position = length, 0, 0
+
+    def __iter__(self):
+        self.position, self.start = self.start, 0
+        while self.position < self.length:
+            self.position += 1
+            yield torch.tensor([self.position - 1])
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        (self.start,) = state.values()
+
+
+class Resumable(ResumableStream):
+    def __len__(self):
+        return self.length
+
+
+def resume_with_unequal_loaders(folder, kind):
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    quiet_trainer(2, callbacks=[saver], enable_checkpointing=True).fit(Tiny(), kind(2 + 3 * rank()))
+    model = Tiny(training_step=note_batch)
+    quiet_trainer(2, max_epochs=2).fit(model, kind(2 + 3 * rank()), ckpt_path=folder / "step=3.ckpt")
+    return list(itertools.chain(*model.seen))
+
+
+@pytest.mark.parametrize("kind", [Resumable, ResumableStream])
+def test_a_loader_that_had_ended_on_one_rank_stays_so_after_a_resume(ranks, kind, tmp_path):
+    short, long = ranks(2).run(resume_with_unequal_loaders, tmp_path, kind)
+    assert short == [0, 1] and long[-6:] == [4, 0, 1, 2, 3, 4]
+
+
 def train_with_a_plain_norm():
     model = Tiny(training_step=note_batch)
     model.head = nn.Sequential(nn.BatchNorm1d(3), model.head)
@@ -131,6 +219,8 @@ def refused(what):
         model = Tiny(
             training_step=lambda self, batch, _: self.embed.weight.data.mul_(0.5).new_zeros(()).requires_grad_()
         )
+    elif what == "direct":
+        model = Tiny(training_step=lambda self, batch, _: dist.all_reduce(torch.ones(1)) or self.loss(batch))
     elif what == "manual":
         model = Manual(shared())
     elif what == "iterator":
@@ -149,6 +239,7 @@ def refused(what):
         ("gather", ValueError, "all_gather() needs a tensor from rank 1"),
         ("gather the last batch", ValueError, "may differ in size"),
         ("write", RuntimeError, "run out of batches"),
+        ("direct", RuntimeError, "torch.distributed needs rank 1"),
         ("manual", ValueError, "Manual optimization"),
         ("iterator", ValueError, "dataloader_iter"),
         ("two loaders", ValueError, "only some of the loaders"),
@@ -193,6 +284,32 @@ def test_a_rank_without_a_batch_runs_its_hooks_and_logs_the_others_values(ranks,
     assert logged(tmp_path, "first") == [(0, 1), (1, 3), (2, 6)]
 
 
+def log_in_hooks():
+    def step(self, batch, _):
+        self.total.update(batch["ids"])
+        self.total.compute()
+        return {"loss": self.loss(batch["ids"]), "ids": batch["ids"]}
+
+    def end(self, outputs, *_):
+        self.log("mean", outputs["ids"].float().mean(), on_step=True, on_epoch=True, sync_dist=True)
+        self.log("ends", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
+
+    model = Tiny(
+        training_step=step,
+        on_train_batch_end=end,
+        on_after_backward=lambda self: self.log("backwards", 1.0, on_step=False, on_epoch=True, reduce_fx="sum"),
+        on_train_epoch_end=lambda self: self.log("total", self.total.compute()),
+    )
+    model.total, trainer = torchmetrics.SumMetric(), quiet_trainer(2)
+    trainer.fit(model, DataLoader([{"ids": number, "text": ""} for number in range(5)]))
+    return {key: float(value) for key, value in trainer.callback_metrics.items()}
+
+
+def test_a_step_that_a_rank_leaves_out_spoils_no_value_of_the_epoch(ranks):
+    expected = {"mean": 2, "mean_epoch": 2, "mean_step": 4, "ends": 5, "backwards": 5, "total": 10}
+    assert ranks(2).run(log_in_hooks) == [expected] * 2
+
+
 def log_first(self, batch, batch_idx, dataloader_idx=0):
     self.log("first", batch[0].float(), on_step=True, on_epoch=True)
 
@@ -221,7 +338,26 @@ def test_each_evaluation_loader_has_its_own_scores_on_every_rank(ranks):
     assert ranks(2).run(evaluate_on_loaders_that_some_ranks_lack) == [expected] * 2
 
 
-def take_turns(turns, lengths, wrap=lambda loader: loader, **options):
+class EveryOther(IterableDataset):
+    def __len__(self):
+        return 5
+
+    def __iter__(self):
+        return iter(range(rank(), 5, 2))
+
+
+def evaluate_a_stream_that_has_the_length_of_all_ranks():
+    def step(self, batch, _):
+        self.log("first", batch[0].float(), on_step=True, on_epoch=True, sync_dist=True)
+
+    return quiet_trainer(2).validate(Tiny(validation_step=step), DataLoader(EveryOther()), verbose=False)
+
+
+def test_the_length_of_a_stream_does_not_say_which_ranks_have_a_batch(ranks):
+    assert ranks(2).run(evaluate_a_stream_that_has_the_length_of_all_ranks) == [[{"first_epoch": 2}]] * 2
+
+
+def take_turns(turns, lengths, wrap=lambda loader: loader, resumed=None, **options):
     """The steps of a run, each as the model's name and its sample."""
     steps = []
 
@@ -230,9 +366,8 @@ def take_turns(turns, lengths, wrap=lambda loader: loader, **options):
 
     loaders = [wrap(DataLoader(range(length))) for length in lengths]
     trainer = quiet_trainer(**options)
-    trainer.fit(
-        pair(a=noting("a"), b=noting("b"), turns=turns), dict(zip("ab", loaders)) if loaders[1:] else loaders[0]
-    )
+    joint = pair(a=noting("a"), b=noting("b"), turns=turns)
+    trainer.fit(joint, dict(zip("ab", loaders)) if loaders[1:] else loaders[0], ckpt_path=resumed)
     return " ".join(steps)
 
 
@@ -255,6 +390,14 @@ def take_turns(turns, lengths, wrap=lambda loader: loader, **options):
 )
 def test_with_turns_a_loader_moves_only_on_its_models_turn(turns, lengths, wrap, options, expected):
     assert take_turns(list(turns), lengths, wrap, **options) == expected
+
+
+@pytest.mark.parametrize("step", [1, 2, 3, 4])
+def test_turns_go_on_from_a_checkpoint_within_a_cycle(step, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    run = partial(take_turns, list("aab"), [3, 1], lambda loader: Resumable(len(loader)), max_epochs=2)
+    whole = run(callbacks=[saver], enable_checkpointing=True).split()
+    assert run(resumed=tmp_path / f"step={step}.ckpt").split() == whole[step:]
 
 
 def test_models_that_take_turns_cannot_share_a_loader_with_one_position():
