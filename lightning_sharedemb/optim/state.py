@@ -123,7 +123,8 @@ def load_state(managed: ManagedOptimizer, saved: dict[str, Any], rank: int, hold
         fresh = None
         if each.table.grown_from is not None:
             fresh = fresh_state(optimizer, managed.settings()[each.group_index], each.table.sparse)
-        localize(state, each, from_file=True, fresh=fresh)
+        with each.plain_state(optimizer):
+            localize(state, each, from_file=True, fresh=fresh)
     managed.adopt_keyed_state()
 
 

@@ -52,7 +52,7 @@ def fit_and_resume(name, path):
     trainer.save_checkpoint(path)
     with pytest.raises(RuntimeError, match="save_checkpoint"):
         torch.save(trainer.optimizers[0].state_dict(), io.BytesIO())
-    model = model_for(name, shared(), on_train_end=refuse_ids)
+    model = model_for(name, shared(), on_train_start=refuse_ids)
     quiet_trainer(2, max_epochs=2).fit(model, IDS, ckpt_path=path)
     assert set(model.seen) == {5}
     return model.weights()
