@@ -35,8 +35,7 @@ if TYPE_CHECKING:
     from .strategy import SharedEmbeddingStrategy
 
 _WEIGHTS, _TRAINING = "weights", "training"
-_OF_THE_MODEL = ("state_dict", "hyper_parameters", "hparams_name", "hparams_type")
-_OF_THE_TRAINER = ("epoch", "global_step", "loops", "callbacks", "optimizer_states", "lr_schedulers")
+_OF_THE_MODEL = ("state_dict", "hyper_parameters", "hyper_parameters_left_out", "hparams_name", "hparams_type")
 
 
 class ScriptLauncher(compat.ScriptLauncher):
@@ -195,23 +194,21 @@ class ProcessLauncher(compat.ProcessLauncher):
                 " checkpoint would not resume. Pass `weights_only=True`, or save with `ModelCheckpoint` in the run."
             )
         if isinstance(training, dict):
-            precision = type(self.strategy.precision_plugin).__qualname__
             for key, value in training.items():
                 if key == KEY:
                     models = checkpoint[KEY].get("models", {})
                     for name in models if is_full else ():  # with what each model's callbacks have added
                         models[name] = value["models"][name] | models[name]
                     checkpoint[KEY] = {**value, **checkpoint[KEY]}
-                elif key in checkpoint and key in (*_OF_THE_TRAINER, precision):
+                elif is_full or key in checkpoint:
                     checkpoint[key] = value
-                elif is_full:
-                    checkpoint.setdefault(key, value)
 
     def _training_state(self, trainer: pl.Trainer) -> dict[str, Any]:
         with ExitStack() as stack:
             for model in self.strategy.run.models:  # Their hooks run in the parent, if it saves.
                 stack.enter_context(patched(model.module, on_save_checkpoint=lambda _: None))
             checkpoint = compat.dump_checkpoint(trainer)
+        self.strategy.rescue.rewind(checkpoint)
         self.strategy.add_positions(checkpoint, self.strategy.control)
         for added in checkpoint[KEY].get("models", {}).values():
             for key in _OF_THE_MODEL:

@@ -1,19 +1,22 @@
-"""Where in its data a fit stood at its last optimizer step, which is where a rescue checkpoint resumes."""
+"""Where in its data a fit stood at its last optimizer step, which is where a checkpoint resumes."""
 
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb import torch_compat
 
 from ..joint import compat
+from ..joint.callbacks import ModelCallback
 from ..joint.compat import Position
-from ..joint.framework import is_overridden, pl
+from ..joint.framework import TrainerFn, is_overridden, pl
 
 _SMALL_BYTES = 1 << 20
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class _Buffers:
@@ -40,10 +43,9 @@ def _identity(buffer: Tensor) -> tuple[int, int]:
 
 
 class _Start(NamedTuple):
-    """The moment before the first batch of a step is fetched. The states are pickled, and absent if there are none."""
+    """The moment before the first batch of a step is fetched. The data module's state is pickled, if it is followed."""
 
     position: Position
-    loaders: bytes | None
     data_module: bytes | None
     buffers: dict[tuple[nn.Module, str], Tensor]
 
@@ -51,7 +53,8 @@ class _Start(NamedTuple):
 class Progress:
     """Lightning counts a batch, and a loader moves on, before the batch's gradient has reached the weights.
 
-    After an error the batches since the last step are lost with their gradients, so a resume must fetch them again.
+    A checkpoint has no gradients, so a resume must fetch the batches since the last step again. So it must the one
+    that Lightning has read ahead from a loader without a length.
     """
 
     def __init__(self, trainer: pl.Trainer) -> None:
@@ -64,9 +67,13 @@ class Progress:
         self._before_batch = Position(0, 0, 0, 0)
         self._has_validated = False
         """Since the latest training batch."""
+        self._loaders: dict[int, bytes] = {}
+        """The pickled states of the loaders, by the number of batches after which a resume would need them."""
         self._loader_without_state: object = None
         self._follows_data_module = False
         self._buffers: _Buffers | None = None
+        self._without_nan: set[str] = set()
+        """The dense weights and buffers that had none at the start."""
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -77,6 +84,9 @@ class Progress:
             compat.VALIDATION_END.wrapped(trainer, self._end_validation),
         ):
             yield
+
+    def note_resume(self, loaders: list[Any] | None) -> None:
+        self._loaders = {compat.position(self._trainer).batches: pickle.dumps(loaders)} if loaders else {}
 
     def note_step(self) -> None:
         self.has_stepped = self._is_restored  # Lightning's tuner steps before that, and takes its steps back.
@@ -108,50 +118,90 @@ class Progress:
                     setattr(module, name, saved.to(buffer.device))
             self._start.buffers.clear()
 
-    def rewind(self, checkpoint: dict[str, Any]) -> None:
-        position, validates = self.whole()
-        if "loops" in checkpoint:
-            compat.write_position(checkpoint, position, validates)
-        if self._start is None or self._start.position != position:
-            return
-        if self._start.loaders and (states := compat.loader_states(checkpoint)):
-            states[:] = pickle.loads(self._start.loaders)
-        if self._start.data_module:
-            checkpoint[type(compat.data_module(self._trainer)).__qualname__] = pickle.loads(self._start.data_module)
+    def first_with_new_nan(self) -> str | None:
+        found = _has_nan(self._trainer.lightning_module)
+        return next((name for name, has_nan in found.items() if has_nan and name in self._without_nan), None)
+
+    def rewind(self, checkpoint: dict[str, Any], has_failed: bool) -> None:
+        """While all is well, only a checkpoint with stateful loaders changes, since no other resumes at its batch."""
+        trainer, start, states = self._trainer, self._start, compat.loader_states(checkpoint)
+        position = compat.position(trainer)
+        is_in_step = start and start.position.epochs == position.epochs and start.position.batches < position.batches
+        if has_failed or (states and is_in_step and trainer.lightning_module.automatic_optimization):
+            position, validates = self.whole()
+            if "loops" in checkpoint:
+                compat.write_position(checkpoint, position, validates)
+        goes_back = start is not None and start.position == position
+        saved = self._loaders.get(position.batches)
+        if saved and "loops" in checkpoint and (goes_back or not (states and trainer.is_last_batch)):
+            checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = pickle.loads(saved)
+        if start and start.data_module and goes_back:
+            checkpoint[type(compat.data_module(trainer)).__qualname__] = pickle.loads(start.data_module)
 
     def _run_stage(self, original: Callable[[], Any]) -> Any:
-        self._is_restored = True
+        self._is_restored, self._start = True, None
+        if self._trainer.training:
+            self._without_nan = {name for name, found in _has_nan(self._trainer.lightning_module).items() if not found}
         if any(map(_saves_after_errors, compat.callbacks(self._trainer))):  # Otherwise no step pays for these copies.
             self._follows_data_module = is_overridden("state_dict", compat.data_module(self._trainer))
             self._buffers = _Buffers(self._trainer.lightning_module)
-        return original()
+        result = original()
+        if self._trainer.state.fn == TrainerFn.FITTING and self._loaders:
+            batches = compat.position(self._trainer).batches
+            if batches not in self._loaders:  # An evaluation makes the Trainer forget its training loaders.
+                self._keep_loader_states(batches)
+        return result
 
     def _run_batch(self, original: Callable[..., None], fetcher: Any) -> None:
         position = compat.position(self._trainer)
+        is_ahead = bool(getattr(fetcher, "batches", None))
+        if is_ahead:
+            self._keep_loader_states(position.batches + 1)
         if self._start is None or self._start.position.epochs != position.epochs:
-            buffers = self._buffers.copies() if self._buffers else {}
-            self._start = _Start(position, self._loader_states(), self._data_module_state(), buffers)
+            self._start = _Start(position, self._data_module_state(), self._buffers.copies() if self._buffers else {})
+            if not is_ahead:
+                self._keep_loader_states(position.batches)
         self._before_batch, self._has_validated = position, False
         original(fetcher)
+        if is_ahead and fetcher.done:  # Only now do the loaders know that they have ended.
+            self._keep_loader_states(position.batches + 1)
 
     def _end_validation(self, original: Callable[[], Any]) -> Any:
         result = original()
         self._has_validated = True
         return result
 
-    def _loader_states(self) -> bytes | None:
+    def _keep_loader_states(self, batches: int) -> None:
         loader = compat.training_loader(self._trainer)
-        if loader is not self._loader_without_state:
-            if states := compat.states_of(loader):
-                return pickle.dumps(states)
+        if loader is self._loader_without_state:
+            return
+        if states := compat.states_of(loader):
+            needed = batches - 1, self._start and self._start.position.batches
+            self._loaders = {count: saved for count, saved in self._loaders.items() if count in needed}
+            self._loaders[batches] = pickle.dumps(states)
+        else:
             self._loader_without_state = loader
-        return None
 
     def _data_module_state(self) -> bytes | None:
         return pickle.dumps(compat.data_module(self._trainer).state_dict()) if self._follows_data_module else None
 
 
+def _has_nan(root: nn.Module) -> dict[str, bool]:
+    """Tables are left out, since they refuse a gradient that is not finite."""
+    return {
+        name: bool(tensor.detach().amax().isnan())
+        for name, tensor in (*root.named_parameters(), *root.named_buffers())
+        if type(tensor) in (Tensor, nn.Parameter)
+        and tensor.dtype in _FLOATS
+        and tensor.layout is torch.strided
+        and tensor.numel()
+        and not tensor.is_meta
+    }
+
+
 def _saves_after_errors(callback: pl.Callback) -> bool:
+    if isinstance(callback, ModelCallback):
+        callback = callback.callback
     if isinstance(callback, pl.callbacks.ModelCheckpoint) and hasattr(callback, "save_on_exception"):
         return callback.save_on_exception
-    return isinstance(callback, pl.callbacks.Checkpoint) and is_overridden("on_exception", callback, pl.Callback)
+    return is_overridden("on_exception", callback, pl.Callback) and not isinstance(callback, pl.callbacks.ProgressBar)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from typing_extensions import override
 
@@ -46,13 +46,17 @@ class Rescue:
         """No evaluation mends what a fit has left."""
         self._progress: Progress | None = None
         """Of the last fit, if that has failed."""
+        self._ended: Progress | None = None
+        """Of the last fit, if that has succeeded in this process."""
         self._hooks = ExitStack()
 
     def begin_fit(self, model: pl.LightningModule) -> None:
         self.trained, self._flaw, self._fit_has_failed, self._progress = model, _NO_STEP, False, None
+        self._ended = None
 
     def end_fit(self, model: pl.LightningModule) -> None:
         self.trained, self._flaw, self._fit_has_failed = model, None, False
+        self._ended = self._of_the_fit()
 
     def note_loading(self) -> None:
         """An evaluation is about to replace the weights."""
@@ -70,6 +74,10 @@ class Rescue:
         flaw = None
         if self._has_failed():
             flaw = self._flaw if model is self.trained else _UNTRAINED
+        if self._progress and not flaw:
+            self._progress.restore_buffers()
+            if name := self._progress.first_with_new_nan():
+                flaw = f"The run failed with NaN in {name!r}. To look into it, `torch.save` that layer's state."
         batches = self._progress.whole()[0].batches if self._progress else None
         flaws, counts = zip(*control.gather(Point.SAVE, (flaw, batches)))
         flaw = next(filter(None, flaws), _HALF_A_STEP if len(set(counts)) > 1 else None)
@@ -77,8 +85,8 @@ class Rescue:
             raise RuntimeError(f"{flaw} Resume from an earlier checkpoint.")
 
     def rewind(self, checkpoint: dict[str, Any]) -> None:
-        if self._progress:
-            self._progress.rewind(checkpoint)
+        if progress := self._progress or self._of_the_fit() or self._ended:
+            progress.rewind(checkpoint, has_failed=progress is self._progress)
 
     @contextmanager
     def guarding(self, trainer: pl.Trainer | None, ranks_save: bool = False) -> Iterator[None]:
@@ -104,6 +112,13 @@ class Rescue:
 
     def end(self) -> None:
         self._hooks.close()
+
+    def _of_the_fit(self) -> Progress | None:
+        """If the latest run is a fit, and of this process."""
+        if self._trainer is None or self._trainer.state.fn != TrainerFn.FITTING:
+            return None
+        strategy = cast(compat.StrategyBase, self._trainer.strategy)
+        return strategy.run.progress if strategy.has_run else None
 
     def _has_failed(self) -> bool:
         if self._trainer is None:  # Ctrl-C may come before the Trainer has reached our launcher.

@@ -1,5 +1,6 @@
 """A resume restores everything, or raises. Lightning would restore what fits, and go on."""
 
+import os
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from lightning_sharedemb.storage.checkpoint import KEY
 
 from ..joint import compat
 from ..joint.checkpoint import TRAINED
-from ..joint.framework import pl
+from ..joint.framework import pl, rank_zero_warn
 from .run import Run
 
 Placed = Mapping[str, Sequence[int]] | None
@@ -29,12 +30,20 @@ def add_positions(checkpoint: dict[str, Any], control: Control, placement: Place
 
 def take_own_positions(checkpoint: dict[str, Any], control: Control, placement: Placed) -> None:
     saved, states = checkpoint.get(KEY, {}).get("loaders"), compat.loader_states(checkpoint)
-    if saved is not None and states is not None and _fit(saved, control, placement):
+    if saved is None and states:
+        rank_zero_warn(
+            "The checkpoint has one position in the training loaders, and does not say for how many ranks, so every"
+            " rank takes it. If the position counts one rank's batches, resume on as many ranks as saved it."
+        )
+    elif saved is not None and states is not None and _fit(saved, control, placement):
         states[:] = saved["states"][control.rank] or ()
 
 
 def check(checkpoint: Mapping[str, Any], run: Run, placement: Placed) -> None:
     """Call it when the hooks have seen the checkpoint, and the callbacks and loops have been restored."""
+    run.progress.note_resume(compat.loader_states(checkpoint))
+    if os.path.basename(run.trainer.ckpt_path or "").startswith(".lr_find_"):
+        return  # After an error, the tuner takes its steps back while its own scheduler is still in place.
     _check_optimizers(checkpoint, run.optimizers)
     _check_step_averages(checkpoint, run)
     replaces_schedulers = _check_stochastic_averages(checkpoint, run)

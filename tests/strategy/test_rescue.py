@@ -13,6 +13,7 @@ import psutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 
 from lightning_sharedemb import JointModule
 from lightning_sharedemb.distributed import lifeline
@@ -196,23 +197,26 @@ def test_last_still_links_to_a_checkpoint_after_a_rescue_is_refused(tmp_path):
         trainer.save_checkpoint(tmp_path / "last.ckpt")
 
 
+class Data(L.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.loader = Resumable()
+
+    def train_dataloader(self):
+        return self.loader
+
+    def state_dict(self):
+        return self.loader.state_dict()
+
+
 def test_a_data_modules_position_is_that_of_the_last_step(tmp_path):
-    class Data(L.LightningDataModule):
-        loader = Resumable()
-
-        def train_dataloader(self):
-            return self.loader
-
-        def state_dict(self):
-            return self.loader.state_dict()
-
     model = Tiny(on_before_backward=lambda self, _: strike("error", self.trainer, 2))
     with pytest.raises(ZeroDivisionError):
         quiet_trainer(callbacks=[Rescuing(tmp_path)], enable_checkpointing=True).fit(model, Data())
     assert torch.load(tmp_path / "on_exception.ckpt")[Data.__qualname__] == {"position": 2}
 
 
-def test_the_buffers_are_those_of_the_last_step(tmp_path):
+def with_a_bad_third_batch():
     def step(self, batch, batch_idx):
         self.seen.append({name: buffer.clone() for name, buffer in self.named_buffers()})
         self.queue.add_(1)
@@ -220,10 +224,33 @@ def test_the_buffers_are_those_of_the_last_step(tmp_path):
 
     model = Tiny(training_step=step)
     model.norm, model.queue = torch.nn.BatchNorm1d(3), torch.nn.Buffer(torch.zeros(300_000))
+    model.unset = torch.nn.Buffer(torch.tensor(torch.nan))
+    return model
+
+
+@pytest.mark.parametrize("is_own", [False, True], ids=["Lightning's callback", "the user's"])
+def test_the_buffers_are_those_of_the_last_step(is_own, tmp_path):
+    class Own(L.Callback):
+        def on_exception(self, trainer, *_):
+            trainer.save_checkpoint(tmp_path / "on_exception.ckpt")
+
+    model, callback = with_a_bad_third_batch(), Own() if is_own else Rescuing(tmp_path)
     with pytest.raises(RuntimeError, match="not finite"):
-        quiet_trainer(callbacks=[Rescuing(tmp_path)], enable_checkpointing=True).fit(model, IDS)
+        quiet_trainer(callbacks=[callback], enable_checkpointing=not is_own).fit(model, IDS)
     saved = torch.load(tmp_path / "on_exception.ckpt")["state_dict"]
-    torch.testing.assert_close({name: saved[name] for name in model.seen[2]}, model.seen[2])
+    torch.testing.assert_close({name: saved[name] for name in model.seen[2]}, model.seen[2], equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["norm.running_mean", "norm.weight"])
+def test_a_model_that_has_become_nan_is_not_rescued(name, tmp_path):
+    model, trainer = with_a_bad_third_batch(), quiet_trainer()
+    if name == "norm.weight":
+        model.embed.requires_grad_(False)
+        model.on_train_epoch_end = fail
+    with pytest.raises((RuntimeError, ZeroDivisionError)):
+        trainer.fit(model, IDS)
+    with pytest.raises(RuntimeError, match=f"NaN in '{name}'"):
+        trainer.save_checkpoint(tmp_path / "a.ckpt")
 
 
 @pytest.mark.parametrize(
@@ -310,6 +337,28 @@ def stop_a_parent(folder, how):
 def test_forked_ranks_write_the_rescue_and_end_with_their_parents_fit(parent, how, steps, tmp_path):
     parent.run(stop_a_parent, tmp_path, how, seconds=40)
     assert [check_file(path, Job()) for path in tmp_path.glob("*.ckpt")] == steps
+
+
+class Counting(L.Callback):
+    batches = 0
+
+    def on_train_batch_end(self, *_):
+        self.batches += 1
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["batches"] = self.batches
+
+
+def save_a_data_module_after_a_forked_fit(folder):
+    trainer = forking(folder, Job(), [Counting()], max_steps=3)
+    trainer.fit(Tiny(), Data())
+    trainer.save_checkpoint(folder / "a.ckpt")
+
+
+def test_a_parents_checkpoint_has_the_data_module_and_the_callbacks_as_the_ranks_left_them(parent, tmp_path):
+    parent.run(save_a_data_module_after_a_forked_fit, tmp_path)
+    saved = torch.load(tmp_path / "a.ckpt")
+    assert saved[Data.__qualname__] == {"position": 3} and saved["batches"] == 3
 
 
 def save_after_a_forked_fit(folder, job):
@@ -433,3 +482,9 @@ def test_a_table_may_gain_an_optimizer_that_has_no_state(tmp_path):
     trainer.save_checkpoint(tmp_path / "a.ckpt")
     quiet_trainer(max_epochs=2).fit(model, IDS, ckpt_path=tmp_path / "a.ckpt")
     assert_same([model.weights()], same_everywhere(2))
+
+
+def test_an_error_in_the_search_for_a_learning_rate_is_not_hidden_by_the_checks_of_a_resume(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        Tuner(quiet_trainer(default_root_dir=tmp_path)).lr_find(Tiny(on_before_backward=fail), IDS, update_attr=False)
+    assert not os.listdir(tmp_path)

@@ -1,0 +1,119 @@
+"""A run that resumes from a stateful loader's position trains on each batch once."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+
+from tests.support.interrupted import Rescuing
+from tests.support.models import IDS, Scored, by_hand, rank
+from tests.support.scenario import assert_same, quiet_trainer
+
+
+class Stream:
+    """It has no length, so Lightning reads it one batch ahead. As in torchdata, a loaded state serves for one pass."""
+
+    def __init__(self):
+        self.state, self.loaded = {"read": 0, "is_over": False}, None
+
+    def __iter__(self):
+        loaded, self.loaded = self.loaded, None
+        self.state.update(read=loaded["read"] if loaded and not loaded["is_over"] else 0, is_over=False)
+        return self.batches()
+
+    def batches(self):
+        while self.state["read"] < 4:
+            self.state["read"] += 1
+            yield batch(self.state["read"] - 1, rank())
+        self.state["is_over"] = True
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
+class Sized(Stream):
+    def __len__(self):
+        return 4
+
+
+def batch(number, rank):
+    return (IDS.batches[number] + rank) % 10
+
+
+def unbroken(size, accumulate):
+    steps = [range(first, first + accumulate) for first in range(0, 4, accumulate)]
+    return by_hand([[batch(number, rank) for number in step for rank in range(size)] for step in steps] * 2)
+
+
+def fit(size, kind, accumulate, callbacks=(), path=None, **options):
+    options = {"max_epochs": 2, "val_check_interval": 2, "limit_val_batches": 1, "num_sanity_val_steps": 0, **options}
+    trainer = quiet_trainer(size, callbacks=list(callbacks), accumulate_grad_batches=accumulate, **options)
+    trainer.fit(Scored(), kind(), IDS, ckpt_path=path)
+    return trainer
+
+
+def at_call(hook, count, act):
+    calls = iter(range(1, 100))
+    return LambdaCallback(**{hook: lambda trainer, *_: next(calls) == count and act(trainer)})
+
+
+def fail(_):
+    raise ZeroDivisionError
+
+
+def save_and_resume(folder, size, kind, accumulate, hook, count, fails):
+    path = folder / "a.ckpt"
+    if fails:
+        with pytest.raises(ZeroDivisionError):
+            fit(size, kind, accumulate, [at_call(hook, count, fail), Rescuing(folder, "a")], enable_checkpointing=True)
+    else:
+        fit(size, kind, accumulate, [at_call(hook, count, lambda trainer: trainer.save_checkpoint(path))])
+    return fit(size, kind, accumulate, path=path).lightning_module.weights()
+
+
+@pytest.mark.parametrize(
+    ("kind", "accumulate", "hook", "count", "fails"),
+    [
+        (Stream, 1, "on_train_batch_end", 1, False),
+        (Stream, 1, "on_train_batch_end", 3, False),
+        (Stream, 1, "on_validation_end", 1, False),
+        (Stream, 1, "on_train_epoch_end", 1, False),
+        (Stream, 2, "on_train_batch_end", 3, False),
+        (Sized, 2, "on_train_batch_end", 3, False),
+        (Sized, 1, "on_before_backward", 2, False),
+        (Stream, 1, "on_before_backward", 2, True),
+        (Stream, 1, "on_before_backward", 5, True),
+        (Stream, 2, "on_before_backward", 4, True),
+        (Stream, 1, "on_train_batch_end", 3, True),
+        (Stream, 1, "on_validation_start", 1, True),
+        (Stream, 1, "on_train_epoch_end", 1, True),
+    ],
+)
+def test_a_resume_skips_no_batch_that_was_read_and_not_stepped(ranks, kind, accumulate, hook, count, fails, tmp_path):
+    results = ranks(2).run(save_and_resume, tmp_path, 2, kind, accumulate, hook, count, fails)
+    assert_same(results, unbroken(2, accumulate))
+
+
+@pytest.mark.parametrize("kind", [Stream, Sized])
+def test_a_loader_keeps_its_position_after_an_evaluation_and_before_a_resumed_run_has_a_batch(kind, tmp_path):
+    trainer = fit(1, kind, 1, max_steps=2)
+    trainer.validate(trainer.lightning_module, IDS, verbose=False)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    again = at_call("on_train_start", 1, lambda trainer: trainer.save_checkpoint(tmp_path / "b.ckpt"))
+    fit(1, kind, 1, [again], tmp_path / "a.ckpt")
+    for name in "ab":
+        (saved,) = torch.load(tmp_path / f"{name}.ckpt")["lightning_sharedemb"]["loaders"]["states"]
+        assert saved == [{"read": 2, "is_over": False}]
+
+
+def test_a_position_that_does_not_name_its_ranks_is_taken_with_a_warning(tmp_path):
+    save = at_call("on_train_batch_end", 1, lambda trainer: trainer.save_checkpoint(tmp_path / "a.ckpt"))
+    fit(1, Sized, 1, [save])
+    saved = torch.load(tmp_path / "a.ckpt")
+    del saved["lightning_sharedemb"]["loaders"]
+    torch.save(saved, tmp_path / "a.ckpt")
+    with pytest.warns(UserWarning, match="does not say for how many ranks"):
+        trainer = fit(1, Sized, 1, path=tmp_path / "a.ckpt")
+    assert_same([trainer.lightning_module.weights()], unbroken(1, 1))
