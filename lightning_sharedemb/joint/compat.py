@@ -428,6 +428,11 @@ def wrapped_metric_sync(wrapper: Callable[..., None]) -> AbstractContextManager[
     return patched(Metric, _sync_dist=sync)
 
 
+def is_in_forward(metric: Metric) -> bool:
+    """Whether its state is that of one batch, for the moment."""
+    return not metric._should_unsync
+
+
 def forget_result(metric: Metric) -> None:
     """Make its next ``compute`` gather the ranks' states again."""
     metric._computed = None

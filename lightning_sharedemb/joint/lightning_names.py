@@ -65,4 +65,4 @@ OF_A_COMBINED_LOADER = ("_iterator", "_load_state_dicts", "_mode", "_state_dicts
 OF_WEIGHT_AVERAGING = ("_average_model", "_latest_update_epoch", "_latest_update_step", "_swap_models")
 OF_STOCHASTIC_AVERAGING = ("_average_model",)
 OF_A_TRAINER_FROM_2_6 = ("_val_check_time_interval",)
-OF_A_METRIC = ("_computed", "_reductions", "_sync_dist")
+OF_A_METRIC = ("_computed", "_reductions", "_should_unsync", "_sync_dist")

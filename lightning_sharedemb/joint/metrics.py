@@ -17,6 +17,7 @@ from lightning_sharedemb.distributed.points import Point, Where
 
 from . import compat
 from .model import Model
+from .rank_loaders import EQUAL_BATCHES
 
 _FILLER = (0,) * 7
 """The shape of a tensor that only makes a rank's list as long as the others'."""
@@ -31,6 +32,11 @@ def sync_metric(
         holders = (model for model in models if any(part is metric for part in model.module.modules()))
         ranks = next((model.ranks for model in holders if model.runs_here), ranks)
     where = Point.METRIC.of(f"{type(metric).__name__} {control.subject}".strip())
+    if (absent := set(control.absent) & set(ranks)) and not compat.is_in_forward(metric):
+        raise ValueError(
+            f"{type(metric).__name__}.compute() needs what rank {min(absent)} has counted so far, but that rank has no"
+            f" batch in this step. Compute it at the end of the epoch. {EQUAL_BATCHES}"
+        )
     if gather is not gather_all_tensors and len(ranks) > 1:  # the user's own function
         with control.lending_group(where, ranks) as public:
             original(gather, process_group=public)

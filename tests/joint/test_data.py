@@ -221,6 +221,9 @@ def refused(what):
         )
     elif what == "direct":
         model = Tiny(training_step=lambda self, batch, _: dist.all_reduce(torch.ones(1)) or self.loss(batch))
+    elif what == "compute":
+        model = Tiny(training_step=lambda self, batch, _: self.loss(batch) * (self.total(1) + self.total.compute()))
+        model.total = torchmetrics.SumMetric(dist_sync_on_step=True)
     elif what == "manual":
         model = Manual(shared())
     elif what == "iterator":
@@ -240,6 +243,7 @@ def refused(what):
         ("gather the last batch", ValueError, "may differ in size"),
         ("write", RuntimeError, "run out of batches"),
         ("direct", RuntimeError, "torch.distributed needs rank 1"),
+        ("compute", ValueError, "compute() needs what rank 1 has counted"),
         ("manual", ValueError, "Manual optimization"),
         ("iterator", ValueError, "dataloader_iter"),
         ("two loaders", ValueError, "only some of the loaders"),
