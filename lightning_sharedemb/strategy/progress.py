@@ -3,12 +3,14 @@
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.patching import patched
 
 from ..joint import compat
 from ..joint.callbacks import ModelCallback
@@ -62,6 +64,7 @@ class Progress:
         """Whether the weights have stepped since everything was restored."""
         self._trainer = trainer
         self._is_restored = False
+        self._resumed_path: object = None
         self._start: _Start | None = None
         """Of the step that is being prepared."""
         self._before_batch = Position(0, 0, 0, 0)
@@ -79,6 +82,7 @@ class Progress:
     def attached(self) -> Iterator[None]:
         trainer = self._trainer
         with (
+            patched(trainer.strategy, setup=partial(self._set_up, trainer.strategy.setup)),
             compat.wrapped_stage(trainer, self._run_stage),
             compat.RUN_BATCH.wrapped(trainer, self._run_batch),
             compat.VALIDATION_END.wrapped(trainer, self._end_validation),
@@ -126,8 +130,7 @@ class Progress:
         """While all is well, only a checkpoint with stateful loaders changes, since no other resumes at its batch."""
         trainer, start, states = self._trainer, self._start, compat.loader_states(checkpoint)
         position = compat.position(trainer)
-        is_in_step = start and start.position.epochs == position.epochs and start.position.batches < position.batches
-        if has_failed or (states and is_in_step and trainer.lightning_module.automatic_optimization):
+        if has_failed or (states and self._would_skip_batches(position)):
             position, validates = self.whole()
             if "loops" in checkpoint:
                 compat.write_position(checkpoint, position, validates)
@@ -138,7 +141,24 @@ class Progress:
         if start and start.data_module and goes_back:
             checkpoint[type(compat.data_module(trainer)).__qualname__] = pickle.loads(start.data_module)
 
+    def _would_skip_batches(self, position: Position) -> bool:
+        """So would a resume within a step, and one that gave a used-up loader to an epoch that has begun."""
+        trainer, start = self._trainer, self._start
+        if start is not None and start.position.epochs == position.epochs:
+            return start.position.batches < position.batches and trainer.lightning_module.automatic_optimization
+        is_in_epoch = trainer.fit_loop.epoch_progress.current.ready > position.epochs
+        return self.has_stepped and is_in_epoch and trainer.training and trainer.is_last_batch
+
+    def _set_up(self, original: Callable[[pl.Trainer], None], trainer: pl.Trainer) -> None:
+        self._resumed_path = trainer.ckpt_path
+        original(trainer)
+
     def _run_stage(self, original: Callable[[], Any]) -> Any:
+        if self._trainer.training and self._resumed_path and self._resumed_path != self._trainer.ckpt_path:
+            raise ValueError(
+                "After a LearningRateFinder or a BatchSizeFinder, Lightning restores neither the optimizers nor the"
+                f" progress of {self._resumed_path}. Resume without that callback, and set the value that it found."
+            )
         self._is_restored, self._start = True, None
         if self._trainer.training:
             self._without_nan = {name for name, found in _has_nan(self._trainer.lightning_module).items() if not found}

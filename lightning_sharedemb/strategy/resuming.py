@@ -16,6 +16,8 @@ from ..joint.framework import pl, rank_zero_warn
 from .run import Run
 
 Placed = Mapping[str, Sequence[int]] | None
+_BEYOND_EXPONENTIAL = {"step_size", "milestones"}
+"""All that the states of StepLR and MultiStepLR have more than that of ExponentialLR."""
 _OR_START_AGAIN = "Or load only the weights, with `load_from_checkpoint` or `load_state_dict`, and start a new run."
 
 
@@ -88,10 +90,11 @@ def _check_schedulers(states: Sequence[Mapping[str, Any]], trainer: pl.Trainer) 
         raise ValueError(f"The checkpoint holds {len(states)} schedulers and the run has {len(schedulers)}. {remedy}")
     for scheduler, state in zip(schedulers, states):
         own, saved = _settings(scheduler.state_dict()), _settings(state)
-        if own - saved and saved - own:  # Either alone may be a later version's, or may come with the first step.
+        # A name on one side alone may be a later version's, or may come with the first step.
+        if (own - saved and saved - own) or (own ^ saved) & _BEYOND_EXPONENTIAL:
             raise ValueError(
-                f"The checkpoint was saved with another scheduler than {type(scheduler).__name__}: its state lacks"
-                f" {sorted(own - saved)}. {remedy}"
+                f"The checkpoint was saved with another scheduler than {type(scheduler).__name__}: their states differ"
+                f" in {sorted(own ^ saved)}. {remedy}"
             )
 
 

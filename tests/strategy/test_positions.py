@@ -83,6 +83,8 @@ def save_and_resume(folder, size, kind, accumulate, hook, count, fails):
         (Stream, 2, "on_train_batch_end", 3, False),
         (Sized, 2, "on_train_batch_end", 3, False),
         (Sized, 1, "on_before_backward", 2, False),
+        (Sized, 1, "on_train_batch_end", 4, False),
+        (Stream, 1, "on_train_epoch_start", 2, False),
         (Stream, 1, "on_before_backward", 2, True),
         (Stream, 1, "on_before_backward", 5, True),
         (Stream, 2, "on_before_backward", 4, True),

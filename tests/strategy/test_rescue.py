@@ -12,7 +12,7 @@ import lightning as L
 import psutil
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
 
 from lightning_sharedemb import JointModule
@@ -443,9 +443,10 @@ def build(own=None, scheduler=None, average=None, names=None):
     return model, Job(average)
 
 
-SGD, STEP, COSINE = (
+SGD, STEP, EXPONENTIAL, COSINE = (
     partial(torch.optim.SGD, lr=0.1),
     torch.optim.lr_scheduler.StepLR,
+    torch.optim.lr_scheduler.ExponentialLR,
     torch.optim.lr_scheduler.CosineAnnealingLR,
 )
 
@@ -460,6 +461,8 @@ SGD, STEP, COSINE = (
         ({"scheduler": STEP}, {}, "holds 1 schedulers and the run has 0"),
         ({}, {"scheduler": STEP}, "holds 0 schedulers and the run has 1"),
         ({"scheduler": STEP}, {"scheduler": COSINE}, "another scheduler than CosineAnnealingLR"),
+        ({"scheduler": STEP}, {"scheduler": EXPONENTIAL}, "another scheduler than ExponentialLR"),
+        ({"scheduler": EXPONENTIAL}, {"scheduler": STEP}, "another scheduler than StepLR"),
         ({"average": "swa"}, {}, "has no StochasticWeightAveraging"),
         ({}, {"average": "swa"}, "holds no average"),
         ema({"average": "ema"}, {}, "has no WeightAveraging"),
@@ -482,6 +485,16 @@ def test_a_table_may_gain_an_optimizer_that_has_no_state(tmp_path):
     trainer.save_checkpoint(tmp_path / "a.ckpt")
     quiet_trainer(max_epochs=2).fit(model, IDS, ckpt_path=tmp_path / "a.ckpt")
     assert_same([model.weights()], same_everywhere(2))
+
+
+def test_a_resume_is_refused_if_the_tuner_has_made_lightning_forget_it(tmp_path):
+    trainer = quiet_trainer()
+    trainer.fit(Tiny(), IDS)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    finder = LearningRateFinder(num_training_steps=2, update_attr=False)
+    trainer = quiet_trainer(max_epochs=2, default_root_dir=tmp_path, callbacks=[finder])
+    with pytest.raises(ValueError, match="Resume without that callback"):
+        trainer.fit(Tiny(), IDS, ckpt_path=tmp_path / "a.ckpt")
 
 
 def test_an_error_in_the_search_for_a_learning_rate_is_not_hidden_by_the_checks_of_a_resume(tmp_path):
