@@ -245,6 +245,10 @@ def loader_states(checkpoint: Mapping[str, Any]) -> list[Any] | None:
     return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
 
 
+def write_loader_states(checkpoint: dict[str, Any], states: list[Any]) -> None:
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states
+
+
 def training_loader(trainer: pl.Trainer) -> Any:
     return trainer.fit_loop._combined_loader
 

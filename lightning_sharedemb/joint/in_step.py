@@ -1,5 +1,6 @@
 """A loader that lasts on all its ranks until the longest has ended."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -39,6 +40,8 @@ class InStep:
         """What all ranks had for the batch that was given last."""
         self.ended_state: Any = None
         """The state that a resume has given the loader, if it had ended on this rank and not on all."""
+        self.state_before_peek: Any = None
+        """The loader's state without the batch that :meth:`peek` has fetched, until that is given."""
         self._control = control
         self._before_pass = before_pass
         self._loader: Any = loader
@@ -56,7 +59,7 @@ class InStep:
     def __iter__(self) -> Self:
         self._before_pass()
         self._batches = itertools.repeat(None) if self._loader is None else iter(self._loader)
-        self.given = 0
+        self.given, self.state_before_peek = 0, None
         self._ahead = []
         if self.ended_state is not None:
             if next(self._batches, _END) is not _END:  # It has started again, which is for the next pass.
@@ -72,6 +75,7 @@ class InStep:
         assert self._agreed is not None
         self.last, self._agreed = self._agreed, None
         self.given += 1
+        self.state_before_peek = None
         batch = self._ahead[0]
         if batch is _END:  # It stays, since a loader that has ended must not be asked again.
             return None
@@ -81,6 +85,16 @@ class InStep:
         """On all ranks. It fetches the next batch to find out."""
         self._agreed = self._agreed or self._agree(self._fetch())
         return not self._agreed.goes_on
+
+    def peek(self) -> bool:
+        """:meth:`has_ended`, long before the batch is needed."""
+        state = None
+        if not self._ahead and hasattr(self._loader, "state_dict"):
+            state = copy.deepcopy(self._loader.state_dict())
+        has_ended = self.has_ended()
+        if state is not None and self._ahead[0] is not _END:
+            self.state_before_peek = state
+        return has_ended
 
     def is_waiting(self) -> bool:
         """Whether the loader has ended on this rank, and is not known to have ended on all."""

@@ -142,6 +142,8 @@ class RankLoaders(compat.WrappingLoader):
     def note_in_states(self, states: list[Any]) -> list[Any]:
         if not self.in_step or compat.is_last_batch(self._trainer):
             return states
+        earlier = [self.in_step[number].state_before_peek for number in self._stateful()]
+        states = [state if before is None else before for state, before in zip(states, earlier)]
         return [
             {**state, _ENDED: True} if isinstance(state, dict) and self.in_step[number].is_waiting() else state
             for number, state in zip(self._stateful(), states)

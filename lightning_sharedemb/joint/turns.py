@@ -79,7 +79,7 @@ class Turns:
         """A loader with a length is not read ahead, which would put too late a position into a checkpoint."""
         for number in self._in_use:
             loader = self._loaders[number]
-            if loader.given >= self._length(number) or (loader.length == math.inf and loader.has_ended()):
+            if loader.given >= self._length(number) or (loader.length == math.inf and loader.peek()):
                 self._finished.add(number)
         return bool(self._finished) if self._mode == "min_size" else len(self._finished) == len(self._in_use)
 

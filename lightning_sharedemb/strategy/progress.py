@@ -137,7 +137,7 @@ class Progress:
         goes_back = start is not None and start.position == position
         saved = self._loaders.get(position.batches)
         if saved and "loops" in checkpoint and (goes_back or not (states and trainer.is_last_batch)):
-            checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = pickle.loads(saved)
+            compat.write_loader_states(checkpoint, pickle.loads(saved))
         if start and start.data_module and goes_back:
             checkpoint[type(compat.data_module(trainer)).__qualname__] = pickle.loads(start.data_module)
 

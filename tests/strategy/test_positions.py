@@ -4,8 +4,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
+from lightning_sharedemb import JointModule
 from tests.support.interrupted import Rescuing
-from tests.support.models import IDS, Scored, by_hand, rank
+from tests.support.models import IDS, Scored, by_hand, rank, shared
 from tests.support.scenario import assert_same, quiet_trainer
 
 
@@ -108,6 +109,19 @@ def test_a_loader_keeps_its_position_after_an_evaluation_and_before_a_resumed_ru
     for name in "ab":
         (saved,) = torch.load(tmp_path / f"{name}.ckpt")["lightning_sharedemb"]["loaders"]["states"]
         assert saved == [{"read": 2, "is_over": False}]
+
+
+def take_turns(callbacks=(), path=None):
+    table = shared()
+    joint = JointModule({name: Scored(table) for name in "ab"}, turns=["a", "b"])
+    trainer = quiet_trainer(callbacks=list(callbacks), limit_val_batches=0)
+    trainer.fit(joint, {name: Stream() for name in "ab"}, ckpt_path=path)
+    return joint["b"].weights()
+
+
+def test_the_stream_of_a_model_that_waits_for_its_turn_resumes_at_its_next_batch(tmp_path):
+    whole = take_turns([at_call("on_train_batch_end", 3, lambda trainer: trainer.save_checkpoint(tmp_path / "a.ckpt"))])
+    assert_same([take_turns(path=tmp_path / "a.ckpt")], whole)
 
 
 def test_a_position_that_does_not_name_its_ranks_is_taken_with_a_warning(tmp_path):
