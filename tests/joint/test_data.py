@@ -291,10 +291,10 @@ def test_a_rank_without_a_batch_runs_its_hooks_and_logs_the_others_values(ranks,
 def log_in_hooks():
     def step(self, batch, _):
         self.total.update(batch["ids"])
-        self.total.compute()
         return {"loss": self.loss(batch["ids"]), "ids": batch["ids"]}
 
     def end(self, outputs, *_):
+        self.total.compute()
         self.log("mean", outputs["ids"].float().mean(), on_step=True, on_epoch=True, sync_dist=True)
         self.log("ends", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
 

@@ -497,6 +497,7 @@ def test_a_resume_is_refused_if_the_tuner_has_made_lightning_forget_it(tmp_path)
         trainer.fit(Tiny(), IDS, ckpt_path=tmp_path / "a.ckpt")
 
 
+@needs_lightning_2_6  # An earlier one leaves its own file behind.
 def test_an_error_in_the_search_for_a_learning_rate_is_not_hidden_by_the_checks_of_a_resume(tmp_path):
     with pytest.raises(ZeroDivisionError):
         Tuner(quiet_trainer(default_root_dir=tmp_path)).lr_find(Tiny(on_before_backward=fail), IDS, update_attr=False)
