@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb import torch_compat
+from lightning_sharedemb.distributed.control import Control
 
 _BY_ID = ("index_", "narrow", "select", "gather", "scatter", "take", "embedding")
 
@@ -43,10 +44,11 @@ class StateShard(Tensor):
 
     @override
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise RuntimeError(
-            "The optimizer's state of a sharded table has only this rank's rows, so the file would lack the others."
-            " Call `trainer.save_checkpoint` on every rank, which saves the state whole."
-        )
+        with (Control.current or Control()).together():  # Often one rank saves, while the others wait for it.
+            raise RuntimeError(
+                "The optimizer's state of a sharded table has only this rank's rows, so the file would lack the"
+                " others. Call `trainer.save_checkpoint` on every rank, which saves the state whole."
+            )
 
 
 def mark(state: dict[str, Any], is_column: Callable[[str, object], bool], count: int) -> None:

@@ -51,7 +51,9 @@ def fit_and_resume(name, path):
     (trainer := quiet_trainer(2)).fit(model_for(name, shared(), on_train_batch_start=refuse_ids), IDS)
     trainer.save_checkpoint(path)
     with pytest.raises(RuntimeError, match="save_checkpoint"):
-        torch.save(trainer.optimizers[0].state_dict(), io.BytesIO())
+        if trainer.is_global_zero:
+            torch.save(trainer.optimizers[0].state_dict(), io.BytesIO())
+        trainer.strategy.barrier()
     model = model_for(name, shared(), on_train_start=refuse_ids)
     quiet_trainer(2, max_epochs=2).fit(model, IDS, ckpt_path=path)
     assert set(model.seen) == {5}
