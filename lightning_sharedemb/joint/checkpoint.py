@@ -118,7 +118,7 @@ def _models_of_positions(loaders: Any) -> list[str | None]:
         name
         for name, given in by_model.items()
         for loader in CombinedLoader(given).flattened
-        if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        if compat.is_stateful(loader)
     ]
 
 

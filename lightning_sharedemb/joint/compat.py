@@ -253,6 +253,11 @@ def training_loader(trainer: pl.Trainer) -> Any:
     return trainer.fit_loop._combined_loader
 
 
+def is_stateful(loader: Any) -> bool:
+    """Whether Lightning saves its position."""
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
 def states_of(loader: CombinedLoader) -> list[Any]:
     return loader._state_dicts()
 

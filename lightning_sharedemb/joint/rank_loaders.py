@@ -158,8 +158,7 @@ class RankLoaders(compat.WrappingLoader):
         return states
 
     def _stateful(self) -> list[int]:
-        methods = "state_dict", "load_state_dict"
-        return [number for number, each in enumerate(self.flattened) if all(hasattr(each, name) for name in methods)]
+        return [number for number, each in enumerate(self.flattened) if compat.is_stateful(each)]
 
     def _in_step(self, loader: Any, route: Route, lengths: dict[int, int | float], is_exact: bool) -> InStep:
         order = partial(self._agree_on_order, sampler_of(loader), route)
