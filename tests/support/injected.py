@@ -5,7 +5,6 @@ Each trial forks its ranks from this process, and they end as a script does, thr
 
 import gc
 import itertools
-import json
 import linecache
 import logging
 import os
@@ -30,6 +29,7 @@ from lightning_sharedemb.distributed import tensors
 from lightning_sharedemb.patching import patched
 from tests.support.ranks import free_port
 from tests.support.scenario import Case, Model, Table, code_paths, prepare, reference, train, weights_of
+from tests.support.sweeps import run_trials
 
 SECONDS = 10
 PACKAGE = str(Path(lightning_sharedemb.__file__).parent)
@@ -214,13 +214,7 @@ def main(root, *seeds):
     logging.disable(logging.WARNING)
     train(replace(JOB, size=1))  # so that the ranks find the kernels loaded
     gc.freeze()
-    for seed in seeds:
-        trial = draw(int(seed), root)
-        try:
-            result = outcome(trial, root / seed, root)
-        except AssertionError as error:
-            result = f"wrong: {error}"
-        print(json.dumps({"seed": seed, "result": result, **trial._asdict()}), flush=True)
+    run_trials(draw, outcome, root, seeds)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from lightning.pytorch import callbacks
 from tests.support.interrupted import Job, Rescuing, Scheduled, check_file, fit, trainer_for, unbroken
 from tests.support.models import plain, shared
 from tests.support.ranks import free_port, settle
+from tests.support.sweeps import run_trials
 
 SECONDS = 20
 FIRST_STEP = 1
@@ -242,13 +243,7 @@ def main(root, *seeds):
     unbroken(JOBS[0])
     gc.freeze()
     atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
-    for seed in seeds:
-        trial = draw(int(seed), root)
-        try:
-            result = outcome(trial, root / seed, root)
-        except AssertionError as error:
-            result = f"wrong: {error}"
-        print(json.dumps({"seed": seed, "result": result, **trial._asdict()}), flush=True)
+    run_trials(draw, outcome, root, seeds)
 
 
 if __name__ == "__main__":

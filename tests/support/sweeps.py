@@ -1,5 +1,6 @@
 """A test that is marked `sweep` runs a fixed sample. With SOAK=1, which `make soak` sets, it runs in full."""
 
+import json
 import os
 import zlib
 from collections import defaultdict
@@ -27,3 +28,14 @@ def left_out(items):
         if item.get_closest_marker("sweep") and not item.get_closest_marker("gpu") and hasattr(item, "callspec"):
             tests[item.path, item.originalname][item] = {repr(pair) for pair in item.callspec.params.items()}
     return set() if SOAK else set().union(*(cases.keys() - covering(cases) for cases in tests.values()))
+
+
+def run_trials(draw, outcome, root, seeds):
+    """Print one line of JSON for each seed: the trial that it draws, and what came of it."""
+    for seed in seeds:
+        trial = draw(int(seed), root)
+        try:
+            result = outcome(trial, root / seed, root)
+        except AssertionError as error:
+            result = f"wrong: {error}"
+        print(json.dumps({"seed": seed, "result": result, **trial._asdict()}), flush=True)
