@@ -1,12 +1,13 @@
 """The files that release 0.2.0 wrote, in `tests/data/0.2.0`, still open whole."""
 
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from lightning_sharedemb import KeyedEmbedding, SharedEmbedding, read_tokens
+from lightning_sharedemb import KeyedEmbedding, RowWiseAdagrad, SharedEmbedding, StatisticsSync, read_tokens
 from tests.support.models import Tiny
 from tests.support.scenario import Loader, quiet_trainer
 
@@ -48,3 +49,24 @@ def test_tables_that_0_2_0_stored_have_their_rows_and_train_on(load):
     quiet_trainer().fit(model, Loader(ids))
     for name, rows in ROWS.items():
         torch.testing.assert_close(tables[name](ids), rows[ids] - 0.1, atol=0.02 if "16" in name else 1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("namespace", ["lightning", "pl"])
+def test_a_joint_module_that_0_2_0_pickled_gives_the_same_outputs_and_trains_on(namespace, monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    saved = torch.load(FOLDER / f"model_{namespace}.pt", weights_only=False)
+    joint, written = saved["joint"], sys.modules["write_models"]
+    for name, outputs in saved["outputs"].items():
+        assert torch.equal(joint[name](written.IDS), outputs)
+    assert joint["a"].features["word"] is joint["b"].features["word"]
+    assert joint["a"].make_optimizer.func is RowWiseAdagrad
+    assert type(joint["a"].kept_callback) is StatisticsSync
+
+    lightning, package = (written.L, written.ours) if namespace == "lightning" else (written.P, written.ours_for_pl)
+    assert type(joint) is package.JointModule
+    off = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=1, strategy=package.SharedEmbeddingStrategy(), max_epochs=1, **off
+    )
+    trainer.fit(joint, Loader(written.IDS))
+    assert joint["a"](written.IDS).square().sum() < saved["outputs"]["a"].square().sum()
