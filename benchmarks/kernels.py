@@ -39,7 +39,7 @@ class Batch:
         else:
             ids = torch.randint(rows, (n,))
         self.ids = ids.to(device)
-        found, self.inverse, counts = kernels.distinct(self.ids, 1, rows)
+        found, self.inverse, counts = kernels.unique(self.ids, 1, rows)
         self.count = int(counts)
         self.rows = found[: self.count]
 
@@ -79,7 +79,7 @@ def time_kernels(batches: list[Batch], grad: Tensor, rows: int, bandwidth: float
     row_sums, sums = filled((rows,), device), filled((n, width), device)
     bags, count = Bags(n // BAG, None, None, True), statistics.mean(batch.count for batch in batches)
     ranges, check = (IdRange(1, rows, 0, 0, -1),), Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
-    shares = kernels.pool(table, batches[0].ids, bags)[1]
+    pooling = kernels.pool(table, batches[0].ids, bags)[1]
 
     def report(name: str, rows_moved: float, ids_moved: float, kernel: Callable[[Batch], object]) -> None:
         seconds = median(lambda i: kernel(batches[i]), device, rounds)
@@ -91,14 +91,14 @@ def time_kernels(batches: list[Batch], grad: Tensor, rows: int, bandwidth: float
             formula, b.rows, grad[: b.count], [(Target(0, table, state), RATES)], check.record
         )
 
-    of_rows, of_bags = [Term(n, grad, 0.5)], [Term(n, grad[: bags.number], 0.5, shares)]
+    of_rows, of_bags = [Term(n, grad, 0.5)], [Term(n, grad[: bags.number], 0.5, pooling)]
     report("locate", 0, 2 * n, lambda b: kernels.locate(b.ids, ranges, OWNERS, rows // OWNERS, check))
-    report("distinct", 0, 2 * n + count, lambda b: kernels.distinct(b.ids, OWNERS, rows // OWNERS))
+    report("unique", 0, 2 * n + count, lambda b: kernels.unique(b.ids, OWNERS, rows // OWNERS))
     report("look_up", count + n, 2 * n, lambda b: kernels.look_up(table, b.ids, ranges, 1, rows, check))
     report("pool", count + bags.number, 2.5 * n, lambda b: kernels.pool(table, b.ids, bags))
     report("sum_rows", n + count, n, lambda b: kernels.sum_rows(sums[: b.count], b.inverse, of_rows))
     report("sum_rows of bags", bags.number + count, n, lambda b: kernels.sum_rows(sums[: b.count], b.inverse, of_bags))
-    report("fold", n + count, n + count, lambda b: kernels.fold(b.ids, of_rows))
+    report("coalesce", n + count, n + count, lambda b: kernels.coalesce(b.ids, of_rows))
     report("squared_norms", count, count, lambda b: kernels.squared_norms(b.rows, grad[: b.count]))
     report("sgd", 3 * count, count, update(Formula.SGD))
     report("adagrad", 5 * count, count, update(Formula.ADAGRAD, first))
@@ -116,7 +116,7 @@ def time_chain(batches: list[Batch], grad: Tensor, rows: int, rounds: int) -> No
 
     def ours(i: int) -> None:
         addresses, _ = kernels.look_up(table, batches[i].ids, ranges, 1, rows, check)
-        touched, sums = kernels.fold(addresses, [Term(len(addresses), grad)])
+        touched, sums = kernels.coalesce(addresses, [Term(len(addresses), grad)])
         kernels.update(Formula.ADAGRAD, touched, sums, [(Target(0, table, (state,)), RATES)], check.record)
 
     def theirs(i: int) -> None:
@@ -197,7 +197,7 @@ def main() -> None:
             # Multiples of 1/8 add up exactly in any order, so the two tables can be compared closely.
             grad = torch.randint(-8, 9, (n, args.width), device=device, dtype=torch.float32) / 8
             kind = "Zipf" if zipf else "uniform"
-            print(f"{args.rows:,} x {args.width}, {n:,} {kind} ids, {batches[0].count:,} distinct")
+            print(f"{args.rows:,} x {args.width}, {n:,} {kind} ids, {batches[0].count:,} unique")
             if args.storage:
                 time_storage(batches, grad, args.rows, rounds)
                 continue

@@ -17,7 +17,7 @@ class Stage(Enum):
     LOOKUP = "lookup"
     FETCH = "fetch_rows"
     SCORE = "score"
-    FOLD = "fold_gradients"
+    COALESCE = "coalesce_gradients"
     EXCHANGE = "exchange"
     DENSE = "average_dense"
     CLIP = "clip"

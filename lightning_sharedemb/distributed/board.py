@@ -25,9 +25,9 @@ class Board:
         memory = map_on_all_ranks(control, _ROWS * control.size * torch.int64.itemsize)
         rows = memory.numpy().view(np.int64).reshape(_ROWS, control.size)
         self.labels = rows[0]
-        """Where in its mailbox a rank has described its sums for the tables' owners."""
+        """Where in its send buffer a rank has described its sums for the tables' owners."""
         self.vectors = rows[1]
-        """Where in its mailbox a rank has described its dense gradients."""
+        """Where in its send buffer a rank has described its dense gradients."""
         self._fences = rows[2]
         """How many fences a rank has reached."""
         self._changes = rows[3]

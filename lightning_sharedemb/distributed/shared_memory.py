@@ -1,4 +1,4 @@
-"""The transport for ranks on one host: every rank maps every store and every mailbox."""
+"""The transport for ranks on one host: every rank maps every store and every send buffer."""
 
 import math
 import pickle
@@ -32,19 +32,19 @@ _NOTHING = -1
 class SharedMemory(Transport):
     """The transport in which ranks read each other's rows directly.
 
-    A rank writes its gradients into a region of its own, its *mailbox*, and the owners read them from there.
+    A rank writes its gradients into a region of its own, its *send buffer*, and the owners read them from there.
     """
 
     fence_waits = True
 
     def __init__(self, control: Control, device: torch.device) -> None:
         super().__init__("shared_memory", control, device)
-        self._mailboxes = [Region(SharedFile.of_rank(control, rank)) for rank in control.everyone]
+        self._send_buffers = [Region(SharedFile.of_rank(control, rank)) for rank in control.everyone]
         self._heaps = [Region(SharedFile.of_rank(control, rank)) for rank in control.everyone]
         self._board = Board(control)
         self._rendezvous = Rendezvous(control)
         self._outboxes: dict[int, int] = {}
-        """The offset in the mailbox of each outbox, by its memory."""
+        """The offset in the send buffer of each outbox, by its memory."""
         self.heap = Heap(self._heaps[control.rank])
 
     @override
@@ -90,13 +90,13 @@ class SharedMemory(Transport):
         if not has_any:
             return {}, note
         received: dict[int, list[RowSums]] = {}
-        for rank, mailbox in enumerate(self._mailboxes):
+        for rank, send_buffer in enumerate(self._send_buffers):
             for label in self._described(self._board.labels, rank):
                 group, tables, width, dtype, addresses_at, values_at, bounds = label
                 start = bounds[self.control.rank]
                 rows = bounds[self.control.rank + 1] - start
-                addresses = mailbox.view(addresses_at + start * torch.int64.itemsize, (rows,), torch.int64)
-                values = mailbox.view(values_at + start * width * dtype.itemsize, (rows, width), dtype)
+                addresses = send_buffer.view(addresses_at + start * torch.int64.itemsize, (rows,), torch.int64)
+                values = send_buffer.view(values_at + start * width * dtype.itemsize, (rows, width), dtype)
                 sums = RowSums(addresses.to(self.device), values.to(self.device), tables)
                 received.setdefault(group, []).append(sums)
         return received, note
@@ -117,11 +117,11 @@ class SharedMemory(Transport):
     @override
     def recycle(self) -> None:
         self._outboxes = {}
-        self._mailboxes[self.control.rank].recycle()
+        self._send_buffers[self.control.rank].recycle()
 
     @override
     def close(self) -> None:
-        self._mailboxes, self._heaps, self.heap = [], [], None
+        self._send_buffers, self._heaps, self.heap = [], [], None
 
     @override
     def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
@@ -174,10 +174,10 @@ class SharedMemory(Transport):
             torch.cuda.synchronize(self.device)
 
     def _describe(self, row: np.ndarray, items: list[Any]) -> None:
-        """Put a list in the mailbox, and its place on the board, for the ranks to read after they next wait."""
+        """Put a list in the send buffer, and its place on the board, for the ranks to read after they next wait."""
         rank = self.control.rank
         if items:
-            row[rank] = self._mailboxes[rank].put(pickle.dumps(items))
+            row[rank] = self._send_buffers[rank].put(pickle.dumps(items))
         else:
             row[rank] = _NOTHING
 
@@ -186,10 +186,10 @@ class SharedMemory(Transport):
         offset = int(row[rank])
         if offset == _NOTHING:
             return []
-        return pickle.loads(self._mailboxes[rank].get(offset))
+        return pickle.loads(self._send_buffers[rank].get(offset))
 
     def _post(self, tensor: Tensor) -> int:
-        """The tensor's offset in the mailbox. It is copied there unless it is an outbox."""
+        """The tensor's offset in the send buffer. It is copied there unless it is an outbox."""
         if tensor.data_ptr() in self._outboxes:
             return self._outboxes[tensor.data_ptr()]
         offset, room = self._take(tensor.shape, tensor.dtype)
@@ -197,6 +197,6 @@ class SharedMemory(Transport):
         return offset
 
     def _take(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, Tensor]:
-        mailbox = self._mailboxes[self.control.rank]
-        offset = mailbox.take(math.prod(shape) * dtype.itemsize)
-        return offset, mailbox.view(offset, shape, dtype)
+        send_buffer = self._send_buffers[self.control.rank]
+        offset = send_buffer.take(math.prod(shape) * dtype.itemsize)
+        return offset, send_buffer.view(offset, shape, dtype)

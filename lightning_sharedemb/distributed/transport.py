@@ -26,7 +26,7 @@ Answer = Callable[[Any, int, Message], Message]
 
 
 class RowSums(NamedTuple):
-    """A value for each of some distinct addresses of one group. An entry with a negative address is a hole."""
+    """A value for each of some unique addresses of one group. An entry with a negative address is a hole."""
 
     addresses: Tensor
     values: Tensor
@@ -72,7 +72,7 @@ class RowMemory:
 
 
 class Request(NamedTuple):
-    """Distinct addresses to read. The first ``counts[0]`` are rank 0's, and so on."""
+    """Unique addresses to read. The first ``counts[0]`` are rank 0's, and so on."""
 
     memory: RowMemory
     addresses: Tensor

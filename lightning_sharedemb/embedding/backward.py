@@ -14,7 +14,7 @@ from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.keyed.group import refuse_gradient
 from lightning_sharedemb.embedding.outgoing import Fetched, Note
 from lightning_sharedemb.embedding.table_gradient import sparse_rows
-from lightning_sharedemb.kernels.arguments import Shares, Term
+from lightning_sharedemb.kernels.arguments import Pooling, Term
 
 
 class Trace(NamedTuple):
@@ -24,7 +24,7 @@ class Trace(NamedTuple):
     features: Sequence[Feature]
     outputs: Sequence[Output]
     addresses: Tensor
-    shares: Shares | None
+    pooling: Pooling | None
     fetched: Fetched | None
     ranks: int
     """A model's loss is the mean over its ranks."""
@@ -81,27 +81,27 @@ def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node) -> Te
         note = Note(group.without(note.addresses, others), note.terms, note.tables.difference(others))
     if note.tables and gradient is not None and gradient.is_wanted():
         gradient.outgoing.add(note, features[0].is_dense)
-        gradient.outgoing.fold_after_backward()
+        gradient.outgoing.coalesce_after_backward()
     return None
 
 
 def _note_of_all(trace: Trace, grad: Tensor, scale: float) -> Note:
     tables = frozenset([feature.table.seated().number for feature in trace.features])
-    return Note(trace.addresses, [Term(trace.outputs[0].ids, grad, scale, trace.shares)], tables, trace.fetched)
+    return Note(trace.addresses, [Term(trace.outputs[0].ids, grad, scale, trace.pooling)], tables, trace.fetched)
 
 
 def _note_of_parts(trace: Trace, grads: Sequence[Tensor | None], scale: float) -> Note:
     """A feature whose output was not used gets no gradient, which differs from a gradient of zero."""
     sizes = [output.ids for output in trace.outputs]
-    all_shares: Sequence[Shares | None] = [None] * len(sizes)
-    if trace.shares is not None:
-        all_shares = list(map(Shares, trace.shares.bags.split(sizes), trace.shares.factors.split(sizes)))
+    poolings: Sequence[Pooling | None] = [None] * len(sizes)
+    if trace.pooling is not None:
+        poolings = list(map(Pooling, trace.pooling.bags.split(sizes), trace.pooling.factors.split(sizes)))
     terms = []
     tables = set()
     first_bag = 0
-    for feature, output, grad, shares in zip(trace.features, trace.outputs, grads, all_shares):
+    for feature, output, grad, pooling in zip(trace.features, trace.outputs, grads, poolings):
         if grad is not None:
-            terms.append(Term(output.ids, grad, scale, shares, first_bag))
+            terms.append(Term(output.ids, grad, scale, pooling, first_bag))
             tables.add(feature.table.seated().number)
         first_bag += output.rows
     if len(terms) == len(grads):
@@ -124,11 +124,11 @@ def _as_tensor(feature: Feature, note: Note) -> Tensor:
         rows = addresses % group.store.stride - seat.start
         is_own = (addresses >= 0) & (rows >= 0) & (rows < table.row_map.height)
         all_ids.append(table.row_map.ids(owners[is_own], rows[is_own]))
-        if term.shares is None:
+        if term.pooling is None:
             all_values.append(term.grad[is_own])
         else:
-            factors = term.shares.factors[is_own, None]
-            all_values.append(term.grad[term.shares.bags[is_own] - term.first_bag] * factors)
+            factors = term.pooling.factors[is_own, None]
+            all_values.append(term.grad[term.pooling.bags[is_own] - term.first_bag] * factors)
     ids = torch.cat(all_ids).to(weight.device)
     values = torch.cat(all_values).to(weight.device, weight.dtype)
     if not (table.shows_dense or feature.is_dense):

@@ -37,22 +37,22 @@ def look_up(make_feature: Callable[..., Feature], ids: Tensor, pooled: bool, **o
     read = partial(_look_up_limited, feature._replace(mode=None), limit)
     if pooled:
         padding = None if feature.padding_idx is None else feature.padding_idx % feature.table.count
-        return bag_of_distinct_rows(read, ids, padding, **{name: options[name] for name in _POOLING})
-    distinct, inverse = ids.unique(return_inverse=True)
-    return F.embedding(inverse, read(distinct))
+        return bag_of_unique_rows(read, ids, padding, **{name: options[name] for name in _POOLING})
+    unique, inverse = ids.unique(return_inverse=True)
+    return F.embedding(inverse, read(unique))
 
 
-def bag_of_distinct_rows(
+def bag_of_unique_rows(
     look_up: Callable[[Tensor], Tensor], ids: Tensor, padding_idx: int | None, **options: Any
 ) -> Tensor:
     """Let torch pool a small dense copy of the rows in use."""
-    distinct, inverse = ids.unique(return_inverse=True)
-    padding = None if padding_idx is None else place_of(padding_idx, distinct)
-    return F.embedding_bag(inverse.to(ids.dtype), look_up(distinct), padding_idx=padding, **options)
+    unique, inverse = ids.unique(return_inverse=True)
+    padding = None if padding_idx is None else place_of(padding_idx, unique)
+    return F.embedding_bag(inverse.to(ids.dtype), look_up(unique), padding_idx=padding, **options)
 
 
 def _look_up_limited(feature: Feature, limit: max_norm.Limit, ids: Tensor) -> Tensor:
-    """The rows of distinct ids. As in torch, the gradient passes through the shrinking unchanged."""
+    """The rows of unique ids. As in torch, the gradient passes through the shrinking unchanged."""
     contents.before_change([feature.table])
     rows = look_up_one(feature, Input(ids))
     limit.shrink(rows.data, torch.arange(len(ids), device=rows.device))

@@ -188,7 +188,7 @@ class GroupGradient:
             scoring.deliver(own, self.outgoing.take_scorings(table), grad)
             ids = own.row_map.ids(own.control.rank, torch.arange(len(grad), device=grad.device))
             self.outgoing.add_rows(table, ids, grad, 1, is_dense=True)
-            self.outgoing.fold()
+            self.outgoing.coalesce()
 
     def follow(self, forms: Forms) -> None:
         """After an exchange, give each gradient the form that it had on any rank. Every rank calls it."""
@@ -204,7 +204,7 @@ class GroupGradient:
             self._separate[table].gather(like if earlier is None else earlier, into=earlier)
 
     def add(self, received: Sequence[RowSums]) -> None:
-        """Add what the ranks have sent. The result never lies in a mailbox."""
+        """Add what the ranks have sent. The result never lies in a send buffer."""
         group = self._group
         parts = list(received)
         if self._joined is not None:
@@ -214,7 +214,7 @@ class GroupGradient:
         elif self._joined is not None and is_piled_up(group, parts):  # holes must not pile up over many exchanges
             self._joined = sum_by_owner(group, Note.join([Note.of(part) for part in parts]))
         else:
-            self._joined = Note.join([Note.of(part) for part in parts]).folded(group)
+            self._joined = Note.join([Note.of(part) for part in parts]).coalesced(group)
         for part in received:
             self._zeroed -= part.tables
         if self._separate or self._awaited or not group.sparse:
@@ -246,7 +246,7 @@ class GroupGradient:
         operation(values, numbers.to(values.dtype))
 
     def for_update(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Distinct addresses, with holes, and their values. A table that has every row comes apart, to spare a copy."""
+        """Unique addresses, with holes, and their values. A table that has every row comes apart, to spare a copy."""
         if self._joined is not None:
             yield self._joined.addresses, self._joined.values
             return
@@ -268,7 +268,7 @@ class GroupGradient:
             yield torch.cat(addresses).to(group.device), joined.to(group.device, dtype).contiguous()
 
     def touched(self, table: int) -> tuple[Tensor, Tensor]:
-        """The distinct rows of a sparse table's gradient, and their values."""
+        """The unique rows of a sparse table's gradient, and their values."""
         rows, values = torch_compat.sparse_parts(self.own(table))
         return rows[0], values
 

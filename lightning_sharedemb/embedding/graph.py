@@ -132,7 +132,7 @@ def note(table: Table, ids: Tensor, values: Tensor, is_dense: bool) -> None:
     if gradient is not None and gradient.is_wanted():
         scale = gradient.outgoing.scale / len(table.control.running)
         gradient.outgoing.add_rows(table.seated().number, ids, values, scale, is_dense)
-        gradient.outgoing.fold_after_backward()
+        gradient.outgoing.coalesce_after_backward()
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.gradient import GroupGradient
 from lightning_sharedemb.embedding.store import RowStore
 from lightning_sharedemb.embedding.table import Seat, Table
-from lightning_sharedemb.kernels.arguments import Distinct
+from lightning_sharedemb.kernels.arguments import Unique
 from lightning_sharedemb.kernels.buffers import constant
 
 
@@ -60,8 +60,8 @@ class TableGroup:
             return ids.device
         return self.device
 
-    def distinct(self, addresses: Tensor) -> Distinct:
-        return kernels.distinct(addresses, self.control.size, self.store.stride)
+    def unique(self, addresses: Tensor) -> Unique:
+        return kernels.unique(addresses, self.control.size, self.store.stride)
 
     def addresses_of(self, number: int, ids: Tensor) -> Tensor:
         row_map = self.tables[number].row_map

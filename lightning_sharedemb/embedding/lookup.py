@@ -15,7 +15,7 @@ from lightning_sharedemb.embedding import features as layouts
 from lightning_sharedemb.embedding.backward import NoteGradient, Trace
 from lightning_sharedemb.embedding.features import Batch, Feature, Input, Output, converted
 from lightning_sharedemb.embedding.outgoing import Fetched
-from lightning_sharedemb.kernels.arguments import BagRange, Bags, Shares
+from lightning_sharedemb.kernels.arguments import BagRange, Bags, Pooling
 from lightning_sharedemb.profiling import Stage
 
 
@@ -98,16 +98,16 @@ def _read_now(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
 
 
 def _fetch(lookups: Sequence["_Lookup"]) -> None:
-    """Get each distinct row from its owner. Sizes must be known on the host: this call's one wait for a GPU."""
+    """Get each unique row from its owner. Sizes must be known on the host: this call's one wait for a GPU."""
     with Stage.FETCH.range():
         errors = lookups[0].batch.group.errors
-        found = [lookup.batch.group.distinct(lookup.addresses) for lookup in lookups]
-        all_counts = iter(errors.read(torch.cat([distinct.counts for distinct in found])))
+        found = [lookup.batch.group.unique(lookup.addresses) for lookup in lookups]
+        all_counts = iter(errors.read(torch.cat([unique.counts for unique in found])))
         waiting, requests = [], []
-        for lookup, distinct in zip(lookups, found):
+        for lookup, unique in zip(lookups, found):
             memory = lookup.batch.group.store.memory
-            counts = list(islice(all_counts, len(distinct.counts)))
-            fetched = Fetched(distinct.addresses[: sum(counts)], distinct.inverse, counts)
+            counts = list(islice(all_counts, len(unique.counts)))
+            fetched = Fetched(unique.addresses[: sum(counts)], unique.inverse, counts)
             if memory.is_readable:
                 lookup.receive(memory.read(fetched.addresses, counts), fetched)
             else:
@@ -131,7 +131,7 @@ class _Lookup:
         self.batch = batch
         self._source = group.store.memory.everyone
         self.is_fetched = self._source is None
-        """Whether its rows are remote or keyed, so that each distinct one is first copied here."""
+        """Whether its rows are remote or keyed, so that each unique one is first copied here."""
         self._fetched: Fetched | None = None
         self._rows: Tensor | None = None
         self._bounds: Tensor | None = None
@@ -171,10 +171,10 @@ class _Lookup:
             (rows,) = self._tracked(rows, [Output(len(index), len(index))], None)
             return [self._pool_with_torch(rows, index < 0, bag_count, mode)]
         weights = None if batch.weights is None else batch.weights.detach()
-        rows, shares = kernels.pool(self._source, index, Bags(bag_count, self._bounds, weights, mode == "mean"), dtype)
-        return self._tracked(rows, batch.outputs, shares)
+        rows, pooling = kernels.pool(self._source, index, Bags(bag_count, self._bounds, weights, mode == "mean"), dtype)
+        return self._tracked(rows, batch.outputs, pooling)
 
-    def _tracked(self, rows: Tensor, outputs: Sequence[Output], shares: Shares | None) -> Sequence[Tensor]:
+    def _tracked(self, rows: Tensor, outputs: Sequence[Output], pooling: Pooling | None) -> Sequence[Tensor]:
         """Split the rows into their outputs, and put those in the autograd graph."""
         batch = self.batch
         # The parts never overlap, so autograd need not treat them as views, which could not be changed in place.
@@ -182,9 +182,11 @@ class _Lookup:
         if not (batch.features[0].trainable and torch.is_grad_enabled()):
             return parts
         group = batch.group
-        trace = Trace(group, batch.features, outputs, self.addresses, shares, self._fetched, len(group.control.running))
+        trace = Trace(
+            group, batch.features, outputs, self.addresses, pooling, self._fetched, len(group.control.running)
+        )
         leaf = batch.features[0].weight if len(batch.features) == 1 else group.anchor
-        return NoteGradient.apply(leaf, None if shares is None else batch.weights, trace, parts)
+        return NoteGradient.apply(leaf, None if pooling is None else batch.weights, trace, parts)
 
     def _pool_with_torch(self, rows: Tensor, is_padding: Tensor, bag_count: int, mode: str) -> Tensor:
         n = len(rows)

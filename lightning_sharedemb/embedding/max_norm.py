@@ -37,7 +37,7 @@ class Pending(NamedTuple):
 
 
 def note(table: "Table", limit: Limit, ids: Tensor) -> None:
-    """``ids`` are distinct."""
+    """``ids`` are unique."""
     if table.renormalized is not None:
         ids = torch.cat([table.renormalized.ids.to(ids.device), ids]).unique()
     table.note_renormalized(Pending(limit, ids))

@@ -16,7 +16,7 @@ from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding import outside_runs, search
 from lightning_sharedemb.embedding.base import TableModule, check_function, unsupported_dtype
 from lightning_sharedemb.embedding.features import Input, bags_of_jagged, is_jagged
-from lightning_sharedemb.embedding.functional import bag_of_distinct_rows
+from lightning_sharedemb.embedding.functional import bag_of_unique_rows
 from lightning_sharedemb.embedding.initializer import FileRows, Initializer, block_rows
 from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.max_norm import apply_together
@@ -409,6 +409,6 @@ def bag(
     }
     is_sharded = isinstance(table.weight, TableWeight) and table.weight.sharded
     if mode == "max" and table.sparse and not is_sharded:  # torch has no sparse "max"
-        return bag_of_distinct_rows(table, ids, table.padding_idx, **options)
+        return bag_of_unique_rows(table, ids, table.padding_idx, **options)
     options |= {"max_norm": table.max_norm, "norm_type": table.norm_type}
     return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=table.sparse, **options)

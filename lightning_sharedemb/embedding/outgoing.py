@@ -22,7 +22,7 @@ _PILE_BYTES_ON_GPU = 256 << 20  # There it takes a wait to count the rows.
 
 
 class Fetched(NamedTuple):
-    """The distinct addresses that a lookup sent to their owners. Its gradient goes the same way."""
+    """The unique addresses that a lookup sent to their owners. Its gradient goes the same way."""
 
     addresses: Tensor
     inverse: Tensor
@@ -49,18 +49,18 @@ class Note(NamedTuple):
         tables = frozenset().union(*[note.tables for note in notes])
         return cls(torch.cat([note.addresses for note in notes]), terms, tables)
 
-    def folded(self, group: "TableGroup") -> RowSums:
+    def coalesced(self, group: "TableGroup") -> RowSums:
         """The sum for each address. They are not counted if holes can spare that."""
         if group.is_keyed:
             return sum_by_owner(group, self)
-        return RowSums(*kernels.fold(self.addresses, self.terms), self.tables)
+        return RowSums(*kernels.coalesce(self.addresses, self.terms), self.tables)
 
 
 class OutgoingGradient:
     """What this rank's backward passes have produced for a group, until an exchange takes it to the owners.
 
-    Lookups add notes during backward, which are folded into sums when the pass ends. That cannot wait longer, because a
-    note's gradient may share memory with a parameter's, which the next pass changes.
+    Lookups add notes during backward, which are coalesced into sums when the pass ends. That cannot wait longer, because
+    a note's gradient may share memory with a parameter's, which the next pass changes.
     """
 
     def __init__(self, group: "TableGroup") -> None:
@@ -115,8 +115,8 @@ class OutgoingGradient:
     def take_scorings(self, table: int) -> list[Scoring]:
         return self._scorings.pop(table, [])
 
-    def fold_after_backward(self) -> None:
-        torch_compat.after_backward(self.fold)
+    def coalesce_after_backward(self) -> None:
+        torch_compat.after_backward(self.coalesce)
 
     def has(self, table: int) -> bool:
         if table in self._scorings:
@@ -124,25 +124,25 @@ class OutgoingGradient:
         return any(table in note.tables for note in self._notes) or any(table in sums.tables for sums in self._sums)
 
     def take(self) -> list[RowSums]:
-        self.fold()
+        self.coalesce()
         sums, self._sums = self._sums, []
         return sums
 
     def drop(self, tables: Collection[int]) -> None:
-        self.fold()
+        self.coalesce()
         self.dense.difference_update(tables)
         self._scorings = {table: notes for table, notes in self._scorings.items() if table not in tables}
         remaining = (without_tables(self._group, sums, tables) for sums in self._sums)
         self._sums = [sums for sums in remaining if sums is not None]
 
-    def fold(self) -> None:
+    def coalesce(self) -> None:
         notes, self._notes = self._notes, []
         if not notes:
             return
         group = self._group
-        with Stage.FOLD.range(), torch.no_grad():
+        with Stage.COALESCE.range(), torch.no_grad():
             if group.transport.is_local:
-                self._sums.append(Note.join(notes).folded(group))
+                self._sums.append(Note.join(notes).coalesced(group))
             elif group.errors.is_asynchronous and all(note.fetched for note in notes):  # spares counting them again
                 self._sums += [sum_by_owner(group, note, self._leaves_soon) for note in notes]
             else:
@@ -154,7 +154,7 @@ class OutgoingGradient:
 def sum_by_owner(group: "TableGroup", note: Note, into_outbox: bool = False) -> RowSums:
     """The sum for each address, in the order of the owners and in no more memory than that takes."""
     if note.fetched is None:
-        found, inverse, counted = group.distinct(note.addresses)
+        found, inverse, counted = group.unique(note.addresses)
         counts = group.errors.read(counted)
         addresses = found[: sum(counts)].clone()
     else:

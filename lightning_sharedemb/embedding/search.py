@@ -57,7 +57,7 @@ def excluded_ids(exclude: Tensor | None, shape: torch.Size) -> Tensor:
 
 
 def excluded_pairs(exclude: Tensor | None, shape: torch.Size, count: int, k: int) -> Tensor:
-    """For a table of ``count`` ids. Each distinct row of the result is a query's number and an id."""
+    """For a table of ``count`` ids. Each unique row of the result is a query's number and an id."""
     ids = excluded_ids(exclude, shape).sort(dim=1).values
     if not ids.numel():
         return ids.new_empty(0, 2)

@@ -58,7 +58,7 @@ class TableGradient:
         return self.values()
 
     def add(self, rows: Tensor, values: Tensor) -> None:
-        """Distinct rows of the shard."""
+        """Unique rows of the shard."""
         if not self.table.sparse or self.has_every_row:
             self.values().index_add_(0, rows, values)
         elif self._shard is None:

@@ -10,8 +10,7 @@ from lightning_sharedemb.kernels.dispatch import (
     average,
     bound_bags,
     check_finite,
-    distinct,
-    fold,
+    coalesce,
     gather,
     keep_best,
     locate,
@@ -21,6 +20,7 @@ from lightning_sharedemb.kernels.dispatch import (
     squared_norms,
     stream,
     sum_rows,
+    unique,
     update,
 )
 
@@ -29,8 +29,7 @@ __all__ = [
     "bound_bags",
     "buffers",
     "check_finite",
-    "distinct",
-    "fold",
+    "coalesce",
     "gather",
     "keep_best",
     "locate",
@@ -41,5 +40,6 @@ __all__ = [
     "squared_norms",
     "stream",
     "sum_rows",
+    "unique",
     "update",
 ]

@@ -60,7 +60,7 @@ class Bags(NamedTuple):
     mean: bool
 
 
-class Shares(NamedTuple):
+class Pooling(NamedTuple):
     """For each pooled id, its bag and the factor with which its row went into it. Undefined for padding."""
 
     bags: Tensor
@@ -73,12 +73,12 @@ class Term(NamedTuple):
     ids: int
     grad: Tensor
     scale: float = 1.0
-    shares: Shares | None = None
+    pooling: Pooling | None = None
     first_bag: int = 0
 
 
-class Distinct(NamedTuple):
-    """The distinct addresses of a batch."""
+class Unique(NamedTuple):
+    """The unique addresses of a batch."""
 
     addresses: Tensor
     """Owner 0's first, in any order within an owner. Entries past the sum of ``counts`` are undefined."""

@@ -31,13 +31,13 @@ from lightning_sharedemb.kernels.arguments import (
     BagRange,
     Bags,
     Check,
-    Distinct,
     Formula,
     IdRange,
+    Pooling,
     Rounding,
-    Shares,
     Targets,
     Term,
+    Unique,
 )
 from lightning_sharedemb.kernels.rounding import STORAGE_DTYPES
 
@@ -153,9 +153,9 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return backend(addresses).bound_bags(addresses, offsets, ranges, check)
 
 
-def distinct(addresses: Tensor, owners: int, stride: int) -> Distinct:
-    """The distinct addresses, grouped by owner. A row as padding counts apart from the same row as itself."""
-    return backend(addresses).distinct(addresses, owners, stride)
+def unique(addresses: Tensor, owners: int, stride: int) -> Unique:
+    """The unique addresses, grouped by owner. A row as padding counts apart from the same row as itself."""
+    return backend(addresses).unique(addresses, owners, stride)
 
 
 def gather(source: Tensor, addresses: Tensor, first: int = 0, dtype: torch.dtype | None = None) -> Tensor:
@@ -167,10 +167,10 @@ def gather(source: Tensor, addresses: Tensor, first: int = 0, dtype: torch.dtype
     return _gathering_backend(addresses, source, dtype).gather(source, addresses, first, dtype)
 
 
-def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype | None = None) -> tuple[Tensor, Shares]:
+def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype | None = None) -> tuple[Tensor, Pooling]:
     """The weighted sum or the mean of each bag's rows, as a fresh tensor that is not a view. An empty bag gives zeros.
 
-    The result and the contiguous weights have `dtype`, by default that of `source`. Sums and shares are as for a table
+    The result and the contiguous weights have `dtype`, by default that of `source`. Sums and pooling are as for a table
     of that dtype.
     """
     if dtype is None or dtype == source.dtype:
@@ -187,12 +187,12 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
     backend(inverse, terms[0].grad).sum_rows(out, inverse, terms)
 
 
-def fold(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
-    """The distinct addresses and their `sum_rows`, in fresh memory.
+def coalesce(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
+    """The unique addresses and their `sum_rows`, in fresh memory.
 
     Entries with a negative address are holes. Leaving them in spares a GPU the counting.
     """
-    return backend(addresses, terms[0].grad).fold(addresses, terms)
+    return backend(addresses, terms[0].grad).coalesce(addresses, terms)
 
 
 def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...] = (0,)) -> Tensor:
@@ -216,7 +216,7 @@ def update(
     record: Tensor,
     rounding: Rounding | None = None,
 ) -> None:
-    """Step the rows at distinct `addresses` in place, unless `record` holds a report.
+    """Step the rows at unique `addresses` in place, unless `record` holds a report.
 
     The state of the targets has the dtype of their rows. Addresses outside them are passed over. `grad` is
     contiguous, and has the dtype that `sum_rows` gives for such rows.

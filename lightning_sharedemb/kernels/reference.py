@@ -15,15 +15,15 @@ from lightning_sharedemb.kernels.arguments import (
     BagRange,
     Bags,
     Check,
-    Distinct,
     Formula,
     IdRange,
+    Pooling,
     Rates,
     Rounding,
-    Shares,
     Target,
     Targets,
     Term,
+    Unique,
 )
 from lightning_sharedemb.kernels.rounding import round_rows, saturated
 
@@ -65,12 +65,12 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return torch.cat(bounds)
 
 
-def distinct(addresses: Tensor, owners: int, stride: int) -> Distinct:
+def unique(addresses: Tensor, owners: int, stride: int) -> Unique:
     is_padding = addresses < 0
     keys, inverse = torch.unique(_rows(addresses) * 2 + is_padding, return_inverse=True)  # which sorts them by owner
     counts = torch.searchsorted(keys, torch.arange(owners + 1, device=keys.device) * (2 * stride)).diff()
     found = torch.where(keys % 2 == 1, ~(keys // 2), keys // 2)
-    return Distinct(found, torch.where(is_padding, ~inverse, inverse), counts)
+    return Unique(found, torch.where(is_padding, ~inverse, inverse), counts)
 
 
 def gather(source: Tensor, addresses: Tensor, first: int, dtype: torch.dtype) -> Tensor:
@@ -79,7 +79,7 @@ def gather(source: Tensor, addresses: Tensor, first: int, dtype: torch.dtype) ->
     return out.to(addresses.device).to(dtype)
 
 
-def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Shares]:
+def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Pooling]:
     device = addresses.device
     kept = addresses >= 0
     if bags.bounds is None:
@@ -95,7 +95,7 @@ def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> t
     if bags.mean:
         factors /= edges.diff().clamp_(min=1)[bag_of]
     if not len(addresses) or not bags.number:
-        return addresses.new_zeros(bags.number, source.shape[1], dtype=dtype), Shares(bag_of, factors)
+        return addresses.new_zeros(bags.number, source.shape[1], dtype=dtype), Pooling(bag_of, factors)
     rows = addresses[kept]
     if dtype != source.dtype:  # The rows that are read make a table of their own, in the wide type.
         source = gather(source, rows, 0, wide(dtype))
@@ -107,7 +107,7 @@ def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> t
         mode="mean" if bags.mean else "sum",
         per_sample_weights=None if bags.weights is None else bags.weights[kept].to(source.device, source.dtype),
     )
-    return out.to(device, dtype), Shares(bag_of, factors)
+    return out.to(device, dtype), Pooling(bag_of, factors)
 
 
 def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
@@ -115,14 +115,14 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
     sums = buffers.empty((len(out) + 1, out.shape[1]), out.dtype, out.device).zero_()
     for term, places in zip(terms, inverse.split([term.ids for term in terms])):
         grad = term.grad.to(out.dtype)
-        if term.shares is not None:
-            bags = (term.shares.bags - term.first_bag).clamp_(0, len(grad) - 1)
-            grad = grad[bags] * term.shares.factors[:, None]
+        if term.pooling is not None:
+            bags = (term.pooling.bags - term.first_bag).clamp_(0, len(grad) - 1)
+            grad = grad[bags] * term.pooling.factors[:, None]
         sums.index_add_(0, (places + 1).clamp_(min=0), grad, alpha=term.scale)
     out.copy_(sums[1:])
 
 
-def fold(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
+def coalesce(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
     found, inverse = torch.unique(addresses, return_inverse=True)
     grad = terms[0].grad
     sums = buffers.empty((len(found), grad.shape[1]), wide(grad.dtype), grad.device)

@@ -47,7 +47,7 @@ class Summary(NamedTuple):
     """One vector, the sum of all rows."""
 
 
-class Slopes(NamedTuple):
+class LogitGradient(NamedTuple):
     """The gradient of each sample's logits, in factors."""
 
     top: Tensor
@@ -114,29 +114,29 @@ def merge(parts: list[Summary]) -> Summary:
 
 
 def add_gradients(
-    rows: Tensor, samples: Samples, slopes: Slopes, of_rows: Tensor | None, of_bias: Tensor | None
+    rows: Tensor, samples: Samples, logit_gradient: LogitGradient, of_rows: Tensor | None, of_bias: Tensor | None
 ) -> None:
     """Add the gradients of the rows and of the bias to `of_rows` and `of_bias`, where those are given.
 
     They are float32 or wider, and `of_rows` may be on the device of the rows.
     """
-    hidden = samples.hidden.to(slopes.top.dtype)
-    scaled = (hidden * slopes.of_mass[:, None]).to(_product_dtype(samples.hidden.dtype))
+    hidden = samples.hidden.to(logit_gradient.top.dtype)
+    scaled = (hidden * logit_gradient.of_mass[:, None]).to(_product_dtype(samples.hidden.dtype))
     for block in _blocks(rows, samples):
-        masses = _masses(block, slopes.top)
+        masses = _masses(block, logit_gradient.top)
         if of_rows is not None:
             _add_product(of_rows[block.span], masses.T, scaled)
         if of_bias is not None:
-            of_bias[block.span].addmv_(masses.T, slopes.of_mass)
+            of_bias[block.span].addmv_(masses.T, logit_gradient.of_mass)
     aiming = (samples.targets >= 0).nonzero()[:, 0]
     targets = samples.targets[aiming]
-    of_target = slopes.of_target[aiming]
+    of_target = logit_gradient.of_target[aiming]
     if of_rows is not None:
         of_rows.index_add_(0, targets.to(of_rows.device), (hidden[aiming] * of_target[:, None]).to(of_rows))
-        if slopes.of_all.any():
-            of_rows += (slopes.of_all @ hidden).to(of_rows)
+        if logit_gradient.of_all.any():
+            of_rows += (logit_gradient.of_all @ hidden).to(of_rows)
     if of_bias is not None:
-        of_bias.index_add_(0, targets, of_target).add_(slopes.of_all.sum())
+        of_bias.index_add_(0, targets, of_target).add_(logit_gradient.of_all.sum())
 
 
 def _blocks(rows: Tensor, samples: Samples) -> Iterator[_Block]:

@@ -14,7 +14,7 @@ class Described(NamedTuple):
     """The terms that have any ids, as numbers that a compiled kernel can take."""
 
     pointers: tuple[tuple[int, ...], ...]
-    """The first id and the number of ids; the gradient's memory, rows and stride; the shares; the first bag."""
+    """The first id and the number of ids; the gradient's memory, rows and stride; the pooling; the first bag."""
     scales: tuple[float, ...]
     grads: list[Tensor]
     """What the pointers lead to, which must outlive the kernel's launch."""
@@ -25,13 +25,13 @@ def describe(terms: Sequence[Term]) -> Described:
     scales = []
     grads = []
     first_id = 0
-    for ids, grad, scale, shares, first_bag in terms:
+    for ids, grad, scale, pooling, first_bag in terms:
         if ids:
             grad = _with_packed_rows(grad)
             bags = factors = 0
-            if shares is not None:
-                bags = shares.bags.data_ptr()
-                factors = shares.factors.data_ptr()
+            if pooling is not None:
+                bags = pooling.bags.data_ptr()
+                factors = pooling.factors.data_ptr()
             pointers.append((first_id, ids, grad.data_ptr(), grad.shape[0], grad.stride(0), bags, factors, first_bag))
             scales.append(scale)
             grads.append(grad)

@@ -54,12 +54,12 @@ def _step(kernels: ModuleType, device: torch.device, table: Tensor, state: Tenso
     offsets = torch.arange(5, device=device) ** 3
     bag_range = BagRange(first_bag=0, bags=5, first_id=0, ids=_IDS, first_offset=0, offsets=5)
     bounds = kernels.bound_bags(addresses, offsets, (bag_range,), check)
-    pooled, shares = kernels.pool(table, addresses, Bags(5, bounds, weights=None, mean=True), table.dtype)
-    distinct, inverse, counts = kernels.distinct(addresses, 2, half)
-    distinct_rows = kernels.gather(table, distinct[: int(counts.sum())], 0, table.dtype)
-    fetched = kernels.gather(distinct_rows, inverse, 0, table.dtype)
+    pooled, pooling = kernels.pool(table, addresses, Bags(5, bounds, weights=None, mean=True), table.dtype)
+    unique, inverse, counts = kernels.unique(addresses, 2, half)
+    unique_rows = kernels.gather(table, unique[: int(counts.sum())], 0, table.dtype)
+    fetched = kernels.gather(unique_rows, inverse, 0, table.dtype)
 
-    touched, sums = kernels.fold(addresses.repeat(2), [Term(_IDS, rows, 0.01), Term(_IDS, pooled, 0.5, shares)])
+    touched, sums = kernels.coalesce(addresses.repeat(2), [Term(_IDS, rows, 0.01), Term(_IDS, pooled, 0.5, pooling)])
     norms = kernels.squared_norms(touched, sums, (0, half))
     kernels.check_finite(norms, check)
     targets = [

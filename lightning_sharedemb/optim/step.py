@@ -297,7 +297,7 @@ class Step:
             self._take_norms(self._control.combine(Point.NORMS, own.numpy()))
 
     def _take_norms(self, summed: np.ndarray | None) -> None:
-        """The ranks have met since the exchange, so nobody reads the mailboxes any more."""
+        """The ranks have met since the exchange, so nobody reads the send buffers any more."""
         if summed is not None:
             self._transport.recycle()
             self.tables.take_norms(torch.from_numpy(summed))

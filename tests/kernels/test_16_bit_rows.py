@@ -88,13 +88,13 @@ def test_pool_is_that_of_a_wide_table(device, storage, dtype, n, width, kind):
     if kind == "weighted":
         weights = eighths(n, dtype=dtype, device=device)
     bags = bags_of(random_offsets(n, device), weights, kind == "mean")
-    (out, shares), (expected, wide_shares) = (
+    (out, pooling), (expected, wide_pooling) = (
         kernels.pool(source, index, bags, dtype),
         kernels.pool(source.to(dtype), index, bags),
     )
     torch.testing.assert_close(out, expected, **({"rtol": 0, "atol": 0} if dtype in WIDE else {}))
     assert out._base is None
-    assert all(same_bits(found[index >= 0], wanted[index >= 0]) for found, wanted in zip(shares, wide_shares))
+    assert all(same_bits(found[index >= 0], wanted[index >= 0]) for found, wanted in zip(pooling, wide_pooling))
 
 
 @each_storage

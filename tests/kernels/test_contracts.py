@@ -169,13 +169,13 @@ def test_bad_offsets_are_reported_and_reach_no_bad_memory(device, offsets):
     ranges = BagRange(0, 1, 0, 2, 0, 0), BagRange(1, 3, 2, 5, 0, 3)
     bounds = kernels.bound_bags(addresses, torch.tensor(offsets, device=device), ranges, check)
     assert check.record.tolist()[:2] == [7, 1] and bounds.min() >= 0 and bounds.max() <= 7
-    pooled, shares = kernels.pool(source, addresses, Bags(4, bounds, None, False))
-    kernels.fold(addresses, [Term(7, pooled, 1.0, shares)])
+    pooled, pooling = kernels.pool(source, addresses, Bags(4, bounds, None, False))
+    kernels.coalesce(addresses, [Term(7, pooled, 1.0, pooling)])
     assert pooled[0].tolist() == [2, 2, 2]
 
 
-def check_distinct(addresses, owners, stride):
-    found, inverse, counts = kernels.distinct(addresses, owners, stride)
+def check_unique(addresses, owners, stride):
+    found, inverse, counts = kernels.unique(addresses, owners, stride)
     found = found[: counts.sum()]
     assert torch.equal(found.sort().values, addresses.unique())
     assert torch.equal(torch.maximum(found, ~found) // stride, torch.repeat_interleave(counts))
@@ -185,14 +185,14 @@ def check_distinct(addresses, owners, stride):
 
 @pytest.mark.parametrize("owners", [1, 2, 5])
 @pytest.mark.parametrize(("n", "stride"), [(0, 5), (1, 1), (40, 3), (520, 400), (300, 2**45)])
-def test_distinct(device, owners, n, stride):
+def test_unique(device, owners, n, stride):
     addresses = torch.randint(owners * stride, (n,), device=device)
-    check_distinct(addresses, owners, stride)
-    check_distinct(torch.where(torch.rand(n, device=device) < 0.2, ~addresses, addresses), owners, stride)
+    check_unique(addresses, owners, stride)
+    check_unique(torch.where(torch.rand(n, device=device) < 0.2, ~addresses, addresses), owners, stride)
 
 
-def test_distinct_of_addresses_that_share_their_low_bits(device):
-    check_distinct(torch.arange(512, device=device).repeat(2) << 32, 2, 2**40)
+def test_unique_of_addresses_that_share_their_low_bits(device):
+    check_unique(torch.arange(512, device=device).repeat(2) << 32, 2, 2**40)
 
 
 @each_dtype
@@ -231,24 +231,24 @@ def backward_of_lookups(device, dtype, n, width):
     source = torch.zeros(30, width, dtype=torch.float64, device=device, requires_grad=True)
     all_addresses, terms = [], []
     for kind in ("mean", "plain", "weighted", "sum"):
-        addresses, shares = with_padding(torch.randint(30, (n,), device=device)), None
+        addresses, pooling = with_padding(torch.randint(30, (n,), device=device)), None
         if kind == "plain":
             rows = source[addresses.clamp(min=0)] * (addresses >= 0)[:, None]
         else:
             offsets = random_offsets(n, device)
             weights = eighths(n, dtype=dtype, device=device) if kind == "weighted" else None
             rows = plain_pool(source, addresses, offsets, weights, kind == "mean")
-            _, shares = kernels.pool(source.detach().to(dtype), addresses, bags_of(offsets, weights, kind == "mean"))
+            _, pooling = kernels.pool(source.detach().to(dtype), addresses, bags_of(offsets, weights, kind == "mean"))
         grad, scale = eighths(*rows.shape, dtype=dtype, device=device), 0.5 ** len(terms)
         rows.backward(grad.double() * scale)
         all_addresses.append(addresses)
-        terms.append(Term(n, grad, scale, shares))
+        terms.append(Term(n, grad, scale, pooling))
     return torch.cat(all_addresses), terms, source.grad.to(wide(dtype))
 
 
 @each_dtype
 @each_shape
-def test_sum_rows_and_fold_are_the_backward_of_lookups(device, dtype, n, width):
+def test_sum_rows_and_coalesce_are_the_backward_of_lookups(device, dtype, n, width):
     addresses, terms, expected = backward_of_lookups(device, dtype, n, width)
     used = addresses[addresses >= 0].unique()
     memory = torch.full((32, width), torch.nan, dtype=wide(dtype), device=device)
@@ -256,7 +256,7 @@ def test_sum_rows_and_fold_are_the_backward_of_lookups(device, dtype, n, width):
     torch.testing.assert_close(memory[1:-1][used], expected[used])
     assert memory[0].isnan().all() and memory[-1].isnan().all()
 
-    found, sums = kernels.fold(addresses, terms)
+    found, sums = kernels.coalesce(addresses, terms)
     assert torch.equal(found[found >= 0].sort().values, used)
     torch.testing.assert_close(sums[found >= 0], expected[found[found >= 0]])
 
@@ -417,7 +417,7 @@ def test_kernels_take_inference_tensors(device):
         source, ids = torch.randn(9, 64, device=device), torch.randint(9, (600,), device=device)
         inside = kernels.gather(source, ids)
     assert torch.equal(kernels.gather(source, ids).mul_(2), inside * 2)
-    check_distinct(ids, 2, 9)
+    check_unique(ids, 2, 9)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is mapped but never touched")

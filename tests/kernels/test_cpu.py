@@ -50,8 +50,8 @@ def every_result():
     table, grad, weights = torch.randn(2000, 37), torch.randn(9000, 37), torch.randn(9000)
     ids, offsets = (2000 ** torch.rand(9000)).long() - 1, random_offsets(9000, "cpu")
     ids = with_padding(ids)
-    pooled, shares = kernels.pool(table, ids, bags_of(offsets, weights))
-    rows, sums = kernels.fold(ids.repeat(2), [Term(9000, grad, 0.3), Term(9000, grad[: len(pooled)], 0.3, shares)])
+    pooled, pooling = kernels.pool(table, ids, bags_of(offsets, weights))
+    rows, sums = kernels.coalesce(ids.repeat(2), [Term(9000, grad, 0.3), Term(9000, grad[: len(pooled)], 0.3, pooling)])
     order = rows.argsort()[1:]  # without the hole
     rows, sums = rows[order], sums[order]
     results = [kernels.gather(table, ids), pooled, rows, sums]
@@ -115,7 +115,7 @@ def test_callers_on_several_threads_do_not_mix(use_threads):
 
     def looks_up_correctly(seed):
         ids = torch.randint(500, (1000 + seed,), generator=torch.Generator().manual_seed(seed))
-        rows, inverse, counts = kernels.distinct(ids, 1, 500)
+        rows, inverse, counts = kernels.unique(ids, 1, 500)
         return torch.equal(kernels.gather(kernels.gather(table, rows[: counts[0]]), inverse), table[ids])
 
     with ThreadPoolExecutor(4) as callers:
@@ -190,7 +190,7 @@ def test_the_choice_of_version(monkeypatch):
     assert dispatch.backend(torch.zeros(1)) is reference
     choose(monkeypatch, "fast")
     with pytest.raises(ValueError, match=r"LIGHTNING_SHAREDEMB_KERNELS is 'fast'.*auto, reference, triton"):
-        kernels.distinct(torch.arange(3), 1, 3)
+        kernels.unique(torch.arange(3), 1, 3)
 
 
 def chosen_in_runs():

@@ -16,7 +16,7 @@ from tests.kernels.test_contracts import (
     ON_GPU,
     OPTIMIZERS,
     bags_of,
-    check_distinct,
+    check_unique,
     choose,
     eighths,
     new_check,
@@ -43,14 +43,14 @@ def test_kernels_and_whole_steps_pass_their_tests_under_the_interpreter():
 def call_every_kernel(table, ids, check):
     ranges, bag_ranges = (IdRange(2, 4, 0, 0, -1), IdRange(4, 4, 0, 0, 1)), (BagRange(0, 4, 0, 4, 0, 4),)
     kernels.look_up(table, ids, ranges, 1, 4, check)
-    kernels.distinct(kernels.locate(ids, ranges, 3, 4, check), 3, 4)
+    kernels.unique(kernels.locate(ids, ranges, 3, 4, check), 3, 4)
     kernels.gather(table, ids)
     kernels.pool(table, ids, Bags(2, None, None, True))
     bounds = kernels.bound_bags(ids, ids, bag_ranges, check)
-    _, shares = kernels.pool(table, ids, Bags(4, bounds, table[:, 0].contiguous(), False))
-    terms = [Term(2, table[:2]), Term(2, table, 0.5, shares)]
+    _, pooling = kernels.pool(table, ids, Bags(4, bounds, table[:, 0].contiguous(), False))
+    terms = [Term(2, table[:2]), Term(2, table, 0.5, pooling)]
     kernels.sum_rows(torch.empty_like(table, dtype=torch.float32), ids, terms)
-    addresses, sums = kernels.fold(ids, terms)
+    addresses, sums = kernels.coalesce(ids, terms)
     kernels.check_finite(kernels.squared_norms(addresses, sums, (0, 2)), check)
     kernels.squared_norms(None, table)
     for name in OPTIMIZERS:
@@ -157,15 +157,15 @@ def test_a_million_ids_race_for_slots_and_rows(gpu, owners, zipf):
     for _ in range(5):
         draws = torch.rand(n, device=gpu, dtype=torch.float64)
         ids = (limit**draws if zipf else limit * draws).long()
-        check_distinct(ids := with_padding(ids), owners, -(-limit // owners))
+        check_unique(ids := with_padding(ids), owners, -(-limit // owners))
     source, offsets = torch.zeros(limit, 64, device=gpu), random_offsets(n, gpu)
-    for rows, shares in [(n, None), (len(offsets) - 1, kernels.pool(source, ids, bags_of(offsets))[1])]:
-        terms = [Term(n, eighths(rows, 64, dtype=torch.float32, device=gpu), 0.5, shares)]
+    for rows, pooling in [(n, None), (len(offsets) - 1, kernels.pool(source, ids, bags_of(offsets))[1])]:
+        terms = [Term(n, eighths(rows, 64, dtype=torch.float32, device=gpu), 0.5, pooling)]
         found, expected = source.clone(), source.clone()
         reference.sum_rows(expected, ids, terms)
         kernels.sum_rows(found, ids, terms)
         assert torch.equal(found, expected)
-        addresses, sums = kernels.fold(ids, terms)
+        addresses, sums = kernels.coalesce(ids, terms)
         assert torch.equal(addresses[addresses >= 0].sort().values, ids[ids >= 0].unique())
         assert torch.equal(sums[addresses >= 0], expected[addresses[addresses >= 0]])
 
@@ -187,10 +187,10 @@ def test_deterministic_mode_repeats_every_bit(gpu):
     ids, grad = torch.randint(1000, (200_000,), device=gpu), torch.randn(200_000, 64, device=gpu)
 
     def step():
-        found, inverse, counts = kernels.distinct(ids, 2, 500)
+        found, inverse, counts = kernels.unique(ids, 2, 500)
         sums = grad.new_empty(int(counts.sum()), 64)
         kernels.sum_rows(sums, inverse, [Term(len(ids), grad, 0.5)])
-        addresses, sums = kernels.fold(
+        addresses, sums = kernels.coalesce(
             torch.cat([found[: len(sums)], ids]), [Term(len(sums), sums), Term(len(ids), grad)]
         )
         return addresses.tolist(), sums.tolist(), kernels.squared_norms(addresses, sums, (0, 300)).tolist()

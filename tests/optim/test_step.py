@@ -76,7 +76,7 @@ def profiled(transport):
 
 
 def test_stages_show_by_name_in_the_profiler(ranks, transport):
-    stages = ["lookup", "fold_gradients", "exchange", "average_dense", "clip", "update"]
+    stages = ["lookup", "coalesce_gradients", "exchange", "average_dense", "clip", "update"]
     stages += ["fetch_rows"] if transport == "collective" else []
     assert ranks(2).run(profiled, transport) == [{f"sharedemb::{stage}": 4 for stage in stages}] * 2
 
@@ -163,7 +163,7 @@ def held_while_accumulating(transport, size):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_accumulated_batches_are_folded(ranks, transport, size):
+def test_accumulated_batches_are_coalesced(ranks, transport, size):
     for held, table in ranks(size).run(held_while_accumulating, transport, size):
         assert 0 < held < 5000 * 64 * 4 + (4 << 20)  # all batches would be 256 MB
         torch.testing.assert_close(table, torch.full((5000, 64), -0.1))
@@ -176,7 +176,7 @@ def shared_bytes():
     return sum(path.stat().st_size for path in files)
 
 
-def mailboxes_after_a_huge_batch():
+def send_buffers_after_a_huge_batch():
     model = Tiny(
         SharedEmbedding(100_000, 64),
         training_step=lambda self, ids, _: self.embed(ids).sum(),
@@ -187,6 +187,6 @@ def mailboxes_after_a_huge_batch():
     return model.seen[0] - before, model.seen[-1] - before, shared_bytes() - before
 
 
-def test_mailboxes_shrink_after_a_huge_batch_and_go_with_the_run(ranks):
-    for huge, later, after in ranks(2).run(mailboxes_after_a_huge_batch):
+def test_send_buffers_shrink_after_a_huge_batch_and_go_with_the_run(ranks):
+    for huge, later, after in ranks(2).run(send_buffers_after_a_huge_batch):
         assert huge > 50e6 and later < 9e6 and after <= 0

@@ -20,7 +20,7 @@ from lightning_sharedemb.embedding.store import RowStore
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.table_gradient import TableGradient
 from lightning_sharedemb.kernels import buffers
-from lightning_sharedemb.kernels.arguments import Distinct
+from lightning_sharedemb.kernels.arguments import Unique
 from lightning_sharedemb.kernels.reference import wide
 
 if TYPE_CHECKING:
@@ -89,9 +89,9 @@ class KeyedGroup(TableGroup):
         return self.device
 
     @override
-    def distinct(self, addresses: Tensor) -> Distinct:
-        found = kernels.on_keys().distinct(addresses.cpu().numpy(), self.control.size)
-        return Distinct(*[torch.from_numpy(part).to(addresses.device) for part in found])
+    def unique(self, addresses: Tensor) -> Unique:
+        found = kernels.on_keys().unique(addresses.cpu().numpy(), self.control.size)
+        return Unique(*[torch.from_numpy(part).to(addresses.device) for part in found])
 
 
 class KeyedGradient(GroupGradient):
@@ -102,7 +102,7 @@ class KeyedGradient(GroupGradient):
         self._shown: _KeyedTableGradient | None = None
 
     def sums(self) -> tuple[Tensor, Tensor]:
-        """The distinct keys that have arrived here, and their gradients."""
+        """The unique keys that have arrived here, and their gradients."""
         if self._joined is not None:
             return self._joined.addresses, self._joined.values
         own = self._group.store.memory.own

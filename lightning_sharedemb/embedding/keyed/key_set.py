@@ -102,7 +102,7 @@ class KeySet:
         return attached
 
     def add(self, keys: np.ndarray, step: int) -> slice:
-        """Give the next places to distinct keys that are not here yet. Their payload is left to the caller."""
+        """Give the next places to unique keys that are not here yet. Their payload is left to the caller."""
         first = len(self)
         count = len(self) + len(keys)
         assert count <= self._capacity

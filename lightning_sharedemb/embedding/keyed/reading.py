@@ -47,7 +47,7 @@ def values(table: KeyedTable, kind: Kind, column: Column, keys: Tensor) -> Itera
     ranks = table.group.control.size
     step = chunk_length(torch.Size(column.shape).numel())
     for start in range(0, len(keys), step):
-        grouped, inverse, sizes = kernels.on_keys().distinct(keys[start : start + step].numpy(), ranks)
+        grouped, inverse, sizes = kernels.on_keys().unique(keys[start : start + step].numpy(), ranks)
         keys_by_owner = list(torch.from_numpy(grouped).split(sizes.tolist()))
         padded_keys = torch.nn.utils.rnn.pad_sequence(keys_by_owner, batch_first=True)
         answers = ask(table, partial(_values, kind, column), [[some] for some in padded_keys])

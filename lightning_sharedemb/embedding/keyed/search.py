@@ -29,7 +29,7 @@ def nearest(
         raise ValueError(
             f"The key -1 of '{table.name}' is among the nearest, and the -1 in `exclude` may mean that key or padding."
             " Pad with a key that the table lacks, or repeat a key of the same row. To leave the key -1 out, pass a"
-            " batch of queries and one vector of distinct keys for all of them."
+            " batch of queries and one vector of unique keys for all of them."
         )
     return scores, keys
 

@@ -91,7 +91,7 @@ class KeyedShard:
     # A step
 
     def admit(self, keys: np.ndarray, admit_after: int, first_values: FirstValues) -> np.ndarray:
-        """Count a step that brings gradients for distinct ``keys``. Returns their places, or -1 for those that wait."""
+        """Count a step that brings gradients for unique ``keys``. Returns their places, or -1 for those that wait."""
         self.step += 1
         places = self.stored.find(keys)
         new = np.flatnonzero(places < 0)

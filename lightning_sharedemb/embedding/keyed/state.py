@@ -160,7 +160,7 @@ def _checked_entries(state: Mapping[str, Tensor], kind: Kind, width: int) -> Ent
     empty = torch.empty(0, dtype=torch.int64, device="cpu")
     keys = state.get(names.keys, empty).detach().cpu().contiguous()
     if keys.dim() != 1 or not _rise(keys):
-        raise ValueError(f"`{names.keys}` must be a vector of distinct keys in rising order. Sort it with its rows.")
+        raise ValueError(f"`{names.keys}` must be a vector of unique keys in rising order. Sort it with its rows.")
     payload = state.get(names.payload, empty).detach().cpu()
     ages = state.get(names.ages, empty.new_zeros(1).expand(len(keys))).cpu()
     payload_shape = (len(keys), width) if kind is Kind.STORED else (len(keys),)

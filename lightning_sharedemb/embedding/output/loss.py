@@ -15,7 +15,7 @@ from lightning_sharedemb.embedding.features import Feature
 from lightning_sharedemb.embedding.output import scoring
 from lightning_sharedemb.embedding.output.scoring import Scoring
 from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.kernels.softmax import Slopes, Summary
+from lightning_sharedemb.kernels.softmax import LogitGradient, Summary
 
 _SAMPLES_ON_CPU = 1024
 _SAMPLES_ON_GPU = 8192
@@ -95,19 +95,23 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Te
             return None, *grads[1:]
         return grads
 
-    slopes = _slopes(summary, grad, ctx.smoothing, ctx.row_map.count)
-    of_hidden = _of_hidden(summary, slopes) if wants_hidden else None
+    logit_gradient = _logit_gradient(summary, grad, ctx.smoothing, ctx.row_map.count)
+    of_hidden = _of_hidden(summary, logit_gradient) if wants_hidden else None
     if feature is None or route is graph.Route.TENSOR:
         whole = weight.detach()
         row_map = RowMap(ctx.row_map.count)
         samples = Scoring(hidden, targets, scoring.bias_by_owner(bias, row_map, hidden))
         if feature is not None:  # the blocks of a whole copy may round the logits otherwise than the shards' did
             whole = whole.ordinary("A gradient of `cross_entropy` for a hook or for `autograd.grad`")
-            slopes = _slopes(_summarize(whole, samples, row_map, with_rows=False), grad, ctx.smoothing, row_map.count)
-        of_rows, of_bias = _whole_gradients(whole, samples._replace(slopes=slopes), wants_rows, wants_bias)
+            logit_gradient = _logit_gradient(
+                _summarize(whole, samples, row_map, with_rows=False), grad, ctx.smoothing, row_map.count
+            )
+        of_rows, of_bias = _whole_gradients(
+            whole, samples._replace(logit_gradient=logit_gradient), wants_rows, wants_bias
+        )
         return of_rows, of_hidden, of_bias
 
-    note = Scoring(hidden, targets, scoring.bias_by_owner(bias, ctx.row_map, hidden), slopes)
+    note = Scoring(hidden, targets, scoring.bias_by_owner(bias, ctx.row_map, hidden), logit_gradient)
     if route is graph.Route.NOTE:
         _note(feature, note, ctx.ranks)
     of_bias = _of_bias(feature.table, note) if wants_bias else None
@@ -120,18 +124,22 @@ def _summarize(rows: Table | Tensor, samples: Scoring, row_map: RowMap, with_row
     return Summary._make([*map(torch.cat, by_sample), row_sums[0]])
 
 
-def _slopes(summary: Summary, grad: Tensor, smoothing: float, count: int) -> Slopes:
+def _logit_gradient(summary: Summary, grad: Tensor, smoothing: float, count: int) -> LogitGradient:
     total = _total_mass(summary)
-    return Slopes(summary.top, grad / total, grad * (smoothing - summary.rest / total), grad * (-smoothing / count))
+    return LogitGradient(
+        summary.top, grad / total, grad * (smoothing - summary.rest / total), grad * (-smoothing / count)
+    )
 
 
 def _of_bias(table: Table, note: Scoring) -> Tensor:
     return reduce(torch.add, (scoring.bias_gradient(table, part) for part in _parts(note, table.row_map)))
 
 
-def _of_hidden(summary: Summary, slopes: Slopes) -> Tensor:
-    grad = slopes.of_mass[:, None] * summary.rest_rows
-    return grad.addcmul_(slopes.of_target[:, None], summary.target_rows).addr_(slopes.of_all, summary.row_sum)
+def _of_hidden(summary: Summary, logit_gradient: LogitGradient) -> Tensor:
+    grad = logit_gradient.of_mass[:, None] * summary.rest_rows
+    return grad.addcmul_(logit_gradient.of_target[:, None], summary.target_rows).addr_(
+        logit_gradient.of_all, summary.row_sum
+    )
 
 
 def _note(feature: Feature, note: Scoring, ranks: int) -> None:
@@ -139,17 +147,17 @@ def _note(feature: Feature, note: Scoring, ranks: int) -> None:
     table, gradient = feature.table, feature.table.gradient
     if gradient is None or not gradient.is_wanted():
         return
-    assert note.slopes is not None
-    top, *factors = note.slopes
-    scaled = Slopes(top, *[factor * (gradient.outgoing.scale / ranks) for factor in factors])
-    gradient.outgoing.add_scorings(table.seated().number, _parts(note._replace(slopes=scaled), table.row_map))
+    assert note.logit_gradient is not None
+    top, *factors = note.logit_gradient
+    scaled = LogitGradient(top, *[factor * (gradient.outgoing.scale / ranks) for factor in factors])
+    gradient.outgoing.add_scorings(table.seated().number, _parts(note._replace(logit_gradient=scaled), table.row_map))
 
 
 def _whole_gradients(
     rows: Tensor, note: Scoring, wants_rows: bool, wants_bias: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    assert note.slopes is not None
-    like = note.slopes.top
+    assert note.logit_gradient is not None
+    like = note.logit_gradient.top
     of_rows = like.new_zeros(rows.shape, device=rows.device) if wants_rows else None
     of_bias = like.new_zeros(len(rows)) if wants_bias else None
     if wants_rows or wants_bias:
@@ -164,10 +172,12 @@ def _differentiable(
     """The gradients for ``create_graph=True``. The graph has to keep all logits, so this builds them."""
     rows = weight.to(hidden.device, hidden.dtype)
     wanted = F.one_hot(targets, len(rows)).to(grad.dtype) * (1 - smoothing) + smoothing / len(rows)
-    slopes = (grad[:, None] * (F.linear(hidden, rows, bias).softmax(1, dtype=grad.dtype) - wanted)).to(hidden.dtype)
-    of_rows = (slopes.T @ hidden).to(weight.device)
-    of_hidden = slopes @ rows
-    of_bias = None if bias is None else slopes.sum(0)
+    logit_gradient = (grad[:, None] * (F.linear(hidden, rows, bias).softmax(1, dtype=grad.dtype) - wanted)).to(
+        hidden.dtype
+    )
+    of_rows = (logit_gradient.T @ hidden).to(weight.device)
+    of_hidden = logit_gradient @ rows
+    of_bias = None if bias is None else logit_gradient.sum(0)
     return of_rows, of_hidden, of_bias
 
 
@@ -181,13 +191,13 @@ def _refuse_changed_rows(feature: Feature, version: int) -> None:
 
 def _parts(everything: Scoring, row_map: RowMap) -> Iterator[Scoring]:
     """Equal runs of the samples, each of which is scored at once. There is one even without samples."""
-    hidden, targets, bias, slopes = everything
+    hidden, targets, bias, logit_gradient = everything
     most = _SAMPLES_ON_CPU if hidden.is_cpu else _SAMPLES_ON_GPU
     most = max(1, min(most, _ELEMENTS_IN_FLIGHT // (row_map.ranks * hidden.shape[1])))
     count = max(1, -(-len(hidden) // most))
-    split = [tensor.tensor_split(count) for tensor in (hidden, targets, *(slopes or ()))]
-    for some_hidden, some_targets, *some_slopes in zip(*split):
-        yield Scoring(some_hidden, some_targets, bias, Slopes(*some_slopes) if slopes else None)
+    split = [tensor.tensor_split(count) for tensor in (hidden, targets, *(logit_gradient or ()))]
+    for some_hidden, some_targets, *factors in zip(*split):
+        yield Scoring(some_hidden, some_targets, bias, LogitGradient(*factors) if logit_gradient else None)
 
 
 def _total_mass(summary: Summary) -> Tensor:

@@ -14,7 +14,7 @@ from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.embedding import owners
 from lightning_sharedemb.kernels import softmax
 from lightning_sharedemb.kernels.reference import wide
-from lightning_sharedemb.kernels.softmax import Samples, Slopes, Summary
+from lightning_sharedemb.kernels.softmax import LogitGradient, Samples, Summary
 from lightning_sharedemb.profiling import Stage
 
 if TYPE_CHECKING:
@@ -22,23 +22,23 @@ if TYPE_CHECKING:
 
 
 class Scoring(NamedTuple):
-    """Samples to score against all rows. With ``slopes`` it is a note, from which owners compute their gradient."""
+    """Samples to score against all rows. With a gradient it is a note, from which owners compute their gradient."""
 
     hidden: Tensor
     targets: Tensor
     bias: Tensor
     """A row for each owner, from :func:`bias_by_owner`."""
-    slopes: Slopes | None = None
+    logit_gradient: LogitGradient | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (self.hidden, self.targets, self.bias, *(self.slopes or ())))
+        return sum(tensor.nbytes for tensor in (self.hidden, self.targets, self.bias, *(self.logit_gradient or ())))
 
     def to_owners(self, row_map: RowMap) -> list[Message]:
         """A message for each."""
         holders, rows = row_map.owners(self.targets), row_map.rows(self.targets)
         return [
-            (self.hidden, rows.masked_fill(holders != owner, -1), self.bias[owner], *(self.slopes or ()))
+            (self.hidden, rows.masked_fill(holders != owner, -1), self.bias[owner], *(self.logit_gradient or ()))
             for owner in range(row_map.ranks)
         ]
 
@@ -74,8 +74,8 @@ def bias_gradient(table: "Table", note: Scoring) -> Tensor:
 
 def add_whole_gradients(rows: Tensor, note: Scoring, of_rows: Tensor | None, of_bias: Tensor | None) -> None:
     """For a rank that has all ``rows``, and a note whose bias is laid out for one owner."""
-    assert note.slopes is not None
-    softmax.add_gradients(rows, Samples(note.hidden, note.targets, note.bias[0]), note.slopes, of_rows, of_bias)
+    assert note.logit_gradient is not None
+    softmax.add_gradients(rows, Samples(note.hidden, note.targets, note.bias[0]), note.logit_gradient, of_rows, of_bias)
 
 
 def deliver(table: "Table", notes: Sequence[Scoring], grad: Tensor) -> None:
@@ -96,7 +96,7 @@ def deliver(table: "Table", notes: Sequence[Scoring], grad: Tensor) -> None:
             if not layouts:
                 break
             for message in messages.swap(control, where, sent, layouts, device).values():
-                softmax.add_gradients(table.rows, Samples(*message[:3]), Slopes(*message[3:]), total, None)
+                softmax.add_gradients(table.rows, Samples(*message[:3]), LogitGradient(*message[3:]), total, None)
         if total is not grad:
             grad.copy_(total)
 
@@ -106,7 +106,7 @@ def _summarize_shard(with_rows: bool, shard: Tensor, row_map: RowMap, owner: int
 
 
 def _bias_gradient_of_shard(shard: Tensor, row_map: RowMap, owner: int, question: Message) -> Message:
-    slopes = Slopes(*question[3:])
-    grad = slopes.top.new_zeros(row_map.height)
-    softmax.add_gradients(shard, Samples(*question[:3]), slopes, None, grad)
+    logit_gradient = LogitGradient(*question[3:])
+    grad = logit_gradient.top.new_zeros(row_map.height)
+    softmax.add_gradients(shard, Samples(*question[:3]), logit_gradient, None, grad)
     return [grad]

@@ -89,7 +89,7 @@ def rows_at(tensor: Tensor, ids: Ids) -> Tensor:
 
 
 def place_of(wanted: int, ids: Tensor) -> int | None:
-    """The position of one id among distinct ``ids``, if it is there."""
+    """The position of one id among unique ``ids``, if it is there."""
     places = (ids == wanted).nonzero().flatten().tolist()
     return places[0] if places else None
 

@@ -22,7 +22,7 @@ def read(call: Call) -> Any:
         return call.with_each(Region, _stand_in).run()
     if call.name == "equal":
         return _are_equal(*call.arguments.values())
-    if indexed := by_distinct_rows(call):
+    if indexed := by_unique_rows(call):
         call, ids = indexed
         rows = first.geometry.in_rows(first.matrix.read(ids, call.use))
         return call.with_each(Region, lambda region: rows if region is first else region.read(call.use)).run()
@@ -31,7 +31,7 @@ def read(call: Call) -> Any:
     return call.with_each(Region, lambda region: region.read(call.use)).run()
 
 
-def by_distinct_rows(call: Call) -> tuple[Call, Tensor] | None:
+def by_unique_rows(call: Call) -> tuple[Call, Tensor] | None:
     """If the call selects rows of its first argument by an index: the same call for just those rows, and their ids."""
     first = call.first
     index = call.row_index()

@@ -38,9 +38,9 @@ def write(call: Call) -> None:
     target = call.written()[0]
     if len(call.written()) == 1 and _goes_by_rows(call, target):
         _write_by_rows(call, target, values)
-    elif target is call.first and (indexed := reading.by_distinct_rows(call)):
-        on_distinct_rows, ids = indexed
-        _write_copies(on_distinct_rows, {target: ids}, values, call.row_index())
+    elif target is call.first and (indexed := reading.by_unique_rows(call)):
+        on_unique_rows, ids = indexed
+        _write_copies(on_unique_rows, {target: ids}, values, call.row_index())
     else:
         _write_copies(call, {each: each.geometry.span(each.matrix.width) for each in targets}, values)
 

@@ -3,8 +3,8 @@
 Results don't depend on the number of threads.
 """
 
-from lightning_sharedemb.kernels.cpu.gradients import check_finite, fold, squared_norms, sum_rows
-from lightning_sharedemb.kernels.cpu.ids import bound_bags, distinct, locate
+from lightning_sharedemb.kernels.cpu.gradients import check_finite, coalesce, squared_norms, sum_rows
+from lightning_sharedemb.kernels.cpu.ids import bound_bags, locate, unique
 from lightning_sharedemb.kernels.cpu.ranking import keep_best
 from lightning_sharedemb.kernels.cpu.rows import average, gather, look_up, pool
 from lightning_sharedemb.kernels.cpu.streaming import stream
@@ -14,8 +14,7 @@ __all__ = [
     "average",
     "bound_bags",
     "check_finite",
-    "distinct",
-    "fold",
+    "coalesce",
     "gather",
     "keep_best",
     "locate",
@@ -24,5 +23,6 @@ __all__ = [
     "squared_norms",
     "stream",
     "sum_rows",
+    "unique",
     "update",
 ]

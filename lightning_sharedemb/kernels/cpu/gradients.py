@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.kernels.arguments import LARGEST_SQUARE, Check, Term
-from lightning_sharedemb.kernels.cpu.ids import distinct
+from lightning_sharedemb.kernels.cpu.ids import unique
 from lightning_sharedemb.kernels.cpu.jit import (
     Memory,
     Pointer,
@@ -37,8 +37,8 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
         launch(_sum_rows, inverse.numel() * out.shape[1], (out,), (inverse,), *arguments, keep=described)
 
 
-def fold(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
-    found, inverse, counts = distinct(addresses, 1, 1)
+def coalesce(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
+    found, inverse, counts = unique(addresses, 1, 1)
     grad = terms[0].grad
     count = int(counts)
     sums = buffers.empty((count, grad.shape[1]), grad.dtype, "cpu")

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.kernels import buffers, reference
-from lightning_sharedemb.kernels.arguments import BagRange, Check, Distinct, IdRange
+from lightning_sharedemb.kernels.arguments import BagRange, Check, IdRange, Unique
 from lightning_sharedemb.kernels.cpu.jit import Memory, integers, jit, pointer, prefetch, report, row_of
 from lightning_sharedemb.kernels.cpu.launch import matrix, memory
 
@@ -27,13 +27,13 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return out
 
 
-def distinct(addresses: Tensor, owners: int, stride: int) -> Distinct:
+def unique(addresses: Tensor, owners: int, stride: int) -> Unique:
     n = addresses.numel()
     if n >= _MAX_ADDRESSES:
-        return reference.distinct(addresses, owners, stride)
+        return reference.unique(addresses, owners, stride)
     found, inverse = buffers.empty((n,), torch.int64, "cpu"), buffers.empty((n,), torch.int64, "cpu")
-    counts = _distinct(found.data_ptr(), inverse.data_ptr(), memory(addresses), n, owners, stride)
-    return Distinct(found, inverse, torch.from_numpy(counts))
+    counts = _unique(found.data_ptr(), inverse.data_ptr(), memory(addresses), n, owners, stride)
+    return Unique(found, inverse, torch.from_numpy(counts))
 
 
 @jit
@@ -91,14 +91,14 @@ def _bound_bags(
 
 
 @jit
-def _distinct(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int, owners: int, stride: int) -> np.ndarray:
+def _unique(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int, owners: int, stride: int) -> np.ndarray:
     total = _number(found_at, inverse_at, keys_at, n)
     return np.full(1, total) if owners == 1 else _group(found_at, inverse_at, n, total, owners, stride)
 
 
 @jit
 def _number(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int) -> int:
-    """Number the distinct keys in order of appearance, with a linearly probed hash table. Return how many there are."""
+    """Number the unique keys in order of appearance, with a linearly probed hash table. Return how many there are."""
     found, inverse, keys = integers(found_at), integers(inverse_at), integers(keys_at)
     bits = 1
     while 1 << bits <= 2 * n:

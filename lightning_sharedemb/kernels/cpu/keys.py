@@ -39,8 +39,8 @@ def owners(keys: np.ndarray, ranks: int) -> np.ndarray:
 
 
 @jit
-def distinct(keys: np.ndarray, ranks: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct keys grouped by owner, each key's place among them, and how many each owner has."""
+def unique(keys: np.ndarray, ranks: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The unique keys grouped by owner, each key's place among them, and how many each owner has."""
     size = 2
     while size <= 2 * len(keys):
         size *= 2

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.kernels import buffers
-from lightning_sharedemb.kernels.arguments import Bags, Check, IdRange, Shares
+from lightning_sharedemb.kernels.arguments import Bags, Check, IdRange, Pooling
 from lightning_sharedemb.kernels.cpu.formats import widen
 from lightning_sharedemb.kernels.cpu.ids import locate
 from lightning_sharedemb.kernels.cpu.jit import Memory, Real, cast, integers, jit, lookahead, pointer, prefetch, row_of
@@ -31,14 +31,14 @@ def gather(source: Tensor, addresses: Tensor, first: int, dtype: torch.dtype) ->
     return out
 
 
-def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Shares]:
+def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Pooling]:
     n, width = addresses.numel(), source.shape[1]
     out = buffers.empty((bags.number, width), dtype, "cpu")
-    shares = Shares(buffers.empty((n,), torch.int64, "cpu"), buffers.empty((n,), dtype, "cpu"))
-    reals, indices = (out, bags.weights, shares.factors), (addresses, bags.bounds, shares.bags)
+    pooling = Pooling(buffers.empty((n,), torch.int64, "cpu"), buffers.empty((n,), dtype, "cpu"))
+    reals, indices = (out, bags.weights, pooling.factors), (addresses, bags.bounds, pooling.bags)
     stored = ZEROS[source.dtype], memory(source, source.dtype)
     launch(_pool, n * width, reals, indices, *stored, n, bags.number, width, bags.mean, keep=source)
-    return out, shares
+    return out, pooling
 
 
 def average(vectors: Sequence[Tensor]) -> None:

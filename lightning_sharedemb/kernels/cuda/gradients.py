@@ -35,12 +35,12 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
         _add_terms(out.zero_(), inverse, None, terms, 0)
 
 
-def fold(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
+def coalesce(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
     n, width = addresses.numel(), terms[0].grad.shape[1]
     if n == 0:
         return addresses.new_empty(0), addresses.new_empty((0, width), dtype=torch.float32)
     if not can_hash(addresses):
-        return reference.fold(addresses, terms)
+        return reference.coalesce(addresses, terms)
     bits = hash_bits(n)
     # The hash table follows the sums, so one launch clears both.
     sums = addresses.new_zeros((n + (1 << bits) // width + 1, width), dtype=torch.float32)

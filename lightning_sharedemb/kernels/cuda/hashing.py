@@ -1,4 +1,4 @@
-"""Distinct addresses from a hash table, in which any one occurrence of an address stands for the rest.
+"""Unique addresses from a hash table, in which any one occurrence of an address stands for the rest.
 
 The hash table has two to four entries for each address of the batch, so its size does not depend on the tables'.
 """
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_sharedemb.kernels import reference
-from lightning_sharedemb.kernels.arguments import Distinct
+from lightning_sharedemb.kernels.arguments import Unique
 from lightning_sharedemb.kernels.cuda.launch import Block, Pointer, jit, launch, row_of, span
 
 BLOCK = 128
@@ -25,18 +25,18 @@ def hash_bits(n: int) -> int:
     return (2 * n).bit_length()
 
 
-def distinct(addresses: Tensor, owners: int, stride: int) -> Distinct:
+def unique(addresses: Tensor, owners: int, stride: int) -> Unique:
     n = addresses.numel()
     if n == 0:
-        return Distinct(addresses, addresses, addresses.new_zeros(owners))
+        return Unique(addresses, addresses, addresses.new_zeros(owners))
     if not can_hash(addresses):
-        return reference.distinct(addresses, owners, stride)
+        return reference.unique(addresses, owners, stride)
     bits = hash_bits(n)
     counts = addresses.new_zeros(owners + (1 << bits) // 2)  # The hash table follows, so one launch clears both.
     found, inverse, places = (torch.empty_like(addresses) for _ in range(3))
     launch(_count, n, BLOCK, counts, inverse, places, addresses, n, bits, stride, owners, BLOCK)
     launch(_place, n, BLOCK, counts, inverse, places, addresses, found, n, stride, owners, BLOCK)
-    return Distinct(found, inverse, counts[:owners])
+    return Unique(found, inverse, counts[:owners])
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, IdRange, Shares
+from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, IdRange, Pooling
 from lightning_sharedemb.kernels.buffers import constant
 from lightning_sharedemb.kernels.cuda.launch import (
     Pointer,
@@ -58,13 +58,13 @@ def gather(source: Tensor, addresses: Tensor, first: int, dtype: torch.dtype) ->
     return out
 
 
-def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Shares]:
+def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Pooling]:
     n, width = addresses.numel(), source.shape[1]
     out = addresses.new_empty((bags.number, width), dtype=dtype)
-    shares = Shares(torch.empty_like(addresses), addresses.new_empty(n, dtype=torch.float32))
-    arguments = out, source, addresses, bags.bounds, bags.weights, *shares, n // max(bags.number, 1), bags.mean
+    pooling = Pooling(torch.empty_like(addresses), addresses.new_empty(n, dtype=torch.float32))
+    arguments = out, source, addresses, bags.bounds, bags.weights, *pooling, n // max(bags.number, 1), bags.mean
     launch(_pool, bags.number, 1, *arguments, width, *tile(width, _BAG_TILE), warps=1)
-    return out, shares
+    return out, pooling
 
 
 def _locate_into(
