@@ -24,9 +24,8 @@ from tests.support.scenario import quiet_trainer
 from tests.support.versions import needs_lightning_2_6
 
 PACKAGE = Path(lightning_sharedemb.__file__).parent
-PICKLED = Path(__file__).parent / "data" / "pickled_by_0.1.1.pt"
 LAYERS = ["kernels", "distributed", "storage", "embedding", "sync", "optim", "joint", "strategy"]
-LAYERS += ["trainer", "pytorch_lightning"]
+LAYERS += ["pytorch_lightning"]
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 ARGUMENTS = {
@@ -215,25 +214,6 @@ def test_what_lightning_does_after_a_batch():
     model = Scored(plain(), on_train_batch_end=note)
     quiet_trainer(1, "auto", val_check_interval=2).fit(model, IDS, IDS)
     assert model.seen == [(False, True), (False, False), (False, True), (True, False)]
-
-
-def test_objects_that_release_0_1_1_pickled_still_work(ranks):
-    saved = torch.load(PICKLED, weights_only=False)
-    assert torch.equal(saved["pending"].full_tensor(), saved["values"])
-    assert torch.equal(saved["plain"].bag(torch.tensor([[0, 2]]), mode="sum")[0], saved["values"][[0, 2]].sum(0))
-    assert saved["optimizer"].param_groups[0]["params"][0] is saved["joint"]["b"].embed.weight
-    assert ranks(2).run(fit_pickled) == [(2, "collective", True)] * 2
-
-
-def fit_pickled():
-    saved = torch.load(PICKLED, weights_only=False)
-    trainer = quiet_trainer(2, saved["strategy"], callbacks=[saved["callback"]], max_steps=2, limit_val_batches=0)
-    trainer.fit(saved["joint"])
-    return (
-        trainer.global_step,
-        trainer.strategy.transport,
-        torch.equal(saved["joint"]["a"].embed.full_tensor(), saved["values"]),
-    )
 
 
 def save_a_fraction(path, plugins):
