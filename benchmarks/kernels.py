@@ -20,7 +20,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.kernels import buffers, dispatch
+from lightning_sharedemb.base import buffers
+from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.kernels.arguments import Bags, Check, Formula, IdRange, Rates, Rounding, Target, Term
 
 BATCHES = 8

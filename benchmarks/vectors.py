@@ -16,7 +16,7 @@ import torch
 from gensim.models import KeyedVectors
 from safetensors.torch import load_file, save_file
 
-from lightning_sharedemb.storage.vectors import scan, write_vectors
+from lightning_sharedemb.files.vectors import scan, write_vectors
 
 
 def read(path: Path) -> torch.Tensor:

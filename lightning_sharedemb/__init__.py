@@ -1,24 +1,27 @@
 """Shard one embedding over the ranks of a Lightning Trainer, and share it between models."""
 
-from lightning_sharedemb import required
+from lightning_sharedemb.base import required
 from lightning_sharedemb.embedding.collection import EmbeddingCollection
 from lightning_sharedemb.embedding.convert import to_plain
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding
+from lightning_sharedemb.files.vectors import read_tokens
 from lightning_sharedemb.optim.rowwise import RowWiseAdagrad
-from lightning_sharedemb.storage.vectors import read_tokens
+from lightning_sharedemb.pickles import open_old_paths
 from lightning_sharedemb.sync.values import all_reduce, broadcast
 
 try:
-    from lightning_sharedemb.joint.extraction import extract_model
-    from lightning_sharedemb.joint.module import JointModule
-    from lightning_sharedemb.strategy.statistics import StatisticsSync
-    from lightning_sharedemb.strategy.strategy import SharedEmbeddingStrategy
+    from lightning_sharedemb.trainer.joint.extraction import extract_model
+    from lightning_sharedemb.trainer.joint.module import JointModule
+    from lightning_sharedemb.trainer.statistics import StatisticsSync
+    from lightning_sharedemb.trainer.strategy import SharedEmbeddingStrategy
 except ModuleNotFoundError as error:  # A program that has only `pytorch_lightning` must get past this file.
     if str(error.name).partition(".")[0] != "lightning":
         raise
     for _name in ("JointModule", "SharedEmbeddingStrategy", "StatisticsSync", "extract_model"):
         globals()[_name] = required.without_lightning(_name, error)
+else:
+    open_old_paths(__name__, {"joint.module": JointModule, "strategy.statistics": StatisticsSync})
 
 __all__ = [
     "EmbeddingCollection",

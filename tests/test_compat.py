@@ -16,15 +16,15 @@ from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcess
 from torchmetrics import Metric
 
 import lightning_sharedemb
-from lightning_sharedemb import torch_compat, torch_names
-from lightning_sharedemb.distributed import signal_compat
-from lightning_sharedemb.joint import compat, framework, lightning_names
+from lightning_sharedemb.base import torch_compat, torch_names
+from lightning_sharedemb.ranks import signal_compat
+from lightning_sharedemb.trainer import compat, framework, lightning_names
 from tests.support.models import IDS, Scored, Tiny, plain
 from tests.support.scenario import quiet_trainer
 from tests.support.versions import needs_lightning_2_6
 
 PACKAGE = Path(lightning_sharedemb.__file__).parent
-LAYERS = ["kernels", "distributed", "storage", "embedding", "sync", "optim", "joint", "strategy"]
+LAYERS = ["base", "kernels", "ranks", "transport", "files", "embedding", "sync", "optim", "trainer"]
 LAYERS += ["pytorch_lightning"]
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -67,7 +67,7 @@ def test_a_folder_imports_only_from_those_above_it_and_only_one_module_imports_l
         level = LAYERS.index(path.parts[0]) if len(path.parts) > 1 else len(LAYERS) * (path.stem == "__init__") - 1
         for name in imports(path, tree):
             first, second, *_ = f"{name}.".split(".")
-            assert first not in LIGHTNING or path == Path("joint/framework.py"), (path, name)
+            assert first not in LIGHTNING or path == Path("trainer/framework.py"), (path, name)
             assert first != PACKAGE.name or second not in LAYERS[level + 1 :], (path, name)
 
 
@@ -85,8 +85,8 @@ def test_private_names_of_others_stand_in_the_compatibility_files():
 
 
 def test_the_folders_that_are_loaded_for_each_namespace_import_each_other_relatively():
-    absolute = re.compile(r"^\s*(from|import) lightning_sharedemb(\.| import .*\b)(joint|strategy)\b", re.MULTILINE)
-    for path in [*PACKAGE.glob("joint/*.py"), *PACKAGE.glob("strategy/*.py")]:
+    absolute = re.compile(r"^\s*(from|import) lightning_sharedemb(\.| import .*\b)trainer\b", re.MULTILINE)
+    for path in PACKAGE.glob("trainer/**/*.py"):
         assert not absolute.search(path.read_text()), path
 
 

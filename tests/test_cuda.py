@@ -17,15 +17,14 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader
 
 from lightning_sharedemb import JointModule, SharedEmbedding, to_plain
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.kernels import dispatch
-from lightning_sharedemb.patching import patched
 from lightning_sharedemb.sync import overlap
 from tests.embedding.test_collection import check_in_a_run
 from tests.embedding.test_differential import draw_program, fault_of
 from tests.embedding.test_errors import check_late_errors
 from tests.embedding.test_output import HALF_PRECISIONS, check_half_precision
 from tests.kernels.interpreted_steps import FUSED, fit_everything
-from tests.strategy.test_lightning import check_precision
 from tests.support.models import IDS, Tiny, by_hand, largest_copy, plain, rank, same_everywhere, shared
 from tests.support.ranks import Ranks
 from tests.support.scenario import Case, Loader, Model, Table, assert_same, quiet_trainer, reference, train
@@ -33,6 +32,7 @@ from tests.support.versions import needs_lightning_2_6
 from tests.sync.test_batchnorm import WAYS, check_ways
 from tests.sync.test_overlap import TWICE, Uneven, uneven_by_hand
 from tests.sync.test_statistics import check_joined_batch
+from tests.trainer.test_lightning import check_precision
 
 pytestmark = pytest.mark.gpu
 

@@ -139,19 +139,11 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     "name",
     [
-        "distributed.groups",
-        "distributed.meetings",
-        "distributed.placement",
-        "distributed.row_map",
-        "embedding.collection",
-        "embedding.keyed.module",
-        "embedding.module",
-        "embedding.views.geometry",
-        "optim.rowwise",
-        "storage.checksum",
-        "sync.values",
+        ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for path in sorted(ROOT.glob("lightning_sharedemb/**/*.py"))
+        if ">>> " in path.read_text()
     ],
 )
-def test_docstring_examples(name):
-    result = doctest.testmod(importlib.import_module(f"lightning_sharedemb.{name}"))
+def test_the_examples_in_docstrings_give_what_they_show(name):
+    result = doctest.testmod(importlib.import_module(name))
     assert result.attempted and not result.failed

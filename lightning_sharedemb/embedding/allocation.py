@@ -8,9 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.distributed.mapping import round_up
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.transport import RowMemory, RowSums, Transport
+from lightning_sharedemb.base import buffers
 from lightning_sharedemb.embedding import fingerprint, max_norm
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.group import TableGroup
@@ -18,7 +16,9 @@ from lightning_sharedemb.embedding.initializer import Initializer, block_rows
 from lightning_sharedemb.embedding.precision import check_range
 from lightning_sharedemb.embedding.store import RowStore
 from lightning_sharedemb.embedding.table import Seat, Table, Values
-from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.mapping import round_up
+from lightning_sharedemb.transport.transport import RowMemory, RowSums, Transport
 
 
 class Origin(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import members
 from lightning_sharedemb.embedding.features import MODES, Feature, Input, check_input
 from lightning_sharedemb.embedding.lookup import look_up_columns, look_up_each

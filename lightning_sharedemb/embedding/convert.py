@@ -9,8 +9,7 @@ from typing import Any, TypeVar, overload
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.base.patching import Forward, patched
 from lightning_sharedemb.embedding import graph, outside_runs
 from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS, Embedding, has_own_forward
 from lightning_sharedemb.embedding.features import Input
@@ -21,7 +20,8 @@ from lightning_sharedemb.embedding.module import SharedEmbedding, bag, is_plain_
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views import contents
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.patching import Forward, patched
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.points import Point
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.arguments import BagRange, IdRange
+from lightning_sharedemb.ranks.control import Control
 
 MODES = ("sum", "mean", "max")
 ID_DTYPES = (torch.int64, torch.int32)

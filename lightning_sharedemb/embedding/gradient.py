@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import kernels, torch_compat
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.transport import RowSums
+from lightning_sharedemb import kernels
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.buffers import constant
 from lightning_sharedemb.embedding.gradient_view import GradientView, refuse_partial_edit
 from lightning_sharedemb.embedding.outgoing import Note, OutgoingGradient, is_piled_up, sum_by_owner, without_tables
 from lightning_sharedemb.embedding.output import scoring
 from lightning_sharedemb.embedding.table_gradient import TableGradient, entries
-from lightning_sharedemb.kernels.buffers import constant
 from lightning_sharedemb.kernels.reference import wide
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.transport import RowSums
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.group import TableGroup

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import metadata
 from lightning_sharedemb.embedding.table_gradient import TableGradient, sparse_rows
+from lightning_sharedemb.ranks.points import Point
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.gradient import GroupGradient

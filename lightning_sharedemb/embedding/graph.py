@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import unfrozen
 from lightning_sharedemb.embedding.features import Feature
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.table_gradient import entries
-from lightning_sharedemb.patching import unfrozen
 
 
 class Route(Enum):

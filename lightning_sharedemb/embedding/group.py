@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.distributed.transport import Transport
+from lightning_sharedemb.base.buffers import constant
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.gradient import GroupGradient
 from lightning_sharedemb.embedding.store import RowStore
 from lightning_sharedemb.embedding.table import Seat, Table
 from lightning_sharedemb.kernels.arguments import Unique
-from lightning_sharedemb.kernels.buffers import constant
+from lightning_sharedemb.transport.transport import Transport
 
 
 class TableGroup:

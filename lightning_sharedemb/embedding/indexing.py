@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import graph
 from lightning_sharedemb.embedding.features import ID_DTYPES, Feature, Input
 from lightning_sharedemb.embedding.lookup import look_up_one

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.row_map import RowMap
+from lightning_sharedemb.base import buffers, torch_compat
 from lightning_sharedemb.embedding.precision import check_range, round_to_nearest
-from lightning_sharedemb.kernels import buffers
-from lightning_sharedemb.storage.vectors import VectorFile
+from lightning_sharedemb.files.vectors import VectorFile
+from lightning_sharedemb.transport.row_map import RowMap
 
 # Changing this changes the table that a seed gives.
 _BLOCK_ELEMENTS = 1 << 20

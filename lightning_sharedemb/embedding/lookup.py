@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_sharedemb import kernels, torch_compat
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.transport import Request
+from lightning_sharedemb import kernels
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.embedding import features as layouts
 from lightning_sharedemb.embedding.backward import NoteGradient, Trace
 from lightning_sharedemb.embedding.features import Batch, Feature, Input, Output, converted
 from lightning_sharedemb.embedding.outgoing import Fetched
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Pooling
-from lightning_sharedemb.profiling import Stage
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.transport import Request
 
 
 def look_up_one(feature: Feature, given: Input) -> Tensor:

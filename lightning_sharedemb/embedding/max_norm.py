@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.distributed.points import Point, Where
-from lightning_sharedemb.distributed.tensors import gather
+from lightning_sharedemb.ranks.points import Point, Where
+from lightning_sharedemb.transport.tensors import gather
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.table import Table

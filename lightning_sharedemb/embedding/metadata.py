@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
 
 NAMES = {
     *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "nbytes"),

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat, warn
-from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.base import torch_compat, warn
 from lightning_sharedemb.embedding import outside_runs, search
 from lightning_sharedemb.embedding.base import TableModule, check_function, unsupported_dtype
 from lightning_sharedemb.embedding.features import Input, bags_of_jagged, is_jagged
@@ -24,7 +23,8 @@ from lightning_sharedemb.embedding.output.functional import cross_entropy
 from lightning_sharedemb.embedding.precision import check_range, checked_storage_dtype, narrowed, round_to_nearest
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.storage import vectors
+from lightning_sharedemb.files import vectors
+from lightning_sharedemb.ranks.points import Point
 
 _LOAD_AT_ONCE_BYTES = 256_000_000
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import kernels, torch_compat
-from lightning_sharedemb.distributed.transport import RowSums
+from lightning_sharedemb import kernels
+from lightning_sharedemb.base import buffers, torch_compat
+from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.embedding.output.scoring import Scoring
-from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.kernels.arguments import Term
 from lightning_sharedemb.kernels.reference import wide
-from lightning_sharedemb.profiling import Stage
+from lightning_sharedemb.transport.transport import RowSums
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.group import TableGroup
@@ -59,8 +59,8 @@ class Note(NamedTuple):
 class OutgoingGradient:
     """What this rank's backward passes have produced for a group, until an exchange takes it to the owners.
 
-    Lookups add notes during backward, which are coalesced into sums when the pass ends. That cannot wait longer, because
-    a note's gradient may share memory with a parameter's, which the next pass changes.
+    Lookups add notes during backward, which are coalesced into sums when the pass ends. That cannot wait longer,
+    because a note's gradient may share memory with a parameter's, which the next pass changes.
     """
 
     def __init__(self, group: "TableGroup") -> None:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.distributed.messages import Message
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.row_map import RowMap
-from lightning_sharedemb.profiling import Stage
+from lightning_sharedemb.base.profiling import Stage
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.messages import Message
+from lightning_sharedemb.transport.row_map import RowMap
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.table import Table

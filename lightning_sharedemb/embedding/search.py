@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.distributed.messages import Message
-from lightning_sharedemb.distributed.points import Point, Where
-from lightning_sharedemb.distributed.row_map import RowMap
-from lightning_sharedemb.distributed.tensors import gather
 from lightning_sharedemb.embedding import max_norm, owners
 from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.ranks.points import Point, Where
+from lightning_sharedemb.transport.messages import Message
+from lightning_sharedemb.transport.row_map import RowMap
+from lightning_sharedemb.transport.tensors import gather
 
 Read = Callable[[slice], Tensor]
 """Gives some of the rows to search."""

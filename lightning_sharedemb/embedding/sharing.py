@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS
 from lightning_sharedemb.embedding.members import AnyEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding

@@ -7,11 +7,12 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import kernels, warn
-from lightning_sharedemb.distributed.mapping import round_up
-from lightning_sharedemb.distributed.transport import RowMemory, Transport
-from lightning_sharedemb.kernels import buffers, dispatch
+from lightning_sharedemb import kernels
+from lightning_sharedemb.base import buffers, warn
+from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.kernels.arguments import Formula, Rounding, Targets
+from lightning_sharedemb.transport.mapping import round_up
+from lightning_sharedemb.transport.transport import RowMemory, Transport
 
 _BLOCK_BYTES = 64 << 20
 

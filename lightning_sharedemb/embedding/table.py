@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import warn
-from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.row_map import RowMap
-from lightning_sharedemb.distributed.sharded import ById
-from lightning_sharedemb.distributed.tensors import broadcast, whole_rows
+from lightning_sharedemb.base import warn
+from lightning_sharedemb.base.memory import available_bytes, format_bytes
 from lightning_sharedemb.embedding import max_norm
 from lightning_sharedemb.embedding.initializer import Initializer
 from lightning_sharedemb.embedding.precision import Precision
-from lightning_sharedemb.storage.memory import available_bytes, format_bytes
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.row_map import RowMap
+from lightning_sharedemb.transport.sharded import ById
+from lightning_sharedemb.transport.tensors import broadcast, whole_rows
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.gradient import GroupGradient

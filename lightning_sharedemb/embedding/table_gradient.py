@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.tensors import gather
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.tensors import gather
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.table import Table

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import functional, graph, indexing, max_norm, metadata
 from lightning_sharedemb.embedding.features import Feature
 from lightning_sharedemb.embedding.initializer import Initializer

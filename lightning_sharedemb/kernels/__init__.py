@@ -5,7 +5,8 @@ Each kernel has a reference in torch ops and a numba version for the CPU, and th
 `rounding` defines how values are rounded for rows that are stored in 16 bits.
 """
 
-from lightning_sharedemb.kernels import buffers, rounding
+from lightning_sharedemb.base import buffers
+from lightning_sharedemb.kernels import rounding
 from lightning_sharedemb.kernels.dispatch import (
     average,
     bound_bags,

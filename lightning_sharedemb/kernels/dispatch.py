@@ -25,7 +25,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import warn
+from lightning_sharedemb.base import warn
 from lightning_sharedemb.kernels import reference, trial
 from lightning_sharedemb.kernels.arguments import (
     BagRange,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels.arguments import (
     LARGEST_SQUARE,
     BagRange,

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.base import buffers, torch_compat
 from lightning_sharedemb.kernels.arguments import Term
 
 

@@ -6,7 +6,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.kernels import buffers, reference
+from lightning_sharedemb.base import buffers
+from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, Formula, IdRange, Rates, Rounding, Target, Term
 
 _ROWS = 12

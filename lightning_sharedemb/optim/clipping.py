@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.placement import Ranks
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.buffers import constant
 from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.kernels.buffers import constant
 from lightning_sharedemb.optim.gradients import TableGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
+from lightning_sharedemb.ranks.placement import Ranks
 
 
 class Clip(NamedTuple):

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, Optimizer, SparseAdam
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.kernels.arguments import Formula, Rates
 from lightning_sharedemb.optim.rowwise import RowWiseAdagrad
-from lightning_sharedemb.patching import patched
 
 Settings = dict[str, Any]
 """A parameter group without its parameters."""

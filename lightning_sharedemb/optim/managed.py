@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_sharedemb import warn
-from lightning_sharedemb.distributed.placement import Ranks
+from lightning_sharedemb.base import warn
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.optim import state_shard
@@ -18,6 +17,7 @@ from lightning_sharedemb.optim.keyed import adopt_loaded_state, fused_or_refused
 from lightning_sharedemb.optim.probe import StateLayout, probe, probe_shared
 from lightning_sharedemb.optim.snapshot import Snapshot
 from lightning_sharedemb.optim.trial import Candidate, toy_shape
+from lightning_sharedemb.ranks.placement import Ranks
 
 
 class ManagedTable(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
 
 _SELECTIONS = ("index_select", "gather", "embedding", "take", "new_")
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import buffers, torch_compat
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.optim.formulas import known_class
 from lightning_sharedemb.optim.keyed import KeyedColumn
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable

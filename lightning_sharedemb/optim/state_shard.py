@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.control import Control
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.ranks.control import Control
 
 _BY_ID = ("index_", "narrow", "select", "gather", "scatter", "take", "embedding")
 

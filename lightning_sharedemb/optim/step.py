@@ -11,9 +11,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_sharedemb.distributed import interrupts
-from lightning_sharedemb.distributed.points import Point, Where
-from lightning_sharedemb.distributed.transport import Transport
+from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views import contents
@@ -23,8 +21,10 @@ from lightning_sharedemb.optim.gradients import TableGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.updates import Updater
-from lightning_sharedemb.profiling import Stage
+from lightning_sharedemb.ranks import interrupts
+from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.sync.dense import DenseGradients
+from lightning_sharedemb.transport.transport import Transport
 
 
 class Phase(Enum):

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.optim.formulas import known_class
 from lightning_sharedemb.optim.gradients import by_group
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.probe import refusal
 from lightning_sharedemb.optim.step import Step
-from lightning_sharedemb.patching import patched
 
 
 class Takeover:

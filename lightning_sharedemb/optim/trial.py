@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.optim.formulas import Settings, general_state, known_class, own_step, settings_of
 from lightning_sharedemb.optim.rows_apart import RowsApart, RowsJoined
 from lightning_sharedemb.optim.snapshot import Snapshot
-from lightning_sharedemb.patching import patched
 
 _SCALES = (1.0, 1e-3, 1e-8, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1e3, 1e8)
 """Of the gradient in each step. Large ones come last, since they hide small differences."""

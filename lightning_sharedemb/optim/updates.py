@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.group import TableGroup
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.embedding.precision import store_update

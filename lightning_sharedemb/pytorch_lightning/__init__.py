@@ -1,7 +1,7 @@
 """Every public name of ``lightning_sharedemb``, for programs that import ``pytorch_lightning``.
 
-Only the folders ``joint`` and ``strategy`` depend on Lightning. Their files are loaded again as parts of this package,
-where ``joint/framework.py`` gives them ``pytorch_lightning``. The other names are the same objects in both packages.
+Only the folder ``trainer`` depends on Lightning. Its files are loaded again as parts of this package,
+where ``trainer/framework.py`` gives them ``pytorch_lightning``. The other names are the same objects in both packages.
 """
 
 import importlib
@@ -22,25 +22,18 @@ from lightning_sharedemb import (
     read_tokens,
     to_plain,
 )
+from lightning_sharedemb.pickles import open_old_paths
 
+_spec = importlib.util.spec_from_file_location(f"{__name__}.trainer", Path(__file__).parents[1] / "trainer/__init__.py")
+assert _spec is not None and _spec.loader is not None
+trainer = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(trainer)
 
-def _load_again(folder: str) -> None:
-    """Make a folder of the parent package a subpackage of this one too."""
-    path = Path(__file__).parents[1] / folder / "__init__.py"
-    spec = importlib.util.spec_from_file_location(f"{__name__}.{folder}", path)
-    assert spec is not None and spec.loader is not None
-    package = importlib.util.module_from_spec(spec)
-    sys.modules[spec.name] = globals()[folder] = package
-    spec.loader.exec_module(package)
-
-
-_load_again("joint")
-_load_again("strategy")
-
-JointModule = importlib.import_module(".joint.module", __name__).JointModule
-SharedEmbeddingStrategy = importlib.import_module(".strategy.strategy", __name__).SharedEmbeddingStrategy
-StatisticsSync = importlib.import_module(".strategy.statistics", __name__).StatisticsSync
-extract_model = importlib.import_module(".joint.extraction", __name__).extract_model
+JointModule = importlib.import_module(".trainer.joint.module", __name__).JointModule
+SharedEmbeddingStrategy = importlib.import_module(".trainer.strategy", __name__).SharedEmbeddingStrategy
+StatisticsSync = importlib.import_module(".trainer.statistics", __name__).StatisticsSync
+extract_model = importlib.import_module(".trainer.joint.extraction", __name__).extract_model
+open_old_paths(__name__, {"joint.module": JointModule, "strategy.statistics": StatisticsSync})
 
 # Both namespaces report through the logger of the one that was imported last, which our parent may have changed.
 rank_zero.log = logging.getLogger("pytorch_lightning.utilities.rank_zero")

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed import tensors
-from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.placement import Ranks
-from lightning_sharedemb.distributed.points import Point, Where
-from lightning_sharedemb.patching import patched
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.sync.sums import AllGather
+from lightning_sharedemb.transport import tensors
 
 
 @contextmanager

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.placement import Ranks
-from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.ranks.points import Point
 
 
 class _Description(NamedTuple):

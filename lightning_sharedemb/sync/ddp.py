@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed import tensors
-from lightning_sharedemb.distributed.placement import Ranks
-from lightning_sharedemb.distributed.points import Point, Where
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.sync.sums import Facts
+from lightning_sharedemb.transport import tensors
 
 T = TypeVar("T")
 _TRAINER_MODULES = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_sharedemb import kernels, torch_compat
-from lightning_sharedemb.distributed.heap import Heap
-from lightning_sharedemb.distributed.placement import Ranks, union
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.tensors import gather, summable
-from lightning_sharedemb.distributed.transport import Transport, as_one
-from lightning_sharedemb.patching import unfrozen
-from lightning_sharedemb.profiling import Stage
+from lightning_sharedemb import kernels
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import unfrozen
+from lightning_sharedemb.base.profiling import Stage
+from lightning_sharedemb.ranks.placement import Ranks, union
+from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.buckets import buckets
 from lightning_sharedemb.sync.overlap import Overlap, Version
 from lightning_sharedemb.sync.renorm import Renormalizer
+from lightning_sharedemb.transport.heap import Heap
+from lightning_sharedemb.transport.tensors import gather, summable
+from lightning_sharedemb.transport.transport import Transport, as_one
 
 GradientSync = Callable[[Tensor, Any], None]
 _CARRIED_BYTES = 1 << 18

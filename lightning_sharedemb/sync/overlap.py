@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed import groups
-from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.patching import unfrozen
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import unfrozen
+from lightning_sharedemb.ranks import groups
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.buckets import buckets
 
 _BUCKET_BYTES = 1 << 23

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.tensors import gather
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.tensors import gather
 
 
 class Renormalizer:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb.distributed import tensors
-from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.placement import Ranks
-from lightning_sharedemb.distributed.points import Point, Where
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.ranks.points import Point, Where
+from lightning_sharedemb.transport import tensors
 
 
 class Facts(NamedTuple):

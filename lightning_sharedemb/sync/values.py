@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed import tensors
-from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.placement import Ranks
-from lightning_sharedemb.distributed.points import Point, Where
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.sync import ddp, sums
 from lightning_sharedemb.sync.buckets import buckets
+from lightning_sharedemb.transport import tensors
 
 _REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "sum": torch.sum,

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from lightning_sharedemb import KeyedEmbedding, SharedEmbedding, to_plain
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import table as tables
-from lightning_sharedemb.patching import patched
 from tests.support.models import IDS, Tiny, largest_copy, plain, rank, shared
 from tests.support.scenario import quiet_trainer
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from lightning_sharedemb import JointModule, SharedEmbedding, to_plain
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import initializer
-from lightning_sharedemb.patching import patched
 from tests.support.models import IDS, Tiny, shared, start
 from tests.support.scenario import MAKERS, Loader, assert_same, quiet_trainer
 

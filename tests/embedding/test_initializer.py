@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from lightning_sharedemb import SharedEmbedding
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import initializer
-from lightning_sharedemb.patching import patched
 
 INITS = {
     "xavier": nn.init.xavier_uniform_,

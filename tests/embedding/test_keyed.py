@@ -24,8 +24,8 @@ from lightning_sharedemb import (
     read_tokens,
     to_plain,
 )
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding.keyed import key_set
-from lightning_sharedemb.patching import patched
 from tests.embedding.test_search import by_sorting, draw_rows
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, split_ids
 from tests.support.ranks import Ranks, until_the_task_ends

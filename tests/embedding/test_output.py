@@ -15,10 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from lightning_sharedemb import SharedEmbedding
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import outgoing
 from lightning_sharedemb.embedding.output import loss as losses
 from lightning_sharedemb.kernels import softmax
-from lightning_sharedemb.patching import patched
 from tests.support.models import IDS, Tiny, by_hand, plain, rank, same_everywhere, shared, split_ids
 from tests.support.scenario import Case, Loader, Model, Table, assert_same, check, code_paths, quiet_trainer
 

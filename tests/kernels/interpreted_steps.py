@@ -16,8 +16,8 @@ from torch import nn
 
 import lightning_sharedemb
 from lightning_sharedemb import EmbeddingCollection, SharedEmbedding
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.kernels import dispatch
-from lightning_sharedemb.patching import patched
 from tests.support.ranks import Ranks
 from tests.support.scenario import (
     MAKERS,

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.kernels import buffers, dispatch, reference, trial
+from lightning_sharedemb.base import buffers
+from lightning_sharedemb.kernels import dispatch, reference, trial
 from lightning_sharedemb.kernels.arguments import Bags, Formula, IdRange, Rates, Rounding, Target
 from lightning_sharedemb.kernels.rounding import STORAGE_DTYPES, round_rows, salt
 from tests.kernels.test_contracts import (

@@ -226,10 +226,10 @@ assert kernels.gather(torch.eye(2), torch.tensor([1])).tolist() == [[0, 1]]
 @pytest.mark.parametrize("writable", [True, False], ids=["cached", "read-only"])
 def test_an_install_caches_its_kernels_only_where_it_can(tmp_path, writable):
     package, home = tmp_path / "lightning_sharedemb", tmp_path / "home"
-    shutil.copytree(Path(kernels.__file__).parent, package / "kernels", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("base", "kernels"):
+        source = Path(kernels.__file__).parents[1] / name
+        shutil.copytree(source, package / name, ignore=shutil.ignore_patterns("__pycache__"))
     (package / "__init__.py").touch()
-    for name in ("torch_compat.py", "torch_names.py", "required.py", "patching.py", "warn.py"):
-        shutil.copy(Path(kernels.__file__).parents[1] / name, package)
     if not writable:
         # Permissions don't stop root, but nobody can make a folder where a file is.
         home.touch()

@@ -8,10 +8,10 @@ from lightning.pytorch.utilities import grad_norm
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_sharedemb import JointModule
-from tests.strategy.test_lightning import Thaw, trainable_only
 from tests.support.models import IDS, Scored, Tiny, shared
 from tests.support.scenario import assert_same, quiet_trainer
 from tests.support.versions import needs_lazy_adagrad
+from tests.trainer.test_lightning import Thaw, trainable_only
 
 PLACEMENT = {"a": [1], "b": [0]}
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from lightning_sharedemb import EmbeddingCollection, SharedEmbedding, SharedEmbeddingStrategy, kernels
-from lightning_sharedemb.distributed.collective import Server
-from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.patching import patched
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.collective import Server
 from tests.support.models import IDS, Tiny, same_everywhere, shared, start, whole
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 

@@ -25,8 +25,8 @@ import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 import lightning_sharedemb
-from lightning_sharedemb.distributed import tensors
-from lightning_sharedemb.patching import patched
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.transport import tensors
 from tests.support.ranks import free_port
 from tests.support.scenario import Case, Model, Table, code_paths, prepare, reference, train, weights_of
 from tests.support.sweeps import run_trials

@@ -20,11 +20,11 @@ from lightning_sharedemb import (
     SharedEmbedding,
     SharedEmbeddingStrategy,
 )
-from lightning_sharedemb.distributed import all_to_all, collective
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import errors, members
 from lightning_sharedemb.kernels import rounding
-from lightning_sharedemb.patching import patched
 from lightning_sharedemb.sync import dense
+from lightning_sharedemb.transport import all_to_all, collective
 
 
 class SignMomentum(optim.Optimizer):

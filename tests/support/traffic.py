@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_sharedemb import SharedEmbedding
-from lightning_sharedemb.distributed.links import Links
-from lightning_sharedemb.patching import patched
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.ranks.links import Links
 from tests.support.models import Tiny
 from tests.support.scenario import Loader, quiet_trainer
 

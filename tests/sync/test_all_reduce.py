@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_sharedemb import JointModule, all_reduce, broadcast
-from lightning_sharedemb.distributed import tensors
-from lightning_sharedemb.patching import patched
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.transport import tensors
 from tests.support.models import Tiny, rank
 from tests.support.recipes import load
 from tests.support.scenario import Loader, assert_same, quiet_trainer

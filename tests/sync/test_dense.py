@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from lightning_sharedemb import JointModule
-from lightning_sharedemb.distributed.heap import Heap
-from lightning_sharedemb.distributed.mapping import Region, SharedFile
+from lightning_sharedemb.transport.heap import Heap
+from lightning_sharedemb.transport.mapping import Region, SharedFile
 from tests.support.models import rank
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 

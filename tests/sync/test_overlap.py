@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.patching import patched
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.sync import overlap
 from tests.support.models import IDS, Tiny, plain, rank, shared
 from tests.support.ranks import Ranks

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_sharedemb import JointModule, StatisticsSync, broadcast
-from lightning_sharedemb.distributed import tensors
+from lightning_sharedemb.transport import tensors
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.distributed.transport import RowMemory, RowSums, Transport
+from lightning_sharedemb.base import buffers
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.gradient import GroupGradient
 from lightning_sharedemb.embedding.gradient_view import GradientView
@@ -19,9 +19,9 @@ from lightning_sharedemb.embedding.keyed.shard import FirstValues, KeyedShard
 from lightning_sharedemb.embedding.store import RowStore
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.table_gradient import TableGradient
-from lightning_sharedemb.kernels import buffers
 from lightning_sharedemb.kernels.arguments import Unique
 from lightning_sharedemb.kernels.reference import wide
+from lightning_sharedemb.transport.transport import RowMemory, RowSums, Transport
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.keyed.table import KeyedTable

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.distributed.segments import Segments
-from lightning_sharedemb.storage.memory import available_bytes, format_bytes
+from lightning_sharedemb.base.memory import available_bytes, format_bytes
+from lightning_sharedemb.transport.segments import Segments
 
 # The segments of a set, counted from its first.
 _HEADER, _ENTRIES, _INDEX, _BOUNDS, _PAYLOAD = range(5)

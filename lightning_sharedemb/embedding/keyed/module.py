@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import search
 from lightning_sharedemb.embedding.base import TableModule, check_function, unsupported_dtype
 from lightning_sharedemb.embedding.features import Input, check_keys
@@ -22,7 +21,8 @@ from lightning_sharedemb.embedding.keyed.table import Options
 from lightning_sharedemb.embedding.keyed.weight import KeyedWeight
 from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.precision import checked_storage_dtype
-from lightning_sharedemb.storage import vectors
+from lightning_sharedemb.files import vectors
+from lightning_sharedemb.ranks.points import Point
 
 
 class KeyedEmbedding(TableModule):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.distributed.messages import Message
-from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding.keyed.key_set import Column
 from lightning_sharedemb.embedding.keyed.shard import KeyedShard, Kind, chunk_length
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.messages import Message
 
 
 def ask(

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.distributed.messages import Message
 from lightning_sharedemb.embedding import search
 from lightning_sharedemb.embedding.keyed import reading
 from lightning_sharedemb.embedding.keyed.shard import KeyedShard
 from lightning_sharedemb.embedding.keyed.table import KeyedTable
+from lightning_sharedemb.transport.messages import Message
 
 
 def nearest(

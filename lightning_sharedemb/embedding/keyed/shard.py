@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.distributed.segments import Segments
 from lightning_sharedemb.embedding.keyed.key_set import SEGMENTS, Attached, Column, KeySet
+from lightning_sharedemb.transport.segments import Segments
 
 _LEVELS = 1 << 16
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.keyed import reading
 from lightning_sharedemb.embedding.keyed.key_set import Column
 from lightning_sharedemb.embedding.keyed.shard import OLDEST, Entries, Kind

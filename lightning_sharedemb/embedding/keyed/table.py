@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.control import Control
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.transport import Alone, Transport
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import fingerprint
 from lightning_sharedemb.embedding.errors import DeviceErrors
 from lightning_sharedemb.embedding.keyed.group import KeyedGroup, KeyedMemory
 from lightning_sharedemb.embedding.keyed.shard import Entries, FirstValues, KeyedShard, Kind
 from lightning_sharedemb.embedding.precision import check_range
 from lightning_sharedemb.embedding.table import Seat, Table, TableState
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.transport import Alone, Transport
 
 
 class Options(NamedTuple):

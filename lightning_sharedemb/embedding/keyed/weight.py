@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import metadata
 from lightning_sharedemb.embedding.features import Feature
 from lightning_sharedemb.embedding.keyed import state

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb.distributed.row_map import RowMap
 from lightning_sharedemb.embedding import graph
 from lightning_sharedemb.embedding.features import Feature
 from lightning_sharedemb.embedding.output import scoring
 from lightning_sharedemb.embedding.output.scoring import Scoring
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.softmax import LogitGradient, Summary
+from lightning_sharedemb.transport.row_map import RowMap
 
 _SAMPLES_ON_CPU = 1024
 _SAMPLES_ON_GPU = 8192

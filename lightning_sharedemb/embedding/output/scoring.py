@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.distributed import messages
-from lightning_sharedemb.distributed.messages import Message
-from lightning_sharedemb.distributed.points import Point
-from lightning_sharedemb.distributed.row_map import RowMap
+from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.embedding import owners
 from lightning_sharedemb.kernels import softmax
 from lightning_sharedemb.kernels.reference import wide
 from lightning_sharedemb.kernels.softmax import LogitGradient, Samples, Summary
-from lightning_sharedemb.profiling import Stage
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport import messages
+from lightning_sharedemb.transport.messages import Message
+from lightning_sharedemb.transport.row_map import RowMap
 
 if TYPE_CHECKING:
     from lightning_sharedemb.embedding.table import Table

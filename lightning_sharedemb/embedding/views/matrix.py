@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb.distributed.points import Point
 from lightning_sharedemb.embedding import max_norm
 from lightning_sharedemb.embedding.features import Feature, Input
 from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views.geometry import Ids, as_slice, as_tensor, rows_at
+from lightning_sharedemb.ranks.points import Point
 
 BLOCK_ELEMENTS = 1 << 20
 """Rows are read and written in blocks of this size. A result of one block is never worth deferring."""

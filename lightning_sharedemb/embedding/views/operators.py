@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.torch_compat import Operator
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.torch_compat import Operator
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.features import bad_id
 from lightning_sharedemb.embedding.views import matrix as matrices
 from lightning_sharedemb.embedding.views.contents import Region

@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.torch_compat import Operator
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views import reading, writing
 from lightning_sharedemb.embedding.views.contents import Contents, Region
 from lightning_sharedemb.embedding.views.geometry import Geometry
 from lightning_sharedemb.embedding.views.matrix import Matrix, SetAside, Stored
 from lightning_sharedemb.embedding.views.operators import Call
-from lightning_sharedemb.torch_compat import Operator
 
 _of_tables: "weakref.WeakValueDictionary[tuple[Table, torch.dtype, torch.device], Contents]"
 _of_tables = weakref.WeakValueDictionary()

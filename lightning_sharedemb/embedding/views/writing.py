@@ -7,8 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import torch_compat
-from lightning_sharedemb.distributed.points import Point
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import fingerprint, max_norm, precision
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views import contents as all_contents
@@ -17,6 +16,7 @@ from lightning_sharedemb.embedding.views.contents import Region
 from lightning_sharedemb.embedding.views.geometry import Geometry, Ids, as_slice, as_tensor, places_among
 from lightning_sharedemb.embedding.views.matrix import Computed, Stored, blocks, own_slice
 from lightning_sharedemb.embedding.views.operators import Call, aten
+from lightning_sharedemb.ranks.points import Point
 
 _INITIALIZERS = {"trunc_normal_", "reset_parameters", "initialize_weights"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "addmm", "addr", "index_add", "scatter_add"}

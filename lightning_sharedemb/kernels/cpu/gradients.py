@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels.arguments import LARGEST_SQUARE, Check, Term
 from lightning_sharedemb.kernels.cpu.ids import unique
 from lightning_sharedemb.kernels.cpu.jit import (

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.kernels import buffers, reference
+from lightning_sharedemb.base import buffers
+from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import BagRange, Check, IdRange, Unique
 from lightning_sharedemb.kernels.cpu.jit import Memory, integers, jit, pointer, prefetch, report, row_of
 from lightning_sharedemb.kernels.cpu.launch import matrix, memory

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from lightning_sharedemb.kernels.buffers import CACHE_LINE
+from lightning_sharedemb.base.buffers import CACHE_LINE
 from lightning_sharedemb.kernels.cpu.numba_compat import cache_on_disk
 
 Memory: TypeAlias = int

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.kernels import buffers
+from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels.arguments import Bags, Check, IdRange, Pooling
 from lightning_sharedemb.kernels.cpu.formats import widen
 from lightning_sharedemb.kernels.cpu.ids import locate

@@ -13,9 +13,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from lightning_sharedemb import torch_compat
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.buffers import CACHE_LINE
 from lightning_sharedemb.kernels import reference
-from lightning_sharedemb.kernels.buffers import CACHE_LINE
 from lightning_sharedemb.kernels.cpu.jit import Memory, Real, jit, pointer
 from lightning_sharedemb.kernels.cpu.launch import launch
 

@@ -7,9 +7,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from lightning_sharedemb.base.buffers import constant
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import Check, Term
-from lightning_sharedemb.kernels.buffers import constant
 from lightning_sharedemb.kernels.cuda.hashing import BLOCK, can_hash, hash_bits, representative
 from lightning_sharedemb.kernels.cuda.launch import (
     Pointer,

@@ -6,8 +6,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from lightning_sharedemb.base.buffers import constant
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, IdRange, Pooling
-from lightning_sharedemb.kernels.buffers import constant
 from lightning_sharedemb.kernels.cuda.launch import (
     Pointer,
     bits_for,

@@ -1,0 +1,1 @@
+"""What every layer uses: torch's private names, patching, profiling, buffers and the free memory."""

@@ -1,1 +1,0 @@
-"""Who owns a row, who runs a model, and how ranks reach each other."""

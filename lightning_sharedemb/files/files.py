@@ -1,0 +1,205 @@
+"""Local and remote files, and replacing one without ever exposing half of it."""
+
+import errno
+import os
+import posixpath
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import IO
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_sharedemb.files import temporary
+from lightning_sharedemb.files.access import has_local_locks, is_shared_by_hosts
+from lightning_sharedemb.files.permissions import PRIVATE, copy_permissions
+from lightning_sharedemb.files.upload import upload
+
+PathLike = str | os.PathLike[str]
+
+COPY_BYTES = 4 << 20
+SET_TMPDIR = "Free some space there, or set TMPDIR to a folder on another disk."
+_LARGE_BYTES = 1 << 20
+_CACHED_BYTES = 256 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def resolve(path: PathLike) -> tuple[AbstractFileSystem, str]:
+    """Return the file system of ``path`` and the name there. Nothing in a name is a pattern."""
+    name = os.fspath(path)
+    if "://" in name:
+        return url_to_fs(name)
+    return LocalFileSystem(), os.path.abspath(os.path.expanduser(name))
+
+
+def local_path(path: PathLike) -> str | None:
+    """Return the absolute name of a local file, or ``None`` for a remote one."""
+    filesystem, name = resolve(path)
+    return name if isinstance(filesystem, LocalFileSystem) else None
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[IO[bytes]]:
+    """Open a local or remote file for reading."""
+    filesystem, name = resolve(path)  # Held until the end: an archive's file system closes its files when dropped.
+    open_file = open if isinstance(filesystem, LocalFileSystem) else filesystem.open
+    with open_file(name, "rb") as file:
+        yield file
+
+
+@contextmanager
+def reading_locally(path: PathLike) -> Iterator[IO[bytes]]:
+    """Open ``path``, or an unnamed local copy of it if it is remote."""
+    with reading(path) as source:
+        if local_path(path) is not None:
+            yield source
+            return
+        with tempfile.TemporaryFile() as copy:
+            with explaining_full_disk(f"copy {os.fspath(path)} to {tempfile.gettempdir()}", SET_TMPDIR):
+                shutil.copyfileobj(source, copy, COPY_BYTES)
+                copy.flush()
+            yield copy
+
+
+@contextmanager
+def replacing(path: PathLike, follow_link: bool = True) -> Iterator[IO[bytes]]:
+    """Give a file, to write and read, that takes the place of ``path`` when the block ends without an error.
+
+    Until then the previous file stays whole. Where the system has ``O_TMPFILE`` the new file has no name until it
+    is complete, so a killed process leaves no part of it. Elsewhere the next save removes what is left. As with
+    ``open``, a file keeps its permissions, and with ``follow_link`` a symbolic link stays while its target changes.
+    A remote file is written in the system's temporary folder, then uploaded.
+    """
+    with explaining_full_target(path), _new_file(*resolve(path), follow_link) as file:
+        yield file
+
+
+def explaining_full_target(path: PathLike) -> AbstractContextManager[None]:
+    local = local_path(path)
+    place = f"there and in {tempfile.gettempdir()}" if local is None else f"in {os.path.dirname(local)}"
+    remedy = f"Any previous file of that name is unchanged. Free some space {place}, or save to another disk."
+    return explaining_full_disk(f"write {os.fspath(path)}", remedy)
+
+
+@contextmanager
+def explaining_full_disk(action: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise OSError(error.errno, f"Could not {action}: {os.strerror(error.errno)}. {remedy}") from error
+
+
+def write_through(file: IO[bytes], data: memoryview) -> int:
+    """Write, and return the CRC.
+
+    A large piece sets out for the disk at once, which then works while the rest is made. What was written long before
+    it leaves the system's cache, so that a huge file does not push all else out.
+    """
+    crc = 0
+    for start in range(0, len(data), COPY_BYTES):
+        piece = data[start : start + COPY_BYTES]
+        crc = zlib.crc32(piece, crc)
+        file.write(piece)
+        if len(piece) >= _LARGE_BYTES:
+            position = file.tell() - len(piece)
+            forget_cached(file, position, len(piece))
+            if position > _CACHED_BYTES:
+                forget_cached(file, position - _CACHED_BYTES, 2 * len(piece))
+    return crc
+
+
+def forget_cached(file: IO[bytes], start: int = 0, size: int = 0) -> None:
+    """Ask the system to drop its copy of a file, or of a part. What is not on the disk yet stays, and is sent there."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def _new_file(filesystem: AbstractFileSystem, name: str, follow_link: bool) -> Iterator[IO[bytes]]:
+    """Behind a ``dir://`` or a cache, the file system that holds the file decides how it is replaced."""
+    if isinstance(filesystem, LocalFileSystem):
+        with _renaming(name, follow_link) as file:
+            yield file
+    elif isinstance(filesystem, DirFileSystem):
+        with _new_file(filesystem.fs, posixpath.join(filesystem.path, name.lstrip("/")), follow_link) as file:
+            yield file
+    elif isinstance(filesystem, CachingFileSystem):
+        with _new_file(filesystem.fs, name, follow_link) as file:
+            yield file
+        filesystem.pop_from_cache(name)
+        with suppress(FileNotFoundError):  # simplecache keeps no list of its files, so it has popped nothing.
+            os.unlink(os.path.join(filesystem.storage[-1], filesystem.hash_name(name)))
+    else:
+        with tempfile.TemporaryFile() as file:
+            yield file
+            file.flush()
+            upload(file, filesystem, name)
+
+
+@contextmanager
+def _renaming(name: str, follow_link: bool) -> Iterator[IO[bytes]]:
+    target = os.path.realpath(name) if follow_link else name
+    exists = os.path.exists(target)
+    if exists and not os.path.isfile(target):
+        code = errno.EISDIR if os.path.isdir(target) else errno.EINVAL
+        raise OSError(code, f"Could not write {name}: it is a folder or a device. Give the name of a file.")
+    folder = os.path.dirname(target)
+    os.makedirs(folder, exist_ok=True)
+    uses_locks = is_shared_by_hosts(folder) and not has_local_locks(folder)
+    temporary.clear_abandoned(folder, uses_locks)
+    mode = PRIVATE if exists else 0o666
+    unnamed = _open_unnamed(folder, mode)
+    with temporary.created(folder, target, mode, uses_locks) if unnamed is None else open(unnamed, "w+b") as file:
+        copy_permissions(target, file.fileno())
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        if unnamed is None:
+            file.close()
+            os.replace(file.name, target)
+        else:
+            _give_name(unnamed, target)
+    _sync_folder(folder)
+
+
+def _open_unnamed(folder: str, mode: int) -> int | None:
+    """Open a new file without a name, if possible. Not where other hosts may write their parts, since they need one."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd") and not is_shared_by_hosts(folder):
+        with suppress(OSError):  # Not every file system has it. A real fault shows again with the named file.
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
+    return None
+
+
+def _give_name(descriptor: int, target: str) -> None:
+    try:
+        _link(descriptor, target)
+    except FileExistsError:  # A link can't overwrite, so it takes a second name and a rename.
+        hidden = os.path.join(os.path.dirname(target), temporary.new_name(target))
+        try:
+            _link(descriptor, hidden)
+            os.replace(hidden, target)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(hidden)
+
+
+def _link(descriptor: int, name: str) -> None:
+    # src_dir_fd is unused for an absolute path, but without it Python calls link(), which does not follow /proc's link.
+    os.link(f"/proc/self/fd/{descriptor}", name, src_dir_fd=descriptor, follow_symlinks=True)
+
+
+def _sync_folder(folder: str) -> None:
+    """Make a new name survive a power cut, on the systems that can sync a folder."""
+    with suppress(OSError), ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        os.fsync(descriptor)

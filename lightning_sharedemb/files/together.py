@@ -1,0 +1,111 @@
+"""The ranks write sharded tensors into one file. Those that can open it write side by side, for all."""
+
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO, NamedTuple
+
+import torch
+
+from lightning_sharedemb.files import checksum
+from lightning_sharedemb.files.access import Access, is_shared_by_hosts
+from lightning_sharedemb.files.files import forget_cached, write_through
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.sharded import Sharded
+
+_EDGE_BYTES = 64
+
+
+class _Reach(NamedTuple):
+    """What a rank tells the others of its way to the file."""
+
+    can_write: bool
+    is_on_owners_host: bool
+
+
+def fill(
+    control: Control, owner: int, tensors: Sequence[Sharded], file: IO[bytes] | None, gaps: Sequence[range]
+) -> list[int]:
+    """Write each tensor into its gap, and return their CRCs. Every rank calls it, and ``owner`` has the file and gaps.
+
+    An error must be reported to the other ranks by the caller.
+    """
+    if not tensors:
+        return []
+    offer = None
+    if file is not None:
+        _hand_over(file)
+        offer = Access.of(file), gaps
+    offer = control.broadcast(Point.CHECKPOINT, offer, owner)
+    assert offer is not None
+    access, gaps = offer
+    with _opened(access, file) as own:
+        reaches: list[_Reach] = control.gather(Point.CHECKPOINT, _Reach(own is not None, access.is_on_this_host))
+        writers = [rank for rank, reach in enumerate(reaches) if reach.can_write]
+        other_hosts_write = any(not reaches[rank].is_on_owners_host for rank in writers)
+        writer = _Writer(own, notes_edges=other_hosts_write)
+        terms = [writer.write(tensor, gap, writers) for tensor, gap in zip(tensors, gaps)]
+        if own is not None:
+            _hand_over(own)
+        all_terms, all_edges = zip(*control.gather(Point.CHECKPOINT, (terms, writer.edges)))
+    if file is not None:
+        _hand_over(file)
+        _check_edges(file, all_edges)
+    return checksum.add_up(all_terms)
+
+
+class _Writer:
+    """Writes the blocks that fall to this rank. Without a file, it only sends its rows to the ranks that write."""
+
+    def __init__(self, file: IO[bytes] | None, notes_edges: bool) -> None:
+        self.edges: dict[range, int] = {}
+        """Where several hosts write: the CRCs of the first and last bytes of each block."""
+        self._file = file
+        self._notes_edges = notes_edges
+
+    def write(self, tensor: Sharded, gap: range, writers: Sequence[int]) -> int:
+        """Returns this rank's term of the tensor's CRC."""
+        term = 0
+        for first_row, rows in tensor.blocks(writers):
+            assert self._file is not None
+            data = rows.view(-1).view(torch.uint8).numpy().data
+            span = gap[first_row * tensor.row_bytes :][: len(data)]
+            self._file.seek(span.start)
+            term ^= checksum.term(write_through(self._file, data), gap.stop - span.stop)
+            if self._notes_edges:
+                for edge in (slice(_EDGE_BYTES), slice(-_EDGE_BYTES, None)):
+                    self.edges[span[edge]] = zlib.crc32(data[edge])
+        return term
+
+
+@contextmanager
+def _opened(access: Access, file: IO[bytes] | None) -> Iterator[IO[bytes] | None]:
+    """The owner opens its file again too, since NFS fills up partial pages for a descriptor that can also read."""
+    with access.opened("wb") as own:
+        try:
+            yield own or file
+        except BaseException:
+            if own is not None and access.name is not None:  # the owner may have been killed
+                with suppress(OSError):
+                    os.unlink(access.name)
+            raise
+
+
+def _hand_over(file: IO[bytes]) -> None:
+    """Let other hosts see what this one has written, and this one see what they write from now on."""
+    file.flush()
+    if is_shared_by_hosts(file.fileno()):
+        os.fsync(file.fileno())
+        forget_cached(file)
+
+
+def _check_edges(file: IO[bytes], all_edges: Sequence[dict[range, int]]) -> None:
+    """A file system that lets one host overwrite another's bytes must not cost the previous checkpoint."""
+    for rank, edges in enumerate(all_edges):
+        if any(checksum.read(file, span) != crc for span, crc in edges.items()):
+            raise OSError(
+                f"The file system has lost some of what rank {rank} wrote to {file.name} while other hosts wrote there."
+                " Any previous checkpoint is unchanged. Save to a disk that only rank 0's host sees, or to a URL."
+            )

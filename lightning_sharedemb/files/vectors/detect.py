@@ -1,0 +1,108 @@
+"""Choosing the reader for a vector file."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import numpy as np
+import torch
+
+from lightning_sharedemb.files.vectors.binary import MAX_HEADER_BYTES, NpyReader, Word2VecReader
+from lightning_sharedemb.files.vectors.decoding import Decoding
+from lightning_sharedemb.files.vectors.format import MAX_LINE, Reader
+from lightning_sharedemb.files.vectors.safetensors_reader import SafetensorsReader
+from lightning_sharedemb.files.vectors.source import Source, is_packing_error, packing
+from lightning_sharedemb.files.vectors.text import HEADER, NUMBER, TextReader
+
+_SAMPLE_LINES = 4
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_SAFETENSORS_START = re.compile(rb'.{4}\x00{4}\{\s*["}]', re.DOTALL)  # A length in 8 bytes, then JSON.
+_TAR_HEADER = re.compile(rb".{257}ustar(\x0000|  \x00)", re.DOTALL)
+_OTHER_KINDS = {
+    b"\xba\x16O/": "a fastText model. Use the .vec file that fastText wrote beside it.",
+    b"\x1f\x8b": "compressed with gzip. Unpack it, or end its name with .gz.",
+    b"BZh91AY": "compressed with bzip2. Unpack it, or end its name with .bz2.",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or end its name with .xz.",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it.",
+    b"PK\x03\x04": "a zip archive, as .npz files and checkpoints are. Unpack it, or load it and use from_pretrained.",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the file with `git lfs pull`.",
+    **dict.fromkeys(
+        (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"),
+        "a pickle, such as a gensim model. Load it there, and export its vectors with save_word2vec_format.",
+    ),
+}
+
+
+@contextmanager
+def open_reader(path: str, decoding: Decoding, wanted: torch.dtype | None = None) -> Iterator[Reader]:
+    """Open a vector file and read its header. Damage to its packing is a ``ValueError`` throughout the block."""
+    reader = None
+    packed = packing(path)
+    try:
+        source = Source.find(path)
+        with source.open() as file:
+            kind = _detect(path, source.suffix, file, decoding)
+        with source.open() as file:  # Opened twice, since not every stream can seek.
+            reader = kind(path, file, decoding, wanted)
+            reader.read_header(source.size())
+            yield reader
+    except Exception as error:
+        if not (packed and is_packing_error(error)):
+            raise
+        place = "line 1" if reader is None else f"{reader.unit} {reader.position}"
+        raise ValueError(
+            f"{path}, {place} or soon after: the file is cut short, damaged or not {packed} data ({error}). "
+            "Download or write it again, or correct its suffix."
+        ) from error
+
+
+def _detect(path: str, suffix: str, file: IO[bytes], decoding: Decoding) -> type[Reader]:
+    """Go by the contents where they are clear, and by the suffix otherwise.
+
+    The word2vec tool writes text or binary under any name, and text read as binary can pass every other check.
+    """
+    first = file.readline(MAX_HEADER_BYTES)
+    if first.startswith(np.lib.format.MAGIC_PREFIX):
+        return NpyReader
+    lines = [file.readline(MAX_LINE) for _ in range(_SAMPLE_LINES)]
+    start = first + b"".join(line[:MAX_HEADER_BYTES] for line in lines)
+    if _SAFETENSORS_START.match(start):  # First, since a length can look like the mark of another kind.
+        return SafetensorsReader
+    _refuse_other_kinds(path, start)
+    if not first:
+        return TextReader
+    if suffix == ".npy":
+        raise ValueError(f"{path}, line 1: this is not a .npy file. Write it with numpy.save, or correct its suffix.")
+    header = HEADER.fullmatch(first.decode("latin-1"))
+    if header is not None and all(_is_text_row(line, int(header[2])) for line in lines):
+        return TextReader
+    if suffix == ".safetensors":
+        return SafetensorsReader
+    if not decoding.extends_ascii:
+        return TextReader
+    if header is None:
+        has_control_bytes = _CONTROL_BYTE.search(b"".join([first, *lines]))
+        return Word2VecReader if suffix == ".bin" and has_control_bytes else TextReader
+    # A text file whose first row is sound has a fault further on, which its own reader reports best.
+    binary = _CONTROL_BYTE.search(b"".join(lines)) and not _is_text_row(lines[0], int(header[2]))
+    return Word2VecReader if suffix == ".bin" or binary else TextReader
+
+
+def _refuse_other_kinds(path: str, start: bytes) -> None:
+    for mark, kind in _OTHER_KINDS.items():
+        if start.startswith(mark):
+            raise ValueError(f"{path}, line 1: this is not a vector file, but {kind}")
+    if _TAR_HEADER.match(start):
+        raise ValueError(
+            f"{path}, line 1: this is not a vector file, but a tar archive. "
+            "Unpack it, or end its name with .tar, or with .tar.gz if it is compressed."
+        )
+
+
+def _is_text_row(line: bytes, width: int) -> bool:
+    fields = re.split("[ \t]+", line.decode("latin-1").rstrip(" \t\r\n"))
+    if fields == [""]:  # A blank line, or the end of the file.
+        return True
+    words = len(fields) - width
+    return words > 0 and all(map(NUMBER.fullmatch, fields[words:]))

@@ -1,1 +1,0 @@
-"""The models of a run, and the JointModule that holds several: their hooks, loaders and logs."""

@@ -1,0 +1,1 @@
+"""How ranks reach each other, agree, wait, and fail together."""

@@ -1,1 +1,0 @@
-"""The strategy, and the life of a run: its plan, launchers, optimizers, checkpoints and the callback."""

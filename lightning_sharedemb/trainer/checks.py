@@ -1,0 +1,45 @@
+"""What all ranks check before tables are allocated."""
+
+import gc
+import itertools
+import socket
+
+import torch
+
+from lightning_sharedemb.base.memory import available_bytes, format_bytes
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.points import Point
+
+
+def check_agreement(control: Control, facts: list[str]) -> None:
+    """Refuse a run whose ranks describe it differently, and show both sides of the first difference."""
+    first, *others = control.gather(Point.SET_UP, facts)
+    for rank, other in enumerate(others, 1):
+        for ours, theirs in itertools.zip_longest(first, other, fillvalue="nothing more"):
+            if ours != theirs:
+                raise ValueError(
+                    f"The ranks disagree: rank 0 has {ours}, and rank {rank} has {theirs}.\n"
+                    "Build the same models, tables and strategy on every rank."
+                )
+
+
+def check_memory(control: Control, device: torch.device, needed: int) -> None:
+    """Refuse tables that cannot fit. Ranks that draw on the same memory are counted together."""
+    gc.collect(0 if needed < 1 << 30 else 2)  # an earlier run's tables may be waiting in a cycle
+    found = control.gather(Point.MEMORY_CHECK, (_memory_name(device), needed, available_bytes(device)))
+    for place in dict.fromkeys(where for where, _, _ in found):
+        total = sum(need for where, need, _ in found if where == place)
+        free = min((free for where, _, free in found if where == place and free is not None), default=total)
+        if total > free:
+            elsewhere = "more hosts" if device.type == "cpu" else 'more GPUs, transport="shared_memory"'
+            raise MemoryError(
+                f"The tables and their optimizer state need {format_bytes(total)} ({total:,} bytes) on {place}, and"
+                f" {format_bytes(free)} is available. Nothing was allocated.\nUse {elsewhere}, fewer or narrower rows,"
+                " a smaller dtype, or an optimizer with less state: SGD has none, and RowWiseAdagrad one number a row."
+            )
+
+
+def _memory_name(device: torch.device) -> str:
+    """A GPU goes by its UUID, since a launcher may show each rank its own as ``cuda:0``."""
+    name = f"GPU {torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else str(device)
+    return f"{name} of {socket.gethostname()}"

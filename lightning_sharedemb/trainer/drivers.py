@@ -1,0 +1,337 @@
+"""Drive the step from Lightning's backward, clipping and optimizer step, under automatic or manual optimization."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+from typing_extensions import override
+
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.optim.clipping import dense_parameters
+from lightning_sharedemb.optim.managed import ManagedOptimizer
+from lightning_sharedemb.optim.step import Step
+from lightning_sharedemb.optim.takeover import AllOptimizers, Takeover
+from lightning_sharedemb.ranks import interrupts
+from lightning_sharedemb.ranks.placement import Placement
+
+from . import compat
+from .framework import is_overridden, pl
+from .model import LONE, Model
+from .optimizers import Optimizers
+from .schedulers import Schedulers
+
+
+def grad_scaler(trainer: pl.Trainer) -> torch.GradScaler | None:
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
+class Driver(ABC):
+    """What both kinds of optimization have in common."""
+
+    def __init__(
+        self,
+        trainer: pl.Trainer,
+        placement: Placement,
+        models: Sequence[Model],
+        optimizers: Optimizers,
+        step: Step,
+        has_averages: bool,
+    ) -> None:
+        """``has_averages`` says whether a callback averages the weights, which is part of a step."""
+        self.step = step
+        self.optimizers = optimizers
+        self.awaits_metric = False
+        """Whether an epoch has had its last step, and a scheduler has yet to read that epoch's metric."""
+        self._trainer = trainer
+        self._placement = placement
+        self._models = models
+        self._schedulers = Schedulers(trainer, models, optimizers)
+        self._scaler = grad_scaler(trainer)
+        self._takeovers = ExitStack()
+        self._is_accumulating = False
+        self._has_averages = has_averages
+        self._has_own_backward = self._any_overrides("backward") or (
+            placement.is_joint and self._any_overrides("on_before_backward")
+        )
+        self._has_own_step = placement.is_joint and self._any_overrides("optimizer_step")
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        trainer, precision = self._trainer, self._trainer.precision_plugin
+        by_norm = partial(self._clip, precision.clip_grad_by_norm, False)
+        by_value = partial(self._clip, precision.clip_grad_by_value, True)
+        with (
+            self._takeovers,
+            patched(precision, clip_grad_by_norm=by_norm, clip_grad_by_value=by_value),
+            compat.STEP_SCHEDULERS.wrapped(trainer, self._schedulers.step),
+            compat.AFTER_STEP.wrapped(trainer, self._after_step),
+            compat.AFTER_BATCH.wrapped(trainer, self._after_batch) if self._has_averages else nullcontext(),
+            compat.BEFORE_STEP.wrapped(trainer, self._before_step),
+            torch_compat.wrapped_unscaling(self._scaler, self._unscale) if self._scaler else nullcontext(),
+        ):
+            self.take_over_optimizers()
+            yield
+
+    def take_over_optimizers(self) -> None:
+        self._takeovers.close()
+        self.step.manage(self.optimizers.managed)
+        wrappers: list[Any] = list(compat.lightning_optimizers(self._trainer.strategy))
+        wrappers += [wrapper for model in self._models for wrapper in model.lightning_optimizers]
+        for managed in self.optimizers.managed:
+            own = [wrapper for wrapper in wrappers if wrapper.optimizer is managed.optimizer]
+            self._takeovers.enter_context(Takeover(managed, self.step, self._before_update).attached(own))
+
+    def follow_changes(self, optimizer: Optimizer) -> None:
+        if self.optimizers.follow_changes(optimizer):
+            self.take_over_optimizers()
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Backward makes no exchange in the block."""
+        before, self._is_accumulating = self._is_accumulating, True
+        try:
+            yield
+        finally:
+            self._is_accumulating = before
+
+    @abstractmethod
+    def training_step(self, run_step: Callable[[], Any]) -> Any: ...
+
+    def backward(self, run_backward: Callable[[], None]) -> None:
+        self.step.backward(run_backward, not self._is_accumulating, is_plain=not self._has_own_backward)
+
+    @abstractmethod
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any: ...
+
+    @abstractmethod
+    def _before_update(self) -> None:
+        """An optimizer's ``step`` calls it, whether Lightning, a GradScaler or the user has called that."""
+
+    def _before_step(self, original: Callable[..., None], module: pl.LightningModule, optimizer: Optimizer) -> None:
+        """Run the hooks and the clipping."""
+        original(module, optimizer)
+
+    def _after_step(self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
+        """Lightning has counted the step.
+
+        After an epoch's last one, it comes here again for the epoch's schedulers. It comes for those that watch a
+        metric after any validation that is due, until when signals cannot wait.
+        """
+        with interrupts.held() if interval == "epoch" else nullcontext():
+            original(interval, update_plateau_schedulers)
+            if interval == "epoch" or not update_plateau_schedulers:
+                is_first_call = interval == "epoch" and not update_plateau_schedulers
+                self.awaits_metric = is_first_call and self._schedulers.any_reads_metric("epoch")
+        if update_plateau_schedulers:
+            self.step.note_whole()
+        elif interval == "epoch" or not compat.is_last_batch(self._trainer):
+            if not self._schedulers.any_reads_metric("step"):
+                self.step.note_whole()
+            if not self._has_averages:
+                self.step.end()
+
+    def _after_batch(self, original: Callable[..., None], fetcher: Any) -> None:
+        """The callbacks have updated their averages."""
+        self.step.end()
+        original(fetcher)
+
+    def _any_overrides(self, hook: str) -> bool:
+        return any(is_overridden(hook, model.module) for model in self._models)
+
+    def _updating(self, optimizers: Sequence[ManagedOptimizer]) -> AbstractContextManager[None]:
+        has_hooks = any(any(torch_compat.step_hooks(managed.optimizer)) for managed in optimizers)
+        return self.step.updating(optimizers, has_hooks or self._has_own_step)
+
+    def _step_in_precision(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        return self._trainer.precision_plugin.optimizer_step(
+            optimizer, self._trainer.lightning_module, closure, **kwargs
+        )
+
+    def _agreed_loss(self, optimizer: Optimizer, loss: Any) -> Any:
+        """What the closure gives the optimizer. Only LBFGS reads it."""
+        if self._scaler:  # it starts lazily, and this rank may have had no loss
+            self._scaler.scale(torch.zeros((), device=self._trainer.strategy.root_device))
+        if loss is not None and isinstance(optimizer, LBFGS):
+            return self._trainer.strategy.reduce(loss.detach().clone())
+        return loss
+
+    def _step_own_optimizers(self) -> None:
+        for managed in self.optimizers.of_tables:
+            managed.optimizer.step()
+
+    def _clip(self, original: Callable[..., None], by_value: bool, optimizer: Any, limit: float) -> None:
+        managed = self.optimizers.find(getattr(optimizer, "optimizer", optimizer))
+        if managed is None:
+            return original(optimizer, limit)
+        dense = dense_parameters(managed)
+        if managed.manages_any or any(parameter.grad is not None and parameter.grad.is_sparse for parameter in dense):
+            self.step.clip([managed], limit, by_value)
+        elif dense:
+            original(optimizer, limit)  # which fails by value when no rank had a loss
+
+    def _unscale(
+        self, original: Callable[..., Any], optimizer: Optimizer, factor: Tensor, flag: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        """The scaler unscales the dense gradients, and we the tables. An overflow on any rank is one on all."""
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        tables = [parameter.table for parameter in parameters if isinstance(parameter, TableWeight)]
+        with self.step.tables.hidden():
+            flags = original(optimizer, factor, flag, allow_fp16)
+        self.step.tables.scale(tables, factor)
+        flags[flag.device] = flags.get(flag.device, flag) + self.step.overflow(tables).to(flag.device)
+        return flags
+
+
+class AutomaticDriver(Driver):
+    """Lightning makes one optimizer step, which stands for those of all models and tables."""
+
+    _loss: Any = None
+
+    @override
+    def training_step(self, run_step: Callable[[], Any]) -> Any:
+        self.step.begin_batch()
+        output = run_step()
+        if output is not None and not self._placement.is_joint:
+            self.step.note_losses([LONE])
+        return output
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        self.follow_changes(optimizer)
+        if self.optimizers.step_together:
+            optimizer = AllOptimizers([managed.optimizer for managed in self.optimizers.managed], self._step_all)
+        result = self._step_in_precision(optimizer, partial(self._evaluate, optimizer, closure), **kwargs)
+        self.step.count()
+        self._schedulers.note_step(self.step.finish())
+        return result
+
+    @override
+    def _before_update(self) -> None:
+        self.step.exchange()
+
+    def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        """Run the closure. Afterwards all ranks have the same gradients, and agree on whether there is a loss."""
+        loss = closure()
+        self._before_update()  # a rank without a loss has had no backward
+        if not self.step.models_with_loss:
+            return None
+        if loss is None:
+            loss = torch.zeros((), device=self._trainer.strategy.root_device)
+        self._loss = self._agreed_loss(optimizer, loss)
+        return self._loss
+
+    @override
+    def _before_step(self, original: Callable[..., None], module: pl.LightningModule, optimizer: Optimizer) -> None:
+        """A lone model's hooks get its own optimizer. Those of tables are clipped as the Trainer says."""
+        if not isinstance(optimizer, AllOptimizers):
+            return original(module, optimizer)
+        self.step.share_norms()
+        original(module, optimizer if self._placement.is_joint else self.optimizers.managed[0].optimizer)
+        limit, of_tables = self._trainer.gradient_clip_val, self.optimizers.of_tables
+        if limit and of_tables:
+            self.step.clip(of_tables, limit, self._trainer.gradient_clip_algorithm == "value")
+
+    def _step_all(self) -> None:
+        """A model's tables are updated within its step, unless some of their owners do not run that model."""
+        stepping = [model for model in self._models if model.name in self.step.models_with_loss]
+        with self._updating(self.optimizers.managed):
+            if not self._placement.is_split:
+                self._step_models(stepping)
+            with self.step.collecting():
+                if self._placement.is_split:
+                    self._step_models([model for model in stepping if model.runs_here])
+                for managed in self.optimizers.managed:
+                    if not managed.belongs_to_table and managed.model not in self.step.models_with_loss:
+                        self.step.apply(managed, managed.settings())  # another model may have used what it manages
+                self._step_own_optimizers()
+
+    def _step_models(self, models: Sequence[Model]) -> None:
+        for model in models:
+            if model.is_lone:
+                model.optimizers[0].step()
+            else:
+                arguments = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx, model.lightning_optimizers[0]
+                model.call("optimizer_step", *arguments, lambda: self._loss)
+
+
+class ManualDriver(Driver):
+    """The models call backward and their optimizers. The tables' own optimizers step at the end of each batch."""
+
+    _is_exchanged = False
+
+    @override
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with super().attached(), compat.COUNT_MANUAL_STEP.wrapped(self._trainer, self._count_step):
+            yield
+
+    @override
+    def training_step(self, run_step: Callable[[], Any]) -> Any:
+        self.step.begin_batch()
+        output = run_step()
+        if of_tables := self.optimizers.of_tables:
+            self.step.accumulate()
+            self.step.exchange(at_batch_end=True)
+            tables = [managed.tables[0].table for managed in of_tables]
+            if not (self._scaler and self.step.overflow(tables)):
+                with self._exchanged(), self._updating(of_tables), self.step.collecting():
+                    self._step_own_optimizers()
+        self._schedulers.note_step(self.step.finish())
+        return output
+
+    @override
+    def backward(self, run_backward: Callable[[], None]) -> None:
+        if self._scaler and self.optimizers.of_tables:  # the scale may change before those tables are stepped
+            self.step.tables.scale_those_at_batch_end(1 / self._scaler.get_scale())
+        super().backward(run_backward)
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        self.follow_changes(optimizer)
+        with self._exchanged():
+            result = self._step_in_precision(optimizer, partial(self._evaluate, optimizer, closure), **kwargs)
+        if self._is_one_call():
+            self.step.note_whole()
+        return result
+
+    @override
+    def _before_update(self) -> None:
+        if not self._is_exchanged:
+            self._exchange_anew()
+
+    def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        self._exchange_anew()
+        return self._agreed_loss(optimizer, loss)
+
+    def _count_step(self, original: Callable[[], None]) -> None:
+        original()
+        if self._is_one_call():
+            self.step.let_signals_act()
+
+    def _is_one_call(self) -> bool:
+        """Whether a call of ``step`` is a whole step, with nothing to follow it. Otherwise the batch is."""
+        follows = self._placement.is_joint or self._has_averages or self._trainer.lr_scheduler_configs
+        return len(self.optimizers.managed) == 1 and not follows
+
+    def _exchange_anew(self) -> None:
+        """A plain ``loss.backward()`` on some rank would have passed unseen."""
+        self.step.accumulate()
+        self.step.exchange()
+
+    @contextmanager
+    def _exchanged(self) -> Iterator[None]:
+        """The driver sees to the exchange for any optimizer that steps in the block."""
+        self._is_exchanged = True
+        try:
+            yield
+        finally:
+            self._is_exchanged = False

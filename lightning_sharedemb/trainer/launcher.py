@@ -1,0 +1,246 @@
+"""Start the ranks, and bring their training back to the parent of a spawn or fork."""
+
+import pickle
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import partial
+from multiprocessing.context import get_spawning_popen
+from typing import TYPE_CHECKING, Any
+
+import torch.multiprocessing as mp
+from torch import nn
+from typing_extensions import override
+
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS
+from lightning_sharedemb.embedding.keyed.state import deferring
+from lightning_sharedemb.embedding.module import SharedEmbedding
+from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.files.checkpoint.format import KEY
+from lightning_sharedemb.files.handover import Handover, explaining_no_room
+from lightning_sharedemb.ranks import interrupts
+from lightning_sharedemb.ranks.lifeline import Lifeline, forwarding_sigterm
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.sync import buffers
+
+from . import compat, meta, saving
+from .framework import TrainerFn, pl
+from .rescue import save_in_rank
+
+if TYPE_CHECKING:
+    from .strategy import SharedEmbeddingStrategy
+
+_WEIGHTS, _TRAINING = "weights", "training"
+_OF_THE_MODEL = ("state_dict", "hyper_parameters", "hyper_parameters_left_out", "hparams_name", "hparams_type")
+
+
+class ScriptLauncher(compat.ScriptLauncher):
+    """Runs rank 0 here. It runs the script again for each other rank, unless an outside launcher has."""
+
+    def __init__(self, strategy: "SharedEmbeddingStrategy") -> None:
+        assert strategy.cluster_environment is not None
+        super().__init__(strategy.cluster_environment, strategy.num_processes, strategy.num_nodes)
+        self._strategy = strategy
+
+    @property
+    @override
+    def is_interactive_compatible(self) -> bool:
+        return self.num_processes == 1
+
+    @override
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
+        assert trainer is not None
+        as_rank = partial(self._strategy.run_as_rank, trainer, function)
+        with self._strategy.rescue.guarding(trainer):
+            self._strategy.check_layout(args[0], trainer)
+            if self.num_processes * self.num_nodes == 1:
+                self.cluster_environment.validate_settings(num_devices=1, num_nodes=1)
+                return as_rank(*args, **kwargs)
+            return super().launch(as_rank, *args, trainer=trainer, **kwargs)
+
+
+class ProcessLauncher(compat.ProcessLauncher):
+    """Spawns or forks every rank, and waits. However the call ends, the ranks have ended before it."""
+
+    def __init__(self, strategy: "SharedEmbeddingStrategy", start_method: Any, timeout: timedelta) -> None:
+        super().__init__(strategy, start_method)
+        self.strategy = strategy
+        self._spawns = start_method != "fork"
+        self._timeout = timeout
+        self._handover = Handover()
+        self._lifeline: Lifeline | None = None
+        self._holding: ExitStack | None = None
+        self._training: dict[str, Any] | str | None = None
+        """In the parent, after a fit: the ranks' checkpoint without its weights, or why they could not return it."""
+
+    @override
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
+        with self.strategy.rescue.guarding(trainer, ranks_save=True):
+            self.strategy.check_layout(args[0], trainer)
+            if self._spawns and args[0] is not None:
+                _check_functions(args[0])
+                for weight in args[0].parameters():
+                    if isinstance(weight, TableWeight):
+                        weight.table.leave_lone_store()  # or a copy would be pickled, and freed before a child has it
+            with self._as_parent():
+                return super().launch(function, *args, trainer=trainer, **kwargs)
+
+    @contextmanager
+    def _as_parent(self) -> Iterator[None]:
+        self.procs, self._handover, self._lifeline = [], Handover(), Lifeline()
+        with ExitStack() as stack:
+            self._holding = stack.enter_context(ExitStack())
+            stack.callback(self._handover.remove)
+            sigterms = stack.enter_context(forwarding_sigterm(self.kill))
+            stack.callback(self._end_ranks)
+            self._hold_signals()  # until we know which processes to end
+            try:
+                yield
+            except mp.ProcessExitedException as exited:
+                index = exited.error_index
+                failure = self._handover.take(f"failure-{index}")
+                if isinstance(failure, str):
+                    message = f"\n\n-- Process {index} terminated with the following error:\n{failure}"
+                    raise mp.ProcessRaisedException(message, index, self.procs[index].pid) from None
+                if failure is not None:
+                    raise failure from None
+                if not sigterms:
+                    raise
+        if sigterms:
+            raise pl.utilities.exceptions.SIGTERMException
+
+    def _hold_signals(self) -> None:
+        assert self._holding is not None
+        self._holding.enter_context(interrupts.held())
+
+    def _end_ranks(self) -> None:
+        lifeline, self._lifeline = self._lifeline, None
+        assert lifeline is not None
+        lifeline.end_ranks(self.procs, self._timeout.total_seconds())
+
+    @override
+    def note_started(self) -> None:
+        assert self._holding is not None
+        self._holding.close()
+
+    @override
+    @contextmanager
+    def as_child(self, index: int) -> Iterator[None]:
+        """torch would end a child quietly at Ctrl-C or ``sys.exit``, and its parent would wait for ever."""
+        assert self._lifeline is not None
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self._lifeline.followed(self._handover.remove))
+                yield
+            except BaseException as error:
+                if self._lifeline.note_leaving():
+                    is_stop = isinstance(error, SystemExit | KeyboardInterrupt)
+                    self._handover.put(f"failure-{index}", error if is_stop else traceback.format_exc())
+                sys.exit(1)
+
+    @override
+    def in_child(self, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        for module in args:
+            if self._spawns and isinstance(module, nn.Module):  # pickling has put its tensors in memory that all share
+                for tensor in (*module.parameters(), *module.buffers()):
+                    if not isinstance(tensor, TableWeight) and not self._only_read(module, tensor):
+                        tensor.data = tensor.data.clone()
+        try:
+            with self.strategy.rescue.guarding(trainer):
+                return self.strategy.run_as_rank(trainer, function, *args, **kwargs)
+        except BaseException as error:
+            assert self._lifeline is not None
+            if self._lifeline.note_leaving():
+                save_in_rank(trainer, error)
+            raise
+
+    @override
+    def save_training(self, trainer: pl.Trainer) -> None:
+        """Write the weights and the rest of a checkpoint for the parent on each host. Every rank calls it."""
+        if trainer.state.fn != TrainerFn.FITTING:
+            return
+        with self.strategy.control.together(), explaining_no_room(), deferring():
+            module = trainer.lightning_module
+            self._hand_over(_WEIGHTS, {"state": module.state_dict(), "buffers": buffers.describe(module)})
+        try:
+            with self.strategy.control.together(), explaining_no_room():
+                self._hand_over(_TRAINING, self._training_state(trainer))
+        except Exception as error:  # which must not cost a program that never saves its weights
+            if self.strategy.local_rank == 0:
+                self._handover.put(_TRAINING, f"{type(error).__name__}: {error}")
+
+    @override
+    def load_training(self, trainer: pl.Trainer) -> None:
+        """Not strictly, as in Lightning, because the ranks may have added or removed layers."""
+        self._hold_signals()  # until the model is whole and the folder has gone
+        if trainer.state.fn == TrainerFn.FITTING:
+            meta.materialize(trainer.lightning_module)
+            weights = self._handover.take(_WEIGHTS)
+            buffers.prepare_to_load(trainer.lightning_module, weights["buffers"], weights["state"])
+            trainer.lightning_module.load_state_dict(weights["state"], strict=False)
+            self._training = self._handover.take(_TRAINING)
+            self.strategy.rescue.end_fit(trainer.lightning_module)
+
+    def add_training(self, checkpoint: dict[str, Any]) -> None:
+        """In the parent, a checkpoint has the model as it is now. The rest is as the ranks left it."""
+        is_full, training = "optimizer_states" in checkpoint, self._training
+        if isinstance(training, str) and is_full:
+            raise RuntimeError(
+                f"The ranks could not return their optimizers and callbacks to this process ({training}), so its"
+                " checkpoint would not resume. Pass `weights_only=True`, or save with `ModelCheckpoint` in the run."
+            )
+        if isinstance(training, dict):
+            for key, value in training.items():
+                if key == KEY:
+                    models = checkpoint[KEY].get("models", {})
+                    for name in models if is_full else ():  # with what each model's callbacks have added
+                        models[name] = value["models"][name] | models[name]
+                    checkpoint[KEY] = {**value, **checkpoint[KEY]}
+                elif is_full or key in checkpoint:
+                    checkpoint[key] = value
+
+    def _training_state(self, trainer: pl.Trainer) -> dict[str, Any]:
+        with ExitStack() as stack:
+            for model in self.strategy.run.models:  # Their hooks run in the parent, if it saves.
+                stack.enter_context(patched(model.module, on_save_checkpoint=lambda _: None))
+            checkpoint = compat.dump_checkpoint(trainer)
+        self.strategy.rescue.rewind(checkpoint)
+        self.strategy.add_positions(checkpoint, self.strategy.control)
+        for added in checkpoint[KEY].get("models", {}).values():
+            for key in _OF_THE_MODEL:
+                added.pop(key, None)
+        return {key: value for key, value in checkpoint.items() if key not in _OF_THE_MODEL}
+
+    def _hand_over(self, name: str, state: dict[str, Any]) -> None:
+        control = self.strategy.control
+        for receiver in range(0, control.size, self.strategy.num_processes):
+            saving.write(state, control, receiver, partial(self._handover.writing, name))
+        control.barrier(Point.RETURN)
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        """Only a rank that is being spawned may get the pipes."""
+        lifeline = self._lifeline if get_spawning_popen() else None
+        return {**super().__getstate__(), "_lifeline": lifeline, "_holding": None, "_training": None}
+
+    def _only_read(self, module: nn.Module, tensor: Any) -> bool:
+        """A SharedEmbedding's first values are copied into shards, so one copy serves all ranks."""
+        tables = (part for part in module.modules() if isinstance(part, SharedEmbedding))
+        return self.strategy.world_size > 1 and any(table.weight is tensor for table in tables)
+
+
+def _check_functions(model: nn.Module) -> None:
+    for path, table in model.named_modules():
+        if not isinstance(table, OWN_EMBEDDINGS):
+            continue
+        for name in ("init", "optimizer"):
+            try:
+                pickle.dumps(getattr(table, name, None))
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise TypeError(
+                    f"{name}= of '{path}' cannot be pickled for spawned ranks. Use a named function or"
+                    " functools.partial in place of a lambda, or start_method='popen'."
+                ) from error

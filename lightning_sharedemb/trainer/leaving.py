@@ -1,0 +1,20 @@
+"""What a rank does when its script ends."""
+
+import sys
+from contextlib import suppress
+
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport.collective import Server
+
+_LINGER_SECONDS = 8.0
+
+
+def answer_until_all_exit(control: Control) -> None:
+    """A rank that has finished its script still holds rows that the others may look up."""
+    held = list(Server.of(control).memories.values())  # the script's models may be garbage by now
+    if hasattr(sys, "last_value") or Control.current is not control or not held:
+        return
+    # The others may instead be waiting for this rank in a call that we cannot see. That must fail, as if it had exited.
+    with suppress(Exception), control.waiting.after(_LINGER_SECONDS, control.groups.abort_others):
+        control.barrier(Point.SCRIPT_END)

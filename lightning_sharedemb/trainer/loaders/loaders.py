@@ -1,0 +1,210 @@
+"""Route loaders to models and ranks."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.ranks.points import Point
+
+from .. import compat
+from ..framework import CombinedLoader, RunningStage, is_overridden, pl, rank_zero_warn
+from ..model import Model, sampler_arguments
+from . import sampling
+from .in_step import Fetched
+from .rank_loaders import RankLoaders, Route
+
+STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
+_SEEDS_APART = 1_000_003
+"""Each of a model's loaders shuffles in its own way. A sampler adds the epoch to its seed."""
+
+
+def takes_part(model: pl.LightningModule, stage: str) -> bool:
+    return is_overridden(STEPS[stage], model) or (stage == "predict" and is_overridden("forward", model))
+
+
+class Loaders:
+    """Wraps the Trainer's loaders for one run."""
+
+    def __init__(self, trainer: pl.Trainer, control: Control, models: Sequence[Model]) -> None:
+        self.routes: dict[str, list[Route]] = {}
+        """For each stage, one for each loader, in the order in which Lightning flattens them."""
+        self.wrapped: dict[str, RankLoaders] = {}
+        """What Lightning reads in each stage, unless it has the user's own loaders."""
+        self._trainer = trainer
+        self._control = control
+        self._models = models
+        self._unprepared: deque[Route] = deque()
+        self._saves_position = False
+        self._seed = 0
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        trainer = self._trainer
+        with ExitStack() as stack:
+            stack.enter_context(compat.PREPARE_LOADER.wrapped(trainer, self._prepare))
+            for method in compat.LOADER_SOURCES:
+                stage = method.of(trainer).name.removesuffix("_dataloader")
+                stack.enter_context(method.wrapped(trainer, partial(self._route, stage)))
+            if self._models[0].turns:
+                stack.enter_context(compat.TRAINING_EPOCH.wrapped(trainer, self._follow_accumulation))
+            module = trainer.lightning_module
+            stack.enter_context(patched(module, allow_zero_length_dataloader_with_multiple_devices=True))
+            yield
+
+    def read_ahead(self) -> tuple[Fetched, ...] | None:
+        """Fetch each training loader's next batch now, unless a checkpoint could then hold too late a position."""
+        if "train" not in self.wrapped or self._saves_position or self._models[0].turns:
+            return None
+        with compat.timed_as_fetching(self._trainer):
+            fetched = [loader.read_ahead() for loader in self.wrapped["train"].in_step]
+        if None in fetched:  # a loader has raised an error
+            return None
+        return tuple(filter(None, fetched))
+
+    def take_agreement(self, fetched: tuple[Fetched, ...]) -> None:
+        """What all ranks have read ahead."""
+        for loader, each in zip(self.wrapped["train"].in_step, fetched):
+            loader.take_agreement(each)
+
+    def take_absences(self, stage: str) -> Mapping[Model, Ranks]:
+        """For the batch that begins. Lightning may have fetched the next one already."""
+        wrapped = self.wrapped.get(stage)
+        return wrapped.absences.popleft() if wrapped is not None and wrapped.absences else {}
+
+    def _route(self, stage: str, original: Callable[[], Any]) -> Any:
+        """Note which models each of the stage's loaders feeds, and return what Lightning should iterate over."""
+        given = original()
+        mode = "max_size_cycle" if stage == "train" else "sequential"
+        loaders = given
+        if isinstance(given, CombinedLoader):
+            loaders = given.iterables
+            mode = compat.loader_mode(given)
+        models = [model for model in self._models if takes_part(model.module, stage)] or list(self._models)
+        joint = not models[0].is_lone
+        takes_turns = stage == "train" and bool(models[0].turns)
+        if joint and not isinstance(loaders, Mapping) and (takes_turns or len({model.ranks for model in models}) > 1):
+            if stage != "train" and mode != "sequential":
+                raise ValueError("Under `placement`, give evaluation loaders in a dict keyed by model name.")
+            loaders = {model.name: loaders for model in models}  # each needs a sampler or a position of its own
+        if joint and isinstance(loaders, Mapping):
+            if stage != "train":
+                mode = "sequential"
+            loaders = self._by_model(loaders, models, stage, mode)
+            if takes_turns:
+                _refuse_one_position(loaders)
+            routes = []
+            for model in models:
+                if model.name in loaders:
+                    routes += _routes([model], loaders[model.name], mode, keyed=True)
+        else:
+            routes = _routes(models, loaders, mode, keyed=False)
+        self.routes[stage] = routes
+        self._unprepared = deque(routes)
+        self._seed = self._control.broadcast(Point.SAMPLE_ORDER, int(os.environ.get("PL_GLOBAL_SEED", 0)))
+        fetches_itself = stage != "train" and compat.takes_iterator(models[0].module, STEPS[stage])
+        if not joint and (self._control.size == 1 or fetches_itself):
+            return given
+        self.wrapped[stage] = RankLoaders(loaders, mode, self._trainer, self._control, routes, stage == "train")
+        if stage == "train":
+            self._saves_position = self._may_save_position(self.wrapped[stage].flattened)
+        return self.wrapped[stage]
+
+    def _follow_accumulation(self, original: Callable[..., None], fetcher: Any) -> None:
+        """A turn lasts for one optimizer step, so a callback that changes the accumulation changes the epoch."""
+        if self.wrapped["train"].accumulation != self._trainer.accumulate_grad_batches:
+            compat.count_training_batches_again(self._trainer, fetcher)
+        original(fetcher)
+
+    def _may_save_position(self, loaders: Sequence[Any]) -> bool:
+        parts = [getattr(each, name, None) for each in loaders for name in ("dataset", "sampler", "batch_sampler")]
+        return (
+            any(hasattr(part, "state_dict") for part in (*loaders, *parts))
+            or is_overridden("state_dict", getattr(self._trainer, "datamodule", None))
+            or any(is_overridden("on_save_checkpoint", model.module) for model in self._models)
+        )
+
+    def _by_model(self, loaders: Mapping[str, Any], models: list[Model], stage: str, mode: str) -> dict[str, Any]:
+        names = [model.name for model in self._models]
+        if unknown := [key for key in loaders if key not in names]:
+            raise ValueError(f"The {stage} loaders name the unknown model {unknown[0]!r}. Key them by {names}.")
+        found = {}
+        for model in models:
+            loader = loaders.get(model.name)
+            if isinstance(loader, CombinedLoader):
+                if compat.loader_mode(loader) != mode:
+                    raise ValueError(
+                        f"The {stage} loader of {model.name!r} is a CombinedLoader in mode"
+                        f" {compat.loader_mode(loader)!r}, but all models' loaders are combined in mode {mode!r}."
+                        " Use that mode, or combine its data in one loader."
+                    )
+                loader = loader.iterables
+            if loader is not None:
+                found[model.name] = loader
+            elif stage == "train":
+                rank_zero_warn(f"{model.name!r} has no training loader, so it will not be trained.")
+        if not found:
+            raise ValueError(f"No model has both a {stage} loader and a {STEPS[stage]}. Key the loaders by {names}.")
+        return found
+
+    def _prepare(self, original: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage) -> Any:
+        """Split the data over its model's ranks, and keep the order that one process would read it in."""
+        route = self._unprepared.popleft() if self._unprepared else Route(list(self._models), None, False)
+        ranks, sampler = route.ranks, sampling.sampler_of(loader)
+        is_split = isinstance(sampler, DistributedSampler)
+        if ranks != self._control.everyone and is_split and sampler.num_replicas != len(ranks):
+            raise ValueError(
+                f"The loader of {route.models[0].name!r} has a DistributedSampler for {sampler.num_replicas} ranks,"
+                f" and the model runs on {len(ranks)}. Leave the sampler out, or build it in the model's loader hook"
+                " with `**self.trainer.distributed_sampler_kwargs`."
+            )
+        if not isinstance(loader, DataLoader):
+            return loader
+        is_split |= isinstance(getattr(sampler, "sampler", None), DistributedSampler)  # as in a sampler of batches
+        smallest, batches = self._smallest_batch(route, mode), loader.batch_sampler
+        share = None
+        if type(sampler) is DistributedSampler and not sampler.drop_last and sampler.num_replicas == len(ranks) > 1:
+            share = sampler
+        elif len(ranks) > 1 and not is_split and compat.wants_a_sampler(self._trainer, loader):
+            seed = self._seed + route.position * _SEEDS_APART
+            share = sampling.split_of(sampler, seed, **sampler_arguments(ranks, self._control.rank))
+        if share is not None:  # Lightning turns `drop_last` off for predictions.
+            share = sampling.unpadded(share, None if mode == RunningStage.PREDICTING else batches)
+        if mode == RunningStage.PREDICTING or (share is not None and not is_split):  # Lightning builds a new loader.
+            with compat.CHOOSE_SAMPLER.wrapped(self._trainer, lambda *_, **__: sampler if share is None else share):
+                loader = original(loader, shuffle=shuffle, mode=mode)
+        if share is not None and mode != RunningStage.PREDICTING and (is_split or type(batches) is BatchSampler):
+            return sampling.with_share(loader, share, batches, smallest)
+        return sampling.independent(loader) if route.models[0].turns else loader
+
+    def _smallest_batch(self, route: Route, mode: RunningStage) -> int:
+        """BatchNorm cannot train on one sample, unless it has those of the other ranks too."""
+        if mode != RunningStage.TRAINING or compat.layer_sync(self._trainer.strategy):
+            return 1
+        layers = (layer for model in route.models for layer in model.module.modules())
+        return 2 if any(isinstance(layer, torch_compat.BatchNorm) for layer in layers) else 1
+
+
+def _refuse_one_position(loaders: Mapping[str, Any]) -> None:
+    flattened = CombinedLoader(loaders).flattened
+    for loader in flattened:
+        keeps_position = isinstance(loader, Iterator) or hasattr(loader, "state_dict")
+        if keeps_position and sum(loader is other for other in flattened) > 1:
+            raise ValueError(
+                f"Models that take turns share a {type(loader).__name__}, which keeps one position, so each would miss"
+                " the other's batches. Pass a dict with a loader of its own for each model."
+            )
+
+
+def _routes(models: list[Model], loaders: Any, mode: str, keyed: bool) -> list[Route]:
+    count = len(CombinedLoader(loaders).flattened)
+    is_numbered = count > 1 and mode == "sequential"
+    return [Route(models, position if is_numbered else None, keyed, position) for position in range(count)]

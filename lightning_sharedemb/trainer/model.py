@@ -1,0 +1,121 @@
+"""A model in a run."""
+
+import inspect
+import math
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torch.optim import Optimizer
+
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.ranks.points import Point
+
+from . import compat
+from .framework import LRSchedulerConfig, is_param_in_hook_signature, move_data_to_device, pl
+
+T = TypeVar("T")
+LONE = ""
+"""The name of a LightningModule that is trained alone. It puts no prefix on paths or logged names."""
+NEEDS_A_BATCH = re.compile("(training|validation|test|predict)_step|_batch_|backward")
+
+
+class Model:
+    """A lone LightningModule, or one model of a JointModule."""
+
+    def __init__(
+        self, name: str, module: pl.LightningModule, ranks: Ranks, control: Control, turns: Sequence[str] | None = None
+    ) -> None:
+        self.name = name
+        self.module = module
+        self.ranks = ranks
+        self.control = control
+        self.turns = turns
+        self.runs_here = control.rank in ranks
+        self.absent: Ranks = ()
+        """Its ranks that have no part in the batch at hand, while others have one."""
+        self.optimizers: list[Optimizer] = []
+        self.lightning_optimizers: list[Any] = []
+        """In a JointModule: wrappers that do not count towards ``global_step``."""
+        self.schedulers: list[LRSchedulerConfig] = []
+        self.batch: Any = None
+        self.loader_index: int | None = None
+        """Which of the model's evaluation loaders is being read, if it has several."""
+        self._depth = 0
+        self._takes_batch_idx: dict[str, bool] = {}
+
+    @property
+    def is_lone(self) -> bool:
+        return self.name == LONE
+
+    @property
+    def is_running(self) -> bool:
+        return self._depth > 0
+
+    @property
+    def present(self) -> Ranks:
+        return tuple(rank for rank in self.ranks if rank not in self.absent)
+
+    def configure_optimizers(self) -> None:
+        optimizers, self.schedulers = compat.model_optimizers(self.module)
+        self.use_optimizers(optimizers)
+
+    def use_optimizers(self, optimizers: list[Optimizer]) -> None:
+        self.optimizers = optimizers
+        strategy = self.module.trainer.strategy
+        self.lightning_optimizers = [compat.lightning_optimizer(optimizer, strategy) for optimizer in optimizers]
+
+    def set_batch(self, batch: Any, loader_index: int | None) -> None:
+        self.batch, self.loader_index = batch, loader_index
+
+    def takes_batch_idx(self, hook: str) -> bool:
+        if hook not in self._takes_batch_idx:
+            method = getattr(self.module, hook)
+            if "dataloader_iter" in inspect.signature(method).parameters:
+                raise ValueError(f"{self.name}.{hook} takes `dataloader_iter`. In a JointModule it must take a batch.")
+            self._takes_batch_idx[hook] = is_param_in_hook_signature(method, "batch_idx", min_args=2)
+        return self._takes_batch_idx[hook]
+
+    def from_first_rank(self, value: T) -> T:
+        """For a checkpoint, which rank 0 writes: ``value`` as the model's first rank has it. Every rank calls it."""
+        if self.ranks[0] == 0:
+            return value
+        if self.control.rank == self.ranks[0]:
+            value = move_data_to_device(value, "cpu")
+        return self.control.broadcast(Point.CHECKPOINT.of(repr(self.name)), value, self.ranks[0])
+
+    def own_steps(self, steps: int | float) -> int | float:
+        """How many of the first ``steps`` joint steps are this model's."""
+        if not self.turns or not 0 < steps < math.inf:
+            return steps
+        cycles, rest = divmod(int(steps), len(self.turns))
+        return cycles * self.turns.count(self.name) + self.turns[:rest].count(self.name)
+
+    @contextmanager
+    def running(self, hook: str) -> Iterator[None]:
+        """Make lookups, ``broadcast`` and the strategy's collectives span the model's ranks that get this hook."""
+        absent = self.absent if self.absent and NEEDS_A_BATCH.search(hook) else ()
+        self._depth += 1
+        try:
+            with self.control.within(self.ranks, repr(self.name)), self.control.without(absent):
+                yield
+        finally:
+            self._depth -= 1
+
+    def call(self, hook: str, *args: Any, **kwargs: Any) -> Any:
+        with self.running(hook):
+            return compat.call_hook(self.module, hook, *args, **kwargs)
+
+
+def prefixed(key: str, model: str, models: Collection[str]) -> str:
+    """The name under which a model's ``key`` is logged. A key that names a model already is kept."""
+    if "/" in key and key.partition("/")[0] in models:
+        return key
+    return f"{model}/{key}"
+
+
+def sampler_arguments(ranks: Ranks, rank: int) -> dict[str, Any]:
+    """A rank outside ``ranks`` never reads the loader. It takes the first one's length."""
+    return {"num_replicas": len(ranks), "rank": ranks.index(rank) if rank in ranks else 0}

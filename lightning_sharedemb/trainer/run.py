@@ -1,0 +1,314 @@
+"""One call of ``fit``, ``validate``, ``test`` or ``predict``, from its set-up to its end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_sharedemb.base import buffers
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.embedding.discovery import Embedding, find_embeddings
+from lightning_sharedemb.kernels import dispatch
+from lightning_sharedemb.optim.gradients import TableGradients
+from lightning_sharedemb.optim.managed import ManagedOptimizer
+from lightning_sharedemb.optim.placed_hooks import PlacedHooks
+from lightning_sharedemb.optim.step import Step
+from lightning_sharedemb.ranks.placement import Placement
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.sync import batchnorm
+from lightning_sharedemb.sync.dense import DenseGradients, GradientSync
+from lightning_sharedemb.transport.transport import Transport
+
+from . import compat, hyperparameters, meta, pruning, replicas
+from .averaging import Averaging
+from .checks import check_agreement
+from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
+from .framework import RunningStage, TrainerFn, pl
+from .loaders.loaders import Loaders
+from .logs import Logs
+from .loops import Loops
+from .model import Model
+from .optimizers import Optimizers, users_of_parameters
+from .progress import Progress
+from .tables import Tables
+from .uneven import Uneven
+from .view import trainer_view
+
+_CLEAN_UP_SECONDS = 4.0
+
+
+class Run:
+    """Puts the parts of a run together, and takes them apart again. Lightning calls the public methods in order."""
+
+    def __init__(
+        self,
+        trainer: pl.Trainer,
+        transport: Transport,
+        modules: Mapping[str, pl.LightningModule],
+        placement: Placement,
+        shard: Sequence[str] | None,
+        gradient_sync: GradientSync | None,
+        earlier_optimizers: Sequence[ManagedOptimizer],
+    ) -> None:
+        self.trainer = trainer
+        self.control = control = transport.control
+        turns = getattr(trainer.lightning_module, "turns", None) if placement.is_joint else None
+        self.models = [Model(name, modules[name], ranks, control, turns) for name, ranks in placement.models.items()]
+        self.loaders = Loaders(trainer, control, self.models)
+        self.logs = Logs(trainer, control, self.models, placement)
+        self.loops = Loops(
+            trainer,
+            control,
+            self.models,
+            self.loaders,
+            self.logs,
+            self.raise_device_errors,
+            self._end_evaluation,
+            lambda: self.step.tables,
+        )
+        self.uneven = Uneven(trainer, control, self.models, self.loaders, self.logs, self.claim)
+        self.is_ready = False
+        """Whether set-up is complete and the run has not ended."""
+        self.progress = Progress(trainer)
+        self._placement = placement
+        self._transport = transport
+        self._shard = shard
+        self.dense = DenseGradients(transport, gradient_sync)
+        self.averaging = Averaging(trainer, control, self.models)
+        self._tables: Tables | None = None
+        self._driver: Driver | None = None
+        self._earlier_optimizers = earlier_optimizers
+        self._until_release = ExitStack()
+        self._until_end = ExitStack()
+
+    @property
+    def driver(self) -> Driver:
+        if self._driver is None:
+            raise RuntimeError("Backward and optimizer steps go through the strategy only during `trainer.fit`.")
+        return self._driver
+
+    @property
+    def step(self) -> Step:
+        return self.driver.step
+
+    @property
+    def optimizers(self) -> Sequence[ManagedOptimizer]:
+        """Of this fit or the last one, whose optimizers a checkpoint still holds after a later validate or test."""
+        return self._driver.optimizers.managed if self._driver else self._earlier_optimizers
+
+    def begin(self) -> None:
+        dispatch.chosen.cache_clear()
+        self._until_end.enter_context(self.control.activated())
+        for part in (self.loaders, self.loops, self.logs, self.uneven, self.progress):
+            self._until_end.enter_context(part.attached())
+        save = partial(self._save_checkpoint, self.trainer.save_checkpoint)
+        self._until_end.enter_context(patched(self.trainer, save_checkpoint=save))
+        self._until_end.enter_context(self.averaging.attached(self._materialize))
+        self._until_end.enter_context(pruning.resetting_alike(self.trainer))
+        if self._placement.is_joint:
+            for model in self.models:
+                self._until_end.enter_context(self._own_trainer(model))
+
+    def claim(self) -> Tables:
+        """Take over the tables, before weights are restored. It allocates only what is on meta, and acts once."""
+        if self._tables is None:
+            self._materialize()
+            embeddings = self._find_embeddings()
+            self._tables = Tables([*embeddings, *self.averaging.copies_of(embeddings)], self._transport)
+            check_agreement(self.control, self._parameter_facts() + self._tables.facts())
+            self._until_release.enter_context(self._tables.claimed())
+            for model in self.models:
+                hyperparameters.leave_out_sharded(model.module)
+        return self._tables
+
+    def set_up(self) -> None:
+        tables, root = self.claim(), self.trainer.lightning_module
+        self.trainer.precision_plugin.convert_module(root)
+        self._move_to_device()
+        replicas.equalize_weights(self.models, tables.by_weight)
+        self._synchronize_layers()
+        optimizers = None
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            self._refuse_placed_averaging(tables)
+            self._track_dense_parameters(tables)
+            optimizers = Optimizers(self.trainer, self.control, self.models, tables, self.dense)
+            optimizers.configure()
+        plan = tables.plan(self._placement, optimizers.updates() if optimizers else {})
+        tables.allocate(plan, self._is_training, manual=not root.automatic_optimization)
+        self.trainer.strategy.setup_precision_plugin()  # which makes Lightning wrap the optimizers anew
+        if optimizers:
+            optimizers.place_state()
+            self._start_driver(tables, optimizers)
+        self.is_ready = True
+
+    def raise_device_errors(self) -> None:
+        """Raise what a GPU has found since it was last asked."""
+        if self._tables:
+            self._tables.errors.stop_deferring()
+
+    def synchronize_state(self) -> None:
+        """Make what every rank holds the state that a checkpoint saves."""
+        if not self.is_ready or self._tables is None:
+            return
+        self.raise_device_errors()
+        self._tables.wait_for_kernels()
+        self._tables.apply_max_norm(Point.STATE)
+        self.dense.equalize_renormalized()
+        if self._placement.is_split:
+            replicas.equalize_weights(self.models, self._tables.by_weight)
+            replicas.copy_extra_state(self.models)
+        else:
+            replicas.equalize_buffers(self.models)
+
+    def holds_half_a_step(self) -> bool:
+        """After a failure: whether some of this rank's weights, schedulers and averages have moved without the rest."""
+        with suppress(Exception):  # The run has its error already.
+            self.raise_device_errors()
+        if self._tables and self._tables.errors.has_skipped_a_step:
+            return True
+        position, _ = self.progress.whole()
+        if self._driver and (self.step.is_unfinished or (self._driver.awaits_metric and not position.in_epoch)):
+            return True
+        return self.averaging.is_unfinished or self.averaging.is_behind(position)
+
+    def note_failure(self) -> None:
+        if self._driver is not None:
+            self.step.end()
+
+    def stop_training(self) -> None:
+        if self._tables:
+            with suppress(Exception):  # which only a run that has failed can have left
+                self.raise_device_errors()
+            self._tables.close()
+
+    def release(self, failed: bool) -> None:
+        """Give the models back. After a failure, tables are gathered only if every rank turns up."""
+        self.is_ready = False
+        self._until_release.close()
+        self._earlier_optimizers = self.optimizers
+        self._driver = None
+        tables, self._tables = self._tables, None
+        if not failed:
+            if tables:
+                tables.hand_back()
+            return
+        with suppress(Exception):
+            with self.control.impatient(_CLEAN_UP_SECONDS):
+                self.control.barrier(Point.CLEAN_UP)
+            # A late rank passes that meeting on our old message. It learns here that we have stopped waiting.
+            own = len(tables.still_sharded()) if tables else 0, self.averaging.is_unfinished
+            counts, unfinished = zip(*self.control.gather(Point.RETURN, own))
+            if tables and len(set(counts)) == 1:
+                if not any(unfinished):
+                    self.averaging.swap_back()
+                tables.hand_back()
+
+    def end(self) -> None:
+        self._until_end.close()
+        self._transport.close()
+        buffers.release()
+
+    def _save_checkpoint(
+        self, original: Callable[..., None], filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """During a validation, the weights alone are the average. A file to resume from has each in its place."""
+        swaps = not (weights_only or self.trainer.interrupted)
+        with self.control.together(), self.averaging.swapped_back() if swaps else nullcontext():
+            original(filepath, weights_only, *args, **kwargs)
+
+    def _find_embeddings(self) -> list[Embedding]:
+        return find_embeddings({model.name: model.module for model in self.models}, self._shard, self.control)
+
+    def _materialize(self) -> None:
+        root = self.trainer.lightning_module
+        if self.control.agree(Point.SET_UP, meta.has_meta_tensors(root))[0]:
+            check_agreement(self.control, self._parameter_facts())
+            meta.materialize(root, self._find_embeddings(), self._transport)
+
+    def _end_evaluation(self) -> None:
+        self.claim().apply_max_norm(Point.EVALUATION_END)
+
+    def _own_trainer(self, model: Model) -> AbstractContextManager[None]:
+        return compat.with_trainer(model.module, trainer_view(self.trainer, model, self.loaders))
+
+    def _is_training(self) -> bool:
+        return self.trainer.state.stage is RunningStage.TRAINING
+
+    def _parameter_facts(self) -> list[str]:
+        facts = []
+        for name, parameter in self.trainer.lightning_module.named_parameters():
+            if nn.parameter.is_lazy(parameter):
+                raise ValueError(f"'{name}' belongs to a lazy module. Run one batch through the model before the run.")
+            facts.append(f"'{name}' of shape {tuple(parameter.shape)} and {parameter.dtype}")
+            if parameter.is_meta:
+                facts[-1] += " on the meta device"
+        return facts
+
+    def _move_to_device(self) -> None:
+        """Models that run elsewhere stay on the CPU."""
+        modules = [self.trainer.lightning_module]
+        if self._placement.is_split:
+            modules = [model.module for model in self.models if model.runs_here]
+        for module in modules:
+            module.to(self._transport.device)
+
+    def _refuse_placed_averaging(self, tables: Tables) -> None:
+        for callback in self.averaging.callbacks:
+            if tables.sharded and self._placement.is_split:
+                raise ValueError(
+                    f"{type(callback).__name__} averages every weight on every rank, and under `placement` a rank has"
+                    " only some of them up to date. Remove it, or run every model on every rank."
+                )
+
+    def _synchronize_layers(self) -> None:
+        root, plugin = self.trainer.lightning_module, compat.layer_sync(self.trainer.strategy)
+        if type(plugin) is pl.plugins.TorchSyncBatchNorm:
+            self._until_release.enter_context(batchnorm.synchronized(root, self.control))
+        elif plugin is not None and self.trainer.state.fn == TrainerFn.FITTING:
+            plugin.apply(root)
+            self._until_release.callback(plugin.revert, root)
+
+    def _track_dense_parameters(self, tables: Tables) -> None:
+        self._until_release.callback(self.dense.release)
+        for parameter, models in users_of_parameters(self.models).items():
+            if parameter not in tables.by_weight:
+                self.dense.track(parameter, [model.ranks for model in models])
+        self.control.create_process_groups(self.dense.holders.values())
+        for embedding in tables.embeddings:
+            for module in embedding.modules:
+                if module.max_norm is not None and embedding.why_whole and self.control.size > 1:
+                    self.dense.track_max_norm(module)
+
+    def _start_driver(self, tables: Tables, optimizers: Optimizers) -> None:
+        trainer, first = self.trainer, self.models[0]
+        gradients = TableGradients(tables.groups, self._transport, tables.errors)
+        has_scaler = grad_scaler(trainer) is not None
+        is_automatic = trainer.lightning_module.automatic_optimization
+        hooks = self._placed_hooks(tables)
+        step = Step(
+            self._transport,
+            gradients,
+            self.dense,
+            tables.errors,
+            tables.wait_for_kernels,
+            self.progress.note_step,
+            hooks,
+            has_scaler,
+            is_automatic,
+        )
+        kind = AutomaticDriver if is_automatic else ManualDriver
+        self._driver = kind(trainer, self._placement, self.models, optimizers, step, bool(self.averaging.callbacks))
+        self._until_release.enter_context(self._driver.attached())
+        if first.is_lone and optimizers.of_tables:  # it must not see the tables' optimizers
+            self._until_release.enter_context(self._own_trainer(first))
+
+    def _placed_hooks(self, tables: Tables) -> PlacedHooks | None:
+        if not self._placement.is_split:
+            return None
+        shared: list[Tensor | None] = list(tables.by_weight)
+        for parameter, models in users_of_parameters(self.models).items():
+            if parameter not in tables.by_weight and len({model.ranks for model in models}) > 1:
+                shared.append(parameter if self.dense.is_held_here(parameter) else None)
+        return PlacedHooks(self.control, shared)

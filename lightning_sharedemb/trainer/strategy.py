@@ -1,0 +1,515 @@
+"""The strategy: Lightning's entry points, each handed to the part of a run that serves it."""
+
+import atexit
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from datetime import timedelta
+from functools import cached_property, partial
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_sharedemb.embedding.keyed.state import deferring
+from lightning_sharedemb.files.checkpoint.format import KEY, format_of
+from lightning_sharedemb.optim.managed import ManagedOptimizer
+from lightning_sharedemb.optim.state import load_state
+from lightning_sharedemb.ranks import interrupts
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.placement import Placement, Ranks
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.sync.dense import GradientSync
+from lightning_sharedemb.sync.sums import AllGather
+from lightning_sharedemb.sync.values import reduce
+
+from . import checkpoint as checkpoints
+from . import compat, entries, leaving, replicas, resuming, saving
+from .checks import check_agreement
+from .framework import TrainerFn, fabric, other_namespace, pl, refuse_other_namespace, reset_seed
+from .joining import join_default_group
+from .joint.module import JointModule
+from .launcher import ProcessLauncher, ScriptLauncher
+from .layout import Layout, open_transport
+from .loaders.rank_loaders import EQUAL_BATCHES
+from .model import LONE, sampler_arguments
+from .rescue import Rescue
+from .run import Run
+
+T = TypeVar("T")
+_LATER_THAN_OURS = timedelta(seconds=2)
+"""Is added to a backend's timeout. Ours should end first, because its message says more."""
+
+
+class SharedEmbeddingStrategy(compat.StrategyBase):
+    """Data-parallel training in which embeddings are sharded by rows, with the result of one process.
+
+    Args:
+        shard: Paths or glob patterns of the plain ``nn.Embedding`` and ``nn.EmbeddingBag`` modules to shard. By default
+            those that are sparse or used by two models. A ``SharedEmbedding`` is always sharded.
+        placement: The global ranks that run each model of a ``JointModule``. By default all ranks run all models.
+        transport: How rows and gradients travel. ``"auto"`` picks ``"shared_memory"`` on one Linux host whose ranks
+            are on the CPU or share a GPU, else ``"collective"``. After set-up the attribute names the one in use.
+        processes_per_device: The number of ranks on each device.
+        gradient_sync: ``fn(flat, group)``, which replaces a bucket of dense gradients, in place, by its average.
+        start_method: As in ``DDPStrategy``. ``"auto"`` starts no process for one rank, forks in a notebook, and
+            otherwise runs the script again.
+        process_group_backend: By default NCCL where each rank has a GPU of its own, else gloo.
+        timeout: How long a rank waits for the others.
+    """
+
+    strategy_name = "shared_embedding"
+    _backend: str | None = None
+    _control: Control | None = None
+    _earlier_optimizers: Sequence[ManagedOptimizer] = ()
+
+    def __init__(
+        self,
+        *,
+        shard: Sequence[str] | None = None,
+        placement: Mapping[str, Sequence[int]] | None = None,
+        transport: Literal["auto", "shared_memory", "collective"] = "auto",
+        processes_per_device: int = 1,
+        gradient_sync: GradientSync | None = None,
+        start_method: Literal["auto", "popen", "spawn", "fork", "forkserver"] = "auto",
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = timedelta(minutes=30),
+        accelerator: pl.accelerators.Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: fabric.plugins.ClusterEnvironment | None = None,
+        checkpoint_io: fabric.plugins.CheckpointIO | None = None,
+        precision_plugin: pl.plugins.Precision | None = None,
+    ) -> None:
+        super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
+        timeout = timedelta(minutes=30) if timeout is None else timeout
+        self._layout = Layout(
+            shard, placement, transport, processes_per_device, start_method, process_group_backend, timeout
+        )
+        if gradient_sync is not None and not callable(gradient_sync):
+            raise TypeError("gradient_sync must be a function of a flat tensor and a process group.")
+        self.transport: str = transport
+        self._gradient_sync = gradient_sync
+        self._run: Run | None = None
+        self._failed = False
+        self._watch: ExitStack | None = None
+        self._owns_process_group = False
+        if other := other_namespace():
+            # Its Trainer would call this an invalid name. Now it hands over its accelerator, and gets our error.
+            other.strategies.Strategy.register(SharedEmbeddingStrategy)
+
+    # Ranks and devices
+
+    @property
+    @override
+    def accelerator(self) -> pl.accelerators.Accelerator | None:
+        return super().accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: pl.accelerators.Accelerator) -> None:
+        refuse_other_namespace(accelerator, "The Trainer", "SharedEmbeddingStrategy")
+        pl.strategies.Strategy.accelerator.fset(self, accelerator)  # type: ignore[attr-defined]
+
+    @property
+    @override
+    def process_group_backend(self) -> str | None:
+        return self._backend
+
+    @property
+    @override
+    def num_processes(self) -> int:
+        return len(self.parallel_devices or ()) * self._layout.processes_per_device
+
+    @property
+    @override
+    def local_rank(self) -> int:
+        """A Trainer of one rank may run in any process of an earlier launch."""
+        return super().local_rank if self.num_processes > 1 else 0
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices is not None
+        return self.parallel_devices[self.local_rank // self._layout.processes_per_device]
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return sampler_arguments(
+            self.control.running if self.has_run else tuple(range(self.world_size)), self.global_rank
+        )
+
+    @property
+    def control(self) -> Control:
+        """The ranks of the last run. Before one, and in the parent of a spawn, this process alone."""
+        self._control = self._control or Control()
+        return self._control
+
+    @property
+    @override
+    def has_run(self) -> bool:
+        return self._run is not None
+
+    @property
+    @override
+    def run(self) -> Run:
+        if self._run is None:
+            raise RuntimeError("The strategy is not set up. Start with `trainer.fit`, `validate`, `test` or `predict`.")
+        return self._run
+
+    # The life of a run
+
+    @cached_property
+    def rescue(self) -> Rescue:
+        return Rescue()
+
+    @override
+    def make_launcher(self) -> ScriptLauncher | ProcessLauncher:
+        method = self._layout.start_method
+        if method == "auto":
+            is_interactive = hasattr(sys, "ps1") or sys.flags.interactive
+            method = "fork" if self.num_processes > 1 and is_interactive else "popen"
+        return ScriptLauncher(self) if method == "popen" else ProcessLauncher(self, method, self._layout.timeout)
+
+    def check_layout(self, model: pl.LightningModule | None, trainer: pl.Trainer | None = None) -> None:
+        """Choose the transport and backend, and refuse what cannot work, before any process starts."""
+        if trainer is not None:
+            compat.check_names(trainer)
+        model = model or self.lightning_module
+        self.transport, self._backend = self._layout.choose(self.parallel_devices or [], self.num_nodes)
+        if self._layout.placement is not None and not isinstance(model, JointModule):
+            raise ValueError("placement says where the models of a JointModule run. Leave it out for a lone model.")
+        if self._layout.placement is not None and isinstance(model, JointModule):
+            Placement.check(self._layout.placement, list(model.models), self.num_processes * self.num_nodes)
+            if not model.automatic_optimization:
+                raise ValueError("placement needs automatic optimization. Use that, or run every model on every rank.")
+
+    def run_as_rank(self, trainer: pl.Trainer, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Run a Trainer's entry point, so that it succeeds on every rank or fails on every rank."""
+        if self._run is not None:
+            self._earlier_optimizers = self._run.optimizers
+        self._run = None
+        self._failed = False
+        self._watch = ExitStack()
+        is_fit = trainer.state.fn == TrainerFn.FITTING
+        if is_fit:
+            self.rescue.begin_fit(args[0])
+        try:
+            with self._watch:
+                result = function(*args, **kwargs)
+            self.control.barrier(Point.RUN_END)
+        except BaseException as error:
+            self._failed = True
+            self.control.waiting.report(error)
+            with suppress(BaseException):  # a signal that was held back has nothing left to stop
+                self._note_failure()
+            raise
+        if is_fit:
+            self.rescue.end_fit(args[0])
+        self._end()
+        return result
+
+    @override
+    def setup_environment(self) -> None:
+        pl.strategies.Strategy.setup_environment(self)
+        reset_seed()
+        self.set_world_ranks()
+        control = self._control = self._join(str(self.process_group_backend))
+        control.waiting.seconds = self._layout.timeout.total_seconds()
+        control.groups.prepare_run(self.root_device, self._layout.timeout + _LATER_THAN_OURS)
+        control.ranks_on_host = self.num_processes
+        assert self._watch is not None and self.lightning_module is not None
+        root = self.lightning_module
+        models = root.models if isinstance(root, JointModule) else {LONE: root}
+        placement = Placement.check(self._layout.placement, list(models), control.size)
+        facts = [f"the call {root.trainer.state.fn}", f"the models {list(models)}", f"the placement {placement.models}"]
+        check_agreement(
+            control, [*facts, f"the transport {self.transport}", f"gradient_sync={bool(self._gradient_sync)}"]
+        )
+        self._watch.enter_context(control.waiting.watch.exposed())
+        control.create_process_groups(placement.models.values())
+        is_automatic = self._layout.transport == "auto"
+        transport = open_transport(self.transport, control, self.root_device, is_automatic, placement.is_split)
+        self._run = Run(
+            root.trainer,
+            transport,
+            models,
+            placement,
+            self._layout.shard,
+            self._gradient_sync,
+            self._earlier_optimizers,
+        )
+        self._run.begin()
+
+    @override
+    def setup(self, trainer: pl.Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        self.run.set_up()
+
+    @override
+    def setup_optimizers(self, trainer: pl.Trainer) -> None:
+        driver = self.run.driver
+        driver.optimizers.configure()
+        driver.optimizers.place_state()
+        driver.take_over_optimizers()
+
+    @override
+    def teardown(self) -> None:
+        self.rescue.end()
+        run = self._run
+        if run is not None and run.is_ready and not self._failed:
+            run.synchronize_state()
+            self._share_checkpoint_paths(run.trainer)
+        if run is not None:
+            run.stop_training()
+        with suppress(NotImplementedError) if self._failed else nullcontext():  # a model on meta cannot go to the CPU
+            super(pl.strategies.DDPStrategy, self).teardown()
+        if run is not None:
+            run.release(self._failed)
+        if self._failed:
+            self._end()
+
+    def _join(self, backend: str) -> Control:
+        layout, size = self._layout, self.num_processes * self.num_nodes
+        timeout = layout.timeout + _LATER_THAN_OURS
+        if size == 1:  # a process group would outlive the run, so there is one only if something will use it
+            if not (layout.transport == "collective" or layout.backend or self._gradient_sync):
+                return Control()
+            if not dist.is_initialized():
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+                self._owns_process_group = True
+        else:
+            assert self.cluster_environment is not None
+            join_default_group(self.cluster_environment, backend, self.root_device, timeout)
+        if dist.get_world_size() != size:
+            raise RuntimeError(
+                f"This process is in a group of {dist.get_world_size()} ranks, and the Trainer asks for {size}."
+                " Use one number of ranks in a script, and change it by resuming from a checkpoint."
+            )
+        return Control.join(self.num_nodes == 1, timeout)
+
+    def _note_failure(self) -> None:
+        try:
+            if self._run is not None:
+                with interrupts.held():
+                    self.rescue.note_failure(self._run)
+                self._run.note_failure()
+        finally:
+            interrupts.release()
+
+    def _end(self) -> None:
+        if self._run is not None:
+            self._run.end()
+        if self._owns_process_group:
+            self._owns_process_group = False
+            dist.destroy_process_group()
+        atexit.unregister(leaving.answer_until_all_exit)
+        if self.control.size > 1 and not self._failed:
+            atexit.register(leaving.answer_until_all_exit, self.control)
+
+    # Training
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.run.claim().check_weights()
+        absent = self._absent()
+        step = (lambda: None) if self.control.rank in absent else partial(super().training_step, *args, **kwargs)
+        with self.control.without(absent):
+            output = self.run.driver.training_step(step)
+        self.run.uneven.end_step()
+        return output
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        module, precision = self.lightning_module, self.precision_plugin
+        assert module is not None
+        with self.control.without(self._absent()):
+            self.pre_backward(closure_loss)
+            closure_loss = precision.pre_backward(closure_loss, module)
+            self.run.driver.backward(partial(precision.backward, closure_loss, module, optimizer, *args, **kwargs))
+            closure_loss = precision.post_backward(closure_loss, module)  # on_after_backward sees exchanged gradients
+            self.post_backward(closure_loss)
+        return closure_loss
+
+    @contextmanager
+    @override
+    def block_backward_sync(self) -> Iterator[None]:
+        with self.run.driver.accumulating():
+            yield
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        return self.run.driver.optimizer_step(optimizer, closure, **kwargs)
+
+    def _absent(self) -> Ranks:
+        """The ranks of a lone model that have no batch. A JointModule's models each see to their own."""
+        first = self.run.models[0]
+        return first.absent if first.is_lone else ()
+
+    # Evaluation
+
+    @override
+    def on_validation_start(self) -> None:
+        self.run.raise_device_errors()
+        replicas.equalize_buffers(self.run.models)
+
+    @override
+    def on_validation_end(self) -> None:
+        self.run.loops.agree(Point.VALIDATION_END)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.run.loops.check()
+        return super().validation_step(*args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.run.loops.check()
+        return super().test_step(*args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.run.loops.check()
+        return super().predict_step(*args, **kwargs)
+
+    # Collectives. Inside a model's code they span that model's ranks.
+
+    @override
+    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
+        self.control.barrier(Point.BARRIER, self.control.present)
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        ranks = self.control.present
+        source = self.control.running[0] if src == 0 else src
+        if source not in ranks:
+            raise ValueError(
+                f"broadcast from rank {src}, which is not among {list(ranks)}. Use one that runs this batch."
+            )
+        return self.control.broadcast(Point.BROADCAST_OBJECT, obj, source, ranks)
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        return reduce(self.control, tensor, reduce_op, self.control.present_among(self.control.ranks_of(group)))
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        any_yes, any_no = self.control.agree(Point.DECISION, bool(decision), not decision, ranks=self.control.present)
+        return not any_no if all else any_yes
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if absent := set(self.control.absent) & set(self.control.ranks_of(group)):
+            raise ValueError(
+                f"all_gather() needs a tensor from rank {min(absent)}, which has no batch. {EQUAL_BATCHES}"
+            )
+        tensor = tensor if sync_grads else tensor.detach()
+        return AllGather.apply(tensor, self.control, Point.ALL_GATHER, self.control.ranks_of(group))
+
+    # Checkpoints
+
+    @property
+    @override
+    def checkpoint_io(self) -> fabric.plugins.CheckpointIO:
+        if self.given_checkpoint_io is None:
+            self.checkpoint_io = checkpoints.CheckpointFiles()
+        return super().checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: fabric.plugins.CheckpointIO) -> None:
+        pl.strategies.Strategy.checkpoint_io.fset(self, io)  # type: ignore[attr-defined]
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        self.rescue.check(self.lightning_module, self.control)
+        if self._run is not None:
+            if self._failed:
+                self._run.averaging.swap_back()
+                self._run.progress.restore_buffers()
+            self._run.synchronize_state()
+        with deferring():
+            state = super().lightning_module_state_dict()
+        return checkpoints.with_16_bit_rows(state, self.lightning_module)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._run is not None:
+            for managed in self._run.optimizers:
+                if managed.optimizer is optimizer:
+                    return checkpoints.optimizer_state(managed, self.control)
+        return super().optimizer_state(optimizer)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self.lightning_module is not None:
+            entries.complete(checkpoint, self.lightning_module)
+        checkpoint.setdefault(KEY, {})["format"] = format_of(checkpoint)
+        control = self.control if self.has_run else saving.holders(checkpoint) or self.control
+        with control.together():
+            self.rescue.rewind(checkpoint)
+            self.add_positions(checkpoint, control)
+            if isinstance(self.launcher, ProcessLauncher) and self.rescue.trained is self.lightning_module:
+                self.launcher.add_training(checkpoint)
+            if type(self.checkpoint_io) is not checkpoints.CheckpointFiles or storage_options is not None:
+                super().save_checkpoint(saving.spooled(checkpoint, control, filepath), filepath, storage_options)
+            elif control.size > 1 or self.is_global_zero:
+                is_last = checkpoints.is_named_last(filepath, self.run.trainer if self.has_run else None)
+                saving.save(checkpoint, control, filepath, follow_link=not is_last)
+
+    def add_positions(self, checkpoint: dict[str, Any], control: Control) -> None:
+        resuming.add_positions(checkpoint, control, self._layout.placement)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        """Read rank 0's path, since a name that holds an unsynced metric differs between ranks."""
+        path = self.control.broadcast(Point.LOAD, str(checkpoint_path))
+        if type(self.checkpoint_io) is checkpoints.CheckpointFiles:
+            checkpoint = checkpoints.read_safely(path, weights_only, self.control)
+        elif compat.LOADING_TAKES_WEIGHTS_ONLY:
+            checkpoint = super().load_checkpoint(path, weights_only)
+        else:
+            checkpoint = super().load_checkpoint(path)
+        if self.lightning_module is not None and self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
+            resuming.take_own_positions(checkpoint, self.control, self._layout.placement)
+        else:
+            self.rescue.note_loading()
+        return checkpoint
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self.run.claim()
+        state = checkpoints.without_aliases_of_grown(checkpoint["state_dict"], self.run.trainer.lightning_module)
+        super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
+        entries.restore_rounding(checkpoint, self.run.trainer.lightning_module)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self.run.driver.follow_changes(self.optimizers[0])
+        resuming.check(checkpoint, self.run, self._layout.placement)
+        for managed, state in zip(self.run.optimizers, checkpoint["optimizer_states"]):
+            load_state(managed, state, self.control.rank, self.run.dense.is_held_here)
+
+    def _share_checkpoint_paths(self, trainer: pl.Trainer) -> None:
+        savers = checkpoints.savers(trainer)
+        paths = [(saver.best_model_path, saver.last_model_path) for saver in savers]
+        for saver, first in zip(savers, self.control.broadcast(Point.CHECKPOINT_PATHS, paths)):
+            saver.best_model_path, saver.last_model_path = first
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_run": None, "_control": None, "_watch": None, "_earlier_optimizers": ()}
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        description = "Shards embeddings over the ranks and shares them between models"
+        strategy_registry.register(cls.strategy_name, cls, description=description, override=True)
+
+
+SharedEmbeddingStrategy.register_strategies(pl.strategies.StrategyRegistry)

@@ -1,0 +1,1 @@
+"""How rows and gradients reach their owners: the row map, shared memory and collectives."""

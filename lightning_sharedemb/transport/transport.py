@@ -1,0 +1,199 @@
+"""What a transport does, and the one that a lone rank needs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharedemb import kernels
+from lightning_sharedemb.base import buffers, torch_compat
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.ranks.points import Where
+from lightning_sharedemb.transport import segments, tensors
+from lightning_sharedemb.transport.heap import Heap
+from lightning_sharedemb.transport.messages import Message
+from lightning_sharedemb.transport.segments import Segments
+
+T = TypeVar("T")
+Answer = Callable[[Any, int, Message], Message]
+"""Works out an answer from an owner's rows, its rank and a question. It can be pickled. All answers have one layout."""
+
+
+class RowSums(NamedTuple):
+    """A value for each of some unique addresses of one group. An entry with a negative address is a hole."""
+
+    addresses: Tensor
+    values: Tensor
+    tables: frozenset[int]
+    """The tables that it is the gradient of, by their number in the group, even if it has none of their rows."""
+    counts: list[int] | None = None
+    """While it is on its way to the owners: the first ``counts[0]`` entries go to rank 0, and so on."""
+
+
+Deliveries = Mapping[int, Sequence[RowSums]]
+"""The sums of each group, by the group's number."""
+
+
+@dataclass(eq=False)
+class RowMemory:
+    """This rank's rows of one store, and the way to everyone else's."""
+
+    own: Tensor
+    everyone: Tensor | None = None
+    """The rows of all ranks, by address, where this rank can read them directly."""
+    key: int = 0
+    """Otherwise, the number under which the other ranks answer for theirs."""
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether this rank can read every owner's rows by itself."""
+        return self.everyone is not None
+
+    def part(self, owner: int) -> Any:
+        """An owner's rows. Unless the memory is readable, that is this rank."""
+        if self.everyone is None:
+            return self.own
+        stride = len(self.own)
+        return self.everyone[owner * stride : (owner + 1) * stride]
+
+    def read(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
+        """In readable memory: the rows at some addresses, of which the first ``counts[0]`` are rank 0's, and so on."""
+        assert self.everyone is not None
+        return kernels.gather(self.everyone, addresses)
+
+    def read_own(self, rank: int, addresses: Tensor) -> Tensor:
+        return kernels.gather(self.own, addresses, first=rank * len(self.own))
+
+
+class Request(NamedTuple):
+    """Unique addresses to read. The first ``counts[0]`` are rank 0's, and so on."""
+
+    memory: RowMemory
+    addresses: Tensor
+    counts: list[int]
+
+
+class Transport(ABC):
+    """Carries rows and gradients between ranks. Kernels run on ``device``, and rows live on ``storage_device``."""
+
+    is_local = False
+    """Whether nothing travels, so that nothing has to be counted or sorted by owner."""
+    fence_waits = False
+    """Whether :meth:`fence` waits for the device."""
+    sums_on_device = False
+    """Whether :meth:`add_up` is a collective, so that the host does not wait to read its numbers."""
+    overlaps_backward = False
+    """Whether dense gradients should set out during backward."""
+    heap: Heap | None = None
+    """Where dense gradients are quickest to average, if that is not ordinary memory."""
+
+    def __init__(self, name: str, control: Control, device: torch.device) -> None:
+        self.name = name
+        self.control = control
+        self.device = device
+        self.storage_device = torch.device("cpu") if name == "shared_memory" else device
+
+    @abstractmethod
+    def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
+        """Room for ``stride`` rows on each rank. Every rank calls it."""
+
+    def segments(self) -> dict[int, Segments]:
+        """Host memory that grows, for this rank and for any other whose memory it can read. Every rank calls it."""
+        return {self.control.rank: segments.private()}
+
+    def serve(self, memory: RowMemory) -> None:  # noqa: B027
+        """Let other ranks ask for rows in memory that was not allocated here. Every rank calls it."""
+
+    def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
+        """The rows of each request, for memory that this rank cannot read directly. Other ranks need not call it."""
+        raise NotImplementedError
+
+    def do_all_come(self, where: Where, seconds: float) -> bool:
+        """Whether every rank is making a call that each could make alone. It waits up to ``seconds`` for them."""
+        return True
+
+    def ask_owners(self, memory: RowMemory, answer: Answer, questions: Sequence[Message]) -> list[Message]:
+        """Each owner's answer to its question. The questions have one layout. Other ranks need not call it.
+
+        A rank that can read all rows works the answers out by itself.
+        """
+
+        def answer_all() -> list[Message]:
+            return [answer(memory.part(owner), owner, question) for owner, question in enumerate(questions)]
+
+        return self.read(answer_all)
+
+    def read(self, read_rows: Callable[[], T]) -> T:
+        """Call a function that reads rows directly, at a time when no owner is changing them."""
+        with self.control.waiting.lock:
+            return read_rows()
+
+    def changing(self) -> AbstractContextManager[None]:
+        """The ranks have just met at a :meth:`fence`, and each changes its rows in the block."""
+        return self.control.committed()
+
+    @abstractmethod
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any) -> tuple[Deliveries, Any]:
+        """Meet, and take sums to their owners. Returns this rank's part of them, even if empty, and the merged note."""
+
+    @abstractmethod
+    def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
+        """Replace vectors of one dtype and device by their mean over ``ranks``, inside ``committed``."""
+
+    def add_up(self, where: Where, vector: Tensor, has_met: bool = False) -> Tensor:
+        """The sum of a short vector over all ranks. If it is a collective, ranks that have just met need no meeting."""
+        return tensors.add_up(self.control, where, vector, self.control.everyone)
+
+    def fence(self, where: Where, note: Any = None) -> Any:
+        """Meet once this rank has finished with any rows that others can reach, and return the merged note."""
+        return self.control.combine(where, note)
+
+    def outbox(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Room on ``device`` for values to deliver. It, and whatever is received, is valid until :meth:`recycle`."""
+        return buffers.empty(shape, dtype, self.device)
+
+    def recycle(self) -> None:  # noqa: B027
+        """Reuse all outboxes. The ranks must have met since they last read from one."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give back all that only gradients need. Rows can still be read."""
+
+
+class Alone(Transport):
+    """The transport of a lone rank, which holds every row."""
+
+    is_local = True
+
+    @override
+    def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
+        if self.storage_device == self.device:
+            rows = buffers.allocate((stride, width), dtype, self.device)
+        else:
+            rows = buffers.allocate_pages((stride, width), dtype)
+        return RowMemory(rows, rows)
+
+    @override
+    def deliver(self, where: Where, outgoing: Deliveries, note: Any) -> tuple[Deliveries, Any]:
+        return outgoing, note
+
+    @override
+    def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
+        pass
+
+
+@contextmanager
+def as_one(vectors: Sequence[Tensor], room: Tensor | None = None) -> Iterator[Tensor]:
+    """A copy of the vectors, end to end, in ``room`` if given. What the block makes of it is copied back."""
+    device = vectors[0].device
+    if room is None or room.device == device:
+        flat = torch.cat(list(vectors), out=room)
+    else:
+        flat = room.copy_(torch.cat(list(vectors)))
+    yield flat
+    torch_compat.copy_all(vectors, flat.to(device).split([vector.numel() for vector in vectors]))
