@@ -1,4 +1,4 @@
-"""What the package assumes of Lightning, torch and its own layout."""
+"""What the package assumes of Lightning and of its own layout."""
 
 import ast
 import importlib.util
@@ -16,7 +16,6 @@ from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcess
 from torchmetrics import Metric
 
 import lightning_sharedemb
-from lightning_sharedemb.base import torch_compat, torch_names
 from lightning_sharedemb.ranks import signal_compat
 from lightning_sharedemb.trainer import compat, framework, lightning_names
 from tests.support.models import IDS, Scored, Tiny, plain
@@ -97,7 +96,6 @@ def private_names(text):
 @pytest.mark.parametrize(
     ("module", "listed", "optional"),
     [
-        (torch_compat, torch_names, "_metadata _opt_called _reset_parameters _step_supports_amp_scaling"),
         (
             compat,
             lightning_names,
@@ -110,13 +108,6 @@ def test_each_private_name_is_checked_at_start_up_or_may_be_absent(module, liste
     for method in compat.REQUIRED_METHODS:
         checked |= private_names(f".{method.path}.{method.name}")
     assert private_names(inspect.getsource(module)) - checked == set(optional.split())
-
-
-def test_missing_names_of_torch_are_named_in_one_error(monkeypatch):
-    monkeypatch.delattr(torch, "_foreach_copy_")
-    monkeypatch.delattr(torch.utils._pytree, "tree_map_only")
-    with pytest.raises(ImportError, match=r"torch._foreach_copy_, torch.utils._pytree.tree_map_only.*install 'torch>="):
-        torch_names.check()
 
 
 def test_a_missing_name_of_lightning_stops_the_import(monkeypatch):
@@ -161,40 +152,11 @@ def test_every_trainer_method_exists_with_the_arguments_that_we_wrap():
         (_MultiProcessingLauncher._wrapping_function, "self process_idx trainer function args kwargs return_queue"),
         (_MultiProcessingLauncher._collect_rank_zero_results, "self trainer results"),
         (_MultiProcessingLauncher._recover_results_in_main_process, "self worker_output trainer"),
-        (torch.GradScaler._unscale_grads_, "self optimizer inv_scale found_inf allow_fp16"),
-        (torch.nn.Module._save_to_state_dict, "self destination prefix keep_vars"),
-        (
-            torch.nn.Module._load_from_state_dict,
-            "self state_dict prefix local_metadata strict missing_keys unexpected_keys error_msgs",
-        ),
         (Metric._sync_dist, "self dist_sync_fn process_group"),
-        (
-            torch.nn.modules._functions.SyncBatchNorm.forward,
-            "self input weight bias running_mean running_var eps momentum",
-        ),
     ],
 )
 def test_overridden_methods_keep_their_arguments(function, arguments):
     assert " ".join(inspect.signature(function).parameters).startswith(arguments)
-
-
-def test_torchs_private_helpers():
-    tensors = [torch.arange(6.0).view(2, 3).T, torch.ones(())]
-    flat = torch.cat([tensor.flatten() for tensor in tensors])
-    copies, before = [torch.zeros(3, 2), torch.zeros(())], torch_compat.version(flat)
-    torch_compat.copy_all(copies, torch_compat.unflatten(flat.add_(1), tensors))
-    torch.testing.assert_close(copies, [tensor + 1 for tensor in tensors])
-    assert torch_compat.version(flat) == before + 1
-    sparse = torch.sparse_coo_tensor([[2, 0]], [5.0, 6.0], (3,), check_invariants=True)
-    assert [part.tolist() for part in torch_compat.sparse_parts(sparse)] == [[[2, 0]], [5, 6]]
-    weight = torch.ones(1, requires_grad=True)
-    assert torch_compat.gradient_hooks(weight) == 0 and not torch_compat.inside_ddp_forward()
-    weight.register_hook(print)
-    assert torch_compat.gradient_hooks(weight) == 1 and torch_compat.accumulation_hooks(weight) == 0
-    weight.register_post_accumulate_grad_hook(print)
-    assert torch_compat.gradient_hooks(weight) == 2 and torch_compat.accumulation_hooks(weight) == 1
-    assert torch_compat.memory_holds_values(weight) and not torch_compat.ops_are_observed()
-    assert torch.optim.Adam([weight], fused=True)._step_supports_amp_scaling
 
 
 def test_pythons_private_signal_functions():
