@@ -27,7 +27,7 @@ from tests.embedding.test_output import HALF_PRECISIONS, check_half_precision
 from tests.kernels.interpreted_steps import FUSED, fit_everything
 from tests.support.models import IDS, Tiny, by_hand, largest_copy, plain, rank, same_everywhere, shared
 from tests.support.ranks import Ranks
-from tests.support.scenario import Case, Loader, Model, Table, assert_same, quiet_trainer, reference, train
+from tests.support.scenario import Case, Loader, Model, Table, Use, assert_same, quiet_trainer, reference, train
 from tests.support.versions import needs_lightning_2_6
 from tests.sync.test_batchnorm import WAYS, check_ways
 from tests.sync.test_overlap import TWICE, Uneven, uneven_by_hand
@@ -79,12 +79,29 @@ def backend():
 
 def test_the_result_is_that_of_one_cpu_process(layout):
     ranks, base = layout
-    tables = Table(padding=1), Table(11, 3, plain=True), Table(6, 3, sparse=False), Table(7)
-    uses = (0, "rows"), (1, "mean"), (2, "rows"), (0, "weighted"), (0, "max"), (1, "learned")
+    tables = (
+        Table(padding=1),
+        Table(count=11, width=3, plain=True),
+        Table(count=6, width=3, sparse=False),
+        Table(count=7),
+    )
+    uses = (
+        Use(table=0, mode="rows"),
+        Use(table=1, mode="mean"),
+        Use(table=2, mode="rows"),
+        Use(table=0, mode="weighted"),
+        Use(table=0, mode="max"),
+        Use(table=1, mode="learned"),
+    )
     for number, name in enumerate(["sgd", "adagrad", "rowwise", "adamw", "amsgrad", "momentum"]):
         calls = "mapping" if number % 2 else "one by one"
-        columns = Model("momentum", ((0, "sum"), (3, "sum")), calls="columns")
-        models = {"a": Model(name, (*uses, (3, "rows")), scheduler=True, calls=calls), "b": columns}
+        columns = Model(
+            optimizer="momentum", uses=(Use(table=0, mode="sum"), Use(table=3, mode="sum")), calls="columns"
+        )
+        models = {
+            "a": Model(optimizer=name, uses=(*uses, Use(table=3, mode="rows")), scheduler=True, calls=calls),
+            "b": columns,
+        }
         case = replace(
             base, tables=tables, models=models, accumulate=2, clip=0.3, erratic=name != "sgd", shared_layer=True
         )
@@ -109,8 +126,11 @@ def test_an_output_layer_in_half_precision(layout, precision, skipped, tolerance
 def test_a_keyed_table(layout):
     ranks, base = layout
     tables = Table(keyed=True, admit_after=1, evict_after=2), Table()
-    uses = (0, "rows"), (0, "weighted"), (1, "mean"), (0, "max")
-    models = {"a": Model("adagrad", uses, calls="mapping"), "b": Model("sgd", ((0, "mean"),))}
+    uses = Use(table=0, mode="rows"), Use(table=0, mode="weighted"), Use(table=1, mode="mean"), Use(table=0, mode="max")
+    models = {
+        "a": Model(optimizer="adagrad", uses=uses, calls="mapping"),
+        "b": Model(optimizer="sgd", uses=(Use(table=0, mode="mean"),)),
+    }
     case = replace(base, tables=tables, models=models, accumulate=2, clip=0.3, erratic=True, batches=12)
     assert_same(ranks.run(train, case, **on_gpu(case)), reference(case))
 
@@ -120,7 +140,10 @@ def test_16_bit_rows_train_and_resume(layout, storage, tmp_path):
     """Sums in another order may tip a value to its other neighbour."""
     ranks, base = layout
     tables = Table(storage=storage), Table(keyed=True, storage=storage), Table(optimizer="momentum", storage=storage)
-    models = {"a": Model("adagrad", ((0, "rows"), (1, "sum"))), "b": Model("sgd", ((2, "mean"), (0, "weighted")))}
+    models = {
+        "a": Model(optimizer="adagrad", uses=(Use(table=0, mode="rows"), Use(table=1, mode="sum"))),
+        "b": Model(optimizer="sgd", uses=(Use(table=2, mode="mean"), Use(table=0, mode="weighted"))),
+    }
     case = replace(base, tables=tables, models=models, batches=3)
     ranks.run(train, case, save=tmp_path / "half.ckpt", **on_gpu(case))
     case = replace(case, epochs=2)
@@ -206,7 +229,10 @@ def test_late_errors(layout, tmp_path):
 def test_placement_and_resuming(layout, tmp_path):
     ranks, case = layout
     if case.size > 1:
-        models = {"a": Model("adagrad", ranks=(case.size - 1,)), "b": Model("adam", ranks=tuple(range(case.size - 1)))}
+        models = {
+            "a": Model(optimizer="adagrad", ranks=(case.size - 1,)),
+            "b": Model(optimizer="adam", ranks=tuple(range(case.size - 1))),
+        }
         case = replace(case, models=models, shared_layer=True, clip=0.3)
     ranks.run(train, case, save=tmp_path / "half.ckpt", **on_gpu(case))
     case = replace(case, epochs=2)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.scenario import DEFAULTS, DENSE_ONLY, OPTIMIZERS, Case, Model, Table, check
+from tests.support.scenario import DEFAULTS, DENSE_ONLY, OPTIMIZERS, Case, Model, Table, Use, check
 
 SIZES = [1, 2, 3]
 
@@ -24,8 +24,8 @@ def test_every_optimizer(ranks, transport, size, sparse):
         if name in (DENSE_ONLY if sparse else ["sparse_adam"]):
             continue
         table = Table(sparse=sparse, optimizer=name if name == "sparse_adam" else None)
-        first = Model("sgd" if table.optimizer else name, scheduler=True)
-        models = {"a": first, "b": Model("momentum", ((0, "sum"),))}
+        first = Model(optimizer="sgd" if table.optimizer else name, scheduler=True)
+        models = {"a": first, "b": Model(optimizer="momentum", uses=(Use(table=0, mode="sum"),))}
         check(ranks, Case(size, transport, (table,), models, accumulate=2, clip=0.5))
 
 
@@ -33,8 +33,10 @@ def test_every_optimizer(ranks, transport, size, sparse):
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("own", [None, "rowwise"])
 def test_a_lone_model(ranks, transport, size, own):
-    models = {"a": Model("adagrad", ((0, "rows"), (1, "mean")), scheduler=True)}
-    tables = Table(optimizer=own), Table(9, 3, plain=True)
+    models = {
+        "a": Model(optimizer="adagrad", uses=(Use(table=0, mode="rows"), Use(table=1, mode="mean")), scheduler=True)
+    }
+    tables = Table(optimizer=own), Table(count=9, width=3, plain=True)
     check(ranks, Case(size, transport, tables, models, accumulate=2, clip=0.2))
 
 
@@ -42,27 +44,36 @@ def test_a_lone_model(ranks, transport, size, own):
 @pytest.mark.parametrize("mode", ["rows", "sum", "mean", "max", "weighted", "learned"])
 @pytest.mark.parametrize("padding", [None, 1])
 def test_bags_and_padding(ranks, transport, mode, padding):
-    models = {"a": Model("adamw", ((0, mode), (1, mode)))}
-    tables = Table(7, padding=padding), Table(5, padding=padding, plain=True)
+    models = {"a": Model(optimizer="adamw", uses=(Use(table=0, mode=mode), Use(table=1, mode=mode)))}
+    tables = Table(count=7, padding=padding), Table(count=5, padding=padding, plain=True)
     check(ranks, Case(2, transport, tables, models, erratic=True, batches=10))
 
 
 @pytest.mark.parametrize("clip_by", ["norm", "value"])
 def test_clipping_with_ids_repeated_within_and_across_ranks(ranks, transport, clip_by):
-    check(ranks, Case(3, transport, (Table(2),), clip=0.05, clip_by=clip_by))
+    check(ranks, Case(3, transport, (Table(count=2),), clip=0.05, clip_by=clip_by))
 
 
 def test_turns_weights_and_a_shared_layer(ranks, transport):
-    models = {"a": Model("adam", scheduler=True), "b": Model("momentum", scheduler=True, weight=0.1)}
+    models = {
+        "a": Model(optimizer="adam", scheduler=True),
+        "b": Model(optimizer="momentum", scheduler=True, weight=0.1),
+    }
     check(ranks, Case(2, transport, models=models, turns=("a", "a", "b"), shared_layer=True, batches=9, clip=0.4))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_ranks_that_differ_in_what_they_use(ranks, transport, seed):
-    tables = Table(optimizer="sparse_adam"), Table(11, 2), Table(6, 3, sparse=False)
+    tables = Table(optimizer="sparse_adam"), Table(count=11, width=2), Table(count=6, width=3, sparse=False)
     models = {
-        "a": Model("adagrad", ((0, "rows"), (1, "mean"), (2, "rows")), scheduler=True),
-        "b": Model("momentum", ((1, "rows"), (0, "weighted")), scheduler=True),
+        "a": Model(
+            optimizer="adagrad",
+            uses=(Use(table=0, mode="rows"), Use(table=1, mode="mean"), Use(table=2, mode="rows")),
+            scheduler=True,
+        ),
+        "b": Model(
+            optimizer="momentum", uses=(Use(table=1, mode="rows"), Use(table=0, mode="weighted")), scheduler=True
+        ),
     }
     check(ranks, Case(3, transport, tables, models, batches=12, erratic=True, shared_layer=True, seed=seed))
 
@@ -78,7 +89,10 @@ def test_a_sparse_embedding_that_stays_replicated(ranks, transport):
 )
 @pytest.mark.parametrize("hard", [False, True])
 def test_placement(ranks, transport, size, a, b, hard):
-    models = {"a": Model("adagrad", scheduler=True, ranks=a), "b": Model("momentum", ((0, "mean"),), True, b)}
+    models = {
+        "a": Model(optimizer="adagrad", scheduler=True, ranks=a),
+        "b": Model(optimizer="momentum", uses=(Use(table=0, mode="mean"),), scheduler=True, ranks=b),
+    }
     case = Case(size, transport, models=models, batches=8, accumulate=2, clip=0.3, erratic=hard, shared_layer=hard)
     check(ranks, case)
 
@@ -86,12 +100,15 @@ def test_placement(ranks, transport, size, a, b, hard):
 @pytest.mark.parametrize("like_nccl", [False, True])
 def test_two_hosts_of_two_ranks(ranks, like_nccl):
     check(ranks, Case(4, hosts=2, accumulate=2, clip=0.3, like_nccl=like_nccl))
-    models = {"a": Model("adagrad", scheduler=True, ranks=(1, 2)), "b": Model("momentum", ranks=(0, 3))}
+    models = {
+        "a": Model(optimizer="adagrad", scheduler=True, ranks=(1, 2)),
+        "b": Model(optimizer="momentum", ranks=(0, 3)),
+    }
     check(ranks, Case(4, hosts=2, models=models, accumulate=2, clip=0.3, like_nccl=like_nccl))
 
 
 def test_clipping_by_value_when_no_rank_has_a_loss(ranks):
-    tables = (Table(1, 1, sparse=False, optimizer="sgd"),)
+    tables = (Table(count=1, width=1, sparse=False, optimizer="sgd"),)
     check(ranks, Case(1, tables=tables, models={"a": Model()}, clip=0.05, clip_by="value", erratic=True, seed=2))
 
 
@@ -102,7 +119,7 @@ def test_default_settings(ranks, transport, name):
 
 
 def test_a_layer_shared_by_two_of_three_placed_models(ranks, transport):
-    models = {name: Model("momentum", ranks=(rank,)) for rank, name in enumerate("abc")}
+    models = {name: Model(optimizer="momentum", ranks=(rank,)) for rank, name in enumerate("abc")}
     check(ranks, Case(3, transport, models=models, shared_layer="ab", clip=0.3))
 
 
@@ -111,22 +128,31 @@ def test_a_layer_shared_by_two_of_three_placed_models(ranks, transport):
 @pytest.mark.parametrize("calls", ["one by one", "mapping", "columns"])
 @pytest.mark.parametrize("like_gpu", [False, True])
 def test_many_tables(ranks, transport, size, calls, like_gpu):
-    tables = [Table(2 + 7 * n % 19, 4, padding=1 if n % 3 == 1 else None) for n in range(8)]
+    tables = [Table(count=2 + 7 * n % 19, width=4, padding=1 if n % 3 == 1 else None) for n in range(8)]
     mixed = [replace(table, width=3 + n % 2, plain=n % 3 == 0, sparse=n != 5) for n, table in enumerate(tables)]
     for some, modes in [(tables, ["rows"]), (tables, ["mean"]), (mixed, ["sum", "max", "weighted", "learned", "mean"])]:
-        uses = tuple((n % 8, modes[n % len(modes)]) for n in range(9))
-        models = {"a": Model("adamw", uses, True, calls=calls), "b": Model("adagrad", uses[2:5], calls=calls)}
+        uses = tuple(Use(table=n % 8, mode=modes[n % len(modes)]) for n in range(9))
+        models = {
+            "a": Model(optimizer="adamw", uses=uses, scheduler=True, calls=calls),
+            "b": Model(optimizer="adagrad", uses=uses[2:5], calls=calls),
+        }
         options = {"accumulate": 2, "clip": 0.3, "erratic": some is mixed, "like_gpu": like_gpu}
         check(ranks, Case(size, transport, tuple(some), models, **options))
 
 
 @pytest.mark.parametrize("calls", ["mapping", "columns"])
 def test_a_collection_with_replicated_members_under_placement(ranks, transport, calls):
-    tables = Table(padding=2), Table(9, plain=True, padding=1), Table(5, 3, sparse=False, plain=True)
-    uses = (0, "mean"), (1, "max"), (2, "weighted"), (1, "sum"), (0, "sum")
+    tables = Table(padding=2), Table(count=9, plain=True, padding=1), Table(count=5, width=3, sparse=False, plain=True)
+    uses = (
+        Use(table=0, mode="mean"),
+        Use(table=1, mode="max"),
+        Use(table=2, mode="weighted"),
+        Use(table=1, mode="sum"),
+        Use(table=0, mode="sum"),
+    )
     models = {
-        "a": Model("adagrad", uses, ranks=(0, 2), calls=calls),
-        "b": Model("sgd", uses[:2], ranks=(1,), calls=calls),
+        "a": Model(optimizer="adagrad", uses=uses, ranks=(0, 2), calls=calls),
+        "b": Model(optimizer="sgd", uses=uses[:2], ranks=(1,), calls=calls),
     }
     case = Case(3, transport, tables, models, clip=0.3, erratic=True, batches=8)
     check(ranks, case)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.support import samples
-from tests.support.scenario import DENSE_ONLY, NOT_FUSED, OPTIMIZERS, Case, Model, Table, check
+from tests.support.scenario import DENSE_ONLY, NOT_FUSED, OPTIMIZERS, Case, Model, Table, Use, check
 from tests.support.sweeps import draws
 
 pytestmark = pytest.mark.sweep
@@ -25,16 +25,33 @@ def cases(draw, with_keys):
     for _ in range(draw(st.sampled_from([1, 2, 3, 6, 14]))):
         if with_keys and (not tables or draw(st.booleans())):
             own = draw(st.none() | st.sampled_from([name for name in OPTIMIZERS if name not in NOT_FUSED]))
-            lifetime = draw(st.sampled_from([0, 0, 1, 2])), draw(st.sampled_from([None, 1, 2, 3]))
+            admit_after, evict_after = draw(st.sampled_from([0, 0, 1, 2])), draw(st.sampled_from([None, 1, 2, 3]))
+            count, width = draw(st.integers(1, 40)), draw(st.sampled_from(widths))
             tables.append(
-                Table(draw(st.integers(1, 40)), draw(st.sampled_from(widths)), True, None, False, own, True, *lifetime)
+                Table(
+                    count=count,
+                    width=width,
+                    optimizer=own,
+                    keyed=True,
+                    admit_after=admit_after,
+                    evict_after=evict_after,
+                )
             )
             continue
         count, sparse, plain = draw(st.integers(1, 40)), draw(st.sampled_from([None, True, False])), draw(st.booleans())
         usable = [name for name in OPTIMIZERS if name not in UNUSABLE[sparse]]
         own = None if plain else draw(st.none() | st.sampled_from(usable))
         padding = draw(st.none() | st.integers(1, count - 1)) if count > 1 else None
-        tables.append(Table(count, draw(st.sampled_from(widths)), sparse, padding, plain, own))
+        tables.append(
+            Table(
+                count=count,
+                width=draw(st.sampled_from(widths)),
+                sparse=sparse,
+                padding=padding,
+                plain=plain,
+                optimizer=own,
+            )
+        )
     names = "abc"[: draw(st.sampled_from([2, 1, 3]))]
     groups = dict.fromkeys(names)
     if len(names) > 1 and draw(st.booleans()):
@@ -42,19 +59,28 @@ def cases(draw, with_keys):
         groups[names[-1]] |= set(range(size)).difference(*groups.values())
     models = {}
     for name in names:
-        use = st.tuples(st.integers(0, len(tables) - 1), st.sampled_from(draw(MODE_CHOICES)))
-        uses = tuple(draw(st.lists(use, min_size=(len(tables) + 1) // 2, max_size=len(tables) + 2)))
-        refused = ["sparse_adam", *(DENSE_ONLY if any(tables[number].sparse for number, _ in uses) else ())]
-        if any(tables[number].keyed and not tables[number].optimizer for number, _ in uses):
+        any_use = st.builds(Use, table=st.integers(0, len(tables) - 1), mode=st.sampled_from(draw(MODE_CHOICES)))
+        uses = tuple(draw(st.lists(any_use, min_size=(len(tables) + 1) // 2, max_size=len(tables) + 2)))
+        refused = ["sparse_adam", *(DENSE_ONLY if any(tables[use.table].sparse for use in uses) else ())]
+        if any(tables[use.table].keyed and not tables[use.table].optimizer for use in uses):
             refused += NOT_FUSED
         optimizer = draw(st.sampled_from([each for each in OPTIMIZERS if each not in refused]))
         ranks = groups[name] and tuple(sorted(groups[name]))
         calls = draw(st.sampled_from(["mapping", "columns", "one by one"]))
-        takes_dense = tables[uses[0][0]].optimizer != "sparse_adam" and not tables[uses[0][0]].keyed
+        takes_dense = tables[uses[0].table].optimizer != "sparse_adam" and not tables[uses[0].table].keyed
         reads = draw(st.sampled_from([None, None, "index", "slice", "whole"])) if takes_dense else None
         weight = draw(st.sampled_from([1.0, 0.3]))
-        scores = None if tables[uses[-1][0]].keyed else draw(st.sampled_from([None, "bias", None, "bare"]))
-        models[name] = Model(optimizer, uses, draw(st.booleans()), ranks, weight, calls, reads, scores)
+        scores = None if tables[uses[-1].table].keyed else draw(st.sampled_from([None, "bias", None, "bare"]))
+        models[name] = Model(
+            optimizer=optimizer,
+            uses=uses,
+            scheduler=draw(st.booleans()),
+            ranks=ranks,
+            weight=weight,
+            calls=calls,
+            reads_weight=reads,
+            scores=scores,
+        )
     return Case(
         size,
         draw(st.sampled_from(["shared_memory", "collective"])),

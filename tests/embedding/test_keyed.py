@@ -36,6 +36,7 @@ from tests.support.scenario import (
     Loader,
     Model,
     Table,
+    Use,
     assert_same,
     prepare,
     quiet_trainer,
@@ -46,8 +47,14 @@ from tests.support.scenario import (
 
 SAMPLE = Path(__file__).parents[1] / "data" / "format2.ckpt"
 LIVELY = Case(
-    tables=(Table(40, keyed=True, admit_after=1, evict_after=3), Table(30, keyed=True, optimizer="amsgrad")),
-    models={"a": Model("adagrad", ((0, "rows"), (1, "sum")), scheduler=True), "b": Model("sgd", ((0, "mean"),))},
+    tables=(
+        Table(count=40, keyed=True, admit_after=1, evict_after=3),
+        Table(count=30, keyed=True, optimizer="amsgrad"),
+    ),
+    models={
+        "a": Model(optimizer="adagrad", uses=(Use(table=0, mode="rows"), Use(table=1, mode="sum")), scheduler=True),
+        "b": Model(optimizer="sgd", uses=(Use(table=0, mode="mean"),)),
+    },
     batches=4,
 )
 

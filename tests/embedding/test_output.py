@@ -114,7 +114,7 @@ def test_owners_that_do_not_run_the_model_train_their_rows(ranks, transport, opt
 
 
 def test_across_hosts(ranks):
-    check(ranks, Case(2, hosts=2, models={"a": Model("adam", scores="bias")}, erratic=True))
+    check(ranks, Case(2, hosts=2, models={"a": Model(optimizer="adam", scores="bias")}, erratic=True))
 
 
 def test_logits_of_any_size_in_float32():

@@ -24,6 +24,7 @@ from tests.support.scenario import (
     Loader,
     Model,
     Table,
+    Use,
     assert_same,
     check,
     prepare,
@@ -74,7 +75,10 @@ def test_tiny_updates_add_up_to_the_same_bits_on_any_layout(ranks, storage, kind
 
 def mixed_case(size, transport, epochs, storage=BF16):
     tables = Table(storage=storage), Table(keyed=True, storage=storage), Table(optimizer="momentum", storage=storage)
-    models = {"a": Model("adagrad", ((0, "rows"), (1, "sum")), True), "b": Model("adam", ((2, "mean"), (0, "max")))}
+    models = {
+        "a": Model(optimizer="adagrad", uses=(Use(table=0, mode="rows"), Use(table=1, mode="sum")), scheduler=True),
+        "b": Model(optimizer="adam", uses=(Use(table=2, mode="mean"), Use(table=0, mode="max"))),
+    }
     return Case(size, transport, tables, models, batches=3, epochs=epochs, double=True)
 
 

@@ -25,6 +25,7 @@ from tests.support.scenario import (
     Loader,
     Model,
     Table,
+    Use,
     assert_same,
     code_paths,
     quiet_trainer,
@@ -91,10 +92,11 @@ def interpreters(request):
 
 
 def test_whole_steps_under_the_interpreter_give_the_one_process_result(interpreters):
-    tables, uses = (Table(padding=1), Table(7), Table(5, plain=True)), ((0, "mean"), (1, "weighted"), (2, "rows"))
+    tables = Table(padding=1), Table(count=7), Table(count=5, plain=True)
+    uses = Use(table=0, mode="mean"), Use(table=1, mode="weighted"), Use(table=2, mode="rows")
     models = {
-        "a": Model("adamw", uses, calls="mapping"),
-        "b": Model("sgd", ((0, "rows"), (1, "rows")), calls="columns"),
+        "a": Model(optimizer="adamw", uses=uses, calls="mapping"),
+        "b": Model(optimizer="sgd", uses=(Use(table=0, mode="rows"), Use(table=1, mode="rows")), calls="columns"),
     }
     case = Case(interpreters.size, "collective" if interpreters.size > 1 else "auto", tables, models, 4, 1, 2, clip=0.3)
     assert_same(interpreters.run(interpreted, train, case), reference(case))

@@ -27,7 +27,10 @@ def hosts():
 
 @pytest.mark.parametrize(("size", "count"), [(4, 2), (3, 3)])
 def test_hosts_give_the_result_of_one_process(hosts, size, count):
-    placed = {"a": Model("adagrad", ranks=(0, 2)), "b": Model("momentum", ranks=tuple(range(1, size)))}
+    placed = {
+        "a": Model(optimizer="adagrad", ranks=(0, 2)),
+        "b": Model(optimizer="momentum", ranks=tuple(range(1, size))),
+    }
     cases = [
         Case(size, hosts=count, like_nccl=False, accumulate=2, clip=0.3),
         Case(size, hosts=count, erratic=True, shared_layer=True, tables=(Table(plain=True),)),

@@ -28,7 +28,7 @@ import lightning_sharedemb
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.transport import tensors
 from tests.support.ranks import free_port
-from tests.support.scenario import Case, Model, Table, code_paths, prepare, reference, train, weights_of
+from tests.support.scenario import Case, Model, Table, Use, code_paths, prepare, reference, train, weights_of
 from tests.support.sweeps import run_trials
 
 SECONDS = 10
@@ -36,7 +36,10 @@ PACKAGE = str(Path(lightning_sharedemb.__file__).parent)
 JOB = Case(
     size=3,
     tables=(Table(), Table(width=6, optimizer="sparse_adam")),
-    models={"a": Model("adagrad", ((0, "rows"), (1, "sum")), scheduler=True), "b": Model("momentum", ((0, "mean"),))},
+    models={
+        "a": Model(optimizer="adagrad", uses=(Use(table=0, mode="rows"), Use(table=1, mode="sum")), scheduler=True),
+        "b": Model(optimizer="momentum", uses=(Use(table=0, mode="mean"),)),
+    },
     batches=4,
 )
 PLACED = {name: replace(model, ranks=ranks) for (name, model), ranks in zip(JOB.models.items(), [(0, 2), (1,)])}

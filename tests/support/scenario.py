@@ -4,7 +4,7 @@ import math
 import os
 import random
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import lightning as L
@@ -77,7 +77,7 @@ KEYS = torch.tensor(
 """In a keyed table, these stand for the ids of its plain twin."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Table:
     count: int = 23
     width: int = 4
@@ -91,11 +91,20 @@ class Table:
     storage: torch.dtype | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Use:
+    """One way in which a model reads a table."""
+
+    table: int
+    """Its position in the tables of the case."""
+    mode: str
+    """Either "rows" or a bag mode: "sum", "mean", "max", "weighted" or "learned"."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model:
     optimizer: str = "sgd"
-    uses: tuple = ((0, "rows"),)
-    """Table numbers, each with "rows" or a bag mode: "sum", "mean", "max", "weighted" or "learned"."""
+    uses: tuple = (Use(table=0, mode="rows"),)
     scheduler: bool = False
     ranks: tuple | None = None
     weight: float = 1.0
@@ -113,7 +122,10 @@ class Case:
     transport: str = "auto"
     tables: tuple = (Table(),)
     models: dict = field(
-        default_factory=lambda: {"a": Model("adagrad", scheduler=True), "b": Model("momentum", ((0, "mean"),))}
+        default_factory=lambda: {
+            "a": Model(optimizer="adagrad", scheduler=True),
+            "b": Model(optimizer="momentum", uses=(Use(table=0, mode="mean"),)),
+        }
     )
     batches: int = 6
     epochs: int = 1
@@ -178,13 +190,13 @@ class Net(L.LightningModule):
     def __init__(self, spec, tables, shared):
         super().__init__()
         self.spec = spec
-        self.tables = nn.ModuleDict({str(number): tables[number] for number, _ in spec.uses})
-        self.heads = nn.ModuleList(nn.Linear(tables[number].embedding_dim, 3) for number, _ in spec.uses)
+        self.tables = nn.ModuleDict({str(use.table): tables[use.table] for use in spec.uses})
+        self.heads = nn.ModuleList(nn.Linear(tables[use.table].embedding_dim, 3) for use in spec.uses)
         self.gate = nn.Parameter(torch.randn(()))
         self.extra = nn.Linear(3, 3)
         self.shared = shared
         if spec.scores:
-            scored = tables[spec.uses[-1][0]]
+            scored = tables[spec.uses[-1].table]
             self.widen = nn.Linear(3, scored.embedding_dim)
             self.bias = nn.Parameter(torch.randn(scored.num_embeddings)) if spec.scores == "bias" else None
 
@@ -197,7 +209,7 @@ class Net(L.LightningModule):
             if use != batch["unused"]:
                 hidden = hidden + self.heads[use](rows).tanh().sum(0) / 4
         if self.spec.reads_weight and batch["extra"]:
-            weight = self.tables[str(self.spec.uses[0][0])].weight
+            weight = self.tables[str(self.spec.uses[0].table)].weight
             index = {"index": torch.tensor([0, -1, 0]), "slice": slice(1, None, 2), "whole": ...}
             hidden = hidden + self.heads[0](weight[index[self.spec.reads_weight]]).tanh().sum(0) / 8
         hidden = self.extra(hidden) if batch["extra"] else hidden
@@ -207,7 +219,7 @@ class Net(L.LightningModule):
 
     def with_keys(self, batch):
         def convert(use, ids):
-            is_keyed = isinstance(self.tables[str(self.spec.uses[use][0])], KeyedEmbedding)
+            is_keyed = isinstance(self.tables[str(self.spec.uses[use].table)], KeyedEmbedding)
             return KEYS.to(ids.device)[ids] if is_keyed else ids
 
         batch = {**batch, "lookups": [(use, convert(use, ids), *rest) for use, ids, *rest in batch["lookups"]]}
@@ -216,7 +228,7 @@ class Net(L.LightningModule):
         return batch
 
     def score(self, hidden, offsets, targets):
-        table, hidden = self.tables[str(self.spec.uses[-1][0])], self.widen(hidden + offsets).tanh()
+        table, hidden = self.tables[str(self.spec.uses[-1].table)], self.widen(hidden + offsets).tanh()
         options = {"label_smoothing": 0.0 if self.bias is None else 0.1, "reduction": "sum"}
         if isinstance(table, SharedEmbedding):
             return table.cross_entropy(hidden, targets, bias=self.bias, **options)
@@ -225,19 +237,19 @@ class Net(L.LightningModule):
         return F.cross_entropy(F.linear(hidden, table.weight, self.bias), targets, **options)
 
     def collect(self):
-        tables = {f"use{use}": self.tables[str(number)] for use, (number, _) in enumerate(self.spec.uses)}
-        modes = [{"rows": None, "weighted": "sum", "learned": "sum"}.get(mode, mode) for _, mode in self.spec.uses]
+        tables = {f"use{index}": self.tables[str(use.table)] for index, use in enumerate(self.spec.uses)}
+        modes = [{"rows": None, "weighted": "sum", "learned": "sum"}.get(use.mode, use.mode) for use in self.spec.uses]
         self.collection = EmbeddingCollection(tables, pooling=dict(zip(tables, modes)))
 
     def read_all(self, lookups):
         if not hasattr(self, "collection"):
-            return [(use, self.read(*self.spec.uses[use], *arguments)) for use, *arguments in lookups]
+            return [(use, self.read(self.spec.uses[use], *arguments)) for use, *arguments in lookups]
         calls = [{}]
         for use, ids, offsets, weights in lookups:
             if f"use{use}" in calls[-1]:
                 calls.append({})
             ways = {"rows": ids, "weighted": (ids, offsets, weights), "learned": (ids, offsets, weights * self.gate)}
-            calls[-1][f"use{use}"] = ways.get(self.spec.uses[use][1], (ids, offsets))
+            calls[-1][f"use{use}"] = ways.get(self.spec.uses[use].mode, (ids, offsets))
         return [(int(name[3:]), rows) for call in calls for name, rows in self.collection(call).items()]
 
     def read_columns(self, ids):
@@ -245,16 +257,15 @@ class Net(L.LightningModule):
             joined = self.collection(ids)
         else:
             offsets = torch.arange(len(ids), device=ids.device) * ids.shape[2:].numel()
-            columns = zip(self.spec.uses, ids.unbind(1))
+            uses = [replace(use, mode="sum") if use.mode == "learned" else use for use in self.spec.uses]
             ones = torch.ones(ids[:, 0].numel(), dtype=self.gate.dtype, device=ids.device)
-            reads = [
-                (n, {"learned": "sum"}.get(mode, mode), some.flatten(), offsets, ones) for (n, mode), some in columns
-            ]
-            joined = torch.cat([self.read(*read) for read in reads], 1)
+            joined = torch.cat(
+                [self.read(use, some.flatten(), offsets, ones) for use, some in zip(uses, ids.unbind(1))], 1
+            )
         return enumerate(joined.split([head.in_features for head in self.heads], 1))
 
-    def read(self, number, mode, ids, offsets, weights):
-        table = self.tables[str(number)]
+    def read(self, use, ids, offsets, weights):
+        table, mode = self.tables[str(use.table)], use.mode
         if mode == "rows":
             return table(ids)
         weights = {"weighted": weights, "learned": weights * self.gate}.get(mode)
@@ -290,7 +301,7 @@ def build(case, rank, ours):
 
     tables = []
     for number, spec in enumerate(case.tables):
-        users = [name for name, model in case.models.items() if any(n == number for n, _ in model.uses)]
+        users = [name for name, model in case.models.items() if any(use.table == number for use in model.uses)]
         seed(number, case.ranks_of(users[0])[0] if users else 0)
         own = partial(own_optimizer, spec.optimizer) if spec.optimizer else None
         if spec.keyed:
@@ -325,7 +336,7 @@ def batch_of(case, name, rank, index):
         uses = draw.choices(uses, k=draw.randrange(len(uses) + 2))
     lookups = []
     for use in uses:
-        count = case.tables[case.models[name].uses[use][0]].count
+        count = case.tables[case.models[name].uses[use].table].count
         length = draw.randrange(0 if case.erratic else 6, 12)
         ids = [min(draw.randrange(count), draw.randrange(count)) for _ in range(length)]
         offsets = [0, *sorted(draw.randrange(length + 1) for _ in range(2))]
@@ -342,12 +353,14 @@ def batch_of(case, name, rank, index):
     spec = case.models[name]
     if spec.calls == "columns":
         samples = draw.randrange(0 if case.erratic else 2, 5)
-        bag = () if any(mode == "rows" for _, mode in spec.uses) else (3,)
+        bag = () if any(use.mode == "rows" for use in spec.uses) else (3,)
         generator = torch.Generator().manual_seed(draw.randrange(1 << 30))
-        columns = [torch.randint(case.tables[n].count, (samples, *bag), generator=generator) for n, _ in spec.uses]
+        columns = [
+            torch.randint(case.tables[use.table].count, (samples, *bag), generator=generator) for use in spec.uses
+        ]
         batch["columns"] = torch.stack(columns, 1)
     if spec.scores and (not case.erratic or draw.random() < 0.7):
-        ids = [-100, *range(case.tables[spec.uses[-1][0]].count)]
+        ids = [-100, *range(case.tables[spec.uses[-1].table].count)]
         targets = torch.tensor(draw.choices(ids, k=draw.randrange(0 if case.erratic else 2, 7)), dtype=torch.int64)
         offsets = torch.tensor([draw.gauss(0, 1) for _ in range(3 * len(targets))], dtype=case.dtype)
         batch["scored"] = offsets.view(-1, 3), targets
@@ -507,7 +520,7 @@ def reference(case, sizes=None, groups=None):
     models, tables = build(case, None, ours=False)
     for model in models.values():
         model.to(case.dtype)
-    used = {number for model in case.models.values() for number, _ in model.uses}
+    used = {use.table for model in case.models.values() for use in model.uses}
     keyed = {table.weight: Lifetimes(spec, table.weight) for spec, table in zip(case.tables, tables) if spec.keyed}
     rounded = {table.weight: table.rounds for table in tables if table.rounds}
     owners, taken = [], set()

@@ -17,13 +17,27 @@ from lightning_sharedemb.transport import sharded, tensors
 from tests.support.interrupted import OnAnyRanks
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared
 from tests.support.ranks import Ranks
-from tests.support.scenario import Case, Model, Table, assert_same, build, quiet_trainer, reference, train, weights_of
+from tests.support.scenario import (
+    Case,
+    Model,
+    Table,
+    Use,
+    assert_same,
+    build,
+    quiet_trainer,
+    reference,
+    train,
+    weights_of,
+)
 from tests.support.versions import needs_lazy_adagrad
 
 RELEASED = Path(__file__).parents[1] / "data" / "format1.ckpt"
 RELEASED_CASE = Case(
-    tables=(Table(), Table(7, 2, optimizer="rowwise")),
-    models={"a": Model("momentum", ((0, "rows"), (1, "sum")), True), "b": Model("adam", ((0, "mean"),), True)},
+    tables=(Table(), Table(count=7, width=2, optimizer="rowwise")),
+    models={
+        "a": Model(optimizer="momentum", uses=(Use(table=0, mode="rows"), Use(table=1, mode="sum")), scheduler=True),
+        "b": Model(optimizer="adam", uses=(Use(table=0, mode="mean"),), scheduler=True),
+    },
     batches=3,
 )
 
@@ -44,7 +58,10 @@ def train_in_small_chunks(case, **options):
 )
 def test_half_on_two_ranks_and_the_rest_on_three_from_a_moved_file(ranks, transport, name, sparse, tmp_path):
     table = Table(sparse=sparse, optimizer=name if name == "sparse_adam" else None)
-    models = {"a": Model("sgd" if table.optimizer else name, scheduler=True), "b": Model("adam", ((0, "sum"),))}
+    models = {
+        "a": Model(optimizer="sgd" if table.optimizer else name, scheduler=True),
+        "b": Model(optimizer="adam", uses=(Use(table=0, mode="sum"),)),
+    }
     first = Case(2, transport, (table,), models, batches=3, clip=0.5)
     ranks(2).run(train_in_small_chunks, first, save=tmp_path / "a" / "half.ckpt")
     moved = (tmp_path / "a" / "half.ckpt").rename(tmp_path / "moved [1].ckpt")
@@ -55,7 +72,10 @@ def test_half_on_two_ranks_and_the_rest_on_three_from_a_moved_file(ranks, transp
 
 def test_resuming_under_another_placement(ranks, transport, tmp_path):
     def case(a, b, epochs):
-        models = {"a": Model("adagrad", scheduler=True, ranks=a), "b": Model("adam", scheduler=True, ranks=b)}
+        models = {
+            "a": Model(optimizer="adagrad", scheduler=True, ranks=a),
+            "b": Model(optimizer="adam", scheduler=True, ranks=b),
+        }
         return Case(3, transport, models=models, shared_layer=True, epochs=epochs)
 
     ranks(3).run(train, case((1, 2), (0, 1), 1), save=tmp_path / "half.ckpt")

@@ -238,7 +238,12 @@ def on_one_device(case, sync):
 @pytest.mark.parametrize("placed", [False, True])
 def test_four_processes_on_one_device(ranks, transport, sync, placed):
     a, b = ((0, 1, 2), (3,)) if placed else (None, None)
-    case = Case(4, transport, models={"a": Model("adagrad", ranks=a), "b": Model("momentum", ranks=b)}, clip=0.3)
+    case = Case(
+        4,
+        transport,
+        models={"a": Model(optimizer="adagrad", ranks=a), "b": Model(optimizer="momentum", ranks=b)},
+        clip=0.3,
+    )
     results = ranks(4).run(on_one_device, case, sync)
     assert_same([weights for weights, _ in results], reference(case))
     expected = [{a}] * 3 + [{b}] if placed else [{(0, 1, 2, 3)}] * 4
