@@ -11,9 +11,9 @@ from lightning_sharedemb.pickles import open_old_paths
 from lightning_sharedemb.sync.values import all_reduce, broadcast
 
 try:
+    from lightning_sharedemb.trainer.callbacks.statistics import StatisticsSync
     from lightning_sharedemb.trainer.joint.extraction import extract_model
     from lightning_sharedemb.trainer.joint.module import JointModule
-    from lightning_sharedemb.trainer.statistics import StatisticsSync
     from lightning_sharedemb.trainer.strategy import SharedEmbeddingStrategy
 except ModuleNotFoundError as error:  # A program that has only `pytorch_lightning` must get past this file.
     if str(error.name).partition(".")[0] != "lightning":

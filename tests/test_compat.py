@@ -35,7 +35,7 @@ def test_a_folder_imports_only_from_those_above_it_and_only_one_module_imports_l
         level = LAYERS.index(path.parts[0]) if len(path.parts) > 1 else len(LAYERS) * (path.stem == "__init__") - 1
         for name in imports(path, tree):
             first, second, *_ = f"{name}.".split(".")
-            assert first not in LIGHTNING or path == Path("trainer/framework.py"), (path, name)
+            assert first not in LIGHTNING or path == Path("trainer/base/framework.py"), (path, name)
             assert first != PACKAGE.name or second not in LAYERS[level + 1 :], (path, name)
 
 

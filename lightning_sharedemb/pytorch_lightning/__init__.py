@@ -1,7 +1,7 @@
 """Every public name of ``lightning_sharedemb``, for programs that import ``pytorch_lightning``.
 
-Only the folder ``trainer`` depends on Lightning. Its files are loaded again as parts of this package,
-where ``trainer/framework.py`` gives them ``pytorch_lightning``. The other names are the same objects in both packages.
+Only the folder ``trainer`` depends on Lightning. Its files are loaded again as parts of this package, where
+``trainer/base/framework.py`` gives them ``pytorch_lightning``. The other names are the same objects in both packages.
 """
 
 import importlib
@@ -31,7 +31,7 @@ _spec.loader.exec_module(trainer)
 
 JointModule = importlib.import_module(".trainer.joint.module", __name__).JointModule
 SharedEmbeddingStrategy = importlib.import_module(".trainer.strategy", __name__).SharedEmbeddingStrategy
-StatisticsSync = importlib.import_module(".trainer.statistics", __name__).StatisticsSync
+StatisticsSync = importlib.import_module(".trainer.callbacks.statistics", __name__).StatisticsSync
 extract_model = importlib.import_module(".trainer.joint.extraction", __name__).extract_model
 open_old_paths(__name__, {"joint.module": JointModule, "strategy.statistics": StatisticsSync})
 

@@ -21,9 +21,9 @@ from lightning_sharedemb.optim.takeover import AllOptimizers, Takeover
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.placement import Placement
 
-from . import compat
-from .framework import is_overridden, pl
-from .model import LONE, Model
+from .base import compat
+from .base.framework import is_overridden, pl
+from .models.model import LONE, Model
 from .optimizers import Optimizers
 from .schedulers import Schedulers
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from .framework import fabric, log
+from .base.framework import fabric, log
 
 
 def join_default_group(

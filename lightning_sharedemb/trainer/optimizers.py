@@ -19,9 +19,9 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.sync.values import equalize
 
-from . import compat
-from .framework import LRSchedulerConfig, move_data_to_device, pl
-from .model import Model, prefixed
+from .base import compat
+from .base.framework import LRSchedulerConfig, move_data_to_device, pl
+from .models.model import Model, prefixed
 from .plan import UpdatePlan
 from .tables import Tables
 

@@ -21,20 +21,23 @@ from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.dense import DenseGradients, GradientSync
 from lightning_sharedemb.transport.transport import Transport
 
-from . import compat, hyperparameters, meta, pruning, replicas
-from .averaging import Averaging
-from .checks import check_agreement
+from .base import compat
+from .base.checks import check_agreement
+from .base.framework import RunningStage, TrainerFn, pl
+from .callbacks import pruning
+from .callbacks.averaging import Averaging
+from .checkpoints import hyperparameters
+from .checkpoints.progress import Progress
 from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
-from .framework import RunningStage, TrainerFn, pl
-from .loaders.loaders import Loaders
-from .logs import Logs
-from .loops import Loops
-from .model import Model
+from .joint.view import trainer_view
+from .loaders.routes import Loaders
+from .loops.agreement import Loops
+from .loops.logs import Logs
+from .loops.uneven import Uneven
+from .models import meta, replicas
+from .models.model import Model
 from .optimizers import Optimizers, users_of_parameters
-from .progress import Progress
 from .tables import Tables
-from .uneven import Uneven
-from .view import trainer_view
 
 _CLEAN_UP_SECONDS = 4.0
 

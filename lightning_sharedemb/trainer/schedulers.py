@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 
-from . import compat
-from .framework import LRSchedulerConfig, pl
-from .model import Model
+from .base import compat
+from .base.framework import LRSchedulerConfig, pl
+from .models.model import Model
 from .optimizers import Optimizers
 
 

@@ -26,17 +26,20 @@ from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.sync.sums import AllGather
 from lightning_sharedemb.sync.values import reduce
 
-from . import checkpoint as checkpoints
-from . import compat, entries, leaving, replicas, resuming, saving
-from .checks import check_agreement
-from .framework import TrainerFn, fabric, other_namespace, pl, refuse_other_namespace, reset_seed
+from . import entries, leaving, saving
+from .base import compat
+from .base.checks import check_agreement
+from .base.framework import TrainerFn, fabric, other_namespace, pl, refuse_other_namespace, reset_seed
+from .checkpoints import resuming
+from .checkpoints import state as checkpoints
+from .checkpoints.rescue import Rescue
 from .joining import join_default_group
 from .joint.module import JointModule
-from .launcher import ProcessLauncher, ScriptLauncher
+from .launchers import ProcessLauncher, ScriptLauncher
 from .layout import Layout, open_transport
 from .loaders.rank_loaders import EQUAL_BATCHES
-from .model import LONE, sampler_arguments
-from .rescue import Rescue
+from .models import replicas
+from .models.model import LONE, sampler_arguments
 from .run import Run
 
 T = TypeVar("T")

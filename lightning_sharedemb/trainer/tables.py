@@ -19,8 +19,8 @@ from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.transport.transport import Transport
 
-from .checks import check_memory
-from .framework import rank_zero_info, rank_zero_warn
+from .base.checks import check_memory
+from .base.framework import rank_zero_info, rank_zero_warn
 from .plan import Plan, TablePlan, UpdatePlan, make_plan
 
 

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torchmetrics import Metric
 
-from lightning_sharedemb.trainer import compat, framework
+from lightning_sharedemb.trainer.base import compat, framework
 from tests.support.models import IDS, Scored, Tiny, plain
 from tests.support.scenario import quiet_trainer
 from tests.support.versions import needs_lightning_2_6

@@ -7,9 +7,9 @@ from typing import Any
 
 from typing_extensions import override
 
-from .. import compat
-from ..framework import pl
-from ..model import Model, prefixed
+from ..base import compat
+from ..base.framework import pl
+from ..models.model import Model, prefixed
 from .checkpoint import model_part, run_save_hook
 
 _FOR_THE_WHOLE_RUN = (

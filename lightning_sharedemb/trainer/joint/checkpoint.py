@@ -7,8 +7,8 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS
 from lightning_sharedemb.files.checkpoint.format import KEY
 
-from .. import compat
-from ..framework import CombinedLoader, pl
+from ..base import compat
+from ..base.framework import CombinedLoader, pl
 from .routing import JointRun
 
 TRAINED = "current_model_state"

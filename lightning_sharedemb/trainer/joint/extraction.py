@@ -11,7 +11,7 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.files import checkpoint as archive
 from lightning_sharedemb.files.checkpoint.format import KEY, format_of, read
 
-from .. import compat
+from ..base import compat
 from .checkpoint import LISTS_BY_OPTIMIZER, TRAINED, WEIGHTS, model_part
 
 _OF_THE_RUN = ("epoch", "global_step", "pytorch-lightning_version", "loops", "callbacks", "MixedPrecision")

@@ -13,8 +13,8 @@ from lightning_sharedemb.embedding.sharing import share_tables
 from lightning_sharedemb.files.checkpoint.format import KEY, read
 from lightning_sharedemb.ranks.points import Point
 
-from .. import compat
-from ..framework import ClosureResult, ManualResult, is_overridden, pl, refuse_other_namespace
+from ..base import compat
+from ..base.framework import ClosureResult, ManualResult, is_overridden, pl, refuse_other_namespace
 from . import checkpoint as joint_checkpoint
 from .callbacks import adopt
 from .routing import PerModel, Router

@@ -12,11 +12,11 @@ from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.ranks.control import Control
 
-from ..framework import pl
-from ..loaders.loaders import Loaders
+from ..base.framework import pl
 from ..loaders.rank_loaders import NoBatch
-from ..logs import Logs
-from ..model import Model
+from ..loaders.routes import Loaders
+from ..loops.logs import Logs
+from ..models.model import Model
 
 _STAGES = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
 _OPTIMIZING = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")

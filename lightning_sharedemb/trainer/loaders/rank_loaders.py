@@ -14,9 +14,9 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 
-from .. import compat
-from ..framework import CombinedLoader, pl, sized_len
-from ..model import Model
+from ..base import compat
+from ..base.framework import CombinedLoader, pl, sized_len
+from ..models.model import Model
 from .in_step import ByLength, Fetched, InStep
 from .sampling import CommonOrder, sampler_of
 from .turns import Turns

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 from typing_extensions import override
 
-from ..framework import sized_len
+from ..base.framework import sized_len
 
 _RANDOM_SAMPLER_OF_TORCHDATA = "torchdata.stateful_dataloader.sampler", "RandomSampler"
 """What a ``StatefulDataLoader`` shuffles with. A resume needs the same order again."""

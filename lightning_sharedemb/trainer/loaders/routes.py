@@ -15,9 +15,9 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 
-from .. import compat
-from ..framework import CombinedLoader, RunningStage, is_overridden, pl, rank_zero_warn
-from ..model import Model, sampler_arguments
+from ..base import compat
+from ..base.framework import CombinedLoader, RunningStage, is_overridden, pl, rank_zero_warn
+from ..models.model import Model, sampler_arguments
 from . import sampling
 from .in_step import Fetched
 from .rank_loaders import RankLoaders, Route

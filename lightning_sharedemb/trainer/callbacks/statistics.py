@@ -16,10 +16,10 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.buffers import common_buffers, modules_outside_metrics
 from lightning_sharedemb.sync.values import Packed, packable, source_rank
 
-from . import compat
-from .framework import is_overridden, pl, refuse_other_namespace
-from .joint.callbacks import CollectiveCallback
-from .model import LONE, Model
+from ..base import compat
+from ..base.framework import is_overridden, pl, refuse_other_namespace
+from ..joint.callbacks import CollectiveCallback
+from ..models.model import LONE, Model
 
 
 class _Tracked:

@@ -13,13 +13,14 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 
-from . import compat, replicas
-from .framework import pl
-from .loaders.loaders import Loaders
-from .loaders.rank_loaders import NoBatch
+from ..base import compat
+from ..base.framework import pl
+from ..loaders.rank_loaders import NoBatch
+from ..loaders.routes import Loaders
+from ..models import replicas
+from ..models.model import Model
+from ..tables import Tables
 from .logs import Logs
-from .model import Model
-from .tables import Tables
 
 
 class Uneven:

@@ -15,9 +15,9 @@ from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.transport import tensors
 
-from . import compat
-from .loaders.rank_loaders import EQUAL_BATCHES
-from .model import Model
+from ..base import compat
+from ..loaders.rank_loaders import EQUAL_BATCHES
+from ..models.model import Model
 
 _FILLER = (0,) * 7
 """The shape of a tensor that only makes a rank's list as long as the others'."""

@@ -9,7 +9,7 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.buffers import common_buffers
 from lightning_sharedemb.sync.values import equalize
 
-from .framework import move_data_to_device
+from ..base.framework import move_data_to_device
 from .model import Model
 
 

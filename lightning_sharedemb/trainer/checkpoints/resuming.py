@@ -10,10 +10,10 @@ from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 
-from . import compat
-from .framework import pl, rank_zero_warn
-from .joint.checkpoint import TRAINED
-from .run import Run
+from ..base import compat
+from ..base.framework import pl, rank_zero_warn
+from ..joint.checkpoint import TRAINED
+from ..run import Run
 
 Placed = Mapping[str, Sequence[int]] | None
 _BEYOND_EXPONENTIAL = {"step_size", "milestones"}

@@ -13,8 +13,8 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 
-from . import compat
-from .framework import LRSchedulerConfig, is_param_in_hook_signature, move_data_to_device, pl
+from ..base import compat
+from ..base.framework import LRSchedulerConfig, is_param_in_hook_signature, move_data_to_device, pl
 
 T = TypeVar("T")
 LONE = ""

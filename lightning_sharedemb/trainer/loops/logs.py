@@ -15,10 +15,10 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
 
-from . import compat
-from .framework import move_data_to_device, pl
+from ..base import compat
+from ..base.framework import move_data_to_device, pl
+from ..models.model import NEEDS_A_BATCH, Model
 from .metrics import sync_metric
-from .model import NEEDS_A_BATCH, Model
 
 Values = dict[str, dict[str, Any]]
 

@@ -9,8 +9,8 @@ from torch import nn
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding.weight import TableWeight
 
-from . import compat
-from .framework import pl
+from ..base import compat
+from ..base.framework import pl
 
 
 @contextmanager

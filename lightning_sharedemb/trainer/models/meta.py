@@ -19,7 +19,7 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.transport.transport import Transport
 
-from .checks import check_memory
+from ..base.checks import check_memory
 from .resets import Resets
 
 

@@ -19,9 +19,9 @@ from lightning_sharedemb.embedding.base import TableModule
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.files.checkpoint.format import KEY
 
-from . import compat
-from .framework import pl
-from .joint.module import JointModule
+from ..base import compat
+from ..base.framework import pl
+from ..joint.module import JointModule
 
 _LEFT_OUT = "hyperparameters_left_out"
 """The attribute in which a model or a datamodule describes what is missing from its ``hparams``, by name."""

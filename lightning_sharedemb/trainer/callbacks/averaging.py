@@ -16,10 +16,10 @@ from lightning_sharedemb.embedding.views.view import TableView
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 
-from . import compat
-from .framework import pl
-from .joint.callbacks import ModelCallback
-from .model import Model
+from ..base import compat
+from ..base.framework import pl
+from ..joint.callbacks import ModelCallback
+from ..models.model import Model
 
 
 class _Swap(NamedTuple):

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import patched
 
-from . import compat
-from .compat import Position
-from .framework import TrainerFn, is_overridden, pl
-from .joint.callbacks import ModelCallback
+from ..base import compat
+from ..base.compat import Position
+from ..base.framework import TrainerFn, is_overridden, pl
+from ..joint.callbacks import ModelCallback
 
 _SMALL_BYTES = 1 << 20
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -26,9 +26,11 @@ from lightning_sharedemb.ranks.lifeline import Lifeline, forwarding_sigterm
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync import buffers
 
-from . import compat, meta, saving
-from .framework import TrainerFn, pl
-from .rescue import save_in_rank
+from . import saving
+from .base import compat
+from .base.framework import TrainerFn, pl
+from .checkpoints.rescue import save_in_rank
+from .models import meta
 
 if TYPE_CHECKING:
     from .strategy import SharedEmbeddingStrategy

@@ -20,8 +20,8 @@ from lightning_sharedemb.optim.state import Rows, saved_state
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 
-from . import compat
-from .framework import fabric, move_data_to_device, pl
+from ..base import compat
+from ..base.framework import fabric, move_data_to_device, pl
 
 
 class CheckpointFiles(fabric.plugins.TorchCheckpointIO):

@@ -7,10 +7,10 @@ from typing import Any
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from . import compat
-from .framework import pl
-from .loaders.loaders import Loaders
-from .model import Model, sampler_arguments
+from ..base import compat
+from ..base.framework import pl
+from ..loaders.routes import Loaders
+from ..models.model import Model, sampler_arguments
 
 _BATCH_COUNTS = {"sanity_val": "val", "val": "val", "test": "test", "predict": "predict"}
 _LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")

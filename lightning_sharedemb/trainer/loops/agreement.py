@@ -9,11 +9,11 @@ from lightning_sharedemb.optim.gradients import TableGradients
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 
-from . import compat
-from .framework import log, move_data_to_device, pl
-from .loaders.loaders import Loaders
+from ..base import compat
+from ..base.framework import log, move_data_to_device, pl
+from ..loaders.routes import Loaders
+from ..models.model import Model
 from .logs import Logs
-from .model import Model
 
 
 class Loops:

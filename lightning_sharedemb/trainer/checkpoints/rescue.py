@@ -12,10 +12,10 @@ from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 
-from . import compat
-from .framework import TrainerFn, pl, rank_zero_warn
+from ..base import compat
+from ..base.framework import TrainerFn, pl, rank_zero_warn
+from ..run import Run
 from .progress import Progress
-from .run import Run
 
 _UNTRAINED = (
     "This process has not trained the model, so its weights may be untrained or only partly restored. Spawned or"

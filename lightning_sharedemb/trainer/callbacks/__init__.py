@@ -1,0 +1,1 @@
+"""Our callback, and what some of Lightning's need in order to work on sharded tables."""

@@ -1,0 +1,1 @@
+"""What a checkpoint holds besides the tables, when it may be written, and what a resume needs."""
