@@ -20,7 +20,7 @@ from lightning_sharedemb.embedding.keyed.state import deferring
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.files.checkpoint.format import KEY
-from lightning_sharedemb.files.handover import Handover, explaining_no_room
+from lightning_sharedemb.files.checkpoint.handover import Handover, explaining_no_room
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.lifeline import Lifeline, forwarding_sigterm
 from lightning_sharedemb.ranks.points import Point

@@ -18,9 +18,10 @@ from lightning_sharedemb.embedding.keyed.state import Deferred
 from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.embedding.views.view import TableView
 from lightning_sharedemb.embedding.weight import TableWeight
-from lightning_sharedemb.files import checkpoint as archive
-from lightning_sharedemb.files import files, mapped, together
-from lightning_sharedemb.files.files import PathLike
+from lightning_sharedemb.files import paths
+from lightning_sharedemb.files.checkpoint import mapped, together, writer
+from lightning_sharedemb.files.paths import PathLike
+from lightning_sharedemb.files.replacing import explaining_full_target, replacing
 from lightning_sharedemb.optim.state import Rows
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point, Where
@@ -37,8 +38,8 @@ def holders(state: Any) -> Control | None:
 
 def save(state: Any, control: Control, path: PathLike, follow_link: bool) -> None:
     """Replace the file at rank 0's ``path``. Every rank calls it, and any of them may find the disk full."""
-    with files.explaining_full_target(path):
-        write(state, control, 0, partial(files.replacing, path, follow_link))
+    with explaining_full_target(path):
+        write(state, control, 0, partial(replacing, path, follow_link))
 
 
 def write(state: Any, control: Control, owner: int, open_file: Callable[[], AbstractContextManager[IO[bytes]]]) -> None:
@@ -49,20 +50,20 @@ def write(state: Any, control: Control, owner: int, open_file: Callable[[], Abst
         return
     blanks = mapped.map_tensors(mapped.NO_FILE, outline.tensors)
     with open_file() as file:
-        skeleton = archive.Skeleton(outline.filled(blanks), file, blanks)
+        skeleton = writer.Skeleton(outline.filled(blanks), file, blanks)
         skeleton.seal(together.fill(control, owner, outline.tensors, file, skeleton.gaps))
 
 
 def spooled(state: Any, control: Control, beside: PathLike) -> Any:
     """For a plugin, on rank 0: the state with ordinary tensors, mapped from a temporary file. Every rank calls it."""
-    outline, local = _Outline(state, control, 0), files.local_path(beside)
+    outline, local = _Outline(state, control, 0), paths.local_path(beside)
     if not outline.tensors:
         return outline.filled([])
-    folder, remedy = tempfile.gettempdir(), files.SET_TMPDIR
+    folder, remedy = tempfile.gettempdir(), paths.SET_TMPDIR
     if local is not None:
         folder, remedy = os.path.dirname(local), "Free some space there, or save to another disk."
     gaps = mapped.side_by_side(outline.tensors)
-    with files.explaining_full_disk(f"write a temporary file of {format_bytes(gaps[-1].stop)} in {folder}", remedy):
+    with paths.explaining_full_disk(f"write a temporary file of {format_bytes(gaps[-1].stop)} in {folder}", remedy):
         if control.rank == 0:
             os.makedirs(folder, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) if control.rank == 0 else nullcontext() as file:

@@ -20,10 +20,8 @@ import fsspec
 import pytest
 import torch
 
-from lightning_sharedemb.files import checkpoint as archive
-from lightning_sharedemb.files import checksum, mapped
-from lightning_sharedemb.files.checkpoint import reader
-from lightning_sharedemb.files.files import replacing
+from lightning_sharedemb.files.checkpoint import checksum, mapped, reader, writer
+from lightning_sharedemb.files.replacing import replacing
 from tests.support import scripts
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and O_TMPFILE")
@@ -96,7 +94,7 @@ def test_a_folder_is_not_replaced(tmp_path):
 
 KILLED_SAVES = """
 import itertools, os, signal, sys, torch
-from lightning_sharedemb.files import archive
+from lightning_sharedemb.files.checkpoint import writer
 
 def die_after(calls):
     left = itertools.count(calls, -1)
@@ -110,7 +108,7 @@ old, new = open(sys.argv[1], "rb").read(), {"weight": torch.ones(5000)}
 for calls in itertools.count(0, 3):
     if (child := os.fork()) == 0:
         die_after(calls)
-        archive.save(new, sys.argv[1])
+        writer.save(new, sys.argv[1])
         os._exit(0)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     assert os.listdir(folder) == [name]
@@ -127,26 +125,26 @@ def test_a_kill_during_a_save_leaves_the_previous_file_and_nothing_else(tmp_path
     except OSError:
         pytest.skip("this file system has no O_TMPFILE")
     path = tmp_path / "a.ckpt"
-    archive.save(STATE, path)
+    writer.save(STATE, path)
     assert int(scripts.run("-c", KILLED_SAVES, path)) > 20
-    assert torch.equal(archive.load(path)["weight"], torch.ones(5000))
+    assert torch.equal(reader.load(path)["weight"], torch.ones(5000))
 
 
 @pytest.mark.usefixtures("temporary_kind")
 @pytest.mark.parametrize("room", [0, 100, 20_000, 400_500])
 def test_a_full_disk_leaves_the_previous_file(tmp_path, room):
     path = tmp_path / "a.ckpt"
-    archive.save(STATE, path)
+    writer.save(STATE, path)
     with pytest.raises(OSError, match=r"a\.ckpt.*unchanged.*Free some space") as caught, disk_of(room):
-        archive.save({"weight": torch.ones(100_000)}, path)
+        writer.save({"weight": torch.ones(100_000)}, path)
     assert caught.value.errno == errno.EFBIG
     assert os.listdir(tmp_path) == ["a.ckpt"]
-    assert_state(archive.load(path))
+    assert_state(reader.load(path))
 
 
 @pytest.mark.parametrize("mmap", [False, True])
 def test_plain_torch_and_zipfile_open_our_file(tmp_path, mmap):
-    archive.save(STATE, tmp_path / "a.ckpt")
+    writer.save(STATE, tmp_path / "a.ckpt")
     assert_state(torch.load(tmp_path / "a.ckpt", weights_only=True, mmap=mmap))
     with zipfile.ZipFile(tmp_path / "a.ckpt") as opened:
         assert opened.testzip() is None
@@ -157,11 +155,11 @@ def test_plain_torch_and_zipfile_open_our_file(tmp_path, mmap):
 def test_load_maps_and_leaves_nothing(tmp_path, monkeypatch, remote):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     path = f"memory://{uuid.uuid4()}/a[1].ckpt" if remote else tmp_path / "a[1].ckpt"
-    archive.save(STATE, path)
-    loaded = archive.load(path)
+    writer.save(STATE, path)
+    loaded = reader.load(path)
     assert mapped_file(loaded["weight"]).startswith(str(tmp_path))
     assert os.listdir(tmp_path) == ([] if remote else ["a[1].ckpt"])
-    archive.save({}, path)
+    writer.save({}, path)
     assert_state(loaded)
 
 
@@ -169,8 +167,8 @@ def test_save_and_load_make_no_copy(tmp_path):
     table = torch.ones(10_000, 1000)
     tracemalloc.start()
     try:
-        archive.save(table, tmp_path / "a")
-        loaded = archive.load(tmp_path / "a")
+        writer.save(table, tmp_path / "a")
+        loaded = reader.load(tmp_path / "a")
         assert tracemalloc.get_traced_memory()[1] < table.nbytes / 4
     finally:
         tracemalloc.stop()
@@ -191,14 +189,14 @@ def flipping(path, positions, bits=range(8)):
 
 def test_every_flipped_bit_is_refused(tmp_path):
     path = tmp_path / "a.ckpt"
-    archive.save(STATE, path)
+    writer.save(STATE, path)
     for _ in flipping(path, range(path.stat().st_size)):
         with pytest.raises(ValueError, match=r"a\.ckpt is damaged.*earlier checkpoint"):
-            archive.load(path)
-    assert_state(archive.load(path))
+            reader.load(path)
+    assert_state(reader.load(path))
 
 
-@pytest.mark.parametrize("save", [archive.save, torch.save])
+@pytest.mark.parametrize("save", [writer.save, torch.save])
 @pytest.mark.parametrize("verify", [True, False])
 def test_every_cut_is_refused(tmp_path, save, verify):
     path = tmp_path / "a.ckpt"
@@ -206,16 +204,16 @@ def test_every_cut_is_refused(tmp_path, save, verify):
     for size in reversed(range(path.stat().st_size)):
         os.truncate(path, size)
         with pytest.raises(ValueError, match=r"a\.ckpt is damaged"):
-            archive.load(path, verify=verify)
+            reader.load(path, verify=verify)
 
 
 def test_a_flipped_bit_in_a_stock_file_is_refused_or_harmless(tmp_path):
     path = tmp_path / "a.ckpt"
     torch.save(STATE, path)
-    assert_state(archive.load(path))
+    assert_state(reader.load(path))
     for _ in flipping(path, range(path.stat().st_size), bits=[4]):
         try:
-            assert_state(archive.load(path))
+            assert_state(reader.load(path))
         except ValueError as error:
             assert "a.ckpt is damaged" in str(error)
 
@@ -227,28 +225,28 @@ def test_stock_files_without_checksums_load(tmp_path):
         torch.save(STATE, tmp_path / "unchecked")
     finally:
         torch.serialization.set_crc32_options(True)
-    assert_state(archive.load(tmp_path / "legacy", weights_only=False))
-    assert_state(archive.load(tmp_path / "unchecked"))
+    assert_state(reader.load(tmp_path / "legacy", weights_only=False))
+    assert_state(reader.load(tmp_path / "unchecked"))
 
 
 def test_weights_only_is_passed_on(tmp_path):
-    archive.save(Fraction(1, 3), tmp_path / "a")
-    assert archive.load(tmp_path / "a", weights_only=False) == Fraction(1, 3)
+    writer.save(Fraction(1, 3), tmp_path / "a")
+    assert reader.load(tmp_path / "a", weights_only=False) == Fraction(1, 3)
     with pytest.raises(pickle.UnpicklingError):
-        archive.load(tmp_path / "a", weights_only=True)
+        reader.load(tmp_path / "a", weights_only=True)
 
 
 def test_a_missing_file(tmp_path):
     for path in (tmp_path / "absent", "memory://absent"):
         with pytest.raises(FileNotFoundError, match="absent"):
-            archive.load(path)
+            reader.load(path)
 
 
 @pytest.mark.usefixtures("temporary_kind")
 def test_a_link_stays_and_a_file_keeps_its_permissions(tmp_path):
     real, link = tmp_path / "elsewhere" / "real", tmp_path / "link"
     link.symlink_to("elsewhere/real")
-    archive.save({}, link)
+    writer.save({}, link)
     real.chmod(0o600)
     with replacing(link) as file:
         assert stat.S_IMODE(os.fstat(file.fileno()).st_mode) == 0o600
@@ -268,26 +266,26 @@ def test_only_an_object_store_is_given_the_whole_file(monkeypatch, is_object_sto
 
     monkeypatch.setattr(filesystem, "put_file", put_file)
     monkeypatch.setattr(filesystem, "async_impl", is_object_store)
-    archive.save(STATE, path := f"memory://{uuid.uuid4()}")
+    writer.save(STATE, path := f"memory://{uuid.uuid4()}")
     assert sizes == [fsspec.filesystem("memory").size(path)] * is_object_store
-    assert_state(archive.load(path))
+    assert_state(reader.load(path))
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED])
 def test_a_repacked_file_loads_right_or_is_refused(tmp_path, method, monkeypatch):
     first, second = tmp_path / "a.ckpt", tmp_path / "b.ckpt"
-    archive.save(STATE, first)
+    writer.save(STATE, first)
     with zipfile.ZipFile(first) as old, zipfile.ZipFile(second, "w", method) as new:
         for entry in old.infolist():
             new.writestr(entry.filename, old.read(entry))
-    assert_state(archive.load(second))
-    assert archive.load(second)["weight"].data_ptr() % 16 == 0
+    assert_state(reader.load(second))
+    assert reader.load(second)["weight"].data_ptr() % 16 == 0
     for _ in flipping(second, range(second.stat().st_size), bits=[1]):
         with contextlib.suppress(ValueError):
-            assert_state(archive.load(second))
+            assert_state(reader.load(second))
     monkeypatch.setattr(reader, "available_bytes", lambda device: 100)
     with pytest.raises(MemoryError, match=r"repacked.*as it was saved"):
-        archive.load(second)
+        reader.load(second)
 
 
 def test_the_crc_of_pieces_in_any_order():
@@ -313,16 +311,16 @@ def test_a_sparse_file_far_larger_than_memory_is_written_and_mapped(tmp_path):
     size = 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + (1 << 36)
     blank = mapped.as_tensor(mapped.map_privately(mapped.NO_FILE, size)[0], torch.uint8)
     with replacing(tmp_path / "a") as file:
-        skeleton = archive.Skeleton({"huge": blank, "after": STATE, "nested": Nested()}, file, [blank])
+        skeleton = writer.Skeleton({"huge": blank, "after": STATE, "nested": Nested()}, file, [blank])
         file.seek(skeleton.gaps[0].stop - 1)
         file.write(b"\7")
         skeleton.seal([0])
-    loaded = archive.load(tmp_path / "a", weights_only=False, verify=False)
+    loaded = reader.load(tmp_path / "a", weights_only=False, verify=False)
     assert len(loaded["huge"]) == size and loaded["huge"][-2:].tolist() == [0, 7]
     assert_state(loaded["after"])
     assert_state(loaded["nested"])
     loaded["huge"][-1] = 1
-    assert archive.load(tmp_path / "a", weights_only=False, verify=False)["huge"][-1] == 7
+    assert reader.load(tmp_path / "a", weights_only=False, verify=False)["huge"][-1] == 7
     with zipfile.ZipFile(tmp_path / "a") as opened:  # which checks the CRC of an entry past 4 GB
         assert opened.read("archive/data/1") == STATE["weight"].numpy().tobytes()
     assert torch.serialization.get_crc32_options()

@@ -14,8 +14,9 @@ import fsspec
 import pytest
 from fsspec import AbstractFileSystem
 
-from lightning_sharedemb.files import access, files, temporary, upload
-from lightning_sharedemb.files.files import replacing
+from lightning_sharedemb.files import access, paths, temporary, upload
+from lightning_sharedemb.files import replacing as replacing_file
+from lightning_sharedemb.files.replacing import replacing
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs ACLs, fork and O_TMPFILE")
 root_only = pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="needs to change its user")
@@ -43,7 +44,7 @@ def die():
 
 @pytest.fixture(params=["unnamed", "named"])
 def path(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "is_shared_by_hosts", lambda path: request.param == "named")
+    monkeypatch.setattr(replacing_file, "is_shared_by_hosts", lambda path: request.param == "named")
     save(tmp_path / "a", b"old")
     return tmp_path / "a"
 
@@ -94,7 +95,7 @@ def test_a_file_whose_acl_cannot_be_copied_becomes_private(path, monkeypatch):
 
 def test_the_new_file_is_private_from_its_first_instant(path, monkeypatch):
     modes = []
-    monkeypatch.setattr(files, "copy_permissions", lambda source, file: modes.append(permissions(file)[2]))
+    monkeypatch.setattr(replacing_file, "copy_permissions", lambda source, file: modes.append(permissions(file)[2]))
     save(path)
     assert modes == [0o600]
 
@@ -126,7 +127,7 @@ def test_a_file_behind_a_cache_or_a_prefix_keeps_its_mode_and_is_read_afresh(tmp
     (tmp_path / "a").touch(0o600)
     for content in (b"one", b"two"):
         save(url, content)
-        with files.reading(url) as file:
+        with paths.reading(url) as file:
             assert file.read() == content
     assert permissions(tmp_path / "a")[2] == 0o600
 
@@ -141,8 +142,8 @@ def killed_save(path):
 
 @pytest.mark.parametrize(("locks", "host"), [("shared", "this"), ("shared", "other"), ("local", "this")])
 def test_a_save_clears_away_killed_ones_and_spares_one_in_progress(tmp_path, monkeypatch, locks, host):
-    monkeypatch.setattr(files, "is_shared_by_hosts", lambda path: True)
-    monkeypatch.setattr(files, "has_local_locks", lambda path: locks == "local")
+    monkeypatch.setattr(replacing_file, "is_shared_by_hosts", lambda path: True)
+    monkeypatch.setattr(replacing_file, "has_local_locks", lambda path: locks == "local")
     (tmp_path / ".mine.tmp").touch()
     with replacing(tmp_path / "a") as in_progress:
         in_progress.write(b"last")
@@ -156,7 +157,7 @@ def test_a_save_clears_away_killed_ones_and_spares_one_in_progress(tmp_path, mon
 
 
 def test_without_shared_locks_another_hosts_file_stays_for_a_day(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "is_shared_by_hosts", lambda path: True)
+    monkeypatch.setattr(replacing_file, "is_shared_by_hosts", lambda path: True)
     monkeypatch.setattr(access, "_mount", lambda path: "nfs host:/data rw,nolock,local_lock=all")
     killed_save(tmp_path / "a")
     (left,) = tmp_path.iterdir()
@@ -168,7 +169,7 @@ def test_without_shared_locks_another_hosts_file_stays_for_a_day(tmp_path, monke
 
 
 def test_a_save_whose_file_is_cleared_away_before_its_lock_starts_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "is_shared_by_hosts", lambda path: True)
+    monkeypatch.setattr(replacing_file, "is_shared_by_hosts", lambda path: True)
     lock = temporary._lock
 
     def late(file, exclusive):

@@ -22,9 +22,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_sharedemb import KeyedEmbedding, SharedEmbedding
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.files import access, checksum, files, together
-from lightning_sharedemb.files import checkpoint as archive
-from lightning_sharedemb.files.checkpoint import writer
+from lightning_sharedemb.files import access, paths, replacing
+from lightning_sharedemb.files.checkpoint import checksum, page_cache, reader, together, writer
 from lightning_sharedemb.transport import sharded
 from tests.support.models import IDS, Tiny, rank, shared
 from tests.support.ranks import Exited, Raised, Ranks
@@ -82,7 +81,7 @@ def expected(ranks, tmp_path_factory):
 
 
 def assert_whole(path, expected):
-    archive.load(path)
+    reader.load(path)
     with zipfile.ZipFile(path) as opened:
         assert opened.testzip() is None
     assert_same([tensors_of(path)], expected, 1e-6)
@@ -96,14 +95,14 @@ def save_counting(size, transport, path, elsewhere=(), file_system="ext4", loses
     def counting(file, data):
         written["bytes"] += len(data)
         if loses and rank() in elsewhere:
-            return files.write_through(file, memoryview(bytes(len(data))))
-        return files.write_through(file, data)
+            return page_cache.write_through(file, memoryview(bytes(len(data))))
+        return page_cache.write_through(file, data)
 
     with ExitStack() as stack:
         stack.enter_context(patched(sharded, BLOCK_BYTES=8000))
         if rank() in elsewhere:
             stack.enter_context(patched(access, _this_host=lambda: f"host {rank()}"))
-        for module in (access, files, together):
+        for module in (access, replacing, together):
             stack.enter_context(patched(module, is_shared_by_hosts=lambda path: file_system == "nfs"))
         for module in (writer, together):
             stack.enter_context(patched(module, write_through=counting))
@@ -128,9 +127,9 @@ def test_the_ranks_that_see_the_file_write_each_byte_once(
 
 def test_a_file_system_that_loses_another_hosts_bytes_does_not_cost_the_previous_file(ranks, tmp_path):
     path = tmp_path / "a.ckpt"
-    archive.save({"previous": 1}, path)
+    writer.save({"previous": 1}, path)
     ranks(2).fails(OSError, ["lost some of what rank 1", "unchanged"], save_counting, 2, "auto", path, [1], "nfs", True)
-    assert archive.load(path) == {"previous": 1} and os.listdir(tmp_path) == ["a.ckpt"]
+    assert reader.load(path) == {"previous": 1} and os.listdir(tmp_path) == ["a.ckpt"]
 
 
 def save_through(kind, path):
@@ -143,7 +142,7 @@ def save_through(kind, path):
     if kind == "async":
         plugins[0].teardown()
     if kind == "remote" and rank() == 0:
-        with files.reading(f"memory://{path}") as remote:
+        with paths.reading(f"memory://{path}") as remote:
             path.write_bytes(remote.read())
 
 
@@ -248,7 +247,7 @@ def test_a_save_that_fails_at_a_random_moment_leaves_a_whole_checkpoint(seed, tm
         own.run(use_small_blocks)
         arguments = path, draw.choice(["shared_memory", "collective"]), how, victims, draw.random()
         results = own.attempt(save_until_it_fails, *arguments, seconds=60)
-    rows = archive.load(path)["state_dict"]["fixed.weight"]
+    rows = reader.load(path)["state_dict"]["fixed.weight"]
     assert rows.min() == rows.max() >= 1
     if how == "full":
         assert all(isinstance(each, Raised) and os.strerror(errno.EFBIG) in each.message for each in results), results
@@ -285,11 +284,11 @@ def flip(path, share):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("writer", ["ours", "torch"])
-def test_the_ranks_share_the_check_and_each_share_counts(ranks, writer, tmp_path):
+@pytest.mark.parametrize("saved_by", ["ours", "torch"])
+def test_the_ranks_share_the_check_and_each_share_counts(ranks, saved_by, tmp_path):
     path = tmp_path / "a.ckpt"
     ranks(1).run(save_counting, 1, "auto", path)
-    if writer == "torch":
+    if saved_by == "torch":
         torch.save(torch.load(path), path)
     checked = ranks(3).run(resume_counting, 3, 1, path)
     assert all(0.32 < some / path.stat().st_size < 0.34 for some in checked)
@@ -308,7 +307,7 @@ def test_a_host_with_a_copy_of_its_own_checks_all_of_it(ranks, tmp_path):
     assert min(ranks(2, 2).run(*arguments)) > 0.99 * first.stat().st_size
     flip(second, 0.1)
     ranks(2, 2).fails(ValueError, "damaged", *arguments)
-    archive.save({**torch.load(first), "epoch": 7}, second)
+    writer.save({**torch.load(first), "epoch": 7}, second)
     ranks(2, 2).fails(ValueError, "different files", *arguments)
 
 

@@ -3,8 +3,3 @@
 A zip's own CRCs cover its entries, but not its headers or padding. So we add a seal: a zip comment with the CRC of the
 whole archive as it would be without one. Other readers, ``torch.load`` among them, ignore the comment.
 """
-
-from lightning_sharedemb.files.checkpoint.reader import load
-from lightning_sharedemb.files.checkpoint.writer import Skeleton, save
-
-__all__ = ["Skeleton", "load", "save"]

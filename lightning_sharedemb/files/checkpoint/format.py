@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_sharedemb.files import checkpoint as archive
+from lightning_sharedemb.files.checkpoint import reader
 from lightning_sharedemb.ranks.control import Control
 
 KEY = "lightning_sharedemb"
@@ -22,7 +22,7 @@ def format_of(checkpoint: dict[str, Any]) -> int:
 
 
 def read(path: Any, weights_only: bool | None, control: Control | None = None) -> dict[str, Any]:
-    checkpoint = archive.load(path, weights_only=weights_only, control=control)
+    checkpoint = reader.load(path, weights_only=weights_only, control=control)
     if not isinstance(checkpoint, dict):
         raise ValueError(f"{path} holds a {type(checkpoint).__name__}. Pass a file that a Lightning Trainer saved.")
     found = checkpoint.get(KEY, {}).get("format", 1)

@@ -13,10 +13,9 @@ import torch
 
 from lightning_sharedemb.base.memory import available_bytes, format_bytes
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.files import checksum, mapped
 from lightning_sharedemb.files.access import Access, name_of
-from lightning_sharedemb.files.checkpoint import layout
-from lightning_sharedemb.files.files import PathLike, reading_locally
+from lightning_sharedemb.files.checkpoint import checksum, layout, mapped
+from lightning_sharedemb.files.paths import PathLike, reading_locally
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 

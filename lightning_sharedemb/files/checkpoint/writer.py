@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.files import checksum
-from lightning_sharedemb.files.checkpoint import layout
-from lightning_sharedemb.files.files import PathLike, replacing, write_through
+from lightning_sharedemb.files.checkpoint import checksum, layout
+from lightning_sharedemb.files.checkpoint.page_cache import write_through
+from lightning_sharedemb.files.paths import PathLike
+from lightning_sharedemb.files.replacing import replacing
 
 
 def save(obj: object, path: PathLike) -> None:

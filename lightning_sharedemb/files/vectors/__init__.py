@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.files.files import PathLike
+from lightning_sharedemb.files.paths import PathLike
 from lightning_sharedemb.files.vectors.decoding import UTF8, Decoding
 from lightning_sharedemb.files.vectors.detect import open_reader
 from lightning_sharedemb.files.vectors.format import Block, Reader, is_first_process, progress, quote

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple, Self
 from fsspec.compression import compr
 from typing_extensions import override
 
-from lightning_sharedemb.files.files import PathLike, local_path, reading, resolve
+from lightning_sharedemb.files.paths import PathLike, local_path, reading, resolve
 from lightning_sharedemb.files.vectors.format import BLOCK_BYTES, quote_some
 from lightning_sharedemb.files.vectors.suffixes import compression, format_suffix
 

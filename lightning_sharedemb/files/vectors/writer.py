@@ -13,7 +13,8 @@ import torch
 from fsspec.compression import compr
 from torch import Tensor
 
-from lightning_sharedemb.files.files import PathLike, replacing
+from lightning_sharedemb.files.paths import PathLike
+from lightning_sharedemb.files.replacing import replacing
 from lightning_sharedemb.files.vectors.format import MAX_TOKEN_BYTES, MAX_WIDTH, progress, quote
 from lightning_sharedemb.files.vectors.safetensors_header import DTYPE_NAMES, encode_header
 from lightning_sharedemb.files.vectors.suffixes import compression, format_suffix, other_format

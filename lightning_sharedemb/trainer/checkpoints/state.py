@@ -13,7 +13,7 @@ from typing_extensions import override
 from lightning_sharedemb.embedding.keyed.state import Deferred
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.embedding.precision import narrowed
-from lightning_sharedemb.files import checkpoint as archive
+from lightning_sharedemb.files.checkpoint import writer
 from lightning_sharedemb.files.checkpoint.format import read
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import Rows, saved_state
@@ -31,7 +31,7 @@ class CheckpointFiles(fabric.plugins.TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise TypeError("storage_options needs a CheckpointIO plugin that uses it. Pass one in `plugins`.")
-        archive.save(checkpoint, path)
+        writer.save(checkpoint, path)
 
     @override
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.files import checkpoint as archive
+from lightning_sharedemb.files.checkpoint import writer
 from lightning_sharedemb.files.checkpoint.format import KEY, format_of, read
 
 from ..base import compat
@@ -56,7 +56,7 @@ def extract_model(
         part[KEY]["rounding"] = rounding
     for tensor in filter(_is_part_of_a_buffer, torch_compat.leaves(part)):
         tensor.data = tensor.data.clone()
-    archive.save(part, destination)
+    writer.save(part, destination)
 
 
 def _recover_weights(whole: dict[str, Any], name: str, part: dict[str, Any], path: object) -> None:

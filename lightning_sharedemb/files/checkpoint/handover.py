@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, Any
 
-from lightning_sharedemb.files import checkpoint as archive
-from lightning_sharedemb.files.files import SET_TMPDIR, explaining_full_disk
+from lightning_sharedemb.files.checkpoint import reader, writer
+from lightning_sharedemb.files.paths import SET_TMPDIR, explaining_full_disk
 
 _lock = threading.Lock()
 """A rank whose parent has gone removes the folder from another thread, and must not make it again."""
@@ -40,12 +40,12 @@ class Handover:
 
     def put(self, name: str, value: Any) -> None:
         with self.writing(name) as file:
-            archive.Skeleton(value, file).seal()
+            writer.Skeleton(value, file).seal()
 
     def take(self, name: str) -> Any:
         """Its tensors are mapped from the file, and outlast the folder. ``None`` if no rank has written it."""
         path = os.path.join(self._folder, name)
-        return archive.load(path, weights_only=False, verify=False) if os.path.exists(path) else None
+        return reader.load(path, weights_only=False, verify=False) if os.path.exists(path) else None
 
     def remove(self) -> None:
         with _lock:

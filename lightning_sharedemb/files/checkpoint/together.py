@@ -8,9 +8,9 @@ from typing import IO, NamedTuple
 
 import torch
 
-from lightning_sharedemb.files import checksum
 from lightning_sharedemb.files.access import Access, is_shared_by_hosts
-from lightning_sharedemb.files.files import forget_cached, write_through
+from lightning_sharedemb.files.checkpoint import checksum
+from lightning_sharedemb.files.checkpoint.page_cache import forget_cached, write_through
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.transport.sharded import Sharded

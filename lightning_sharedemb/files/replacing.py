@@ -1,70 +1,23 @@
-"""Local and remote files, and replacing one without ever exposing half of it."""
+"""Replacing a file without ever exposing half of it."""
 
 import errno
 import os
 import posixpath
-import shutil
 import tempfile
-import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import IO
 
 from fsspec import AbstractFileSystem
-from fsspec.core import url_to_fs
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_sharedemb.files import temporary
 from lightning_sharedemb.files.access import has_local_locks, is_shared_by_hosts
+from lightning_sharedemb.files.paths import PathLike, explaining_full_disk, local_path, resolve
 from lightning_sharedemb.files.permissions import PRIVATE, copy_permissions
 from lightning_sharedemb.files.upload import upload
-
-PathLike = str | os.PathLike[str]
-
-COPY_BYTES = 4 << 20
-SET_TMPDIR = "Free some space there, or set TMPDIR to a folder on another disk."
-_LARGE_BYTES = 1 << 20
-_CACHED_BYTES = 256 << 20
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-def resolve(path: PathLike) -> tuple[AbstractFileSystem, str]:
-    """Return the file system of ``path`` and the name there. Nothing in a name is a pattern."""
-    name = os.fspath(path)
-    if "://" in name:
-        return url_to_fs(name)
-    return LocalFileSystem(), os.path.abspath(os.path.expanduser(name))
-
-
-def local_path(path: PathLike) -> str | None:
-    """Return the absolute name of a local file, or ``None`` for a remote one."""
-    filesystem, name = resolve(path)
-    return name if isinstance(filesystem, LocalFileSystem) else None
-
-
-@contextmanager
-def reading(path: PathLike) -> Iterator[IO[bytes]]:
-    """Open a local or remote file for reading."""
-    filesystem, name = resolve(path)  # Held until the end: an archive's file system closes its files when dropped.
-    open_file = open if isinstance(filesystem, LocalFileSystem) else filesystem.open
-    with open_file(name, "rb") as file:
-        yield file
-
-
-@contextmanager
-def reading_locally(path: PathLike) -> Iterator[IO[bytes]]:
-    """Open ``path``, or an unnamed local copy of it if it is remote."""
-    with reading(path) as source:
-        if local_path(path) is not None:
-            yield source
-            return
-        with tempfile.TemporaryFile() as copy:
-            with explaining_full_disk(f"copy {os.fspath(path)} to {tempfile.gettempdir()}", SET_TMPDIR):
-                shutil.copyfileobj(source, copy, COPY_BYTES)
-                copy.flush()
-            yield copy
 
 
 @contextmanager
@@ -85,42 +38,6 @@ def explaining_full_target(path: PathLike) -> AbstractContextManager[None]:
     place = f"there and in {tempfile.gettempdir()}" if local is None else f"in {os.path.dirname(local)}"
     remedy = f"Any previous file of that name is unchanged. Free some space {place}, or save to another disk."
     return explaining_full_disk(f"write {os.fspath(path)}", remedy)
-
-
-@contextmanager
-def explaining_full_disk(action: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _NO_ROOM:
-            raise
-        raise OSError(error.errno, f"Could not {action}: {os.strerror(error.errno)}. {remedy}") from error
-
-
-def write_through(file: IO[bytes], data: memoryview) -> int:
-    """Write, and return the CRC.
-
-    A large piece sets out for the disk at once, which then works while the rest is made. What was written long before
-    it leaves the system's cache, so that a huge file does not push all else out.
-    """
-    crc = 0
-    for start in range(0, len(data), COPY_BYTES):
-        piece = data[start : start + COPY_BYTES]
-        crc = zlib.crc32(piece, crc)
-        file.write(piece)
-        if len(piece) >= _LARGE_BYTES:
-            position = file.tell() - len(piece)
-            forget_cached(file, position, len(piece))
-            if position > _CACHED_BYTES:
-                forget_cached(file, position - _CACHED_BYTES, 2 * len(piece))
-    return crc
-
-
-def forget_cached(file: IO[bytes], start: int = 0, size: int = 0) -> None:
-    """Ask the system to drop its copy of a file, or of a part. What is not on the disk yet stays, and is sent there."""
-    if hasattr(os, "posix_fadvise"):
-        with suppress(OSError):
-            os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager
