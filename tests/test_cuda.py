@@ -26,8 +26,10 @@ from tests.embedding.test_errors import check_late_errors
 from tests.embedding.test_output import HALF_PRECISIONS, check_half_precision
 from tests.kernels.interpreted_steps import FUSED, fit_everything
 from tests.support.models import IDS, Tiny, by_hand, largest_copy, plain, rank, same_everywhere, shared
+from tests.support.oracle import reference
 from tests.support.ranks import Ranks
-from tests.support.scenario import Case, Loader, Model, Table, Use, assert_same, quiet_trainer, reference, train
+from tests.support.scenario import Case, Loader, Model, Table, Use, assert_same, quiet_trainer
+from tests.support.training import train
 from tests.support.versions import needs_lightning_2_6
 from tests.sync.test_batchnorm import WAYS, check_ways
 from tests.sync.test_overlap import TWICE, Uneven, uneven_by_hand

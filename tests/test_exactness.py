@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.scenario import DEFAULTS, DENSE_ONLY, OPTIMIZERS, Case, Model, Table, Use, check
+from tests.support.scenario import DEFAULTS, DENSE_ONLY, OPTIMIZERS, Case, Model, Table, Use
+from tests.support.training import check
 
 SIZES = [1, 2, 3]
 

@@ -8,8 +8,9 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.support import samples
-from tests.support.scenario import DENSE_ONLY, NOT_FUSED, OPTIMIZERS, Case, Model, Table, Use, check
+from tests.support.scenario import DENSE_ONLY, NOT_FUSED, OPTIMIZERS, Case, Model, Table, Use
 from tests.support.sweeps import draws
+from tests.support.training import check
 
 pytestmark = pytest.mark.sweep
 MODES = ["rows", "sum", "mean", "max", "weighted", "learned"]

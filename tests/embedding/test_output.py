@@ -20,7 +20,8 @@ from lightning_sharedemb.embedding import outgoing
 from lightning_sharedemb.embedding.output import loss as losses
 from lightning_sharedemb.kernels import softmax
 from tests.support.models import IDS, Tiny, by_hand, plain, rank, same_everywhere, shared, split_ids
-from tests.support.scenario import Case, Loader, Model, Table, assert_same, check, code_paths, quiet_trainer
+from tests.support.scenario import Case, Loader, Model, Table, assert_same, code_paths, quiet_trainer
+from tests.support.training import check
 
 needs_the_function = pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch lacks it")
 

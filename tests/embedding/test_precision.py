@@ -18,21 +18,10 @@ from torch.optim.swa_utils import get_ema_avg_fn
 from lightning_sharedemb import EmbeddingCollection, JointModule, KeyedEmbedding, SharedEmbedding, to_plain
 from lightning_sharedemb.trainer.base import checks
 from tests.support.models import IDS, Scored, Tiny, plain, rank, shared, start
+from tests.support.oracle import reference
 from tests.support.ranks import Ranks
-from tests.support.scenario import (
-    Case,
-    Loader,
-    Model,
-    Table,
-    Use,
-    assert_same,
-    check,
-    prepare,
-    quiet_trainer,
-    reference,
-    train,
-    weights_of,
-)
+from tests.support.scenario import Case, Loader, Model, Table, Use, assert_same, quiet_trainer
+from tests.support.training import check, prepare, train, weights_of
 from tests.support.versions import needs_lightning_2_6
 
 BF16 = torch.bfloat16

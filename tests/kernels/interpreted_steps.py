@@ -18,20 +18,10 @@ import lightning_sharedemb
 from lightning_sharedemb import EmbeddingCollection, SharedEmbedding
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.kernels import dispatch
+from tests.support.oracle import reference
 from tests.support.ranks import Ranks
-from tests.support.scenario import (
-    MAKERS,
-    Case,
-    Loader,
-    Model,
-    Table,
-    Use,
-    assert_same,
-    code_paths,
-    quiet_trainer,
-    reference,
-    train,
-)
+from tests.support.scenario import MAKERS, Case, Loader, Model, Table, Use, assert_same, code_paths, quiet_trainer
+from tests.support.training import train
 
 pytest.importorskip("triton")
 

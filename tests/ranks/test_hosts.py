@@ -12,8 +12,10 @@ import torch.distributed as dist
 from lightning_sharedemb.ranks.wires import gloo
 from tests.support.hosts import Hosts, Unavailable
 from tests.support.models import IDS, Tiny, rank, same_everywhere
+from tests.support.oracle import reference
 from tests.support.ranks import Exited, Raised, Ranks
-from tests.support.scenario import Case, Model, Table, assert_same, quiet_trainer, reference, train
+from tests.support.scenario import Case, Model, Table, assert_same, quiet_trainer
+from tests.support.training import train
 
 
 @pytest.fixture

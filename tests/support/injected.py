@@ -27,9 +27,11 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 import lightning_sharedemb
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.transport import tensors
+from tests.support.oracle import reference
 from tests.support.ranks import free_port
-from tests.support.scenario import Case, Model, Table, Use, code_paths, prepare, reference, train, weights_of
+from tests.support.scenario import Case, Model, Table, Use, code_paths
 from tests.support.sweeps import run_trials
+from tests.support.training import prepare, train, weights_of
 
 SECONDS = 10
 PACKAGE = str(Path(lightning_sharedemb.__file__).parent)

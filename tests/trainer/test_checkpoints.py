@@ -16,19 +16,11 @@ from lightning_sharedemb.trainer.base import checks
 from lightning_sharedemb.transport import sharded, tensors
 from tests.support.interrupted import OnAnyRanks
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared
+from tests.support.networks import build
+from tests.support.oracle import reference
 from tests.support.ranks import Ranks
-from tests.support.scenario import (
-    Case,
-    Model,
-    Table,
-    Use,
-    assert_same,
-    build,
-    quiet_trainer,
-    reference,
-    train,
-    weights_of,
-)
+from tests.support.scenario import Case, Model, Table, Use, assert_same, quiet_trainer
+from tests.support.training import train, weights_of
 from tests.support.versions import needs_lazy_adagrad
 
 RELEASED = Path(__file__).parents[1] / "data" / "format1.ckpt"

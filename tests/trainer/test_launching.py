@@ -18,20 +18,12 @@ import torch.distributed as dist
 from lightning_sharedemb import JointModule, SharedEmbedding, SharedEmbeddingStrategy
 from lightning_sharedemb.trainer.layout import Layout
 from tests.support.models import IDS, Tiny, plain, rank, same_everywhere, shared
+from tests.support.oracle import reference
 from tests.support.ranks import Ranks, free_port
-from tests.support.scenario import (
-    Case,
-    Loader,
-    Model,
-    assert_same,
-    prepare,
-    quiet_trainer,
-    reference,
-    train,
-    weights_of,
-)
+from tests.support.scenario import Case, Loader, Model, assert_same, quiet_trainer
 from tests.support.scripts import Forked, kill_all
 from tests.support.sweeps import SOAK
+from tests.support.training import prepare, train, weights_of
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "tests" / "support" / "launched.py"
