@@ -79,7 +79,7 @@ def backend():
     return torch.distributed.get_backend() if torch.distributed.is_initialized() else None
 
 
-def test_the_result_is_that_of_one_cpu_process(layout):
+def test_training_on_a_gpu_gives_the_result_of_one_cpu_process(layout):
     ranks, base = layout
     tables = (
         Table(padding=1),
@@ -111,7 +111,7 @@ def test_the_result_is_that_of_one_cpu_process(layout):
     assert ranks.run(backend)[0] == ("nccl" if base.hosts > 1 else "gloo" if base.size > 1 else None)
 
 
-def test_an_output_layer(layout):
+def test_an_output_layer_trains_as_in_one_cpu_process(layout):
     ranks, base = layout
     for optimizer in ("adam", "sparse_adam"):
         models = {"a": Model(scores="bias"), "b": Model(ranks=(0,), scores="bare")}
@@ -120,12 +120,12 @@ def test_an_output_layer(layout):
 
 
 @pytest.mark.parametrize(("precision", "skipped", "tolerance"), HALF_PRECISIONS)
-def test_an_output_layer_in_half_precision(layout, precision, skipped, tolerance):
+def test_an_output_layer_in_half_precision_trains_close_to_float32(layout, precision, skipped, tolerance):
     ranks, case = layout
     check_half_precision(ranks, None, precision, skipped, tolerance, **on_gpu(case))
 
 
-def test_a_keyed_table(layout):
+def test_a_keyed_table_trains_as_in_one_cpu_process(layout):
     ranks, base = layout
     tables = Table(keyed=True, admit_after=1, evict_after=2), Table()
     uses = Use(table=0, mode="rows"), Use(table=0, mode="weighted"), Use(table=1, mode="mean"), Use(table=0, mode="max")
@@ -153,7 +153,7 @@ def test_16_bit_rows_train_and_resume(layout, storage, tmp_path):
     assert_same(results, reference(case), 4 * torch.finfo(storage).eps)
 
 
-def test_random_uses_of_the_weight(layout):
+def test_random_uses_of_the_weight_give_what_a_plain_weight_gives(layout):
     ranks, case = layout
     for seed in range(84, 88):
         program = [step for step in draw_program(seed) if "100]" not in step[1]]  # A bad id would be reported late.
@@ -204,7 +204,7 @@ def test_a_step_hook_sees_the_finished_state_in_host_memory(alone):
     assert found == pytest.approx(alone.run(fit_reading_the_state, {"strategy": "auto"})[0], rel=1e-5)
 
 
-def test_ranks_that_differ_while_buckets_leave(layout):
+def test_dense_gradients_are_exact_when_ranks_differ_while_buckets_leave(layout):
     ranks, case = layout
     if case.size != 2:
         pytest.skip("is written for two ranks")
@@ -218,17 +218,17 @@ def fit_uneven(options):
     return {name: value.clone() for name, value in model.state_dict().items()}
 
 
-def test_a_collection(layout):
+def test_a_collection_gives_torchs_rows_in_and_after_a_run(layout):
     ranks, case = layout
     assert ranks.run(check_in_a_run, **on_gpu(case)) == [4] * case.size
 
 
-def test_late_errors(layout, tmp_path):
+def test_a_late_error_leaves_the_tables_as_they_were(layout, tmp_path):
     ranks, case = layout
     check_late_errors(ranks, tmp_path, **on_gpu(case))
 
 
-def test_placement_and_resuming(layout, tmp_path):
+def test_a_placed_run_resumes_to_the_result_of_one_cpu_process(layout, tmp_path):
     ranks, case = layout
     if case.size > 1:
         models = {
@@ -241,7 +241,7 @@ def test_placement_and_resuming(layout, tmp_path):
     assert_same(ranks.run(train, case, ckpt_path=tmp_path / "half.ckpt", **on_gpu(case)), reference(case))
 
 
-def test_a_placed_run_on_the_cpu_after_one_on_nccl(layout):
+def test_placed_runs_stay_exact_when_they_alternate_between_nccl_and_the_cpu(layout):
     ranks, case = layout
     if case.hosts == 1:
         pytest.skip("needs NCCL")
@@ -251,7 +251,7 @@ def test_a_placed_run_on_the_cpu_after_one_on_nccl(layout):
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true", "64-true"])
-def test_precision(layout, precision):
+def test_each_precision_of_the_trainer_trains_close_to_one_cpu_process(layout, precision):
     ranks, case = layout
     check_precision(ranks, precision, **on_gpu(case))
 
@@ -288,7 +288,7 @@ def evaluate(case):
     return score, predicted, to_plain(model).eval()(torch.arange(20)).detach(), model.neighbours[:, 0], model.held_on
 
 
-def test_evaluation_and_search(layout):
+def test_validation_prediction_and_search_agree_with_the_plain_copy(layout):
     ranks, case = layout
     for score, predicted, expected, nearest, held_on in ranks.run(evaluate, case):
         torch.testing.assert_close(predicted, expected, rtol=0, atol=2e-5)
@@ -298,18 +298,18 @@ def test_evaluation_and_search(layout):
         assert held_on == ("cpu" if on_host else "cuda")
 
 
-def test_sync_batchnorm(layout):
+def test_sync_batchnorm_uses_the_statistics_of_the_joined_batch(layout):
     ranks, case = layout
     for sizes in [(5, 0, 2), (5, 3, 2)]:  # torch's own kernels serve only the second
         check_joined_batch(ranks, sizes[: case.size], 1, {}, **on_gpu(case))
 
 
-def test_every_way_to_call_batch_norm(layout):
+def test_every_way_to_call_batch_norm_is_synchronized(layout):
     ranks, case = layout
     check_ways(ranks, list(WAYS), [[4], [3, 1], [2, 1, 1]][case.size - 1], **on_gpu(case))
 
 
-def test_triton_is_the_default():
+def test_triton_kernels_are_the_default_on_a_gpu():
     assert dispatch.backend(torch.ones(1, device="cuda")).__name__.endswith("cuda")
 
 
@@ -326,7 +326,7 @@ def placed_tensor_rate(options):
     return model.weights()
 
 
-def test_a_learning_rate_on_the_gpu_under_placement(layout):
+def test_a_learning_rate_on_the_gpu_is_exact_under_placement(layout):
     ranks, case = layout
     if case.size == 1:
         pytest.skip("needs a second rank")
@@ -346,7 +346,7 @@ def half_precision_statistics(options):
     return model.norm.running_mean
 
 
-def test_half_precision_sync_batchnorm_with_an_empty_rank(layout):
+def test_half_precision_sync_batchnorm_has_the_right_mean_with_an_empty_rank(layout):
     ranks, case = layout
     if case.size == 1:
         pytest.skip("needs a second rank")
@@ -366,7 +366,7 @@ def overflow_once(options):
     return model.weights()
 
 
-def test_an_overflow_skips_the_step(layout):
+def test_an_overflow_on_one_rank_skips_the_step_on_all(layout):
     ranks, case = layout
     assert_same(ranks.run(overflow_once, on_gpu(case)), same_everywhere(1, (IDS.batches[0], *IDS.batches[2:])))
 
@@ -524,7 +524,7 @@ def fit_past_two_to_the_31():
 
 
 @pytest.mark.hardware
-def test_a_shard_of_more_than_two_to_the_31_elements():
+def test_a_shard_of_more_than_two_to_the_31_elements_trains_its_last_rows():
     if torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs 20 GB on the GPU")
     with Ranks(1) as own:

@@ -13,14 +13,14 @@ SIZES = [1, 2, 3]
 @pytest.mark.sweep
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("plain", [False, True])
-def test_two_models_with_accumulation_and_clipping(ranks, transport, size, plain):
+def test_two_models_with_accumulation_and_clipping_are_exact(ranks, transport, size, plain):
     check(ranks, Case(size, transport, (Table(plain=plain),), batches=7, epochs=2, accumulate=2, clip=0.3))
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("sparse", [True, False])
-def test_every_optimizer(ranks, transport, size, sparse):
+def test_every_optimizer_is_exact_on_sparse_and_dense_tables(ranks, transport, size, sparse):
     for name in OPTIMIZERS:
         if name in (DENSE_ONLY if sparse else ["sparse_adam"]):
             continue
@@ -33,7 +33,7 @@ def test_every_optimizer(ranks, transport, size, sparse):
 @pytest.mark.sweep
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("own", [None, "rowwise"])
-def test_a_lone_model(ranks, transport, size, own):
+def test_a_lone_model_with_two_tables_is_exact(ranks, transport, size, own):
     models = {
         "a": Model(optimizer="adagrad", uses=(Use(table=0, mode="rows"), Use(table=1, mode="mean")), scheduler=True)
     }
@@ -44,18 +44,18 @@ def test_a_lone_model(ranks, transport, size, own):
 @pytest.mark.sweep
 @pytest.mark.parametrize("mode", ["rows", "sum", "mean", "max", "weighted", "learned"])
 @pytest.mark.parametrize("padding", [None, 1])
-def test_bags_and_padding(ranks, transport, mode, padding):
+def test_every_bag_mode_is_exact_with_and_without_padding(ranks, transport, mode, padding):
     models = {"a": Model(optimizer="adamw", uses=(Use(table=0, mode=mode), Use(table=1, mode=mode)))}
     tables = Table(count=7, padding=padding), Table(count=5, padding=padding, plain=True)
     check(ranks, Case(2, transport, tables, models, erratic=True, batches=10))
 
 
 @pytest.mark.parametrize("clip_by", ["norm", "value"])
-def test_clipping_with_ids_repeated_within_and_across_ranks(ranks, transport, clip_by):
+def test_clipping_is_exact_when_ids_repeat_within_and_across_ranks(ranks, transport, clip_by):
     check(ranks, Case(3, transport, (Table(count=2),), clip=0.05, clip_by=clip_by))
 
 
-def test_turns_weights_and_a_shared_layer(ranks, transport):
+def test_turns_with_loss_weights_and_a_shared_layer_are_exact(ranks, transport):
     models = {
         "a": Model(optimizer="adam", scheduler=True),
         "b": Model(optimizer="momentum", scheduler=True, weight=0.1),
@@ -64,7 +64,7 @@ def test_turns_weights_and_a_shared_layer(ranks, transport):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_ranks_that_differ_in_what_they_use(ranks, transport, seed):
+def test_training_is_exact_when_ranks_differ_in_what_they_use(ranks, transport, seed):
     tables = Table(optimizer="sparse_adam"), Table(count=11, width=2), Table(count=6, width=3, sparse=False)
     models = {
         "a": Model(
@@ -79,7 +79,7 @@ def test_ranks_that_differ_in_what_they_use(ranks, transport, seed):
     check(ranks, Case(3, transport, tables, models, batches=12, erratic=True, shared_layer=True, seed=seed))
 
 
-def test_a_sparse_embedding_that_stays_replicated(ranks, transport):
+def test_a_sparse_embedding_that_stays_replicated_is_exact(ranks, transport):
     case = Case(2, transport, (Table(plain=True),), erratic=True, batches=10, clip=0.3)
     check(ranks, case, strategy={"shard": []})
 
@@ -89,7 +89,7 @@ def test_a_sparse_embedding_that_stays_replicated(ranks, transport):
     ("size", "a", "b"), [(4, (0, 1), (2, 3)), (3, (1, 2), (0,)), (3, (0, 1), (1, 2)), (3, (2,), (0, 1, 2))]
 )
 @pytest.mark.parametrize("hard", [False, True])
-def test_placement(ranks, transport, size, a, b, hard):
+def test_models_on_their_own_ranks_are_exact(ranks, transport, size, a, b, hard):
     models = {
         "a": Model(optimizer="adagrad", scheduler=True, ranks=a),
         "b": Model(optimizer="momentum", uses=(Use(table=0, mode="mean"),), scheduler=True, ranks=b),
@@ -99,7 +99,7 @@ def test_placement(ranks, transport, size, a, b, hard):
 
 
 @pytest.mark.parametrize("like_nccl", [False, True])
-def test_two_hosts_of_two_ranks(ranks, like_nccl):
+def test_two_hosts_of_two_ranks_are_exact_with_and_without_placement(ranks, like_nccl):
     check(ranks, Case(4, hosts=2, accumulate=2, clip=0.3, like_nccl=like_nccl))
     models = {
         "a": Model(optimizer="adagrad", scheduler=True, ranks=(1, 2)),
@@ -108,18 +108,18 @@ def test_two_hosts_of_two_ranks(ranks, like_nccl):
     check(ranks, Case(4, hosts=2, models=models, accumulate=2, clip=0.3, like_nccl=like_nccl))
 
 
-def test_clipping_by_value_when_no_rank_has_a_loss(ranks):
+def test_clipping_by_value_is_exact_when_no_rank_has_a_loss(ranks):
     tables = (Table(count=1, width=1, sparse=False, optimizer="sgd"),)
     check(ranks, Case(1, tables=tables, models={"a": Model()}, clip=0.05, clip_by="value", erratic=True, seed=2))
 
 
 @pytest.mark.parametrize("name", DEFAULTS)
-def test_default_settings(ranks, transport, name):
+def test_optimizers_with_torchs_default_settings_are_exact_in_float64(ranks, transport, name):
     """In float64 no gradient comes close enough to cancelling for the order of additions to matter."""
     check(ranks, Case(2, transport, (Table(optimizer=name),), double=True, accumulate=2))
 
 
-def test_a_layer_shared_by_two_of_three_placed_models(ranks, transport):
+def test_a_layer_shared_by_two_of_three_placed_models_is_exact(ranks, transport):
     models = {name: Model(optimizer="momentum", ranks=(rank,)) for rank, name in enumerate("abc")}
     check(ranks, Case(3, transport, models=models, shared_layer="ab", clip=0.3))
 
@@ -128,7 +128,7 @@ def test_a_layer_shared_by_two_of_three_placed_models(ranks, transport):
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("calls", ["one by one", "mapping", "columns"])
 @pytest.mark.parametrize("like_gpu", [False, True])
-def test_many_tables(ranks, transport, size, calls, like_gpu):
+def test_many_tables_are_exact_one_by_one_and_in_a_collection(ranks, transport, size, calls, like_gpu):
     tables = [Table(count=2 + 7 * n % 19, width=4, padding=1 if n % 3 == 1 else None) for n in range(8)]
     mixed = [replace(table, width=3 + n % 2, plain=n % 3 == 0, sparse=n != 5) for n, table in enumerate(tables)]
     for some, modes in [(tables, ["rows"]), (tables, ["mean"]), (mixed, ["sum", "max", "weighted", "learned", "mean"])]:
@@ -142,7 +142,7 @@ def test_many_tables(ranks, transport, size, calls, like_gpu):
 
 
 @pytest.mark.parametrize("calls", ["mapping", "columns"])
-def test_a_collection_with_replicated_members_under_placement(ranks, transport, calls):
+def test_a_collection_with_replicated_members_is_exact_under_placement(ranks, transport, calls):
     tables = Table(padding=2), Table(count=9, plain=True, padding=1), Table(count=5, width=3, sparse=False, plain=True)
     uses = (
         Use(table=0, mode="mean"),

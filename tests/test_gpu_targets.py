@@ -19,13 +19,13 @@ def imported_by(path):
             yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
 
 
-def test_the_target_has_every_file_with_such_tests():
+def test_make_test_gpu_lists_every_file_with_gpu_tests():
     files = [path for path in ROOT.glob("tests/**/test_*.py") if path != Path(__file__)]
     marked = {path for path in files if re.search(r"mark\.gpu|\bON_GPU", path.read_text())}
     assert marked == {ROOT / name for name in GPU_TESTS}
 
 
-def test_they_import_only_the_promised_packages():
+def test_gpu_tests_and_benchmarks_import_only_the_promised_packages():
     others = "tests/conftest.py", "tests/support/preloaded.py", "benchmarks/gpu.py", "benchmarks/kernels.py"
     files, packages = [ROOT / name for name in (*GPU_TESTS, *others)], set()
     for path in files:  # which grows

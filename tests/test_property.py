@@ -123,14 +123,14 @@ def test_any_configuration_gives_the_one_process_result(ranks, case):
 @seed(0)
 @many
 @given(case=cases(with_keys=True))
-def test_so_does_any_with_keyed_tables(ranks, case):
+def test_any_configuration_with_keyed_tables_gives_the_one_process_result(ranks, case):
     check(ranks, case)
 
 
 @seed(0)
 @many
 @given(case=st.booleans().flatmap(cases), data=st.data())
-def test_with_16_bit_rows_it_gives_that_result_rounded_after_each_update(ranks, case, data):
+def test_16_bit_rows_give_the_one_process_result_rounded_after_each_update(ranks, case, data):
     storage = st.sampled_from([torch.bfloat16, torch.float16, torch.bfloat16, None])
     tables = [table if table.plain else replace(table, storage=data.draw(storage)) for table in case.tables]
     check(ranks, replace(case, tables=tuple(tables)))

@@ -93,7 +93,7 @@ def check_errors(tables):
             tables(given)
 
 
-def test_outside_a_run_it_is_an_ordinary_module():
+def test_outside_a_run_a_collection_gives_torchs_rows_and_names_bad_features():
     check_calls(collection())
     check_errors(collection())
 
@@ -113,7 +113,7 @@ def errors_in_a_run(transport):
     return len(model.seen)
 
 
-def test_in_a_run_it_gives_the_same_rows_and_errors(ranks, transport):
+def test_a_sharded_collection_gives_torchs_rows_and_names_bad_features(ranks, transport):
     assert ranks(2).run(check_in_a_run, devices=2, strategy={"transport": transport}) == [4, 4]
     assert ranks(2).run(errors_in_a_run, transport) == [1, 1]
 
@@ -135,7 +135,7 @@ def test_a_bad_collection_is_refused(tables, pooling, kind, message):
         EmbeddingCollection(tables, pooling=pooling)
 
 
-def test_state_keys_are_those_of_a_module_dict_or_list_and_it_can_be_copied():
+def test_a_collection_has_the_state_keys_of_a_module_dict_or_list_and_can_be_copied():
     one, other = shared(), plain()
     for container in (nn.ModuleDict({"b": one, "a": other, "again": one}), nn.ModuleList([one, other, one])):
         tables = EmbeddingCollection(container, pooling="sum")
@@ -175,7 +175,7 @@ def fit_clicks(epochs, path, collected=True, compiled=False, **options):
     return dict(to_plain(model).state_dict())
 
 
-def test_it_resumes_on_other_ranks_and_from_a_module_list(ranks, transport, tmp_path):
+def test_a_collection_resumes_on_other_ranks_and_from_a_module_list(ranks, transport, tmp_path):
     (expected,), path = ranks(1).run(fit_clicks, 3, None, False, strategy="auto"), tmp_path / "clicks.ckpt"
     ranks(1).run(fit_clicks, 1, path, False, strategy="auto")
     ranks(3).run(fit_clicks, 2, path, devices=3, strategy={"transport": transport})
@@ -197,5 +197,5 @@ def export_after_a_run():
     return copied.tables[0] is copied.tables[4]
 
 
-def test_torch_export_takes_the_plain_copy(ranks):
+def test_torch_export_takes_the_plain_copy_of_a_collection(ranks):
     assert ranks(2).run(export_after_a_run) == [True] * 2

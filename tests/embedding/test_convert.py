@@ -27,7 +27,7 @@ def copy_on(receiver, transport, make):
 
 
 @pytest.mark.parametrize("make", [shared, plain])
-def test_only_the_named_rank_holds_a_copy(ranks, transport, make):
+def test_to_plain_gives_a_copy_only_to_the_named_rank(ranks, transport, make):
     assert ranks(3).run(copy_on, 0, transport, make) == ["copy", 0, 0]
     assert ranks(3).run(copy_on, 2, transport, make) == [0, 0, "copy"]
 
@@ -39,17 +39,17 @@ def copy_after_a_run(make, receiver, free=None):
         return to_plain(model, rank() if receiver == "own" else receiver) is not None
 
 
-def test_a_model_without_sharded_tables_goes_by_the_process_group(ranks):
+def test_without_sharded_tables_to_plain_takes_its_rank_from_the_process_group(ranks):
     assert ranks(2).run(copy_after_a_run, plain, 1) == [False, True]
     assert type(to_plain(SharedEmbedding(3, 2), rank=0)) is nn.Embedding
 
 
-def test_one_copy_needs_the_memory_of_one(ranks):
+def test_to_plain_on_one_rank_needs_the_memory_of_one_copy(ranks):
     assert ranks(2).run(copy_after_a_run, shared, 0, 130) == [True, False]
     ranks(2).fails(MemoryError, "on each of the host's 2 ranks", copy_after_a_run, shared, None, 130)
     ranks(2).fails(MemoryError, "120 B", copy_after_a_run, shared, 1, 100)
 
 
-def test_a_rank_that_does_not_exist_or_that_differs_is_refused(ranks):
+def test_to_plain_refuses_a_rank_that_does_not_exist_or_that_differs(ranks):
     ranks(2).fails(ValueError, "ranks are 0 to 1", copy_after_a_run, shared, 2)
     ranks(2).fails(ValueError, "different ranks", copy_after_a_run, shared, "own")

@@ -87,7 +87,7 @@ def fit_twins(program, **options):
         *(gradient_of_the_twin, groups_that_change_places, forward_set_on_a_member),
     ],
 )
-def test_a_program_gives_what_it_gives_in_plain_torch(ranks, transport, program):
+def test_tables_of_one_group_behave_as_separate_plain_ones(ranks, transport, program):
     (expected,) = ranks(1).run(fit_twins, program, strategy="auto")
     assert_same(ranks(2).run(fit_twins, program, devices=2, strategy={"transport": transport}), expected)
 

@@ -65,7 +65,7 @@ def test_old_rows_keep_their_state_and_new_ones_start_fresh(ranks, transport, tm
         assert_same(results, model.weights())
 
 
-def test_other_sizes_are_refused_with_the_remedy(ranks, tmp_path):
+def test_a_checkpoint_of_a_size_that_the_table_cannot_take_is_refused_with_the_remedy(ranks, tmp_path):
     ranks(2).run(first_day, 2, "sgd", True, path := tmp_path / "old.ckpt")
     arguments = second_day, 2, "auto", "sgd", True, path
     ranks(2).fails(RuntimeError, ["has 10 rows, and the table has 21", "growable=True"], *arguments, growable=False)
@@ -86,11 +86,11 @@ def grow_with_aliases(path):
     assert torch.equal(first.embed.full_tensor(), torch.cat([saved, torch.full((4, 3), 0.5)]))
 
 
-def test_tied_layers_and_shared_tables_grow_with_it(ranks, tmp_path):
+def test_tied_layers_and_shared_tables_grow_with_a_growable_table(ranks, tmp_path):
     ranks(2).run(grow_with_aliases, tmp_path / "old.ckpt")
 
 
-def test_loading_in_one_process():
+def test_a_growable_table_loads_a_smaller_state_outside_a_run():
     (table := grown()).load_state_dict({"weight": start()})
     assert torch.equal(table.weight, torch.cat([start(), torch.full((11, 3), 0.5)]))
     assert not hasattr(to_plain(table), "growable")

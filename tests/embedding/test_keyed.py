@@ -76,7 +76,7 @@ def test_first_values_are_normal_and_depend_on_the_key_and_the_seed_alone():
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_bags(mode):
+def test_a_keyed_table_pools_bags_as_torch_does(mode):
     table, places = holding(KEYS.sort().values[::2], torch.randn(20, 3)), torch.tensor([0, 1, 2, 3, 3, 9, 8])
     for offsets, last in (([0, 2, 2], False), ([0, 3, 5], True)):
         options = {"offsets": torch.tensor(offsets), "mode": mode, "include_last_offset": last}
@@ -86,7 +86,7 @@ def test_bags(mode):
         table.bag(KEYS, torch.tensor([0, 50]), mode=mode, include_last_offset=True)
 
 
-def test_a_collection_outside_a_run():
+def test_outside_a_run_a_collection_with_keyed_tables_gives_what_its_members_give():
     table, other, ids = keyed(), plain(), torch.tensor([[-7, 1, 5], [2**40, 2, 5]])
     table.register_forward_hook(lambda module, arguments, rows: 2 * rows)
     tables = EmbeddingCollection([table, other, third := keyed(2)], pooling={0: "sum"})
@@ -120,12 +120,12 @@ def test_a_collection_outside_a_run():
         (ValueError, "only 1 rows", lambda: holding(KEYS[1:3], torch.ones(2, 3)).nearest(KEYS[1], 2, exclude=[0])),
     ],
 )
-def test_misuse_is_named(kind, match, call):
+def test_misuse_of_a_keyed_table_raises_an_error_that_names_it(kind, match, call):
     with pytest.raises(kind, match=match):
         call()
 
 
-def test_a_state_replaces_all_and_copies_are_their_own():
+def test_a_loaded_state_replaces_all_keys_and_leaves_earlier_copies_alone():
     table, rows = holding(torch.arange(5), torch.ones(5, 3)), torch.randn(3, 3)
     copies = [copy.deepcopy(table), pickle.loads(pickle.dumps(table)), to_plain(table)]
     (other := KeyedEmbedding(3, init_std=1.0)).load_state_dict(
@@ -232,7 +232,7 @@ def test_resuming_on_other_ranks_keeps_rows_state_counts_and_ages(ranks, tmp_pat
     assert torch.load(tmp_path / "b.ckpt", weights_only=True)["lightning_sharedemb"]["format"] == 2
 
 
-def test_resuming_under_placement_across_hosts(ranks, tmp_path):
+def test_keyed_tables_resume_under_placement_across_hosts(ranks, tmp_path):
     models = {name: replace(model, ranks=(1 - n,)) for n, (name, model) in enumerate(LIVELY.models.items())}
     case = replace(LIVELY, models=models, hosts=2, clip=0.3)
     ranks(2, 2).run(train, case, save=tmp_path / "half.ckpt")
@@ -276,7 +276,7 @@ def use_in_every_way(transport, other_transport, folder):
     return {"rows": rows, "norms": torch.tensor(model.seen)}
 
 
-def test_manual_steps_later_runs_and_exports(ranks, transport, tmp_path):
+def test_a_keyed_table_equals_its_plain_twin_through_manual_steps_later_runs_and_exports(ranks, transport, tmp_path):
     model = Tiny(twin())
     for ids in IDS.batches * 3:
         juggle(model, model.configure_optimizers(), ids)
@@ -314,7 +314,7 @@ def test_a_hook_may_load_the_table_and_its_optimizer(ranks, transport):
     assert_same(ranks(2).run(roll_back, transport), {"rows": expected})
 
 
-def test_finetuning_and_hooks_that_use_the_checkpoint(tmp_path):
+def test_a_thawed_keyed_table_admits_keys_that_a_checkpoint_hook_can_copy(tmp_path):
     class Thaw(BaseFinetuning):
         def freeze_before_training(self, model):
             self.freeze(model.embed)
@@ -343,7 +343,7 @@ def fit_under_a_limit_on_files(transport):
     return {"rows": model.embed(torch.arange(10)).detach()}
 
 
-def test_a_limit_on_the_size_of_files(ranks):
+def test_a_limit_on_the_size_of_files_stops_only_shared_memory_and_is_named(ranks):
     expected = by_hand([[ids] for ids in IDS], Tiny(twin(), configure_optimizers=adagrad))["embed"]
     assert_same(ranks(2).run(fit_under_a_limit_on_files, "collective"), {"rows": expected})
     ranks(2).fails(OSError, "ulimit -f", fit_under_a_limit_on_files, "shared_memory")
@@ -416,7 +416,7 @@ def fit_in(precision):
 
 
 @pytest.mark.parametrize(("precision", "skipped", "tolerance"), [("16-mixed", 1, 2e-3), ("bf16-true", 0, 4e-2)])
-def test_half_precision(ranks, precision, skipped, tolerance):
+def test_a_keyed_table_in_half_precision_trains_close_to_float32(ranks, precision, skipped, tolerance):
     model = Tiny(twin())
     for ids in IDS.batches[skipped:]:
         model.zero_grad()
@@ -433,7 +433,7 @@ def test_a_frozen_table_keeps_its_keys():
     assert table.keys().tolist() == [77]
 
 
-def test_two_models_share_by_path():
+def test_two_models_share_a_keyed_table_by_path():
     joint = JointModule({"a": Tiny(keyed()), "b": Tiny(keyed())}, share=[("a.embed", "b.embed")])
     quiet_trainer().fit(joint, {"a": Loader(torch.tensor([1])), "b": Loader(torch.tensor([-2]))})
     assert joint["a"].embed.keys().tolist() == joint["b"].embed.keys().tolist() == [-2, 1]
@@ -473,7 +473,7 @@ def fit_wrongly(how):
         ("average", ValueError, "cannot average a KeyedEmbedding"),
     ],
 )
-def test_what_a_run_refuses(ranks, how, kind, fragment):
+def test_a_run_refuses_what_a_keyed_table_cannot_do(ranks, how, kind, fragment):
     ranks(2).fails(kind, fragment, fit_wrongly, how)
 
 

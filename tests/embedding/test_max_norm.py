@@ -99,7 +99,7 @@ def test_an_order_that_placement_leaves_open_is_refused(ranks):
     ranks(2).fails(RuntimeError, ["max_norm", "order of models"], read_in_two_ways_under_placement)
 
 
-def test_in_one_process_it_is_torchs():
+def test_outside_a_run_max_norm_shrinks_only_the_rows_that_are_looked_up():
     table, ids = SharedEmbedding(5, 3, init=nn.init.ones_, max_norm=1.0), torch.tensor([[1, 2]])
     assert table.bag(ids).norm().item() == pytest.approx(1)
     assert table.full_tensor().norm(dim=1).tolist() == pytest.approx([3**0.5, 1, 1, 3**0.5, 3**0.5])

@@ -17,7 +17,7 @@ from tests.support.models import IDS, Scored, Tiny, plain, rank, same_everywhere
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
 
-def test_it_allocates_nothing_until_it_is_used():
+def test_a_table_allocates_nothing_until_it_is_used():
     table = SharedEmbedding(10**12, 64)
     table.to(torch.float64).requires_grad_(False).requires_grad_()
     torch.optim.SGD(table.parameters(), lr=1)
@@ -31,7 +31,7 @@ def test_it_allocates_nothing_until_it_is_used():
 
 @pytest.mark.parametrize("shape", [(), (0,), (5,), (2, 0), (2, 3, 4)])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_outside_a_run_it_is_an_ordinary_table(shape, dtype):
+def test_outside_a_run_a_table_looks_up_and_trains_as_torchs(shape, dtype):
     table = SharedEmbedding(7, 3, padding_idx=-1)
     optimizer, weight = torch.optim.SGD(table.parameters(), lr=1), table.weight
     ids = torch.randint(7, shape, dtype=dtype)
@@ -79,7 +79,7 @@ def test_writing_the_weight_before_a_run_takes_effect(change):
         (ValueError, "lr must be", lambda: RowWiseAdagrad([torch.ones(1)], lr=-1)),
     ],
 )
-def test_bad_arguments(error, match, make):
+def test_bad_arguments_to_a_table_or_to_rowwise_adagrad_are_refused(error, match, make):
     with pytest.raises(error, match=match):
         make()
 
@@ -219,7 +219,7 @@ def after_a_run(transport, folder):
     return table.full_tensor(), exported.embed.weight.detach(), queries, found
 
 
-def test_search_export_and_vector_files_after_a_run(ranks, transport, tmp_path):
+def test_after_a_run_search_export_and_vector_files_see_the_whole_table(ranks, transport, tmp_path):
     for table, exported, queries, (by_vector, by_id) in ranks(3).run(after_a_run, transport, tmp_path):
         assert torch.equal(exported, table)
         expected = (F.normalize(queries, dim=-1) @ F.normalize(table).T).topk(7)
@@ -239,7 +239,7 @@ def load_vectors(size, transport, path, tokens):
 
 
 @pytest.mark.parametrize("tokens", [None, ["c", "unknown", "a", "c"]])
-def test_from_vectors_at_once_and_streamed_into_shards(ranks, transport, tmp_path, tokens):
+def test_from_vectors_gives_the_same_rows_at_once_and_streamed_into_shards(ranks, transport, tmp_path, tokens):
     path = tmp_path / "v.txt"
     path.write_text("a 1 1 1\nb 2 2 2\nc 3 3 3\n")
     for table in [load_vectors(0, None, path, tokens), *ranks(2).run(load_vectors, 2, transport, path, tokens)]:

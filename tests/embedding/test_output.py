@@ -81,7 +81,7 @@ def draw_rows(seed):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
 
-def test_any_call_gives_the_loss_and_gradients_of_torch():
+def test_cross_entropy_gives_the_loss_and_gradients_of_torch():
     for seed in range(400):
         rows = draw_rows(seed)
         with small_blocks(*random.Random(seed).choice([(1, 1), (12, 3), (1 << 18, 1024)])):
@@ -103,7 +103,7 @@ def compare_sharded(size, transport):
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_a_sharded_table_gives_them_too(ranks, size, transport):
+def test_sharded_cross_entropy_gives_the_loss_and_gradients_of_torch(ranks, size, transport):
     ranks(size).run(compare_sharded, size, transport)
 
 
@@ -114,11 +114,11 @@ def test_owners_that_do_not_run_the_model_train_their_rows(ranks, transport, opt
     check(ranks, Case(3, transport, tables, models, accumulate=2, clip=0.5, erratic=True, double=True))
 
 
-def test_across_hosts(ranks):
+def test_an_output_layer_across_hosts_trains_as_in_one_process(ranks):
     check(ranks, Case(2, hosts=2, models={"a": Model(optimizer="adam", scores="bias")}, erratic=True))
 
 
-def test_logits_of_any_size_in_float32():
+def test_cross_entropy_in_float32_takes_logits_of_any_size():
     rows, targets = torch.randn(300, 16, generator=torch.Generator().manual_seed(0)), torch.tensor([5, 0, 299, 7])
     for scale in (1e2, 1e4, 1e30):
         hidden = rows[[5, 1, 299, 8]] * scale
@@ -129,7 +129,7 @@ def test_logits_of_any_size_in_float32():
         torch.testing.assert_close(found, loss_and_gradients(nn.Embedding.from_pretrained(rows, False), call, True))
 
 
-def test_leading_dimensions_and_a_table_that_is_not_allocated():
+def test_cross_entropy_takes_leading_dimensions_and_an_unallocated_table():
     table, hidden, targets = SharedEmbedding(9, 3), torch.randn(2, 4, 3), torch.tensor([[1, 2, 3, -100], [0, 8, 8, 4]])
     found = table.cross_entropy(hidden, targets.int(), reduction="none")
     torch.testing.assert_close(found, F.cross_entropy((hidden @ table.weight.T).mT, targets, reduction="none"))
@@ -138,7 +138,7 @@ def test_leading_dimensions_and_a_table_that_is_not_allocated():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_under_autocast_it_is_as_near_the_truth_as_torch(dtype):
+def test_under_autocast_cross_entropy_is_as_near_the_truth_as_torch(dtype):
     """Half of the samples are nearly certain of their target."""
     torch.manual_seed(0)
     rows, targets, bias = torch.randn(3000, 16), torch.randint(3000, (40,)), torch.randn(3000)
@@ -178,7 +178,7 @@ def check_half_precision(ranks, transport, precision, skipped, tolerance, **opti
 
 
 @pytest.mark.parametrize(("precision", "skipped", "tolerance"), HALF_PRECISIONS)
-def test_training_in_half_precision(ranks, transport, precision, skipped, tolerance):
+def test_an_output_layer_in_half_precision_trains_close_to_float32(ranks, transport, precision, skipped, tolerance):
     check_half_precision(ranks(2), transport, precision, skipped, tolerance)
 
 
@@ -238,7 +238,7 @@ def fit_with(transport, loss):
     "loss",
     [with_penalty, recomputed, with_hook, frozen, on_views, twice, pytest.param(by_torch, marks=needs_the_function)],
 )
-def test_other_uses_of_autograd(ranks, transport, loss):
+def test_cross_entropy_trains_as_torchs_under_hooks_recomputation_and_double_backward(ranks, transport, loss):
     expected = by_hand([[batch] for batch in IDS.batches], Tiny(plain(sparse=False), loss=loss))
     assert_same(ranks(2).run(fit_with, transport, loss), expected)
 
@@ -270,7 +270,7 @@ def fit_juggling(transport, sparse):
 
 
 @pytest.mark.parametrize("sparse", [True, False])
-def test_what_has_accumulated_follows_zero_grad_and_outlasts_a_write(ranks, transport, sparse):
+def test_an_output_layers_gradient_follows_zero_grad_and_outlasts_a_write(ranks, transport, sparse):
     model = Tiny(plain(sparse=False))
     for ids in IDS:
         juggle(model, model.configure_optimizers(), ids)
@@ -332,7 +332,7 @@ def largest_tensor(transport, call):
 
 
 @pytest.mark.parametrize("call", ["method", pytest.param("function", marks=needs_the_function)])
-def test_nothing_is_larger_than_a_shard(ranks, transport, call):
+def test_cross_entropy_allocates_nothing_larger_than_a_shard(ranks, transport, call):
     assert ranks(2).run(largest_tensor, transport, call) == [20_000 * 32] * 2
 
 
@@ -375,7 +375,7 @@ def fit_badly(transport, changes):
     quiet_trainer(2, {"transport": transport}).fit(model, IDS)
 
 
-def test_bad_arguments_on_one_rank_are_an_error_on_all(ranks, transport):
+def test_bad_arguments_to_cross_entropy_on_one_rank_are_an_error_on_all(ranks, transport):
     for kind, fragment, changes in BAD_CALLS:
         with pytest.raises(kind, match=fragment):
             call_with(shared(), changes)
@@ -393,7 +393,7 @@ def fit_and_skip_a_bad_batch(transport):
     return model.weights()
 
 
-def test_a_rank_may_catch_the_error_and_go_on(ranks, transport):
+def test_a_rank_may_catch_the_error_of_a_bad_target_and_go_on(ranks, transport):
     steps = [[None if index == 1 else ids, ids] for index, ids in enumerate(IDS)]
     expected = by_hand(steps, Tiny(plain(), loss=lambda self, ids: score(self.embed, self.embed(ids), ids)))
     assert_same(ranks(2).run(fit_and_skip_a_bad_batch, transport), expected)
@@ -424,5 +424,5 @@ def fit_on_nan(transport):
     quiet_trainer(2, {"transport": transport}).fit(model, IDS)
 
 
-def test_a_gradient_that_is_not_finite_is_refused(ranks, transport):
+def test_an_output_layers_gradient_that_is_not_finite_is_refused(ranks, transport):
     ranks(2).fails(RuntimeError, "is not finite", fit_on_nan, transport)

@@ -32,7 +32,7 @@ def one_changed_line(size, strategy):
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("strategy", ["shared_embedding", {"transport": "collective"}])
-def test_a_script_changes_only_its_strategy(ranks, size, strategy):
+def test_a_plain_embedding_is_sharded_for_the_run_and_handed_back_trained(ranks, size, strategy):
     expected = same_everywhere(2, (torch.arange(12) % 10).split(6))
     assert_same(ranks(size).run(one_changed_line, size, strategy), expected)
 
@@ -48,7 +48,7 @@ def fit_bags(transport):
     return model.weights()
 
 
-def test_an_embedding_bag(ranks, transport):
+def test_a_plain_embedding_bag_trains_as_in_one_process(ranks, transport):
     assert_same(ranks(2).run(fit_bags, transport), by_hand([[ids.view(2, 2)] for ids in IDS], bagged()))
 
 
@@ -137,7 +137,7 @@ def summarize(shard, sparse=True, trainable=True):
     return logged(lambda: quiet_trainer(2, {"shard": shard}).fit(JointModule({"a": a, "b": b}), IDS))
 
 
-def test_the_summary(ranks):
+def test_the_summary_gives_each_tables_users_optimizer_memory_and_layout(ranks):
     lines = [" ".join(line.split()) for line in ranks(2).run(summarize, None)[0].splitlines()]
     first = lines.index("Shared embeddings: 2 ranks, shared_memory transport")
     assert lines[first + 1 : first + 6] == [
@@ -175,7 +175,7 @@ def again_and_again(make, transports, new_trainer):
 
 @pytest.mark.parametrize("make", [shared, plain])
 @pytest.mark.parametrize("new_trainer", [False, True])
-def test_fit_evaluate_and_fit_again(ranks, transport, make, new_trainer):
+def test_repeated_fits_and_evaluations_give_the_one_process_result(ranks, transport, make, new_trainer):
     transports = [transport, "collective", "shared_memory"] if new_trainer else [transport] * 3
     model = Tiny(plain())
     expected = by_hand([[batch] for batch in IDS] * 3, model)
@@ -193,5 +193,5 @@ def fit_with_early_optimizer(transport):
     return model.weights()
 
 
-def test_an_optimizer_that_was_built_before_the_run(ranks, transport):
+def test_an_optimizer_that_was_built_before_the_run_trains_as_in_one_process(ranks, transport):
     assert_same(ranks(2).run(fit_with_early_optimizer, transport), ranks(1).run(fit_with_early_optimizer, None)[0])

@@ -104,12 +104,12 @@ def test_a_checkpoint_loads_into_a_table_of_another_precision(ranks, first, seco
 
 
 @both_dtypes
-def test_in_float32_it_stays_within_rounding_of_the_exact_result(ranks, transport, storage):
+def test_16_bit_rows_in_a_float32_run_stay_within_rounding_of_the_oracle(ranks, transport, storage):
     case = replace(mixed_case(2, transport, 1, storage), double=False, like_gpu=True)
     assert_same(ranks(2).run(train, case), reference(case), 4 * torch.finfo(storage).eps)
 
 
-def test_two_hosts(ranks):
+def test_16_bit_rows_on_two_hosts_train_as_in_one_process(ranks):
     check(ranks, replace(mixed_case(2, "collective", 1), hosts=2))
 
 
@@ -281,7 +281,7 @@ def nudge_by_hand(size):
     return table.full_tensor()
 
 
-def test_small_changes_by_hand_add_up(ranks):
+def test_small_changes_by_hand_add_up_in_16_bit_rows(ranks):
     (alone,) = ranks(1).run(nudge_by_hand, 1)
     assert abs(alone.mean() - (1 - 100 * 2**-13)) < 5e-4
     assert torch.equal(ranks(2).run(nudge_by_hand, 2)[0], alone)
@@ -307,7 +307,7 @@ def use_the_weight():
     return model.seen
 
 
-def test_reads_are_wide_and_writes_round_to_nearest(ranks):
+def test_16_bit_rows_are_read_as_float32_and_writes_round_to_nearest(ranks):
     assert ranks(2).run(use_the_weight) == [["used"]] * 2
 
 
@@ -350,7 +350,7 @@ def fit_at(precision):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16-mixed", torch.float32), ("bf16-true", BF16)])
-def test_a_collection_of_several_precisions_under_the_trainers_own(ranks, precision, dtype):
+def test_a_collection_of_several_storage_dtypes_trains_under_half_precision(ranks, precision, dtype):
     assert ranks(2).run(fit_at, precision) == [dtype] * 2
 
 
@@ -380,7 +380,7 @@ def test_the_parent_of_a_fork_gets_the_rows_and_their_count_of_updates(tmp_path)
 
 
 @both_dtypes
-def test_outside_a_run_it_is_an_ordinary_table_of_rounded_values(storage):
+def test_outside_a_run_a_16_bit_table_is_an_ordinary_one_of_rounded_values(storage):
     torch.manual_seed(0)
     exact, after = SharedEmbedding(50, 4, 0).full_tensor(), torch.rand(())
     torch.manual_seed(0)
@@ -411,7 +411,7 @@ def test_a_keyed_table_serves_from_16_bits(storage):
 
 
 @pytest.mark.parametrize("make", [partial(SharedEmbedding, 5), KeyedEmbedding])
-def test_another_storage_dtype_is_refused(make):
+def test_an_unsupported_storage_dtype_is_refused(make):
     assert make(3, storage_dtype=torch.float32).storage_dtype is None
     for storage in (torch.int8, torch.float64, torch.float8_e4m3fn, "bfloat16"):
         with pytest.raises(TypeError, match=r"storage_dtype=.*torch\.bfloat16 or torch\.float16"):
@@ -426,6 +426,6 @@ def fit_unlike(where):
     quiet_trainer(2).fit(model, IDS)
 
 
-def test_all_must_agree_on_the_storage_dtype(ranks):
+def test_ranks_and_modules_that_share_a_table_must_agree_on_its_storage_dtype(ranks):
     ranks(2).fails(ValueError, ["share one table", "None and torch.bfloat16"], fit_unlike, "modules")
     ranks(2).fails(ValueError, "storage_dtype=torch.bfloat16", fit_unlike, "ranks")

@@ -68,7 +68,7 @@ def search_sharded(transport):
             compare(model.embed, rows, 12 * table_seed + seed)
 
 
-def test_so_does_a_sharded_table_whatever_each_rank_asks(ranks, transport):
+def test_a_sharded_search_gives_the_order_of_a_stable_sort_whatever_each_rank_asks(ranks, transport):
     ranks(3).run(search_sharded, transport)
 
 
@@ -138,7 +138,7 @@ def test_a_finite_row_whose_score_overflows_comes_first(most_by_insertion):
 
 
 @pytest.mark.parametrize("metric", search.METRICS)
-def test_ids_as_queries_with_one_vector_to_exclude(metric):
+def test_nearest_takes_ids_as_queries_and_one_exclude_list_for_all(metric):
     rows, ids = torch.randn(5000, 8, generator=torch.Generator().manual_seed(0)), torch.arange(6).view(2, 3)
     found = SharedEmbedding.from_pretrained(rows).nearest(ids, 5, metric=metric, exclude=[0, 4, 4, -1])
     expected = by_sorting(rows, rows[:6], 5, metric, torch.tensor([[0, 4]] * 6))
@@ -146,7 +146,7 @@ def test_ids_as_queries_with_one_vector_to_exclude(metric):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-def test_many_queries_on_several_threads(dtype):
+def test_a_search_on_several_threads_gives_the_order_of_a_stable_sort(dtype):
     draw = torch.Generator().manual_seed(0)
     rows, queries = (torch.randint(-9, 10, (count, 4), generator=draw).to(dtype) for count in (700, 1300))
     exclude, wide = torch.randint(-1, 700, (1300, 30), generator=draw), torch.promote_types(dtype, torch.float32)
@@ -184,6 +184,6 @@ def test_a_query_that_is_not_finite_scores_nan_and_leaves_the_others_alone():
         (ValueError, "only 8 rows, and k=9", {"exclude": [[1, 1, -1], [1, 2, 2]]}),
     ],
 )
-def test_bad_arguments(kind, match, options):
+def test_nearest_refuses_a_bad_metric_or_exclude(kind, match, options):
     with pytest.raises(kind, match=match):
         shared().nearest(torch.ones(2, 3), 9, **options)

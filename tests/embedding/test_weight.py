@@ -213,7 +213,7 @@ def train(name, size, transport, make):
 
 
 @pytest.mark.parametrize("name", IDIOMS)
-def test_an_idiom_trains_as_in_one_process(ranks, name):
+def test_an_idiom_that_uses_the_weight_trains_as_in_one_process(ranks, name):
     expected = ranks(1).run(train, name, 1, None, plain)[0]
     for size, transport, make in [(2, "shared_memory", shared), (2, "collective", plain), (1, "auto", shared)]:
         assert_same(ranks(size).run(train, name, size, transport, make), expected)
@@ -232,7 +232,7 @@ def train_compiled(strategy):
     return model.weights()
 
 
-def test_a_compiled_model_with_a_tied_head(ranks):
+def test_a_compiled_model_with_a_tied_head_trains_as_in_one_process(ranks):
     assert_same(ranks(2).run(train_compiled, {"shard": ["embed"]}), ranks(1).run(train_compiled, "auto")[0])
 
 

@@ -30,7 +30,7 @@ def write_sentences(folder, count):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
-def test_help(exits, name):
+def test_every_recipe_prints_its_usage_for_help(exits, name):
     status, text = exits(name, "--help")
     assert status == 0 and f"usage: {name}.py" in text
 
