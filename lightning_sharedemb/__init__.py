@@ -8,7 +8,15 @@ from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.files.vectors import read_tokens
 from lightning_sharedemb.optim.rowwise import RowWiseAdagrad
 from lightning_sharedemb.pickles import open_old_paths
+from lightning_sharedemb.store.precision import Precision
 from lightning_sharedemb.sync.values import all_reduce, broadcast
+from lightning_sharedemb.table.keyed.table import Options
+from lightning_sharedemb.weight.keyed.weight import KeyedWeight
+
+open_old_paths(
+    __name__,
+    {"embedding.precision": Precision, "embedding.keyed.table": Options, "embedding.keyed.weight": KeyedWeight},
+)
 
 try:
     from lightning_sharedemb.trainer.callbacks.statistics import StatisticsSync

@@ -15,6 +15,7 @@ from lightning_sharedemb.ranks import signal_compat
 PACKAGE = Path(lightning_sharedemb.__file__).parent
 LAYERS = ["base", "kernels", "ranks", "transport", "files", "embedding", "sync", "optim", "trainer"]
 LAYERS += ["pytorch_lightning"]
+CENTRE = ("store", "table", "queries", "weight")
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
@@ -32,7 +33,8 @@ def imports(path, tree):
 
 def test_a_folder_imports_only_from_those_above_it_and_only_one_module_imports_lightning():
     for path, tree in SOURCES.items():
-        level = LAYERS.index(path.parts[0]) if len(path.parts) > 1 else len(LAYERS) * (path.stem == "__init__") - 1
+        folder = "embedding" if path.parts[0] in CENTRE else path.parts[0]
+        level = LAYERS.index(folder) if len(path.parts) > 1 else len(LAYERS) * (path.stem == "__init__") - 1
         for name in imports(path, tree):
             first, second, *_ = f"{name}.".split(".")
             assert first not in LIGHTNING or path == Path("trainer/base/framework.py"), (path, name)

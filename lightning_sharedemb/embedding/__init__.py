@@ -1,1 +1,1 @@
-"""Tables, the groups and stores that hold their rows, and the modules that look rows up."""
+"""The modules that users build, and how a run finds and borrows a model's embeddings."""

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from typing_extensions import override
 
-from lightning_sharedemb.embedding.precision import Precision
+from lightning_sharedemb.store.precision import Precision
 
 
 class TableModule(nn.Module):

@@ -9,9 +9,9 @@ from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import members
-from lightning_sharedemb.embedding.features import MODES, Feature, Input, check_input
-from lightning_sharedemb.embedding.lookup import look_up_columns, look_up_each
 from lightning_sharedemb.embedding.members import AnyEmbedding, Name
+from lightning_sharedemb.table.features import MODES, Feature, Input, check_input
+from lightning_sharedemb.table.lookup import look_up_columns, look_up_each
 
 
 class EmbeddingCollection(nn.Module):

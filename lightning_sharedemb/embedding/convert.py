@@ -10,18 +10,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_sharedemb.base.patching import Forward, patched
-from lightning_sharedemb.embedding import graph, outside_runs
+from lightning_sharedemb.embedding import outside_runs
 from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS, Embedding, has_own_forward
-from lightning_sharedemb.embedding.features import Input
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
-from lightning_sharedemb.embedding.keyed.weight import KeyedWeight
-from lightning_sharedemb.embedding.lookup import look_up_one
 from lightning_sharedemb.embedding.module import SharedEmbedding, bag, is_plain_lookup
-from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.embedding.views import contents
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.table import graph
+from lightning_sharedemb.table.features import Input
+from lightning_sharedemb.table.lookup import look_up_one
+from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.weight.keyed.weight import KeyedWeight
+from lightning_sharedemb.weight.views import contents
+from lightning_sharedemb.weight.weight import TableWeight
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.collection import EmbeddingCollection
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
-from lightning_sharedemb.embedding.keyed.weight import KeyedWeight
 from lightning_sharedemb.embedding.members import AnyEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding
-from lightning_sharedemb.embedding.precision import Precision
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store.precision import Precision
+from lightning_sharedemb.weight.keyed.weight import KeyedWeight
+from lightning_sharedemb.weight.weight import TableWeight
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag, KeyedEmbedding)
 OWN_EMBEDDINGS = (SharedEmbedding, KeyedEmbedding)

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from lightning_sharedemb import kernels
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import Forward
-from lightning_sharedemb.embedding.errors import DeviceErrors, is_asynchronous
-from lightning_sharedemb.embedding.features import Feature, Input, bad_id, bad_offsets
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding, is_plain_lookup
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.kernels.arguments import BagRange, IdRange
 from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.table.errors import DeviceErrors, is_asynchronous
+from lightning_sharedemb.table.features import Feature, Input, bad_id, bad_offsets
+from lightning_sharedemb.weight.weight import TableWeight
 
 AnyEmbedding = nn.Embedding | nn.EmbeddingBag | KeyedEmbedding
 Name = str | int

@@ -12,19 +12,20 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat, warn
-from lightning_sharedemb.embedding import outside_runs, search
+from lightning_sharedemb.embedding import outside_runs
 from lightning_sharedemb.embedding.base import TableModule, check_function, unsupported_dtype
-from lightning_sharedemb.embedding.features import Input, bags_of_jagged, is_jagged
-from lightning_sharedemb.embedding.functional import bag_of_unique_rows
-from lightning_sharedemb.embedding.initializer import FileRows, Initializer, block_rows
-from lightning_sharedemb.embedding.lookup import look_up_one
-from lightning_sharedemb.embedding.max_norm import apply_together
-from lightning_sharedemb.embedding.output.functional import cross_entropy
-from lightning_sharedemb.embedding.precision import check_range, checked_storage_dtype, narrowed, round_to_nearest
-from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.files import vectors
+from lightning_sharedemb.queries import search
+from lightning_sharedemb.queries.cross_entropy import cross_entropy
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store.initializer import FileRows, Initializer, block_rows
+from lightning_sharedemb.store.precision import check_range, checked_storage_dtype, narrowed, round_to_nearest
+from lightning_sharedemb.table.features import Input, bags_of_jagged, is_jagged
+from lightning_sharedemb.table.lookup import look_up_one
+from lightning_sharedemb.table.max_norm import apply_together
+from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.weight.functional import bag_of_unique_rows
+from lightning_sharedemb.weight.weight import TableWeight
 
 _LOAD_AT_ONCE_BYTES = 256_000_000
 

@@ -7,7 +7,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import unfrozen
-from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.weight.weight import TableWeight
 
 _NEVER_LAZY = "never_lazy"
 _hooks: weakref.WeakKeyDictionary[nn.Module, RemovableHandle] = weakref.WeakKeyDictionary()

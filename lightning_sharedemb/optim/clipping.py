@@ -8,10 +8,10 @@ from torch import Tensor
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.buffers import constant
-from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.optim.gradients import TableGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.table.table import Table
 
 
 class Clip(NamedTuple):

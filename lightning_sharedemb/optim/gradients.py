@@ -9,12 +9,12 @@ from torch import Tensor
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.base.buffers import constant
-from lightning_sharedemb.embedding import max_norm
-from lightning_sharedemb.embedding.errors import DeviceErrors
-from lightning_sharedemb.embedding.gradient import Forms, GroupGradient
-from lightning_sharedemb.embedding.group import TableGroup
-from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.table import max_norm
+from lightning_sharedemb.table.errors import DeviceErrors
+from lightning_sharedemb.table.gradient import Forms, GroupGradient
+from lightning_sharedemb.table.group import TableGroup
+from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Deliveries, Transport
 
 

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_sharedemb.embedding.keyed import reading
-from lightning_sharedemb.embedding.keyed.group import KeyedGradient
-from lightning_sharedemb.embedding.keyed.shard import Kind, chunk_length
-from lightning_sharedemb.embedding.keyed.state import Deferred
-from lightning_sharedemb.embedding.keyed.table import KeyedTable
 from lightning_sharedemb.kernels.arguments import Formula, Rates, Rounding, Target
 from lightning_sharedemb.optim.formulas import Fused, Settings, fused_step, settings_of
+from lightning_sharedemb.store.keyed import reading
+from lightning_sharedemb.store.keyed.shard import Kind, chunk_length
+from lightning_sharedemb.store.keyed.store import KeyedGradient
+from lightning_sharedemb.table.keyed.state import Deferred
+from lightning_sharedemb.table.keyed.table import KeyedTable
 
 
 class KeyedColumn:

@@ -9,8 +9,6 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_sharedemb.base import warn
-from lightning_sharedemb.embedding.keyed.table import KeyedTable
-from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.optim import state_shard
 from lightning_sharedemb.optim.formulas import PARAMETER_LISTS, Settings, known_class, needs_every_row, settings_of
 from lightning_sharedemb.optim.keyed import adopt_loaded_state, fused_or_refused
@@ -18,6 +16,8 @@ from lightning_sharedemb.optim.probe import StateLayout, probe, probe_shared
 from lightning_sharedemb.optim.snapshot import Snapshot
 from lightning_sharedemb.optim.trial import Candidate, toy_shape
 from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.table.keyed.table import KeyedTable
+from lightning_sharedemb.table.table import Table
 
 
 class ManagedTable(NamedTuple):

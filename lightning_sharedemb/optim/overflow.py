@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from lightning_sharedemb.embedding.group import TableGroup
-from lightning_sharedemb.embedding.precision import remedy_for_overflow
-from lightning_sharedemb.embedding.table import Table
+from lightning_sharedemb.store.precision import remedy_for_overflow
+from lightning_sharedemb.table.group import TableGroup
+from lightning_sharedemb.table.table import Table
 
 
 def narrow_groups(tables: Iterable[Table]) -> list[TableGroup]:

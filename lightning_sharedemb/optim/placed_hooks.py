@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.weight.weight import TableWeight
 
 
 class PlacedHooks:

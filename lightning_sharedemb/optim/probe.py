@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.optim.formulas import Settings, has_replaced_step, known_class, own_step, settings_of
 from lightning_sharedemb.optim.rows_apart import RowsApart, RowsJoined
 from lightning_sharedemb.optim.snapshot import Snapshot
 from lightning_sharedemb.optim.trial import Candidate, Trial, first_state, for_trial, undone
+from lightning_sharedemb.table.table import Table
 
 _ROWS = 6
 _WIDTH = 5

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sharedemb.base import buffers, torch_compat
-from lightning_sharedemb.embedding.keyed.table import KeyedTable
-from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.optim.formulas import known_class
 from lightning_sharedemb.optim.keyed import KeyedColumn
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.probe import fresh_state
+from lightning_sharedemb.table.keyed.table import KeyedTable
+from lightning_sharedemb.table.table import Table
 
 State = dict[str, Any]
 _REBUILD = "It belongs to a table of another size, or to other ranks. Build a new optimizer, or resize its state too."

@@ -12,9 +12,6 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_sharedemb.base.profiling import Stage
-from lightning_sharedemb.embedding.errors import DeviceErrors
-from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.embedding.views import contents
 from lightning_sharedemb.optim import clipping, overflow
 from lightning_sharedemb.optim.formulas import Settings
 from lightning_sharedemb.optim.gradients import TableGradients
@@ -24,7 +21,10 @@ from lightning_sharedemb.optim.updates import Updater
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.sync.dense import DenseGradients
+from lightning_sharedemb.table.errors import DeviceErrors
+from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
+from lightning_sharedemb.weight.views import contents
 
 
 class Phase(Enum):

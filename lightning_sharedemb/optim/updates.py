@@ -11,10 +11,6 @@ from torch import Tensor
 from torch.optim import SGD
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.embedding.group import TableGroup
-from lightning_sharedemb.embedding.keyed.table import KeyedTable
-from lightning_sharedemb.embedding.precision import store_update
-from lightning_sharedemb.embedding.table import Table
 from lightning_sharedemb.kernels.arguments import Formula, Rates, Rounding, Target
 from lightning_sharedemb.optim.formulas import (
     Fused,
@@ -31,6 +27,10 @@ from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.probe import watched
 from lightning_sharedemb.optim.snapshot import Snapshot
 from lightning_sharedemb.optim.state import State, column, localize
+from lightning_sharedemb.store.precision import store_update
+from lightning_sharedemb.table.group import TableGroup
+from lightning_sharedemb.table.keyed.table import KeyedTable
+from lightning_sharedemb.table.table import Table
 
 
 class _PreparedTable:

@@ -13,13 +13,13 @@ from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.optim.clipping import dense_parameters
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.optim.takeover import AllOptimizers, Takeover
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.placement import Placement
+from lightning_sharedemb.weight.weight import TableWeight
 
 from .base import compat
 from .base.framework import is_overridden, pl

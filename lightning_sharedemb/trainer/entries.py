@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 
 from lightning_sharedemb.embedding.base import TableModule
-from lightning_sharedemb.embedding.keyed import state as keyed
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
-from lightning_sharedemb.embedding.keyed.table import KeyedTable
-from lightning_sharedemb.embedding.precision import Precision
 from lightning_sharedemb.files.checkpoint.format import KEY
+from lightning_sharedemb.store.precision import Precision
+from lightning_sharedemb.table.keyed import state as keyed
+from lightning_sharedemb.table.keyed.table import KeyedTable
 
 
 def complete(checkpoint: dict[str, Any], root: nn.Module) -> None:

@@ -16,15 +16,15 @@ from typing_extensions import override
 
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS
-from lightning_sharedemb.embedding.keyed.state import deferring
 from lightning_sharedemb.embedding.module import SharedEmbedding
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.files.checkpoint.format import KEY
 from lightning_sharedemb.files.checkpoint.handover import Handover, explaining_no_room
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.lifeline import Lifeline, forwarding_sigterm
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync import buffers
+from lightning_sharedemb.table.keyed.state import deferring
+from lightning_sharedemb.weight.weight import TableWeight
 
 from . import saving
 from .base import compat

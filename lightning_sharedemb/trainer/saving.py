@@ -13,11 +13,6 @@ from torch import Tensor
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.memory import format_bytes
-from lightning_sharedemb.embedding import max_norm
-from lightning_sharedemb.embedding.keyed.state import Deferred
-from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.embedding.views.view import TableView
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.files import paths
 from lightning_sharedemb.files.checkpoint import mapped, together, writer
 from lightning_sharedemb.files.paths import PathLike
@@ -25,7 +20,12 @@ from lightning_sharedemb.files.replacing import explaining_full_target, replacin
 from lightning_sharedemb.optim.state import Rows
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point, Where
+from lightning_sharedemb.table import max_norm
+from lightning_sharedemb.table.keyed.state import Deferred
+from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.sharded import ById, ByKey, KeyOrder, Sharded
+from lightning_sharedemb.weight.views.view import TableView
+from lightning_sharedemb.weight.weight import TableWeight
 
 
 def holders(state: Any) -> Control | None:

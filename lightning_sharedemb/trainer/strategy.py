@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_sharedemb.embedding.keyed.state import deferring
 from lightning_sharedemb.files.checkpoint.format import KEY, format_of
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import load_state
@@ -25,6 +24,7 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.sync.sums import AllGather
 from lightning_sharedemb.sync.values import reduce
+from lightning_sharedemb.table.keyed.state import deferring
 
 from . import entries, leaving, saving
 from .base import compat

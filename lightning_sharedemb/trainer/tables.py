@@ -7,17 +7,17 @@ from dataclasses import replace
 from torch import Tensor
 
 from lightning_sharedemb.base.torch_compat import own_parameters
-from lightning_sharedemb.embedding import allocation, max_norm
 from lightning_sharedemb.embedding.convert import claimed, hand_back
 from lightning_sharedemb.embedding.discovery import Embedding
-from lightning_sharedemb.embedding.errors import DeviceErrors
-from lightning_sharedemb.embedding.group import TableGroup
-from lightning_sharedemb.embedding.keyed.table import KeyedTable
-from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.table import allocation, max_norm
+from lightning_sharedemb.table.errors import DeviceErrors
+from lightning_sharedemb.table.group import TableGroup
+from lightning_sharedemb.table.keyed.table import KeyedTable
+from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
+from lightning_sharedemb.weight.weight import TableWeight
 
 from .base.checks import check_memory
 from .base.framework import rank_zero_info, rank_zero_warn

@@ -6,7 +6,7 @@ from torch import nn
 
 from lightning_sharedemb import KeyedEmbedding, SharedEmbedding, to_plain
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding import table as tables
+from lightning_sharedemb.table import table as tables
 from tests.support.models import IDS, Tiny, largest_copy, plain, rank, shared
 from tests.support.scenario import quiet_trainer
 

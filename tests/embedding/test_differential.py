@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_sharedemb import EmbeddingCollection, SharedEmbedding
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding.views import matrix
+from lightning_sharedemb.weight.views import matrix
 from tests.support.scenario import Loader, quiet_trainer
 from tests.support.sweeps import SOAK, covering
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_sharedemb import EmbeddingCollection, SharedEmbedding, to_plain
-from lightning_sharedemb.embedding.gradient import GroupGradient
+from lightning_sharedemb.table.gradient import GroupGradient
 from tests.support.models import IDS, Tiny, plain, rank, shared, start
 from tests.support.scenario import assert_same, quiet_trainer
 

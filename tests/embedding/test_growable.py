@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_sharedemb import JointModule, SharedEmbedding, to_plain
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding import initializer
+from lightning_sharedemb.store import initializer
 from tests.support.models import IDS, Tiny, shared, start
 from tests.support.scenario import MAKERS, Loader, assert_same, quiet_trainer
 

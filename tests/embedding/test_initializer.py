@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_sharedemb import SharedEmbedding
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding import initializer
+from lightning_sharedemb.store import initializer
 
 INITS = {
     "xavier": nn.init.xavier_uniform_,

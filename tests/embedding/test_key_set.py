@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.embedding.keyed.key_set import SEGMENTS, Column, KeySet
+from lightning_sharedemb.store.keyed.key_set import SEGMENTS, Column, KeySet
 from lightning_sharedemb.transport import segments
 
 COUNT = 1 << 17

@@ -25,7 +25,7 @@ from lightning_sharedemb import (
     to_plain,
 )
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding.keyed import key_set
+from lightning_sharedemb.store.keyed import key_set
 from tests.embedding.test_search import by_sorting, draw_rows
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, split_ids
 from tests.support.oracle import reference

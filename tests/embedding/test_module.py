@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_sharedemb import RowWiseAdagrad, SharedEmbedding, read_tokens, to_plain
 from lightning_sharedemb.embedding import module as module_file
-from lightning_sharedemb.embedding import search
+from lightning_sharedemb.queries import search
 from tests.support.models import IDS, Scored, Tiny, plain, rank, same_everywhere, shared, start
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 

@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_sharedemb import SharedEmbedding
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding import outgoing
-from lightning_sharedemb.embedding.output import loss as losses
 from lightning_sharedemb.kernels import softmax
+from lightning_sharedemb.queries import loss as losses
+from lightning_sharedemb.table import outgoing
 from tests.support.models import IDS, Tiny, by_hand, plain, rank, same_everywhere, shared, split_ids
 from tests.support.scenario import Case, Loader, Model, Table, assert_same, code_paths, quiet_trainer
 from tests.support.training import check

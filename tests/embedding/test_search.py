@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from lightning_sharedemb import JointModule, SharedEmbedding
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding import search
 from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.kernels.cpu import launch
+from lightning_sharedemb.queries import search
 from tests.support.models import IDS, Scored, rank, shared, start
 from tests.support.scenario import Loader, quiet_trainer
 

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_sharedemb import EmbeddingCollection, JointModule, SharedEmbedding, to_plain
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding import table as table_file
-from lightning_sharedemb.embedding.views import matrix
+from lightning_sharedemb.table import table as table_file
+from lightning_sharedemb.weight.views import matrix
 from tests.support.models import IDS, Scored, Tiny, largest_copy, plain, rank, shared, split_ids, start, whole
 from tests.support.scenario import assert_same, quiet_trainer
 from tests.support.versions import needs_torchscript

@@ -13,7 +13,7 @@ from torch import nn, optim
 
 from lightning_sharedemb import EmbeddingCollection, JointModule, RowWiseAdagrad, SharedEmbedding, to_plain
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding import table as table_file
+from lightning_sharedemb.table import table as table_file
 from tests.support.models import IDS, Tiny, by_hand, plain, shared, start, whole
 from tests.support.scenario import OPTIMIZERS, Loader, assert_same, quiet_trainer
 

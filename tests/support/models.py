@@ -11,8 +11,8 @@ from torch import nn
 
 from lightning_sharedemb import SharedEmbedding
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.embedding.views import matrix
+from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.weight.views import matrix
 from tests.support.scenario import Loader
 
 IDS = Loader(*(torch.tensor(ids) for ids in ([0, 1, 1, 7], [2, 3, 0, 0], [9, 8, 1, 4], [5, 5, 5, 6])))

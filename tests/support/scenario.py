@@ -17,8 +17,9 @@ from lightning_sharedemb import (
     SharedEmbeddingStrategy,
 )
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding import errors, members
+from lightning_sharedemb.embedding import members
 from lightning_sharedemb.sync import dense
+from lightning_sharedemb.table import errors
 from lightning_sharedemb.transport import all_to_all, collective
 
 

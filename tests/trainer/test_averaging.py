@@ -8,7 +8,7 @@ from lightning.pytorch import callbacks
 from torch import nn
 
 from lightning_sharedemb import JointModule, SharedEmbedding
-from lightning_sharedemb.embedding.views.view import TableView
+from lightning_sharedemb.weight.views.view import TableView
 from tests.support.models import IDS, Scored, largest_copy, shared, split_ids
 from tests.support.scenario import assert_same, quiet_trainer
 from tests.support.versions import needs_lightning_2_6

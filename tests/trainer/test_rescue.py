@@ -17,8 +17,8 @@ from lightning.pytorch.tuner import Tuner
 
 from lightning_sharedemb import JointModule
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding.views import writing
 from lightning_sharedemb.ranks import lifeline
+from lightning_sharedemb.weight.views import writing
 from tests.support.interrupted import (
     Job,
     Rescuing,

@@ -1,1 +1,1 @@
-"""Tables whose rows are found by any int64 key, and exist only once they have been trained."""
+"""The module of a keyed table."""

@@ -10,19 +10,20 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.embedding import search
 from lightning_sharedemb.embedding.base import TableModule, check_function, unsupported_dtype
-from lightning_sharedemb.embedding.features import Input, check_keys
-from lightning_sharedemb.embedding.initializer import draw_seed
-from lightning_sharedemb.embedding.keyed import reading, state
-from lightning_sharedemb.embedding.keyed.search import nearest
-from lightning_sharedemb.embedding.keyed.shard import Kind
-from lightning_sharedemb.embedding.keyed.table import Options
-from lightning_sharedemb.embedding.keyed.weight import KeyedWeight
-from lightning_sharedemb.embedding.lookup import look_up_one
-from lightning_sharedemb.embedding.precision import checked_storage_dtype
 from lightning_sharedemb.files import vectors
+from lightning_sharedemb.queries import search
+from lightning_sharedemb.queries.keyed.search import nearest
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store.initializer import draw_seed
+from lightning_sharedemb.store.keyed import reading
+from lightning_sharedemb.store.keyed.shard import Kind
+from lightning_sharedemb.store.precision import checked_storage_dtype
+from lightning_sharedemb.table.features import Input, check_keys
+from lightning_sharedemb.table.keyed import state
+from lightning_sharedemb.table.keyed.table import Options
+from lightning_sharedemb.table.lookup import look_up_one
+from lightning_sharedemb.weight.keyed.weight import KeyedWeight
 
 
 class KeyedEmbedding(TableModule):

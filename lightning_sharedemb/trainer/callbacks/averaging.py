@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS, Embedding
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
-from lightning_sharedemb.embedding.views.view import TableView
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.weight.views.view import TableView
 
 from ..base import compat
 from ..base.framework import pl

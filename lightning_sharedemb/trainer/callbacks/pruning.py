@@ -7,7 +7,7 @@ from functools import partial
 from torch import nn
 
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding.weight import TableWeight
+from lightning_sharedemb.weight.weight import TableWeight
 
 from ..base import compat
 from ..base.framework import pl

@@ -9,12 +9,12 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.buffers import common_buffers, modules_outside_metrics
 from lightning_sharedemb.sync.values import Packed, packable, source_rank
+from lightning_sharedemb.weight.weight import TableWeight
 
 from ..base import compat
 from ..base.framework import is_overridden, pl, refuse_other_namespace

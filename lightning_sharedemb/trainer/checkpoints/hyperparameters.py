@@ -16,8 +16,8 @@ from typing import Any
 from torch import nn
 
 from lightning_sharedemb.embedding.base import TableModule
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.files.checkpoint.format import KEY
+from lightning_sharedemb.weight.weight import TableWeight
 
 from ..base import compat
 from ..base.framework import pl

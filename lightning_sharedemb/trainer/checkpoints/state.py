@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_sharedemb.embedding.keyed.state import Deferred
 from lightning_sharedemb.embedding.module import SharedEmbedding
-from lightning_sharedemb.embedding.precision import narrowed
 from lightning_sharedemb.files.checkpoint import writer
 from lightning_sharedemb.files.checkpoint.format import read
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import Rows, saved_state
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store.precision import narrowed
+from lightning_sharedemb.table.keyed.state import Deferred
 
 from ..base import compat
 from ..base.framework import fabric, move_data_to_device, pl

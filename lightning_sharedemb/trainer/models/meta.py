@@ -10,14 +10,16 @@ from torch import Tensor, nn
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.embedding import allocation, fingerprint, metadata
 from lightning_sharedemb.embedding.discovery import Embedding
-from lightning_sharedemb.embedding.errors import DeviceErrors
-from lightning_sharedemb.embedding.table import Table
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store import fingerprint
+from lightning_sharedemb.table import allocation
+from lightning_sharedemb.table.errors import DeviceErrors
+from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
+from lightning_sharedemb.weight import metadata
+from lightning_sharedemb.weight.weight import TableWeight
 
 from ..base.checks import check_memory
 from .resets import Resets

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS
-from lightning_sharedemb.embedding.weight import TableWeight
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.weight.weight import TableWeight
 
 _MARKS = (0xA5, 0x5A)
 """Bytes that stand for no value in an integer or a bool, as NaN does in a float."""

@@ -1,0 +1,1 @@
+"""Questions about all rows of a keyed table."""

@@ -1,0 +1,136 @@
+"""A lookup's backward: from the rows' gradients to a note for the table's group."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from typing_extensions import override
+
+from lightning_sharedemb.kernels.arguments import Pooling, Term
+from lightning_sharedemb.store.keyed.store import refuse_gradient
+from lightning_sharedemb.table import graph
+from lightning_sharedemb.table.features import Feature, Output
+from lightning_sharedemb.table.group import TableGroup
+from lightning_sharedemb.table.outgoing import Fetched, Note
+from lightning_sharedemb.table.shard_gradient import sparse_rows
+
+
+class Trace(NamedTuple):
+    """What backward needs of a lookup."""
+
+    group: TableGroup
+    features: Sequence[Feature]
+    outputs: Sequence[Output]
+    addresses: Tensor
+    pooling: Pooling | None
+    fetched: Fetched | None
+    ranks: int
+    """A model's loss is the mean over its ranks."""
+
+
+class NoteGradient(torch.autograd.Function):
+    """Puts a lookup's rows in the autograd graph. Its backward only notes gradients, and never changes a table."""
+
+    @staticmethod
+    @override
+    def forward(
+        ctx: Any, leaf: Tensor, weights: Tensor | None, trace: Trace, parts: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """``leaf`` is the weight of a lone feature, or the anchor of their group."""
+        ctx.set_materialize_grads(False)
+        if weights is not None:
+            ctx.save_for_backward(weights)
+        ctx.trace = trace
+        return tuple(parts)
+
+    @staticmethod
+    @override
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if len(grads) == 1:  # Several features have a copy of their weights, and may each have their own backward pass.
+            _ = ctx.saved_tensors  # As in torch, this raises if the weights were changed in place.
+        return _send(ctx.trace, grads, ctx.next_functions[0][0]), None, None, None
+
+
+@torch.compiler.disable
+def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node) -> Tensor | None:
+    """Note what can be noted. Returns the gradient of the leaf, if autograd must see one."""
+    if all(grad is None for grad in grads):
+        return None
+    group = trace.group
+    features = trace.features
+    gradient = trace.group.gradient
+    scale = 1.0 if gradient is None else gradient.outgoing.scale / trace.ranks
+    if len(grads) > 1:
+        note = _note_of_parts(trace, grads, scale)
+    else:
+        assert grads[0] is not None
+        note = _note_of_all(trace, grads[0], scale)
+    if len(features) == 1:
+        route = graph.route(features[0], accumulator)
+        if route is graph.Route.TENSOR:
+            return _as_tensor(features[0], note)
+        if route is graph.Route.NOWHERE:
+            return None
+    elif detours := graph.detours(features):
+        others = {feature.table.seated().number: (feature, route) for feature, route in detours}
+        for number, (feature, route) in others.items():
+            if route is graph.Route.TENSOR and number in note.tables:
+                graph.deliver(feature, _as_tensor(feature, note))
+        note = Note(group.without(note.addresses, others), note.terms, note.tables.difference(others))
+    if note.tables and gradient is not None and gradient.is_wanted():
+        gradient.outgoing.add(note, features[0].is_dense)
+        gradient.outgoing.coalesce_after_backward()
+    return None
+
+
+def _note_of_all(trace: Trace, grad: Tensor, scale: float) -> Note:
+    tables = frozenset([feature.table.seated().number for feature in trace.features])
+    return Note(trace.addresses, [Term(trace.outputs[0].ids, grad, scale, trace.pooling)], tables, trace.fetched)
+
+
+def _note_of_parts(trace: Trace, grads: Sequence[Tensor | None], scale: float) -> Note:
+    """A feature whose output was not used gets no gradient, which differs from a gradient of zero."""
+    sizes = [output.ids for output in trace.outputs]
+    poolings: Sequence[Pooling | None] = [None] * len(sizes)
+    if trace.pooling is not None:
+        poolings = list(map(Pooling, trace.pooling.bags.split(sizes), trace.pooling.factors.split(sizes)))
+    terms = []
+    tables = set()
+    first_bag = 0
+    for feature, output, grad, pooling in zip(trace.features, trace.outputs, grads, poolings):
+        if grad is not None:
+            terms.append(Term(output.ids, grad, scale, pooling, first_bag))
+            tables.add(feature.table.seated().number)
+        first_bag += output.rows
+    if len(terms) == len(grads):
+        return Note(trace.addresses, terms, frozenset(tables), trace.fetched)
+    used = [some for some, grad in zip(trace.addresses.split(sizes), grads) if grad is not None]
+    return Note(torch.cat([trace.addresses[:0], *used]), terms, frozenset(tables))
+
+
+def _as_tensor(feature: Feature, note: Note) -> Tensor:
+    """One table's gradient on this rank, as torch would give it. Autograd can differentiate it again."""
+    table, weight = feature.table, feature.weight
+    seat = table.seated()
+    group = seat.group
+    assert weight is not None
+    if group.is_keyed:
+        refuse_gradient(table, "shown to a hook on the weight or to `autograd.grad`")
+    all_ids, all_values = [], []
+    for addresses, term in zip(note.addresses.split([term.ids for term in note.terms]), note.terms):
+        owners = addresses // group.store.stride
+        rows = addresses % group.store.stride - seat.start
+        is_own = (addresses >= 0) & (rows >= 0) & (rows < table.row_map.height)
+        all_ids.append(table.row_map.ids(owners[is_own], rows[is_own]))
+        if term.pooling is None:
+            all_values.append(term.grad[is_own])
+        else:
+            factors = term.pooling.factors[is_own, None]
+            all_values.append(term.grad[term.pooling.bags[is_own] - term.first_bag] * factors)
+    ids = torch.cat(all_ids).to(weight.device)
+    values = torch.cat(all_values).to(weight.device, weight.dtype)
+    if not (table.shows_dense or feature.is_dense):
+        return sparse_rows(weight.shape, ids, values)
+    return values.new_zeros(weight.shape).index_add_(0, ids, values)

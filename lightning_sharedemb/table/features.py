@@ -1,0 +1,248 @@
+"""What a lookup is asked for, checked and laid out as the kernels take it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.kernels.arguments import BagRange, IdRange
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.table.group import TableGroup
+from lightning_sharedemb.table.table import Table
+
+MODES = ("sum", "mean", "max")
+ID_DTYPES = (torch.int64, torch.int32)
+
+
+class Feature(NamedTuple):
+    """One use of a sharded table in a lookup, with its padding and pooling."""
+
+    table: Table
+    dtype: torch.dtype
+    weight: Tensor | None = None
+    trainable: bool = False
+    padding_idx: int | None = None
+    mode: str | None = None
+    """How its ids are pooled, if they are."""
+    name: str | int | None = None
+    """In a collection."""
+    has_hooks: bool = False
+    """Whether its weight has gradient hooks. They need a lookup of their own, which an unused output leaves alone."""
+    is_dense: bool = False
+    """Whether torch's gradient for it is dense even if the table is sparse, as that of ``weight[ids]`` is."""
+
+    @override
+    def __str__(self) -> str:
+        if self.name is None:
+            return repr(self.table.name)
+        return f"the feature {self.name!r} (table {self.table.name!r})"
+
+    def id_range(self, end: int) -> IdRange:
+        table = self.table
+        padding = -1 if self.padding_idx is None else self.padding_idx % table.count
+        return IdRange(end, table.count, table.seated().start, table.row_map.shift, padding)
+
+
+class Input(NamedTuple):
+    """A feature's arguments, as ``F.embedding_bag`` takes them."""
+
+    ids: Tensor
+    offsets: Tensor | None = None
+    weights: Tensor | None = None
+    include_last_offset: bool = False
+
+
+class Output(NamedTuple):
+    """The size of one tensor that a lookup gives."""
+
+    ids: int
+    rows: int
+
+
+class Batch(NamedTuple):
+    """The ids of features that one kernel reads: of one group and mode, and trainable or not alike."""
+
+    group: TableGroup
+    features: Sequence[Feature]
+    outputs: Sequence[Output]
+    """One for each feature, or one for all."""
+    ids: Tensor
+    id_ranges: tuple[IdRange, ...]
+    weights: Tensor | None = None
+    offsets: Tensor | None = None
+    bag_ranges: tuple[BagRange, ...] = ()
+    """Empty unless the bags may differ in size."""
+
+
+def check_input(given: Input, mode: str | None, where: object) -> None:
+    """Check all that shapes and dtypes tell. ``where`` prints as the table or the feature."""
+    ids, offsets, weights, include_last_offset = given
+    if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES:
+        raise TypeError(
+            f"rank {_rank()} looked up ids of type {_type_of(ids)} in {where}. The table was not changed.\n"
+            + _remedy_for(ids)
+        )
+    if ids.is_nested:
+        raise TypeError(f"{where} got nested ids. Pass their `values()`, and for bags their `offsets()[:-1]`.")
+    if mode is None:
+        return
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}.")
+    if weights is not None and mode != "sum":
+        raise NotImplementedError(f"In {where}, per_sample_weights needs mode='sum', not mode={mode!r}.")
+    if weights is not None and weights.shape != ids.shape:
+        raise ValueError(
+            f"In {where}, per_sample_weights has shape {tuple(weights.shape)}. Give that of ids, {tuple(ids.shape)}."
+        )
+    if offsets is None and ids.dim() == 2:
+        return
+    if offsets is None or ids.dim() != 1 or offsets.dim() != 1 or offsets.dtype not in ID_DTYPES:
+        raise ValueError(f"In {where}, bags need 2-D ids and no offsets, or 1-D ids and 1-D integer offsets.")
+    if include_last_offset and not len(offsets):
+        raise bad_offsets(where, len(ids))
+
+
+def check_keys(keys: Tensor) -> None:
+    """For a call of a ``KeyedEmbedding`` itself, which outside a run has no name to give."""
+    if not isinstance(keys, Tensor) or keys.dtype not in ID_DTYPES:
+        raise TypeError(f"A KeyedEmbedding got keys of type {_type_of(keys)}. {_remedy_for(keys)}")
+
+
+def is_jagged(ids: object) -> bool:
+    return isinstance(ids, Tensor) and ids.layout is torch.jagged
+
+
+def bags_of_jagged(ids: Any, weights: Any) -> Input:
+    """Each entry of a jagged nested tensor is a bag."""
+    ids = ids.contiguous()
+    return Input(ids.values(), ids.offsets(), None if weights is None else weights.contiguous().values(), True)
+
+
+def bad_id(where: object, value: int, count: int, is_sharded: bool = True) -> IndexError:
+    unchanged = " The table was not changed." if is_sharded else ""
+    return IndexError(
+        f"rank {_rank()} looked up id {value} in {where}, which has rows 0 to {count - 1}.{unchanged}\n"
+        "Check that the vocabulary and num_embeddings agree."
+    )
+
+
+def bad_offsets(where: object, ids: int) -> ValueError:
+    return ValueError(f"In {where}, offsets must start at 0, never fall, and not pass the number of ids, {ids}.")
+
+
+def batch_of_rows(feature: Feature, ids: Tensor) -> Batch:
+    """One feature that is not pooled, which is the most common call."""
+    group = feature.table.seated().group
+    n = ids.numel()
+    return Batch(group, (feature,), (Output(n, n),), _joined([ids], group.device_for(ids)), (feature.id_range(1),))
+
+
+def batch_of_inputs(features: Sequence[Feature], inputs: Sequence[Input]) -> Batch:
+    """Features that each have their own input, and get their own output."""
+    group = features[0].table.seated().group
+    device = group.device_for(inputs[0].ids)
+    pooled = features[0].mode is not None
+    if group.is_keyed:
+        inputs = [_only_in_bags(given) for given in inputs]
+    outputs = []
+    id_ranges = []
+    bag_ranges = []
+    id_count = bag_count = offset_count = 0
+    for feature, (ids, offsets, _, include_last_offset) in zip(features, inputs):
+        own_ids = ids.numel()
+        rows = own_ids
+        if pooled:
+            if offsets is None:
+                own_offsets = 0
+                rows = ids.shape[0]
+            else:
+                own_offsets = len(offsets)
+                rows = own_offsets - include_last_offset
+            bag_ranges.append(BagRange(bag_count, rows, id_count, own_ids, offset_count, own_offsets))
+            bag_count += rows
+            offset_count += own_offsets
+        id_count += own_ids
+        outputs.append(Output(own_ids, rows))
+        id_ranges.append(feature.id_range(id_count))
+    batch = Batch(group, features, outputs, _joined([given.ids for given in inputs], device), tuple(id_ranges))
+    if inputs[0].weights is not None:
+        all_weights = [given.weights for given in inputs]
+        batch = batch._replace(weights=_joined(all_weights, device, group.store.dtype))
+    if pooled and not _bags_are_alike(inputs):
+        all_offsets = [given.offsets for given in inputs if given.offsets is not None]
+        batch = batch._replace(offsets=_joined(all_offsets or [batch.ids[:0]], device), bag_ranges=tuple(bag_ranges))
+    return batch
+
+
+def batch_of_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Batch:
+    """Ids of shape ``(samples, features, bag)``, for one output that has a row for each sample and feature."""
+    group = features[0].table.seated().group
+    device = group.device_for(ids)
+    samples, columns, size = ids.shape
+    id_ranges = tuple([feature.id_range(size * (column + 1)) for column, feature in enumerate(features)])
+    if weights is not None:
+        weights = _joined([weights], device, group.store.dtype)
+    return Batch(group, features, (Output(ids.numel(), samples * columns),), _joined([ids], device), id_ranges, weights)
+
+
+def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Comparing is quicker than a call of ``to`` that has nothing to do."""
+    return tensor if tensor.dtype is dtype and tensor.device == device else tensor.to(device, dtype)
+
+
+def _only_in_bags(given: Input) -> Input:
+    """Ids past the last bag otherwise become padding, for which keys leave no address."""
+    ids, offsets, weights, include_last_offset = given
+    if offsets is None or (len(offsets) and not include_last_offset):
+        return given
+    has_bags = len(offsets) > include_last_offset
+    end = max(0, int(offsets[-1])) if has_bags else 0
+    if weights is not None:
+        weights = weights[:end]
+    return Input(ids[:end], offsets, weights, include_last_offset)
+
+
+def _type_of(ids: object) -> object:
+    if isinstance(ids, Tensor):
+        return ids.dtype
+    return f"{type(ids).__module__}.{type(ids).__name__}".removeprefix("builtins.")
+
+
+def _remedy_for(ids: object) -> str:
+    """For ids that are not a tensor of int64 or int32."""
+    if isinstance(ids, np.ndarray | np.generic):
+        return "A NumPy array is not a tensor. Convert it with `torch.as_tensor`."
+    if isinstance(ids, list | tuple | Mapping) and any(isinstance(leaf, Tensor) for leaf in torch_compat.leaves(ids)):
+        return (
+            "A batch holds several tensors if the Trainer has several loaders, or if each sample has several parts."
+            " Pass the one that has the ids. To give each model of a JointModule its own loader, pass a dict of them."
+        )
+    if not isinstance(ids, Tensor):
+        return "Pass a tensor of int64 or int32, such as `torch.tensor([3, 7])`."
+    if ids.dtype == torch.uint64:
+        return "Pass int64. For keys, `view(torch.int64)` keeps every bit."
+    return (
+        "Pass a tensor of int64 or int32 ids, for example `ids.long()`. The keys of a KeyedEmbedding must never have"
+        " been floats, which round large ones together."
+    )
+
+
+def _rank() -> int:
+    control = Control.active or Control.current
+    return control.rank if control else 0
+
+
+def _bags_are_alike(inputs: Sequence[Input]) -> bool:
+    return all(given.offsets is None and given.ids.shape[1] == inputs[0].ids.shape[-1] for given in inputs)
+
+
+def _joined(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """The tensors' elements as one contiguous vector."""
+    if len(tensors) == 1:
+        tensor = converted(tensors[0], device, dtype)
+        return tensor if tensor.stride() == (1,) else tensor.contiguous().view(-1)
+    return torch.cat([tensor.reshape(-1) for tensor in tensors]).to(device, dtype)

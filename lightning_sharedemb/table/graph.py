@@ -1,0 +1,184 @@
+"""A sharded weight in the autograd graph.
+
+It is a real leaf, but a lookup's backward only notes rows for their owners. A tensor with the table's shape is built
+when something will see it: a hook, ``autograd.grad``, or the backward of a read of the whole table.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import unfrozen
+from lightning_sharedemb.table.features import Feature
+from lightning_sharedemb.table.shard_gradient import entries
+from lightning_sharedemb.table.table import Table
+
+
+class Route(Enum):
+    """Where a backward pass sends a weight's gradient."""
+
+    NOWHERE = auto()
+    """The weight was frozen after the forward, or is not among the pass's ``inputs``."""
+    NOTE = auto()
+    """To the owners of the rows, without a tensor of the table's shape."""
+    TENSOR = auto()
+    """Into a tensor of the table's shape, for a hook or for ``autograd.grad``."""
+
+
+class _PartialBackward(NamedTuple):
+    """A backward pass that is for some ``inputs`` only, with the tables among them."""
+
+    tables: set[Table]
+    found: dict[Table, Tensor] | None
+    """For ``autograd.grad``: what has come through an anchor."""
+
+
+_partial_passes: list[_PartialBackward] = []
+
+
+def route(feature: Feature, accumulator: Node) -> Route:
+    """From inside a backward pass, for a use that has the weight itself as its leaf."""
+    receives = torch_compat.receives_gradient(accumulator)
+    if receives is None:
+        return Route.TENSOR
+    if not receives:
+        return Route.NOWHERE
+    with torch_compat.without_subclass_dispatch():
+        return _route(feature)
+
+
+def detours(features: Sequence[Feature]) -> list[tuple[Feature, Route]]:
+    """From inside a backward pass, for uses whose leaf is an anchor: those whose gradient is not just noted."""
+    routes = []
+    with torch_compat.without_subclass_dispatch():
+        for feature in features:
+            if _partial_passes and feature.table not in _partial_passes[-1].tables:
+                routes.append((feature, Route.NOWHERE))
+            elif _partial_passes and _partial_passes[-1].found is not None:
+                routes.append((feature, Route.TENSOR))
+            elif (found := _route(feature)) is not Route.NOTE:
+                routes.append((feature, found))
+    return routes
+
+
+def deliver(feature: Feature, grad: Tensor) -> None:
+    """Past an anchor: to ``autograd.grad``, or to a hook that was registered after the forward."""
+    found = _partial_passes[-1].found if _partial_passes else None
+    if found is not None:
+        found[feature.table] = _sum(found.get(feature.table), grad)
+    else:
+        torch.autograd.backward([_edge(feature.weight)], [grad])
+
+
+def differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], kind: type[Any]) -> Any:
+    """``autograd.grad`` or ``backward``, with weights of the class ``kind`` among the inputs.
+
+    They go in as edges of the graph, because the pass may run model code again, which must still reach that class.
+    """
+    captures = func is torch.autograd.grad
+    inputs = args[1] if captures else kwargs["inputs"]
+    tables = [leaf.table if isinstance(leaf, kind) else None for leaf in inputs]
+    anchors = {table.seat.group.anchor for table in tables if table and table.seat}
+    edges = [*torch_compat.map_only(kind, _edge, list(inputs)), *anchors]
+    request = _PartialBackward({table for table in tables if table}, found={} if captures else None)
+    _partial_passes.append(request)
+    try:
+        if request.found is None:
+            return func(*args, **kwargs | {"inputs": edges})
+        native = func(args[0], edges, **kwargs | {"allow_unused": True, "materialize_grads": False})
+    finally:
+        _partial_passes.pop()
+    grads = []
+    for table, grad in zip(tables, native):
+        if table in request.found:
+            grad = _sum(grad, request.found[table])
+        grads.append(grad)
+    if kwargs.get("materialize_grads"):
+        return tuple(torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(inputs, grads))
+    if not kwargs.get("allow_unused") and any(grad is None for grad in grads):
+        raise RuntimeError("One of the inputs was not used in the graph. Set allow_unused=True if that is intended.")
+    return tuple(grads)
+
+
+def has_hooks(weight: Tensor) -> bool:
+    """Besides that of :func:`collecting`. Ask in ``without_subclass_dispatch``."""
+    return torch_compat.gradient_hooks(weight) > 1
+
+
+def only_a_run_trains(table: Table) -> Exception:
+    if table.seat is not None and table.seat.group.is_keyed:
+        return RuntimeError(
+            "Only a Trainer with SharedEmbeddingStrategy can train a KeyedEmbedding, and one device will do. To train"
+            " the rest of the model in another way, freeze the table with `requires_grad_(False)`."
+        )
+    if table.precision is not None:
+        return RuntimeError(
+            f"'{table.name}' keeps the 16-bit rows of its storage_dtype, so only a Trainer with SharedEmbeddingStrategy"
+            " can train it. For an ordinary copy, use `to_plain`."
+        )
+    return RuntimeError(f"'{table.name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
+
+
+def note(table: Table, ids: Tensor, values: Tensor, is_dense: bool) -> None:
+    """From inside a backward pass. A model's loss is the mean over its ranks."""
+    gradient = table.gradient
+    if gradient is not None and gradient.is_wanted():
+        scale = gradient.outgoing.scale / len(table.control.running)
+        gradient.outgoing.add_rows(table.seated().number, ids, values, scale, is_dense)
+        gradient.outgoing.coalesce_after_backward()
+
+
+@contextmanager
+def collecting(table: Table, weight: Tensor) -> Iterator[None]:
+    """When a backward pass ends, turn what it has put in ``.grad`` into a note."""
+    with unfrozen(weight):
+        hook = weight.register_post_accumulate_grad_hook(partial(_collect_later, table))
+    try:
+        yield
+    finally:
+        hook.remove()
+        torch_compat.set_grad(weight, None)
+
+
+def _route(feature: Feature) -> Route:
+    weight = feature.weight
+    assert weight is not None
+    if not weight.requires_grad:
+        return Route.NOWHERE
+    if feature.table.gradient is None:
+        raise only_a_run_trains(feature.table)
+    return Route.TENSOR if has_hooks(weight) else Route.NOTE
+
+
+def _edge(weight: Tensor | None) -> GradientEdge:
+    assert weight is not None
+    with torch_compat.without_subclass_dispatch(), torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(weight)
+
+
+def _sum(earlier: Tensor | None, grad: Tensor) -> Tensor:
+    """torch adds a sparse tensor to a dense one, and not the other way round."""
+    if earlier is None:
+        return grad
+    return grad + earlier if earlier.is_sparse else earlier + grad
+
+
+def _collect_later(table: Table, weight: Tensor) -> None:
+    if torch_compat.get_grad(weight) is not None:
+        torch_compat.after_backward(partial(_collect, table, weight))
+
+
+@torch.compiler.disable
+def _collect(table: Table, weight: Tensor) -> None:
+    grad = torch_compat.get_grad(weight)
+    if grad is not None:
+        torch_compat.set_grad(weight, None)
+        ids, values = entries(grad.detach())
+        note(table, ids, values, is_dense=not grad.is_sparse)

@@ -1,0 +1,1 @@
+"""The life of a keyed table, and its state as plain tensors."""

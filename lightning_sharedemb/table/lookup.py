@@ -1,0 +1,223 @@
+"""From ids to rows."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from itertools import islice
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_sharedemb import kernels
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.profiling import Stage
+from lightning_sharedemb.kernels.arguments import BagRange, Bags, Pooling
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.table import features as layouts
+from lightning_sharedemb.table.backward import NoteGradient, Trace
+from lightning_sharedemb.table.features import Batch, Feature, Input, Output, converted
+from lightning_sharedemb.table.outgoing import Fetched
+from lightning_sharedemb.transport.transport import Request
+
+
+def look_up_one(feature: Feature, given: Input) -> Tensor:
+    """``F.embedding``, or with a mode ``F.embedding_bag``."""
+    if layouts.is_jagged(given.ids):
+        return _look_up_jagged(feature, given)
+    layouts.check_input(given, feature.mode, feature)
+    if feature.mode is None:
+        batch = layouts.batch_of_rows(feature, given.ids)
+    else:
+        batch = layouts.batch_of_inputs([feature], [given])
+    ((rows,),) = _read([batch])
+    if feature.mode is None and given.ids.dim() != 1:
+        rows = torch_compat.reshaped(rows, (*given.ids.shape, feature.table.width))
+    return converted(rows, given.ids.device, feature.dtype)
+
+
+def _look_up_jagged(feature: Feature, given: Input) -> Tensor:
+    bags = layouts.bags_of_jagged(given.ids, given.weights)
+    if feature.mode is not None:
+        return look_up_one(feature, bags)
+    return torch.nested.nested_tensor_from_jagged(look_up_one(feature, Input(bags.ids)), bags.offsets)
+
+
+def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[Tensor]:
+    """The rows of several features, whose inputs have been checked. It is one round on the collective transport."""
+    alike: dict[Hashable, list[int]] = {}
+    for place, (feature, given) in enumerate(zip(features, inputs)):
+        kind = feature.table.seated().group, feature.mode, feature.trainable, given.weights is None, given.ids.is_cpu
+        if _torch_pools(feature.mode, given.weights) or feature.has_hooks:
+            alike[place] = [place]  # a batch of its own
+        else:
+            alike.setdefault(kind, []).append(place)
+    batches = []
+    for places in alike.values():
+        some_features = [features[place] for place in places]
+        some_inputs = [inputs[place] for place in places]
+        batches.append(layouts.batch_of_inputs(some_features, some_inputs))
+    found: dict[int, Tensor] = {}
+    for places, outputs in zip(alike.values(), _read(batches)):
+        found.update(zip(places, outputs))
+    results = []
+    for place, (feature, given) in enumerate(zip(features, inputs)):
+        # This also gives each its own node in the graph, so that the hooks of an unused one are not called.
+        shape = (*given.ids.shape, feature.table.width) if feature.mode is None else found[place].shape
+        results.append(converted(torch_compat.reshaped(found[place], shape), given.ids.device, feature.dtype))
+    return results
+
+
+def look_up_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Tensor | None:
+    """``(samples, features, bag)`` ids to ``(samples, features * width)`` rows, if one kernel can read them all."""
+    kinds = {(each.table.seated().group, each.mode, each.trainable, each.dtype, each.has_hooks) for each in features}
+    first = features[0]
+    if len(kinds) > 1 or first.has_hooks or _torch_pools(first.mode, weights):
+        return None
+    if weights is not None and first.mode != "sum":
+        return None
+    batch = layouts.batch_of_columns(features, ids, weights)
+    ((rows,),) = _read([batch])
+    shape = len(ids), len(features) * batch.group.store.width
+    return converted(torch_compat.reshaped(rows, shape), ids.device, first.dtype)
+
+
+def _read(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
+    if not batches:
+        return []
+    group = batches[0].group
+    group.control.refuse_fork(Point.LOOKUP)
+    with Stage.LOOKUP.range():
+        return group.transport.read(partial(_read_now, batches))
+
+
+def _read_now(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
+    lookups = [_Lookup(batch) for batch in batches]
+    to_fetch = [lookup for lookup in lookups if lookup.is_fetched]
+    if to_fetch:
+        _fetch(to_fetch)
+    return [lookup.finish() for lookup in lookups]
+
+
+def _fetch(lookups: Sequence["_Lookup"]) -> None:
+    """Get each unique row from its owner. Sizes must be known on the host: this call's one wait for a GPU."""
+    with Stage.FETCH.range():
+        errors = lookups[0].batch.group.errors
+        found = [lookup.batch.group.unique(lookup.addresses) for lookup in lookups]
+        all_counts = iter(errors.read(torch.cat([unique.counts for unique in found])))
+        waiting, requests = [], []
+        for lookup, unique in zip(lookups, found):
+            memory = lookup.batch.group.store.memory
+            counts = list(islice(all_counts, len(unique.counts)))
+            fetched = Fetched(unique.addresses[: sum(counts)], unique.inverse, counts)
+            if memory.is_readable:
+                lookup.receive(memory.read(fetched.addresses, counts), fetched)
+            else:
+                waiting.append((lookup, fetched))
+                requests.append(Request(memory, fetched.addresses, counts))
+        if requests:
+            transport = waiting[0][0].batch.group.transport
+            for (lookup, fetched), rows in zip(waiting, transport.fetch(requests)):
+                lookup.receive(rows, fetched)
+
+
+class _Lookup:
+    """The lookup of one batch: it finds the addresses, receives the rows if they must be fetched, and is finished."""
+
+    def __init__(self, batch: Batch) -> None:
+        group = batch.group
+        device = batch.ids.device
+        mode = batch.features[0].mode
+        if torch.jit.is_tracing():
+            raise _cannot_trace(batch)
+        self.batch = batch
+        self._source = group.store.memory.everyone
+        self.is_fetched = self._source is None
+        """Whether its rows are remote or keyed, so that each unique one is first copied here."""
+        self._fetched: Fetched | None = None
+        self._rows: Tensor | None = None
+        self._bounds: Tensor | None = None
+
+        explain = partial(_bad_id, batch.features)
+        arguments = batch.ids, batch.id_ranges, group.control.size, group.store.stride
+        if group.is_keyed:
+            self.addresses = batch.ids.clone()
+        elif mode is None and not self.is_fetched:
+            look_up = partial(kernels.look_up, dtype=group.store.dtype)
+            self.addresses, self._rows = group.errors.checked(explain, device, look_up, self._source, *arguments)
+        else:
+            self.addresses = group.errors.checked(explain, device, kernels.locate, *arguments)
+        if batch.bag_ranges:
+            explain = partial(_bad_offsets, batch.features, batch.bag_ranges)
+            # The kernel turns the addresses outside all bags into padding, which would spoil keys.
+            addresses = batch.ids.clone() if group.is_keyed else self.addresses
+            self._bounds = group.errors.checked(
+                explain, device, kernels.bound_bags, addresses, batch.offsets, batch.bag_ranges
+            )
+
+    def receive(self, rows: Tensor, fetched: Fetched) -> None:
+        self._source, self._fetched = rows, fetched
+
+    def finish(self) -> Sequence[Tensor]:
+        batch, mode = self.batch, self.batch.features[0].mode
+        if self._rows is not None:
+            return self._tracked(self._rows, batch.outputs, None)
+        assert self._source is not None
+        index = self.addresses if self._fetched is None else self._fetched.inverse
+        dtype = batch.group.store.dtype
+        if mode is None:
+            return self._tracked(kernels.gather(self._source, index, dtype=dtype), batch.outputs, None)
+        bag_count = sum(output.rows for output in batch.outputs)
+        if _torch_pools(mode, batch.weights):
+            rows = kernels.gather(self._source, index, dtype=dtype)
+            (rows,) = self._tracked(rows, [Output(len(index), len(index))], None)
+            return [self._pool_with_torch(rows, index < 0, bag_count, mode)]
+        weights = None if batch.weights is None else batch.weights.detach()
+        rows, pooling = kernels.pool(self._source, index, Bags(bag_count, self._bounds, weights, mode == "mean"), dtype)
+        return self._tracked(rows, batch.outputs, pooling)
+
+    def _tracked(self, rows: Tensor, outputs: Sequence[Output], pooling: Pooling | None) -> Sequence[Tensor]:
+        """Split the rows into their outputs, and put those in the autograd graph."""
+        batch = self.batch
+        # The parts never overlap, so autograd need not treat them as views, which could not be changed in place.
+        parts = (rows,) if len(outputs) == 1 else rows.unsafe_split_with_sizes([output.rows for output in outputs])
+        if not (batch.features[0].trainable and torch.is_grad_enabled()):
+            return parts
+        group = batch.group
+        trace = Trace(
+            group, batch.features, outputs, self.addresses, pooling, self._fetched, len(group.control.running)
+        )
+        leaf = batch.features[0].weight if len(batch.features) == 1 else group.anchor
+        return NoteGradient.apply(leaf, None if pooling is None else batch.weights, trace, parts)
+
+    def _pool_with_torch(self, rows: Tensor, is_padding: Tensor, bag_count: int, mode: str) -> Tensor:
+        n = len(rows)
+        if not bag_count:
+            return rows[:0]
+        if self._bounds is None:
+            starts = torch.arange(bag_count, device=rows.device) * (n // bag_count)
+        else:
+            starts = self._bounds[:, 0].cummax(0).values  # bags with bad offsets are out of order
+        index = torch.arange(n, device=rows.device).masked_fill_(is_padding, n)
+        with_padding = F.pad(rows, (0, 0, 0, 1))
+        return F.embedding_bag(
+            index, with_padding, starts, mode=mode, per_sample_weights=self.batch.weights, padding_idx=n
+        )
+
+
+def _torch_pools(mode: str | None, weights: Tensor | None) -> bool:
+    """Whether the pooling needs a gradient that our kernels do not give."""
+    return mode == "max" or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
+
+
+def _cannot_trace(batch: Batch) -> Exception:
+    if batch.group.is_keyed:
+        return RuntimeError("A KeyedEmbedding cannot be traced. Look the rows up first, and trace the rest.")
+    return RuntimeError(f"{batch.features[0]} is sharded, so it cannot be traced. Trace `to_plain(model)`.")
+
+
+def _bad_id(features: Sequence[Feature], place: int, value: int) -> Exception:
+    return layouts.bad_id(features[place], value, features[place].table.count)
+
+
+def _bad_offsets(features: Sequence[Feature], ranges: Sequence[BagRange], place: int, value: int) -> Exception:
+    return layouts.bad_offsets(features[place], ranges[place].ids)

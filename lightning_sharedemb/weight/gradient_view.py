@@ -1,0 +1,231 @@
+"""``weight.grad`` of a sharded table, as users and torch see it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.table.shard_gradient import TableGradient, sparse_rows
+from lightning_sharedemb.weight import metadata
+
+if TYPE_CHECKING:
+    from lightning_sharedemb.table.gradient import GroupGradient
+    from lightning_sharedemb.table.table import Table
+
+_NORMS = {"norm", "linalg_vector_norm", "linalg_norm"}
+_EDITS = {
+    *("mul_", "div_", "__imul__", "__itruediv__", "__idiv__", "neg_", "nan_to_num_"),
+    *("clamp_", "clip_", "clamp_min_", "clamp_max_"),
+}
+_FOREACH = ("_foreach_zero_", "_foreach_mul_", "_foreach_clamp_min_", "_foreach_clamp_max_", "_foreach_norm")
+"""What ``zero_grad`` and clipping call on a list of gradients."""
+
+
+class GradientView(Tensor):
+    """The ``weight.grad`` of a sharded table: a tensor with the table's shape, and no values.
+
+    Norms, scaling and clamping run on the shards. For any other use the ranks gather the gradient, and from then on
+    this stands for that tensor.
+    """
+
+    gradient: TableGradient
+
+    @classmethod
+    def of(cls, gradient: TableGradient, like: Tensor) -> Tensor:
+        table = gradient.table
+        shape = torch.Size((table.count, table.width))
+        if gradient.is_dense:
+            view = metadata.placeholder(shape, like)
+        else:
+            view = sparse_rows(shape, like.new_empty(0, dtype=torch.int64), like.new_empty(0, table.width))
+        made = torch_compat.make_subclass(cls, view, requires_grad=False)
+        made.gradient = gradient
+        return made
+
+    @classmethod
+    @override
+    @torch.compiler.disable
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = metadata.name_of(func)
+        if name in metadata.NAMES:
+            return metadata.answer(func, name, args, kwargs)
+        if name in _FOREACH:
+            return _call_on_each(name.removeprefix("_foreach_"), args)
+        if args and isinstance(args[0], cls):
+            result = args[0]._on_shards(func, name, args[1:], kwargs)
+            if result is not NotImplemented:
+                return result
+        args, kwargs = torch_compat.map_only(cls, lambda view: view._whole(name), (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    @override
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For what gets past ``__torch_function__``, as ``torch.tensor(grad)`` does."""
+        if operator.__name__.startswith(("sparse_dim", "dense_dim")):
+            return super().__torch_dispatch__(operator, types, args, kwargs or {})
+        args, kwargs = torch_compat.map_only(cls, lambda view: view._whole(operator.__name__), (args, kwargs or {}))
+        return operator(*args, **kwargs)
+
+    @override
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._whole("deepcopy").clone()
+
+    @override
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._whole("pickling").__reduce_ex__(protocol)
+
+    def _on_shards(self, func: Callable[..., Any], name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result, if it takes no gathering."""
+        gradient, table = self.gradient, self.gradient.table
+        if name in ("detach", "detach_", "data") and (not rest or rest[0] is self):
+            return self
+        if name in metadata.CONVERSIONS:
+            empty = self._like()
+            if func(empty, *rest, **kwargs) is empty:
+                return self
+        if name in ("__repr__", "__format__") and gradient.whole is None:
+            return f"the gradient of '{table.name}', {table.count} x {table.width}, sharded over the ranks"
+        if name == "zero_":
+            if group := self._group():
+                group.note_zeroed(table.seated().number)
+            gradient.zero()
+            return self
+        if name in _NORMS:
+            order = _order_over_all_elements(name, rest, kwargs)
+            if order is not None:
+                return self._norm(order, kwargs.get("dtype"))
+        if name in _EDITS or name == "__setitem__":
+            refuse_partial_edit(table)
+            self._catch_up()
+            if gradient.whole is None and self._edit(func, name, rest, kwargs):
+                return None if name == "__setitem__" else self
+        return NotImplemented
+
+    def _edit(self, func: Callable[..., Any], name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Do to this rank's rows what the call would do to the whole gradient, if that is possible."""
+        table = self.gradient.table
+        values = self.gradient.values()
+        tensors = [part for part in torch_compat.leaves((rest, kwargs)) if isinstance(part, Tensor) and part.dim()]
+        if name == "__setitem__":
+            index, value = rest
+            by_rows = not isinstance(index, tuple) and not (isinstance(index, Tensor) and index.dim() > 1)
+            if table.sparse or not by_rows or index is None or not isinstance(value, int | float):
+                return False
+            chosen = torch.zeros(table.count, dtype=torch.bool, device=self.device)
+            chosen[index] = True
+            values[table.share_of(chosen).to(values.device)] = value
+            return True
+        if table.sparse and tensors:
+            return False
+        if table.sparse and self.gradient.is_dense and func(values.new_zeros(1), *rest, **kwargs).any():
+            return False  # it would change the zeros of the rows that are not stored
+        is_clamp = name.startswith(("clamp", "clip"))
+        if is_clamp and table.sparse and not table.lazy and func(values.new_zeros(1), *rest, **kwargs).any():
+            raise RuntimeError(
+                f"`{name}` to a range without zero would give every row of '{table.name}' a gradient, which is kept"
+                " sparse. Build the table with sparse=False."
+            )
+        if any(part.dim() > 2 or (part.dim() == 2 and len(part) not in (1, table.count)) for part in tensors):
+            return False
+
+        def own_part(part: Tensor) -> Tensor:
+            has_rows = part.dim() == 2 and len(part) == table.count
+            return (table.share_of(part) if has_rows else part).to(values.device)
+
+        rest, kwargs = torch_compat.map_only(Tensor, own_part, (rest, kwargs))
+        func(values, *rest, **kwargs)
+        return True
+
+    def _norm(self, order: float, dtype: torch.dtype | None) -> Tensor:
+        table = self.gradient.table
+        group = self._group()
+        like = self._like()
+        if table.control.is_placed and group is not None and order == 2:  # some owners of rows do not run this model
+            return like.new_tensor(_agreed_norm(table, group), dtype=dtype)
+        self._catch_up()
+        whole = self.gradient.whole
+        if whole is None:
+            values = self.gradient.values()
+        elif whole.is_sparse:
+            values = whole.coalesce().values()
+        else:
+            values = whole
+        norm = float(torch.linalg.vector_norm(values, order, dtype=dtype)) if values.numel() else 0.0
+        parts = [norm]
+        if whole is None:
+            parts = table.control.gather(Point.GRADIENT_NORM.of(repr(table.name)), norm)
+        return torch.linalg.vector_norm(like.new_tensor(parts, dtype=dtype), order or 1)
+
+    def _whole(self, use: str) -> Tensor:
+        table = self.gradient.table
+        if table.control.is_placed:
+            raise RuntimeError(
+                f"Under `placement`, `{use}` in a model's hook needs the gradient of '{table.name}' from ranks that do"
+                " not run that model. Take only its norm there, or use it in a Trainer callback, which every rank runs."
+            )
+        self._catch_up()
+        with torch.no_grad():
+            return self.gradient.gather(self._like())
+
+    def _catch_up(self) -> None:
+        if group := self._group():
+            group.catch_up(self.gradient.table.seated().number)
+
+    def _group(self) -> "GroupGradient | None":
+        """That of the table's group, unless this gradient has been dropped since."""
+        group = self.gradient.table.gradient
+        return group if group is not None and group.holds(self.gradient) else None
+
+    def _like(self) -> Tensor:
+        with torch_compat.without_subclass_dispatch():
+            return torch.empty(0, dtype=self.dtype, device=self.device)
+
+
+def _agreed_norm(table: "Table", group: "GroupGradient") -> float:
+    number = table.seated().number
+    is_accumulating = group.is_behind or group.outgoing.has(number)
+    if group.is_zeroed(number) and not is_accumulating:
+        return 0.0
+    if is_accumulating or not group.agreed_norms:
+        raise RuntimeError(
+            f"Under `placement`, a model's hook cannot take the norm of the gradient of '{table.name}' while batches"
+            " accumulate or after clipping, since that needs ranks that do not run the model. Take it in"
+            " `on_before_optimizer_step`, or in a Trainer callback, which every rank runs."
+        )
+    return math.sqrt(group.agreed_norms[number])
+
+
+def _call_on_each(method: str, args: Sequence[Any]) -> list[Any]:
+    """Call a method on each gradient in ``args[0]``. Another argument is a list of that length, or counts for all."""
+    lists = [arg if isinstance(arg, list | tuple) else [arg] * len(args[0]) for arg in args]
+    return [getattr(grad, method)(*rest) for grad, *rest in zip(*lists)]
+
+
+def _order_over_all_elements(name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> float | None:
+    """The order of a call from ``_NORMS``, if the shards' own norms are enough to compute it."""
+    if len(rest) > 1 or kwargs.get("dim") is not None or kwargs.get("keepdim"):
+        return None
+    order = rest[0] if rest else kwargs.get("p", kwargs.get("ord"))
+    if order in (None, "fro"):
+        return 2.0
+    is_matrix_norm = name == "linalg_norm" or order == "nuc"
+    if not is_matrix_norm and order >= 0:
+        return float(order)
+    return None
+
+
+def refuse_partial_edit(table: "Table") -> None:
+    if table.control.is_placed:
+        raise RuntimeError(
+            f"Under `placement`, a model's hook would change the gradient of '{table.name}' on its own ranks only."
+            " Use `self.clip_gradients` or `loss_weights`, or change it in a Trainer callback, which every rank runs."
+        )

@@ -1,0 +1,1 @@
+"""The weight of a keyed table."""

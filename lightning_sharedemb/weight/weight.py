@@ -1,0 +1,329 @@
+"""The ``.weight`` of a table whose rows are not in one ordinary tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.queries.cross_entropy import linear_cross_entropy
+from lightning_sharedemb.store.initializer import Initializer
+from lightning_sharedemb.table import graph, max_norm
+from lightning_sharedemb.table.features import Feature
+from lightning_sharedemb.table.table import Table, TableState, Values
+from lightning_sharedemb.weight import functional, indexing, metadata
+from lightning_sharedemb.weight.views import contents
+from lightning_sharedemb.weight.views.matrix import Relabelled
+from lightning_sharedemb.weight.views.view import TableView
+from lightning_sharedemb.weight.views.writing import cannot_reshape
+
+_FILLS = ("zeros_like", "empty_like", "ones_like", "full_like")
+
+
+class TableWeight(nn.Parameter):
+    """A parameter with the table's shape, dtype and device, and no memory.
+
+    Before a run, any use of its values allocates the rows and turns this very object into an ordinary parameter. While
+    the table is sharded, rows by index are a lookup, and any other use gets a :class:`TableView` in its place.
+    """
+
+    table: Table
+
+    @classmethod
+    def unallocated(cls, initializer: Initializer, like: Tensor, requires_grad: bool) -> Self:
+        return cls._of(Table(initializer.count, initializer.width, initializer), like, requires_grad)
+
+    @classmethod
+    def of_values(cls, values: Tensor, dtype: torch.dtype, requires_grad: bool) -> Self:
+        """They keep their own dtype until they are used."""
+        table = Table(values.shape[0], values.shape[1], Values(values))
+        return cls._of(table, values.new_empty(0, dtype=dtype), requires_grad)
+
+    @classmethod
+    def take_over(cls, parameter: Tensor) -> Self:
+        """Turn an ordinary parameter into a TableWeight. Optimizers and other modules that hold it follow."""
+        if not isinstance(parameter, cls):
+            table = Table(parameter.shape[0], parameter.shape[1], Values(parameter.data))
+            parameter.grad = None
+            parameter.data = metadata.placeholder(parameter.shape, parameter)
+            parameter.__class__ = cls
+            vars(parameter)["table"] = table
+        assert isinstance(parameter, cls)
+        return parameter
+
+    def become_whole(self, values: Tensor) -> None:
+        """Turn into an ordinary parameter that holds ``values``. Views that users have kept follow it."""
+        table = self.table
+        values = values.to(self.device, self.dtype)
+        contents.before_change([table])
+        for each in contents.following([table]):
+            each.become_whole(values.to(each.matrix.device, each.matrix.dtype).contiguous())
+        table.drop_rows()
+        del self.table
+        parameter: Tensor = self
+        parameter.__class__ = nn.Parameter
+        parameter.data = values
+
+    def materialize(self, values: Tensor | None = None) -> Tensor:
+        """Allocate all rows in this process, with ``values`` or else the table's first values."""
+        table = self.table
+        with torch.inference_mode(False), torch.no_grad():
+            remedy = "Leave `.weight` alone until the run starts, and give first values with `init=`."
+            whole = table.room_for("Allocating it in one process", self.shape, self.dtype, self.device, remedy)
+            if values is not None:
+                whole.copy_(values)
+            else:
+                table.fill_with_first_values(whole)
+            self.become_whole(whole)
+        return self
+
+    @property
+    def sharded(self) -> bool:
+        """Whether a run has claimed the table, and has not given it back whole."""
+        return self.table.state is not TableState.PENDING
+
+    @property
+    def initializer(self) -> Initializer | None:
+        """Of a table that no run has, if nothing else gives its first values."""
+        first_values = self.table.first_values
+        return first_values if isinstance(first_values, Initializer) and not self.sharded else None
+
+    def feature(
+        self,
+        padding_idx: int | None = None,
+        mode: str | None = None,
+        name: str | int | None = None,
+        limit: max_norm.Limit | None = None,
+    ) -> Feature:
+        if self.table.renormalized is not None:
+            max_norm.apply_before_use(self.table, limit)
+        return self._feature(padding_idx, mode, name)
+
+    def _feature(
+        self, padding_idx: int | None = None, mode: str | None = None, name: str | int | None = None
+    ) -> Feature:
+        with torch_compat.without_subclass_dispatch():
+            return Feature(
+                self.table, self.dtype, self, self.requires_grad, padding_idx, mode, name, graph.has_hooks(self)
+            )
+
+    @property
+    @override
+    def grad(self) -> Tensor | None:
+        """During backward it is this rank's own, as under DDP."""
+        seat = self.table.seat
+        gradient = None if seat is None else seat.group.gradient
+        if gradient is not None and gradient.is_hidden:
+            return None
+        local = torch_compat.get_grad(self)
+        if local is not None or seat is None or gradient is None:
+            return local
+        return gradient.get(seat.number, self._empty)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None and not self.sharded:
+            self.materialize().grad = value
+        elif torch_compat.get_grad(self) is not None:
+            torch_compat.set_grad(self, value)
+        elif self.table.gradient is not None:
+            self.table.gradient.set(self.table.seated().number, value)
+        elif value is not None:
+            raise graph.only_a_run_trains(self.table)
+
+    @property
+    @override
+    def data(self) -> Tensor:
+        return self.detach().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        table = self.table
+        if self._has_same_rows(value):  # how Module.to changes dtype and device
+            torch_compat.set_data(self, metadata.placeholder(self.shape, value))
+            return
+        if value.shape != self.shape and table.in_run:
+            raise cannot_reshape(table, f"assigning {tuple(value.shape)} to `.data`")
+        for old in contents.following([table]):
+            if old.is_table:  # as in torch, a view from before keeps the old values
+                old.compute("keeping a view from before `.data` was assigned")
+        if value.shape == self.shape:
+            self.copy_(value.detach())
+            return
+        value = value.ordinary("`.data`") if isinstance(value, TableView) else value.detach()
+        if self.sharded:
+            contents.before_change([table])
+            with table.changing(f"`.data` of shape {tuple(value.shape)}"):
+                pass
+        self.become_whole(value)
+
+    @override
+    def detach(self) -> Tensor:
+        if not self.sharded:
+            return self.materialize().detach()
+        with torch_compat.outside_transforms():
+            return TableView.of_table(self.table, self.dtype, self.device)
+
+    @override
+    def __repr__(self) -> str:  # type: ignore[override]
+        state = "not allocated yet" if self.table.seat is None else f"this rank holds {self.table.local_rows}"
+        return f"TableWeight({self.table.count} x {self.table.width}, {self.dtype}, {state})"
+
+    @override
+    def __format__(self, format_spec: str) -> str:
+        return repr(self)
+
+    @override
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if initializer := self.initializer:
+            return TableWeight.unallocated, (initializer, self._empty(), self.requires_grad)
+        return nn.Parameter, (self.detach(), self.requires_grad)
+
+    @override
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if initializer := self.initializer:
+            return memo.setdefault(id(self), self.unallocated(initializer, self._empty(), self.requires_grad))
+        values = self.detach().clone()
+        if isinstance(values, TableView):
+            return memo.setdefault(id(self), self._copy_with(values, values, self.requires_grad))
+        return memo.setdefault(id(self), nn.Parameter(values, self.requires_grad))
+
+    @classmethod
+    @override
+    @torch.compiler.disable
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = metadata.name_of(func)
+        if name in metadata.NAMES:
+            return metadata.answer(func, name, args, kwargs)
+        if func in (torch.autograd.grad, torch.autograd.backward):
+            return graph.differentiate(func, args, kwargs, TableWeight)
+        return cls._use_values(func, name, args, kwargs)
+
+    @classmethod
+    def _use_values(cls, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A call that is neither about the weight's metadata nor a backward pass."""
+        is_lookup = func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls)
+        if is_lookup and args[1]._can_look_up(has_limit=kwargs["max_norm"] is not None):
+            return functional.look_up(args[1].feature, args[0], func is F.embedding_bag, **kwargs)
+        if name == "linear_cross_entropy" and isinstance(args[1], cls) and args[1]._can_look_up():
+            result = linear_cross_entropy(args[1].feature(), args[0], args[2], **kwargs)
+        elif args and isinstance(args[0], cls):
+            result = args[0]._without_view(func, name, args[1:], kwargs)
+        elif name in ("to", "type_as"):  # `x.to(weight)` reads no rows
+            return func(*torch_compat.map_only(cls, cls._empty, args), **kwargs)
+        else:
+            result = NotImplemented
+        if result is not NotImplemented:
+            return result
+
+        weights = {id(leaf): leaf for leaf in torch_compat.leaves((args, kwargs)) if isinstance(leaf, cls)}
+        views: dict[int, Tensor] = {}
+        for key, weight in weights.items():
+            views[key] = weight._view() if weight.sharded else weight.materialize()
+        args, kwargs = torch_compat.map_only(cls, lambda weight: views[id(weight)], (args, kwargs))
+        if args and isinstance(args[0], TableView) and func is getattr(Tensor, name, None):
+            func = getattr(TableView, name)  # which may override it
+        result = func(*args, **kwargs)
+        for key, view in views.items():
+            if result is view:
+                if isinstance(view, TableView) and view.table is None:
+                    raise cannot_reshape(weights[key].table, f"`{name}`")
+                return weights[key]
+        return result
+
+    def _without_view(self, func: Callable[..., Any], name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of a call that needs only some rows, or none."""
+        if name in metadata.CONVERSIONS:
+            return self._convert(lambda tensor: func(tensor, *rest, **kwargs))
+        if name.startswith("new_"):
+            return func(self._empty(), *rest, **kwargs)
+        if name == "copy_" and rest and rest[0] is self:
+            return self
+        if name == "copy_" and not self.sharded and rest:
+            return self.materialize(rest[0])
+        if name == "copy_" and rest and self.requires_grad and torch.is_grad_enabled():
+            with torch.no_grad():  # torch would refuse this, but 0.1 takes it
+                return self.copy_(*rest, **kwargs)
+        if name in _FILLS and self.table.state is TableState.CLAIMED:
+            value = _fill_value(name, rest, kwargs)
+            # It is optimizer state, which takes no memory until each rank copies its own rows.
+            return torch.full((), value, dtype=kwargs.get("dtype") or self.dtype).expand(self.shape)
+        if name == "__getitem__" and self._can_look_up():
+            return indexing.get_item(self.feature(), *rest)
+        if name == "index_select" and self._can_look_up():
+            given = dict(zip(("dim", "index"), rest), **kwargs)
+            if given.keys() == {"dim", "index"} and given["dim"] in (0, -2) and given["index"].dim() == 1:
+                return indexing.select(self.feature(), given["index"])
+        return NotImplemented
+
+    def _convert(self, convert: Callable[[Tensor], Any]) -> Any:
+        """``to``, ``cpu`` and the like. Without a gradient they touch no rows, since ``Module.to`` calls them."""
+        empty = self._empty()
+        like = convert(empty)
+        if like is empty:
+            return self
+        if not isinstance(like, Tensor):
+            return like
+        if like.is_meta:
+            return like.new_empty(self.shape)
+        if self.sharded and not (torch.is_grad_enabled() and self.requires_grad):
+            return TableView.of_result(Relabelled(self.table, like.dtype, like.device), tuple(self.shape))
+        initializer = self.initializer
+        if initializer and not torch.is_grad_enabled():
+            return self.unallocated(initializer, like, requires_grad=False)
+        own_rows = self._own_rows_of_copy()
+        if own_rows is not None and like.dtype == self.dtype and not torch.is_grad_enabled():
+            return self._copy_with(own_rows, like, requires_grad=False)
+        return NotImplemented
+
+    def _copy_with(self, own_rows: Tensor, like: Tensor, requires_grad: bool) -> Self:
+        """A weight that holds only this rank's rows, until a run shards it."""
+        table = Table(self.table.count, self.table.width, Values(own_rows, on_every_rank=True))
+        table.stays_sharded = self.table.stays_sharded
+        return self._of(table, like, requires_grad)
+
+    def _own_rows_of_copy(self) -> Tensor | None:
+        """If it has come from :meth:`_copy_with`, and still has them."""
+        values = self.table.first_values
+        return values.tensor if isinstance(values, Values) and isinstance(values.tensor, TableView) else None
+
+    def _view(self) -> TableView:
+        return indexing.view_of(self._feature() if max_norm.seen_alone(self.table) else self.feature())
+
+    def _can_look_up(self, has_limit: bool = False) -> bool:
+        if not has_limit and max_norm.seen_alone(self.table):  # a view knows how to shrink those rows
+            return False
+        return self.sharded and self.table.first_values is None and not torch_compat.inside_transform()
+
+    def _has_same_rows(self, other: Tensor) -> bool:
+        if isinstance(other, TableWeight):
+            if (own_rows := self._own_rows_of_copy()) is not None:
+                return own_rows is other._own_rows_of_copy()
+            return other is self or (self.initializer is not None and self.initializer is other.initializer)
+        return isinstance(other, TableView) and other.is_form_of(self.table)
+
+    def _empty(self) -> Tensor:
+        with torch_compat.without_subclass_dispatch():
+            return self.new_empty(0)
+
+    @classmethod
+    def _of(cls, table: Table, like: Tensor, requires_grad: bool) -> Self:
+        weight = torch_compat.make_subclass(cls, metadata.placeholder((table.count, table.width), like), requires_grad)
+        weight.table = table
+        return weight
+
+
+torch_compat.go_before_jagged(TableWeight)
+
+
+def _fill_value(name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> float:
+    """What a call from ``_FILLS`` fills its result with. ``rest`` has its arguments after the weight."""
+    if name == "full_like":
+        return rest[0] if rest else kwargs["fill_value"]
+    return 1 if name == "ones_like" else 0
