@@ -6,6 +6,7 @@ import torch
 
 from tests.support import compiling, sweeps
 from tests.support.ranks import Ranks, settle
+from tests.support.scenario import PATHS
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +29,12 @@ def ranks():
 @pytest.fixture(params=["shared_memory", "collective"])
 def transport(request):
     return request.param
+
+
+@pytest.fixture(params=PATHS)
+def path_settings(request):
+    """Each transport with and without `like_nccl`, as keywords for a `Case`."""
+    return PATHS[request.param]
 
 
 def pytest_configure():

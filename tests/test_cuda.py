@@ -42,10 +42,10 @@ LAYOUTS = {
     "one rank": (Case(1), "triton"),
     "one rank with torch ops": (Case(1), "reference"),
     "a table in host memory": (Case(1, "shared_memory"), "triton"),
-    "three ranks on one table in host memory": (Case(3), "triton"),
+    "three ranks on one table in host memory": (Case(3, like_nccl=True), "triton"),
     "two ranks on gloo": (Case(2, "collective"), "triton"),
     "two ranks on NCCL": (Case(2, hosts=2), "triton"),
-    "three ranks on NCCL": (Case(3, hosts=3), "triton"),
+    "three ranks on NCCL": (Case(3, hosts=3, like_nccl=True), "triton"),
 }
 
 
@@ -251,7 +251,7 @@ def test_placed_runs_stay_exact_when_they_alternate_between_nccl_and_the_cpu(lay
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true", "64-true"])
-def test_each_precision_of_the_trainer_trains_close_to_one_cpu_process(layout, precision):
+def test_each_precision_gives_the_weights_of_stock_lightning(layout, precision):
     ranks, case = layout
     check_precision(ranks, precision, **on_gpu(case))
 

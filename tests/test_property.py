@@ -105,8 +105,14 @@ def cases(draw, with_keys):
     )
 
 
+def check_both_ways(check_one, ranks, case):
+    """The collective transport runs with and without `like_nccl`. In shared memory it changes little, and is drawn."""
+    for like_nccl in [False, True] if case.transport == "collective" else [case.like_nccl]:
+        check_one(ranks, replace(case, like_nccl=like_nccl))
+
+
 many = settings(
-    max_examples=draws(30, 2000),
+    max_examples=draws(24, 2000),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
@@ -117,14 +123,14 @@ many = settings(
 @many
 @given(case=cases(with_keys=False))
 def test_any_configuration_gives_the_one_process_result(ranks, case):
-    check(ranks, case)
+    check_both_ways(check, ranks, case)
 
 
 @seed(0)
 @many
 @given(case=cases(with_keys=True))
 def test_any_configuration_with_keyed_tables_gives_the_one_process_result(ranks, case):
-    check(ranks, case)
+    check_both_ways(check, ranks, case)
 
 
 @seed(0)
@@ -133,7 +139,7 @@ def test_any_configuration_with_keyed_tables_gives_the_one_process_result(ranks,
 def test_16_bit_rows_give_the_one_process_result_rounded_after_each_update(ranks, case, data):
     storage = st.sampled_from([torch.bfloat16, torch.float16, torch.bfloat16, None])
     tables = [table if table.plain else replace(table, storage=data.draw(storage)) for table in case.tables]
-    check(ranks, replace(case, tables=tuple(tables)))
+    check_both_ways(check, ranks, replace(case, tables=tuple(tables)))
 
 
 @st.composite
@@ -167,4 +173,4 @@ def jobs(draw):
 @many
 @given(job=jobs())
 def test_each_sample_is_visited_once_and_scores_are_those_of_one_process(ranks, job):
-    samples.check(ranks, job)
+    check_both_ways(samples.check, ranks, job)

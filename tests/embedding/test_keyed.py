@@ -213,7 +213,7 @@ def test_nearest_gives_keys_in_the_order_of_a_stable_sort(ranks, transport, size
 def test_resuming_on_other_ranks_keeps_rows_state_counts_and_ages(ranks, tmp_path):
     path = None
     for epochs, (size, transport) in enumerate([(2, "shared_memory"), (3, "collective"), (1, "auto"), (2, "auto")], 1):
-        case = replace(LIVELY, size=size, transport=transport, epochs=epochs)
+        case = replace(LIVELY, size=size, transport=transport, epochs=epochs, like_nccl=transport != "auto")
         results = ranks(size).run(train, case, ckpt_path=path, save=(path := tmp_path / f"{epochs}.ckpt"))
     assert_same(results, expected := reference(case, sizes=[2, 3, 1, 2]))
 
@@ -232,9 +232,10 @@ def test_resuming_on_other_ranks_keeps_rows_state_counts_and_ages(ranks, tmp_pat
     assert torch.load(tmp_path / "b.ckpt", weights_only=True)["lightning_sharedemb"]["format"] == 2
 
 
-def test_keyed_tables_resume_under_placement_across_hosts(ranks, tmp_path):
+@pytest.mark.parametrize("like_nccl", [False, True])
+def test_keyed_tables_resume_under_placement_across_hosts(ranks, like_nccl, tmp_path):
     models = {name: replace(model, ranks=(1 - n,)) for n, (name, model) in enumerate(LIVELY.models.items())}
-    case = replace(LIVELY, models=models, hosts=2, clip=0.3)
+    case = replace(LIVELY, models=models, hosts=2, clip=0.3, like_nccl=like_nccl)
     ranks(2, 2).run(train, case, save=tmp_path / "half.ckpt")
     case = replace(case, epochs=2)
     assert_same(ranks(2, 2).run(train, case, ckpt_path=tmp_path / "half.ckpt"), reference(case))

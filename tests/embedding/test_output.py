@@ -108,14 +108,17 @@ def test_sharded_cross_entropy_gives_the_loss_and_gradients_of_torch(ranks, size
 
 
 @pytest.mark.parametrize("optimizer", ["sparse_adam", "adamw", "rowwise", "momentum"])
-def test_owners_that_do_not_run_the_model_train_their_rows(ranks, transport, optimizer):
+def test_owners_that_do_not_run_the_model_train_their_rows(ranks, path_settings, optimizer):
     models = {"a": Model(ranks=(0, 2), scores="bias"), "b": Model(ranks=(1,), weight=0.3, scores="bare")}
     tables = (Table(padding=1, optimizer=optimizer),)
-    check(ranks, Case(3, transport, tables, models, accumulate=2, clip=0.5, erratic=True, double=True))
+    case = Case(3, tables=tables, models=models, accumulate=2, clip=0.5, erratic=True, double=True, **path_settings)
+    check(ranks, case)
 
 
-def test_an_output_layer_across_hosts_trains_as_in_one_process(ranks):
-    check(ranks, Case(2, hosts=2, models={"a": Model(optimizer="adam", scores="bias")}, erratic=True))
+@pytest.mark.parametrize("like_nccl", [False, True])
+def test_an_output_layer_across_hosts_trains_as_in_one_process(ranks, like_nccl):
+    models = {"a": Model(optimizer="adam", scores="bias")}
+    check(ranks, Case(2, hosts=2, models=models, erratic=True, like_nccl=like_nccl))
 
 
 def test_cross_entropy_in_float32_takes_logits_of_any_size():

@@ -80,7 +80,7 @@ def resume_in_float64(case, path):
 
 def test_a_resumed_run_rounds_as_the_whole_run_would(ranks, transport, tmp_path):
     path, second = tmp_path / "half.ckpt", mixed_case(3, transport, 2)
-    ranks(2).run(train, mixed_case(2, transport, 1), save=path)
+    ranks(2).run(train, replace(mixed_case(2, transport, 1), like_nccl=True), save=path)
     assert_same(ranks(3).run(resume_in_float64, second, path), reference(second, sizes=[2, 3]), 1e-9)
     saved = torch.load(path, weights_only=True)
     assert {saved["state_dict"][f"{name}.weight"].dtype for name in ("a.tables.0", "a.tables.1", "b.tables.2")} == {
@@ -105,12 +105,13 @@ def test_a_checkpoint_loads_into_a_table_of_another_precision(ranks, first, seco
 
 @both_dtypes
 def test_16_bit_rows_in_a_float32_run_stay_within_rounding_of_the_oracle(ranks, transport, storage):
-    case = replace(mixed_case(2, transport, 1, storage), double=False, like_gpu=True)
+    case = replace(mixed_case(2, transport, 1, storage), double=False, like_nccl=True, like_gpu=True)
     assert_same(ranks(2).run(train, case), reference(case), 4 * torch.finfo(storage).eps)
 
 
-def test_16_bit_rows_on_two_hosts_train_as_in_one_process(ranks):
-    check(ranks, replace(mixed_case(2, "collective", 1), hosts=2))
+@pytest.mark.parametrize("like_nccl", [False, True])
+def test_16_bit_rows_on_two_hosts_train_as_in_one_process(ranks, like_nccl):
+    check(ranks, replace(mixed_case(2, "collective", 1), hosts=2, like_nccl=like_nccl))
 
 
 def fit_with_a_plain_state_dict(seed, epochs, path, ckpt_path=None):

@@ -88,7 +88,8 @@ def test_whole_steps_under_the_interpreter_give_the_one_process_result(interpret
         "a": Model(optimizer="adamw", uses=uses, calls="mapping"),
         "b": Model(optimizer="sgd", uses=(Use(table=0, mode="rows"), Use(table=1, mode="rows")), calls="columns"),
     }
-    case = Case(interpreters.size, "collective" if interpreters.size > 1 else "auto", tables, models, 4, 1, 2, clip=0.3)
+    transport = "collective" if interpreters.size > 1 else "auto"
+    case = Case(interpreters.size, transport, tables, models, batches=4, accumulate=2, clip=0.3, like_nccl=True)
     assert_same(interpreters.run(interpreted, train, case), reference(case))
 
 

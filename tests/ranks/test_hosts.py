@@ -34,9 +34,9 @@ def test_hosts_give_the_result_of_one_process(hosts, size, count):
         "b": Model(optimizer="momentum", ranks=tuple(range(1, size))),
     }
     cases = [
-        Case(size, hosts=count, like_nccl=False, accumulate=2, clip=0.3),
-        Case(size, hosts=count, erratic=True, shared_layer=True, tables=(Table(plain=True),)),
-        Case(size, hosts=count, models=placed, erratic=True, shared_layer=True, clip=0.3),
+        Case(size, hosts=count, accumulate=2, clip=0.3),
+        Case(size, hosts=count, erratic=True, shared_layer=True, tables=(Table(plain=True),), like_nccl=True),
+        Case(size, hosts=count, models=placed, erratic=True, shared_layer=True, clip=0.3, like_nccl=True),
     ]
     with Ranks(size, count, hosts.environment) as ranks:
         for case in cases:

@@ -46,11 +46,11 @@ JOB = Case(
 )
 PLACED = {name: replace(model, ranks=ranks) for (name, model), ranks in zip(JOB.models.items(), [(0, 2), (1,)])}
 LAYOUTS = {
-    "shared memory": replace(JOB, transport="shared_memory", like_nccl=False),
-    "collective": replace(JOB, transport="collective", like_nccl=False),
-    "like NCCL": replace(JOB, transport="collective", clip=0.5),
-    "three hosts": replace(JOB, hosts=3, like_nccl=False),
-    "placed": replace(JOB, transport="shared_memory", models=PLACED, like_nccl=False),
+    "shared memory": replace(JOB, transport="shared_memory"),
+    "collective": replace(JOB, transport="collective"),
+    "like NCCL": replace(JOB, transport="collective", clip=0.5, like_nccl=True),
+    "three hosts": replace(JOB, hosts=3),
+    "placed": replace(JOB, transport="shared_memory", models=PLACED),
 }
 FAULTS = ("signal", "exception", "kill")
 PLACES = ("step", "save", "step", "save after fit")

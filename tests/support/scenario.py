@@ -12,10 +12,7 @@ import lightning as L
 import torch
 from torch import optim
 
-from lightning_sharedemb import (
-    RowWiseAdagrad,
-    SharedEmbeddingStrategy,
-)
+from lightning_sharedemb import RowWiseAdagrad, SharedEmbeddingStrategy
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import members
 from lightning_sharedemb.sync import dense
@@ -144,8 +141,8 @@ class Case:
     double: bool = False
     hosts: int = 1
     seed: int = 0
-    like_nccl: bool = True
-    """The collective transport uses all_to_all_single and all_reduce, as it does on GPUs and for large batches."""
+    like_nccl: bool = False
+    """See `code_paths`. Without it, a case runs as it would for a user on the CPU."""
     like_gpu: bool = False
     """Errors are deferred and sums are not counted, as on a GPU."""
 
@@ -178,6 +175,15 @@ class Case:
         return steps
 
 
+PATHS = {
+    "shared_memory": {"transport": "shared_memory"},
+    "shared_memory_like_large_models": {"transport": "shared_memory", "like_nccl": True},
+    "collective": {"transport": "collective"},
+    "collective_like_nccl": {"transport": "collective", "like_nccl": True},
+}
+"""The settings of a `Case` for each way that data can travel between ranks."""
+
+
 class Loader:
     """Fixed batches, the same on every rank. Lightning would take a list for several loaders."""
 
@@ -199,7 +205,11 @@ def quiet_trainer(devices=1, strategy=None, **options):
 
 @contextmanager
 def code_paths(like_nccl=False, like_gpu=False):
-    """Make small tensors on the CPU take the paths of NCCL and of a GPU."""
+    """Make small tensors on the CPU take the paths of NCCL and of a GPU.
+
+    With `like_nccl`, the collective transport uses all_to_all_single and all_reduce, and dense gradients travel as
+    large ones do. Only the latter applies to shared memory, and so nothing does to a lone rank there.
+    """
     with ExitStack() as stack:
         if like_nccl:
             stack.enter_context(patched(all_to_all, _SMALL_BYTES=-1, _FEW_RANKS=0))

@@ -48,27 +48,27 @@ def train_in_small_chunks(case, **options):
     [(name, True) for name in ("momentum", "adagrad", "rowwise", "sparse_adam", "amsgrad", "adamw", "custom")]
     + [("adam", False), ("rmsprop", False), ("rowwise", False)],
 )
-def test_half_on_two_ranks_and_the_rest_on_three_from_a_moved_file(ranks, transport, name, sparse, tmp_path):
+def test_half_on_two_ranks_and_the_rest_on_three_from_a_moved_file(ranks, path_settings, name, sparse, tmp_path):
     table = Table(sparse=sparse, optimizer=name if name == "sparse_adam" else None)
     models = {
         "a": Model(optimizer="sgd" if table.optimizer else name, scheduler=True),
         "b": Model(optimizer="adam", uses=(Use(table=0, mode="sum"),)),
     }
-    first = Case(2, transport, (table,), models, batches=3, clip=0.5)
+    first = Case(2, tables=(table,), models=models, batches=3, clip=0.5, **path_settings)
     ranks(2).run(train_in_small_chunks, first, save=tmp_path / "a" / "half.ckpt")
     moved = (tmp_path / "a" / "half.ckpt").rename(tmp_path / "moved [1].ckpt")
     assert not list((tmp_path / "a").iterdir())
-    second = replace(first, size=3, epochs=2, transport="collective" if transport == "shared_memory" else "auto")
+    second = replace(first, size=3, epochs=2, transport="collective" if first.transport == "shared_memory" else "auto")
     assert_same(ranks(3).run(train, second, ckpt_path=moved), reference(second, sizes=[2, 3]))
 
 
-def test_resuming_under_another_placement(ranks, transport, tmp_path):
+def test_resuming_under_another_placement(ranks, path_settings, tmp_path):
     def case(a, b, epochs):
         models = {
             "a": Model(optimizer="adagrad", scheduler=True, ranks=a),
             "b": Model(optimizer="adam", scheduler=True, ranks=b),
         }
-        return Case(3, transport, models=models, shared_layer=True, epochs=epochs)
+        return Case(3, models=models, shared_layer=True, epochs=epochs, **path_settings)
 
     ranks(3).run(train, case((1, 2), (0, 1), 1), save=tmp_path / "half.ckpt")
     results = ranks(3).run(train, case((0, 2), (1,), 2), ckpt_path=tmp_path / "half.ckpt")

@@ -235,6 +235,7 @@ def test_four_processes_on_one_device(ranks, transport, sync, placed):
         transport,
         models={"a": Model(optimizer="adagrad", ranks=a), "b": Model(optimizer="momentum", ranks=b)},
         clip=0.3,
+        like_nccl=True,
     )
     results = ranks(4).run(on_one_device, case, sync)
     assert_same([weights for weights, _ in results], reference(case))
