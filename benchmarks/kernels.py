@@ -23,6 +23,7 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.kernels.arguments import Bags, Check, Formula, IdRange, Rates, Rounding, Target, Term
+from lightning_sharedemb.kernels.rounding import salt
 
 BATCHES = 8
 BAG = 8
@@ -145,7 +146,7 @@ def storage_steps(
     def update(formula: Formula, columns: tuple[Tensor, ...], i: int) -> None:
         rounding = None
         if table.dtype != torch.float32:
-            rounding = Rounding((kernels.rounding.salt(0, next(steps)),), (0,), 1)
+            rounding = Rounding((salt(0, next(steps)),), (0,), 1)
         targets = [(Target(0, table, columns), RATES)]
         kernels.update(formula, batches[i].rows, grad[: batches[i].count], targets, record, rounding)
 

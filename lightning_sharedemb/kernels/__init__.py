@@ -1,46 +1,183 @@
-"""The embedding's inner loops: tensors in, tensors out, with no autograd.
+"""The embedding's inner loops and their contracts: tensors in, tensors out, with no autograd.
 
 Each kernel has a reference in torch ops and a numba version for the CPU, and those of a GPU's step have one in Triton.
-`dispatch` states each kernel's contract and picks the version, and `arguments` describes what they take.
-`rounding` defines how values are rounded for rows that are stored in 16 bits.
+`dispatch` picks the version, and `arguments` describes what they take.
+
+Ids, addresses and offsets are 1-D contiguous int64 tensors, and a kernel runs on their device. Rows and their state are
+contiguous, and lie on that device or in host memory. No argument requires grad, and any may be empty. Addresses are
+trusted: the compiled kernels check no bounds, so get them from `locate`.
+
+Rows may be stored in bfloat16 or float16 while all else has a wider `dtype`. `rounding` defines how they are rounded.
+
+No kernel returns a Python number, and the Triton versions never make the host wait for the device.
 """
 
-from lightning_sharedemb.base import buffers
-from lightning_sharedemb.kernels import rounding
-from lightning_sharedemb.kernels.dispatch import (
-    average,
-    bound_bags,
-    check_finite,
-    coalesce,
-    gather,
-    keep_best,
-    locate,
-    look_up,
-    on_keys,
-    pool,
-    squared_norms,
-    stream,
-    sum_rows,
-    unique,
-    update,
-)
+import functools
+import importlib
+from collections.abc import Sequence
+from types import ModuleType
 
-__all__ = [
-    "average",
-    "bound_bags",
-    "buffers",
-    "check_finite",
-    "coalesce",
-    "gather",
-    "keep_best",
-    "locate",
-    "look_up",
-    "on_keys",
-    "pool",
-    "rounding",
-    "squared_norms",
-    "stream",
-    "sum_rows",
-    "unique",
-    "update",
-]
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.kernels import reference
+from lightning_sharedemb.kernels.arguments import (
+    BagRange,
+    Bags,
+    Check,
+    Formula,
+    IdRange,
+    Pooling,
+    Rounding,
+    Targets,
+    Term,
+    Unique,
+)
+from lightning_sharedemb.kernels.dispatch import backend
+from lightning_sharedemb.kernels.rounding import STORAGE_DTYPES
+
+_MOST_BY_INSERTION = 1024
+
+
+@functools.cache
+def on_keys() -> ModuleType:
+    """The kernels of keyed tables, which state their own contracts. They exist only for numba."""
+    return importlib.import_module("lightning_sharedemb.kernels.cpu.keys")
+
+
+def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check) -> Tensor:
+    """Each id's address: row `start + id // owners` of the owner `(id + shift) % owners`.
+
+    An id outside its table is reported with its feature, and gets the address -1.
+    """
+    return backend(ids).locate(ids, ranges, owners, stride, check)
+
+
+def look_up(
+    source: Tensor,
+    ids: Tensor,
+    ranges: tuple[IdRange, ...],
+    owners: int,
+    stride: int,
+    check: Check,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The addresses from `locate`, and the rows that `gather` gives for them."""
+    dtype = dtype or source.dtype
+    return _copying_backend(ids, source, dtype).look_up(source, ids, ranges, owners, stride, check, dtype)
+
+
+def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:
+    """Each bag's first position and its end, from offsets that count within each feature.
+
+    Addresses past a feature's last bag become -1. A bag with bad offsets is reported with its feature, and is empty.
+    """
+    return backend(addresses).bound_bags(addresses, offsets, ranges, check)
+
+
+def unique(addresses: Tensor, owners: int, stride: int) -> Unique:
+    """The unique addresses, grouped by owner. A row as padding counts apart from the same row as itself."""
+    return backend(addresses).unique(addresses, owners, stride)
+
+
+def gather(source: Tensor, addresses: Tensor, first: int = 0, dtype: torch.dtype | None = None) -> Tensor:
+    """The rows, as a fresh tensor that is not a view. `source` starts at the address `first`.
+
+    They have `dtype`, by default that of `source`. Only the rows that are read are converted.
+    """
+    dtype = dtype or source.dtype
+    return _copying_backend(addresses, source, dtype).gather(source, addresses, first, dtype)
+
+
+def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype | None = None) -> tuple[Tensor, Pooling]:
+    """The weighted sum or the mean of each bag's rows, as a fresh tensor that is not a view. An empty bag gives zeros.
+
+    The result and the contiguous weights have `dtype`, by default that of `source`. Sums and pooling are as for a table
+    of that dtype.
+    """
+    dtype = dtype or source.dtype
+    return backend(addresses, source, dtype).pool(source, addresses, bags, dtype)
+
+
+def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
+    """Overwrite `out[k]` with the sum of the gradients of all ids whose `inverse` is `k`. Other rows are undefined.
+
+    This is the backward of `gather` and `pool`. The terms cover `inverse` in order, have one dtype, and may have any
+    strides. `out` is float32 if they have half precision, and else has their dtype.
+    """
+    backend(inverse, terms[0].grad).sum_rows(out, inverse, terms)
+
+
+def coalesce(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
+    """The unique addresses and their `sum_rows`, in fresh memory.
+
+    Entries with a negative address are holes. Leaving them in spares a GPU the counting.
+    """
+    return backend(addresses, terms[0].grad).coalesce(addresses, terms)
+
+
+def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...] = (0,)) -> Tensor:
+    """For tables that start at the rising addresses `firsts`, the sum of squares of their contiguous `values`.
+
+    Without addresses, all rows are the first table's. A sum is float64, and is finite exactly when its values are.
+    """
+    return backend(values, values).squared_norms(addresses, values, firsts)
+
+
+def check_finite(norms: Tensor, check: Check) -> None:
+    """Report the position of a norm that is not finite."""
+    backend(check.record).check_finite(norms, check)
+
+
+def update(
+    formula: Formula,
+    addresses: Tensor,
+    grad: Tensor,
+    targets: Targets,
+    record: Tensor,
+    rounding: Rounding | None = None,
+) -> None:
+    """Step the rows at unique `addresses` in place, unless `record` holds a report.
+
+    The state of the targets has the dtype of their rows. Addresses outside them are passed over. `grad` is
+    contiguous, and has the dtype that `sum_rows` gives for such rows.
+
+    With `rounding`, the rows are bfloat16 or float16, and the state has one dtype of its own for all targets. The step
+    is computed in the dtype of `grad`, and each new row is stored as `rounding.round_rows` gives it.
+    """
+    first, _ = targets[0]
+    if rounding is None:
+        version = backend(addresses, first.rows)
+    elif all(column.dtype == grad.dtype for column in first.state):
+        version = backend(addresses, first.rows, grad.dtype)
+    else:
+        version = reference
+    version.update(formula, addresses, grad, targets, record, rounding)
+
+
+def average(vectors: Sequence[Tensor]) -> None:
+    """Replace each of some contiguous CPU vectors, of one length and dtype, by their mean."""
+    backend(vectors[0]).average(vectors)
+
+
+def stream(out: Tensor, source: Tensor) -> None:
+    """Copy `source` into `out`."""
+    out.copy_(source)
+
+
+def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
+    """Merge the `scores`, of the rows from `first` on by queries, into each query's falling `best` and `found`.
+
+    All are contiguous. NaN is passed over, and of equal scores the earlier stays ahead. A GPU takes the reference, and
+    the host waits for it.
+    """
+    if scores.is_cpu and best.shape[1] <= _MOST_BY_INSERTION:
+        backend(scores).keep_best(best, found, scores, first)
+    else:
+        reference.keep_best(best, found, scores, first)
+
+
+def _copying_backend(index: Tensor, rows: Tensor, dtype: torch.dtype) -> ModuleType:
+    """numba cannot compute in 16 bits, but it can copy them."""
+    stays_narrow = dtype == rows.dtype and dtype in STORAGE_DTYPES
+    return backend(index, rows, torch.float32 if stays_narrow and index.is_cpu else dtype)

@@ -1,6 +1,6 @@
 """Every kernel in torch ops, for any device and dtype. The faster versions are tested against these.
 
-`dispatch` documents the contracts. Half-precision data is computed on in float32 and rounded once.
+`__init__.py` states the contracts. Half-precision data is computed on in float32 and rounded once.
 """
 
 from collections.abc import Sequence
@@ -172,10 +172,6 @@ def average(vectors: Sequence[Tensor]) -> None:
         mean = torch.stack(blocks).mean(0)
         for block in blocks:
             block.copy_(mean)
-
-
-def stream(out: Tensor, source: Tensor) -> None:
-    out.copy_(source)
 
 
 def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:

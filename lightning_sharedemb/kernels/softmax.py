@@ -58,7 +58,7 @@ class LogitGradient(NamedTuple):
     """Every row gets this besides, from label smoothing."""
 
 
-class _Block(NamedTuple):
+class _ScoredRows(NamedTuple):
     """Some consecutive rows, and every sample's logits for them."""
 
     span: slice
@@ -139,7 +139,7 @@ def add_gradients(
         of_bias.index_add_(0, targets, of_target).add_(logit_gradient.of_all.sum())
 
 
-def _blocks(rows: Tensor, samples: Samples) -> Iterator[_Block]:
+def _blocks(rows: Tensor, samples: Samples) -> Iterator[_ScoredRows]:
     """Both passes take the same blocks, so they round alike. That matters where the logits are very large."""
     hidden, targets, bias = samples
     if not len(hidden):
@@ -160,10 +160,10 @@ def _blocks(rows: Tensor, samples: Samples) -> Iterator[_Block]:
         else:
             torch.mm(hidden, some.T, out=logits)
         aims = (order[low:high], places[low:high]) if low < high else None
-        yield _Block(span, some, logits.to(wide(hidden.dtype)), aims)
+        yield _ScoredRows(span, some, logits.to(wide(hidden.dtype)), aims)
 
 
-def _masses(block: _Block, top: Tensor) -> Tensor:
+def _masses(block: _ScoredRows, top: Tensor) -> Tensor:
     """The block's masses, which overwrite its logits. They are zero for the targets."""
     masses = _exp_(block.logits.sub_(top[:, None]))
     if block.targets is not None:

@@ -8,9 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lightning_sharedemb import JointModule, SharedEmbedding
+from lightning_sharedemb import JointModule, SharedEmbedding, kernels
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.kernels.cpu import launch
 from lightning_sharedemb.queries import search
 from tests.support.models import IDS, Scored, rank, shared, start
@@ -48,7 +47,7 @@ def compare(table, rows, seed):
         "_QUERIES_AT_ONCE": shared_draw.choice([2, 99]),
         "_TILE": shared_draw.choice([1, 16]),
     }
-    with patched(search, **blocks), patched(dispatch, _MOST_BY_INSERTION=shared_draw.choice([0, 1024])):
+    with patched(search, **blocks), patched(kernels, _MOST_BY_INSERTION=shared_draw.choice([0, 1024])):
         found = table.nearest(queries, k, metric=metric, exclude=exclude)
     torch.testing.assert_close(found, by_sorting(rows, queries, k, metric, exclude), msg=lambda text: f"{seed}: {text}")
 
@@ -131,7 +130,7 @@ def test_ranks_search_as_often_as_they_like_and_share_the_work_when_all_do(ranks
 @pytest.mark.parametrize("most_by_insertion", [0, 1024])
 def test_a_finite_row_whose_score_overflows_comes_first(most_by_insertion):
     rows = torch.tensor([[1, 1], [torch.inf, 1], [3e38, 3e38], [2, 2], [-3e38, -3e38], [3e38, 2e38]])
-    with patched(dispatch, _MOST_BY_INSERTION=most_by_insertion):
+    with patched(kernels, _MOST_BY_INSERTION=most_by_insertion):
         scores, ids = SharedEmbedding.from_pretrained(rows).nearest(torch.ones(2), 6, metric="dot")
     assert ids.tolist() == [2, 5, 3, 0, 1, 4]
     assert scores.tolist() == [torch.inf, torch.inf, 4, 2, -torch.inf, -torch.inf]

@@ -70,7 +70,7 @@ def test_every_bit_pattern_widens_as_torchs_cast_does(device, storage, dtype):
 @each_storage
 @each_dtype
 @each_shape
-def test_gather_and_look_up(device, storage, dtype, n, width):
+def test_gather_and_look_up_convert_16_bit_rows_as_torch_does(device, storage, dtype, n, width):
     source, ids = torch.randn(50, width).to(device, storage), torch.randint(50, (n,), device=device)
     addresses, rows = kernels.look_up(source, ids, (IdRange(1, 50, 0, 0, 4),), 1, 50, new_check(device), dtype)
     assert torch.equal(addresses, with_padding(ids))
@@ -200,7 +200,7 @@ def test_any_int64_is_a_key_and_holes_keep_their_place(device, storage):
 
 
 @each_storage
-def test_each_version_passes_the_trial(device, storage):
+def test_each_version_passes_the_trial_of_16_bit_rows(device, storage):
     version = dispatch.backend(torch.zeros(1, device=device))
     trial.compare_with_reference(version, torch.device(device), storage=storage)
 

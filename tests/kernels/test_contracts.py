@@ -10,8 +10,6 @@ import sys
 
 import pytest
 import torch
-from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 from lightning_sharedemb import kernels
@@ -60,7 +58,7 @@ def device(request, monkeypatch):
 
 @each_dtype
 @pytest.mark.parametrize(("count", "n"), [(1, 5), (2, 0), (3, 1), (4, 257), (5, 70_001)])
-def test_average(count, n, dtype):
+def test_average_replaces_each_vector_by_their_mean(count, n, dtype):
     vectors = torch.randn(count, n + 2, generator=torch.Generator().manual_seed(n)).to(dtype)
     expected = vectors.clone()
     expected[:, 1:-1] = vectors[:, 1:-1].double().mean(0)
@@ -70,22 +68,10 @@ def test_average(count, n, dtype):
 
 @pytest.mark.parametrize("start", [0, 3])
 @pytest.mark.parametrize("value", [-1, 0])
-def test_gradients_whose_memory_does_not_hold_their_values(start, value):
+def test_sum_rows_reads_gradients_whose_memory_does_not_hold_their_values(start, value):
     grad = (torch._neg_view(torch.ones(8, 20)) if value else torch._efficientzerotensor(8, 20))[start : start + 5]
-    kernels.stream(copy := torch.full((5, 20), 7.0), grad)
     kernels.sum_rows(sums := torch.full((5, 20), 7.0), torch.arange(5), [Term(5, grad)])
-    assert copy.tolist() == sums.tolist() == [[value] * 20] * 5
-
-
-def test_stream_is_seen_by_tracers_and_forward_differentiation():
-    def copied(source):
-        kernels.stream(out := torch.empty(40), source)
-        return out
-
-    assert make_fx(copied)(torch.ones(40))(torch.full((40,), 2.0)).tolist() == [2] * 40
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(torch.ones(40), torch.full((40,), 3.0))
-        assert forward_ad.unpack_dual(copied(dual)).tangent.tolist() == [3] * 40
+    assert sums.tolist() == [[value] * 20] * 5
 
 
 def wide(dtype):
@@ -125,7 +111,7 @@ def with_padding(addresses, row=4):
 
 @pytest.mark.parametrize("owners", [1, 2, 7])
 @pytest.mark.parametrize("periods", [0, 1, 30])
-def test_locate(device, owners, periods):
+def test_locate_gives_each_id_its_owners_row_and_marks_padding(device, owners, periods):
     ranges = IdRange(3, 2**40, 0, 0, -1), IdRange(3, 9, 5, 0, -1), IdRange(8, 4, 2**40, owners - 1, 2)
     large, small = torch.randint(2**40, (periods, 3)), torch.randint(4, (periods, 5))
     of_small = (small + owners - 1) % owners * 2**41 + 2**40 + small // owners
@@ -149,7 +135,7 @@ def test_a_bad_id_is_reported_once_with_its_feature_and_reads_no_bad_memory(devi
     assert check.record.tolist() == [7, place >= 600, bad]
 
 
-def test_bound_bags(device):
+def test_bound_bags_finds_each_bags_ids_and_drops_those_left_over(device):
     """Offsets, then bags of one size, a feature with no bags, and a last offset that leaves ids over."""
     ranges = (
         BagRange(0, 3, 0, 5, 0, 3),
@@ -185,19 +171,19 @@ def check_unique(addresses, owners, stride):
 
 @pytest.mark.parametrize("owners", [1, 2, 5])
 @pytest.mark.parametrize(("n", "stride"), [(0, 5), (1, 1), (40, 3), (520, 400), (300, 2**45)])
-def test_unique(device, owners, n, stride):
+def test_unique_lists_each_address_once_by_owner(device, owners, n, stride):
     addresses = torch.randint(owners * stride, (n,), device=device)
     check_unique(addresses, owners, stride)
     check_unique(torch.where(torch.rand(n, device=device) < 0.2, ~addresses, addresses), owners, stride)
 
 
-def test_unique_of_addresses_that_share_their_low_bits(device):
+def test_unique_tells_apart_addresses_that_share_their_low_bits(device):
     check_unique(torch.arange(512, device=device).repeat(2) << 32, 2, 2**40)
 
 
 @each_dtype
 @each_shape
-def test_gather_and_look_up(device, dtype, n, width):
+def test_gather_and_look_up_copy_the_rows_into_a_fresh_tensor(device, dtype, n, width):
     source, ids = torch.randn(50, width).to(device, dtype), torch.randint(50, (n,), device=device)
     addresses, looked_up = kernels.look_up(source, ids, (IdRange(1, 50, 0, 0, 4),), 1, 50, new_check(device))
     assert torch.equal(addresses, with_padding(ids))
@@ -208,7 +194,7 @@ def test_gather_and_look_up(device, dtype, n, width):
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("kind", ["sum", "mean", "weighted"])
-def test_pool(device, dtype, n, width, kind):
+def test_pool_gives_each_bags_sum_or_mean_without_its_padding(device, dtype, n, width, kind):
     source, index = eighths(50, width, dtype=dtype, device=device), with_padding(torch.randint(9, (n,), device=device))
     offsets, weights = random_offsets(n, device), eighths(n, dtype=dtype, device=device) if kind == "weighted" else None
     out, _ = kernels.pool(source, index, bags_of(offsets, weights, kind == "mean"))
@@ -287,7 +273,7 @@ def test_sum_rows_ignores_gradients_of_padding_that_are_not_finite(device):
 
 @each_dtype
 @pytest.mark.parametrize(("n", "tables"), [(0, 2), (1, 1), (300, 3), (4500, 70)][: 3 if INTERPRETED else 4])
-def test_squared_norms(device, dtype, n, tables):
+def test_squared_norms_sum_each_tables_rows_and_pass_over_holes(device, dtype, n, tables):
     values, addresses = torch.randn(n, 63).to(device, dtype), torch.randint(-2, 10 * tables, (n,), device=device)
     squares = values.double().square().sum(1)
     expected = torch.stack([squares[addresses // 10 == table].sum() for table in range(tables)])
@@ -421,7 +407,7 @@ def test_kernels_take_inference_tensors(device):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is mapped but never touched")
-def test_offsets_past_two_to_the_31(device):
+def test_kernels_reach_elements_past_two_to_the_31(device):
     height, width = 2**25 + 8, 64
     if device == "cpu":
         memory = mmap.mmap(-1, height * width * 4, flags=mmap.MAP_SHARED)

@@ -21,7 +21,6 @@ from tests.kernels.test_contracts import (
     OPTIMIZERS,
     bags_of,
     choose,
-    each_dtype,
     new_check,
     random_offsets,
     update,
@@ -135,26 +134,12 @@ def test_threads_work_after_a_fork(use_threads):
     assert child.exitcode == 0
 
 
-@each_dtype
-@pytest.mark.parametrize("threads", [1, 3])
-def test_stream_copies_its_range_and_no_more_at_any_alignment(dtype, threads, use_threads):
-    use_threads(threads)
-    source = torch.randn(800_050, generator=torch.Generator().manual_seed(0)).to(dtype)
-    for start in range(17):
-        for n in (0, 1, 7, 8, 15, 16, 17, 33, 800_001):
-            out = torch.zeros(n + 40, dtype=dtype)
-            expected = out.clone()
-            expected[start : start + n] = source[3 : 3 + n]
-            kernels.stream(out[start : start + n], source[3 : 3 + n])
-            assert torch.equal(out, expected), (start, n)
-
-
 AFTER_THE_MAIN_THREAD = """
 import threading, torch
 from lightning_sharedemb import kernels
 torch.set_num_threads(2)
 def copy():
-    kernels.stream(out := torch.zeros(1 << 20), torch.ones(1 << 20))
+    out = kernels.gather(torch.ones(1, 64), torch.zeros(1 << 14, dtype=torch.int64))
     print(int(out.sum()))
 copy()
 threading.Thread(target=lambda: (threading.main_thread().join(), copy())).start()
@@ -180,7 +165,7 @@ def test_whole_numbers_as_settings_compile_nothing_new():
     assert compiled[0] == compiled[1] and (table == 1.5).all()
 
 
-def test_the_choice_of_version(monkeypatch):
+def test_the_version_follows_the_dtype_the_device_and_the_variable(monkeypatch):
     assert dispatch.backend(torch.zeros(1)) is dispatch.backend(torch.zeros(1).double()) is cpu
     assert dispatch.backend(torch.zeros(1).half()) is dispatch.backend(torch.zeros(1, device="meta")) is reference
     assert dispatch.backend(torch.arange(1), torch.zeros(1).half()) is reference
@@ -207,7 +192,7 @@ def test_each_run_reads_the_environment_variable():
         assert own.run(chosen_in_runs) == [[reference.__name__, cpu.__name__]]
 
 
-def test_cuda_without_triton(monkeypatch):
+def test_cuda_without_triton_takes_the_reference_unless_triton_was_asked_for(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     uncached = dispatch._choose.__wrapped__
     assert uncached("auto", torch.device("cuda"), torch.float32) is reference

@@ -63,12 +63,12 @@ def test_neighbouring_steps_ids_and_columns_round_independently(storage, id_step
 
 
 @each_storage
-def test_any_strides_and_no_rows(storage):
+def test_round_rows_takes_any_strides_and_no_rows(storage):
     values, ids = torch.randn(9, 7).T.requires_grad_(), torch.arange(14)[::2]
     assert same_bits(round_rows(values, ids, 1, storage), round_rows(values.contiguous(), ids.contiguous(), 1, storage))
     assert round_rows(values[:0], ids[:0], 1, storage).shape == (0, 9)
 
 
-def test_another_dtype_is_refused():
+def test_rounding_to_a_dtype_without_16_bits_is_refused():
     with pytest.raises(ValueError, match=r"not to torch\.float32"):
         round_rows(torch.ones(1, 1), torch.arange(1), 0, torch.float32)

@@ -1,5 +1,6 @@
 """The Triton kernels without a GPU: run by the interpreter, and compiled for an H100. With one: at full size."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -27,6 +28,10 @@ from tests.kernels.test_contracts import (
 )
 
 triton = pytest.importorskip("triton")
+
+
+def kernels_of(version):
+    return [name for name, _ in inspect.getmembers(version, inspect.isfunction)]
 
 
 @pytest.mark.sweep
@@ -116,7 +121,7 @@ def test_every_kernel_compiles_for_sm_90(monkeypatch, call, count, dtype, width)
 def test_kernels_that_fail_their_trial_give_way_to_the_reference(monkeypatch, broken, reason):
     from lightning_sharedemb.kernels import cpu, cuda
 
-    for name in cuda.__all__:
+    for name in kernels_of(cuda):
         monkeypatch.setattr(cuda, name, broken if broken and name == "update" else getattr(cpu, name))
     with pytest.warns(UserWarning, match=f"{reason}.*slower torch ops") if broken else nullcontext():
         assert dispatch.triton_works.__wrapped__(torch.device("cpu")) == (broken is None)
@@ -130,7 +135,7 @@ def test_16_bit_rows_have_a_trial_of_their_own(monkeypatch, storage):
         *others, rounding = arguments
         cpu.update(*others, rounding and rounding._replace(id_step=1))
 
-    for name in cuda.__all__:
+    for name in kernels_of(cuda):
         monkeypatch.setattr(cuda, name, getattr(cpu, name))
     try_out, choose_anew, device = dispatch.triton_works.__wrapped__, dispatch._choose.__wrapped__, torch.device("cuda")
     monkeypatch.setattr(dispatch, "triton_works", lambda _, **options: try_out(torch.device("cpu"), **options))
@@ -173,7 +178,7 @@ def test_a_million_ids_race_for_slots_and_rows(gpu, owners, zipf):
 @pytest.mark.hardware
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("width", [64, 1100])
-def test_updates_of_many_rows(gpu, monkeypatch, name, width):
+def test_updates_of_many_rows_agree_with_the_reference(gpu, monkeypatch, name, width):
     found = torch.rand(4, 100_000, width, device=gpu)
     expected, rows = found.clone(), torch.randperm(100_000, device=gpu)[:60_001]
     grad = torch.randn(len(rows), width, device=gpu)

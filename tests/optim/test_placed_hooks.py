@@ -54,7 +54,7 @@ def fit(name, placement, transport="auto"):
 
 
 @pytest.mark.parametrize("name", list(HOOKS)[:-1])
-def test_the_result_is_that_without_placement(ranks, transport, name):
+def test_a_placed_models_hooks_give_the_result_without_placement(ranks, transport, name):
     assert_same(ranks(2).run(fit, name, PLACEMENT, transport), ranks(2).run(fit, name, None)[0])
 
 
@@ -67,7 +67,7 @@ def with_own_sampler():
     quiet_trainer(2, {"placement": PLACEMENT}).fit(JointModule({"a": Tiny(), "b": Tiny()}), {"a": data, "b": IDS})
 
 
-def test_a_sampler_for_all_ranks_is_refused(ranks):
+def test_a_placed_models_sampler_for_all_ranks_is_refused(ranks):
     ranks(2).fails(ValueError, ["'a'", "for 2 ranks", "distributed_sampler_kwargs"], with_own_sampler)
 
 

@@ -3,26 +3,9 @@
 Results don't depend on the number of threads.
 """
 
+# ruff: noqa: F401
 from lightning_sharedemb.kernels.cpu.gradients import check_finite, coalesce, squared_norms, sum_rows
 from lightning_sharedemb.kernels.cpu.ids import bound_bags, locate, unique
 from lightning_sharedemb.kernels.cpu.ranking import keep_best
 from lightning_sharedemb.kernels.cpu.rows import average, gather, look_up, pool
-from lightning_sharedemb.kernels.cpu.streaming import stream
 from lightning_sharedemb.kernels.cpu.updates import update
-
-__all__ = [
-    "average",
-    "bound_bags",
-    "check_finite",
-    "coalesce",
-    "gather",
-    "keep_best",
-    "locate",
-    "look_up",
-    "pool",
-    "squared_norms",
-    "stream",
-    "sum_rows",
-    "unique",
-    "update",
-]

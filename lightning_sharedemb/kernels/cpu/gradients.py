@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import buffers
+from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import LARGEST_SQUARE, Check, Term
 from lightning_sharedemb.kernels.cpu.ids import unique
 from lightning_sharedemb.kernels.cpu.jit import (
@@ -22,9 +23,8 @@ from lightning_sharedemb.kernels.cpu.jit import (
     lookahead,
     pointer,
     prefetch,
-    report,
 )
-from lightning_sharedemb.kernels.cpu.launch import launch, matrix, memory
+from lightning_sharedemb.kernels.cpu.launch import launch, matrix
 from lightning_sharedemb.kernels.terms import describe
 
 _CHUNK_ROWS = 4096
@@ -55,7 +55,8 @@ def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, .
 
 
 def check_finite(norms: Tensor, check: Check) -> None:
-    _check_finite(norms.numpy(), memory(check.record), check.number)
+    if not np.isfinite(norms.numpy()).all():
+        reference.check_finite(norms, check)
 
 
 @jit
@@ -143,10 +144,3 @@ def _all_finite(values: Pointer, start: int, n: int) -> bool:
     for i in range(start, start + n):
         finite &= math.isfinite(values[i])
     return finite
-
-
-@jit
-def _check_finite(norms: np.ndarray, record_at: Memory, number: int) -> None:
-    for place in range(len(norms)):
-        if not math.isfinite(norms[place]):
-            report(record_at, number, place, place)

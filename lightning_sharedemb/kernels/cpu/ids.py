@@ -1,4 +1,7 @@
-"""Kernels on ids and addresses alone. They move a small fraction of the bytes that rows do, and run on one thread."""
+"""Kernels on ids and addresses alone. They move a small fraction of the bytes that rows do, and run on one thread.
+
+numba's disk cache only notices changes to a kernel's own file: after editing this one, delete `__pycache__`.
+"""
 
 import numpy as np
 import torch
@@ -93,13 +96,21 @@ def _bound_bags(
 
 @jit
 def _unique(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int, owners: int, stride: int) -> np.ndarray:
-    total = _number(found_at, inverse_at, keys_at, n)
-    return np.full(1, total) if owners == 1 else _group(found_at, inverse_at, n, total, owners, stride)
+    total = number_keys(found_at, inverse_at, keys_at, n)
+    if owners == 1:
+        return np.full(1, total)
+    found, owner_of = integers(found_at), np.empty(total, np.uint32)
+    for k in range(total):
+        owner_of[k] = _divide(row_of(found[k]), stride)
+    return group_by_owner(found_at, inverse_at, n, owner_of, owners)
 
 
 @jit
-def _number(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int) -> int:
-    """Number the unique keys in order of appearance, with a linearly probed hash table. Return how many there are."""
+def number_keys(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int) -> int:
+    """Number the unique keys in order of appearance, with a linearly probed hash table. Return how many there are.
+
+    `inverse` may be the memory of `keys`. A negative key gets the complement of its number, as padding does.
+    """
     found, inverse, keys = integers(found_at), integers(inverse_at), integers(keys_at)
     bits = 1
     while 1 << bits <= 2 * n:
@@ -121,16 +132,14 @@ def _number(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int) -> in
 
 
 @jit
-def _group(found_at: Memory, inverse_at: Memory, n: int, total: int, owners: int, stride: int) -> np.ndarray:
-    """Counting-sort the addresses in `found` by owner, and renumber `inverse`. Return the groups' sizes."""
-    found, inverse = integers(found_at), integers(inverse_at)
-    unsorted, places, counts = np.empty(total, np.int64), np.empty(total, np.uint32), np.zeros(owners, np.int64)
+def group_by_owner(found_at: Memory, inverse_at: Memory, n: int, places: np.ndarray, owners: int) -> np.ndarray:
+    """Counting-sort `found` by the owners in `places`, which it overwrites. Renumber `inverse`. Return the counts."""
+    found, inverse, total = integers(found_at), integers(inverse_at), len(places)
+    unsorted, counts = np.empty(total, np.int64), np.zeros(owners, np.int64)
     for k in range(total):
-        unsorted[k], places[k] = found[k], _divide(row_of(found[k]), stride)
+        unsorted[k] = found[k]
         counts[places[k]] += 1
-    cursors = np.zeros(owners, np.int64)
-    for owner in range(1, owners):
-        cursors[owner] = cursors[owner - 1] + counts[owner - 1]
+    cursors = np.cumsum(counts) - counts
     for k in range(total):
         place = cursors[places[k]]
         cursors[places[k]] = place + 1

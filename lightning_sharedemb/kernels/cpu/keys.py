@@ -7,7 +7,8 @@ is then thrown away, but it must end, and stay within its arrays.
 
 import numpy as np
 
-from lightning_sharedemb.kernels.cpu.jit import integers, jit, pointer, prefetch
+from lightning_sharedemb.kernels.cpu.ids import group_by_owner, number_keys
+from lightning_sharedemb.kernels.cpu.jit import integers, jit, pointer, prefetch, row_of
 
 BLOCK = 32
 """The entries that share one lower bound on their steps, so that `expired` need not read most of them."""
@@ -41,31 +42,12 @@ def owners(keys: np.ndarray, ranks: int) -> np.ndarray:
 @jit
 def unique(keys: np.ndarray, ranks: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The unique keys grouped by owner, each key's place among them, and how many each owner has."""
-    size = 2
-    while size <= 2 * len(keys):
-        size *= 2
-    table, unsorted, inverse = np.full(size, -1, np.int32), np.empty_like(keys), np.empty_like(keys)
-    total = 0
+    found, inverse = np.empty(len(keys), np.int64), keys.astype(np.int64)
+    found_at, inverse_at = np.int64(found.ctypes.data), np.int64(inverse.ctypes.data)
+    found = found[: number_keys(found_at, inverse_at, inverse_at, len(keys))]
+    counts = group_by_owner(found_at, inverse_at, len(keys), owners(found, ranks).astype(np.uint32), ranks)
     for i in range(len(keys)):
-        key = keys[i]
-        at = _home(key, size)
-        while table[at] >= 0 and unsorted[table[at]] != key:
-            at = (at + 1) & (size - 1)
-        if table[at] < 0:
-            table[at], unsorted[total] = total, key
-            total += 1
-        inverse[i] = table[at]
-
-    places, counts = owners(unsorted[:total], ranks), np.zeros(ranks, np.int64)
-    for owner in places:
-        counts[owner] += 1
-    cursors, found = np.cumsum(counts) - counts, np.empty(total, np.int64)
-    for k in range(total):
-        owner = places[k]
-        places[k], found[cursors[owner]] = cursors[owner], unsorted[k]
-        cursors[owner] += 1
-    for i in range(len(keys)):
-        inverse[i] = places[inverse[i]]
+        inverse[i] = row_of(inverse[i])  # A negative key is no padding.
     return found, inverse, counts
 
 

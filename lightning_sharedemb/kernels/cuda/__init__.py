@@ -4,21 +4,8 @@ None makes the host wait for the device, and each takes one or two launches howe
 results depend on the order of atomics give way to the reference when torch is asked for deterministic algorithms.
 """
 
+# ruff: noqa: F401
 from lightning_sharedemb.kernels.cuda.gradients import check_finite, coalesce, squared_norms, sum_rows
 from lightning_sharedemb.kernels.cuda.hashing import unique
 from lightning_sharedemb.kernels.cuda.rows import bound_bags, gather, locate, look_up, pool
 from lightning_sharedemb.kernels.cuda.updates import update
-
-__all__ = [
-    "bound_bags",
-    "check_finite",
-    "coalesce",
-    "gather",
-    "locate",
-    "look_up",
-    "pool",
-    "squared_norms",
-    "sum_rows",
-    "unique",
-    "update",
-]

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from lightning_sharedemb.kernels import rounding
-from lightning_sharedemb.kernels.cuda.launch import Block, Pointer
+from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile
 
 _ID_STRIDE = tl.constexpr(rounding.ID_STRIDE)
 _ID_MIX_1 = tl.constexpr(rounding.ID_MIX_1)
@@ -23,7 +23,7 @@ _EXPONENT_ONE = tl.constexpr(rounding.EXPONENT_ONE)
 
 
 @triton.jit
-def row_seed(salt: Block, row_id: Block) -> Block:
+def row_seed(salt: Tile, row_id: Tile) -> Tile:
     bits = salt.to(tl.uint64) + row_id.to(tl.uint64) * _ID_STRIDE
     bits = (bits ^ (bits >> 30)) * _ID_MIX_1
     bits = (bits ^ (bits >> 27)) * _ID_MIX_2
@@ -31,7 +31,7 @@ def row_seed(salt: Block, row_id: Block) -> Block:
 
 
 @triton.jit
-def saturated(values: Block, like: Pointer):  # type: ignore[no-untyped-def]
+def saturated(values: Tile, like: Pointer):  # type: ignore[no-untyped-def]
     """float32 values with the finite ones clamped to the range of what `like` points to, and which have changed."""
     largest = _BFLOAT16_LARGEST if like.dtype.element_ty == tl.bfloat16 else _FLOAT16_LARGEST
     is_beyond = (tl.abs(values) > largest) & (tl.abs(values) <= _FLOAT32_LARGEST)
@@ -39,7 +39,7 @@ def saturated(values: Block, like: Pointer):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def narrow(values: Block, like: Pointer, seed: Block, column: Block) -> Block:
+def narrow(values: Tile, like: Pointer, seed: Tile, column: Tile) -> Tile:
     """float32 values, rounded stochastically to the 16-bit type that `like` points to."""
     noise = _noise(seed, column)
     if like.dtype.element_ty == tl.bfloat16:
@@ -50,14 +50,14 @@ def narrow(values: Block, like: Pointer, seed: Block, column: Block) -> Block:
 
 
 @triton.jit
-def _noise(seed: Block, column: Block) -> Block:
+def _noise(seed: Tile, column: Tile) -> Tile:
     bits = (seed >> 32).to(tl.uint32) + seed.to(tl.uint32) * column.to(tl.uint32)
     bits = (bits ^ (bits >> 16)) * _COLUMN_MIX
     return (bits >> 16).to(tl.int32)
 
 
 @triton.jit
-def _float16_bits(values: Block, noise: Block) -> Block:
+def _float16_bits(values: Tile, noise: Tile) -> Tile:
     size = tl.abs(values)
     subnormal = (size + _FLOAT16_TINY).to(tl.int32, bitcast=True) - _EXPONENT_ONE
     exact = tl.where(size < _FLOAT16_TINY, subnormal, size.to(tl.int32, bitcast=True)) - _FLOAT16_REBIAS

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import Unique
-from lightning_sharedemb.kernels.cuda.launch import Block, Pointer, jit, launch, row_of, span
+from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile, jit, launch, row_of, span
 
 BLOCK = 128
 """One address for each thread."""
@@ -40,7 +40,7 @@ def unique(addresses: Tensor, owners: int, stride: int) -> Unique:
 
 
 @triton.jit
-def representative(slots: Pointer, bits: tl.int32, addresses: Pointer, i: Block, searching: Block) -> Block:
+def representative(slots: Pointer, bits: tl.int32, addresses: Pointer, i: Tile, searching: Tile) -> Tile:
     """For each position `i`, the one that stands for its address, or -1. `slots` holds such positions plus one."""
     key = tl.load(addresses + i, searching, other=0)
     last = ((key * 0 + 1) << bits) - 1

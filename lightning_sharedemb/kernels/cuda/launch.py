@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 # Triton evaluates annotations, and accepts only its own types. Those of scalars fix their width.
-Block: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
 Pointer: TypeAlias = tl.tensor
 
 # Triton would compile again for each count that is 1 or a multiple of 16, and counts change with every batch.
@@ -38,25 +38,25 @@ def tile(width: int, elements: int = 1024) -> tuple[int, int]:
 
 
 @triton.jit
-def span(size: tl.constexpr) -> Block:
+def span(size: tl.constexpr) -> Tile:
     """This program's `size` items, in 64 bits."""
     return tl.program_id(0).to(tl.int64) * size + tl.arange(0, size)
 
 
 @triton.jit
-def to_float32(values: Block) -> Block:
+def to_float32(values: Tile) -> Tile:
     if values.dtype == tl.bfloat16:  # The interpreter's own cast is wrong for subnormals.
         values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return values.to(tl.float32)
 
 
 @triton.jit
-def read(pointers: Block, mask: Block) -> Block:
+def read(pointers: Tile, mask: Tile) -> Tile:
     return to_float32(tl.load(pointers, mask, other=0))
 
 
 @triton.jit
-def copy(out: Block, source: Block, mask: Block) -> None:
+def copy(out: Tile, source: Tile, mask: Tile) -> None:
     """Copy values to pointers of their own type, or of float32."""
     values = tl.load(source, mask)
     if out.dtype != source.dtype:
@@ -65,7 +65,7 @@ def copy(out: Block, source: Block, mask: Block) -> None:
 
 
 @triton.jit
-def pointers_to(like: Pointer, memory: Block, ALIGNED: tl.constexpr) -> Block:
+def pointers_to(like: Pointer, memory: Tile, ALIGNED: tl.constexpr) -> Tile:
     """A column of pointers from a column of integers. Only those known to be aligned are read 16 bytes at a time."""
     pointers = memory.to(like.dtype)
     if ALIGNED:
@@ -74,15 +74,13 @@ def pointers_to(like: Pointer, memory: Block, ALIGNED: tl.constexpr) -> Block:
 
 
 @triton.jit
-def row_of(address: Block) -> Block:
+def row_of(address: Tile) -> Tile:
     """The row that an address stands for, as itself or as padding."""
     return address ^ (address >> 63)
 
 
 @triton.jit
-def last_not_above(
-    matrix: Pointer, entries: tl.int32, value: Block, COLUMNS: tl.constexpr, BITS: tl.constexpr
-) -> Block:
+def last_not_above(matrix: Pointer, entries: tl.int32, value: Tile, COLUMNS: tl.constexpr, BITS: tl.constexpr) -> Tile:
     """The last row of `matrix` whose rising first column does not pass `value`, else 0. `BITS` bits number the rows."""
     low = value * 0
     for bit in tl.static_range(BITS):
@@ -93,7 +91,7 @@ def last_not_above(
 
 
 @triton.jit
-def report(record: Pointer, number: tl.int64, bad: Block, items: Block, values: Block, BLOCK: tl.constexpr) -> None:
+def report(record: Pointer, number: tl.int64, bad: Tile, items: Tile, values: Tile, BLOCK: tl.constexpr) -> None:
     """Fill in the record of a `Check` with one of the `bad` entries, unless there is none or the record is taken."""
     lane = tl.arange(0, BLOCK)
     chosen = tl.min(tl.where(bad, lane, BLOCK))

@@ -9,8 +9,8 @@ from lightning_sharedemb.base.buffers import constant
 from lightning_sharedemb.kernels.arguments import Formula, Rounding, Targets
 from lightning_sharedemb.kernels.cuda.formats import narrow, row_seed, saturated
 from lightning_sharedemb.kernels.cuda.launch import (
-    Block,
     Pointer,
+    Tile,
     bits_for,
     jit,
     last_not_above,
@@ -52,7 +52,7 @@ def update(
 
 
 @triton.jit
-def _gradient(grad: Block, weight: Block, rates: Block) -> Block:
+def _gradient(grad: Tile, weight: Tile, rates: Tile) -> Tile:
     decay, g = tl.load(rates + 1), tl.load(rates + 2) * grad
     return tl.where(decay != 0, g + decay * weight, g)  # An infinite weight times 0 is NaN.
 
