@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Literal, NamedTuple, Self
 
+from lightning_sharedemb.files.paths import own_name
+
 _SHARED_FILE_SYSTEMS = {"nfs", "nfs4", "lustre", "gpfs", "ceph", "beegfs", "wekafs"}
 """These let several hosts write to one file. A mounted bucket would keep the version of one of them."""
 _LOCAL_LOCKS = re.compile(r"^(gpfs|beegfs) |[ ,](nolock|local_lock=(all|flock)|localflock)\b")
@@ -60,19 +62,6 @@ class Access(NamedTuple):
         if self.is_on_this_host:
             return Identity.of(path) == self.identity
         return path == self.name and is_shared_by_hosts(path) and os.stat(path).st_ino == self.identity.inode
-
-
-def own_name(file: IO[bytes]) -> str | None:
-    """The name by which a file was opened, or ``None`` if it was opened by a descriptor."""
-    return file.name if isinstance(file.name, str) else None
-
-
-def name_of(file: IO[bytes]) -> str | None:
-    """Return a name for code that opens an open file again. On Unix it holds even if the file has no other by now."""
-    alias = f"/dev/fd/{file.fileno()}"
-    if os.path.exists(alias):
-        return alias
-    return own_name(file)
 
 
 def is_shared_by_hosts(path: str | int) -> bool:

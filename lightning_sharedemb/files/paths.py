@@ -3,9 +3,10 @@
 import errno
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import IO
 
 from fsspec import AbstractFileSystem
@@ -44,16 +45,31 @@ def reading(path: PathLike) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def reading_locally(path: PathLike) -> Iterator[IO[bytes]]:
-    """Open ``path``, or an unnamed local copy of it if it is remote."""
-    with reading(path) as source:
-        if local_path(path) is not None:
-            yield source
-            return
-        with tempfile.TemporaryFile() as copy:
-            with explaining_full_disk(f"copy {os.fspath(path)} to {tempfile.gettempdir()}", SET_TMPDIR):
-                shutil.copyfileobj(source, copy, COPY_BYTES)
-                copy.flush()
-            yield copy
+    """Open ``path``, or a local copy of it if it is remote."""
+    with reading(path) as source, nullcontext(source) if local_path(path) else local_copy(source, path) as file:
+        yield file
+
+
+@contextmanager
+def local_copy(source: IO[bytes], path: PathLike) -> Iterator[IO[bytes]]:
+    """Copy a stream to a private temporary file. On Linux that has no name, so a killed process leaves nothing."""
+    temporary_file = tempfile.TemporaryFile if sys.platform == "linux" else tempfile.NamedTemporaryFile
+    with temporary_file() as copy:
+        with explaining_full_disk(f"copy {os.fspath(path)} to {tempfile.gettempdir()}", SET_TMPDIR):
+            shutil.copyfileobj(source, copy, COPY_BYTES)
+            copy.flush()
+        yield copy
+
+
+def own_name(file: IO[bytes]) -> str | None:
+    """The name by which a file was opened, or ``None`` if it was opened by a descriptor."""
+    return file.name if isinstance(file.name, str) else None
+
+
+def name_of(file: IO[bytes]) -> str | None:
+    """Return a name for code that opens an open file again. On Unix it holds even if the file has no other by now."""
+    alias = f"/dev/fd/{file.fileno()}"
+    return alias if os.path.exists(alias) else own_name(file)
 
 
 @contextmanager

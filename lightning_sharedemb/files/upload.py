@@ -12,7 +12,7 @@ from typing import IO, Any
 from fsspec import AbstractFileSystem
 
 from lightning_sharedemb.files import temporary
-from lightning_sharedemb.files.access import name_of
+from lightning_sharedemb.files.paths import COPY_BYTES, name_of
 
 _S3 = {"s3", "s3a"}
 _OBJECT_STORES = {*_S3, "gs", "gcs", "abfs", "abfss", "az"}
@@ -20,7 +20,6 @@ _OBJECT_STORES = {*_S3, "gs", "gcs", "abfs", "abfss", "az"}
 _S3_PARTS = 10_000
 _S3_PART_BYTES = 50 << 20
 """What s3fs takes by default. Before 2025.12 it does so even where that makes too many parts."""
-_COPY_BYTES = 4 << 20
 
 
 def upload(file: IO[bytes], filesystem: AbstractFileSystem, name: str) -> None:
@@ -61,7 +60,7 @@ def _send(file: IO[bytes], filesystem: AbstractFileSystem, name: str) -> None:
         filesystem.put_file(source, name, **options)
     else:
         with filesystem.open(name, "wb") as remote:
-            shutil.copyfileobj(file, remote, _COPY_BYTES)
+            shutil.copyfileobj(file, remote, COPY_BYTES)
 
 
 def _replace(file: IO[bytes], filesystem: AbstractFileSystem, hidden: str, name: str) -> None:

@@ -22,6 +22,7 @@ import torch
 
 from lightning_sharedemb.files.checkpoint import checksum, mapped, reader, writer
 from lightning_sharedemb.files.replacing import replacing
+from tests.files.disk import disk_of
 from tests.support import scripts
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and O_TMPFILE")
@@ -32,17 +33,6 @@ STATE = {"weight": torch.arange(6.0).view(2, 3), "step": 7}
 def temporary_kind(request, monkeypatch):
     if request.param == "named":
         monkeypatch.setattr(os, "O_TMPFILE", 0, raising=False)  # As on a file system that refuses it.
-
-
-@contextlib.contextmanager
-def disk_of(size):
-    resource = pytest.importorskip("resource")
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def assert_state(loaded):

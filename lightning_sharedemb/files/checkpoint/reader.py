@@ -13,9 +13,9 @@ import torch
 
 from lightning_sharedemb.base.memory import available_bytes, format_bytes
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.files.access import Access, name_of
+from lightning_sharedemb.files.access import Access
 from lightning_sharedemb.files.checkpoint import checksum, layout, mapped
-from lightning_sharedemb.files.paths import PathLike, reading_locally
+from lightning_sharedemb.files.paths import PathLike, name_of, reading_locally
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 

@@ -1,9 +1,10 @@
 """Vector files: word2vec, GloVe, fastText ``.vec``, ``.npy`` and safetensors, streamed in chunks of rows."""
 
+import codecs
 import itertools
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,9 +12,9 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.files.paths import PathLike
-from lightning_sharedemb.files.vectors.decoding import UTF8, Decoding
 from lightning_sharedemb.files.vectors.detect import open_reader
-from lightning_sharedemb.files.vectors.format import Block, Reader, is_first_process, progress, quote
+from lightning_sharedemb.files.vectors.reader import Chunk, Reader, ReadOptions
+from lightning_sharedemb.files.vectors.reporting import is_first_process, progress, quote
 from lightning_sharedemb.files.vectors.source import absolute_name
 from lightning_sharedemb.files.vectors.vocabulary import Tokens, in_order_of_ids
 from lightning_sharedemb.files.vectors.writer import write_vectors
@@ -30,9 +31,9 @@ class VectorFile:
     count: int
     width: int
     dtype: torch.dtype
-    _checksums: list[int] = field(repr=False)  # Of each block.
-    _repeats: dict[int, list[int]] = field(repr=False)  # The rows to drop, by block.
-    decoding: Decoding = UTF8
+    _options: ReadOptions = field(repr=False)
+    _checksums: list[int] = field(repr=False)  # Of each chunk.
+    _repeats: dict[int, list[int]] = field(repr=False)  # The rows to drop, by chunk.
 
     def rows_of(self, tokens: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Return the rows that hold any of ``tokens``, in rising order, and the place in ``tokens`` of each."""
@@ -54,20 +55,19 @@ class VectorFile:
 
         Each chunk is compared with what ``scan`` saw before it is yielded, so a changed file is a ``ValueError``.
         """
-        opened = open_reader(self.path, self.decoding, self.dtype)
-        with opened as reader, progress("Loading", self.path, self.count) as bar:
-            for index, (block, checksum) in enumerate(itertools.zip_longest(reader.blocks(), self._checksums)):
-                if block is None or _checksum(block) != checksum or reader.dtype != self.dtype:
+        with open_reader(self.path, self._options) as reader, progress("Loading", self.path, self.count) as bar:
+            for index, (chunk, checksum) in enumerate(itertools.zip_longest(reader.chunks(), self._checksums)):
+                if chunk is None or _checksum(chunk) != checksum:
                     raise ValueError(
                         f"{self.path} has changed since it was first read. "
                         "Keep it as it is until the table is allocated, or call from_vectors again."
                     )
-                rows = block.values
+                rows = chunk.values
                 if index in self._repeats:
-                    rows = np.delete(rows, self._repeats[index], axis=0)
+                    rows = rows[np.delete(np.arange(len(rows)), self._repeats[index])]
                 bar.update(len(rows))
                 if len(rows):
-                    yield torch.from_numpy(rows).view(self.dtype)
+                    yield rows
 
 
 def scan(
@@ -77,23 +77,23 @@ def scan(
 
     ``dtype`` is that of the table, if it is given. Text and integers are read as float64 for a table of float64.
     """
-    decoding = Decoding(encoding, errors)
+    options = _options(encoding, errors, dtype)
     name = absolute_name(path)
     vocabulary = _Vocabulary()
     checksums = []
     repeats = {}
     count = 0
-    with open_reader(name, decoding, dtype) as reader, progress("Checking", name, reader.promised) as bar:
-        for index, block in enumerate(reader.blocks()):
-            checksums.append(_checksum(block))
-            repeated = vocabulary.add(block.tokens)
+    with open_reader(name, options) as reader, progress("Checking", name, reader.promised) as bar:
+        for index, chunk in enumerate(reader.chunks()):
+            checksums.append(_checksum(chunk))
+            repeated = vocabulary.add(chunk.tokens)
             if repeated:
                 repeats[index] = repeated
-            count += len(block.values) - len(repeated)
-            bar.update(len(block.values))
+            count += len(chunk.values) - len(repeated)
+            bar.update(len(chunk.values))
     _warn(reader, vocabulary)
     tokens = list(vocabulary.tokens) if reader.has_tokens else None
-    return VectorFile(name, tokens, count, reader.width, reader.dtype, checksums, repeats, decoding)
+    return VectorFile(name, tokens, count, reader.width, chunk.values.dtype, options, checksums, repeats)
 
 
 def read_tokens(path: PathLike, *, encoding: str = "utf-8", errors: str = "strict") -> list[str]:
@@ -116,20 +116,24 @@ def read_tokens(path: PathLike, *, encoding: str = "utf-8", errors: str = "stric
         table = SharedEmbedding.from_vectors("glove.6B.50d.txt")
         king = table(torch.tensor(ids["king"]))
     """
-    decoding = Decoding(encoding, errors)
+    options = _options(encoding, errors, None)
     name = absolute_name(path)
     vocabulary = _Vocabulary()
-    with open_reader(name, decoding) as reader, progress("Reading", name, reader.promised) as bar:
+    with open_reader(name, options) as reader:
         if not reader.has_tokens:
             raise ValueError(
                 f"{name} holds numbers but no tokens. Its rows are in the order of the ids: use the vocabulary that it "
                 "was saved with, or a .bin, .vec or .txt file, or a .safetensors file that was saved with tokens."
             )
-        for block in reader.blocks(values=False):
-            vocabulary.add(block.tokens)
-            bar.update(len(block.tokens))
+        vocabulary.add(progress("Reading", name, reader.promised, reader.tokens()))
     _warn(reader, vocabulary)
     return list(vocabulary.tokens)
+
+
+def _options(encoding: str, errors: str, dtype: torch.dtype | None) -> ReadOptions:
+    codecs.lookup(encoding)
+    codecs.lookup_error(errors)  # A decoder would look it up only when it meets a bad byte.
+    return ReadOptions(encoding, errors, np.dtype(np.float64 if dtype == torch.float64 else np.float32))
 
 
 class _Vocabulary:
@@ -138,24 +142,24 @@ class _Vocabulary:
     def __init__(self) -> None:
         self.tokens: dict[str, None] = {}
         self.repeats = 0
-        self.first_repeat = ""
+        self.first_repeat: str | None = None
 
-    def add(self, tokens: list[str]) -> list[int]:
+    def add(self, tokens: Iterable[str]) -> list[int]:
         """Take the next tokens, and return the indices of those seen before."""
         repeated = []
         for index, token in enumerate(tokens):
             if token in self.tokens:
                 repeated.append(index)
+                if self.first_repeat is None:
+                    self.first_repeat = token
             self.tokens[token] = None
-        if repeated and not self.repeats:
-            self.first_repeat = tokens[repeated[0]]
         self.repeats += len(repeated)
         return repeated
 
 
-def _checksum(block: Block) -> int:
-    text = "\n".join([str(block.values.shape), *block.tokens])
-    return zlib.crc32(block.values.data, zlib.crc32(text.encode(errors="surrogatepass")))
+def _checksum(chunk: Chunk) -> int:
+    text = "\n".join([f"{chunk.values.dtype} {chunk.values.shape}", *chunk.tokens])
+    return zlib.crc32(chunk.values.view(torch.uint8).numpy().data, zlib.crc32(text.encode(errors="surrogatepass")))
 
 
 def _warn(reader: Reader, vocabulary: _Vocabulary) -> None:

@@ -2,21 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
-import torch
 
-from lightning_sharedemb.files.vectors.binary import MAX_HEADER_BYTES, NpyReader, Word2VecReader
-from lightning_sharedemb.files.vectors.decoding import Decoding
-from lightning_sharedemb.files.vectors.format import MAX_LINE, Reader
-from lightning_sharedemb.files.vectors.safetensors_reader import SafetensorsReader
+from lightning_sharedemb.files.paths import local_copy
+from lightning_sharedemb.files.vectors.arrays import ArrayReader, NpyReader, SafetensorsReader
+from lightning_sharedemb.files.vectors.binary import Word2VecReader
+from lightning_sharedemb.files.vectors.reader import Reader, ReadOptions
 from lightning_sharedemb.files.vectors.source import Source, is_packing_error, packing
-from lightning_sharedemb.files.vectors.text import HEADER, NUMBER, TextReader
+from lightning_sharedemb.files.vectors.text import HEADER, MAX_LINE, NUMBER, TextReader
 
-_SAMPLE_LINES = 4
-_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_SAMPLE_LINES = 5
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _SAFETENSORS_START = re.compile(rb'.{4}\x00{4}\{\s*["}]', re.DOTALL)  # A length in 8 bytes, then JSON.
 _TAR_HEADER = re.compile(rb".{257}ustar(\x0000|  \x00)", re.DOTALL)
 _OTHER_KINDS = {
@@ -35,58 +33,55 @@ _OTHER_KINDS = {
 
 
 @contextmanager
-def open_reader(path: str, decoding: Decoding, wanted: torch.dtype | None = None) -> Iterator[Reader]:
+def open_reader(path: str, options: ReadOptions) -> Iterator[Reader]:
     """Open a vector file and read its header. Damage to its packing is a ``ValueError`` throughout the block."""
     reader = None
-    packed = packing(path)
     try:
         source = Source.find(path)
         with source.open() as file:
-            kind = _detect(path, source.suffix, file, decoding)
-        with source.open() as file:  # Opened twice, since not every stream can seek.
-            reader = kind(path, file, decoding, wanted)
-            reader.read_header(source.size())
+            kind = _detect(path, source.suffix, file.read(MAX_LINE), options.encoding)
+        with source.open() as file, ExitStack() as stack:  # Opened twice, since not every stream can seek.
+            if issubclass(kind, ArrayReader) and not source.is_plain_and_local:
+                file = stack.enter_context(local_copy(file, path))
+            reader = kind(path, file, options)
+            reader.read_header()
             yield reader
     except Exception as error:
-        if not (packed and is_packing_error(error)):
+        if not (packing(path) and is_packing_error(error)):
             raise
         place = "line 1" if reader is None else f"{reader.unit} {reader.position}"
         raise ValueError(
-            f"{path}, {place} or soon after: the file is cut short, damaged or not {packed} data ({error}). "
+            f"{path}, {place} or later: the file is cut short, damaged or not {packing(path)} data ({error}). "
             "Download or write it again, or correct its suffix."
         ) from error
 
 
-def _detect(path: str, suffix: str, file: IO[bytes], decoding: Decoding) -> type[Reader]:
+def _detect(path: str, suffix: str, start: bytes, encoding: str) -> type[Reader]:
     """Go by the contents where they are clear, and by the suffix otherwise.
 
     The word2vec tool writes text or binary under any name, and text read as binary can pass every other check.
     """
-    first = file.readline(MAX_HEADER_BYTES)
-    if first.startswith(np.lib.format.MAGIC_PREFIX):
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
         return NpyReader
-    lines = [file.readline(MAX_LINE) for _ in range(_SAMPLE_LINES)]
-    start = first + b"".join(line[:MAX_HEADER_BYTES] for line in lines)
     if _SAFETENSORS_START.match(start):  # First, since a length can look like the mark of another kind.
         return SafetensorsReader
     _refuse_other_kinds(path, start)
-    if not first:
+    if not start:
         return TextReader
     if suffix == ".npy":
         raise ValueError(f"{path}, line 1: this is not a .npy file. Write it with numpy.save, or correct its suffix.")
-    header = HEADER.fullmatch(first.decode("latin-1"))
-    if header is not None and all(_is_text_row(line, int(header[2])) for line in lines):
+    sample = start.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
+    header = HEADER.fullmatch(sample[0].decode("latin-1"))
+    if header is not None and all(_is_text_row(line, int(header[2])) for line in sample[1:]):
         return TextReader
     if suffix == ".safetensors":
         return SafetensorsReader
-    if not decoding.extends_ascii:
-        return TextReader
+    looks_binary = _CONTROL_CHARACTER.search(b"\n".join(sample).decode(encoding, "replace")) is not None
     if header is None:
-        has_control_bytes = _CONTROL_BYTE.search(b"".join([first, *lines]))
-        return Word2VecReader if suffix == ".bin" and has_control_bytes else TextReader
+        return Word2VecReader if suffix == ".bin" and looks_binary else TextReader
     # A text file whose first row is sound has a fault further on, which its own reader reports best.
-    binary = _CONTROL_BYTE.search(b"".join(lines)) and not _is_text_row(lines[0], int(header[2]))
-    return Word2VecReader if suffix == ".bin" or binary else TextReader
+    looks_binary = looks_binary and not _is_text_row(sample[1], int(header[2]))
+    return Word2VecReader if suffix == ".bin" or looks_binary else TextReader
 
 
 def _refuse_other_kinds(path: str, start: bytes) -> None:

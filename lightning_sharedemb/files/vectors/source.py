@@ -8,7 +8,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, NamedTuple, Self
@@ -16,13 +16,13 @@ from typing import IO, NamedTuple, Self
 from fsspec.compression import compr
 from typing_extensions import override
 
-from lightning_sharedemb.files.paths import PathLike, local_path, reading, resolve
-from lightning_sharedemb.files.vectors.format import BLOCK_BYTES, quote_some
+from lightning_sharedemb.files.paths import PathLike, local_path, reading
+from lightning_sharedemb.files.vectors.reader import CHUNK_BYTES
+from lightning_sharedemb.files.vectors.reporting import quote_some
 from lightning_sharedemb.files.vectors.suffixes import compression, format_suffix
 
-# fsspec opens zip:// URLs. Its tar:// knows no .tgz, and stops before the checksum of the compression.
-_TAR_URL = re.compile(r"tar://(?P<member>.+?)::(?P<archive>.+)")
-_TEXT_HEADER = re.compile(rb"\d+ \d+\n[^\0]*$")
+# fsspec's form. Its own tar:// knows no .tgz, and stops before the checksum of the compression.
+_MEMBER_URL = re.compile(r"(?P<kind>zip|tar)://(?P<member>.+?)::(?P<archive>.+)")
 # What macOS and Windows add to the folders that they pack.
 _LITTER = re.compile(r"(^|/)(__MACOSX/.*|\._[^/]*|\.DS_Store|Thumbs\.db|desktop\.ini)$")
 
@@ -41,21 +41,14 @@ class Source:
 
     path: str
     member: _Member | None = None
-    is_unpacked: bool = False
-    """Whether it is stored as it is, whatever its name says."""
 
     @classmethod
-    def find(cls, path: str) -> "Source":
-        if url := _TAR_URL.fullmatch(path):
-            return cls(url["archive"], _named_member(url["archive"], url["member"]))
-        if compression(path) == "zip":
-            return cls(path, _only_member(path, "zip", _zip_members(path)))
-        if format_suffix(path) == ".tar":
-            for text in (cls(path, is_unpacked=True), cls(path)):  # Version 0.1 saved word2vec text under any name.
-                with text.open() as file:
-                    if _TEXT_HEADER.match(file.read(tarfile.BLOCKSIZE)):
-                        return text
-            return cls(path, _only_member(path, "tar", _tar_members(path)))
+    def find(cls, path: str) -> Self:
+        kind = packing(path)
+        if url := _MEMBER_URL.fullmatch(path):
+            return cls(url["archive"], _named_member(url["archive"], url["kind"], url["member"]))
+        if kind in ("zip", "tar"):
+            return cls(path, _only_member(path, kind))
         return cls(path)
 
     @property
@@ -65,40 +58,33 @@ class Source:
             return suffix
         return format_suffix(self.path)
 
-    def size(self) -> int | None:
-        """The length of a file that is stored as it is, or ``None`` for a packed one."""
-        if self.member is not None or compression(self.path):
-            return None
-        filesystem, name = resolve(self.path)
-        return filesystem.size(name)
+    @property
+    def is_plain_and_local(self) -> bool:
+        return self.member is None and compression(self.path) is None and local_path(self.path) is not None
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        with ExitStack() as stack:
-            file = stack.enter_context(reading(self.path))
-            if not self.is_unpacked:
-                file = stack.enter_context(_decompressed(self.path, file))
-            if self.member is not None:
-                file = stack.enter_context(_open_member(file, self.member))
-                file = stack.enter_context(_decompressed(self.member.name, file))
-            yield file
+        with reading(self.path) as stored, _decompressed(self.path, stored) as file:
+            if self.member is None:
+                yield file
+            else:
+                with _open_member(file, self.member) as member, _decompressed(self.member.name, member) as inner:
+                    yield inner
 
 
 def absolute_name(path: PathLike) -> str:
     """Return a name for the file that holds after a change of the working folder."""
     name = os.fspath(path)
-    if url := _TAR_URL.fullmatch(name):
-        return f"tar://{url['member']}::{absolute_name(url['archive'])}"
+    if url := _MEMBER_URL.fullmatch(name):
+        return f"{url['kind']}://{url['member']}::{absolute_name(url['archive'])}"
     return local_path(name) or name
 
 
 def packing(path: str) -> str | None:
     """Name the archive format or the compression that a path implies."""
-    if _TAR_URL.fullmatch(path) or format_suffix(path) == ".tar":
-        return "tar"
-    if path.startswith("zip://"):
-        return "zip"
-    return compression(path)
+    if url := _MEMBER_URL.fullmatch(path):
+        return url["kind"]
+    return "tar" if format_suffix(path) == ".tar" else compression(path)
 
 
 def is_packing_error(error: Exception) -> bool:
@@ -126,8 +112,13 @@ def _open_member(file: IO[bytes], member: _Member) -> IO[bytes]:
     return opened
 
 
-def _zip_members(path: str) -> list[_Member]:
-    with reading(path) as file, _damage_as(zipfile.BadZipFile):
+def _members(path: str, kind: str) -> list[_Member]:
+    with reading(path) as stored, _decompressed(path, stored) as file:
+        return _zip_members(file) if kind == "zip" else _tar_members(file)
+
+
+def _zip_members(file: IO[bytes]) -> list[_Member]:
+    with _damage_as(zipfile.BadZipFile):
         entries = zipfile.ZipFile(file).infolist()
     return [_Member(entry.filename, entry.file_size, entry) for entry in entries if not entry.filename.endswith("/")]
 
@@ -144,17 +135,16 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(error) from error
 
 
-def _tar_members(path: str) -> list[_Member]:
+def _tar_members(file: IO[bytes]) -> list[_Member]:
     members = []
-    with reading(path) as stored, _decompressed(path, stored) as file:
-        with _damage_as(tarfile.ReadError):
-            for entry in tarfile.TarFile(fileobj=file, tarinfo=_StrictHeader):
-                if entry.size < 0:  # Older Pythons would go round in circles.
-                    raise tarfile.ReadError("a member has a negative size")
-                if entry.isfile():
-                    members.append(_Member(str(PurePosixPath(entry.name)), entry.size, entry))
-        while file.read(BLOCK_BYTES):  # The checksum of the compression comes after the end of the archive.
-            pass
+    with _damage_as(tarfile.ReadError):
+        for entry in tarfile.TarFile(fileobj=file, tarinfo=_StrictHeader):
+            if entry.size < 0:  # Older Pythons would go round in circles.
+                raise tarfile.ReadError("a member has a negative size")
+            if entry.isfile():
+                members.append(_Member(str(PurePosixPath(entry.name)), entry.size, entry))
+    while file.read(CHUNK_BYTES):  # The checksum of the compression comes after the end of the archive.
+        pass
     return members
 
 
@@ -167,22 +157,22 @@ def _damage_as(kind: type[Exception]) -> Iterator[None]:
         raise kind(error) from error
 
 
-def _only_member(path: str, protocol: str, members: list[_Member]) -> _Member:
-    files = _without_litter(members)
+def _only_member(path: str, kind: str) -> _Member:
+    files = _without_litter(_members(path, kind))
     if len(files) == 1:
         return files[0]
     if not files:
         raise ValueError(f"{path} holds no files. Download or write it again.")
     largest = max(files, key=lambda member: member.size)
-    example = f"{protocol}://{largest.name[:300]}::{path}"
+    example = f"{kind}://{largest.name[:300]}::{path}"
     names = quote_some([member.name for member in files])
     raise ValueError(f"{path} holds {len(files)} files: {names}. Unpack it, or name one, as in {example!r}.")
 
 
-def _named_member(path: str, name: str) -> _Member:
-    members = _tar_members(path)
+def _named_member(path: str, kind: str, name: str) -> _Member:
+    members = _members(path, kind)
     for member in reversed(members):  # As in tar, a later member replaces an earlier one of the same name.
-        if member.name.lstrip("/") == str(PurePosixPath(name)).lstrip("/"):
+        if PurePosixPath("/", member.name) == PurePosixPath("/", name):
             return member
     names = quote_some([member.name for member in _without_litter(members)])
     raise FileNotFoundError(f"{path} holds no file {name!r}. Name one that it holds: {names}.")

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lightning_sharedemb.files.vectors.format import quote
+from lightning_sharedemb.files.vectors.reporting import quote
 
 Tokens = Sequence[str] | Mapping[str, int]
 

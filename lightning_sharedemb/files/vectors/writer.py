@@ -2,11 +2,12 @@
 
 import io
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
@@ -15,8 +16,10 @@ from torch import Tensor
 
 from lightning_sharedemb.files.paths import PathLike
 from lightning_sharedemb.files.replacing import replacing
-from lightning_sharedemb.files.vectors.format import MAX_TOKEN_BYTES, MAX_WIDTH, progress, quote
-from lightning_sharedemb.files.vectors.safetensors_header import DTYPE_NAMES, encode_header
+from lightning_sharedemb.files.vectors.arrays import LENGTH_BYTES, SAFETENSORS_DTYPES
+from lightning_sharedemb.files.vectors.binary import MAX_TOKEN_BYTES
+from lightning_sharedemb.files.vectors.reader import MAX_WIDTH
+from lightning_sharedemb.files.vectors.reporting import progress, quote
 from lightning_sharedemb.files.vectors.suffixes import compression, format_suffix, other_format
 from lightning_sharedemb.files.vectors.vocabulary import Tokens, in_order_of_ids
 
@@ -24,6 +27,8 @@ from lightning_sharedemb.files.vectors.vocabulary import Tokens, in_order_of_ids
 _NOT_IN_A_TOKEN = re.compile("[ \t\r\n\0\ud800-\udfff]")
 # JSON reads these two back as one character.
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+_DTYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
+_MAX_HEADER_BYTES = 100_000_000  # The safetensors library reads no more.
 _PIECE_NUMBERS = 1 << 17
 _GZIP_LEVEL = 3  # The default of 9 takes many times as long on digits, for little gain.
 
@@ -35,36 +40,34 @@ def write_vectors(
     width: int,
     dtype: torch.dtype,
     chunks: Iterable[Tensor],
-    ids: Iterable[Any] | None = None,
+    keys: np.ndarray | None = None,
 ) -> None:
     """Stream consecutive ``[n, width]`` chunks to a file, in the format that its suffix picks.
 
     ``.bin`` is word2vec binary, and ``.npy`` and ``.safetensors`` are those formats. The suffix of another format is
     refused, and one that claims no format gives word2vec text. ``tokens=None`` names each word2vec row by its entry of
-    ``ids``, or else by its number. In a safetensors file ``ids`` become the tensor ``keys``. The arguments are checked
+    ``keys``, or else by its number. A safetensors file holds ``keys`` in either case. The arguments are checked
     before any chunk is taken, and an error leaves the previous file whole.
     """
     name = os.fspath(path)
     suffix = format_suffix(name)
     _check_format(name, tokens, width, dtype)
     if tokens is not None:
-        tokens = in_order_of_ids(tokens, ids)
+        tokens = in_order_of_ids(tokens, keys)
         _check_tokens(name, tokens, count)
     stored = _stored_dtype(suffix, dtype)
-    keys = None
+    labels = map(str, tokens or (range(count) if keys is None else keys))
     if suffix == ".safetensors":
-        if ids is not None:
-            keys = _keys(name, ids, count)
-        header = encode_header(name, tokens, count, width, stored, keys is not None)
+        header = _safetensors_header(name, tokens, count, width, stored, keys)
     elif suffix == ".npy":
         header = _npy_header(count, width, stored)
     else:
         header = b"%d %d\n" % (count, width)
-    labels = _labels(tokens, ids, count)
     with _compressing(name) as file, progress("Writing", name, count) as bar:
         file.write(header)
-        if keys is not None:
-            _write_keys(file, keys)
+        if suffix == ".safetensors" and keys is not None:
+            for piece in torch.from_numpy(keys).split(_PIECE_NUMBERS):
+                file.write(_raw_rows(piece))
         for rows in _pieces(name, chunks, count, width, stored):
             file.write(_encode_rows(name, suffix, labels, rows))
             bar.update(len(rows))
@@ -87,7 +90,7 @@ def _check_format(path: str, tokens: Tokens | None, width: int, dtype: torch.dty
         )
     if format_suffix(path) == ".npy" and tokens is not None:
         raise ValueError(f"Can't write tokens to {path}: a .npy file holds none. Leave them out, or use .bin or .txt.")
-    if format_suffix(path) == ".safetensors" and dtype not in DTYPE_NAMES:
+    if format_suffix(path) == ".safetensors" and dtype not in _DTYPE_NAMES:
         raise ValueError(f"Can't write {path} in {dtype}. Convert the table to float16, bfloat16, float32 or float64.")
     if width > MAX_WIDTH or not dtype.is_floating_point:
         raise ValueError(
@@ -134,27 +137,6 @@ def _stored_dtype(suffix: str, dtype: torch.dtype) -> torch.dtype:
     return torch.float32  # NumPy has no bfloat16, and float32 holds it exactly.
 
 
-def _labels(tokens: Sequence[str] | None, ids: Iterable[Any] | None, count: int) -> Iterator[str]:
-    if tokens is not None:
-        yield from tokens
-    elif ids is not None:
-        yield from map(str, ids)
-    else:
-        yield from map(str, range(count))
-
-
-def _keys(path: str, ids: Iterable[Any], count: int) -> np.ndarray:
-    keys = ids if isinstance(ids, np.ndarray) else np.fromiter(ids, np.int64)
-    if keys.shape != (count,):
-        raise ValueError(f"Can't write {path}: {keys.size} keys for {count} rows. Give one key for each row.")
-    return keys
-
-
-def _write_keys(file: IO[bytes], keys: np.ndarray) -> None:
-    for first in range(0, len(keys), _PIECE_NUMBERS):
-        file.write(keys[first : first + _PIECE_NUMBERS].astype("<i8").tobytes())
-
-
 def _pieces(path: str, chunks: Iterable[Tensor], count: int, width: int, dtype: torch.dtype) -> Iterator[Tensor]:
     """Cut the chunks to a size that is cheap to format, and check that they add up to the table."""
     rows = 0
@@ -166,6 +148,35 @@ def _pieces(path: str, chunks: Iterable[Tensor], count: int, width: int, dtype: 
             yield piece.to("cpu", dtype)
     if rows != count:
         raise ValueError(f"Can't write {path}: the chunks hold {rows} rows, not {count}.")
+
+
+def _safetensors_header(
+    path: str, tokens: Sequence[str] | None, count: int, width: int, dtype: torch.dtype, keys: np.ndarray | None
+) -> bytes:
+    """The library writes only tensors that are whole in memory. With ``keys`` before ``weight``, both are aligned."""
+    metadata = {"format": "pt"}
+    if tokens is not None:
+        listed = _to_json(list(tokens))
+        metadata["tokens"] = listed.encode(errors="backslashreplace").decode()  # UTF-8 has no lone surrogates.
+    fields: dict[str, object] = {"__metadata__": metadata}
+    start = 0
+    if keys is not None:
+        start = keys.nbytes
+        fields["keys"] = {"dtype": "I64", "shape": [count], "data_offsets": [0, start]}
+    stop = start + count * width * dtype.itemsize
+    fields["weight"] = {"dtype": _DTYPE_NAMES[dtype], "shape": [count, width], "data_offsets": [start, stop]}
+    text = _to_json(fields).encode()
+    text += b" " * (-len(text) % LENGTH_BYTES)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise ValueError(
+            f"Can't write {path}: the tokens make a header of {len(text):,} bytes, and safetensors allows "
+            f"{_MAX_HEADER_BYTES:,}. Leave them out and keep them in a file of their own, or use .bin."
+        )
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text
+
+
+def _to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def _npy_header(count: int, width: int, dtype: torch.dtype) -> bytes:

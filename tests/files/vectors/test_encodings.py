@@ -8,16 +8,16 @@ import torch
 
 from lightning_sharedemb import SharedEmbedding, read_tokens
 from lightning_sharedemb.embedding import module as module_file
-from tests.files.test_vector_files import GLOVE, ROWS, TEXT, TOKENS, binary, read
+from tests.files.vectors.test_formats import GLOVE, ROWS, TEXT, TOKENS, binary, read
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.bin", "a.vec.gz"])
 @pytest.mark.parametrize("encoding", ["latin-1", "cp1252", "utf-16", "utf-16-be", "utf-32", "utf-8-sig", "gb18030"])
-def test_text_in_any_encoding(tmp_path, encoding, name):
+def test_text_reads_in_any_encoding_that_is_given(tmp_path, encoding, name):
     path = tmp_path / name
-    for text in (TEXT, GLOVE.replace("\n", "\r\n")):
+    for text in (TEXT, TEXT + "\n" * 9, GLOVE.replace("\n", "\r\n")):
         content = text.encode(encoding)
         path.write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
         tokens, values = read(path, encoding=encoding)
@@ -40,7 +40,7 @@ def test_a_byte_order_mark_is_not_part_of_the_first_token(tmp_path, encoding):
         ({"encoding": "latin-1"}, "nÃ"),
     ],
 )
-def test_a_token_cut_inside_a_character_in_a_file_that_is_read_later(tmp_path, monkeypatch, content, decoding, token):
+def test_a_file_that_is_read_later_is_decoded_as_at_first(tmp_path, monkeypatch, content, decoding, token):
     monkeypatch.setattr(module_file, "_LOAD_AT_ONCE_BYTES", 0)
     (path := tmp_path / "words").write_bytes(content.replace("é".encode(), b"\xc3"))
     assert read_tokens(path, **decoding) == ["the", token, "1.5"]
@@ -66,16 +66,7 @@ def test_no_other_encoding_is_tried(tmp_path):
 
 
 @pytest.mark.parametrize("function", [read_tokens, SharedEmbedding.from_vectors])
-@pytest.mark.parametrize(
-    ("argument", "value"),
-    [
-        ("encoding", "latin-99"),
-        ("encoding", "base64"),
-        ("encoding", None),
-        ("errors", "skip"),
-        ("errors", "namereplace"),
-    ],
-)
-def test_unknown_arguments_are_refused_before_the_file_is_opened(tmp_path, function, argument, value):
-    with pytest.raises(ValueError, match=f"{argument}={value!r} is not .*Give one such as"):
+@pytest.mark.parametrize(("argument", "value"), [("encoding", "latin-99"), ("errors", "skip")])
+def test_an_unknown_encoding_or_handler_is_refused_before_the_file_is_opened(tmp_path, function, argument, value):
+    with pytest.raises(LookupError, match=f"unknown .*{value}"):
         function(tmp_path / "absent.txt", **{argument: value})

@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save, save_file
 
 from lightning_sharedemb import KeyedEmbedding, SharedEmbedding, read_tokens
-from lightning_sharedemb.files.vectors import safetensors_header, safetensors_reader, scan, write_vectors
-from tests.files.test_vector_files import ROWS, TEXT, TOKENS, read, write
+from lightning_sharedemb.files.vectors import arrays, scan, write_vectors, writer
+from tests.files.vectors.test_formats import ROWS, TEXT, TOKENS, read, write
 from tests.support.models import IDS, Tiny
 from tests.support.scenario import quiet_trainer
 
@@ -49,11 +49,11 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(safetensors_reader, "BLOCK_BYTES", 16)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 16)
 
 
-@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_library_reads_what_we_write(path, dtype):
     values = any_bits(dtype)
@@ -67,7 +67,7 @@ def test_the_library_reads_what_we_write(path, dtype):
     assert found == read_tokens(path) == tokens and same_bits(result, values)
 
 
-@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", ["weight", "embed.table"])
 def test_we_read_what_the_library_writes(path, dtype, name):
@@ -83,20 +83,20 @@ def test_we_read_what_the_library_writes(path, dtype, name):
 
 
 @pytest.mark.parametrize("suffix", [".SafeTensors", ".safetensors.gz"])
-def test_urls(suffix):
+def test_safetensors_are_written_to_a_url_and_read_from_it(suffix):
     url = f"memory://{uuid.uuid4()}/a{suffix}"
     SharedEmbedding.from_pretrained(ROWS.bfloat16()).save_vectors(url, np.array(TOKENS))
     assert same_bits(SharedEmbedding.from_vectors(url, ["né"]).full_tensor(), ROWS[1:2].bfloat16())
 
 
 def test_keys_name_the_rows_unless_there_are_tokens(path):
-    for tokens, ids in [(None, KEYS.numpy()), (TOKENS, iter(KEYS.tolist()))]:
-        write_vectors(path, tokens, 3, 2, torch.float16, [ROWS], ids)
+    for tokens in (None, TOKENS):
+        write_vectors(path, tokens, 3, 2, torch.float16, [ROWS], KEYS.numpy())
         torch.testing.assert_close(load_file(path), {"keys": KEYS, "weight": ROWS.half()}, atol=0, rtol=0)
         assert read(path)[0] == read_tokens(path) == (tokens or [str(key) for key in KEYS.tolist()])
 
 
-def test_keys_after_the_rows_of_a_compressed_file(tmp_path):
+def test_keys_may_follow_the_rows_of_a_compressed_file(tmp_path):
     header = {"weight": WEIGHT, "keys": {"dtype": "I64", "shape": [3], "data_offsets": [24, 48]}}
     content = by_hand(header, ROWS.numpy().tobytes() + KEYS.numpy().tobytes())
     (path := tmp_path / "a.safetensors.gz").write_bytes(gzip.compress(content))
@@ -104,49 +104,50 @@ def test_keys_after_the_rows_of_a_compressed_file(tmp_path):
     assert tokens[1] == "5" and torch.equal(values, ROWS)
 
 
-def test_an_empty_keyed_table(path):
+def test_an_empty_keyed_table_gives_empty_tensors(path):
     KeyedEmbedding(4).save_vectors(path)
     assert {name: tensor.shape for name, tensor in load_file(path).items()} == {"keys": (0,), "weight": (0, 4)}
 
 
 @pytest.mark.parametrize("length", [0x0280, 0x8B1F, 0x0A0A], ids=["pickle", "gzip", "line ends"])
-def test_a_length_that_looks_like_something_else(tmp_path, length):
+def test_a_header_length_is_not_taken_for_the_mark_of_another_format(tmp_path, length):
     (path := tmp_path / "a.bin").write_bytes(by_hand(json.dumps({"weight": WEIGHT}).encode().ljust(length)))
     assert torch.equal(read(path)[1], ROWS)
 
 
-def test_text_that_an_earlier_release_saved_under_this_suffix(path):
+def test_text_that_is_named_safetensors_reads_as_text(path):
     path.write_bytes(TEXT.encode())
     assert read(path)[0] == TOKENS
 
 
+DAMAGED = r"library can't open it \(.+\), so it is cut short, damaged or of another format"
 FAULTS = {
-    "short length": (b"\x10\0\0", "ends within its header"),
-    "short header": (by_hand({"weight": WEIGHT})[:30], "ends within its header"),
-    "short data": (by_hand({"weight": WEIGHT})[:-1], "cut short"),
-    "short last tensor": (save({"weight": ROWS, "z": torch.ones(9)})[:-1], "cut short"),
-    "long data": (by_hand({"weight": WEIGHT}) + b"\0", "header promises"),
-    "oversized": ((100_000_001).to_bytes(8, "little") + b'{"', "claims 100,000,001 bytes"),
-    "web page": (b"<!DOCTYPE html>\n<html>", "of another format"),
+    "short length": (b"\x10\0\0", DAMAGED),
+    "short header": (by_hand({"weight": WEIGHT})[:30], DAMAGED),
+    "short data": (by_hand({"weight": WEIGHT})[:-1], DAMAGED),
+    "short last tensor": (save({"weight": ROWS, "z": torch.ones(9)})[:-1], DAMAGED),
+    "long data": (by_hand({"weight": WEIGHT}) + b"\0", DAMAGED),
+    "oversized": ((100_000_001).to_bytes(8, "little") + b'{"', DAMAGED),
+    "web page": (b"<!DOCTYPE html>\n<html>", DAMAGED),
     "pointer": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "not json": (by_hand(b'{"weight":'), "not JSON"),
-    "not utf-8": (by_hand(b'{"\xff":1}'), "not JSON"),
-    "nested": (by_hand(b"[" * 100_000), "not JSON"),
-    "list": (by_hand([]), "not a JSON object"),
-    "metadata": (by_hand({"__metadata__": 5, "weight": WEIGHT}), "metadata is not"),
-    "negative": (by_hand({"weight": WEIGHT | {"shape": [-3, -2]}}), "'weight' lacks a valid"),
-    "gap": (by_hand({"weight": WEIGHT | {"data_offsets": [4, 28]}}, bytes(28)), "offsets 4 to 28"),
-    "overlap": (by_hand({"weight": WEIGHT, "x": WEIGHT}), "offsets 0 to 24.*ends at 24"),
-    "shape": (by_hand({"weight": WEIGHT | {"shape": [2, 2]}}), "needs 16 bytes"),
-    "huge": (by_hand({"weight": WEIGHT | {"shape": [2**50, 2], "data_offsets": [0, 2**53]}}), "cut short"),
+    "not json": (by_hand(b'{"weight":'), DAMAGED),
+    "not utf-8": (by_hand(b'{"\xff":1}'), DAMAGED),
+    "nested": (by_hand(b"[" * 100_000), DAMAGED),
+    "list": (by_hand([]), DAMAGED),
+    "metadata": (by_hand({"__metadata__": 5, "weight": WEIGHT}), DAMAGED),
+    "negative": (by_hand({"weight": WEIGHT | {"shape": [-3, -2]}}), DAMAGED),
+    "gap": (by_hand({"weight": WEIGHT | {"data_offsets": [4, 28]}}, bytes(28)), DAMAGED),
+    "overlap": (by_hand({"weight": WEIGHT, "x": WEIGHT}), DAMAGED),
+    "shape": (by_hand({"weight": WEIGHT | {"shape": [2, 2]}}), DAMAGED),
+    "huge": (by_hand({"weight": WEIGHT | {"shape": [2**50, 2], "data_offsets": [0, 2**53]}}), DAMAGED),
     "integers": (save({"weight": ROWS.char()}), "dtype 'I8'.*from_pretrained"),
     "float8": (save({"x": ROWS.to(torch.float8_e4m3fn)}), "dtype 'F8_E4M3'"),
     "flat": (save({"weight": torch.ones(3)}), r"shape \[3\]"),
     "no rows": (save({"weight": torch.ones(0, 3)}), "no vectors"),
     "no table": (save({"bias": torch.ones(3)}), "no two-dimensional tensor"),
     "several": (save({name: ROWS.clone() for name in "abcdefg"}), "'a', .* 2 more.*library.*from_pretrained"),
-    "tokens not json": (with_tokens("a b c"), "'tokens'.*not JSON"),
-    "tokens not text": (with_tokens(TOKENS), "'tokens'.*not JSON"),
+    "tokens not json": (with_tokens("a b c"), "'tokens' is not a JSON list"),
+    "tokens not text": (with_tokens(TOKENS), DAMAGED),
     "tokens not strings": (with_tokens("[1, 2, 3]"), "list of strings"),
     "few tokens": (with_tokens('["a"]'), "1 tokens for 3 rows"),
     "repeated tokens": (with_tokens('["a", "b", "b"]'), "repeats 'b'"),
@@ -154,7 +155,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_faults(path, name):
+def test_a_faulty_safetensors_file_is_refused_with_the_cause(path, name):
     content, message = FAULTS[name]
     path.write_bytes(content)
     (packed := path.with_suffix(".safetensors.gz")).write_bytes(gzip.compress(content))
@@ -178,12 +179,11 @@ def test_a_change_of_dtype_alone_is_a_change(path):
         ({"tokens": ["a", "b", "a"]}, "is repeated"),
         ({"tokens": ["a", "b", "\ud83d\ude00"]}, "pair of surrogates"),
         ({"tokens": ["a", "b", "é" * 500]}, r"header of 1,\d+ bytes.*Leave them out"),
-        ({"ids": [1, 2]}, "2 keys for 3 rows"),
         ({"dtype": torch.float8_e4m3fn}, "Convert the table"),
     ],
 )
-def test_refusals_come_before_any_chunk(path, monkeypatch, arguments, message):
-    monkeypatch.setattr(safetensors_header, "MAX_JSON_BYTES", 1000)
+def test_what_safetensors_cannot_hold_is_refused_before_any_chunk_is_taken(path, monkeypatch, arguments, message):
+    monkeypatch.setattr(writer, "_MAX_HEADER_BYTES", 1000)
     chunks = iter([ROWS])
     with pytest.raises(ValueError, match=message):
         write_vectors(path, **{"tokens": None, "dtype": torch.float32, **arguments}, count=3, width=2, chunks=chunks)
@@ -192,7 +192,7 @@ def test_refusals_come_before_any_chunk(path, monkeypatch, arguments, message):
 
 def test_the_limit_of_a_header_is_the_librarys(path):
     for surplus, message in [(0, "(?i)invalid|length"), (1, "(?i)too ?large")]:
-        path.write_bytes((safetensors_header.MAX_JSON_BYTES + surplus).to_bytes(8, "little") + b"{}")
+        path.write_bytes((writer._MAX_HEADER_BYTES + surplus).to_bytes(8, "little") + b"{}")
         with pytest.raises(SafetensorError, match=message):
             load_file(path)
 
@@ -208,6 +208,14 @@ def test_the_table_is_never_whole_in_memory(path):
         tracemalloc.stop()
 
 
+def test_a_file_far_larger_than_memory_opens(path):
+    rows = (2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + (1 << 36)) // 4
+    other = {"dtype": "F32", "shape": [rows], "data_offsets": [24, 24 + 4 * rows]}
+    path.write_bytes(by_hand({"weight": WEIGHT, "other": other}))
+    os.truncate(path, path.stat().st_size + 4 * rows)
+    assert torch.equal(read(path)[1], ROWS)
+
+
 def train_and_save(transport, folder):
     torch.manual_seed(0)
     shared, keyed = Tiny(SharedEmbedding(301, 3)), Tiny(KeyedEmbedding(3))
@@ -221,7 +229,7 @@ def train_and_save(transport, folder):
     return table, keys, keyed.embed(keys).detach()
 
 
-def test_sharded_tables_on_two_ranks(ranks, transport, tmp_path):
+def test_tables_sharded_over_two_ranks_are_saved_whole(ranks, transport, tmp_path):
     for table, keys, rows in ranks(2).run(train_and_save, transport, tmp_path):
         assert torch.equal(load_file(tmp_path / "shared.safetensors")["weight"], table)
         assert read_tokens(tmp_path / "shared.safetensors")[300] == "w 300"

@@ -7,20 +7,22 @@ import lzma
 import os
 import pickle
 import struct
+import tempfile
 import tracemalloc
 import uuid
 import zipfile
 
+import fsspec
 import numpy as np
 import pytest
 import torch
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 from gensim.models import KeyedVectors
 from gensim.test.utils import datapath
 
-from lightning_sharedemb.files.vectors import binary as vector_binary
-from lightning_sharedemb.files.vectors import format as vector_format
-from lightning_sharedemb.files.vectors import read_tokens, scan, write_vectors
-from lightning_sharedemb.files.vectors import text as vector_text
+from lightning_sharedemb.files.vectors import arrays, read_tokens, reader, reporting, scan, write_vectors
+from lightning_sharedemb.files.vectors import binary as binary_reader
+from tests.files.disk import disk_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -69,9 +71,9 @@ def file(tmp_path):
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
-    for module in (vector_text, vector_binary):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 16)
+def small_chunks(monkeypatch):
+    for module in (reader, binary_reader, arrays):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 16)
 
 
 @pytest.mark.parametrize(
@@ -154,16 +156,16 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_spellings_of_one_table(file, name):
+def test_every_spelling_of_a_table_reads_the_same(file, name):
     path = file(SPELLINGS[name], name)
     tokens, values = read(path)
     assert tokens == read_tokens(path) == TOKENS and torch.equal(values, ROWS)
 
 
 @pytest.mark.parametrize("token", [". . .", "at name@domain.com", ".\xa0.", "\x85", "\u2028", "#", '"', "nan", "", " "])
-def test_unusual_tokens(file, token):
+def test_unusual_tokens_are_kept_as_they_are(file, token):
     for content in (TEXT, GLOVE):
         tokens, values = read(file(content.replace("né", token)))
         assert tokens == ["the", token, "1.5"] and torch.equal(values, ROWS)
@@ -174,7 +176,7 @@ def test_control_characters_in_tokens_do_not_make_text_binary(file):
     assert tokens == ["\x0c", "\x08"] and values.tolist() == [[1.5], [1.5]]
 
 
-@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.usefixtures("small_chunks")
 def test_gloves_header_does_not_count_its_last_row(file):
     for content in (TEXT, GLOVE):
         tokens, values = read(path := file(content + "<unk> 7 8\n\n"))
@@ -186,7 +188,7 @@ def test_a_last_line_without_a_line_end_is_read_as_a_whole_one(file):
         assert torch.equal(read(file(TEXT.rstrip()))[1], ROWS)
 
 
-@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.usefixtures("small_chunks")
 def test_a_repeated_token_keeps_its_first_vector(file):
     for content, name in [
         ("a 0.5 -1\n" * 5 + "b -3 4\na 9 9\n", "a.txt"),
@@ -219,7 +221,7 @@ FAULTS = {
     "unk-not-last.txt": (TEXT + "<unk> 7 8\nx 7 8\n", "line 6: .*goes on after"),
     "unk-and-a-word.txt": (TEXT + "<unk> x 7 8\n", "line 5: .*goes on after"),
     "unk-in-capitals.txt": (TEXT + "<UNK> 7 8\n", "line 5: .*goes on after"),
-    "promise.txt": ("99999999999999 2\n" + GLOVE, "line 1: .*only \\d+ bytes"),
+    "promise.txt": ("99999999999999 2\n" + GLOVE, "line 5: .*ends after 3"),
     "promise.txt.gz": (gzip.compress(b"99999999999999 2\na 1 2\n"), "line 3: .*ends after 1"),
     "wide.bin.gz": (gzip.compress(b"1 99999999999\na \0\0"), "line 1: .*at most"),
     "matrix.txt": ("0.1 0.2\n0.3 0.4\n", "line 1: .*matrix without tokens"),
@@ -227,7 +229,7 @@ FAULTS = {
     "latin.txt": (TEXT.encode("latin-1"), "line 3: the byte 0xe9 .*encoding='latin-1'.*errors='replace'"),
     "latin-mac.txt": (TEXT.replace("\n", "\r").encode("latin-1"), "line 3: the byte 0xe9"),
     "utf16.txt": (TEXT.encode("utf-16"), "line 1: the byte 0xff .*encoding='utf-16'"),
-    "utf16-le.txt": (TEXT.replace("é", "e").encode("utf-16-le"), "line 1: .*NUL.*encoding='utf-16'"),
+    "utf16-le.txt": (TEXT.replace("é", "e").encode("utf-16-le"), "line 1: .*encoding='utf-16-le'"),
     "gzip.txt": (gzip.compress(b"a 1\n"), "line 1: .*end its name with .gz"),
     "plain.txt.gz": (TEXT, "line 1 .*not gzip data"),
     "plain.txt.bz2": (TEXT, "line 1 .*not bz2 data"),
@@ -237,23 +239,77 @@ FAULTS = {
     "many-rows.bin": (binary(header=b"2 2\n"), "row 2: .*goes on after"),
     "space.bin": (binary(["a b", "c", "d"]), "row 2: .*may hold a space"),
     "latin.bin": (binary().replace("é".encode(), b"\xe9"), "row 2: .*not utf-8.*encoding=.*errors="),
-    "flat.npy": (npy(np.ones(3)), r"shape \(3,\)"),
-    "objects.npy": (npy(np.array([[None]])), "dtype 'object'"),
-    "complex.npy": (npy(np.ones((1, 1), np.complex64)), "dtype 'complex64'"),
-    "twice.npy": (npy(ROWS) * 2, "row 4: .*goes on after"),
 }
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_faults_name_the_file_and_line(file, name):
+def test_a_fault_is_reported_with_its_file_and_line(file, name):
     content, message = FAULTS[name]
     with pytest.raises(ValueError, match=message) as caught:
         scan(path := file(content, name))
     assert str(caught.value).startswith(f"{path}, ")
 
 
+class Unpickled:
+    def __reduce__(self):
+        return pytest.fail, ("unpickled",)
+
+
+NPY_FAULTS = {
+    "flat": (npy(np.ones(3)), r"shape \(3,\)"),
+    "no rows": (npy(np.ones((0, 3))), "no vectors"),
+    "objects": (npy(np.array([[Unpickled()]])), "Python objects"),
+    "complex": (npy(np.ones((1, 1), np.complex64)), "dtype 'complex64'"),
+    "twice": (npy(ROWS) * 2, "goes on after its 3 rows"),
+    "huge": (npy(ROWS).replace(b"(3, 2), }" + b" " * 15, b"(3000000000000000, 2), }"), "cut short"),
+}
+
+
+@pytest.mark.parametrize("name", NPY_FAULTS)
+def test_a_faulty_npy_file_is_refused_with_the_cause(file, name):
+    content, message = NPY_FAULTS[name]
+    for path in (file(content, "a.npy"), file(gzip.compress(content), "a.npy.gz")):
+        with pytest.raises(ValueError, match=message) as caught:
+            scan(path)
+        assert str(caught.value).startswith(f"{path}: ")
+
+
+class Bucket(AbstractFileSystem):
+    """As S3 and HTTP, whose files are fsspec's own class and fetch ranges."""
+
+    protocol, root_marker = "bucket", "/"
+
+    def info(self, path, **options):
+        return fsspec.filesystem("file").info(path)
+
+    def _open(self, path, mode="rb", **options):
+        return Ranges(self, path, mode)
+
+
+class Ranges(AbstractBufferedFile):
+    def _fetch_range(self, start, end):
+        return fsspec.filesystem("file").cat_file(self.path, start, end)
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".bin", ".npy", ".safetensors", ".bin.gz", ".npy.gz"])
+def test_a_file_in_a_bucket_reads_and_leaves_no_copy(tmp_path, monkeypatch, suffix):
+    fsspec.register_implementation("bucket", Bucket, clobber=True)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    write(path := tmp_path / f"a{suffix}", None, ROWS)
+    assert torch.equal(read(f"bucket://{path}")[1], ROWS) and os.listdir(tmp_path) == [path.name]
+
+
+def test_an_array_that_does_not_fit_in_the_temporary_folder_is_refused_and_text_needs_no_room(tmp_path):
+    for name in ("a.npy.gz", "a.txt.gz"):
+        write(tmp_path / name, None, torch.ones(1000, 10))
+    with disk_of(100):
+        assert scan(tmp_path / "a.txt.gz").count == 1000
+        with pytest.raises(OSError, match=r"a\.npy\.gz.*TMPDIR"):
+            scan(tmp_path / "a.npy.gz")
+
+
 @pytest.mark.parametrize("name", ["a.bin", "a.npy", "a.safetensors", "a.txt.gz", "a.bin.bz2", "a.npy.xz"])
-def test_every_cut_is_refused(tmp_path, name):
+def test_a_vector_file_that_is_cut_anywhere_is_refused(tmp_path, name):
     write(path := tmp_path / name, None, ROWS)
     # The last byte of a .bin file is a line feed, which gensim leaves out.
     for size in reversed(range(path.stat().st_size - name.endswith(".bin"))):
@@ -274,7 +330,7 @@ def test_an_endless_line_takes_bounded_memory(file, name, start):
         tracemalloc.stop()
 
 
-@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize(
     "changed", [GLOVE.replace("4e0", "5e0"), GLOVE.replace("the", "The"), GLOVE + "x 1 2\n", "a 1\n"]
 )
@@ -293,22 +349,24 @@ def test_a_relative_path_survives_a_change_of_folder(file, tmp_path, monkeypatch
     assert torch.equal(next(found.chunks()), ROWS)
 
 
-def test_a_missing_file(tmp_path):
+def test_a_missing_vector_file_is_named(tmp_path):
     for path in (tmp_path / "absent.gz", "memory://absent"):
         with pytest.raises(FileNotFoundError, match="absent"):
             scan(path)
 
 
-@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize(
     ("stored", "dtype"), [("<f2", torch.half), (">f4", torch.float), ("<f8", torch.double), ("<i8", torch.float)]
 )
-def test_npy_layouts(file, order, stored, dtype):
+def test_npy_files_read_in_any_order_byte_order_and_version(file, order, stored, dtype):
     for version in [(1, 0), (2, 0), (3, 0)]:
-        path = file(npy(np.arange(21).reshape(7, 3).astype(stored, order=order), version=version), "a.npy")
-        tokens, values = read(path)
-        assert tokens is None and values.dtype == dtype and torch.equal(values, torch.arange(21).view(7, 3).to(dtype))
+        content = npy(np.arange(21).reshape(7, 3).astype(stored, order=order), version=version)
+        for path in (file(gzip.compress(content), "a.npy.gz"), file(content, "a.npy")):
+            tokens, values = read(path)
+            assert tokens is None and values.dtype == dtype
+            assert torch.equal(values, torch.arange(21).view(7, 3).to(dtype))
     with pytest.raises(ValueError, match=r"a\.npy .*no tokens"):
         read_tokens(path)
 
@@ -336,7 +394,7 @@ def test_float32_round_trips_exactly_here_and_in_other_readers(tmp_path, suffix)
 
 @pytest.mark.parametrize("suffix", [".txt", ".bin", ".npy"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-def test_other_dtypes(tmp_path, suffix, dtype):
+def test_other_dtypes_are_written_as_the_format_allows(tmp_path, suffix, dtype):
     values = torch.randn(3, 20, dtype=dtype, generator=torch.Generator().manual_seed(0), requires_grad=True).T
     write(tmp_path / f"a{suffix}", None, values)
     tokens, result = read(tmp_path / f"a{suffix}")
@@ -363,7 +421,7 @@ def test_other_dtypes(tmp_path, suffix, dtype):
         ("a.zip", None, r"\.gz"),
     ],
 )
-def test_refusals_come_before_any_chunk(tmp_path, name, tokens, message):
+def test_bad_tokens_are_refused_before_any_chunk_is_taken(tmp_path, name, tokens, message):
     chunks = iter([ROWS])
     with pytest.raises(ValueError, match=message):
         write_vectors(tmp_path / name, tokens, 3, 2, torch.float32, chunks)
@@ -371,25 +429,7 @@ def test_refusals_come_before_any_chunk(tmp_path, name, tokens, message):
 
 
 def test_the_suffix_of_another_format_is_refused(tmp_path):
-    for suffix in [
-        "parquet",
-        "pt",
-        "pth",
-        "ckpt",
-        "npz",
-        "pkl",
-        "h5",
-        "csv",
-        "json",
-        "onnx",
-        "gguf",
-        "arrow",
-        "kv",
-        "model",
-        "tar",
-        "tgz",
-        "zip",
-    ]:
+    for suffix in "parquet pt pth ckpt npz pkl h5 csv json onnx gguf arrow kv model tar tgz zip".split():  # noqa: SIM905
         for name in (f"a.{suffix}", f"a.vec.{suffix.upper()}", f"a.{suffix}.gz"):
             chunks = iter([ROWS])
             with pytest.raises(ValueError, match=r"does not write \.\w+ files.*\.safetensors, \.npy, \.bin .*\.txt"):
@@ -413,7 +453,7 @@ def test_a_failed_write_leaves_the_previous_file(file, tmp_path, chunks):
 
 def test_only_long_work_shows_progress(tmp_path, capsys, monkeypatch):
     for delay in (3600, 0):
-        monkeypatch.setattr(vector_format, "PROGRESS_DELAY_SECONDS", delay)
+        monkeypatch.setattr(reporting, "PROGRESS_DELAY_SECONDS", delay)
         write(tmp_path / "a.txt", TOKENS, ROWS)
         read(tmp_path / "a.txt")
         shown = capsys.readouterr().err

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from lightning_sharedemb.files.vectors import read_tokens, scan
-from tests.files.test_vector_files import GLOVE, ROWS, TEXT, TOKENS, binary, npy, read
+from tests.files.vectors.test_formats import GLOVE, ROWS, TEXT, TOKENS, binary, npy, read
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -69,29 +69,24 @@ def test_the_url_suggested_for_several_files_works(tmp_path, suffix):
         assert tokens == read_tokens(url) == TOKENS and torch.equal(values, ROWS)
 
 
-def test_a_member_named_in_a_relative_tar(tmp_path, monkeypatch):
-    store(tmp_path, ".tar", packed(".tar", {"a": TEXT.encode(), "b": b"x 1\n"}))
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_a_member_of_a_relative_archive_survives_a_change_of_folder(tmp_path, monkeypatch, kind):
+    store(tmp_path, f".{kind}", packed(f".{kind}", {"a": TEXT.encode(), "b": b"x 1\n"}))
     monkeypatch.chdir(tmp_path)
-    found = scan("tar://./a::my vectors.tar")
+    found = scan(f"{kind}://./a::my vectors.{kind}")
     with pytest.raises(FileNotFoundError, match=r"holds no file 'c'.*'a', 'b'"):
-        scan("tar://c::my vectors.tar")
+        scan(f"{kind}://c::my vectors.{kind}")
     monkeypatch.chdir(tmp_path.parent)
     assert torch.equal(next(found.chunks()), ROWS)
 
 
 @pytest.mark.parametrize("suffix", [".zip", ".tar"])
-def test_an_archive_without_files(tmp_path, suffix):
+def test_an_archive_without_files_is_refused(tmp_path, suffix):
     with pytest.raises(ValueError, match="holds no files"):
         scan(store(tmp_path, suffix, packed(suffix, LITTER)))
 
 
-@pytest.mark.parametrize(("suffix", "pack"), [(".tar", bytes), (".tgz", bytes), (".tar.gz", gzip.compress)])
-def test_text_that_version_0_1_saved_under_the_name_of_a_tar(tmp_path, suffix, pack):
-    found = scan(store(tmp_path, suffix, pack(b"2 2\nthe 1 2\nof 3 4\n")))
-    assert found.tokens == ["the", "of"] and next(found.chunks()).tolist() == [[1, 2], [3, 4]]
-
-
-def test_damaged_and_misnamed_tars(tmp_path):
+def test_damaged_and_misnamed_tars_are_refused(tmp_path):
     tar = packed(".tar", {"a.vec": TEXT.encode()})
     backwards = tarfile.TarInfo("b")
     backwards.size = -512
@@ -101,7 +96,7 @@ def test_damaged_and_misnamed_tars(tmp_path):
         (".tar", tar[:520], "cut short"),
         (".tar", tar[:1024] + backwards.tobuf(tarfile.GNU_FORMAT), "damaged"),
         (".tar", tar[:1024] + tar[:1024].replace(b"a.vec", b"b.vec"), "damaged"),
-        (".tar", b"the 1 2\n", "not tar data"),
+        (".tar", b"1 2\nthe 1 2\n", "not tar data.*correct its suffix"),
         (".vec.gz", gzip.compress(tar), r"a tar archive\. .*\.tar\.gz"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -107,14 +107,14 @@ def check(content, suffix, **decoding):
 @seed(0)
 @fuzz
 @given(st.lists(noise, max_size=12).map(b"".join), suffixes, st.sampled_from(["", "", "", *COMPRESSORS]))
-def test_any_bytes(content, suffix, compression):
+def test_any_bytes_give_a_table_or_our_error(content, suffix, compression):
     check(content, suffix + compression)
 
 
 @seed(0)
 @fuzz
 @given(st.data(), suffixes, st.sampled_from(list(COMPRESSORS)))
-def test_damaged_files(data, suffix, compression):
+def test_a_damaged_file_gives_a_table_or_our_error(data, suffix, compression):
     write(data, suffix)
     whole = fsspec.filesystem("memory").cat_file(f"{FOLDER}/a{suffix}")
     content = damage(data, whole)
@@ -129,7 +129,7 @@ def test_damaged_files(data, suffix, compression):
 @seed(0)
 @fuzz
 @given(st.data(), st.sampled_from(list(COMPRESSORS)))
-def test_safetensors_headers_with_a_wrong_field(data, compression):
+def test_a_wrong_field_in_a_safetensors_header_never_gives_other_rows(data, compression):
     header = {
         "__metadata__": {},
         "keys": {"dtype": "I64", "shape": [2], "data_offsets": [0, 16]},
