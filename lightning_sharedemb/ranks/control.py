@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -16,7 +17,6 @@ from typing_extensions import override
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.ranks import meetings
 from lightning_sharedemb.ranks.groups import DEFAULT_TIMEOUT, Groups
-from lightning_sharedemb.ranks.links import Links
 from lightning_sharedemb.ranks.meetings import Headers
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point, Where
@@ -58,7 +58,7 @@ class Control:
         """How many draw on this host's memory."""
         self.groups = groups or Groups(size)
         self.wire = wire
-        self.waiting = Waiting(rank, None if wire is None else Links(rank, wire))
+        self.waiting = Waiting(rank, wire)
         self.waiting.on_failure.append(self.groups.after_failure)
         self._server: LookupServer | None = None
         self._has_subgroups = False
@@ -104,7 +104,7 @@ class Control:
         ranks = ranks or self.everyone
         if len(ranks) == 1:
             return value
-        key = meetings.key_of(where, None if ranks == self.everyone else ranks)
+        key = str(where), 0 if ranks == self.everyone else hash(ranks)
         with self.uninterrupted():
             while True:
                 headers = self._round(where, {key: (1, len(ranks), self.rank, value)}, ranks)
@@ -154,10 +154,8 @@ class Control:
     @contextmanager
     def lending_group(self, where: Where, ranks: Ranks) -> Iterator[Any]:
         """Meet, and give others' code a process group for its collectives."""
-        with self.uninterrupted():
-            self.barrier(where, ranks)
-            with self.waiting.foreign(ranks), self.without(()):  # they have all come
-                yield self.groups.public(ranks)
+        with self.announced(where, ranks), self.without(()):  # they have all come
+            yield self.groups.public(ranks)
 
     def run(
         self, where: Where, collective: Callable[..., Any], tensor: Tensor, *rest: Any, ranks: Ranks | None = None
@@ -182,19 +180,18 @@ class Control:
         """Send every other rank of the host a message of its own, and return theirs. Call it in :meth:`committed`."""
         if not messages:
             return {}
-        with self.waiting.for_messages(where, None) as pause:
-            return self.waiting.links.swap(messages, pause)
+        with self.waiting.for_messages(where) as wait:
+            return self.waiting.links.swap(messages, wait)
 
     def pass_descriptor(self, source: int, descriptor: int | None) -> int | None:
         """Hand a file descriptor of rank ``source`` to the others. One that has too many open gets ``None``."""
         wire = self.wire
         assert isinstance(wire, UnixWire)
-        with self.announced(Point.ALLOCATION), self.waiting.for_messages(Point.ALLOCATION, None) as pause:
+        with self.announced(Point.ALLOCATION), self.waiting.for_messages(Point.ALLOCATION) as wait:
             if descriptor is not None:
                 wire.send_descriptor(descriptor)
                 return descriptor
-            while not wire.descriptors:
-                pause([source])
+            wait(lambda: [] if wire.descriptors else [source])
             return wire.descriptors.popleft()
 
     # Rounds that other ranks join from wherever they wait
@@ -209,7 +206,7 @@ class Control:
 
     def are_all_at(self, where: Where) -> bool:
         """Whether the next round finds every rank at this call. Others need not make it, given a server."""
-        key = meetings.key_of(where, None)
+        key = str(where), 0
         with self.uninterrupted():
             arrived, _, _, _ = self._round(where, {key: (1, 0, self.rank, None)}, self.everyone)[key]
         return arrived == self.size
@@ -218,38 +215,23 @@ class Control:
 
     def impatient(self, seconds: float) -> AbstractContextManager[None]:
         """In the block, a wait for other ranks times out after ``seconds``."""
-        return self.waiting.with_timeout(seconds)
+        return patched(self.waiting, seconds=seconds)
 
     @contextmanager
     def activated(self) -> Iterator[None]:
         """The block is a run on this thread, during which this control is :attr:`active`."""
-        before = Control.active
-        with self.waiting.run_on_this_thread():
-            Control.active = self
-            try:
-                yield
-            finally:
-                Control.active = before
-
-    @contextmanager
-    def within(self, ranks: Ranks, subject: str) -> Iterator[None]:
-        """Set `running` and `subject` for the block."""
-        before = self.running, self.subject
-        self.running, self.subject = ranks, subject
-        try:
+        with patched(self.waiting, run_thread=threading.get_ident()), patched(Control, active=self):
             yield
-        finally:
-            self.running, self.subject = before
+
+    def within(self, ranks: Ranks, subject: str) -> AbstractContextManager[None]:
+        """Set `running` and `subject` for the block."""
+        return patched(self, running=ranks, subject=subject)
 
     @contextmanager
     def without(self, absent: Ranks) -> Iterator[None]:
         """Set `absent` for the block. Those ranks pass on the others' messages from wherever they wait."""
-        before, self.absent = self.absent, absent
-        try:
-            with self._refusing_direct_collectives() if absent else nullcontext():
-                yield
-        finally:
-            self.absent = before
+        with patched(self, absent=absent), self._refusing_direct_collectives() if absent else nullcontext():
+            yield
 
     # Failures
 
@@ -313,15 +295,13 @@ class Control:
         """Merge the ranks' headers once, and answer any lookups that are among them."""
         self.refuse_fork(where)
         if self.wire is not None:
+            hops = meetings.hops(self.rank, self.size)
             if self._server or not self.can_swap or (self.absent and not self._has_subgroups):
                 ranks = self.everyone
-                hops = meetings.hops(self.rank, self.size)
             elif self._has_subgroups or ranks != self.everyone:  # so that ranks at different meetings find out
                 hops = meetings.one_hop(self.rank, ranks)
-            else:
-                hops = meetings.hops(self.rank, self.size)
-            with self.waiting.for_messages(where, ranks) as pause:
-                headers = self.waiting.links.combine(headers, hops, pause)
+            with self.waiting.for_messages(where, ranks) as wait:
+                headers = self.waiting.links.combine(headers, hops, wait)
         if self._server and meetings.LOOKUP in headers:
             with self.together():
                 _, _, _, requests = headers[meetings.LOOKUP]
@@ -348,8 +328,8 @@ class Control:
     @classmethod
     def _forget_after_fork(cls) -> None:
         if cls.current is not None:
-            cls.current.waiting.after_fork()
-            if cls.current.wire is not None:
+            cls.current.waiting.lock = threading.RLock()  # the child lacks any other thread that held it
+            if isinstance(cls.current.wire, UnixWire):  # gloo does not say which sockets are its own
                 cls.current.wire.forget()
         cls.current = cls.active = None
 

@@ -1,13 +1,15 @@
 """What a rank that fails tells the others, so that they raise the same error."""
 
 import builtins
+import errno
+import os
 from collections import Counter
 from typing import NamedTuple
 
 from lightning_sharedemb.ranks.placement import Ranks
 
 
-class Description(NamedTuple):
+class RelayedError(NamedTuple):
     """An error as it travels to other ranks: the name of its nearest built-in class, and the argument for that.
 
     The error itself may not pickle, or may hold large tensors.
@@ -17,7 +19,7 @@ class Description(NamedTuple):
     argument: str | int | None
 
     @classmethod
-    def of(cls, error: BaseException, rank: int) -> "Description":
+    def of(cls, error: BaseException, rank: int) -> "RelayedError":
         if "relayed" in vars(error):
             return vars(error)["relayed"]
         if isinstance(error, SystemExit):
@@ -39,7 +41,7 @@ class Notice(NamedTuple):
 
     rank: int
     generation: int
-    error: Description
+    error: RelayedError
     passed: Counter[Ranks]
     """The meetings that it has passed, by their ranks."""
     committed: Counter[Ranks]
@@ -57,6 +59,17 @@ class Notice(NamedTuple):
 
     def contradicts(self, other: "Notice") -> bool:
         return self.lacks(other.committed) or other.lacks(self.committed)
+
+
+def with_remedy(error: BaseException) -> BaseException:
+    """Add a remedy to the error if its cause is too many open files, which gloo and torch report in their own way."""
+    remedy = "Raise `ulimit -n`, or run fewer ranks and DataLoader workers on each host."
+    if os.strerror(errno.EMFILE) in str(error) and "ulimit -n" not in str(error):
+        if isinstance(error, OSError) and error.strerror:
+            error.strerror = f"{error.strerror}. {remedy}"
+        elif len(error.args) == 1:
+            error.args = (f"{error.args[0]}\n{remedy}",)
+    return error
 
 
 def _is_plain(kind: type) -> bool:

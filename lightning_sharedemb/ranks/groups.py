@@ -7,10 +7,8 @@ import socket
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
-from enum import IntEnum
 from typing import Any
 
 import torch
@@ -21,19 +19,14 @@ from lightning_sharedemb.ranks.placement import Ranks
 
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _EXIT_SECONDS = 3
+_UNUSED_TAG = 0x5E0003
+_NCCL_DEFAULTS = ("ib", "^docker,lo", "docker", "lo")
+"""The values of ``NCCL_SOCKET_IFNAME`` that NCCL tries in turn if that is not set."""
 _abandoned: list[tuple[dist.ProcessGroup, "dist.Work"]] = []
 """Groups and their unfinished work. Dropping a gloo group waits for its work."""
 _alive: weakref.WeakSet[Any] = weakref.WeakSet()
 _kept_through_fork: list[Any] = []
 """A fork lacks a gloo group's threads. If its garbage collector freed the group, it would hang or abort."""
-
-
-class Tag(IntEnum):
-    """The tags that keep our kinds of sends and receives apart on a gloo group."""
-
-    MESSAGE = 0x5E0001
-    PING = 0x5E0002
-    NEVER_SENT = 0x5E0003
 
 
 class Groups:
@@ -51,33 +44,33 @@ class Groups:
         self._everyone = tuple(range(size))
         self._own_on_device: Any = None
         self._subgroups: dict[Ranks, Any] = {}
-        self._timeouts: dict[Ranks, timedelta] = {}
-        _note_groups()
+        self._of_this_run = {self._everyone}
+        """The ranks whose group has this run's backend and timeout."""
+        _alive.update(torch_compat.process_groups())
 
     @classmethod
     def connect(cls, timeout: timedelta) -> "Groups":
         """Every rank of the default group calls it."""
-        with _on_the_interface_of_nccl(), _with_patient_threads():
-            own = dist.new_group(backend="gloo", timeout=max(timeout, DEFAULT_TIMEOUT))  # it serves later runs too
-        return cls(dist.get_world_size(), own)
+        return cls(dist.get_world_size(), _new_on_gloo(None, max(timeout, DEFAULT_TIMEOUT)))  # it serves later runs too
 
     def prepare_run(self, device: torch.device, timeout: timedelta) -> None:
         """Every rank calls it."""
-        self.timeout = timeout
-        has_nccl = self.own is not None and _backends().get(device.type) == "nccl"
-        before, self.device = self.device, device if has_nccl else torch.device("cpu")
-        if self.device.type != before.type:  # the subgroups so far have the other backend
-            self._timeouts = {}
-        if self.device.type != "cpu" and self._own_on_device is None:
+        if self.own is None or _backends().get(device.type) != "nccl":
+            device = torch.device("cpu")
+        if (device.type, timeout) != (self.device.type, self.timeout):
+            self._of_this_run = {self._everyone}
+        self.device, self.timeout = device, timeout
+        if device.type != "cpu" and self._own_on_device is None:
             self._own_on_device = self.new(self._everyone)
 
     def lacks(self, ranks: Ranks) -> bool:
-        """Whether these ranks still need a group with this run's timeout."""
-        return ranks != self._everyone and self._timeouts.get(ranks) != self.timeout
+        """Whether these ranks still need a group for this run."""
+        return ranks not in self._of_this_run
 
     def add(self, ranks: Ranks) -> None:
         """Every rank calls it."""
-        self._subgroups[ranks], self._timeouts[ranks] = self.new(ranks), self.timeout
+        self._subgroups[ranks] = self.new(ranks)
+        self._of_this_run.add(ranks)
 
     def adopt(self, group: dist.ProcessGroup) -> Ranks:
         """Return the ranks of a group that the user has made. It serves for them if they have no other."""
@@ -87,12 +80,9 @@ class Groups:
 
     def new(self, ranks: Ranks) -> Any:
         """A group for tensors on ``device``. Every rank calls it."""
-        backend = None if self.device.type in _backends() else "gloo"
-        thread_policy = _with_patient_threads() if self.device.type == "cpu" else nullcontext()
-        splitting = nullcontext() if backend is None else _without_splitting(self.default)
-        with _on_the_interface_of_nccl(), thread_policy, splitting:
-            group = dist.new_group(list(ranks), timeout=self.timeout, backend=backend)
-        _note_groups()
+        new_group = _new_on_gloo if self.device.type == "cpu" else dist.new_group
+        group = new_group(list(ranks), self.timeout)
+        _alive.update(torch_compat.process_groups())
         return group
 
     def public(self, ranks: Ranks) -> Any:
@@ -143,7 +133,7 @@ def abort(group: Any) -> None:
     for rank in range(group.size()):
         with suppress(RuntimeError, ValueError):
             if rank != group.rank():
-                group.recv([torch.zeros(1, device="cpu")], rank, Tag.NEVER_SENT).wait(timedelta(milliseconds=1))
+                group.recv([torch.zeros(1, device="cpu")], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def abandon(group: dist.ProcessGroup, *works: "dist.Work") -> None:
@@ -160,102 +150,52 @@ def _exit_soon() -> None:
         signal.alarm(_EXIT_SECONDS)
 
 
-def _note_groups() -> None:
-    _alive.update(torch_compat.process_groups())
-
-
 def _backends() -> dict[str, str]:
     """Those of the default group, by the type of device."""
     return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
 
 
-@contextmanager
-def _without_splitting(default: Any) -> Iterator[None]:
-    """If the default group is bound to a GPU, ranks outside a new group wait in NCCL, which gloo's never join."""
-    device, default.bound_device_id = default.bound_device_id, None
-    try:
-        yield
-    finally:
-        default.bound_device_id = device
-
-
-@contextmanager
-def _with_patient_threads() -> Iterator[None]:
-    """Threads that start in the block inherit Linux's batch policy, so they do not preempt another when they wake.
-
-    Where all cores are busy, gloo's thread would otherwise preempt a sender, and then spin on the lock that it holds.
-    """
+def _new_on_gloo(ranks: list[int] | None, timeout: timedelta) -> Any:
+    default: Any = dist.group.WORLD
     with ExitStack() as stack:
+        # Where only NCCL has connected so far, gloo's own choice of an interface may lead nowhere.
+        is_open = "gloo" not in _backends().values() and "GLOO_SOCKET_IFNAME" not in os.environ
+        if is_open and (interface := _interface_of_nccl()):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
+            stack.callback(os.environ.pop, "GLOO_SOCKET_IFNAME")
+        # If the default group is bound to a GPU, ranks outside the new group wait in NCCL, which gloo's never join.
+        stack.callback(setattr, default, "bound_device_id", default.bound_device_id)
+        default.bound_device_id = None
+        # gloo's threads inherit Linux's batch policy, so they do not preempt another when they wake. Where all cores
+        # are busy, one would otherwise preempt a sender, and then spin on the lock that it holds.
         with suppress(OSError):  # a refusal only costs speed
             if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
                 stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
+        return dist.new_group(ranks, timeout, "gloo")
 
 
-@contextmanager
-def _on_the_interface_of_nccl() -> Iterator[None]:
-    """Where only NCCL has connected so far, gloo's own choice of an interface may lead nowhere."""
-    chosen = None
-    if "gloo" not in _backends().values() and "GLOO_SOCKET_IFNAME" not in os.environ:
-        chosen = _choice_of_nccl()
-    if chosen:
-        os.environ["GLOO_SOCKET_IFNAME"] = chosen
-    try:
-        yield
-    finally:
-        if chosen:
-            del os.environ["GLOO_SOCKET_IFNAME"]
-
-
-def as_nccl_ranks_them(names: Sequence[str], wanted: str) -> list[str]:
-    """The interfaces that ``NCCL_SOCKET_IFNAME=wanted`` allows, the best first.
-
-    >>> names = ["lo", "docker0", "eth0", "eth01", "ib0"]
-    >>> [as_nccl_ranks_them(names, wanted) for wanted in ("eth,lo", "=eth0", "^lo,docker,eth", "^=lo,docker0,eth0")]
-    [['lo', 'eth0', 'eth01'], ['eth0'], ['ib0'], ['eth01', 'ib0']]
-    >>> as_nccl_ranks_them(names, "")
-    ['ib0', 'eth0', 'eth01', 'docker0', 'lo']
-    """
-    if not wanted:
-        return sorted(names, key=_default_place)
-    excludes = wanted.startswith("^")
-    wanted = wanted.removeprefix("^")
-    is_exact = wanted.startswith("=")
-    listed = tuple(wanted.removeprefix("=").split(","))
-    allowed = []
-    for name in names:
-        is_listed = name in listed if is_exact else name.startswith(listed)
-        if is_listed != excludes:
-            allowed.append(name)
-    return allowed
-
-
-def _choice_of_nccl() -> str | None:
-    names = [name for _, name in socket.if_nameindex()]
-    for name in as_nccl_ranks_them(names, os.environ.get("NCCL_SOCKET_IFNAME", "")):
-        if _has_address(name):
-            return name
+def _interface_of_nccl() -> str | None:
+    wanted = os.environ.get("NCCL_SOCKET_IFNAME")
+    for pattern in [wanted] if wanted else _NCCL_DEFAULTS:
+        for _, name in socket.if_nameindex():
+            if _nccl_allows(name, pattern):
+                with suppress(RuntimeError):  # it has no address
+                    dist.ProcessGroupGloo.create_device(interface=name)
+                    return name
     return None
 
 
-def _default_place(name: str) -> int:
-    """NCCL prefers InfiniBand, then any other network, then Docker's bridge, and last the loopback."""
-    if name.startswith("ib"):
-        return 0
-    if name.startswith("docker"):
-        return 2
-    if name.startswith("lo"):
-        return 3
-    return 1
+def _nccl_allows(interface: str, pattern: str) -> bool:
+    """Whether ``NCCL_SOCKET_IFNAME=pattern`` allows it.
 
-
-def _has_address(interface: str) -> bool:
-    try:
-        dist.ProcessGroupGloo.create_device(interface=interface)
-    except RuntimeError:
-        return False
-    return True
+    >>> [_nccl_allows("eth01", pattern) for pattern in ("ib,eth", "=eth0", "^lo,eth", "^=lo,eth0")]
+    [True, False, False, True]
+    """
+    is_exact = pattern.removeprefix("^").startswith("=")
+    listed = tuple(pattern.lstrip("^=").split(","))
+    is_listed = interface in listed if is_exact else interface.startswith(listed)
+    return is_listed != pattern.startswith("^")
 
 
 if hasattr(os, "register_at_fork"):

@@ -9,17 +9,19 @@ That does not hold if some ranks have made a collective or an update and others 
 
 import pickle
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import reduce
 from typing import Any
 
-from lightning_sharedemb.ranks.failures import Description, Notice
+from lightning_sharedemb.ranks.failures import Notice, RelayedError
 from lightning_sharedemb.ranks.meetings import Headers, Hop, merge_headers
 from lightning_sharedemb.ranks.placement import Ranks
-from lightning_sharedemb.ranks.wires.wire import Kind, Wire
+from lightning_sharedemb.ranks.wires.wire import Wire
 
-Pause = Callable[[list[int]], None]
-"""Is called again and again with the ranks that a wait still lacks. It receives for a moment, or raises."""
+FindLate = Callable[[], list[int]]
+"""Gives the ranks that a wait still lacks."""
+Wait = Callable[[FindLate], None]
+"""Receives until no rank is late, or raises."""
 
 
 class Links:
@@ -34,46 +36,41 @@ class Links:
         """The collectives and updates that it has begun in this generation, by their ranks."""
         self.ended: set[int] = set()
         """The partners that have closed their end."""
-        self.silent: set[int] = set()
-        """The ranks whose host has stopped answering."""
-        self.generations: Counter[int] = Counter()
-        """Of the other ranks, as far as their notices have arrived."""
+        self.is_on_wire = False
+        """Whether an error now could leave a message half sent or half read, which makes it final."""
         self._rank = rank
-        self._inboxes: dict[int, deque[tuple[int, Any]]] = defaultdict(deque)
-        """Each sender's unread messages, with their generations."""
+        self._inboxes: dict[int, dict[int, deque[Any]]] = defaultdict(lambda: defaultdict(deque))
+        """The unread messages, by their generation and their sender."""
         self._notices: list[Notice] = []
         self._own_notices: list[Notice] = []
         """By generation."""
 
-    def combine(self, message: Headers, hops: Sequence[Hop], pause: Pause) -> Headers:
+    def combine(self, headers: Headers, hops: Sequence[Hop], wait: Wait) -> Headers:
         """Take this rank's headers through the hops of a meeting, and return them merged with those of the others."""
         for targets, sources in hops:
-            if targets:
-                body = self._body(message)
-                for rank in targets:
-                    self.wire.send(rank, body)
-            found = self._collect([rank for rank in sources if rank != self._rank], targets, pause)
-            found[self._rank] = message
-            message = reduce(merge_headers, [found[rank] for rank in sources])
-        return message
+            self._send(headers, targets)
+            found = self._collect([rank for rank in sources if rank != self._rank], targets, wait)
+            found[self._rank] = headers
+            headers = reduce(merge_headers, [found[rank] for rank in sources])
+        return headers
 
-    def swap(self, messages: dict[int, Any], pause: Pause) -> dict[int, Any]:
+    def swap(self, messages: dict[int, Any], wait: Wait) -> dict[int, Any]:
         """Send each of some other ranks a message of its own, and return theirs."""
         for rank, message in messages.items():
-            self.wire.send(rank, self._body(message))
-        return self._collect(list(messages), messages, pause)
+            self._send(message, [rank])
+        return self._collect(messages, messages, wait)
 
     def receive(self, seconds: float) -> None:
-        for rank, kind, body in self.wire.receive(seconds):
-            if kind is Kind.MESSAGE:
-                self._inboxes[rank].append(pickle.loads(body))
-            elif kind is Kind.NOTICE:
-                self.generations[rank] += 1
-                self._note(pickle.loads(body))
-            elif kind is Kind.END:
+        """Take in whatever has arrived. If nothing has, it waits up to ``seconds``."""
+        self.is_on_wire = True
+        for rank, body in self.wire.receive(seconds):
+            if body is None:
                 self.ended.add(rank)
-            else:
-                self.silent.add(rank)
+            elif isinstance(arrived := pickle.loads(body), Notice):
+                self._keep(arrived)
+            elif (generation := arrived[0]) >= self.generation:
+                self._inboxes[generation][rank].append(arrived[1])
+        self.is_on_wire = False
 
     def raise_notice(self, concerns: Callable[[Notice], bool]) -> None:
         """Raise the error of a notice that is final, or that is of this generation and ``concerns`` the caller."""
@@ -81,51 +78,40 @@ class Links:
             if notice.is_final or (notice.generation == self.generation and concerns(notice)):
                 raise notice.error.rebuilt()
 
-    def report(self, error: Description, is_final: bool) -> bool:
+    def report(self, error: RelayedError, is_final: bool) -> bool:
         """Tell every other rank of a failure, and start the next generation. Returns whether the failure is final."""
         own = Notice(self._rank, self.generation, error, self.passed, self.committed, is_final)
         self._own_notices.append(own)
+        self._inboxes.pop(self.generation, None)
         self.generation, self.passed, self.committed = self.generation + 1, Counter(), Counter()
         notices, self._notices = self._notices, []
         for notice in notices:
-            self._note(notice)
+            self._keep(notice)
         own = own._replace(is_final=is_final or any(notice.is_final for notice in self._notices))
         self.wire.tell_all(pickle.dumps(own))
         return own.is_final
 
-    def _note(self, notice: Notice) -> None:
+    def _keep(self, notice: Notice) -> None:
+        """One of a generation that this rank has left matters only if the two have left it at different points."""
         if notice.is_final or notice.generation >= self.generation:
             self._notices.append(notice)
         elif notice.contradicts(self._own_notices[notice.generation]):
             self._notices.append(notice._replace(is_final=True))
 
-    def _body(self, message: Any) -> bytes:
-        return pickle.dumps((self.generation, message), pickle.HIGHEST_PROTOCOL)
+    def _send(self, message: Any, targets: Collection[int]) -> None:
+        if targets:
+            body = pickle.dumps((self.generation, message), pickle.HIGHEST_PROTOCOL)
+            self.is_on_wire = True
+            for rank in targets:
+                self.wire.send(rank, body)
+            self.is_on_wire = False
 
-    def _collect(self, sources: list[int], targets: Iterable[int], pause: Pause) -> dict[int, Any]:
+    def _collect(self, sources: Collection[int], targets: Collection[int], wait: Wait) -> dict[int, Any]:
         """Wait for a message from each of the ``sources``, and for ours to have left for the ``targets``."""
-        while True:
-            late = [rank for rank in sources if not self._has_message(rank)]
-            if not late:
-                late = self._unsent(targets)
-            if not late:
-                break
-            pause(late)
-        found = {}
-        for rank in sources:
-            _, message = self._inboxes[rank].popleft()
-            found[rank] = message
-        return found
 
-    def _unsent(self, targets: Iterable[int]) -> list[int]:
-        return [rank for rank in targets if self.wire.is_sending(rank)]
+        def find_late() -> list[int]:
+            inbox = self._inboxes[self.generation]
+            return [rank for rank in sources if not inbox[rank]] or list(filter(self.wire.is_sending, targets))
 
-    def _has_message(self, rank: int) -> bool:
-        """Whether the rank's next message is of this generation. Those of older ones are dropped."""
-        inbox = self._inboxes[rank]
-        while inbox:
-            generation, _ = inbox[0]
-            if generation >= self.generation:
-                return generation == self.generation
-            inbox.popleft()
-        return False
+        wait(find_late)
+        return {rank: self._inboxes[self.generation][rank].popleft() for rank in sources}

@@ -4,23 +4,16 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from lightning_sharedemb.ranks.placement import Ranks
-from lightning_sharedemb.ranks.points import Point, Topic, Where
+from lightning_sharedemb.ranks.points import Point, Where
 
-Key = tuple[str, str, int]
-"""A meeting: the name of its point, its subject, and a hash of its ranks if they are not all."""
+Key = tuple[Where, int]
+"""A meeting, with a hash of its ranks if they are not all."""
 Headers = dict[Key, tuple[int, int, int, Any]]
 """For each meeting that some rank is at: how many are, how many it needs, the lowest of them, and their merged value.
 
 They are plain tuples, which pickle faster. While the ranks are in step, their size does not depend on the ranks.
 """
-LOOKUP: Key = (Point.LOOKUP.name, "", 0)
-
-
-def key_of(where: Where, ranks: Ranks | None) -> Key:
-    ranks_hash = 0 if ranks is None else hash(ranks)
-    if isinstance(where, Topic):
-        return where.point.name, where.subject, ranks_hash
-    return where.name, "", ranks_hash
+LOOKUP: Key = (str(Point.LOOKUP), 0)
 
 
 def merge_headers(one: Headers, other: Headers) -> Headers:
@@ -40,12 +33,12 @@ def can_some_go_on(headers: Headers) -> bool:
 def describe(headers: Headers) -> str:
     """Say where the ranks are, for an error.
 
-    >>> describe({("SAVE", "", 0): (1, 4, 2, None), ("BARRIER", "", 0): (3, 4, 0, None)})
+    >>> describe({(Point.SAVE, 0): (1, 4, 2, None), (Point.BARRIER, 0): (3, 4, 0, None)})
     'rank 0 is at a barrier, with 2 more; rank 2 is at trainer.save_checkpoint()'
     """
     places = {}
-    for (point, subject, _), (arrived, _, lowest, _) in headers.items():
-        places[lowest] = f"rank {lowest} is at {Point[point].of(subject)}"
+    for (where, _), (arrived, _, lowest, _) in headers.items():
+        places[lowest] = f"rank {lowest} is at {where}"
         if arrived > 1:
             places[lowest] += f", with {arrived - 1} more"
     return "; ".join(places[rank] for rank in sorted(places))
@@ -54,7 +47,7 @@ def describe(headers: Headers) -> str:
 def merge(one: Any, other: Any) -> Any:
     """Flags and integers give their maximum, sets their union, and arrays their sum. ``None`` counts as nothing.
 
-    Tuples merge item by item, and dicts key by key.
+    Tuples, named or not, merge item by item, and dicts key by key.
 
     >>> merge((False, {1}, {"a": 2, "b": None}), (True, {2}, {"a": 1, "b": 3, "c": b"x"}))
     (True, {1, 2}, {'a': 2, 'b': 3, 'c': b'x'})
@@ -71,9 +64,7 @@ def merge(one: Any, other: Any) -> Any:
         return one | {key: merge(one.get(key), value) for key, value in other.items()}
     if isinstance(one, tuple):
         items = map(merge, one, other)
-        if type(one) is tuple:
-            return tuple(items)
-        return type(one)(*items)  # a named tuple
+        return tuple(items) if type(one) is tuple else type(one)(*items)
     return one + other
 
 

@@ -1,13 +1,13 @@
 """The points at which ranks meet."""
 
-from enum import Enum
-from typing import NamedTuple
+from enum import StrEnum
 
-from typing_extensions import override
+Where = str
+"""A :class:`Point`, perhaps with a subject. The ranks compare these, and errors quote them."""
 
 
-class Point(Enum):
-    """A place in the code at which ranks meet. They compare the names. The sentences are for errors only."""
+class Point(StrEnum):
+    """A place in the code at which ranks meet."""
 
     SET_UP = "the set-up"
     PROCESS_GROUP = "the creation of a process group"
@@ -76,23 +76,6 @@ class Point(Enum):
     RUN_END = "the end of the run"
     SCRIPT_END = "the end of its script"
 
-    def of(self, subject: str) -> "Topic":
-        return Topic(self, subject)
-
-    @override
-    def __str__(self) -> str:
-        return self.value
-
-
-class Topic(NamedTuple):
-    """A point, and the table, model or value that it concerns, so that ranks at different ones do not mix them."""
-
-    point: Point
-    subject: str
-
-    @override
-    def __str__(self) -> str:
-        return f"{self.point} of {self.subject}" if self.subject else str(self.point)
-
-
-Where = Point | Topic
+    def of(self, subject: str) -> Where:
+        """With the table, model or value that it concerns, so that ranks at different ones do not mix them."""
+        return f"{self} of {subject}" if subject else self

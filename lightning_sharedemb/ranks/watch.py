@@ -17,7 +17,6 @@ class Watch:
     """A thread that looks out for dead ranks while the connections last. Outside :meth:`exposed`, a rank may exit."""
 
     def __init__(self, rank: int, wire: Wire | None) -> None:
-        self.dead: set[int] = set()
         self._rank = rank
         self._depth = 0
         self._named: set[int] = set()
@@ -51,7 +50,6 @@ class Watch:
             dead = wire.wait_for_deaths(1.0)
         ticks = 0
         while not self._is_stopped:
-            self.dead = dead
             ticks = ticks + 1 if self._depth else 0
             if ticks == 2:  # by now a collective that a rank had finished before its exit has ended here too
                 self.name(dead)

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base.buffers import CACHE_LINE, HUGE_PAGE, anonymous_mapping, collapse
-from lightning_sharedemb.ranks import descriptors
 from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.failures import with_remedy
 
 _MAP_FIXED = 0x10
 _CLOSE_ON_EXEC = 1
@@ -93,12 +93,12 @@ def map_on_all_ranks(control: Control, size: int) -> Tensor:
     return file.map(size)
 
 
-@descriptors.with_remedy()
 def _create_file() -> int:
     """Through libc, since conda-forge's Python is built without ``os.memfd_create``."""
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"sharedemb", _CLOSE_ON_EXEC)
     if descriptor < 0:
-        raise OSError(ctypes.get_errno(), f"Could not create shared memory: {os.strerror(ctypes.get_errno())}")
+        code = ctypes.get_errno()
+        raise with_remedy(OSError(code, f"Could not create shared memory: {os.strerror(code)}"))
     return descriptor
 
 

@@ -4,42 +4,27 @@ import hmac
 import os
 import secrets
 import select
-import selectors
 import socket
 import struct
 import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch.distributed as dist
 from typing_extensions import override
 
-from lightning_sharedemb.ranks.descriptors import with_remedy
-from lightning_sharedemb.ranks.wires.wire import Arrival, Kind, Wire
+from lightning_sharedemb.ranks.wires.wire import Arrival, Wire
 
-_FRAME = struct.Struct("<QB")  # the bytes that follow, and their kind
-_DESCRIPTOR = 255  # the kind of a frame that comes with a file descriptor
+_LENGTH = struct.Struct("<Q")
+"""It comes before each message. A message without bytes carries a file descriptor."""
+_GREETING = struct.Struct("<32sI")
+"""The secret of the rank that is called, and the caller's rank."""
 _READ_BYTES = 1 << 18
-_SECRET_BYTES = 32
-_RANK_BYTES = 4
 _CONNECT_SECONDS = 120
 _GREETING_SECONDS = 10
-_CLOSE_SECONDS = 1.0
-_POLL_SECONDS = 1e-3
-
-
-@dataclass
-class _Peer:
-    """The connection to one other rank, with the bytes that wait in each direction."""
-
-    rank: int
-    link: socket.socket
-    unsent: bytearray = field(default_factory=bytearray)
-    unread: bytearray = field(default_factory=bytearray)
-    descriptors: deque[int] = field(default_factory=deque)
-    has_ended: bool = False
+_FLUSH_SECONDS = 1.0
+_SPIN_SECONDS = 1e-3
 
 
 class UnixWire(Wire):
@@ -48,20 +33,21 @@ class UnixWire(Wire):
     def __init__(self, sockets: dict[int, socket.socket]) -> None:
         self.descriptors: deque[int | None] = deque()
         """Those that have arrived. ``None`` stands for one that this process had no room for."""
-        self._peers = {rank: _Peer(rank, link) for rank, link in sockets.items()}
-        has_own_core = len(sockets) < len(os.sched_getaffinity(0))
-        self._poll_seconds = _POLL_SECONDS if has_own_core else 0.0
-        self._selector = selectors.DefaultSelector()
-        for peer in self._peers.values():
-            peer.link.setblocking(False)
-            self._selector.register(peer.link, selectors.EVENT_READ, peer)
+        self._sockets = sockets
+        self._ranks = {link.fileno(): rank for rank, link in sockets.items()}
+        self._unsent = {rank: bytearray() for rank in sockets}
+        self._unread = {rank: bytearray() for rank in sockets}
+        self._has_own_core = len(sockets) < len(os.sched_getaffinity(0))
+        self._events = select.poll()
+        for link in sockets.values():
+            link.setblocking(False)
+            self._events.register(link, select.POLLIN)
 
     @classmethod
-    @with_remedy()
     def connect(cls, group: dist.ProcessGroup) -> Self:
         """Every rank calls it. Addresses, and a secret that callers must show, go through the process group."""
         rank, size = group.rank(), group.size()
-        secret = secrets.token_bytes(_SECRET_BYTES)
+        secret = secrets.token_bytes(32)
         peers: list[Any] = [None] * size
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind("")  # an abstract name, which leaves no file
@@ -81,123 +67,102 @@ class UnixWire(Wire):
 
     @override
     def send(self, rank: int, body: bytes) -> None:
-        self._write(self._peers[rank], _FRAME.pack(len(body), Kind.MESSAGE), body)
+        self._unsent[rank] += _LENGTH.pack(len(body))
+        self._unsent[rank] += body
+        self._write(rank)
 
     @override
     def tell_all(self, body: bytes) -> None:
-        for peer in self._peers.values():
-            self._write(peer, _FRAME.pack(len(body), Kind.NOTICE), body)
-        self._flush()
+        for rank in self._sockets:
+            self.send(rank, body)
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        while any(self._unsent.values()) and time.monotonic() < deadline:
+            time.sleep(_SPIN_SECONDS)
+            for rank in self._sockets:
+                self._write(rank)
 
     def send_descriptor(self, descriptor: int) -> None:
         """To every rank. They must have just met, so that nothing else is on its way."""
-        for peer in self._peers.values():
+        for link in self._sockets.values():
             with suppress(ConnectionError):
-                socket.send_fds(peer.link, [_FRAME.pack(0, _DESCRIPTOR)], [descriptor])
+                socket.send_fds(link, [_LENGTH.pack(0)], [descriptor])
 
     @override
     def receive(self, seconds: float) -> list[Arrival]:
-        ready = self._selector.select(0)
-        if seconds and not ready:
-            asleep_from = time.monotonic() + min(seconds, self._poll_seconds)
-            while not ready and time.monotonic() < asleep_from:  # waking takes longer than most waits
+        if seconds and self._has_own_core:  # waking takes longer than most waits
+            deadline = time.monotonic() + _SPIN_SECONDS
+            while not self._events.poll(0) and time.monotonic() < deadline:
                 os.sched_yield()
-                ready = self._selector.select(0)
-            ready = ready or self._selector.select(seconds)
         arrivals = []
-        for key, events in ready:
-            if events & selectors.EVENT_WRITE:
-                self._write(key.data)
-            if events & selectors.EVENT_READ:
-                arrivals += self._read(key.data)
+        for descriptor, events in self._events.poll(seconds * 1000):
+            if events & select.POLLOUT:
+                self._write(self._ranks[descriptor])
+            if events != select.POLLOUT:
+                arrivals += self._read(self._ranks[descriptor])
         return arrivals
 
     @override
     def is_sending(self, rank: int) -> bool:
-        return bool(self._peers[rank].unsent)
+        return bool(self._unsent[rank])
 
     @override
     def wait_for_deaths(self, seconds: float) -> set[int]:
-        ranks = {peer.link.fileno(): peer.rank for peer in self._peers.values()}
-        poll = select.poll()
-        for descriptor in ranks:
-            poll.register(descriptor, select.POLLRDHUP)
-        return {ranks[descriptor] for descriptor, _ in poll.poll(seconds * 1000)}
+        hang_ups = select.poll()
+        for descriptor in self._ranks:
+            hang_ups.register(descriptor, select.POLLRDHUP)
+        return {self._ranks[descriptor] for descriptor, _ in hang_ups.poll(seconds * 1000)}
 
     @override
     def close(self) -> None:
-        for peer in self._peers.values():
+        for link in self._sockets.values():
             with suppress(OSError):
-                peer.link.shutdown(socket.SHUT_RDWR)
+                link.shutdown(socket.SHUT_RDWR)
 
-    @override
     def forget(self) -> None:
-        """A child that kept the sockets open would hide its parent's death."""
-        self._selector.close()
-        for peer in self._peers.values():
-            peer.link.close()
+        """In a forked child, which would hide its parent's death if it kept the sockets open."""
+        for link in self._sockets.values():
+            link.close()
 
-    def _flush(self) -> None:
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        while time.monotonic() < deadline:
-            behind = [peer for peer in self._peers.values() if peer.unsent]
-            if not behind:
-                break
-            time.sleep(_POLL_SECONDS)
-            for peer in behind:
-                self._write(peer)
-
-    def _write(self, peer: _Peer, *parts: bytes) -> None:
-        """Queue the ``parts``, and send as much of the queue as the socket takes now."""
-        if peer.has_ended:
-            return
-        was_blocked = bool(peer.unsent)
-        for part in parts:
-            peer.unsent += part
+    def _write(self, rank: int) -> None:
+        """Send as much as the socket takes now."""
+        link, unsent = self._sockets[rank], self._unsent[rank]
         try:
-            del peer.unsent[: peer.link.send(peer.unsent)]
+            del unsent[: link.send(unsent)]
         except BlockingIOError:
             pass
         except OSError:  # the peer is gone: reading finds that out, after the messages that it left
-            peer.unsent.clear()
-        if was_blocked != bool(peer.unsent):
-            events = selectors.EVENT_READ
-            if peer.unsent:
-                events |= selectors.EVENT_WRITE
-            self._selector.modify(peer.link, events, peer)
+            unsent.clear()
+            return
+        self._events.modify(link, select.POLLIN | select.POLLOUT if unsent else select.POLLIN)
 
-    def _read(self, peer: _Peer) -> list[Arrival]:
+    def _read(self, rank: int) -> list[Arrival]:
+        link, unread = self._sockets[rank], self._unread[rank]
         try:
-            data, descriptors, *_ = socket.recv_fds(peer.link, _READ_BYTES, 1)
-        except BlockingIOError:
-            return []
-        except OSError:
-            data, descriptors = b"", []
+            data, descriptors, *_ = socket.recv_fds(link, _READ_BYTES, 1)
+        except ConnectionError:
+            data = b""
         if not data:
-            peer.has_ended = True
-            peer.unsent.clear()
-            self._selector.unregister(peer.link)
-            return [Arrival(peer.rank, Kind.END)]
-        peer.descriptors.extend(descriptors)
-        peer.unread += data
-        arrivals = []
-        while len(peer.unread) >= _FRAME.size:
-            size, kind = _FRAME.unpack_from(peer.unread)
-            end = _FRAME.size + size
-            if len(peer.unread) < end:
+            self._unsent[rank].clear()
+            self._events.unregister(link)
+            return [(rank, None)]
+        unread += data
+        arrivals: list[Arrival] = []
+        while len(unread) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
+            if len(unread) < end:
                 break
-            if kind == _DESCRIPTOR:
-                self.descriptors.append(peer.descriptors.popleft() if peer.descriptors else None)
+            if end == _LENGTH.size:
+                self.descriptors.append(descriptors.pop() if descriptors else None)
             else:
-                arrivals.append(Arrival(peer.rank, Kind(kind), bytes(memoryview(peer.unread)[_FRAME.size : end])))
-            del peer.unread[:end]
+                arrivals.append((rank, bytes(memoryview(unread)[_LENGTH.size : end])))
+            del unread[:end]
         return arrivals
 
 
 def _call(rank: int, address: bytes, secret: bytes) -> socket.socket:
     link = socket.socket(socket.AF_UNIX)
     link.connect(address)
-    link.sendall(secret + rank.to_bytes(_RANK_BYTES))
+    link.sendall(_GREETING.pack(secret, rank))
     return link
 
 
@@ -205,9 +170,9 @@ def _answer(listener: socket.socket, secret: bytes) -> dict[int, socket.socket]:
     """Accept one call. Returns its socket under the caller's rank, or nothing if the caller lacks the secret."""
     link, _ = listener.accept()
     link.settimeout(_GREETING_SECONDS)
-    with suppress(OSError):
-        greeting = link.recv(_SECRET_BYTES + _RANK_BYTES)
-        if hmac.compare_digest(greeting[:-_RANK_BYTES], secret):
-            return {int.from_bytes(greeting[-_RANK_BYTES:]): link}
+    with suppress(OSError, struct.error):
+        shown, rank = _GREETING.unpack(link.recv(_GREETING.size))
+        if hmac.compare_digest(shown, secret):
+            return {rank: link}
     link.close()
     return {}

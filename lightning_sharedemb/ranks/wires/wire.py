@@ -1,33 +1,17 @@
 """What a wire does."""
 
 from abc import ABC, abstractmethod
-from enum import IntEnum
-from typing import NamedTuple
+from collections.abc import Set
 
-
-class Kind(IntEnum):
-    """What has arrived."""
-
-    MESSAGE = 0
-    """For this rank."""
-    NOTICE = 1
-    """For all ranks."""
-    END = 2
-    """The rank has closed its end, after all that it sent."""
-    SILENCE = 3
-    """The rank's host has stopped answering."""
-
-
-class Arrival(NamedTuple):
-    """Something that has come over a wire, from or about ``rank``. Those from one rank keep their order."""
-
-    rank: int
-    kind: Kind
-    body: bytes = b""
+Arrival = tuple[int, bytes | None]
+"""A rank and what it has sent. ``None`` says that it has closed its end. Those from one rank keep their order."""
 
 
 class Wire(ABC):
     """One rank's connections. Sending never blocks. Only :meth:`wait_for_deaths` may run beside the other methods."""
+
+    silent: Set[int] = frozenset()
+    """The ranks whose host has stopped answering."""
 
     @abstractmethod
     def send(self, rank: int, body: bytes) -> None:
@@ -35,15 +19,15 @@ class Wire(ABC):
 
     @abstractmethod
     def tell_all(self, body: bytes) -> None:
-        """Send a notice to every other rank."""
+        """Send a notice to every other rank. No two notices are the same."""
 
     @abstractmethod
     def receive(self, seconds: float) -> list[Arrival]:
         """Whatever has arrived. If nothing has, it waits up to ``seconds``."""
 
-    @abstractmethod
     def is_sending(self, rank: int) -> bool:
         """Whether a message would stall unless this rank goes on calling :meth:`receive`."""
+        return False
 
     @abstractmethod
     def wait_for_deaths(self, seconds: float) -> set[int]:
@@ -52,7 +36,3 @@ class Wire(ABC):
     @abstractmethod
     def close(self) -> None:
         """Finish sending, if that is quick. To the other ranks it is as if this one had died."""
-
-    @abstractmethod
-    def forget(self) -> None:
-        """In a forked child, which must leave the connections to its parent."""
