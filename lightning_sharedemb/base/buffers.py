@@ -15,7 +15,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ MAX_POOL_BYTES = 512 << 20
 MAX_POOL_BLOCKS = 128
 
 _LINUX = sys.platform == "linux"
+_LIBC: Any = ctypes.CDLL(None) if _LINUX else None
 _COPY_ELEMENTS = 1 << 22
 _MADV_REMOVE = 9
 _MADV_DONTFORK = 10
@@ -42,7 +43,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) 
     As with `torch.from_numpy`, the storage of such a tensor cannot grow.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size < MIN_POOLED_BYTES or not _LINUX or _device_type(device) != "cpu":
+    if size < MIN_POOLED_BYTES or not _LINUX or torch.device(device).type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     if size > MAX_POOL_BYTES:
         return allocate(shape, dtype, device)
@@ -62,7 +63,7 @@ def allocate_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(_Block(size).memory, dtype=dtype).resize_(shape)
+    return torch.frombuffer(_private_pages(size), dtype=dtype).resize_(shape)
 
 
 def anonymous_mapping(size: int, **options: int) -> mmap.mmap:
@@ -131,64 +132,54 @@ def release() -> None:
     _pool = _Pool()
 
 
-class _Block:
-    """A private mapping, lent to one storage at a time."""
+class _Loan(NamedTuple):
+    """A block of the pool, and the lease of the storage that has had it last."""
 
-    __slots__ = ("lease", "memory", "size")
+    block: memoryview
     lease: "weakref.ref[memoryview]"
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        # Untouched slack costs no memory, and lets the block start on a huge page.
-        mapping = anonymous_mapping(size + HUGE_PAGE, access=mmap.ACCESS_COPY)
-        start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % HUGE_PAGE
-        self.memory = memoryview(mapping)[start : start + size]
-        _advise(torch.frombuffer(self.memory, dtype=torch.uint8), _MADV_HUGEPAGE)
 
 
 class _Pool:
-    """The most recently used blocks, oldest first.
+    """The most recently lent blocks, oldest first.
 
     A storage holds the only strong reference to its lease, so a block is free exactly when the lease is dead, whatever
     views, saved tensors or arrays were made from it. A block that the pool drops is unmapped once it is free.
     """
 
     def __init__(self) -> None:
-        self.blocks: list[_Block] = []
+        self.loans: list[_Loan] = []
         self.lock = threading.RLock()
 
     def lend(self, size: int) -> memoryview:
         with self.lock:
             block = self._take_free(size) or self._make(size)
-            lease = block.memory[:size]
-            block.lease = weakref.ref(lease)
-            self.blocks.append(block)
+            lease = block[:size]
+            self.loans.append(_Loan(block, weakref.ref(lease)))
         return lease
 
-    def _take_free(self, size: int) -> _Block | None:
-        for block in reversed(self.blocks):  # The newest is the likeliest to be in the cache.
-            if block.lease() is None and size <= block.size <= 2 * size:
-                self.blocks.remove(block)
-                return block
+    def _take_free(self, size: int) -> memoryview | None:
+        for place in reversed(range(len(self.loans))):  # The newest is the likeliest to be in the cache.
+            block, lease = self.loans[place]
+            if lease() is None and size <= len(block) <= 2 * size:
+                return self.loans.pop(place).block
         return None
 
-    def _make(self, size: int) -> _Block:
+    def _make(self, size: int) -> memoryview:
         step = 1 << (size.bit_length() - 3)  # Four sizes per doubling, so that batches of varying size share blocks.
-        block = _Block(-(-size // step) * step)
-        held = block.size + sum(other.size for other in self.blocks)
-        while self.blocks and (held > MAX_POOL_BYTES or len(self.blocks) >= MAX_POOL_BLOCKS):
-            held -= self.blocks.pop(0).size
+        block = _private_pages(-(-size // step) * step)
+        held = len(block) + sum(len(loan.block) for loan in self.loans)
+        while self.loans and (held > MAX_POOL_BYTES or len(self.loans) >= MAX_POOL_BLOCKS):
+            held -= len(self.loans.pop(0).block)
         return block
 
 
-@functools.cache
-def _device_type(device: torch.device | str) -> str:
-    return torch.device(device).type
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+def _private_pages(size: int) -> memoryview:
+    # Untouched slack costs no memory, and lets the pages start on a huge one.
+    mapping = anonymous_mapping(size + HUGE_PAGE, access=mmap.ACCESS_COPY)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(mapping)) % HUGE_PAGE
+    pages = memoryview(mapping)[start : start + size]
+    _advise(torch.frombuffer(pages, dtype=torch.uint8), _MADV_HUGEPAGE)
+    return pages
 
 
 def _advise(tensor: Tensor, advice: int) -> None:
@@ -203,7 +194,7 @@ def _advise(tensor: Tensor, advice: int) -> None:
 
 def _madvise(start: int, size: int, advice: int) -> None:
     if _LINUX:
-        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
 
 
 _pool = _Pool()

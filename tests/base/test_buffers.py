@@ -38,7 +38,7 @@ def filled(value, shape=SHAPE):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
 @pytest.mark.parametrize("shape", [(), (0, 8), (3, 5), (70_001,), (20_001, 63)], ids=str)
 @pytest.mark.parametrize("device", ["cpu", torch.device("cpu"), "meta"], ids=repr)
-def test_tensors_are_plain(make, dtype, shape, device):
+def test_buffers_are_ordinary_contiguous_tensors(make, dtype, shape, device):
     tensor = make(shape, dtype, device).fill_(1)
     assert (tensor.shape, tensor.dtype, tensor.device) == (shape, dtype, torch.device(device))
     assert tensor.is_contiguous() and tensor._base is None
@@ -85,12 +85,13 @@ def test_the_pool_is_bounded_and_never_lends_twice(monkeypatch):
         tensor = buffers.empty((int(2 ** draw.uniform(15, 21.2)),), torch.float32, "cpu")
         tensor[0] = step
         live[draw.randrange(16)] = step, tensor
-        assert len(buffers._pool.blocks) <= 12 and sum(block.size for block in buffers._pool.blocks) <= 8 << 20
+        blocks = [loan.block for loan in buffers._pool.loans]
+        assert len(blocks) <= 12 and sum(map(len, blocks)) <= 8 << 20
         if step % 10 == 0:
             assert all(tensor[0] == mark for mark, tensor in live.values())
 
 
-def test_copies_keep_their_values():
+def test_copies_of_a_pooled_tensor_keep_their_values():
     tensor, file = filled(1), io.BytesIO()
     torch.save(tensor, file)
     file.seek(0)

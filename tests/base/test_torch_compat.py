@@ -1,18 +1,29 @@
 """What the package assumes of torch's private names."""
 
+import ast
 import inspect
+import runpy
 
 import pytest
 import torch
 
-from lightning_sharedemb.base import torch_compat, torch_names
+from lightning_sharedemb.base import torch_compat
+
+
+def test_only_private_names_that_torch_may_lack_are_used_without_a_check():
+    nodes = ast.walk(ast.parse(inspect.getsource(torch_compat)))
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    private = {name for name in used if name.startswith("_") and not name.endswith("__")}
+    assert private == {"_metadata", "_opt_called", "_step_supports_amp_scaling"}
 
 
 def test_missing_names_of_torch_are_named_in_one_error(monkeypatch):
     monkeypatch.delattr(torch, "_foreach_copy_")
     monkeypatch.delattr(torch.utils._pytree, "tree_map_only")
-    with pytest.raises(ImportError, match=r"torch._foreach_copy_, torch.utils._pytree.tree_map_only.*install 'torch>="):
-        torch_names.check()
+    monkeypatch.delattr(torch.GradScaler, "_unscale_grads_")
+    names = "torch._foreach_copy_, torch.utils._pytree.tree_map_only, GradScaler._unscale_grads_"
+    with pytest.raises(ImportError, match=f"{names}.*install 'torch>="):
+        runpy.run_path(torch_compat.__file__)
 
 
 @pytest.mark.parametrize(
@@ -49,5 +60,5 @@ def test_torchs_private_helpers_do_what_we_use_them_for():
     assert torch_compat.gradient_hooks(weight) == 1 and torch_compat.accumulation_hooks(weight) == 0
     weight.register_post_accumulate_grad_hook(print)
     assert torch_compat.gradient_hooks(weight) == 2 and torch_compat.accumulation_hooks(weight) == 1
-    assert torch_compat.memory_holds_values(weight) and not torch_compat.ops_are_observed()
+    assert torch_compat.memory_holds_values(weight)
     assert torch.optim.Adam([weight], fused=True)._step_supports_amp_scaling
