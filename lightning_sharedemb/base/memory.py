@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -12,6 +11,8 @@ import torch
 class _CgroupNames(NamedTuple):
     """What one version of cgroups calls its figures for memory."""
 
+    folder: str
+    """Where Linux distributions and container runtimes mount it, within ``_CGROUPS``."""
     limit_file: str
     use_file: str
     prefix: str
@@ -19,13 +20,11 @@ class _CgroupNames(NamedTuple):
 
 
 _PROC = Path("/proc")
-_NAMES_BY_MOUNT_TYPE = {
-    "cgroup2": _CgroupNames("memory.max", "memory.current", ""),
-    "cgroup": _CgroupNames("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-}
+_CGROUPS = Path("/sys/fs/cgroup")
+_VERSION_2 = _CgroupNames("", "memory.max", "memory.current", "")
+_VERSION_1 = _CgroupNames("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 # What the kernel gives back under pressure. Shared memory counts as cache too, but is on neither list of file pages.
 _RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
-_NO_LIMIT = 1 << 62  # cgroup v1 writes "no limit" as a number near 2**63.
 
 
 def available_bytes(device: torch.device) -> int | None:
@@ -59,38 +58,23 @@ def _host_room() -> Iterator[int]:
 
 
 def _cgroup_rooms() -> Iterator[int]:
-    for kind, folder in _enclosing_cgroups():
-        names = _NAMES_BY_MOUNT_TYPE[kind]
+    for names, folder in _enclosing_cgroups():
         limit = _read(folder / names.limit_file)
         use = _read(folder / names.use_file)
-        if limit.isdecimal() and int(limit) < _NO_LIMIT:
+        if limit.isdecimal():
             statistics = dict(re.findall(r"^(\w+) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE))
             reclaimable = sum(int(statistics.get(names.prefix + name, 0)) for name in _RECLAIMABLE)
             held = max(int(use or 0) - reclaimable, 0)
             yield max(int(limit) - held, 0)
 
 
-def _enclosing_cgroups() -> Iterator[tuple[str, Path]]:
-    """Yield the type and folder of this process's memory cgroups, and of their parents as far as they are mounted."""
-    groups = {}
-    for controllers, group in re.findall(r"^\d+:([^:\n]*):(.*)$", _read(_PROC / "self/cgroup"), re.MULTILINE):
-        if not controllers:
-            groups["cgroup2"] = PurePosixPath(group)
-        elif "memory" in controllers.split(","):
-            groups["cgroup"] = PurePosixPath(group)
-    mounts = re.findall(r"^(?:\S+ ){3}(\S+) (\S+) .* - (\S+) \S* (\S+)$", _read(_PROC / "self/mountinfo"), re.MULTILINE)
-    for root, mount_point, kind, options in mounts:
-        if kind in groups and (kind == "cgroup2" or "memory" in options.split(",")):
-            inside = PurePosixPath()  # A container may see its own group at the mount point, under another name.
-            with suppress(ValueError):
-                inside = groups[kind].relative_to(_unescape(root))
-            for group in (inside, *inside.parents):
-                yield kind, Path(_unescape(mount_point), group)
-
-
-def _unescape(field: str) -> str:
-    """A path in ``mountinfo`` has a backslash and three octal digits in place of a space and the like."""
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+def _enclosing_cgroups() -> Iterator[tuple[_CgroupNames, Path]]:
+    """Yield this process's memory cgroups and their parents. A container may see its own group as the topmost."""
+    for controllers, group in re.findall(r"^\d+:([^:\n]*):/(.*)$", _read(_PROC / "self/cgroup"), re.MULTILINE):
+        if controllers in ("", "memory"):
+            names = _VERSION_1 if controllers else _VERSION_2
+            for inside in (group, *PurePosixPath(group).parents):
+                yield names, _CGROUPS / names.folder / inside
 
 
 def _read(path: Path) -> str:
