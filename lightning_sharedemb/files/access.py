@@ -13,7 +13,6 @@ from lightning_sharedemb.files.paths import own_name
 
 _SHARED_FILE_SYSTEMS = {"nfs", "nfs4", "lustre", "gpfs", "ceph", "beegfs", "wekafs"}
 """These let several hosts write to one file. A mounted bucket would keep the version of one of them."""
-_LOCAL_LOCKS = re.compile(r"^(gpfs|beegfs) |[ ,](nolock|local_lock=(all|flock)|localflock)\b")
 
 
 class Identity(NamedTuple):
@@ -66,23 +65,13 @@ class Access(NamedTuple):
 
 def is_shared_by_hosts(path: str | int) -> bool:
     """Whether a file or folder is on a file system that lets several hosts write to one file."""
-    return _mount(path).partition(" ")[0] in _SHARED_FILE_SYSTEMS
-
-
-def has_local_locks(path: str) -> bool:
-    """Whether a shared file system grants ``flock`` without asking its other hosts."""
-    return _LOCAL_LOCKS.search(_mount(path)) is not None
-
-
-def _mount(path: str | int) -> str:
-    """The type, the source and the options of a path's file system, with spaces between, or nothing if unknown."""
     try:
         device = os.stat(path).st_dev
         mounts = Path("/proc/self/mountinfo").read_text(errors="replace")
     except OSError:
-        return ""
-    found = re.search(rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (.*)", mounts, re.MULTILINE)
-    return found[1] if found else ""
+        return False
+    found = re.search(rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (\S+)", mounts, re.MULTILINE)
+    return found is not None and found[1] in _SHARED_FILE_SYSTEMS
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import posixpath
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from typing import IO
 
 from fsspec import AbstractFileSystem
@@ -14,7 +15,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_sharedemb.files import temporary
-from lightning_sharedemb.files.access import has_local_locks, is_shared_by_hosts
+from lightning_sharedemb.files.access import is_shared_by_hosts
 from lightning_sharedemb.files.paths import PathLike, explaining_full_disk, local_path, resolve
 from lightning_sharedemb.files.permissions import PRIVATE, copy_permissions
 from lightning_sharedemb.files.upload import upload
@@ -71,20 +72,23 @@ def _renaming(name: str, follow_link: bool) -> Iterator[IO[bytes]]:
         raise OSError(code, f"Could not write {name}: it is a folder or a device. Give the name of a file.")
     folder = os.path.dirname(target)
     os.makedirs(folder, exist_ok=True)
-    uses_locks = is_shared_by_hosts(folder) and not has_local_locks(folder)
-    temporary.clear_abandoned(folder, uses_locks)
+    temporary.clear_abandoned(LocalFileSystem(), folder)  # of every target, since names may count the steps
+    hidden = os.path.join(folder, temporary.new_name(target))
     mode = PRIVATE if exists else 0o666
     unnamed = _open_unnamed(folder, mode)
-    with temporary.created(folder, target, mode, uses_locks) if unnamed is None else open(unnamed, "w+b") as file:
-        copy_permissions(target, file.fileno())
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-        if unnamed is None:
-            file.close()
-            os.replace(file.name, target)
-        else:
-            _give_name(unnamed, target)
+    try:
+        with open(hidden if unnamed is None else unnamed, "x+b", opener=partial(os.open, mode=mode)) as file:
+            copy_permissions(target, file.fileno())
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if unnamed is not None:
+                # Without src_dir_fd, which is otherwise unused, Python calls link(), and that follows no link of /proc.
+                os.link(f"/proc/self/fd/{unnamed}", hidden, src_dir_fd=unnamed, follow_symlinks=True)
+        os.replace(hidden, target)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(hidden)
     _sync_folder(folder)
 
 
@@ -94,24 +98,6 @@ def _open_unnamed(folder: str, mode: int) -> int | None:
         with suppress(OSError):  # Not every file system has it. A real fault shows again with the named file.
             return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
     return None
-
-
-def _give_name(descriptor: int, target: str) -> None:
-    try:
-        _link(descriptor, target)
-    except FileExistsError:  # A link can't overwrite, so it takes a second name and a rename.
-        hidden = os.path.join(os.path.dirname(target), temporary.new_name(target))
-        try:
-            _link(descriptor, hidden)
-            os.replace(hidden, target)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(hidden)
-
-
-def _link(descriptor: int, name: str) -> None:
-    # src_dir_fd is unused for an absolute path, but without it Python calls link(), which does not follow /proc's link.
-    os.link(f"/proc/self/fd/{descriptor}", name, src_dir_fd=descriptor, follow_symlinks=True)
 
 
 def _sync_folder(folder: str) -> None:

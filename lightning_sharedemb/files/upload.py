@@ -6,7 +6,6 @@ import posixpath
 import secrets
 import shutil
 from contextlib import suppress
-from functools import partial
 from typing import IO, Any
 
 from fsspec import AbstractFileSystem
@@ -47,7 +46,8 @@ def upload(file: IO[bytes], filesystem: AbstractFileSystem, name: str) -> None:
         if is_whole:
             error.add_note(f"The upload was whole. If {name} is missing or damaged, move {hidden} there.")
         raise
-    _clear_abandoned(filesystem, folder, name)
+    # Only for this target, and after its save: until then, a hidden file may be the one whole copy.
+    temporary.clear_abandoned(filesystem, folder, name)
 
 
 def _send(file: IO[bytes], filesystem: AbstractFileSystem, name: str) -> None:
@@ -100,23 +100,6 @@ def _move(filesystem: AbstractFileSystem, source: str, target: str) -> None:
         filesystem.mv(source, target)
     if _details(filesystem, source) is not None:  # WebHDFS reports no error.
         raise OSError(f"Could not move {source} to {target}. Check that you may rename files in that folder.")
-
-
-def _clear_abandoned(filesystem: AbstractFileSystem, folder: str, name: str) -> None:
-    """Only for this target, and after its save: until then, a hidden file may be the one whole copy."""
-    paths = []
-    with suppress(Exception):
-        paths = filesystem.ls(folder, detail=False)
-    for entry in map(posixpath.basename, paths):
-        if entry.startswith(temporary.prefix(name)):
-            path = posixpath.join(folder, entry)
-            with suppress(Exception):
-                if temporary.is_abandoned(entry, partial(_modified, filesystem, path)):
-                    filesystem.rm_file(path)
-
-
-def _modified(filesystem: AbstractFileSystem, name: str) -> float:
-    return filesystem.modified(name).timestamp()
 
 
 def _details(filesystem: AbstractFileSystem, name: str) -> dict[str, Any] | None:

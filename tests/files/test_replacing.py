@@ -8,13 +8,14 @@ import stat
 import struct
 import sys
 import time
+import uuid
 from contextlib import suppress
 
 import fsspec
 import pytest
 from fsspec import AbstractFileSystem
 
-from lightning_sharedemb.files import access, paths, temporary, upload
+from lightning_sharedemb.files import paths, temporary, upload
 from lightning_sharedemb.files import replacing as replacing_file
 from lightning_sharedemb.files.replacing import replacing
 
@@ -47,6 +48,52 @@ def path(request, tmp_path, monkeypatch):
     monkeypatch.setattr(replacing_file, "is_shared_by_hosts", lambda path: request.param == "named")
     save(tmp_path / "a", b"old")
     return tmp_path / "a"
+
+
+@pytest.mark.usefixtures("temporary_kind")
+@pytest.mark.parametrize("name", ["a.ckpt", "epoch=1 [best]*.ckpt", "a::b", "x" * 255])
+def test_a_file_of_any_name_is_created_with_its_folders_and_then_replaced(tmp_path, name):
+    path = tmp_path / "new" / "folder" / name
+    umask = os.umask(0o027)
+    try:
+        for content in (b"one", b"two"):
+            with replacing(path) as file:
+                file.write(content)
+            assert path.read_bytes() == content
+    finally:
+        os.umask(umask)
+    assert os.listdir(path.parent) == [name]
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
+@pytest.mark.usefixtures("temporary_kind")
+@pytest.mark.parametrize("remote", [False, True])
+def test_an_error_leaves_the_previous_file(tmp_path, remote):
+    folder = f"memory://{uuid.uuid4()}" if remote else str(tmp_path)
+    with replacing(f"{folder}/a") as file:
+        file.write(b"old")
+    with pytest.raises(KeyboardInterrupt), replacing(f"{folder}/a") as file:
+        file.write(b"new")
+        raise KeyboardInterrupt
+    filesystem, name = fsspec.core.url_to_fs(folder)
+    assert [filesystem.cat_file(entry) for entry in filesystem.find(name)] == [b"old"]
+
+
+def test_a_folder_is_not_replaced(tmp_path):
+    with pytest.raises(IsADirectoryError, match="name of a file"), replacing(tmp_path):
+        pytest.fail("refused too late")
+
+
+@pytest.mark.usefixtures("temporary_kind")
+def test_a_link_stays_and_a_file_keeps_its_permissions(tmp_path):
+    real, link = tmp_path / "elsewhere" / "real", tmp_path / "link"
+    link.symlink_to("elsewhere/real")
+    save(link, b"old")
+    real.chmod(0o600)
+    with replacing(link) as file:
+        assert stat.S_IMODE(os.fstat(file.fileno()).st_mode) == 0o600
+        file.write(b"new")
+    assert link.is_symlink() and real.read_bytes() == b"new" and stat.S_IMODE(real.stat().st_mode) == 0o600
 
 
 def let_one_user_read(path, name):
@@ -140,25 +187,20 @@ def killed_save(path):
     assert in_a_child(save_and_die) == -signal.SIGKILL
 
 
-@pytest.mark.parametrize(("locks", "host"), [("shared", "this"), ("shared", "other"), ("local", "this")])
-def test_a_save_clears_away_killed_ones_and_spares_one_in_progress(tmp_path, monkeypatch, locks, host):
+def test_a_save_clears_away_killed_ones_and_spares_one_in_progress(tmp_path, monkeypatch):
     monkeypatch.setattr(replacing_file, "is_shared_by_hosts", lambda path: True)
-    monkeypatch.setattr(replacing_file, "has_local_locks", lambda path: locks == "local")
     (tmp_path / ".mine.tmp").touch()
     with replacing(tmp_path / "a") as in_progress:
         in_progress.write(b"last")
         for name in ("a", "step=7"):
             killed_save(tmp_path / name)
             assert len(os.listdir(tmp_path)) == 3
-        if host == "other":
-            monkeypatch.setattr(temporary, "_host", lambda: "0" * 8)
         assert in_a_child(lambda: save(tmp_path / "a")) == 0
     assert sorted(os.listdir(tmp_path)) == [".mine.tmp", "a"] and (tmp_path / "a").read_bytes() == b"last"
 
 
-def test_without_shared_locks_another_hosts_file_stays_for_a_day(tmp_path, monkeypatch):
+def test_the_hidden_file_of_another_host_stays_for_a_day(tmp_path, monkeypatch):
     monkeypatch.setattr(replacing_file, "is_shared_by_hosts", lambda path: True)
-    monkeypatch.setattr(access, "_mount", lambda path: "nfs host:/data rw,nolock,local_lock=all")
     killed_save(tmp_path / "a")
     (left,) = tmp_path.iterdir()
     monkeypatch.setattr(temporary, "_host", lambda: "0" * 8)
@@ -166,20 +208,6 @@ def test_without_shared_locks_another_hosts_file_stays_for_a_day(tmp_path, monke
         os.utime(left, (time.time() - 3600 * hours,) * 2)
         save(tmp_path / "a")
         assert left.exists() == stays
-
-
-def test_a_save_whose_file_is_cleared_away_before_its_lock_starts_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(replacing_file, "is_shared_by_hosts", lambda path: True)
-    lock = temporary._lock
-
-    def late(file, exclusive):
-        monkeypatch.setattr(temporary, "_lock", lock)
-        save(tmp_path / "b")
-        return lock(file, exclusive)
-
-    monkeypatch.setattr(temporary, "_lock", late)
-    save(tmp_path / "a")
-    assert sorted(os.listdir(tmp_path)) == ["a", "b"]
 
 
 class Link(io.FileIO):

@@ -1,5 +1,6 @@
 """Where things stand in a zip file."""
 
+import re
 import struct
 import zipfile
 from typing import IO
@@ -8,6 +9,8 @@ from typing import IO
 END_RECORD = b"PK\x05\x06"
 END_RECORD_BYTES = 22
 NO_COMMENT = b"\0\0"
+SEAL = re.compile(rb"\x22\0lightning-sharedemb crc32 ([0-9a-f]{8})")
+"""It matches what :func:`seal` returns."""
 _HEADER = struct.Struct("<26xHH")
 """The start of an entry, which ends with the lengths of its name and of its extra field."""
 _LISTING = struct.Struct("<28xHHH12x")

@@ -22,7 +22,6 @@ from lightning_sharedemb.ranks.points import Point
 # The pickled magic number that starts torch's format from before the zip, which has no checksum and can't be mapped.
 _LEGACY_START = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _SIGNS_OF_DAMAGE = ("PytorchStreamReader", "inline_container", "mmap can only", "record size")
-_CRC_DIGITS = 8  # with which a seal ends
 _ALIGNMENT = 16
 _COPIED_BYTES = 16 << 20
 _ONE_AT_A_TIME = threading.RLock()
@@ -86,27 +85,15 @@ def _inspect(file: IO[bytes], path: PathLike) -> tuple[list[_Expected], bool]:
     if file.read(len(_LEGACY_START)) == _LEGACY_START:
         return [], False
     size = file.seek(0, os.SEEK_END)
-    blank = layout.seal(0)
-    file.seek(max(size - len(blank), 0))
+    start = file.seek(max(size - len(layout.seal(0)), 0))
     tail = file.read()
-    if len(tail) == len(blank) and tail.startswith(blank[:-_CRC_DIGITS]):
-        whole = _Expected(range(size - len(blank)), _crc_in_seal(tail, path), "its contents", layout.NO_COMMENT)
-        return [whole], True
+    if seal := layout.SEAL.fullmatch(tail):
+        return [_Expected(range(start), int(seal[1], 16), "its contents", layout.NO_COMMENT)], True
     if tail[-layout.END_RECORD_BYTES :].startswith(layout.END_RECORD) and tail.endswith(layout.NO_COMMENT):
         return _inspect_entries(file, path)
     # A damaged seal comes here too, so it can't pass for a file that never had one.
     cause = "it is cut short, or is not a file from torch.save" if size else "it is empty"
     raise _damaged(path, cause)
-
-
-def _crc_in_seal(seal: bytes, path: PathLike) -> int:
-    try:
-        crc = int(seal[-_CRC_DIGITS:], 16)
-    except ValueError:
-        crc = 0
-    if seal != layout.seal(crc):
-        raise _damaged(path, "its checksum can't be read")
-    return crc
 
 
 def _inspect_entries(file: IO[bytes], path: PathLike) -> tuple[list[_Expected], bool]:

@@ -1,4 +1,4 @@
-"""Replacing files, and checkpoint archives."""
+"""Writing, checking and mapping checkpoint archives."""
 
 import contextlib
 import errno
@@ -7,7 +7,6 @@ import itertools
 import os
 import pickle
 import random
-import stat
 import sys
 import tempfile
 import tracemalloc
@@ -29,12 +28,6 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and
 STATE = {"weight": torch.arange(6.0).view(2, 3), "step": 7}
 
 
-@pytest.fixture(params=["unnamed", "named"])
-def temporary_kind(request, monkeypatch):
-    if request.param == "named":
-        monkeypatch.setattr(os, "O_TMPFILE", 0, raising=False)  # As on a file system that refuses it.
-
-
 def assert_state(loaded):
     assert loaded.keys() == STATE.keys() and loaded["step"] == 7
     assert torch.equal(loaded["weight"], STATE["weight"])
@@ -46,40 +39,6 @@ def mapped_file(tensor):
             start, end = (int(address, 16) for address in line.split()[0].split("-"))
             if start <= tensor.data_ptr() < end:
                 return " ".join(line.split()[5:])
-
-
-@pytest.mark.usefixtures("temporary_kind")
-@pytest.mark.parametrize("name", ["a.ckpt", "epoch=1 [best]*.ckpt", "a::b", "x" * 255])
-def test_replacing_creates_then_replaces(tmp_path, name):
-    path = tmp_path / "new" / "folder" / name
-    umask = os.umask(0o027)
-    try:
-        for content in (b"one", b"two"):
-            with replacing(path) as file:
-                file.write(content)
-            assert path.read_bytes() == content
-    finally:
-        os.umask(umask)
-    assert os.listdir(path.parent) == [name]
-    assert stat.S_IMODE(path.stat().st_mode) == 0o640
-
-
-@pytest.mark.usefixtures("temporary_kind")
-@pytest.mark.parametrize("remote", [False, True])
-def test_an_error_leaves_the_previous_file(tmp_path, remote):
-    folder = f"memory://{uuid.uuid4()}" if remote else str(tmp_path)
-    with replacing(f"{folder}/a") as file:
-        file.write(b"old")
-    with pytest.raises(KeyboardInterrupt), replacing(f"{folder}/a") as file:
-        file.write(b"new")
-        raise KeyboardInterrupt
-    filesystem, name = fsspec.core.url_to_fs(folder)
-    assert [filesystem.cat_file(entry) for entry in filesystem.find(name)] == [b"old"]
-
-
-def test_a_folder_is_not_replaced(tmp_path):
-    with pytest.raises(IsADirectoryError, match="name of a file"), replacing(tmp_path):
-        pytest.fail("refused too late")
 
 
 KILLED_SAVES = """
@@ -188,7 +147,7 @@ def test_every_flipped_bit_is_refused(tmp_path):
 
 @pytest.mark.parametrize("save", [writer.save, torch.save])
 @pytest.mark.parametrize("verify", [True, False])
-def test_every_cut_is_refused(tmp_path, save, verify):
+def test_a_checkpoint_that_is_cut_anywhere_is_refused(tmp_path, save, verify):
     path = tmp_path / "a.ckpt"
     save(STATE, path)
     for size in reversed(range(path.stat().st_size)):
@@ -226,22 +185,10 @@ def test_weights_only_is_passed_on(tmp_path):
         reader.load(tmp_path / "a", weights_only=True)
 
 
-def test_a_missing_file(tmp_path):
+def test_a_missing_checkpoint_is_named(tmp_path):
     for path in (tmp_path / "absent", "memory://absent"):
         with pytest.raises(FileNotFoundError, match="absent"):
             reader.load(path)
-
-
-@pytest.mark.usefixtures("temporary_kind")
-def test_a_link_stays_and_a_file_keeps_its_permissions(tmp_path):
-    real, link = tmp_path / "elsewhere" / "real", tmp_path / "link"
-    link.symlink_to("elsewhere/real")
-    writer.save({}, link)
-    real.chmod(0o600)
-    with replacing(link) as file:
-        assert stat.S_IMODE(os.fstat(file.fileno()).st_mode) == 0o600
-        file.write(b"new")
-    assert link.is_symlink() and real.read_bytes() == b"new" and stat.S_IMODE(real.stat().st_mode) == 0o600
 
 
 @pytest.mark.parametrize("is_object_store", [True, False])
@@ -278,7 +225,7 @@ def test_a_repacked_file_loads_right_or_is_refused(tmp_path, method, monkeypatch
         reader.load(second)
 
 
-def test_the_crc_of_pieces_in_any_order():
+def test_the_crcs_of_pieces_add_up_in_any_order():
     draw = random.Random(0)
     for _ in range(200):
         data = draw.randbytes(draw.choice([0, 1, 7, 300, 70_000]))
