@@ -1,1 +1,1 @@
-"""Chunks of rows to and from files: vector files, mapped tensors and checkpoint archives."""
+"""Local and remote files: replacing one whole, checkpoints, and vector files."""
