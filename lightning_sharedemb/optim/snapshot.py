@@ -6,8 +6,8 @@ import inspect
 import io
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from types import CodeType, FunctionType
+from contextlib import contextmanager
+from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +23,8 @@ _LIBRARIES = {"builtins", "logging", "threading", "torch", "lightning", "pytorch
 """Their objects hold nothing that a step counts, and lead to much else."""
 
 
-class _Entry(NamedTuple):
-    """The value of a key, of a class's attribute or of a function's variable, or ``_ALL`` of a container."""
+class _Binding(NamedTuple):
+    """The value of a key, a class's or a cell's attribute, or a function's global, or ``_ALL`` of a container."""
 
     holder: Any
     key: Any
@@ -32,15 +32,12 @@ class _Entry(NamedTuple):
 
     def put(self) -> None:
         holder, key, value = self
-        if isinstance(holder, type) and value is _ABSENT:
+        if isinstance(holder, FunctionType):
+            holder = holder.__globals__
+        if isinstance(holder, type | CellType) and value is _ABSENT:
             delattr(holder, key)
-        elif isinstance(holder, type):
+        elif isinstance(holder, type | CellType):
             setattr(holder, key, value)
-        elif isinstance(holder, FunctionType) and key in holder.__code__.co_freevars:
-            if value is not _ABSENT:
-                _cells(holder)[key].cell_contents = value
-        elif isinstance(holder, FunctionType):
-            _Entry(holder.__globals__, key, value).put()
         elif value is _ABSENT:
             holder.pop(key, None)
         elif isinstance(holder, dict):
@@ -97,7 +94,7 @@ class Snapshot:
 
         for holder, saved in self._saved.values():
             if isinstance(saved, list) and any(replaced(value) is not value for value in saved):
-                _Entry(holder, _ALL, list(map(replaced, saved))).put()
+                _Binding(holder, _ALL, list(map(replaced, saved))).put()
             elif isinstance(holder, dict) and holder is not self._optimizer.state:
                 for key, value in saved.items():
                     if replaced(key) is not key or replaced(value) is not value:
@@ -112,7 +109,7 @@ class Snapshot:
         groups = set(map(id, self._optimizer.param_groups))
         return any(id(new.holder) not in groups and not isinstance(new.key, Tensor) for _, new in self._changes())
 
-    def _changes(self) -> list[tuple[_Entry, _Entry]]:
+    def _changes(self) -> list[tuple[_Binding, _Binding]]:
         """Each with its old and its present value."""
         changes = []
         for holder, saved in self._saved.values():
@@ -121,9 +118,9 @@ class Snapshot:
                 for key in saved | now:
                     old, new = saved.get(key, _ABSENT), now.get(key, _ABSENT)
                     if old is not new:
-                        changes.append((_Entry(holder, key, old), _Entry(holder, key, new)))
+                        changes.append((_Binding(holder, key, old), _Binding(holder, key, new)))
             elif _differ(saved, now):
-                changes.append((_Entry(holder, _ALL, saved), _Entry(holder, _ALL, now)))
+                changes.append((_Binding(holder, _ALL, saved), _Binding(holder, _ALL, now)))
         return changes
 
     def _save(self, holder: Any, depth: int) -> None:
@@ -144,7 +141,8 @@ class Snapshot:
             return
         if isinstance(value, FunctionType):
             if _is_users(value.__globals__.get("__name__", "")):
-                self._save(value, depth)
+                for holder in (value, *(value.__closure__ or ())):
+                    self._save(holder, depth)
             else:
                 self._visit(getattr(value, "__wrapped__", None), depth)
         elif isinstance(value, Optimizer):
@@ -175,25 +173,14 @@ def _contents(holder: Any) -> Any:
     if isinstance(holder, type):
         return {name: value for name, value in vars(holder).items() if not name.startswith("__")}
     if isinstance(holder, FunctionType):
-        return _variables(holder)
+        return {name: holder.__globals__.get(name, _ABSENT) for name in _global_names(holder.__code__)}
+    if isinstance(holder, CellType):
+        return {} if holder == CellType() else {"cell_contents": holder.cell_contents}
     if isinstance(holder, dict):
         return dict(holder)
     if isinstance(holder, Tensor):
         return holder.detach().clone()
     return holder.copy() if isinstance(holder, np.ndarray) else list(holder)
-
-
-def _variables(function: FunctionType) -> dict[str, Any]:
-    """The global and enclosing ones that it names."""
-    found = {name: function.__globals__.get(name, _ABSENT) for name in _global_names(function.__code__)}
-    for name, cell in _cells(function).items():
-        with suppress(ValueError):  # it has no value yet
-            found[name] = cell.cell_contents
-    return found
-
-
-def _cells(function: FunctionType) -> dict[str, Any]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
 
 
 @functools.lru_cache(maxsize=1024)
