@@ -65,7 +65,6 @@ class Run:
             trainer,
             control,
             self.models,
-            self.loaders,
             self.logs,
             self.raise_device_errors,
             self._end_evaluation,

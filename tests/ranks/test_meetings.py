@@ -49,9 +49,9 @@ def test_every_rank_gets_the_same_value_from_few_messages(size):
 
 @pytest.mark.parametrize("lookups", [1, 3])
 @pytest.mark.parametrize(("transport", "hosts"), [("shared_memory", 1), ("collective", 1), ("collective", 2)])
-def test_a_step_has_three_meetings_and_one_for_each_collective_lookup(ranks, transport, hosts, lookups):
+def test_a_step_has_four_meetings_and_one_for_each_collective_lookup(ranks, transport, hosts, lookups):
     for counts in ranks(2, hosts).run(traffic.of_a_step, 2, hosts, transport, lookups):
-        assert counts["meetings"] == 3 + lookups * (transport == "collective")
+        assert counts["meetings"] == 4 + lookups * (transport == "collective")
 
 
 def test_a_meetings_bytes_grow_with_the_logarithm_of_the_ranks(ranks):

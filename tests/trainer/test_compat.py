@@ -67,16 +67,6 @@ def test_every_trainer_method_exists_with_the_arguments_that_we_wrap():
     assert hasattr(trainer, compat.TRAINER_RESULTS) and hasattr(trainer.strategy, compat.STRATEGY_OPTIMIZERS)
 
 
-def test_what_lightning_does_after_a_batch():
-    def note(self, *_):
-        fetcher = self.trainer.fit_loop._data_fetcher
-        self.seen.append((compat.is_last_batch(self.trainer), compat.fetches_next(self.trainer, fetcher)))
-
-    model = Scored(plain(), on_train_batch_end=note)
-    quiet_trainer(1, "auto", val_check_interval=2).fit(model, IDS, IDS)
-    assert model.seen == [(False, True), (False, False), (False, True), (True, False)]
-
-
 def save_a_fraction(path, plugins):
     hooks = {
         "on_save_checkpoint": lambda self, checkpoint: checkpoint.update(third=Fraction(1, 3)),

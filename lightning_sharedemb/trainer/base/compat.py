@@ -184,19 +184,6 @@ def is_last_batch(trainer: pl.Trainer) -> bool:
     return trainer.is_last_batch or trainer.fit_loop.batch_idx + 1 == trainer.num_training_batches
 
 
-def fetches_next(trainer: pl.Trainer, fetcher: Any) -> bool:
-    """At the end of a batch: whether Lightning will go straight on to fetch another, with no validation or stop."""
-    if not isinstance(fetcher, pl.loops.fetchers._PrefetchDataFetcher) or fetcher.done or validates_by_time(trainer):
-        return False
-    if trainer.should_stop or is_last_batch(trainer) or 0 <= trainer.max_steps <= trainer.global_step:
-        return False
-    return not trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
-
-
-def timed_as_fetching(trainer: pl.Trainer) -> AbstractContextManager[Any]:
-    return vars(trainer)["profiler"].profile("[_TrainingEpochLoop].train_dataloader_next")
-
-
 def wants_a_sampler(trainer: pl.Trainer, loader: Any) -> bool:
     """Whether the Trainer is to split this DataLoader's samples over the ranks."""
     return trainer._data_connector._requires_distributed_sampler(loader)

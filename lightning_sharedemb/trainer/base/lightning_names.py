@@ -11,7 +11,6 @@ OF_LIGHTNING = (
     "core.optimizer._init_optimizers_and_lr_schedulers",
     "core.saving._load_state",
     "loops._EvaluationLoop._is_sequential",
-    "loops.fetchers._PrefetchDataFetcher",
     "loops.optimization.automatic.ClosureResult",
     "loops.optimization.manual.ManualResult",
     "strategies.DDPStrategy._configure_launcher",

@@ -49,7 +49,6 @@ class InStep:
         self._ranks = ranks
         self._ahead: list[Any] = []
         self._agreed: Fetched | None = None
-        self._error: Exception | None = None
 
     def __len__(self) -> int:
         if self.length == math.inf:
@@ -66,7 +65,6 @@ class InStep:
                 self._loader.load_state_dict(self.ended_state)
             self._ahead, self.ended_state = [_END], None
         self._agreed = None
-        self._error = None
         return self
 
     def __next__(self) -> Any:
@@ -100,17 +98,6 @@ class InStep:
         """Whether the loader has ended on this rank, and is not known to have ended on all."""
         return bool(self._ahead) and self._ahead[0] is _END and (self._agreed is None or self._agreed.goes_on)
 
-    def read_ahead(self) -> Fetched | None:
-        """The loader's error waits until Lightning asks for the batch."""
-        try:
-            return self._fetch()
-        except Exception as error:
-            self._error = error
-            return None
-
-    def take_agreement(self, fetched: Fetched) -> None:
-        self._agreed = fetched
-
     def _agree(self, own: Fetched) -> Fetched:
         return self._control.combine(Point.NEXT_BATCH, own, self._ranks)
 
@@ -120,8 +107,6 @@ class InStep:
         return is_used_up and hasattr(self._loader, "state_dict")
 
     def _fetch(self) -> Fetched:
-        if self._error is not None:
-            raise self._error
         if not self._ahead:
             self._ahead.append(_END if self._stays_at_its_end() else next(self._batches, _END))
         (batch,) = self._ahead

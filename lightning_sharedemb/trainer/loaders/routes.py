@@ -19,7 +19,6 @@ from ..base import compat
 from ..base.framework import CombinedLoader, RunningStage, is_overridden, pl, rank_zero_warn
 from ..models.model import Model, sampler_arguments
 from . import sampling
-from .in_step import Fetched
 from .rank_loaders import RankLoaders, Route
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -43,7 +42,6 @@ class Loaders:
         self._control = control
         self._models = models
         self._unprepared: deque[Route] = deque()
-        self._saves_position = False
         self._seed = 0
 
     @contextmanager
@@ -59,21 +57,6 @@ class Loaders:
             module = trainer.lightning_module
             stack.enter_context(patched(module, allow_zero_length_dataloader_with_multiple_devices=True))
             yield
-
-    def read_ahead(self) -> tuple[Fetched, ...] | None:
-        """Fetch each training loader's next batch now, unless a checkpoint could then hold too late a position."""
-        if "train" not in self.wrapped or self._saves_position or self._models[0].turns:
-            return None
-        with compat.timed_as_fetching(self._trainer):
-            fetched = [loader.read_ahead() for loader in self.wrapped["train"].in_step]
-        if None in fetched:  # a loader has raised an error
-            return None
-        return tuple(filter(None, fetched))
-
-    def take_agreement(self, fetched: tuple[Fetched, ...]) -> None:
-        """What all ranks have read ahead."""
-        for loader, each in zip(self.wrapped["train"].in_step, fetched):
-            loader.take_agreement(each)
 
     def take_absences(self, stage: str) -> Mapping[Model, Ranks]:
         """For the batch that begins. Lightning may have fetched the next one already."""
@@ -114,8 +97,6 @@ class Loaders:
         if not joint and (self._control.size == 1 or fetches_itself):
             return given
         self.wrapped[stage] = RankLoaders(loaders, mode, self._trainer, self._control, routes, stage == "train")
-        if stage == "train":
-            self._saves_position = self._may_save_position(self.wrapped[stage].flattened)
         return self.wrapped[stage]
 
     def _follow_accumulation(self, original: Callable[..., None], fetcher: Any) -> None:
@@ -123,14 +104,6 @@ class Loaders:
         if self.wrapped["train"].accumulation != self._trainer.accumulate_grad_batches:
             compat.count_training_batches_again(self._trainer, fetcher)
         original(fetcher)
-
-    def _may_save_position(self, loaders: Sequence[Any]) -> bool:
-        parts = [getattr(each, name, None) for each in loaders for name in ("dataset", "sampler", "batch_sampler")]
-        return (
-            any(hasattr(part, "state_dict") for part in (*loaders, *parts))
-            or is_overridden("state_dict", getattr(self._trainer, "datamodule", None))
-            or any(is_overridden("on_save_checkpoint", model.module) for model in self._models)
-        )
 
     def _by_model(self, loaders: Mapping[str, Any], models: list[Model], stage: str, mode: str) -> dict[str, Any]:
         names = [model.name for model in self._models]

@@ -11,7 +11,6 @@ from lightning_sharedemb.ranks.points import Point
 
 from ..base import compat
 from ..base.framework import log, move_data_to_device, pl
-from ..loaders.routes import Loaders
 from ..models.model import Model
 from .logs import Logs
 
@@ -24,7 +23,6 @@ class Loops:
         trainer: pl.Trainer,
         control: Control,
         models: Sequence[Model],
-        loaders: Loaders,
         logs: Logs,
         raise_late: Callable[[], None],
         meet_after_evaluation: Callable[[], None],
@@ -33,7 +31,6 @@ class Loops:
         self._trainer = trainer
         self._control = control
         self._models = models
-        self._loaders = loaders
         self._logs = logs
         self._raise_late = raise_late
         self._meet_after_evaluation = meet_after_evaluation
@@ -104,14 +101,10 @@ class Loops:
         return self._control.broadcast(Point.CLOCK, original(*args))
 
     def _after_batch(self, original: Callable[..., None], fetcher: Any) -> None:
-        """If the next batch is fetched first, this meeting can stand for the one that would follow the fetch."""
         gradients = self._gradients()
         piled_up = gradients.piled_up_scorings()
         if self._control.size > 1:
-            fetched = self._loaders.read_ahead() if compat.fetches_next(self._trainer, fetcher) else None
-            fetched, some_have_not, piled_up = self.agree(Point.BATCH_END, (fetched, fetched is None, piled_up))
-            if not some_have_not:
-                self._loaders.take_agreement(fetched)
+            piled_up = self.agree(Point.BATCH_END, piled_up)
         gradients.resolve_scorings(piled_up)
         original(fetcher)
 
