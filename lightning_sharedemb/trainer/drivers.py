@@ -1,8 +1,8 @@
 """Drive the step from Lightning's backward, clipping and optimizer step, under automatic or manual optimization."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,12 +18,15 @@ from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.optim.takeover import AllOptimizers, Takeover
 from lightning_sharedemb.ranks import interrupts
-from lightning_sharedemb.ranks.placement import Placement
+from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.weight.weight import TableWeight
 
 from .base import compat
-from .base.framework import is_overridden, pl
-from .models.model import LONE, Model
+from .base.framework import pl
+from .base.private import Patches
+from .loaders.position import is_last_batch
+from .loops.agreement import Agreement
+from .models.model import LONE, Model, Models
 from .optimizers import Optimizers
 from .schedulers import Schedulers
 
@@ -39,8 +42,8 @@ class Driver(ABC):
     def __init__(
         self,
         trainer: pl.Trainer,
-        placement: Placement,
-        models: Sequence[Model],
+        models: Models,
+        agreement: Agreement,
         optimizers: Optimizers,
         step: Step,
         has_averages: bool,
@@ -50,35 +53,32 @@ class Driver(ABC):
         self.optimizers = optimizers
         self.awaits_metric = False
         """Whether an epoch has had its last step, and a scheduler has yet to read that epoch's metric."""
+        self.is_accumulating = False
+        """Whether backward is to make no exchange."""
         self._trainer = trainer
-        self._placement = placement
+        self._agreement = agreement
         self._models = models
         self._schedulers = Schedulers(trainer, models, optimizers)
         self._scaler = grad_scaler(trainer)
         self._takeovers = ExitStack()
-        self._is_accumulating = False
         self._has_averages = has_averages
-        self._has_own_backward = self._any_overrides("backward") or (
-            placement.is_joint and self._any_overrides("on_before_backward")
+        self._has_own_backward = models.any_overrides("backward") or (
+            not models.lone and models.any_overrides("on_before_backward")
         )
-        self._has_own_step = placement.is_joint and self._any_overrides("optimizer_step")
+        self._has_own_step = not models.lone and models.any_overrides("optimizer_step")
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        trainer, precision = self._trainer, self._trainer.precision_plugin
-        by_norm = partial(self._clip, precision.clip_grad_by_norm, False)
-        by_value = partial(self._clip, precision.clip_grad_by_value, True)
-        with (
-            self._takeovers,
-            patched(precision, clip_grad_by_norm=by_norm, clip_grad_by_value=by_value),
-            compat.STEP_SCHEDULERS.wrapped(trainer, self._schedulers.step),
-            compat.AFTER_STEP.wrapped(trainer, self._after_step),
-            compat.AFTER_BATCH.wrapped(trainer, self._after_batch) if self._has_averages else nullcontext(),
-            compat.BEFORE_STEP.wrapped(trainer, self._before_step),
-            torch_compat.wrapped_unscaling(self._scaler, self._unscale) if self._scaler else nullcontext(),
-        ):
-            self.take_over_optimizers()
-            yield
+    def attach(self, patches: Patches) -> None:
+        trainer = self._trainer
+        patches.enter_context(self._takeovers)
+        patches.wrap(trainer, compat.BEFORE_STEP, self._before_step)
+        patches.wrap(trainer.precision_plugin, "clip_grad_by_norm", partial(self._clip, by_value=False))
+        patches.wrap(trainer.precision_plugin, "clip_grad_by_value", partial(self._clip, by_value=True))
+        patches.wrap(trainer, compat.STEP_SCHEDULERS, self._schedulers.step)
+        patches.wrap(trainer, compat.AFTER_STEP, self._after_step)
+        patches.wrap(trainer, compat.AFTER_BATCH, self._after_batch)
+        if self._scaler:
+            patches.enter_context(torch_compat.wrapped_unscaling(self._scaler, self._unscale))
+        self.take_over_optimizers()
 
     def take_over_optimizers(self) -> None:
         self._takeovers.close()
@@ -93,20 +93,11 @@ class Driver(ABC):
         if self.optimizers.follow_changes(optimizer):
             self.take_over_optimizers()
 
-    @contextmanager
-    def accumulating(self) -> Iterator[None]:
-        """Backward makes no exchange in the block."""
-        before, self._is_accumulating = self._is_accumulating, True
-        try:
-            yield
-        finally:
-            self._is_accumulating = before
-
     @abstractmethod
     def training_step(self, run_step: Callable[[], Any]) -> Any: ...
 
     def backward(self, run_backward: Callable[[], None]) -> None:
-        self.step.backward(run_backward, not self._is_accumulating, is_plain=not self._has_own_backward)
+        self.step.backward(run_backward, not self.is_accumulating, is_plain=not self._has_own_backward)
 
     @abstractmethod
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any: ...
@@ -132,19 +123,18 @@ class Driver(ABC):
                 self.awaits_metric = is_first_call and self._schedulers.any_reads_metric("epoch")
         if update_plateau_schedulers:
             self.step.note_whole()
-        elif interval == "epoch" or not compat.is_last_batch(self._trainer):
+        elif interval == "epoch" or not is_last_batch(self._trainer):
             if not self._schedulers.any_reads_metric("step"):
                 self.step.note_whole()
             if not self._has_averages:
                 self.step.end()
 
     def _after_batch(self, original: Callable[..., None], fetcher: Any) -> None:
-        """The callbacks have updated their averages."""
+        """The callbacks have updated their averages. The ranks meet to agree on whether to go on."""
         self.step.end()
+        piled_up = self._agreement.meet(Point.BATCH_END, self.step.tables.piled_up_scorings())
+        self.step.tables.resolve_scorings(piled_up)
         original(fetcher)
-
-    def _any_overrides(self, hook: str) -> bool:
-        return any(is_overridden(hook, model.module) for model in self._models)
 
     def _updating(self, optimizers: Sequence[ManagedOptimizer]) -> AbstractContextManager[None]:
         has_hooks = any(any(torch_compat.step_hooks(managed.optimizer)) for managed in optimizers)
@@ -167,7 +157,7 @@ class Driver(ABC):
         for managed in self.optimizers.of_tables:
             managed.optimizer.step()
 
-    def _clip(self, original: Callable[..., None], by_value: bool, optimizer: Any, limit: float) -> None:
+    def _clip(self, original: Callable[..., None], optimizer: Any, limit: float, *, by_value: bool) -> None:
         managed = self.optimizers.find(getattr(optimizer, "optimizer", optimizer))
         if managed is None:
             return original(optimizer, limit)
@@ -199,7 +189,7 @@ class AutomaticDriver(Driver):
     def training_step(self, run_step: Callable[[], Any]) -> Any:
         self.step.begin_batch()
         output = run_step()
-        if output is not None and not self._placement.is_joint:
+        if output is not None and self._models.lone:
             self.step.note_losses([LONE])
         return output
 
@@ -234,7 +224,7 @@ class AutomaticDriver(Driver):
         if not isinstance(optimizer, AllOptimizers):
             return original(module, optimizer)
         self.step.share_norms()
-        original(module, optimizer if self._placement.is_joint else self.optimizers.managed[0].optimizer)
+        original(module, self.optimizers.managed[0].optimizer if self._models.lone else optimizer)
         limit, of_tables = self._trainer.gradient_clip_val, self.optimizers.of_tables
         if limit and of_tables:
             self.step.clip(of_tables, limit, self._trainer.gradient_clip_algorithm == "value")
@@ -243,10 +233,10 @@ class AutomaticDriver(Driver):
         """A model's tables are updated within its step, unless some of their owners do not run that model."""
         stepping = [model for model in self._models if model.name in self.step.models_with_loss]
         with self._updating(self.optimizers.managed):
-            if not self._placement.is_split:
+            if not self._models.placement.is_split:
                 self._step_models(stepping)
             with self.step.collecting():
-                if self._placement.is_split:
+                if self._models.placement.is_split:
                     self._step_models([model for model in stepping if model.runs_here])
                 for managed in self.optimizers.managed:
                     if not managed.belongs_to_table and managed.model not in self.step.models_with_loss:
@@ -266,12 +256,12 @@ class ManualDriver(Driver):
     """The models call backward and their optimizers. The tables' own optimizers step at the end of each batch."""
 
     _is_exchanged = False
+    """Whether the driver sees to the exchange for the optimizer that is stepping."""
 
     @override
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        with super().attached(), compat.COUNT_MANUAL_STEP.wrapped(self._trainer, self._count_step):
-            yield
+    def attach(self, patches: Patches) -> None:
+        super().attach(patches)
+        patches.wrap(self._trainer, compat.COUNT_MANUAL_STEP, self._count_step)
 
     @override
     def training_step(self, run_step: Callable[[], Any]) -> Any:
@@ -282,7 +272,7 @@ class ManualDriver(Driver):
             self.step.exchange(at_batch_end=True)
             tables = [managed.tables[0].table for managed in of_tables]
             if not (self._scaler and self.step.overflow(tables)):
-                with self._exchanged(), self._updating(of_tables), self.step.collecting():
+                with patched(self, _is_exchanged=True), self._updating(of_tables), self.step.collecting():
                     self._step_own_optimizers()
         self._schedulers.note_step(self.step.finish())
         return output
@@ -296,7 +286,7 @@ class ManualDriver(Driver):
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         self.follow_changes(optimizer)
-        with self._exchanged():
+        with patched(self, _is_exchanged=True):
             result = self._step_in_precision(optimizer, partial(self._evaluate, optimizer, closure), **kwargs)
         if self._is_one_call():
             self.step.note_whole()
@@ -319,19 +309,10 @@ class ManualDriver(Driver):
 
     def _is_one_call(self) -> bool:
         """Whether a call of ``step`` is a whole step, with nothing to follow it. Otherwise the batch is."""
-        follows = self._placement.is_joint or self._has_averages or self._trainer.lr_scheduler_configs
+        follows = not self._models.lone or self._has_averages or self._trainer.lr_scheduler_configs
         return len(self.optimizers.managed) == 1 and not follows
 
     def _exchange_anew(self) -> None:
         """A plain ``loss.backward()`` on some rank would have passed unseen."""
         self.step.accumulate()
         self.step.exchange()
-
-    @contextmanager
-    def _exchanged(self) -> Iterator[None]:
-        """The driver sees to the exchange for any optimizer that steps in the block."""
-        self._is_exchanged = True
-        try:
-            yield
-        finally:
-            self._is_exchanged = False

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.multiprocessing as mp
 from torch import nn
@@ -27,13 +27,10 @@ from lightning_sharedemb.table.keyed.state import deferring
 from lightning_sharedemb.weight.weight import TableWeight
 
 from . import saving
-from .base import compat
+from .base import compat, private
 from .base.framework import TrainerFn, pl
 from .checkpoints.rescue import save_in_rank
 from .models import meta
-
-if TYPE_CHECKING:
-    from .strategy import SharedEmbeddingStrategy
 
 _WEIGHTS, _TRAINING = "weights", "training"
 _OF_THE_MODEL = ("state_dict", "hyper_parameters", "hyper_parameters_left_out", "hparams_name", "hparams_type")
@@ -42,8 +39,7 @@ _OF_THE_MODEL = ("state_dict", "hyper_parameters", "hyper_parameters_left_out", 
 class ScriptLauncher(compat.ScriptLauncher):
     """Runs rank 0 here. It runs the script again for each other rank, unless an outside launcher has."""
 
-    def __init__(self, strategy: "SharedEmbeddingStrategy") -> None:
-        assert strategy.cluster_environment is not None
+    def __init__(self, strategy: Any) -> None:
         super().__init__(strategy.cluster_environment, strategy.num_processes, strategy.num_nodes)
         self._strategy = strategy
 
@@ -64,12 +60,13 @@ class ScriptLauncher(compat.ScriptLauncher):
             return super().launch(as_rank, *args, trainer=trainer, **kwargs)
 
 
+@private.overrides
 class ProcessLauncher(compat.ProcessLauncher):
     """Spawns or forks every rank, and waits. However the call ends, the ranks have ended before it."""
 
-    def __init__(self, strategy: "SharedEmbeddingStrategy", start_method: Any, timeout: timedelta) -> None:
+    def __init__(self, strategy: Any, start_method: Any, timeout: timedelta) -> None:
         super().__init__(strategy, start_method)
-        self.strategy = strategy
+        self._strategy = strategy
         self._spawns = start_method != "fork"
         self._timeout = timeout
         self._handover = Handover()
@@ -80,8 +77,8 @@ class ProcessLauncher(compat.ProcessLauncher):
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
-        with self.strategy.rescue.guarding(trainer, ranks_save=True):
-            self.strategy.check_layout(args[0], trainer)
+        with self._strategy.rescue.guarding(trainer, ranks_save=True):
+            self._strategy.check_layout(args[0], trainer)
             if self._spawns and args[0] is not None:
                 _check_functions(args[0])
                 for weight in args[0].parameters():
@@ -123,36 +120,44 @@ class ProcessLauncher(compat.ProcessLauncher):
         assert lifeline is not None
         lifeline.end_ranks(self.procs, self._timeout.total_seconds())
 
-    @override
-    def note_started(self) -> None:
-        assert self._holding is not None
-        self._holding.close()
+    @property
+    def procs(self) -> list[Any]:
+        return self._processes
+
+    @procs.setter
+    def procs(self, processes: list[Any]) -> None:
+        """Lightning sets them once they have started."""
+        self._processes = processes
+        if processes and self._holding is not None:
+            self._holding.close()
 
     @override
-    @contextmanager
-    def as_child(self, index: int) -> Iterator[None]:
-        """torch would end a child quietly at Ctrl-C or ``sys.exit``, and its parent would wait for ever."""
+    def _wrapping_function(
+        self, index: int, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any, *rest: Any
+    ) -> None:
+        """All that a child does. torch would end it quietly at Ctrl-C or ``sys.exit``, and its parent would wait."""
         assert self._lifeline is not None
+        # Hidden from Lightning, which would clone every parameter of the model, tables too.
+        hidden = partial(self._run_rank, trainer, function, args, kwargs)
         with ExitStack() as stack:
             try:
                 stack.enter_context(self._lifeline.followed(self._handover.remove))
-                yield
+                super()._wrapping_function(index, trainer, hidden, (), {}, *rest)
             except BaseException as error:
                 if self._lifeline.note_leaving():
                     is_stop = isinstance(error, SystemExit | KeyboardInterrupt)
                     self._handover.put(f"failure-{index}", error if is_stop else traceback.format_exc())
                 sys.exit(1)
 
-    @override
-    def in_child(self, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _run_rank(self, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         for module in args:
             if self._spawns and isinstance(module, nn.Module):  # pickling has put its tensors in memory that all share
                 for tensor in (*module.parameters(), *module.buffers()):
                     if not isinstance(tensor, TableWeight) and not self._only_read(module, tensor):
                         tensor.data = tensor.data.clone()
         try:
-            with self.strategy.rescue.guarding(trainer):
-                return self.strategy.run_as_rank(trainer, function, *args, **kwargs)
+            with self._strategy.rescue.guarding(trainer):
+                return self._strategy.run_as_rank(trainer, function, *args, **kwargs)
         except BaseException as error:
             assert self._lifeline is not None
             if self._lifeline.note_leaving():
@@ -160,23 +165,15 @@ class ProcessLauncher(compat.ProcessLauncher):
             raise
 
     @override
-    def save_training(self, trainer: pl.Trainer) -> None:
-        """Write the weights and the rest of a checkpoint for the parent on each host. Every rank calls it."""
-        if trainer.state.fn != TrainerFn.FITTING:
-            return
-        with self.strategy.control.together(), explaining_no_room(), deferring():
-            module = trainer.lightning_module
-            self._hand_over(_WEIGHTS, {"state": module.state_dict(), "buffers": buffers.describe(module)})
-        try:
-            with self.strategy.control.together(), explaining_no_room():
-                self._hand_over(_TRAINING, self._training_state(trainer))
-        except Exception as error:  # which must not cost a program that never saves its weights
-            if self.strategy.local_rank == 0:
-                self._handover.put(_TRAINING, f"{type(error).__name__}: {error}")
+    def _collect_rank_zero_results(self, trainer: pl.Trainer, results: Any) -> Any:
+        if trainer.state.fn == TrainerFn.FITTING:
+            self._save_training(trainer)
+        best = getattr(trainer.checkpoint_callback, "best_model_path", None)
+        return compat.WorkerOutput(best, None, trainer.state, results, self.get_extra_results(trainer))
 
     @override
-    def load_training(self, trainer: pl.Trainer) -> None:
-        """Not strictly, as in Lightning, because the ranks may have added or removed layers."""
+    def _recover_results_in_main_process(self, worker_output: Any, trainer: pl.Trainer) -> None:
+        """It loads not strictly, as Lightning does, because the ranks may have added or removed layers."""
         self._hold_signals()  # until the model is whole and the folder has gone
         if trainer.state.fn == TrainerFn.FITTING:
             meta.materialize(trainer.lightning_module)
@@ -184,7 +181,8 @@ class ProcessLauncher(compat.ProcessLauncher):
             buffers.prepare_to_load(trainer.lightning_module, weights["buffers"], weights["state"])
             trainer.lightning_module.load_state_dict(weights["state"], strict=False)
             self._training = self._handover.take(_TRAINING)
-            self.strategy.rescue.end_fit(trainer.lightning_module)
+            self._strategy.rescue.end_fit(trainer.lightning_module)
+        super()._recover_results_in_main_process(worker_output, trainer)
 
     def add_training(self, checkpoint: dict[str, Any]) -> None:
         """In the parent, a checkpoint has the model as it is now. The rest is as the ranks left it."""
@@ -204,21 +202,32 @@ class ProcessLauncher(compat.ProcessLauncher):
                 elif is_full or key in checkpoint:
                     checkpoint[key] = value
 
+    def _save_training(self, trainer: pl.Trainer) -> None:
+        """Write the weights and the rest of a checkpoint for the parent on each host. Every rank calls it."""
+        with self._strategy.control.together(), explaining_no_room(), deferring():
+            module = trainer.lightning_module
+            self._hand_over(_WEIGHTS, {"state": module.state_dict(), "buffers": buffers.describe(module)})
+        try:
+            with self._strategy.control.together(), explaining_no_room():
+                self._hand_over(_TRAINING, self._training_state(trainer))
+        except Exception as error:  # which must not cost a program that never saves its weights
+            if self._strategy.local_rank == 0:
+                self._handover.put(_TRAINING, f"{type(error).__name__}: {error}")
+
     def _training_state(self, trainer: pl.Trainer) -> dict[str, Any]:
         with ExitStack() as stack:
-            for model in self.strategy.run.models:  # Their hooks run in the parent, if it saves.
+            for model in self._strategy.run.models:  # Their hooks run in the parent, if it saves.
                 stack.enter_context(patched(model.module, on_save_checkpoint=lambda _: None))
-            checkpoint = compat.dump_checkpoint(trainer)
-        self.strategy.rescue.rewind(checkpoint)
-        self.strategy.add_positions(checkpoint, self.strategy.control)
+            checkpoint = compat.checkpoint_connector(trainer).dump_checkpoint(False)
+        self._strategy.add_positions(checkpoint, self._strategy.control)
         for added in checkpoint[KEY].get("models", {}).values():
             for key in _OF_THE_MODEL:
                 added.pop(key, None)
         return {key: value for key, value in checkpoint.items() if key not in _OF_THE_MODEL}
 
     def _hand_over(self, name: str, state: dict[str, Any]) -> None:
-        control = self.strategy.control
-        for receiver in range(0, control.size, self.strategy.num_processes):
+        control = self._strategy.control
+        for receiver in range(0, control.size, self._strategy.num_processes):
             saving.write(state, control, receiver, partial(self._handover.writing, name))
         control.barrier(Point.RETURN)
 
@@ -226,12 +235,12 @@ class ProcessLauncher(compat.ProcessLauncher):
     def __getstate__(self) -> dict[str, Any]:
         """Only a rank that is being spawned may get the pipes."""
         lifeline = self._lifeline if get_spawning_popen() else None
-        return {**super().__getstate__(), "_lifeline": lifeline, "_holding": None, "_training": None}
+        return {**super().__getstate__(), "_processes": [], "_lifeline": lifeline, "_holding": None, "_training": None}
 
     def _only_read(self, module: nn.Module, tensor: Any) -> bool:
         """A SharedEmbedding's first values are copied into shards, so one copy serves all ranks."""
         tables = (part for part in module.modules() if isinstance(part, SharedEmbedding))
-        return self.strategy.world_size > 1 and any(table.weight is tensor for table in tables)
+        return self._strategy.world_size > 1 and any(table.weight is tensor for table in tables)
 
 
 def _check_functions(model: nn.Module) -> None:

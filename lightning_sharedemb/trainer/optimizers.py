@@ -1,11 +1,9 @@
 """Build a run's optimizers, decide what each steps, and keep that up to date when callbacks change them."""
 
 import inspect
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping
 from functools import cache, partial
 
-import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -14,14 +12,13 @@ from lightning_sharedemb.optim.formulas import Settings, describe, fused_step, s
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable, assign
 from lightning_sharedemb.optim.probe import state_per_row
 from lightning_sharedemb.optim.state import localize
-from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.sync.values import equalize
 
 from .base import compat
-from .base.framework import LRSchedulerConfig, move_data_to_device, pl
-from .models.model import Model, prefixed
+from .base.framework import LRSchedulerConfig, pl
+from .models.model import Model, Models, prefixed
 from .plan import UpdatePlan
 from .tables import Tables
 
@@ -29,13 +26,11 @@ from .tables import Tables
 class Optimizers:
     """``trainer.optimizers`` holds the users' own objects: each model's in turn, then those of tables."""
 
-    def __init__(
-        self, trainer: pl.Trainer, control: Control, models: Sequence[Model], tables: Tables, dense: DenseGradients
-    ) -> None:
+    def __init__(self, trainer: pl.Trainer, models: Models, tables: Tables, dense: DenseGradients) -> None:
         self.managed: list[ManagedOptimizer] = []
         self.table_schedulers: list[LRSchedulerConfig] = []
         self._trainer = trainer
-        self._control = control
+        self._control = models.control
         self._models = models
         self._tables = tables
         self._dense = dense
@@ -45,7 +40,7 @@ class Optimizers:
     @property
     def step_together(self) -> bool:
         """Whether Lightning's one optimizer step has to stand for several."""
-        return self._automatic and (len(self._models) > 1 or len(self.managed) > 1)
+        return self._automatic and (not self._models.lone or len(self.managed) > 1)
 
     @property
     def of_tables(self) -> list[ManagedOptimizer]:
@@ -58,20 +53,21 @@ class Optimizers:
         """Build every optimizer on every rank, so that schedulers run everywhere. State stays with a model's ranks."""
         self.managed, self.table_schedulers = [], []
         for model in self._models:
-            model.configure_optimizers()
+            optimizers, model.schedulers = compat.model_optimizers(model.module)
+            model.use_optimizers(optimizers)
             self.managed += [ManagedOptimizer(optimizer, model.name, model.ranks) for optimizer in model.optimizers]
             if not model.is_lone:
                 self._name_schedulers(model)
         for embedding in self._tables.sharded:
             if callable(embedding.make_optimizer):
-                optimizers, schedulers = compat.parse_optimizers(embedding.make_optimizer([embedding.weight]))
+                optimizers, schedulers, monitor = compat.parse_optimizers(embedding.make_optimizer([embedding.weight]))
                 managed = ManagedOptimizer(optimizers[0], None, self._control.everyone)
                 if len(optimizers) != 1 or list(map(id, managed.parameters())) != [id(embedding.weight)]:
                     raise ValueError(
                         f"optimizer= of '{embedding.name}' must return one optimizer, of its argument alone."
                     )
                 self.managed.append(managed)
-                self.table_schedulers += schedulers
+                self.table_schedulers += compat.parse_schedulers(schedulers, monitor)
         strategy = self._trainer.strategy
         of_models = [config for model in self._models for config in model.schedulers]
         strategy.optimizers = [managed.optimizer for managed in self.managed]
@@ -101,7 +97,7 @@ class Optimizers:
             for parameter in managed.parameters():
                 if not self._dense.is_held_here(parameter):
                     state.pop(parameter, None)
-            _move_state(managed.optimizer, self._trainer.strategy.root_device)
+            compat.move_optimizer(managed.optimizer, self._trainer.strategy.root_device)
             for table, own in zip(managed.tables, of_tables):
                 if own:
                     state[table.weight] = own
@@ -111,8 +107,8 @@ class Optimizers:
     def follow_changes(self, optimizer: Optimizer) -> bool:
         """Callbacks may change parameter groups, or replace a lone model's optimizers. Tells whether they have."""
         if self.find(optimizer) is None:
-            model, of_tables = self._models[0], self.of_tables
-            if not model.is_lone:
+            model, of_tables = self._models.lone, self.of_tables
+            if model is None:
                 raise RuntimeError("The optimizers of a JointModule cannot be replaced in a run. Change them in place.")
             taken = [managed.optimizer for managed in of_tables]
             model.use_optimizers([each for each in self._trainer.optimizers if each not in taken])
@@ -126,7 +122,7 @@ class Optimizers:
     def _name_schedulers(self, model: Model) -> None:
         for config in model.schedulers:
             if config.monitor:
-                config.monitor = prefixed(config.monitor, model.name, [each.name for each in self._models])
+                config.monitor = prefixed(config.monitor, model.name, self._models.by_name)
             if config.name:
                 config.name = f"{model.name}/{config.name}"
 
@@ -135,7 +131,7 @@ class Optimizers:
 
     def _assign(self) -> None:
         names: dict[Tensor, str] = {p: name for name, p in self._trainer.lightning_module.named_parameters()}
-        users = users_of_parameters(self._models)
+        users = self._models.users_of_parameters()
         shared = {parameter for parameter, models in users.items() if len(models) > 1}
         for managed in self.managed:
             if managed.shards_its_state:
@@ -195,22 +191,3 @@ def _update_plan(managed: ManagedOptimizer, each: ManagedTable, settings: Settin
         is_fused=has_formula,
         is_dense=is_dense and each.weight.requires_grad,
     )
-
-
-def _move_state(optimizer: Optimizer, device: torch.device) -> None:
-    """A count of steps stays where the optimizer has put it, which is often the CPU."""
-    for parameter, state in optimizer.state.items():
-        if isinstance(state, MutableMapping):
-            state.update({name: move_data_to_device(value, device) for name, value in state.items() if name != "step"})
-        else:
-            optimizer.state[parameter] = apply_to_collection(
-                state, Tensor, move_data_to_device, device, allow_frozen=True
-            )
-
-
-def users_of_parameters(models: Sequence[Model]) -> dict[Tensor, list[Model]]:
-    users: dict[Tensor, list[Model]] = {}
-    for model in models:
-        for parameter in model.module.parameters():
-            users.setdefault(parameter, []).append(model)
-    return users

@@ -1,21 +1,18 @@
 """One call of ``fit``, ``validate``, ``test`` or ``predict``, from its set-up to its end."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from torch import Tensor, nn
 
 from lightning_sharedemb.base import buffers
-from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding.discovery import Embedding, find_embeddings
 from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.optim.gradients import TableGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.step import Step
-from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.dense import DenseGradients, GradientSync
@@ -24,19 +21,21 @@ from lightning_sharedemb.transport.transport import Transport
 from .base import compat
 from .base.checks import check_agreement
 from .base.framework import RunningStage, TrainerFn, pl
+from .base.private import Patches
 from .callbacks import pruning
 from .callbacks.averaging import Averaging
 from .checkpoints import hyperparameters
 from .checkpoints.progress import Progress
 from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
+from .joint.routing import Router
 from .joint.view import trainer_view
 from .loaders.routes import Loaders
-from .loops.agreement import Loops
+from .loops.agreement import Agreement
 from .loops.logs import Logs
 from .loops.uneven import Uneven
 from .models import meta, replicas
-from .models.model import Model
-from .optimizers import Optimizers, users_of_parameters
+from .models.model import Model, Models
+from .optimizers import Optimizers
 from .tables import Tables
 
 _CLEAN_UP_SECONDS = 4.0
@@ -49,41 +48,32 @@ class Run:
         self,
         trainer: pl.Trainer,
         transport: Transport,
-        modules: Mapping[str, pl.LightningModule],
-        placement: Placement,
+        models: Models,
         shard: Sequence[str] | None,
         gradient_sync: GradientSync | None,
         earlier_optimizers: Sequence[ManagedOptimizer],
     ) -> None:
         self.trainer = trainer
-        self.control = control = transport.control
-        turns = getattr(trainer.lightning_module, "turns", None) if placement.is_joint else None
-        self.models = [Model(name, modules[name], ranks, control, turns) for name, ranks in placement.models.items()]
-        self.loaders = Loaders(trainer, control, self.models)
-        self.logs = Logs(trainer, control, self.models, placement)
-        self.loops = Loops(
-            trainer,
-            control,
-            self.models,
-            self.logs,
-            self.raise_device_errors,
-            self._end_evaluation,
-            lambda: self.step.tables,
-        )
-        self.uneven = Uneven(trainer, control, self.models, self.loaders, self.logs, self.claim)
+        self.control = transport.control
+        self.models = models
+        self.loaders = Loaders(trainer, models)
+        self.logs = Logs(trainer, models)
+        self.agreement = Agreement(trainer, models, self.logs)
+        self.uneven = Uneven(trainer, models, self.loaders, self.logs, lambda: self.claim().answer_max_norm())
+        self.router = Router(self)
+        self.progress = Progress(trainer)
+        self.averaging = Averaging(trainer, models)
+        self.dense = DenseGradients(transport, gradient_sync)
         self.is_ready = False
         """Whether set-up is complete and the run has not ended."""
-        self.progress = Progress(trainer)
-        self._placement = placement
+        self._placement = models.placement
         self._transport = transport
         self._shard = shard
-        self.dense = DenseGradients(transport, gradient_sync)
-        self.averaging = Averaging(trainer, control, self.models)
         self._tables: Tables | None = None
         self._driver: Driver | None = None
         self._earlier_optimizers = earlier_optimizers
-        self._until_release = ExitStack()
-        self._until_end = ExitStack()
+        self._until_release = Patches()
+        self._until_end = Patches()
 
     @property
     def driver(self) -> Driver:
@@ -102,16 +92,20 @@ class Run:
 
     def begin(self) -> None:
         dispatch.chosen.cache_clear()
-        self._until_end.enter_context(self.control.activated())
-        for part in (self.loaders, self.loops, self.logs, self.uneven, self.progress):
-            self._until_end.enter_context(part.attached())
-        save = partial(self._save_checkpoint, self.trainer.save_checkpoint)
-        self._until_end.enter_context(patched(self.trainer, save_checkpoint=save))
-        self._until_end.enter_context(self.averaging.attached(self._materialize))
-        self._until_end.enter_context(pruning.resetting_alike(self.trainer))
-        if self._placement.is_joint:
+        trainer, patches = self.trainer, self._until_end
+        patches.enter_context(self.control.activated())
+        for part in (self.loaders, self.agreement, self.logs, self.uneven):
+            part.attach(patches)
+        patches.wrap(trainer, compat.AFTER_EPOCH, self._end_epoch)
+        for end in compat.EVALUATION_ENDS:
+            patches.wrap(trainer, end, self._end_evaluation)
+        patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
+        self.progress.attach(patches)
+        self.averaging.attach(patches, self._materialize)
+        pruning.reset_alike(trainer, patches)
+        if not self.models.lone:
             for model in self.models:
-                self._until_end.enter_context(self._own_trainer(model))
+                patches.enter_context(self._own_trainer(model))
 
     def claim(self) -> Tables:
         """Take over the tables, before weights are restored. It allocates only what is on meta, and acts once."""
@@ -122,11 +116,12 @@ class Run:
             check_agreement(self.control, self._parameter_facts() + self._tables.facts())
             self._until_release.enter_context(self._tables.claimed())
             for model in self.models:
-                hyperparameters.leave_out_sharded(model.module)
+                hyperparameters.leave_out_tables(model.module)
         return self._tables
 
     def set_up(self) -> None:
         tables, root = self.claim(), self.trainer.lightning_module
+        self.progress.resumed_path = self.trainer.ckpt_path
         self.trainer.precision_plugin.convert_module(root)
         self._move_to_device()
         replicas.equalize_weights(self.models, tables.by_weight)
@@ -135,7 +130,7 @@ class Run:
         if self.trainer.state.fn == TrainerFn.FITTING:
             self._refuse_placed_averaging(tables)
             self._track_dense_parameters(tables)
-            optimizers = Optimizers(self.trainer, self.control, self.models, tables, self.dense)
+            optimizers = Optimizers(self.trainer, self.models, tables, self.dense)
             optimizers.configure()
         plan = tables.plan(self._placement, optimizers.updates() if optimizers else {})
         tables.allocate(plan, self._is_training, manual=not root.automatic_optimization)
@@ -166,6 +161,8 @@ class Run:
 
     def holds_half_a_step(self) -> bool:
         """After a failure: whether some of this rank's weights, schedulers and averages have moved without the rest."""
+        if not self.progress.has_stepped:
+            return self.averaging.is_unfinished
         with suppress(Exception):  # The run has its error already.
             self.raise_device_errors()
         if self._tables and self._tables.errors.has_skipped_a_step:
@@ -229,11 +226,16 @@ class Run:
             check_agreement(self.control, self._parameter_facts())
             meta.materialize(root, self._find_embeddings(), self._transport)
 
-    def _end_evaluation(self) -> None:
+    def _end_epoch(self, original: Callable[[], None]) -> None:
+        self.raise_device_errors()
+        original()
+
+    def _end_evaluation(self, original: Callable[[], Any]) -> Any:
         self.claim().apply_max_norm(Point.EVALUATION_END)
+        return original()
 
     def _own_trainer(self, model: Model) -> AbstractContextManager[None]:
-        return compat.with_trainer(model.module, trainer_view(self.trainer, model, self.loaders))
+        return compat.trainer_of.patched(model.module, trainer_view(self.trainer, model, self.loaders))
 
     def _is_training(self) -> bool:
         return self.trainer.state.stage is RunningStage.TRAINING
@@ -274,7 +276,7 @@ class Run:
 
     def _track_dense_parameters(self, tables: Tables) -> None:
         self._until_release.callback(self.dense.release)
-        for parameter, models in users_of_parameters(self.models).items():
+        for parameter, models in self.models.users_of_parameters().items():
             if parameter not in tables.by_weight:
                 self.dense.track(parameter, [model.ranks for model in models])
         self.control.create_process_groups(self.dense.holders.values())
@@ -284,7 +286,7 @@ class Run:
                     self.dense.track_max_norm(module)
 
     def _start_driver(self, tables: Tables, optimizers: Optimizers) -> None:
-        trainer, first = self.trainer, self.models[0]
+        trainer = self.trainer
         gradients = TableGradients(tables.groups, self._transport, tables.errors)
         has_scaler = grad_scaler(trainer) is not None
         is_automatic = trainer.lightning_module.automatic_optimization
@@ -301,16 +303,16 @@ class Run:
             is_automatic,
         )
         kind = AutomaticDriver if is_automatic else ManualDriver
-        self._driver = kind(trainer, self._placement, self.models, optimizers, step, bool(self.averaging.callbacks))
-        self._until_release.enter_context(self._driver.attached())
-        if first.is_lone and optimizers.of_tables:  # it must not see the tables' optimizers
-            self._until_release.enter_context(self._own_trainer(first))
+        self._driver = kind(trainer, self.models, self.agreement, optimizers, step, bool(self.averaging.callbacks))
+        self._driver.attach(self._until_release)
+        if self.models.lone and optimizers.of_tables:  # it must not see the tables' optimizers
+            self._until_release.enter_context(self._own_trainer(self.models.lone))
 
     def _placed_hooks(self, tables: Tables) -> PlacedHooks | None:
         if not self._placement.is_split:
             return None
         shared: list[Tensor | None] = list(tables.by_weight)
-        for parameter, models in users_of_parameters(self.models).items():
+        for parameter, models in self.models.users_of_parameters().items():
             if parameter not in tables.by_weight and len({model.ranks for model in models}) > 1:
                 shared.append(parameter if self.dense.is_held_here(parameter) else None)
         return PlacedHooks(self.control, shared)

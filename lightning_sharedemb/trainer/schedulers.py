@@ -1,6 +1,6 @@
 """Step the schedulers of several optimizers, each by its own steps."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from torch.optim import Optimizer
@@ -10,14 +10,14 @@ from lightning_sharedemb.optim.managed import ManagedOptimizer
 
 from .base import compat
 from .base.framework import LRSchedulerConfig, pl
-from .models.model import Model
+from .models.model import Models
 from .optimizers import Optimizers
 
 
 class Schedulers:
     """A scheduler that counts steps skips those that its optimizer sat out. That of a lone model is Lightning's."""
 
-    def __init__(self, trainer: pl.Trainer, models: Sequence[Model], optimizers: Optimizers) -> None:
+    def __init__(self, trainer: pl.Trainer, models: Models, optimizers: Optimizers) -> None:
         self._trainer = trainer
         self._models = models
         self._optimizers = optimizers
@@ -34,7 +34,7 @@ class Schedulers:
     def step(self, original: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
         trainer, of_tables = self._trainer, self._optimizers.table_schedulers
         configs = trainer.strategy.lr_scheduler_configs
-        followed = of_tables if self._models[0].is_lone else configs
+        followed = of_tables if self._models.lone else configs
         if not followed:
             return original(interval=interval, update_plateau_schedulers=update_plateau_schedulers)
         if not trainer.lightning_module.automatic_optimization:
@@ -44,7 +44,8 @@ class Schedulers:
         for config in configs:
             if id(config) not in idle and (own := self._in_own_steps(config)):
                 due.append(own)
-        with compat.stepping_schedulers(trainer), patched(trainer.strategy, lr_scheduler_configs=due):
+        as_automatic = compat.is_automatic.patched(trainer.lightning_module, True)  # or Lightning would step none
+        with as_automatic, patched(trainer.strategy, lr_scheduler_configs=due):
             original(interval=interval, update_plateau_schedulers=update_plateau_schedulers)
         if interval == "step" and update_plateau_schedulers:  # the last call of a batch
             self._moved = set()

@@ -2,10 +2,10 @@
 
 import atexit
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.files.checkpoint.format import KEY, format_of
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.state import load_state
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.control import Control
-from lightning_sharedemb.ranks.placement import Placement, Ranks
+from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.sync.sums import AllGather
@@ -27,19 +28,19 @@ from lightning_sharedemb.sync.values import reduce
 from lightning_sharedemb.table.keyed.state import deferring
 
 from . import entries, leaving, saving
-from .base import compat
+from .base import compat, private
 from .base.checks import check_agreement
 from .base.framework import TrainerFn, fabric, other_namespace, pl, refuse_other_namespace, reset_seed
 from .checkpoints import resuming
 from .checkpoints import state as checkpoints
 from .checkpoints.rescue import Rescue
-from .joining import join_default_group
 from .joint.module import JointModule
 from .launchers import ProcessLauncher, ScriptLauncher
 from .layout import Layout, open_transport
+from .loaders.position import loader_states
 from .loaders.rank_loaders import EQUAL_BATCHES
 from .models import replicas
-from .models.model import LONE, sampler_arguments
+from .models.model import LONE, Models, sampler_arguments
 from .run import Run
 
 T = TypeVar("T")
@@ -47,7 +48,8 @@ _LATER_THAN_OURS = timedelta(seconds=2)
 """Is added to a backend's timeout. Ours should end first, because its message says more."""
 
 
-class SharedEmbeddingStrategy(compat.StrategyBase):
+@private.overrides
+class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
     """Data-parallel training in which embeddings are sharded by rows, with the result of one process.
 
     Args:
@@ -95,7 +97,9 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
             raise TypeError("gradient_sync must be a function of a flat tensor and a process group.")
         self.transport: str = transport
         self._gradient_sync = gradient_sync
-        self._run: Run | None = None
+        self.rescue = Rescue()
+        self.last_run: Run | None = None
+        """The one in progress, or the latest. The parent of a spawn has none."""
         self._failed = False
         self._watch: ExitStack | None = None
         self._owns_process_group = False
@@ -141,7 +145,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return sampler_arguments(
-            self.control.running if self.has_run else tuple(range(self.world_size)), self.global_rank
+            self.control.running if self.last_run else tuple(range(self.world_size)), self.global_rank
         )
 
     @property
@@ -151,49 +155,40 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         return self._control
 
     @property
-    @override
-    def has_run(self) -> bool:
-        return self._run is not None
-
-    @property
-    @override
     def run(self) -> Run:
-        if self._run is None:
+        if self.last_run is None:
             raise RuntimeError("The strategy is not set up. Start with `trainer.fit`, `validate`, `test` or `predict`.")
-        return self._run
+        return self.last_run
 
     # The life of a run
 
-    @cached_property
-    def rescue(self) -> Rescue:
-        return Rescue()
-
     @override
-    def make_launcher(self) -> ScriptLauncher | ProcessLauncher:
+    def _configure_launcher(self) -> None:
         method = self._layout.start_method
         if method == "auto":
             is_interactive = hasattr(sys, "ps1") or sys.flags.interactive
             method = "fork" if self.num_processes > 1 and is_interactive else "popen"
-        return ScriptLauncher(self) if method == "popen" else ProcessLauncher(self, method, self._layout.timeout)
+        launcher = ScriptLauncher(self) if method == "popen" else ProcessLauncher(self, method, self._layout.timeout)
+        compat.launcher.set(self, launcher)
 
-    def check_layout(self, model: pl.LightningModule | None, trainer: pl.Trainer | None = None) -> None:
+    def check_layout(self, model: pl.LightningModule | None, trainer: pl.Trainer) -> None:
         """Choose the transport and backend, and refuse what cannot work, before any process starts."""
-        if trainer is not None:
-            compat.check_names(trainer)
+        compat.check_attributes(trainer)
         model = model or self.lightning_module
         self.transport, self._backend = self._layout.choose(self.parallel_devices or [], self.num_nodes)
-        if self._layout.placement is not None and not isinstance(model, JointModule):
+        if self._layout.placement is None:
+            return
+        if not isinstance(model, JointModule):
             raise ValueError("placement says where the models of a JointModule run. Leave it out for a lone model.")
-        if self._layout.placement is not None and isinstance(model, JointModule):
-            Placement.check(self._layout.placement, list(model.models), self.num_processes * self.num_nodes)
-            if not model.automatic_optimization:
-                raise ValueError("placement needs automatic optimization. Use that, or run every model on every rank.")
+        Placement.check(self._layout.placement, list(model.models), self.num_processes * self.num_nodes)
+        if not model.automatic_optimization:
+            raise ValueError("placement needs automatic optimization. Use that, or run every model on every rank.")
 
     def run_as_rank(self, trainer: pl.Trainer, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Run a Trainer's entry point, so that it succeeds on every rank or fails on every rank."""
-        if self._run is not None:
-            self._earlier_optimizers = self._run.optimizers
-        self._run = None
+        if self.last_run is not None:
+            self._earlier_optimizers = self.last_run.optimizers
+        self.last_run = None
         self._failed = False
         self._watch = ExitStack()
         is_fit = trainer.state.fn == TrainerFn.FITTING
@@ -225,9 +220,13 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         control.ranks_on_host = self.num_processes
         assert self._watch is not None and self.lightning_module is not None
         root = self.lightning_module
-        models = root.models if isinstance(root, JointModule) else {LONE: root}
-        placement = Placement.check(self._layout.placement, list(models), control.size)
-        facts = [f"the call {root.trainer.state.fn}", f"the models {list(models)}", f"the placement {placement.models}"]
+        modules, turns = (root.models, root.turns) if isinstance(root, JointModule) else ({LONE: root}, None)
+        placement = Placement.check(self._layout.placement, list(modules), control.size)
+        facts = [
+            f"the call {root.trainer.state.fn}",
+            f"the models {list(modules)}",
+            f"the placement {placement.models}",
+        ]
         check_agreement(
             control, [*facts, f"the transport {self.transport}", f"gradient_sync={bool(self._gradient_sync)}"]
         )
@@ -235,16 +234,13 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         control.create_process_groups(placement.models.values())
         is_automatic = self._layout.transport == "auto"
         transport = open_transport(self.transport, control, self.root_device, is_automatic, placement.is_split)
-        self._run = Run(
-            root.trainer,
-            transport,
-            models,
-            placement,
-            self._layout.shard,
-            self._gradient_sync,
-            self._earlier_optimizers,
+        models = Models(modules, placement, control, turns)
+        self.last_run = run = Run(
+            root.trainer, transport, models, self._layout.shard, self._gradient_sync, self._earlier_optimizers
         )
-        self._run.begin()
+        if root.trainer.state.fn == TrainerFn.FITTING:
+            self.rescue.progress = run.progress
+        run.begin()
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
@@ -262,7 +258,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     @override
     def teardown(self) -> None:
         self.rescue.end()
-        run = self._run
+        run = self.last_run
         if run is not None and run.is_ready and not self._failed:
             run.synchronize_state()
             self._share_checkpoint_paths(run.trainer)
@@ -285,8 +281,8 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
                 dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
                 self._owns_process_group = True
         else:
-            assert self.cluster_environment is not None
-            join_default_group(self.cluster_environment, backend, self.root_device, timeout)
+            device = self.root_device if backend == "nccl" else None
+            compat.join_default_group(self.cluster_environment, backend, timeout=timeout, device_id=device)
         if dist.get_world_size() != size:
             raise RuntimeError(
                 f"This process is in a group of {dist.get_world_size()} ranks, and the Trainer asks for {size}."
@@ -296,16 +292,16 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     def _note_failure(self) -> None:
         try:
-            if self._run is not None:
+            if self.last_run is not None:
                 with interrupts.held():
-                    self.rescue.note_failure(self._run)
-                self._run.note_failure()
+                    self.rescue.note_failure(self.last_run.progress, self.last_run.holds_half_a_step())
+                self.last_run.note_failure()
         finally:
             interrupts.release()
 
     def _end(self) -> None:
-        if self._run is not None:
-            self._run.end()
+        if self.last_run is not None:
+            self.last_run.end()
         if self._owns_process_group:
             self._owns_process_group = False
             dist.destroy_process_group()
@@ -318,7 +314,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self.run.claim().check_weights()
-        absent = self._absent()
+        absent = self.run.models.absent_from_lone
         step = (lambda: None) if self.control.rank in absent else partial(super().training_step, *args, **kwargs)
         with self.control.without(absent):
             output = self.run.driver.training_step(step)
@@ -329,7 +325,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         module, precision = self.lightning_module, self.precision_plugin
         assert module is not None
-        with self.control.without(self._absent()):
+        with self.control.without(self.run.models.absent_from_lone):
             self.pre_backward(closure_loss)
             closure_loss = precision.pre_backward(closure_loss, module)
             self.run.driver.backward(partial(precision.backward, closure_loss, module, optimizer, *args, **kwargs))
@@ -337,20 +333,13 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
             self.post_backward(closure_loss)
         return closure_loss
 
-    @contextmanager
     @override
-    def block_backward_sync(self) -> Iterator[None]:
-        with self.run.driver.accumulating():
-            yield
+    def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return patched(self.run.driver, is_accumulating=True)
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         return self.run.driver.optimizer_step(optimizer, closure, **kwargs)
-
-    def _absent(self) -> Ranks:
-        """The ranks of a lone model that have no batch. A JointModule's models each see to their own."""
-        first = self.run.models[0]
-        return first.absent if first.is_lone else ()
 
     # Evaluation
 
@@ -361,21 +350,21 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @override
     def on_validation_end(self) -> None:
-        self.run.loops.agree(Point.VALIDATION_END)
+        self.run.agreement.meet(Point.VALIDATION_END)
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.run.loops.check()
+        self.run.agreement.check()
         return super().validation_step(*args, **kwargs)
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.run.loops.check()
+        self.run.agreement.check()
         return super().test_step(*args, **kwargs)
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.run.loops.check()
+        self.run.agreement.check()
         return super().predict_step(*args, **kwargs)
 
     # Collectives. Inside a model's code they span that model's ranks.
@@ -419,31 +408,31 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     @property
     @override
     def checkpoint_io(self) -> fabric.plugins.CheckpointIO:
-        if self.given_checkpoint_io is None:
+        if compat.given_checkpoint_io(self) is None:
             self.checkpoint_io = checkpoints.CheckpointFiles()
         return super().checkpoint_io
 
     @checkpoint_io.setter
     def checkpoint_io(self, io: fabric.plugins.CheckpointIO) -> None:
-        pl.strategies.Strategy.checkpoint_io.fset(self, io)  # type: ignore[attr-defined]
+        compat.given_checkpoint_io.set(self, io)
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None
-        self.rescue.check(self.lightning_module, self.control)
-        if self._run is not None:
-            if self._failed:
-                self._run.averaging.swap_back()
-                self._run.progress.restore_buffers()
-            self._run.synchronize_state()
+        run = self.last_run
+        self.rescue.check(
+            self.lightning_module, self.control, run.averaging.swap_back if run and self._failed else None
+        )
+        if run is not None:
+            run.synchronize_state()
         with deferring():
             state = super().lightning_module_state_dict()
         return checkpoints.with_16_bit_rows(state, self.lightning_module)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if self._run is not None:
-            for managed in self._run.optimizers:
+        if self.last_run is not None:
+            for managed in self.last_run.optimizers:
                 if managed.optimizer is optimizer:
                     return checkpoints.optimizer_state(managed, self.control)
         return super().optimizer_state(optimizer)
@@ -453,19 +442,20 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
         if self.lightning_module is not None:
             entries.complete(checkpoint, self.lightning_module)
         checkpoint.setdefault(KEY, {})["format"] = format_of(checkpoint)
-        control = self.control if self.has_run else saving.holders(checkpoint) or self.control
+        control = self.control if self.last_run else saving.holders(checkpoint) or self.control
         with control.together():
-            self.rescue.rewind(checkpoint)
             self.add_positions(checkpoint, control)
             if isinstance(self.launcher, ProcessLauncher) and self.rescue.trained is self.lightning_module:
                 self.launcher.add_training(checkpoint)
             if type(self.checkpoint_io) is not checkpoints.CheckpointFiles or storage_options is not None:
                 super().save_checkpoint(saving.spooled(checkpoint, control, filepath), filepath, storage_options)
             elif control.size > 1 or self.is_global_zero:
-                is_last = checkpoints.is_named_last(filepath, self.run.trainer if self.has_run else None)
+                is_last = checkpoints.is_named_last(filepath, self.last_run.trainer if self.last_run else None)
                 saving.save(checkpoint, control, filepath, follow_link=not is_last)
 
     def add_positions(self, checkpoint: dict[str, Any], control: Control) -> None:
+        """Those of all ranks in the training loaders, at the last optimizer step."""
+        self.rescue.rewind(checkpoint)
         resuming.add_positions(checkpoint, control, self._layout.placement)
 
     @override
@@ -494,7 +484,13 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self.run.driver.follow_changes(self.optimizers[0])
-        resuming.check(checkpoint, self.run, self._layout.placement)
+        run = self.run
+        run.progress.note_resume(loader_states(checkpoint))
+        if run.trainer.ckpt_path == run.progress.resumed_path:
+            resuming.check_optimizers(checkpoint, run.optimizers)
+            resuming.check(checkpoint, run.trainer, run.models, run.averaging)
+            if run.trainer.fit_loop.restarting:
+                resuming.check_positions(checkpoint, self.control, self._layout.placement)
         for managed, state in zip(self.run.optimizers, checkpoint["optimizer_states"]):
             load_state(managed, state, self.control.rank, self.run.dense.is_held_here)
 
@@ -506,7 +502,7 @@ class SharedEmbeddingStrategy(compat.StrategyBase):
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_run": None, "_control": None, "_watch": None, "_earlier_optimizers": ()}
+        return {**super().__getstate__(), "last_run": None, "_control": None, "_watch": None, "_earlier_optimizers": ()}
 
     @classmethod
     @override

@@ -1,6 +1,6 @@
 """What the package assumes of Lightning."""
 
-import importlib
+import ast
 import inspect
 import pickle
 from fractions import Fraction
@@ -9,9 +9,12 @@ import pytest
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
+from lightning.pytorch.utilities import CombinedLoader
 from torchmetrics import Metric
+from typing_extensions import override
 
-from lightning_sharedemb.trainer.base import compat, framework
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.trainer.base import compat, private
 from tests.support.models import IDS, Scored, Tiny, plain
 from tests.support.scenario import quiet_trainer
 from tests.support.versions import needs_lightning_2_6
@@ -39,17 +42,38 @@ ARGUMENTS = {
 }
 
 
-def test_a_missing_name_of_lightning_stops_the_import(monkeypatch):
+def test_missing_functions_of_lightning_stop_the_import_with_one_error(monkeypatch):
     monkeypatch.delattr("lightning.pytorch.trainer.call._call_strategy_hook")
-    with pytest.raises(ImportError, match=r"needs: lightning.pytorch.trainer.call._call_strategy_hook. Install"):
-        importlib.reload(framework)
+    monkeypatch.delattr("lightning.pytorch.core.saving._load_state")
+    expected = (
+        r"needs: lightning.pytorch.trainer.call._call_strategy_hook, lightning.pytorch.core.saving._load_state. I"
+    )
+    with patched(private, _not_found=[]), pytest.raises(ImportError, match=expected):
+        exec(inspect.getsource(compat), {"__package__": compat.__package__})
+
+
+def test_a_method_that_overrides_none_of_lightnings_stops_the_import():
+    with pytest.raises(ImportError, match=r"needs: CombinedLoader._renamed. Install"):
+
+        @private.overrides
+        class Ours(CombinedLoader):
+            @override
+            def _renamed(self):
+                pass
+
+
+def test_compat_reaches_no_private_name_past_the_checks():
+    tree = ast.parse(inspect.getsource(compat))
+    assert not [node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and node.attr.startswith("_")]
 
 
 def test_missing_names_of_a_trainer_stop_a_run_before_it_starts_a_process(monkeypatch):
     trainer = quiet_trainer(2)
     monkeypatch.delattr(type(trainer.fit_loop.epoch_loop), "_get_monitor_value")
     del trainer.validate_loop._module_mode
-    with pytest.raises(ImportError, match=r"_module_mode, Trainer.fit_loop.epoch_loop._get_monitor_value.*lightning>="):
+    with pytest.raises(
+        ImportError, match=r"Trainer.fit_loop.epoch_loop._get_monitor_value, .*_module_mode.*lightning>="
+    ):
         trainer.fit(Scored(plain()), IDS)
     assert not trainer.strategy.launcher.procs
 
@@ -58,13 +82,11 @@ def test_every_trainer_method_exists_with_the_arguments_that_we_wrap():
     trainer = quiet_trainer()
     found = [value for name, value in vars(compat).items() if name.isupper()]
     methods = [method for value in found for method in (value if isinstance(value, list) else [value])]
-    methods = [method for method in methods if isinstance(method, compat.TrainerMethod)]
+    methods = [method for method in methods if isinstance(method, private.Attribute) and method.kind is type(trainer)]
     assert len(methods) > 20
-    assert set(methods) == {*compat.REQUIRED_METHODS, compat.SIGTERM_BROADCAST}
-    for method in compat.REQUIRED_METHODS:
-        arguments = " ".join(inspect.signature(getattr(method.of(trainer), method.name)).parameters)
-        assert arguments in ARGUMENTS.get(method.name, {""}), method
-    assert hasattr(trainer, compat.TRAINER_RESULTS) and hasattr(trainer.strategy, compat.STRATEGY_OPTIMIZERS)
+    for method in methods:
+        arguments = " ".join(inspect.signature(method(trainer)).parameters)
+        assert arguments in ARGUMENTS.get(method.name, {""}), method.path
 
 
 def save_a_fraction(path, plugins):

@@ -75,8 +75,7 @@ def test_an_argument_that_held_a_table_must_be_passed_again(ranks, size, make, t
     weights = ranks(size or 1).run(save_all_forms, size, make, tmp_path)[0]
     for name, (cls, form) in FORMS.items():
         saved = torch.load(tmp_path / name, weights_only=True)
-        if "dict" in name:
-            assert saved["hyper_parameters"] == ({"config": {"scale": 8}} if cls is Configured else {"scale": 8})
+        assert saved.get("hyper_parameters", {}) == ({} if cls is Configured else {"scale": 8})
         with pytest.raises(TypeError, match=rf"lacks the argument 'config'.*{cls.__name__}.load_from.*config=\.\.\."):
             cls.load_from_checkpoint(tmp_path / name)
         model = cls.load_from_checkpoint(tmp_path / name, config=form(nn.Embedding(10, 3, padding_idx=0)))

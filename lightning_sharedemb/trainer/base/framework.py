@@ -10,38 +10,25 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-import torchmetrics
-
-from lightning_sharedemb.base.required import missing_from_module, missing_from_object, refuse_missing
-
-from . import lightning_names
+_TESTED = ">=2.5,<2.7"
 
 if TYPE_CHECKING or not __name__.startswith("lightning_sharedemb.pytorch_lightning."):
     import lightning.fabric as fabric
     import lightning.pytorch as pl
 
-    REQUIREMENT = f"lightning{lightning_names.TESTED}"
+    REQUIREMENT = f"lightning{_TESTED}"
     _OTHER, _PACKAGE_FOR_OTHER = "pytorch_lightning", "lightning_sharedemb.pytorch_lightning"
 else:
     import lightning_fabric as fabric
     import pytorch_lightning as pl
 
-    REQUIREMENT = f"pytorch-lightning{lightning_names.TESTED}"
+    REQUIREMENT = f"pytorch-lightning{_TESTED}"
     _OTHER, _PACKAGE_FOR_OTHER = "lightning.pytorch", "lightning_sharedemb"
 
-refuse_missing(pl, missing_from_module(pl, lightning_names.OF_LIGHTNING), REQUIREMENT)
-_missing_from_metrics = missing_from_object(torchmetrics.SumMetric(), "Metric", lightning_names.OF_A_METRIC)
-refuse_missing(torchmetrics, _missing_from_metrics, "torchmetrics>=1.6,<2")
-
-ClosureResult = pl.loops.optimization.automatic.ClosureResult
 CombinedLoader = pl.utilities.CombinedLoader
-LightningOptimizer = pl.core.optimizer.LightningOptimizer
 LRSchedulerConfig = pl.utilities.types.LRSchedulerConfig
-ManualResult = pl.loops.optimization.manual.ManualResult
 RunningStage = pl.trainer.states.RunningStage
 TrainerFn = pl.trainer.states.TrainerFn
-is_overridden = pl.utilities.model_helpers.is_overridden
-is_param_in_hook_signature = pl.utilities.signature_utils.is_param_in_hook_signature
 move_data_to_device = fabric.utilities.move_data_to_device
 rank_zero_info = pl.utilities.rank_zero_info
 rank_zero_warn = pl.utilities.rank_zero_warn

@@ -2,24 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
-from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS, Embedding
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
-from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.weight.views.view import TableView
 
 from ..base import compat
 from ..base.framework import pl
+from ..base.private import Patches
 from ..joint.callbacks import ModelCallback
-from ..models.model import Model
+from ..loaders.position import Position
+from ..models.model import Models
 
 
 class _Swap(NamedTuple):
@@ -33,8 +34,8 @@ class _Swap(NamedTuple):
 class Averaging:
     """The callbacks' own code runs. Its elementwise writes go between tables that are split alike."""
 
-    def __init__(self, trainer: pl.Trainer, control: Control, models: Sequence[Model]) -> None:
-        self.callbacks: dict[pl.Callback, nn.Module] = {}
+    def __init__(self, trainer: pl.Trainer, models: Models) -> None:
+        self.callbacks: dict[Any, nn.Module] = {}
         """With the module that each averages."""
         self._of_16_bit_rows: dict[pl.Callback, list[Tensor]] = defaultdict(list)
         """The weights that average a table with fewer bits than their own."""
@@ -42,13 +43,12 @@ class Averaging:
         """Whether a callback has begun to change weights or averages, and has not finished."""
         self._swaps: dict[pl.Callback, _Swap] = {}
         self._trainer = trainer
-        self._control = control
-        self._elsewhere = [model.module for model in models if not (model.runs_here or model.is_lone)]
-        modules = {model.name: model.module for model in models}
+        self._control = models.control
+        self._elsewhere = [model.module for model in models if not model.runs_here]
         for given in compat.callbacks(trainer):
             callback, module = given, trainer.lightning_module
             if isinstance(given, ModelCallback):
-                callback, module = given.callback, modules[given.name]
+                callback, module = given.callback, models.by_name[given.name].module
             if isinstance(callback, (*compat.WEIGHT_AVERAGING, pl.callbacks.StochasticWeightAveraging)):
                 if any(isinstance(part, KeyedEmbedding) for part in module.modules()):
                     raise ValueError(
@@ -57,33 +57,27 @@ class Averaging:
                     )
                 self.callbacks[callback] = module
 
-    @contextmanager
-    def attached(self, before_copying: Callable[[], None]) -> Iterator[None]:
+    def attach(self, patches: Patches, before_copying: Callable[[], None]) -> None:
         """Where the callbacks copy a weight, on every rank, each copies only its own rows."""
-        with ExitStack() as stack:
-            for callback in self.callbacks:
-                stack.enter_context(patched(callback, setup=partial(_copying, before_copying, callback.setup)))
-                if isinstance(callback, compat.WEIGHT_AVERAGING):
-                    stack.enter_context(compat.wrapped_swap(callback, partial(self._swap_together, callback)))
-                    hooks = {name: getattr(callback, name) for name in ("on_train_epoch_end", "on_train_end")}
-                elif isinstance(callback, pl.callbacks.StochasticWeightAveraging):
-                    # With a gradient, moving a weight to another device would read all its rows.
-                    stack.enter_context(patched(callback, transfer_weights=torch.no_grad()(callback.transfer_weights)))
-                    stack.enter_context(
-                        patched(callback, on_train_start=partial(_start, callback, callback.on_train_start))
-                    )
-                    hooks = {name: getattr(callback, name) for name in ("on_train_epoch_start", "on_train_end")}
-                stack.enter_context(
-                    patched(callback, **{name: partial(self._change, hook) for name, hook in hooks.items()})
-                )
-            yield
+        for callback in self.callbacks:
+            patches.wrap(callback, "setup", partial(_copying, before_copying))
+            patches.wrap(callback, "on_train_end", self._change)
+            if isinstance(callback, pl.callbacks.StochasticWeightAveraging):
+                # With a gradient, moving a weight to another device would read all its rows.
+                patches.set(callback, transfer_weights=torch.no_grad()(callback.transfer_weights))
+                patches.wrap(callback, "on_train_start", partial(_start, callback))
+                patches.wrap(callback, "on_train_epoch_start", self._change)
+            else:
+                patches.wrap(callback, compat.SWAP_AVERAGE, partial(self._swap_together, callback))
+                patches.wrap(callback, "on_train_epoch_end", self._change)
 
     def copies_of(self, embeddings: Sequence[Embedding]) -> list[Embedding]:
         """The callbacks' copies of those that are sharded."""
         found = []
         for number, (callback, module) in enumerate(self.callbacks.items(), 1):
-            if (average := compat.averaged_model(callback)) is None:
+            if (average := compat.average_model(callback)) is None:
                 continue
+            average = average.module if isinstance(average, AveragedModel) else average
             by_path = dict(average.named_modules())
             label = "average" if number == 1 else f"average {number}"
             twins = {part: by_path.get(path) for path, part in module.named_modules()}
@@ -99,15 +93,15 @@ class Averaging:
                         self._of_16_bit_rows[callback].append(weight)
         return found
 
-    def is_behind(self, position: compat.Position) -> bool:
+    def is_behind(self, position: Position) -> bool:
         """Whether an average lacks the latest step, or an epoch that is over at ``position``."""
         steps, epoch = self._trainer.global_step, position.epochs - 1
         for callback, module in self.callbacks.items():
             if isinstance(callback, compat.WEIGHT_AVERAGING) and module not in self._elsewhere:
-                last_step, last_epoch = compat.averaged_until(callback)
-                if last_step < steps and compat.averages_at(callback, step_idx=steps - 1):
+                if compat.last_averaged_step(callback) < steps and callback.should_update(step_idx=steps - 1):
                     return True
-                if not position.in_epoch and last_epoch < epoch and compat.averages_at(callback, epoch_idx=epoch):
+                lacks_epoch = not position.in_epoch and compat.last_averaged_epoch(callback) < epoch
+                if lacks_epoch and callback.should_update(epoch_idx=epoch):
                     return True
         return False
 
@@ -158,7 +152,7 @@ class Averaging:
 def _start(callback: pl.Callback, original: Callable[..., None], trainer: pl.Trainer, module: Any) -> None:
     """SWA restores its count and its scheduler at an epoch's start, which a resume within the epoch leaves out."""
     original(trainer, module)
-    if trainer.fit_loop.restarted_mid_epoch:
+    if compat.restarted_mid_epoch(trainer):
         callback.on_train_epoch_start(trainer, module)
 
 

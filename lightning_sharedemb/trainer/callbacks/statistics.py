@@ -17,7 +17,7 @@ from lightning_sharedemb.sync.values import Packed, packable, source_rank
 from lightning_sharedemb.weight.weight import TableWeight
 
 from ..base import compat
-from ..base.framework import is_overridden, pl, refuse_other_namespace
+from ..base.framework import pl, refuse_other_namespace
 from ..joint.callbacks import CollectiveCallback
 from ..models.model import LONE, Model
 
@@ -112,7 +112,7 @@ class StatisticsSync(CollectiveCallback):
                 f" `named_parameters()`, such as {[name for name, _ in pl_module.named_parameters()][:5]}, or a glob."
             )
         # Callbacks run before the module's on_train_batch_end, which is where formulas often are.
-        late = any(is_overridden("on_train_batch_end", model.module) for model in models)
+        late = any(compat.is_overridden("on_train_batch_end", model.module) for model in models)
         self._changes_between_batches = bool(self.names) or late
 
     @override
@@ -149,8 +149,8 @@ class StatisticsSync(CollectiveCallback):
 
     def _models(self, trainer: pl.Trainer, root: pl.LightningModule) -> list[Model]:
         strategy = trainer.strategy
-        if isinstance(strategy, compat.StrategyBase):
-            return [model for model in strategy.run.models if model.module is root] or strategy.run.models
+        if run := getattr(strategy, "last_run", None):
+            return [model for model in run.models if model.module is root] or list(run.models)
         if trainer.world_size > 1 and not isinstance(strategy, pl.strategies.DDPStrategy):
             raise ValueError(f"StatisticsSync needs SharedEmbeddingStrategy or DDP, not {type(strategy).__name__}.")
         control = Control.join(one_host=trainer.num_nodes == 1) if trainer.world_size > 1 else Control()

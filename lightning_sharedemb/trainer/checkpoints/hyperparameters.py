@@ -9,7 +9,7 @@ import inspect
 import re
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,33 +20,34 @@ from lightning_sharedemb.files.checkpoint.format import KEY
 from lightning_sharedemb.weight.weight import TableWeight
 
 from ..base import compat
-from ..base.framework import pl
+from ..base.private import as_method
 from ..joint.module import JointModule
 
 _LEFT_OUT = "hyperparameters_left_out"
-"""The attribute in which a model or a datamodule describes what is missing from its ``hparams``, by name."""
+"""The attribute in which a model or a datamodule keeps the digest of each argument that held a table, by name."""
 _SCALARS = {type(None), bool, int, float, str}
 
 
-def leave_out_sharded(model: pl.LightningModule) -> None:
-    """When a run has claimed its tables. A plain embedding among the arguments has then become one too."""
-    for name, value in list(model.hparams.items()):
-        if name not in vars(model).get(_LEFT_OUT, {}) and _holds_table(value):
-            _note(model, name, value)
-        if _is_dropped(value):
-            compat.drop_hyperparameter(model, name)
+def leave_out_tables(owner: Any) -> None:
+    """A run calls it again when it has claimed its tables, since a plain embedding may then have become one.
+
+    An object such as a dataclass stays in ``hparams`` for the model to read, and is left out only of checkpoints.
+    """
+    for name, value in list(owner.hparams.items()):
+        if not _holds_table(value):
+            vars(owner).get(_LEFT_OUT, {}).pop(name, None)
+            continue
+        vars(owner).setdefault(_LEFT_OUT, {}).setdefault(name, _digest(value))
+        if type(value) in (list, tuple, dict) or isinstance(value, nn.Module | nn.Parameter):
+            del owner.hparams[name]
+            vars(owner).get(compat.INITIAL_HYPERPARAMETERS, {}).pop(name, None)
 
 
 def _set(original: Callable[..., None], owner: Any, given: Any) -> None:
-    """``save_hyperparameters`` passes over tables, before it copies its values."""
-    if type(given) is dict:
-        for name, value in given.items():
-            if _holds_table(value):
-                _note(owner, name, value)
-            else:
-                vars(owner).get(_LEFT_OUT, {}).pop(name, None)
-        given = {name: value for name, value in given.items() if not _is_dropped(value)}
+    """It runs within ``save_hyperparameters``, before that copies its values."""
     original(owner, given)
+    if type(given) is dict:
+        leave_out_tables(owner)
 
 
 def _dump(original: Callable[..., dict[str, Any]], connector: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -80,7 +81,7 @@ def _load(original: Callable[..., Any], cls: Any, checkpoint: dict[str, Any], /,
             error.add_note(_remedy(cls, whole or next(iter(missing))))
         raise
     for name, digest in missing.items():
-        if digest != _digest_in(built, name):
+        if digest != (vars(built).get(_LEFT_OUT, {}).get(name) or _digest(built.hparams.get(name))):
             raise TypeError(_remedy(cls, whole or name))
     return built
 
@@ -97,32 +98,16 @@ def _key(owner: Any) -> str:
 
 
 def _record(owner: Any, checkpoint: dict[str, Any]) -> None:
-    """Save which arguments held tables, and the plain values that stood beside the tables in a dict."""
+    """Take the arguments that hold tables out of the checkpoint, and say which they are."""
     saved = checkpoint.get(owner.CHECKPOINT_HYPER_PARAMS_KEY, {})
-    notes = dict(vars(owner).get(_LEFT_OUT, {}))
+    digests = dict(vars(owner).get(_LEFT_OUT, {}))
     if type(saved) is dict:
-        for name in [name for name, value in saved.items() if name in notes or _holds_table(value)]:
-            notes.setdefault(name, _describe(saved.pop(name)))
-        if rests := {name: note["rest"] for name, note in notes.items() if note["rest"]}:
-            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = rests | saved
-    if notes:
-        checkpoint[_key(owner)] = {name: note["digest"] for name, note in notes.items()}
-        if (whole := compat.hyperparameters_name(owner)) is not None:
+        for name in [name for name, value in saved.items() if name in digests or _holds_table(value)]:
+            digests.setdefault(name, _digest(saved.pop(name)))
+    if digests:
+        checkpoint[_key(owner)] = digests
+        if whole := getattr(owner, compat.HYPERPARAMETERS_NAME, None):
             checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = whole
-
-
-def _note(owner: Any, name: str, value: Any) -> None:
-    vars(owner).setdefault(_LEFT_OUT, {})[name] = _describe(value)
-
-
-def _describe(value: Any) -> dict[str, Any]:
-    """It is plain data, so a model that keeps it can be unpickled without this package."""
-    return {"digest": _digest(value), "rest": _plain_entries(value) if isinstance(value, dict) else None}
-
-
-def _digest_in(owner: Any, name: str) -> str:
-    note = vars(owner).get(_LEFT_OUT, {}).get(name)
-    return note["digest"] if note else _digest(owner.hparams.get(name))
 
 
 def _digest(value: Any) -> str:
@@ -130,27 +115,12 @@ def _digest(value: Any) -> str:
     settings: list[Any] = [value]
     for part in _parts(value):
         if isinstance(part, nn.Module):
-            public = {name: each for name, each in vars(part).items() if not name.startswith("_")}
-            settings += [_plain_entries(public | {"training": None}), public.get("optimizer")]
+            public = {name: each for name, each in vars(part).items() if not name.startswith(("_", "training"))}
+            settings += [each for name, each in public.items() if type(each) in _SCALARS or name == "optimizer"]
         elif isinstance(part, nn.Parameter):
             settings += [part.dtype, part.requires_grad]
     text = re.sub(r" at 0x\w+", "", repr(settings))
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
-
-
-def _plain_entries(values: dict[Any, Any]) -> dict[Any, Any]:
-    """Those that ``torch.load(weights_only=True)`` can read."""
-    found = {}
-    for name, value in values.items():
-        kept = _plain_entries(value) if type(value) is dict else value
-        if all(type(part) in (list, tuple, dict) for part in _parts([name, kept])):
-            found[name] = kept
-    return found
-
-
-def _is_dropped(value: Any) -> bool:
-    """Any other kind of object stays in ``hparams`` for the model to read, and is left out only of checkpoints."""
-    return (type(value) in (list, tuple, dict) or isinstance(value, nn.Module | nn.Parameter)) and _holds_table(value)
 
 
 def _holds_table(value: Any) -> bool:
@@ -185,4 +155,11 @@ def _contents(value: Any) -> list[Any]:
     return []
 
 
-compat.wrap_hyperparameters(setting=_set, dumping=_dump, loading=_load)
+def _wrap_for_good(holder: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(holder, name)
+    setattr(holder, name, wraps(original)(as_method(partial(wrapper, original))))
+
+
+_wrap_for_good(*compat.SET_HYPERPARAMETERS, _set)
+_wrap_for_good(*compat.DUMP_CHECKPOINT, _dump)
+_wrap_for_good(*compat.BUILD_FROM_CHECKPOINT, _load)

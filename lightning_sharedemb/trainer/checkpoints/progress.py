@@ -1,21 +1,19 @@
 """Where in its data a fit stood at its last optimizer step, which is where a checkpoint resumes."""
 
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.base.patching import patched
 
 from ..base import compat
-from ..base.compat import Position
-from ..base.framework import TrainerFn, is_overridden, pl
+from ..base.framework import TrainerFn, pl
+from ..base.private import Patches
 from ..joint.callbacks import ModelCallback
+from ..loaders.position import Position, is_last_batch, loader_states, write_loader_states
 
 _SMALL_BYTES = 1 << 20
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -62,9 +60,11 @@ class Progress:
     def __init__(self, trainer: pl.Trainer) -> None:
         self.has_stepped = False
         """Whether the weights have stepped since everything was restored."""
+        self.has_failed = False
+        self.resumed_path: object = None
+        """The checkpoint with which the run has begun. Lightning's tuner loads another, to take its steps back."""
         self._trainer = trainer
         self._is_restored = False
-        self._resumed_path: object = None
         self._start: _Start | None = None
         """Of the step that is being prepared."""
         self._before_batch = Position(0, 0, 0, 0)
@@ -78,19 +78,13 @@ class Progress:
         self._without_nan: set[str] = set()
         """The dense weights and buffers that had none at the start."""
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        trainer = self._trainer
-        with (
-            patched(trainer.strategy, setup=partial(self._set_up, trainer.strategy.setup)),
-            compat.wrapped_stage(trainer, self._run_stage),
-            compat.RUN_BATCH.wrapped(trainer, self._run_batch),
-            compat.VALIDATION_END.wrapped(trainer, self._end_validation),
-        ):
-            yield
+    def attach(self, patches: Patches) -> None:
+        patches.wrap(self._trainer, compat.RUN_STAGE, self._run_stage)
+        patches.wrap(self._trainer, compat.RUN_BATCH, self._run_batch)
+        patches.wrap(self._trainer, compat.VALIDATION_END, self._end_validation)
 
     def note_resume(self, loaders: list[Any] | None) -> None:
-        self._loaders = {compat.position(self._trainer).batches: pickle.dumps(loaders)} if loaders else {}
+        self._loaders = {Position.of(self._trainer).batches: pickle.dumps(loaders)} if loaders else {}
 
     def note_step(self) -> None:
         self.has_stepped = self._is_restored  # Lightning's tuner steps before that, and takes its steps back.
@@ -99,15 +93,16 @@ class Progress:
     def whole(self) -> tuple[Position, bool]:
         """The position after the last step, and whether a validation is still due there."""
         trainer, before = self._trainer, self._before_batch
-        now = compat.position(trainer)
+        now = Position.of(trainer)
         epochs = now.epochs
         if self._start is not None and before.epochs == epochs:
             return self._start.position, False
         after = Position(before.epochs, before.in_epoch + 1, before.batches + 1, before.logger_steps + 1)
-        if before.epochs == epochs and not self._has_validated and compat.validation_follows(trainer):
+        may_validate = before.epochs == epochs and not (self._has_validated or compat.validates_by_time(trainer))
+        if may_validate and compat.VALIDATION_IS_DUE(trainer)(None):
             return after, True
         has_stopped = 0 <= trainer.max_steps <= trainer.global_step  # which Lightning counts as an epoch's end
-        if compat.is_last_batch(trainer) or (before.epochs < epochs and not has_stopped):
+        if is_last_batch(trainer) or (before.epochs < epochs and not has_stopped):
             return Position(before.epochs + 1, 0, now.batches, after.logger_steps), False
         return after, False
 
@@ -126,18 +121,18 @@ class Progress:
         found = _has_nan(self._trainer.lightning_module)
         return next((name for name, has_nan in found.items() if has_nan and name in self._without_nan), None)
 
-    def rewind(self, checkpoint: dict[str, Any], has_failed: bool) -> None:
+    def rewind(self, checkpoint: dict[str, Any]) -> None:
         """While all is well, only a checkpoint with stateful loaders changes, since no other resumes at its batch."""
-        trainer, start, states = self._trainer, self._start, compat.loader_states(checkpoint)
-        position = compat.position(trainer)
-        if has_failed or (states and self._would_skip_batches(position)):
+        trainer, start, states = self._trainer, self._start, loader_states(checkpoint)
+        position = Position.of(trainer)
+        if self.has_failed or (states and self._would_skip_batches(position)):
             position, validates = self.whole()
             if "loops" in checkpoint:
-                compat.write_position(checkpoint, position, validates)
+                position.write(checkpoint, validates)
         goes_back = start is not None and start.position == position
         saved = self._loaders.get(position.batches)
         if saved and "loops" in checkpoint and (goes_back or not (states and trainer.is_last_batch)):
-            compat.write_loader_states(checkpoint, pickle.loads(saved))
+            write_loader_states(checkpoint, pickle.loads(saved))
         if start and start.data_module and goes_back:
             checkpoint[type(compat.data_module(trainer)).__qualname__] = pickle.loads(start.data_module)
 
@@ -149,31 +144,27 @@ class Progress:
         is_in_epoch = trainer.fit_loop.epoch_progress.current.ready > position.epochs
         return self.has_stepped and is_in_epoch and trainer.training and trainer.is_last_batch
 
-    def _set_up(self, original: Callable[[pl.Trainer], None], trainer: pl.Trainer) -> None:
-        self._resumed_path = trainer.ckpt_path
-        original(trainer)
-
     def _run_stage(self, original: Callable[[], Any]) -> Any:
-        if self._trainer.training and self._resumed_path and self._resumed_path != self._trainer.ckpt_path:
+        if self._trainer.training and self.resumed_path and self.resumed_path != self._trainer.ckpt_path:
             raise ValueError(
                 "After a LearningRateFinder or a BatchSizeFinder, Lightning restores neither the optimizers nor the"
-                f" progress of {self._resumed_path}. Resume without that callback, and set the value that it found."
+                f" progress of {self.resumed_path}. Resume without that callback, and set the value that it found."
             )
         self._is_restored, self._start = True, None
         if self._trainer.training:
             self._without_nan = {name for name, found in _has_nan(self._trainer.lightning_module).items() if not found}
         if any(map(_saves_after_errors, compat.callbacks(self._trainer))):  # Otherwise no step pays for these copies.
-            self._follows_data_module = is_overridden("state_dict", compat.data_module(self._trainer))
+            self._follows_data_module = compat.is_overridden("state_dict", compat.data_module(self._trainer))
             self._buffers = _Buffers(self._trainer.lightning_module)
         result = original()
         if self._trainer.state.fn == TrainerFn.FITTING and self._loaders:
-            batches = compat.position(self._trainer).batches
+            batches = Position.of(self._trainer).batches
             if batches not in self._loaders:  # An evaluation makes the Trainer forget its training loaders.
                 self._keep_loader_states(batches)
         return result
 
     def _run_batch(self, original: Callable[..., None], fetcher: Any) -> None:
-        position = compat.position(self._trainer)
+        position = Position.of(self._trainer)
         is_ahead = bool(getattr(fetcher, "batches", None))
         if is_ahead:
             self._keep_loader_states(position.batches + 1)
@@ -195,7 +186,7 @@ class Progress:
         loader = compat.training_loader(self._trainer)
         if loader is self._loader_without_state:
             return
-        if states := compat.states_of(loader):
+        if states := compat.loader_positions(loader)():
             needed = batches - 1, self._start and self._start.position.batches
             self._loaders = {count: saved for count, saved in self._loaders.items() if count in needed}
             self._loaders[batches] = pickle.dumps(states)
@@ -224,4 +215,6 @@ def _saves_after_errors(callback: pl.Callback) -> bool:
         callback = callback.callback
     if isinstance(callback, pl.callbacks.ModelCheckpoint) and hasattr(callback, "save_on_exception"):
         return callback.save_on_exception
-    return is_overridden("on_exception", callback, pl.Callback) and not isinstance(callback, pl.callbacks.ProgressBar)
+    return compat.is_overridden("on_exception", callback, pl.Callback) and not isinstance(
+        callback, pl.callbacks.ProgressBar
+    )

@@ -1,20 +1,18 @@
 """A checkpoint that is saved after an error holds a whole step of a fully restored run, or it is not written."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from typing_extensions import override
 
-from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 
 from ..base import compat
 from ..base.framework import TrainerFn, pl, rank_zero_warn
-from ..run import Run
+from ..base.private import Patches
 from .progress import Progress
 
 _UNTRAINED = (
@@ -44,49 +42,46 @@ class Rescue:
         self._trainer: pl.Trainer | None = None
         self._fit_has_failed = False
         """No evaluation mends what a fit has left."""
-        self._progress: Progress | None = None
-        """Of the last fit, if that has failed."""
-        self._ended: Progress | None = None
-        """Of the last fit, if that has succeeded in this process."""
-        self._hooks = ExitStack()
+        self.progress: Progress | None = None
+        """Of the last fit, if this process has run it."""
+        self._hooks = Patches()
 
     def begin_fit(self, model: pl.LightningModule) -> None:
-        self.trained, self._flaw, self._fit_has_failed, self._progress = model, _NO_STEP, False, None
-        self._ended = None
+        self.trained, self._flaw, self._fit_has_failed, self.progress = model, _NO_STEP, False, None
 
     def end_fit(self, model: pl.LightningModule) -> None:
         self.trained, self._flaw, self._fit_has_failed = model, None, False
-        self._ended = self._of_the_fit()
 
     def note_loading(self) -> None:
         """An evaluation is about to replace the weights."""
         self._flaw = self._flaw or _OTHER_WEIGHTS
 
-    def note_failure(self, run: Run) -> None:
-        if run.progress.has_stepped:
-            self._flaw = _HALF_A_STEP if run.holds_half_a_step() else None
-            self._progress = run.progress
-        elif run.averaging.is_unfinished:
+    def note_failure(self, progress: Progress, has_half_a_step: bool) -> None:
+        """Of any run. An evaluation can stop in the middle of a change too, where it swaps an average in."""
+        if progress.has_stepped:
+            self._flaw, progress.has_failed = None, True
+        if has_half_a_step:
             self._flaw, self._fit_has_failed = _HALF_A_STEP, True
 
-    def check(self, model: pl.LightningModule, control: Control) -> None:
-        """Refuse a checkpoint that could replace a better one. Every rank calls it, before any checkpoint."""
+    def check(self, model: pl.LightningModule, control: Control, swap_back: Callable[[], None] | None) -> None:
+        """After an error, take the model back to its last whole step, or refuse. Every rank calls it, for any save."""
         flaw = None
         if self._has_failed():
             flaw = self._flaw if model is self.trained else _UNTRAINED
-        if self._progress and not flaw:
-            self._progress.restore_buffers()
-            if name := self._progress.first_with_new_nan():
-                flaw = f"The run failed with NaN in {name!r}. To look into it, `torch.save` that layer's state."
-        batches = self._progress.whole()[0].batches if self._progress else None
-        flaws, counts = zip(*control.gather(Point.SAVE, (flaw, batches)))
-        flaw = next(filter(None, flaws), _HALF_A_STEP if len(set(counts)) > 1 else None)
-        if flaw:
-            raise RuntimeError(f"{flaw} Resume from an earlier checkpoint.")
+        failed = self.progress if self.progress and self.progress.has_failed else None
+        flaws, counts = zip(*control.gather(Point.SAVE, (flaw, failed and failed.whole()[0].batches)))
+        _refuse([*flaws, _HALF_A_STEP if len(set(counts)) > 1 else None])
+        if swap_back:
+            swap_back()
+        if failed:
+            failed.restore_buffers()
+            name = failed.first_with_new_nan()
+            flaw = name and f"The run failed with NaN in {name!r}. To look into it, `torch.save` that layer's state."
+            _refuse(control.gather(Point.SAVE, flaw))
 
     def rewind(self, checkpoint: dict[str, Any]) -> None:
-        if progress := self._progress or self._of_the_fit() or self._ended:
-            progress.rewind(checkpoint, has_failed=progress is self._progress)
+        if self.progress:
+            self.progress.rewind(checkpoint)
 
     @contextmanager
     def guarding(self, trainer: pl.Trainer | None, ranks_save: bool = False) -> Iterator[None]:
@@ -102,23 +97,16 @@ class Rescue:
         except BaseException as error:
             if trainer is not None and not isinstance(error, compat.TunerExit):
                 self._fit_has_failed |= trainer.state.fn == TrainerFn.FITTING
-                self._hooks.enter_context(patched(trainer, save_checkpoint=partial(_save, trainer.save_checkpoint)))
+                self._hooks.wrap(trainer, "save_checkpoint", _save)
                 for owner in (*compat.callbacks(trainer), compat.data_module(trainer)):
                     if ranks_save and isinstance(owner, pl.callbacks.Checkpoint):
-                        self._hooks.enter_context(patched(owner, on_exception=lambda *_: None))
+                        self._hooks.set(owner, on_exception=lambda *_: None)
                     elif owner is not None:
-                        self._hooks.enter_context(patched(owner, on_exception=partial(_warning, owner.on_exception)))
+                        self._hooks.wrap(owner, "on_exception", _warning)
             raise
 
     def end(self) -> None:
         self._hooks.close()
-
-    def _of_the_fit(self) -> Progress | None:
-        """If the latest run is a fit, and of this process."""
-        if self._trainer is None or self._trainer.state.fn != TrainerFn.FITTING:
-            return None
-        strategy = cast(compat.StrategyBase, self._trainer.strategy)
-        return strategy.run.progress if strategy.has_run else None
 
     def _has_failed(self) -> bool:
         if self._trainer is None:  # Ctrl-C may come before the Trainer has reached our launcher.
@@ -137,6 +125,11 @@ def save_in_rank(trainer: pl.Trainer, error: BaseException) -> None:
     for callback in compat.callbacks(trainer):
         if isinstance(callback, pl.callbacks.Checkpoint):
             callback.on_exception(trainer, trainer.lightning_module, error)
+
+
+def _refuse(flaws: Sequence[str | None]) -> None:
+    if flaw := next(filter(None, flaws), None):
+        raise RuntimeError(f"{flaw} Resume from an earlier checkpoint.")
 
 
 def _save(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

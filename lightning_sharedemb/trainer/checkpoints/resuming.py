@@ -1,6 +1,5 @@
 """A resume restores everything, or raises. Lightning would restore what fits, and go on."""
 
-import os
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,8 +11,10 @@ from lightning_sharedemb.ranks.points import Point
 
 from ..base import compat
 from ..base.framework import pl, rank_zero_warn
+from ..callbacks.averaging import Averaging
 from ..joint.checkpoint import TRAINED
-from ..run import Run
+from ..loaders.position import Position, loader_states
+from ..models.model import Models
 
 Placed = Mapping[str, Sequence[int]] | None
 _BEYOND_EXPONENTIAL = {"step_size", "milestones"}
@@ -23,7 +24,7 @@ _OR_START_AGAIN = "Or load only the weights, with `load_from_checkpoint` or `loa
 
 def add_positions(checkpoint: dict[str, Any], control: Control, placement: Placed) -> None:
     """Lightning keeps only rank 0's position in a stateful loader. Keep every rank's, and which ranks those were."""
-    found = control.gather(Point.CHECKPOINT, pickle.dumps(compat.loader_states(checkpoint)))
+    found = control.gather(Point.CHECKPOINT, pickle.dumps(loader_states(checkpoint)))
     distinct = {data: pickle.loads(data) for data in set(found)}  # so that the file has equal positions once
     own = checkpoint.setdefault(KEY, {})
     if any(distinct.values()):
@@ -31,7 +32,7 @@ def add_positions(checkpoint: dict[str, Any], control: Control, placement: Place
 
 
 def take_own_positions(checkpoint: dict[str, Any], control: Control, placement: Placed) -> None:
-    saved, states = checkpoint.get(KEY, {}).get("loaders"), compat.loader_states(checkpoint)
+    saved, states = checkpoint.get(KEY, {}).get("loaders"), loader_states(checkpoint)
     if saved is None and states:
         rank_zero_warn(
             "The checkpoint has one position in the training loaders, and does not say for how many ranks, so every"
@@ -41,19 +42,17 @@ def take_own_positions(checkpoint: dict[str, Any], control: Control, placement: 
         states[:] = saved["states"][control.rank] or ()
 
 
-def check(checkpoint: Mapping[str, Any], run: Run, placement: Placed) -> None:
+def check(checkpoint: Mapping[str, Any], trainer: pl.Trainer, models: Models, averaging: Averaging) -> None:
     """Call it when the hooks have seen the checkpoint, and the callbacks and loops have been restored."""
-    run.progress.note_resume(compat.loader_states(checkpoint))
-    if os.path.basename(run.trainer.ckpt_path or "").startswith(".lr_find_"):
-        return  # After an error, the tuner takes its steps back while its own scheduler is still in place.
-    _check_optimizers(checkpoint, run.optimizers)
-    _check_step_averages(checkpoint, run)
-    replaces_schedulers = _check_stochastic_averages(checkpoint, run)
+    _check_step_averages(checkpoint, trainer, models, averaging)
+    replaces_schedulers = _check_stochastic_averages(checkpoint, trainer, averaging)
     if not replaces_schedulers and "lr_schedulers" in checkpoint:
-        _check_schedulers(checkpoint["lr_schedulers"], run.trainer)
-    saved = checkpoint.get(KEY, {}).get("loaders")
-    is_used = run.trainer.fit_loop.restarting and compat.loader_states(checkpoint)
-    if saved is not None and is_used and not _fit(saved, run.control, placement):
+        _check_schedulers(checkpoint["lr_schedulers"], trainer)
+
+
+def check_positions(checkpoint: Mapping[str, Any], control: Control, placement: Placed) -> None:
+    saved, is_used = checkpoint.get(KEY, {}).get("loaders"), loader_states(checkpoint)
+    if saved is not None and is_used and not _fit(saved, control, placement):
         raise ValueError(
             f"The checkpoint has the positions of {len(saved['states'])} ranks in the training loaders, and this run"
             " has other ranks or another placement, so it would repeat or skip data. Resume on the same ranks. If rank"
@@ -62,7 +61,7 @@ def check(checkpoint: Mapping[str, Any], run: Run, placement: Placed) -> None:
         )
 
 
-def _check_optimizers(checkpoint: Mapping[str, Any], optimizers: Sequence[ManagedOptimizer]) -> None:
+def check_optimizers(checkpoint: Mapping[str, Any], optimizers: Sequence[ManagedOptimizer]) -> None:
     """A table's own optimizer need not be in the file if it keeps no state."""
     count = len(checkpoint["optimizer_states"])
     if count > len(optimizers) or not all(map(_has_nothing_to_restore, optimizers[count:])):
@@ -103,14 +102,16 @@ def _settings(state: Mapping[str, Any]) -> set[str]:
     return {name for name in map(str, state) if not name.startswith("_") and name != "verbose"}
 
 
-def _check_step_averages(checkpoint: Mapping[str, Any], run: Run) -> None:
+def _check_step_averages(
+    checkpoint: Mapping[str, Any], trainer: pl.Trainer, models: Models, averaging: Averaging
+) -> None:
     """With WeightAveraging, a checkpoint's ``state_dict`` is the average, and the trained weights are elsewhere."""
-    trainer, trained = run.trainer, checkpoint.get(TRAINED, ())
-    steps, epochs = range(trainer.global_step), range(compat.position(trainer).epochs)
-    for model in run.models:
+    trained = checkpoint.get(TRAINED, ())
+    steps, epochs = range(trainer.global_step), range(Position.of(trainer).epochs)
+    for model in models:
         callbacks = [
             callback
-            for callback, module in run.averaging.callbacks.items()
+            for callback, module in averaging.callbacks.items()
             if isinstance(callback, compat.WEIGHT_AVERAGING) and module in (model.module, trainer.lightning_module)
         ]
         if any(model.is_lone or name.startswith(f"{model.name}.") for name in trained):
@@ -118,22 +119,22 @@ def _check_step_averages(checkpoint: Mapping[str, Any], run: Run) -> None:
                 raise _without_callback("WeightAveraging")
         elif next(model.module.parameters(), None) is not None:
             for callback in callbacks:
-                by_step = any(compat.averages_at(callback, step_idx=step) for step in steps)
-                if by_step or any(compat.averages_at(callback, epoch_idx=epoch) for epoch in epochs):
+                by_step = any(callback.should_update(step_idx=step) for step in steps)
+                if by_step or any(callback.should_update(epoch_idx=epoch) for epoch in epochs):
                     raise _without_average(callback, trainer)
 
 
-def _check_stochastic_averages(checkpoint: Mapping[str, Any], run: Run) -> bool:
+def _check_stochastic_averages(checkpoint: Mapping[str, Any], trainer: pl.Trainer, averaging: Averaging) -> bool:
     """Returns whether StochasticWeightAveraging has begun, and so has a scheduler of its own."""
     states = [state for state in checkpoint.get("callbacks", {}).values() if isinstance(state, Mapping)]
     has_begun = any(state.get("n_averaged") and "average_model_state" in state for state in states)
-    callbacks = [each for each in run.averaging.callbacks if isinstance(each, pl.callbacks.StochasticWeightAveraging)]
+    callbacks = [each for each in averaging.callbacks if isinstance(each, pl.callbacks.StochasticWeightAveraging)]
     if has_begun and not callbacks:
         raise _without_callback("StochasticWeightAveraging")
-    at = compat.position(run.trainer)
+    at = Position.of(trainer)
     for callback in callbacks:
         if not has_begun and callback.swa_start < at.epochs:
-            raise _without_average(callback, run.trainer)
+            raise _without_average(callback, trainer)
     return has_begun
 
 

@@ -1,8 +1,8 @@
 """The callbacks that the models of a JointModule ask for."""
 
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from functools import partial, partialmethod
 from typing import Any
 
 from typing_extensions import override
@@ -11,6 +11,7 @@ from ..base import compat
 from ..base.framework import pl
 from ..models.model import Model, prefixed
 from .checkpoint import model_part, run_save_hook
+from .routing import run_of
 
 _FOR_THE_WHOLE_RUN = (
     pl.callbacks.Checkpoint,
@@ -79,23 +80,22 @@ class ModelCallback(pl.Callback):
 
     @override
     def on_save_checkpoint(self, trainer: pl.Trainer, joint: Any, checkpoint: dict[str, Any]) -> None:
-        if compat.has_run(joint):
-            hook = partial(self._forward, "on_save_checkpoint", joint)
-            run_save_hook(checkpoint, self.name, joint[self.name], hook, joint.router.run)
+        if run := run_of(joint):
+            hook = partial(self._forward, "on_save_checkpoint", trainer, joint)
+            run_save_hook(checkpoint, self.name, joint[self.name], hook, run)
 
     @override
     def on_load_checkpoint(self, trainer: pl.Trainer, joint: Any, checkpoint: dict[str, Any]) -> None:
-        self._forward("on_load_checkpoint", joint, model_part(checkpoint, self.name))
+        self._forward("on_load_checkpoint", trainer, joint, model_part(checkpoint, self.name))
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.callback.load_state_dict(state_dict)
 
-    def _forward(self, hook: str, joint: Any, *args: Any, **kwargs: Any) -> None:
-        if not compat.has_run(joint):  # the parent of a spawn
+    def _forward(self, hook: str, trainer: pl.Trainer, joint: Any, *args: Any, **kwargs: Any) -> None:
+        if (run := run_of(joint)) is None:
             return
-        self._model = next(model for model in joint.router.run.models if model.name == self.name)
-        model = self._model
+        model = self._model = run.models.by_name[self.name]
         if hook in ("setup", "teardown"):  # on every rank, as the model's own, since they shape what every rank builds
             return self._call(hook, model.module, args, kwargs)
         calls = dict(joint.router.route(hook, *args))
@@ -108,17 +108,10 @@ class ModelCallback(pl.Callback):
 
     def _call(self, hook: str, module: pl.LightningModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         vars(self.callback).update(log=module.log, log_dict=module.log_dict)
-        with compat.inside_hook(module, hook):
+        with compat.current_hook.patched(module, hook):
             getattr(self.callback, hook)(module.trainer, module, *args, **kwargs)
-
-
-def _forwarding(hook: str) -> Callable[..., None]:
-    def method(self: ModelCallback, trainer: pl.Trainer, joint: Any, *args: Any, **kwargs: Any) -> None:
-        self._forward(hook, joint, *args, **kwargs)
-
-    return method
 
 
 for _hook in vars(pl.Callback):
     if (_hook.startswith("on_") or _hook in ("setup", "teardown")) and _hook not in vars(ModelCallback):
-        setattr(ModelCallback, _hook, _forwarding(_hook))
+        setattr(ModelCallback, _hook, partialmethod(ModelCallback._forward, _hook))

@@ -9,6 +9,7 @@ from lightning_sharedemb.files.checkpoint.format import KEY
 
 from ..base import compat
 from ..base.framework import CombinedLoader, pl
+from ..loaders.position import is_stateful, loader_states
 from .routing import JointRun
 
 TRAINED = "current_model_state"
@@ -58,7 +59,7 @@ def run_save_hook(
         and (key in added or key not in before or before[key] is not value)
     }
     if run:
-        added = next(each for each in run.models if each.name == name).from_first_rank(added)
+        added = run.models.by_name[name].from_first_rank(added)
     own["models"][name] = added
 
 
@@ -93,7 +94,7 @@ def model_part(checkpoint: dict[str, Any], name: str) -> dict[str, Any]:
 def _record_owners(checkpoint: dict[str, Any], run: JointRun) -> None:
     """Lightning keeps the optimizers, the schedulers and the loaders' positions of all models in three lists."""
     own, trainer = checkpoint[KEY], run.trainer
-    if compat.loader_states(checkpoint):
+    if loader_states(checkpoint):
         own["positions"] = _models_of_positions(trainer.train_dataloader)
     if "optimizer_states" not in checkpoint:
         return
@@ -115,10 +116,7 @@ def _models_of_positions(loaders: Any) -> list[str | None]:
     """For each loader whose position Lightning saves, the model that reads it, or ``None`` if all do."""
     by_model: Mapping[Any, Any] = loaders if isinstance(loaders, Mapping) else {None: loaders}
     return [
-        name
-        for name, given in by_model.items()
-        for loader in CombinedLoader(given).flattened
-        if compat.is_stateful(loader)
+        name for name, given in by_model.items() for loader in CombinedLoader(given).flattened if is_stateful(loader)
     ]
 
 
@@ -127,8 +125,7 @@ def _hyperparameters(model: pl.LightningModule) -> dict[str, Any]:
     if not model.hparams:
         return {}
     saved: dict[str, Any] = {"hyper_parameters": dict(model.hparams)}
-    name = compat.hyperparameters_name(model)
-    if name is not None:
+    if name := getattr(model, compat.HYPERPARAMETERS_NAME, None):
         saved["hparams_name"] = name
     return saved
 

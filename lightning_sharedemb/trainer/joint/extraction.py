@@ -11,7 +11,7 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.files.checkpoint import writer
 from lightning_sharedemb.files.checkpoint.format import KEY, format_of, read
 
-from ..base import compat
+from ..loaders.position import loader_states
 from .checkpoint import LISTS_BY_OPTIMIZER, TRAINED, WEIGHTS, model_part
 
 _OF_THE_RUN = ("epoch", "global_step", "pytorch-lightning_version", "loops", "callbacks", "MixedPrecision")
@@ -91,10 +91,10 @@ def _is_averaging(state: Any) -> bool:
 
 def _keep_own_positions(own: dict[str, Any], name: str, part: dict[str, Any]) -> None:
     """Those of the loaders that the model reads, on the ranks that run it."""
-    if not compat.loader_states(part):
+    if not loader_states(part):
         return
     part["loops"] = copy.deepcopy(part["loops"])
-    states = compat.loader_states(part)
+    states = loader_states(part)
     assert states is not None
     places = [place for place, model in enumerate(own.get("positions", ())) if model in (name, None)]
     if places and (saved := own.get("loaders")):

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partialmethod
 from typing import Any, Self
 
 import torch
@@ -14,10 +15,11 @@ from lightning_sharedemb.files.checkpoint.format import KEY, read
 from lightning_sharedemb.ranks.points import Point
 
 from ..base import compat
-from ..base.framework import ClosureResult, ManualResult, is_overridden, pl, refuse_other_namespace
+from ..base.framework import pl, refuse_other_namespace
+from ..models.model import call_hook
 from . import checkpoint as joint_checkpoint
 from .callbacks import adopt
-from .routing import PerModel, Router
+from .routing import PerModel, Router, run_of
 
 _ENDS_LOGGING = ("on_train_batch_end", "on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
 
@@ -25,11 +27,8 @@ _ENDS_LOGGING = ("on_train_batch_end", "on_train_epoch_end", "on_validation_epoc
 class _IfAModelHasIt:
     """A hook that counts as overridden only if some model overrides it. Lightning acts on the difference."""
 
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self.method = method
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+    def __init__(self, method: Any, name: str) -> None:
+        self.method, self.name = method, name
 
     def __get__(self, joint: "JointModule | None", owner: type) -> Any:
         if joint is None or joint._overriding(self.name):
@@ -37,8 +36,8 @@ class _IfAModelHasIt:
         return getattr(pl.LightningModule, self.name).__get__(joint, owner)
 
 
-def _if_a_model_has_it(method: Callable[..., Any]) -> Any:
-    return _IfAModelHasIt(method)
+def _if_a_model_has_it(method: Any) -> Any:
+    return _IfAModelHasIt(method, method.__name__)
 
 
 class JointModule(pl.LightningModule):
@@ -71,7 +70,6 @@ class JointModule(pl.LightningModule):
         self._loss_weights = {name: float(weight) for name, weight in (loss_weights or {}).items()}
         self.turns = None if turns is None else list(turns)
         self._overrides: dict[str, list[str]] = {}
-        self._routing: Router | None = None
         self._losses: dict[str, Tensor] = {}
         self._total: Tensor | None = None
         for name, model in models.items():
@@ -124,13 +122,13 @@ class JointModule(pl.LightningModule):
 
     @override
     def configure_callbacks(self) -> list[pl.Callback]:
-        if not isinstance(self.trainer.strategy, compat.StrategyBase):
+        if not hasattr(self.trainer.strategy, "last_run"):
             raise ValueError("A JointModule needs `Trainer(strategy=SharedEmbeddingStrategy())`, on one device too.")
-        if is_overridden("configure_optimizers", self, JointModule):
+        if compat.is_overridden("configure_optimizers", self, JointModule):
             raise ValueError("A JointModule uses its models' optimizers. Configure them there, not on the JointModule.")
         self._overrides = {}
         self._check_optimization()
-        compat.set_logged_hyperparameters(self, self.models)
+        self._log_hyperparameters()
         adopted = []
         for name, callbacks in self._on_all("configure_callbacks").items():
             if not callbacks:
@@ -145,7 +143,7 @@ class JointModule(pl.LightningModule):
     def prepare_data(self) -> None:
         for name in self._overriding("prepare_data"):
             if self[name].prepare_data_per_node or self.trainer.is_global_zero:
-                compat.call_hook(self[name], "prepare_data")
+                call_hook(self[name], "prepare_data")
 
     @override
     def setup(self, stage: str) -> None:
@@ -164,50 +162,13 @@ class JointModule(pl.LightningModule):
     def teardown(self, stage: str) -> None:
         self._on_all("teardown", stage=stage)
 
-    @_if_a_model_has_it
-    @override
-    def train_dataloader(self) -> dict[str, Any]:
-        return self._on_all("train_dataloader")
-
-    @_if_a_model_has_it
-    @override
-    def val_dataloader(self) -> dict[str, Any]:
-        return self._on_all("val_dataloader")
-
-    @_if_a_model_has_it
-    @override
-    def test_dataloader(self) -> dict[str, Any]:
-        return self._on_all("test_dataloader")
-
-    @_if_a_model_has_it
-    @override
-    def predict_dataloader(self) -> dict[str, Any]:
-        return self._on_all("predict_dataloader")
-
-    # Batches
-
-    @_if_a_model_has_it
-    @override
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        return self._transform("on_before_batch_transfer", batch, dataloader_idx)
-
-    @_if_a_model_has_it
-    @override
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        return self._transform("transfer_batch_to_device", batch, dataloader_idx, device)
-
-    @_if_a_model_has_it
-    @override
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        return self._transform("on_after_batch_transfer", batch, dataloader_idx)
-
     # Training
 
     @_if_a_model_has_it
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         ends_epoch = -1 in self._forward("on_train_batch_start", batch, batch_idx)
-        return -1 if any(self.router.run.control.agree(Point.BATCH_START, ends_epoch)) else None
+        return -1 if any(self.router.run.models.control.agree(Point.BATCH_START, ends_epoch)) else None
 
     @_if_a_model_has_it
     @override
@@ -215,22 +176,23 @@ class JointModule(pl.LightningModule):
         """Callbacks get each model's output under its name, and the weighted sum as ``loss``."""
         router = self.router
         outputs: dict[str, Any] = {}
-        router.keep_outputs(outputs)
-        self._losses = {}
+        router.outputs, self._losses = outputs, {}
         total = torch.zeros((), dtype=torch.float32, device=self.device)
         for model, own in router.batches("train", batch):
             output = router.step(model, "training_step", own, batch_idx)
             if not self.automatic_optimization:
-                outputs[model.name] = ManualResult.from_training_step_output(output).asdict()
+                outputs[model.name] = compat.ManualResult.from_training_step_output(output).asdict()
                 continue
-            result = ClosureResult.from_training_step_output(output, self.trainer.accumulate_grad_batches)
+            result = compat.ClosureResult.from_training_step_output(output, self.trainer.accumulate_grad_batches)
             outputs[model.name] = {} if result.loss is None else result.asdict()
             if result.loss is not None:
                 loss = output if isinstance(output, Tensor) else output["loss"]
                 self._losses[model.name] = loss
                 total = total + self._loss_weights.get(model.name, 1.0) * loss.detach().reshape(())
         if not self.automatic_optimization:
-            compat.count_manual_step(self.trainer)
+            steps = compat.manual_steps(self.trainer)  # The models' optimizers do not count theirs.
+            steps.increment_ready()
+            steps.increment_completed()
             return dict(outputs)
         router.run.step.note_losses(self._losses)
         self._total = total.requires_grad_()
@@ -294,7 +256,7 @@ class JointModule(pl.LightningModule):
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         for model in self.router.run.models:
             if any(config.scheduler is scheduler for config in model.schedulers):
-                return compat.call_hook(model.module, "lr_scheduler_step", scheduler, metric)
+                return call_hook(model.module, "lr_scheduler_step", scheduler, metric)
         return super().lr_scheduler_step(scheduler, metric)
 
     # Evaluation
@@ -318,9 +280,8 @@ class JointModule(pl.LightningModule):
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        run = self.router.run if compat.has_run(self) else None
         arguments = {"share": self._share, "loss_weights": self._loss_weights, "turns": self.turns}
-        joint_checkpoint.add_models(checkpoint, self.models, arguments, run)
+        joint_checkpoint.add_models(checkpoint, self.models, arguments, run_of(self))
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -330,21 +291,18 @@ class JointModule(pl.LightningModule):
 
     @property
     def router(self) -> Router:
-        run = self.trainer.strategy.run  # type: ignore[attr-defined]
-        if self._routing is None or self._routing.run is not run:
-            self._routing = Router(run)
-        return self._routing
+        return self.trainer.strategy.run.router  # type: ignore[attr-defined]
 
     def _overriding(self, hook: str) -> list[str]:
         if hook not in self._overrides:
-            self._overrides[hook] = [name for name, model in self.models.items() if is_overridden(hook, model)]
+            self._overrides[hook] = [name for name, model in self.models.items() if compat.is_overridden(hook, model)]
         return self._overrides[hook]
 
     def _on_all(self, hook: str, **kwargs: Any) -> dict[str, Any]:
         models = {name: self[name] for name in self._overriding(hook)}
-        if not compat.has_trainer(self):
+        if not compat.trainer_of(self):
             return {name: getattr(model, hook)(**kwargs) for name, model in models.items()}
-        return {name: compat.call_hook(model, hook, **kwargs) for name, model in models.items()}
+        return {name: call_hook(model, hook, **kwargs) for name, model in models.items()}
 
     def _forward(self, hook: str, *args: Any) -> list[Any]:
         names = self._overriding(hook)
@@ -356,11 +314,23 @@ class JointModule(pl.LightningModule):
             self.router.run.logs.share()
         return results
 
-    def _transform(self, hook: str, batch: Any, loader: int, *args: Any) -> PerModel:
+    def _notify(self, hook: str, *args: Any, **kwargs: Any) -> None:
+        self._forward(hook, *args, *kwargs.values())
+
+    def _set_mode(self, hook: str) -> None:
+        """Unless a model has its own hook for the return to training, Lightning restores the modes it had."""
+        if hook.endswith("_train"):
+            compat.earlier_modes(compat.evaluation_loop(self.trainer)).restore(self)
+        for model in self.router.run.models:
+            if model.runs_here and (model.name in self._overriding(hook) or not hook.endswith("_train")):
+                model.call(hook)
+
+    def _transform(self, hook: str, batch: Any, *args: Any, **kwargs: Any) -> PerModel:
+        *device, loader = *args, *kwargs.values()
         stage = self.trainer.state.stage
         assert stage is not None
         found = self.router.batches(str(stage.dataloader_prefix), batch, loader)
-        return PerModel({model.name: model.call(hook, own, *args, model.loader_index or 0) for model, own in found})
+        return PerModel({model.name: model.call(hook, own, *device, model.loader_index or 0) for model, own in found})
 
     def _evaluate(self, stage: str, hook: str, batch: Any, index: int, loader: int) -> Any:
         router = self.router
@@ -370,6 +340,13 @@ class JointModule(pl.LightningModule):
         if router.run.loaders.routes[stage][loader].keyed:  # it feeds one model
             return next(iter(outputs.values()), None)
         return outputs
+
+    def _log_hyperparameters(self) -> None:
+        """Give loggers those of each model, as ``lm/lr``."""
+        logging = {name: model for name, model in self.models.items() if compat.logs_hyperparameters(model)}
+        values = {f"{name}/{key}": value for name in logging for key, value in logging[name].hparams_initial.items()}
+        setattr(self, compat.INITIAL_HYPERPARAMETERS, values)
+        compat.logs_hyperparameters.set(self, bool(values))
 
     def _check_optimization(self) -> None:
         manual = [name for name, model in self.models.items() if not model.automatic_optimization]
@@ -385,39 +362,20 @@ class JointModule(pl.LightningModule):
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_routing": None, "_total": None, "_losses": {}}
+        return {**super().__getstate__(), "_total": None, "_losses": {}}
 
 
-def _forwarding(hook: str) -> Callable[..., None]:
-    def plain(self: JointModule, *args: Any) -> None:
-        self._forward(hook, *args)
-
-    def batch_start(self: JointModule, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._forward(hook, batch, batch_idx, dataloader_idx)
-
-    def batch_end(self: JointModule, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._forward(hook, outputs, batch, batch_idx, dataloader_idx)
-
-    def mode(self: JointModule) -> None:
-        """Unless a model has its own hook for the return to training, Lightning restores the modes it had."""
-        if hook.endswith("_train"):
-            compat.restore_modes(self.trainer)
-        for model in self.router.run.models:
-            if model.runs_here and (model.name in self._overriding(hook) or not hook.endswith("_train")):
-                model.call(hook)
-
-    if "_model_" in hook:
-        return mode
-    if hook.startswith("on_train") or "_batch_" not in hook:
-        return plain
-    if hook.endswith("_start"):
-        return batch_start
-    return batch_end
-
-
-for _hook in vars(pl.core.hooks.ModelHooks):
-    if _hook.startswith("on_") and _hook not in vars(JointModule):
-        setattr(JointModule, _hook, _forwarding(_hook))
+for _hook in (*vars(pl.core.hooks.ModelHooks), *vars(pl.core.hooks.DataHooks)):
+    if _hook.endswith("_dataloader"):
+        setattr(JointModule, _hook, _IfAModelHasIt(partialmethod(JointModule._on_all, _hook), _hook))
+    elif "transfer" in _hook:
+        setattr(JointModule, _hook, _IfAModelHasIt(partialmethod(JointModule._transform, _hook), _hook))
+    elif _hook.startswith("on_") and _hook not in vars(JointModule):
+        setattr(
+            JointModule,
+            _hook,
+            partialmethod(JointModule._set_mode if "_model_" in _hook else JointModule._notify, _hook),
+        )
 
 
 def _check_arguments(
@@ -429,8 +387,8 @@ def _check_arguments(
     if not isinstance(models, Mapping | nn.ModuleDict) or len(models) < 2:
         raise ValueError("JointModule takes a dict of two or more models. Pass a lone model to the Trainer as it is.")
     for name, model in models.items():
-        refuse_other_namespace(compat.uncompiled(model), repr(name), "JointModule")
-        if isinstance(model, JointModule) or not isinstance(compat.uncompiled(model), pl.LightningModule):
+        refuse_other_namespace(_uncompiled(model), repr(name), "JointModule")
+        if isinstance(model, JointModule) or not isinstance(_uncompiled(model), pl.LightningModule):
             raise TypeError(f"{name!r} is a {type(model).__name__}. Each model must be a plain LightningModule.")
     if len({id(model) for model in models.values()}) < len(models):
         raise ValueError("One LightningModule stands under two names. Build two, and let them share their layers.")
@@ -443,3 +401,8 @@ def _check_arguments(
             raise ValueError(f"{argument} names the unknown model {unknown[0]!r}. Choose from {list(models)}.")
     if not all(math.isfinite(weight) for weight in loss_weights.values()):
         raise ValueError(f"loss_weights must be finite numbers, not {dict(loss_weights)}.")
+
+
+def _uncompiled(model: Any) -> Any:
+    """The module inside a ``torch.compile`` wrapper."""
+    return getattr(model, compat.COMPILED_MODULE, model)

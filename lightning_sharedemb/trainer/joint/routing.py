@@ -10,13 +10,13 @@ from typing_extensions import override
 
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
-from lightning_sharedemb.ranks.control import Control
 
+from ..base import compat
 from ..base.framework import pl
 from ..loaders.rank_loaders import NoBatch
 from ..loaders.routes import Loaders
 from ..loops.logs import Logs
-from ..models.model import Model
+from ..models.model import Model, Models
 
 _STAGES = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
 _OPTIMIZING = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
@@ -27,14 +27,20 @@ class JointRun(Protocol):
     """What a JointModule needs of the strategy's run."""
 
     trainer: pl.Trainer
-    control: Control
-    models: Sequence[Model]
+    models: Models
     loaders: Loaders
     logs: Logs
-    optimizers: Sequence[ManagedOptimizer]
+
+    @property
+    def optimizers(self) -> Sequence[ManagedOptimizer]: ...
 
     @property
     def step(self) -> Step: ...
+
+
+def run_of(joint: pl.LightningModule) -> JointRun | None:
+    """The latest run of its Trainer in this process. The parent of a spawn has none."""
+    return getattr(joint.trainer.strategy, "last_run", None) if compat.trainer_of(joint) else None
 
 
 class PerModel(dict[str, Any]):
@@ -51,7 +57,7 @@ class Router:
         self._copies: tuple[Any, PerModel] = (None, PerModel())
 
     def route(self, hook: str, *args: Any) -> Calls:
-        """For a hook of a LightningModule or a Callback, less a callback's first two arguments."""
+        """The calls to make for a hook of a LightningModule or a Callback, less a callback's first two arguments."""
         here = [model for model in self.run.models if model.runs_here]
         stage = _STAGES.get(hook.split("_")[1]) if hook.startswith("on_") else None
         if stage and hook.endswith("_batch_start"):
@@ -60,7 +66,7 @@ class Router:
         if stage and hook.endswith("_batch_end"):
             outputs, batch, index, *loader = args
             outputs = PerModel(self.outputs) if stage == "train" else outputs
-            found = self.batches(stage, batch, loader[0] if loader else 0, ended=True)
+            found = self.batches(stage, batch, *loader, ended=True)
             return [(model, (_part(outputs, model), own, index, *_loader_index(model))) for model, own in found]
         if stage and stage != "train" and "_model_" not in hook:
             fed = {model for route in self.run.loaders.routes.get(stage, ()) for model in route.models}
@@ -69,7 +75,7 @@ class Router:
             return self._optimizing(hook, here, args)
         return [(model, args) for model in here]
 
-    def batches(self, stage: str, batch: Any, loader: int = 0, ended: bool = False) -> Iterator[tuple[Model, Any]]:
+    def batches(self, stage: str, batch: Any, loader: int = 0, *, ended: bool = False) -> Iterator[tuple[Model, Any]]:
         """The models that this batch is for, each with its part."""
         routes = self.run.loaders.routes[stage]
         models = routes[loader].models
@@ -82,7 +88,7 @@ class Router:
         for model in models:
             own = _part(batch, model)
             if own is not None and not isinstance(own, NoBatch):
-                model.set_batch(own, routes[loader].number)
+                model.batch, model.loader_index = own, routes[loader].number
                 yield model, own
 
     def step(self, model: Model, hook: str, batch: Any, batch_idx: int) -> Any:
@@ -93,13 +99,10 @@ class Router:
             arguments.append(model.loader_index)
         return model.call(hook, *arguments)
 
-    def keep_outputs(self, outputs: dict[str, Any]) -> None:
-        self.outputs = outputs
-
     def end_batch(self) -> None:
         self._copies = None, PerModel()
         for model in self.run.models:
-            model.set_batch(None, None)
+            model.batch = model.loader_index = None
 
     def _training(self, ended: bool) -> list[Model]:
         """The models that have a training loader. At the end of a batch, those that have run it."""

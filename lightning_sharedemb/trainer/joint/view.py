@@ -17,7 +17,7 @@ _LOADERS = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_
 _METRICS = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 
 
-class View:
+class Proxy:
     """Stands for ``target``, but for the attributes in ``own``, each a function that gives the present value."""
 
     def __init__(self, target: Any, **own: Callable[[], Any]) -> None:
@@ -52,14 +52,14 @@ def trainer_view(trainer: pl.Trainer, model: Model, loaders: Loaders) -> Any:
     }
     of_strategy: dict[str, Callable[[], Any]] = {
         **shared,
-        compat.STRATEGY_OPTIMIZERS: partial(_wrappers, trainer, model),
+        compat.lightning_optimizers.name: partial(_wrappers, trainer, model),
     }
     if not model.is_lone and model.module.automatic_optimization:
         of_strategy["optimizer_step"] = lambda: _step_directly
-    strategy = View(trainer.strategy, **of_strategy)
+    strategy = Proxy(trainer.strategy, **of_strategy)
     own = {**shared, "strategy": lambda: strategy}
     if model.is_lone:
-        return View(trainer, **own)
+        return Proxy(trainer, **own)
     for name, stage in _BATCH_COUNTS.items():
         own[f"num_{name}_batches"] = partial(_batch_counts, trainer, model, loaders, f"num_{name}_batches", stage)
     for name in _METRICS:
@@ -67,8 +67,8 @@ def trainer_view(trainer: pl.Trainer, model: Model, loaders: Loaders) -> Any:
     for name in _LOADERS:
         own[name] = partial(_loaders, trainer, model, name)
     own["estimated_stepping_batches"] = lambda: model.own_steps(trainer.estimated_stepping_batches)
-    own[compat.TRAINER_RESULTS] = lambda: None if compat.results(trainer) is None else _Results(trainer, model)
-    return View(trainer, **own)
+    own[compat.results.name] = lambda: None if compat.results(trainer) is None else _Results(trainer, model)
+    return Proxy(trainer, **own)
 
 
 def _step_directly(optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:

@@ -1,20 +1,25 @@
 """A loader that lasts on all its ranks until the longest has ended."""
 
 import copy
-import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
+
+from typing_extensions import override
 
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 
+from .position import is_stateful
+
 _END = object()
+_ENDED = "ended_on_this_rank"
+"""Marks the saved state of a loader that has ended on this rank, and not on all."""
 
 
-class Fetched(NamedTuple):
-    """What a loader has given on one rank, or on all."""
+class Supply(NamedTuple):
+    """What a loader has for the next batch, on one rank or on all."""
 
     goes_on: bool
     ended: frozenset[int] = frozenset()
@@ -29,26 +34,28 @@ class InStep:
     def __init__(
         self,
         control: Control,
-        loader: Iterable[Any] | None,
+        loader: Any,
         lengths: Mapping[int, int | float],
         ranks: Ranks,
         before_pass: Callable[[], None],
     ) -> None:
         """``lengths`` has those of the ranks that read the loader, and ``ranks`` are those that meet."""
+        self.loader = loader
+        self.is_read_here = control.rank in lengths
         self.length = max(lengths.values())
-        self.last = Fetched(goes_on=True)
+        self.given = 0
+        self.last: Supply | None = None
         """What all ranks had for the batch that was given last."""
-        self.ended_state: Any = None
-        """The state that a resume has given the loader, if it had ended on this rank and not on all."""
-        self.state_before_peek: Any = None
-        """The loader's state without the batch that :meth:`peek` has fetched, until that is given."""
         self._control = control
         self._before_pass = before_pass
-        self._loader: Any = loader
         self._lengths = lengths
         self._ranks = ranks
+        self._batches: Iterator[Any] = iter(())
         self._ahead: list[Any] = []
-        self._agreed: Fetched | None = None
+        """The next batch, once it has been fetched."""
+        self._agreed: Supply | None = None
+        self._state_before_peek: Any = None
+        self._ended_state: Any = None
 
     def __len__(self) -> int:
         if self.length == math.inf:
@@ -56,28 +63,22 @@ class InStep:
         return int(self.length)
 
     def __iter__(self) -> Self:
-        self._before_pass()
-        self._batches = itertools.repeat(None) if self._loader is None else iter(self._loader)
-        self.given, self.state_before_peek = 0, None
-        self._ahead = []
-        if self.ended_state is not None:
+        if self.is_read_here:
+            self._before_pass()
+            self._batches = iter(self.loader)
+        self.given, self._ahead, self._agreed, self._state_before_peek = 0, [], None, None
+        if self._ended_state is not None:
             if next(self._batches, _END) is not _END:  # It has started again, which is for the next pass.
-                self._loader.load_state_dict(self.ended_state)
-            self._ahead, self.ended_state = [_END], None
-        self._agreed = None
+                self.loader.load_state_dict(self._ended_state)
+            self._ahead, self._ended_state = [_END], None
         return self
 
     def __next__(self) -> Any:
         if self.has_ended():
             raise StopIteration
-        assert self._agreed is not None
-        self.last, self._agreed = self._agreed, None
+        self.last, self._agreed, self._state_before_peek = self._agreed, None, None
         self.given += 1
-        self.state_before_peek = None
-        batch = self._ahead[0]
-        if batch is _END:  # It stays, since a loader that has ended must not be asked again.
-            return None
-        return self._ahead.pop()
+        return None if self._ahead[0] is _END else self._ahead.pop()  # A loader that has ended is not asked again.
 
     def has_ended(self) -> bool:
         """On all ranks. It fetches the next batch to find out."""
@@ -86,40 +87,52 @@ class InStep:
 
     def peek(self) -> bool:
         """:meth:`has_ended`, long before the batch is needed."""
-        state = None
-        if not self._ahead and hasattr(self._loader, "state_dict"):
-            state = copy.deepcopy(self._loader.state_dict())
-        has_ended = self.has_ended()
-        if state is not None and self._ahead[0] is not _END:
-            self.state_before_peek = state
-        return has_ended
+        if not self._ahead and is_stateful(self.loader):
+            self._state_before_peek = copy.deepcopy(self.loader.state_dict())
+        return self.has_ended()
 
-    def is_waiting(self) -> bool:
-        """Whether the loader has ended on this rank, and is not known to have ended on all."""
-        return bool(self._ahead) and self._ahead[0] is _END and (self._agreed is None or self._agreed.goes_on)
+    def saved_state(self) -> Any:
+        """The loader's state after the batches that have been given, for :meth:`resume_from`."""
+        if not self._ahead:
+            return self.loader.state_dict()
+        if self._ahead[0] is not _END:
+            return self._state_before_peek or self.loader.state_dict()
+        state, others_go_on = self.loader.state_dict(), self._agreed is None or self._agreed.goes_on
+        return {**state, _ENDED: True} if others_go_on and isinstance(state, dict) else state
 
-    def _agree(self, own: Fetched) -> Fetched:
+    def resume_from(self, saved: Any) -> None:
+        """The loader has its own state back. If that is from after its end, it stays there for this pass."""
+        if own_state(saved) is not saved:
+            self._ended_state = own_state(saved)
+
+    def _agree(self, own: Supply) -> Supply:
         return self._control.combine(Point.NEXT_BATCH, own, self._ranks)
 
-    def _stays_at_its_end(self) -> bool:
-        """Lightning never asks the longest loader for a batch too many. A resume needs all of them in that state."""
-        is_used_up = self._lengths.get(self._control.rank, math.inf) <= self.given < self.length
-        return is_used_up and hasattr(self._loader, "state_dict")
-
-    def _fetch(self) -> Fetched:
+    def _fetch(self) -> Supply:
+        rank = self._control.rank
+        if not self.is_read_here:
+            self._ahead = [None]
+            return Supply(goes_on=False)
         if not self._ahead:
-            self._ahead.append(_END if self._stays_at_its_end() else next(self._batches, _END))
-        (batch,) = self._ahead
-        if self._loader is None:
-            return Fetched(goes_on=False)
-        if batch is _END:
-            return Fetched(goes_on=False, ended=frozenset([self._control.rank]))
-        return Fetched(goes_on=True, empty=frozenset([self._control.rank] if batch is None else ()))
+            # Lightning never asks the longest loader for a batch too many. A resume needs all of them in that state.
+            is_used_up = self._lengths[rank] <= self.given < self.length and is_stateful(self.loader)
+            self._ahead = [_END if is_used_up else next(self._batches, _END)]
+        if self._ahead[0] is _END:
+            return Supply(goes_on=False, ended=frozenset([rank]))
+        return Supply(goes_on=True, empty=frozenset([rank] if self._ahead[0] is None else ()))
 
 
 class ByLength(InStep):
     """For evaluation, where no rank should wait for another: the lengths tell which ranks have a batch."""
 
-    def _agree(self, own: Fetched) -> Fetched:
+    @override
+    def _agree(self, own: Supply) -> Supply:
         ended = {rank for rank, length in self._lengths.items() if length <= self.given}
-        return Fetched(goes_on=len(ended) < len(self._lengths), ended=frozenset(ended | own.ended))
+        return Supply(goes_on=len(ended) < len(self._lengths), ended=frozenset(ended | own.ended))
+
+
+def own_state(saved: Any) -> Any:
+    """The loader's part of what :meth:`InStep.saved_state` has given."""
+    if isinstance(saved, dict) and _ENDED in saved:
+        return {key: value for key, value in saved.items() if key != _ENDED}
+    return saved

@@ -3,9 +3,9 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from torch.utils.data import DistributedSampler, IterableDataset
 from typing_extensions import override
@@ -14,10 +14,11 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 
-from ..base import compat
+from ..base import compat, private
 from ..base.framework import CombinedLoader, pl, sized_len
 from ..models.model import Model
-from .in_step import ByLength, Fetched, InStep
+from .in_step import ByLength, InStep, Supply, own_state
+from .position import Position, is_last_batch, is_stateful
 from .sampling import CommonOrder, sampler_of
 from .turns import Turns
 
@@ -25,7 +26,6 @@ EQUAL_BATCHES = (
     "Give all ranks the same number of batches: use a batch_size of 2 or more and at least as many samples as ranks,"
     " or drop_last=True. If you split the data yourself, make the shares equal."
 )
-_ENDED = "ended_on_this_rank"
 
 
 class NoBatch(dict[str, Any]):
@@ -35,13 +35,13 @@ class NoBatch(dict[str, Any]):
         raise KeyError(f"This rank has no batch in this step, and so no {key!r}. Test with `in` first. {EQUAL_BATCHES}")
 
 
-class Route(NamedTuple):
+class LoaderRoute(NamedTuple):
     """The models that one loader feeds, and its number among their loaders if they have several."""
 
     models: list[Model]
     number: int | None
     keyed: bool
-    position: int = 0
+    place: int = 0
     """Among those models' loaders, also where they make up one batch."""
 
     @property
@@ -64,14 +64,23 @@ class _Size(NamedTuple):
         return cls(length, limit, not isinstance(getattr(loader, "dataset", loader), IterableDataset))
 
 
-class RankLoaders(compat.WrappingLoader):
-    """All ranks of a model get the same number of batches. A rank never reads the loader of a model that it lacks."""
+@private.overrides
+class RankLoaders(CombinedLoader):
+    """All ranks of a model get the same number of batches. A rank never reads the loader of a model that it lacks.
+
+    Lightning still sees and prepares the real loaders, and this iterates over stand-ins for them.
+    """
 
     def __init__(
-        self, loaders: Any, mode: Any, trainer: pl.Trainer, control: Control, routes: list[Route], is_training: bool
+        self,
+        loaders: Any,
+        mode: Any,
+        trainer: pl.Trainer,
+        control: Control,
+        routes: list[LoaderRoute],
+        is_training: bool,
     ) -> None:
         super().__init__(loaders, mode)
-        self.in_step: list[InStep] = []
         self.absences: deque[dict[Model, Ranks]] = deque(maxlen=2)
         """For the batches that are fetched and not begun: the ranks of each model that have none, if others have."""
         self.accumulation = 0
@@ -80,52 +89,36 @@ class RankLoaders(compat.WrappingLoader):
         self._control = control
         self._routes = routes
         self._is_training = is_training
-        self._turns: Turns | None = None
-        self._takes_iterator = False
-        self._ended_states: dict[int, Any] = {}
+        self._in_step: list[InStep] = []
+        self._takes_iterator = is_training and takes_iterator(trainer.lightning_module, "training_step")
+        self._resumed: list[Any] = []
+        """What a checkpoint had for the stateful loaders, until the next pass."""
 
     @override
-    def stand_in(self) -> Iterator[Any]:
-        control, trainer = self._control, self._trainer
-        own = [loader if control.rank in route.ranks else None for loader, route in zip(self.flattened, self._routes)]
-        sizes = list(map(_Size.of, own, self.limits or itertools.repeat(math.inf)))
-        by_loader = list(zip(*control.gather(Point.LOADER_LENGTHS, sizes)))
-        self._takes_iterator = compat.takes_iterator(trainer.lightning_module, "training_step") and self._is_training
-        self.absences.clear()
-        self.in_step, limits = [], []
-        for number, (route, found) in enumerate(zip(self._routes, by_loader)):
-            lengths = {rank: found[rank].length for rank in route.ranks}
-            limits.append(max(found[rank].limit for rank in route.ranks))
-            if len({min(length, limits[-1]) for length in lengths.values()}) > 1:
-                self._refuse_absence()
-            is_exact = all(found[rank].is_exact for rank in route.ranks)
-            self.in_step.append(self._in_step(own[number], route, lengths, is_exact))
-            self.in_step[-1].ended_state = self._ended_states.pop(number, None)
+    def __iter__(self) -> Self:
+        # After an error in the lines below, Lightning's teardown asks for the length.
+        compat.loader_iterator.set(self, self._combined(self.flattened, self.limits))
+        limits = self._start_pass()
+        batches: Any
         if self._is_training and (turns := self._routes[0].models[0].turns):
-            self.accumulation = trainer.accumulate_grad_batches
-            done = compat.position(trainer).in_epoch // self.accumulation % len(turns)  # steps, before a resume
-            first = (trainer.global_step - done) % len(turns)
-            cycle = [name for name in (*turns[first:], *turns[:first]) for _ in range(self.accumulation)]
-            owners = [route.models[0].name for route in self._routes]
-            self._turns = Turns(self.in_step, limits, owners, cycle, compat.loader_mode(self), done * self.accumulation)
-            return self._turns
-        if compat.loader_mode(self) == "sequential":  # Placed models evaluate side by side.
-            return self.combined([() if loader is None else each for loader, each in zip(own, self.in_step)], limits)
-        return self.combined(self.in_step, limits)
+            batches = self._take_turns(turns, limits)
+        elif compat.loader_mode(self) == "sequential":  # Placed models evaluate side by side.
+            batches = self._combined([each if each.is_read_here else () for each in self._in_step], limits)
+        else:
+            batches = self._combined(self._in_step, limits)
+        compat.loader_iterator.set(self, iter(batches))
+        return self
 
     @override
     def __next__(self) -> Any:
-        given = [loader.given for loader in self.in_step] if compat.loader_mode(self) == "max_size" else None
+        for each in self._in_step:
+            each.last = None  # Depending on the mode and the turn, only some give a batch.
         batch, index, loader = super().__next__()
-        numbers: Sequence[int] = [loader] if compat.loader_mode(self) == "sequential" else range(len(self.in_step))
-        if self._turns is not None:
-            numbers = [number for number in numbers if self._turns.moved[number]]
-        elif given:
-            numbers = [number for number in numbers if self.in_step[number].given > given[number]]
-        fetched: dict[Model, list[Fetched]] = {}
-        for number in numbers:
-            for model in self._routes[number].models:
-                fetched.setdefault(model, []).append(self.in_step[number].last)
+        fetched: dict[Model, list[Supply]] = {}
+        for route, each in zip(self._routes, self._in_step):
+            if each.last is not None:
+                for model in route.models:
+                    fetched.setdefault(model, []).append(each.last)
         absent = {model: self._absent(model, each) for model, each in fetched.items()}
         self.absences.append({model: ranks for model, ranks in absent.items() if ranks and ranks != model.ranks})
         if self.absences[-1]:
@@ -139,35 +132,51 @@ class RankLoaders(compat.WrappingLoader):
         return batch, index, loader
 
     @override
-    def note_in_states(self, states: list[Any]) -> list[Any]:
-        if not self.in_step or compat.is_last_batch(self._trainer):
-            return states
-        earlier = [self.in_step[number].state_before_peek for number in self._stateful()]
-        states = [state if before is None else before for state, before in zip(states, earlier)]
-        return [
-            {**state, _ENDED: True} if isinstance(state, dict) and self.in_step[number].is_waiting() else state
-            for number, state in zip(self._stateful(), states)
-        ]
+    def _state_dicts(self) -> list[Any]:
+        if not self._in_step or is_last_batch(self._trainer):
+            return super()._state_dicts()
+        return [each.saved_state() for each in self._in_step if is_stateful(each.loader)]
 
     @override
-    def read_from_states(self, states: list[Any]) -> list[Any]:
-        states = list(states)
-        for index, (number, state) in enumerate(zip(self._stateful(), states)):
-            if isinstance(state, dict) and _ENDED in state:
-                states[index] = self._ended_states[number] = {key: state[key] for key in state if key != _ENDED}
-        return states
+    def _load_state_dicts(self, states: list[Any]) -> None:
+        super()._load_state_dicts(list(map(own_state, states)))
+        self._resumed = states
 
-    def _stateful(self) -> list[int]:
-        return [number for number, each in enumerate(self.flattened) if compat.is_stateful(each)]
+    def _start_pass(self) -> list[int | float]:
+        """Make the stand-ins. Returns the Trainer's limit for each, which is that of its longest rank."""
+        control = self._control
+        own = [loader if control.rank in route.ranks else None for loader, route in zip(self.flattened, self._routes)]
+        sizes = list(map(_Size.of, own, self.limits or itertools.repeat(math.inf)))
+        by_loader = zip(*control.gather(Point.LOADER_LENGTHS, sizes))
+        self.absences.clear()
+        self._in_step, limits = [], []
+        for loader, route, found in zip(self.flattened, self._routes, by_loader):
+            lengths = {rank: found[rank].length for rank in route.ranks}
+            limits.append(max(found[rank].limit for rank in route.ranks))
+            if len({min(length, limits[-1]) for length in lengths.values()}) > 1:
+                self._refuse_absence()
+            by_length = not self._is_training and all(found[rank].is_exact for rank in route.ranks)
+            meeting = control.everyone if self._is_training else route.ranks
+            order = partial(self._agree_on_order, sampler_of(loader), route)
+            self._in_step.append((ByLength if by_length else InStep)(control, loader, lengths, meeting, order))
+        for each, saved in zip((each for each in self._in_step if is_stateful(each.loader)), self._resumed):
+            each.resume_from(saved)
+        self._resumed = []
+        return limits
 
-    def _in_step(self, loader: Any, route: Route, lengths: dict[int, int | float], is_exact: bool) -> InStep:
-        order = partial(self._agree_on_order, sampler_of(loader), route)
-        if self._is_training:
-            return InStep(self._control, loader, lengths, self._control.everyone, order)
-        kind = ByLength if is_exact else InStep
-        return kind(self._control, loader, lengths, route.ranks, order)
+    def _combined(self, loaders: Sequence[Any], limits: list[int | float] | None) -> Any:
+        """Lightning's iterator for this mode."""
+        return compat.LOADER_MODES[compat.loader_mode(self)]["iterator"](list(loaders), limits)
 
-    def _agree_on_order(self, sampler: Any, route: Route) -> None:
+    def _take_turns(self, turns: Sequence[str], limits: list[int | float]) -> Turns:
+        self.accumulation = self._trainer.accumulate_grad_batches
+        done = Position.of(self._trainer).in_epoch // self.accumulation % len(turns)  # steps, before a resume
+        first = (self._trainer.global_step - done) % len(turns)
+        cycle = [name for name in (*turns[first:], *turns[:first]) for _ in range(self.accumulation)]
+        owners = [route.models[0].name for route in self._routes]
+        return Turns(self._in_step, limits, owners, cycle, compat.loader_mode(self), done * self.accumulation)
+
+    def _agree_on_order(self, sampler: Any, route: LoaderRoute) -> None:
         """After a resume, Lightning sets the epoch only when workers or a stateful loader have drawn the order."""
         control = self._control
         if isinstance(sampler, DistributedSampler):
@@ -176,7 +185,7 @@ class RankLoaders(compat.WrappingLoader):
             order = list(sampler.whole) if control.rank == route.ranks[0] else None
             sampler.order = control.broadcast(Point.SAMPLE_ORDER, order, route.ranks[0], route.ranks)
 
-    def _absent(self, model: Model, fetched: list[Fetched]) -> Ranks:
+    def _absent(self, model: Model, fetched: list[Supply]) -> Ranks:
         """The ranks on which none of the model's loaders has given a batch."""
         ended = frozenset().union(*(each.ended for each in fetched))
         lacking = [each.ended | each.empty if self._is_training else each.ended for each in fetched]
@@ -200,3 +209,7 @@ class RankLoaders(compat.WrappingLoader):
     @override
     def __reduce__(self) -> Any:
         return CombinedLoader, (self.iterables, compat.loader_mode(self))
+
+
+def takes_iterator(module: pl.LightningModule, step: str) -> bool:
+    return compat.is_param_in_hook_signature(getattr(module, step), "dataloader_iter", explicit=True)

@@ -1,66 +1,59 @@
-"""Route loaders to models and ranks."""
+"""LoaderRoute loaders to models and ranks."""
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 
 from ..base import compat
-from ..base.framework import CombinedLoader, RunningStage, is_overridden, pl, rank_zero_warn
-from ..models.model import Model, sampler_arguments
+from ..base.framework import CombinedLoader, RunningStage, pl, rank_zero_warn
+from ..base.private import Patches
+from ..models.model import Model, Models, sampler_arguments
 from . import sampling
-from .rank_loaders import RankLoaders, Route
+from .rank_loaders import LoaderRoute, RankLoaders, takes_iterator
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 _SEEDS_APART = 1_000_003
 """Each of a model's loaders shuffles in its own way. A sampler adds the epoch to its seed."""
 
 
-def takes_part(model: pl.LightningModule, stage: str) -> bool:
-    return is_overridden(STEPS[stage], model) or (stage == "predict" and is_overridden("forward", model))
+def _takes_part(model: pl.LightningModule, stage: str) -> bool:
+    return compat.is_overridden(STEPS[stage], model) or (stage == "predict" and compat.is_overridden("forward", model))
 
 
 class Loaders:
     """Wraps the Trainer's loaders for one run."""
 
-    def __init__(self, trainer: pl.Trainer, control: Control, models: Sequence[Model]) -> None:
-        self.routes: dict[str, list[Route]] = {}
+    def __init__(self, trainer: pl.Trainer, models: Models) -> None:
+        self.routes: dict[str, list[LoaderRoute]] = {}
         """For each stage, one for each loader, in the order in which Lightning flattens them."""
-        self.wrapped: dict[str, RankLoaders] = {}
+        self._wrapped: dict[str, RankLoaders] = {}
         """What Lightning reads in each stage, unless it has the user's own loaders."""
         self._trainer = trainer
-        self._control = control
+        self._control = models.control
         self._models = models
-        self._unprepared: deque[Route] = deque()
+        self._unprepared: deque[LoaderRoute] = deque()
         self._seed = 0
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
+    def attach(self, patches: Patches) -> None:
         trainer = self._trainer
-        with ExitStack() as stack:
-            stack.enter_context(compat.PREPARE_LOADER.wrapped(trainer, self._prepare))
-            for method in compat.LOADER_SOURCES:
-                stage = method.of(trainer).name.removesuffix("_dataloader")
-                stack.enter_context(method.wrapped(trainer, partial(self._route, stage)))
-            if self._models[0].turns:
-                stack.enter_context(compat.TRAINING_EPOCH.wrapped(trainer, self._follow_accumulation))
-            module = trainer.lightning_module
-            stack.enter_context(patched(module, allow_zero_length_dataloader_with_multiple_devices=True))
-            yield
+        patches.wrap(trainer, compat.PREPARE_LOADER, self._prepare)
+        for source in compat.LOADER_SOURCES:
+            patches.wrap(trainer, source, partial(self._route, source.holder(trainer).name.removesuffix("_dataloader")))
+        if self._models.turns:
+            patches.wrap(trainer, compat.TRAINING_EPOCH, self._follow_accumulation)
+        patches.set(trainer.lightning_module, allow_zero_length_dataloader_with_multiple_devices=True)
 
     def take_absences(self, stage: str) -> Mapping[Model, Ranks]:
         """For the batch that begins. Lightning may have fetched the next one already."""
-        wrapped = self.wrapped.get(stage)
+        wrapped = self._wrapped.get(stage)
         return wrapped.absences.popleft() if wrapped is not None and wrapped.absences else {}
 
     def _route(self, stage: str, original: Callable[[], Any]) -> Any:
@@ -71,9 +64,9 @@ class Loaders:
         if isinstance(given, CombinedLoader):
             loaders = given.iterables
             mode = compat.loader_mode(given)
-        models = [model for model in self._models if takes_part(model.module, stage)] or list(self._models)
-        joint = not models[0].is_lone
-        takes_turns = stage == "train" and bool(models[0].turns)
+        models = [model for model in self._models if _takes_part(model.module, stage)] or list(self._models)
+        joint = not self._models.lone
+        takes_turns = stage == "train" and bool(self._models.turns)
         if joint and not isinstance(loaders, Mapping) and (takes_turns or len({model.ranks for model in models}) > 1):
             if stage != "train" and mode != "sequential":
                 raise ValueError("Under `placement`, give evaluation loaders in a dict keyed by model name.")
@@ -93,20 +86,24 @@ class Loaders:
         self.routes[stage] = routes
         self._unprepared = deque(routes)
         self._seed = self._control.broadcast(Point.SAMPLE_ORDER, int(os.environ.get("PL_GLOBAL_SEED", 0)))
-        fetches_itself = stage != "train" and compat.takes_iterator(models[0].module, STEPS[stage])
+        fetches_itself = stage != "train" and takes_iterator(models[0].module, STEPS[stage])
         if not joint and (self._control.size == 1 or fetches_itself):
             return given
-        self.wrapped[stage] = RankLoaders(loaders, mode, self._trainer, self._control, routes, stage == "train")
-        return self.wrapped[stage]
+        self._wrapped[stage] = RankLoaders(loaders, mode, self._trainer, self._control, routes, stage == "train")
+        return self._wrapped[stage]
 
     def _follow_accumulation(self, original: Callable[..., None], fetcher: Any) -> None:
         """A turn lasts for one optimizer step, so a callback that changes the accumulation changes the epoch."""
-        if self.wrapped["train"].accumulation != self._trainer.accumulate_grad_batches:
-            compat.count_training_batches_again(self._trainer, fetcher)
+        trainer = self._trainer
+        has_changed = self._wrapped["train"].accumulation != trainer.accumulate_grad_batches
+        if has_changed and (length := iter(fetcher).length) is not None:
+            trainer.fit_loop.max_batches = length
+            if isinstance(trainer.val_check_interval, float):
+                trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
         original(fetcher)
 
     def _by_model(self, loaders: Mapping[str, Any], models: list[Model], stage: str, mode: str) -> dict[str, Any]:
-        names = [model.name for model in self._models]
+        names = list(self._models.by_name)
         if unknown := [key for key in loaders if key not in names]:
             raise ValueError(f"The {stage} loaders name the unknown model {unknown[0]!r}. Key them by {names}.")
         found = {}
@@ -130,7 +127,7 @@ class Loaders:
 
     def _prepare(self, original: Callable[..., Any], loader: Any, shuffle: bool, mode: RunningStage) -> Any:
         """Split the data over its model's ranks, and keep the order that one process would read it in."""
-        route = self._unprepared.popleft() if self._unprepared else Route(list(self._models), None, False)
+        route = self._unprepared.popleft() if self._unprepared else LoaderRoute(list(self._models), None, False)
         ranks, sampler = route.ranks, sampling.sampler_of(loader)
         is_split = isinstance(sampler, DistributedSampler)
         if ranks != self._control.everyone and is_split and sampler.num_replicas != len(ranks):
@@ -146,19 +143,19 @@ class Loaders:
         share = None
         if type(sampler) is DistributedSampler and not sampler.drop_last and sampler.num_replicas == len(ranks) > 1:
             share = sampler
-        elif len(ranks) > 1 and not is_split and compat.wants_a_sampler(self._trainer, loader):
-            seed = self._seed + route.position * _SEEDS_APART
+        elif len(ranks) > 1 and not is_split and compat.wants_a_sampler(self._trainer)(loader):
+            seed = self._seed + route.place * _SEEDS_APART
             share = sampling.split_of(sampler, seed, **sampler_arguments(ranks, self._control.rank))
         if share is not None:  # Lightning turns `drop_last` off for predictions.
             share = sampling.unpadded(share, None if mode == RunningStage.PREDICTING else batches)
         if mode == RunningStage.PREDICTING or (share is not None and not is_split):  # Lightning builds a new loader.
-            with compat.CHOOSE_SAMPLER.wrapped(self._trainer, lambda *_, **__: sampler if share is None else share):
+            with compat.CHOOSE_SAMPLER.patched(self._trainer, lambda *_, **__: sampler if share is None else share):
                 loader = original(loader, shuffle=shuffle, mode=mode)
         if share is not None and mode != RunningStage.PREDICTING and (is_split or type(batches) is BatchSampler):
             return sampling.with_share(loader, share, batches, smallest)
-        return sampling.independent(loader) if route.models[0].turns else loader
+        return sampling.independent(loader) if self._models.turns else loader
 
-    def _smallest_batch(self, route: Route, mode: RunningStage) -> int:
+    def _smallest_batch(self, route: LoaderRoute, mode: RunningStage) -> int:
         """BatchNorm cannot train on one sample, unless it has those of the other ranks too."""
         if mode != RunningStage.TRAINING or compat.layer_sync(self._trainer.strategy):
             return 1
@@ -177,7 +174,7 @@ def _refuse_one_position(loaders: Mapping[str, Any]) -> None:
             )
 
 
-def _routes(models: list[Model], loaders: Any, mode: str, keyed: bool) -> list[Route]:
+def _routes(models: list[Model], loaders: Any, mode: str, keyed: bool) -> list[LoaderRoute]:
     count = len(CombinedLoader(loaders).flattened)
     is_numbered = count > 1 and mode == "sequential"
-    return [Route(models, position if is_numbered else None, keyed, position) for position in range(count)]
+    return [LoaderRoute(models, position if is_numbered else None, keyed, position) for position in range(count)]

@@ -24,8 +24,6 @@ class Turns:
         resumes_at: int,
     ) -> None:
         """``owners`` names the model of each loader, and ``cycle`` that of each batch. A resume starts within it."""
-        self.moved: list[bool] = []
-        """For each loader, whether it has given the last batch."""
         self._loaders = loaders
         self._limits = limits
         self._owners = owners
@@ -64,14 +62,13 @@ class Turns:
             waiting = {number for number in self._in_use if self._owners[number] not in self._cycle[:start]}
             may_restart = waiting if self._mode == "max_size_cycle" else set()
             for turn in self._cycle[start:]:
-                self.moved = [False] * len(self._loaders)
                 batches = [None] * len(self._loaders)
                 for number in (number for number in self._in_use if self._owners[number] == turn):
                     if number in may_restart and self._has_ended(number):
                         iter(self._loaders[number])
                     may_restart.discard(number)
                     if not self._has_ended(number):
-                        self.moved[number], batches[number] = True, next(self._loaders[number])
+                        batches[number] = next(self._loaders[number])
                 yield batches
             start = 0
 

@@ -1,7 +1,6 @@
 """Take a rank through the batches that only other ranks have."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,17 +8,15 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.ranks.control import Control
-from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 
 from ..base import compat
 from ..base.framework import pl
+from ..base.private import Patches
 from ..loaders.rank_loaders import NoBatch
 from ..loaders.routes import Loaders
 from ..models import replicas
-from ..models.model import Model
-from ..tables import Tables
+from ..models.model import Models
 from .logs import Logs
 
 
@@ -31,60 +28,44 @@ class Uneven:
     """
 
     def __init__(
-        self,
-        trainer: pl.Trainer,
-        control: Control,
-        models: Sequence[Model],
-        loaders: Loaders,
-        logs: Logs,
-        tables: Callable[[], Tables],
+        self, trainer: pl.Trainer, models: Models, loaders: Loaders, logs: Logs, answer_max_norm: Callable[[], None]
     ) -> None:
         self._trainer = trainer
-        self._control = control
+        self._control = models.control
         self._models = models
         self._loaders = loaders
         self._logs = logs
-        self._tables = tables
+        self._answer_max_norm = answer_max_norm
         self._last_batch: Any = None
         self._empty_outputs: dict[str, Tensor] = {}
         """The tensors that the last step has returned for its samples, with no samples."""
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
+    def attach(self, patches: Patches) -> None:
         trainer = self._trainer
-        wrappers: dict[compat.TrainerMethod, Callable[..., Any]] = {}
         for set_up, batch in zip(compat.EVALUATION_SET_UPS, compat.EVALUATION_BATCHES):
-            wrappers[set_up] = partial(self._set_up_evaluation, set_up.of(trainer))
-            wrappers[batch] = partial(self._evaluate, batch.of(trainer))
-        with ExitStack() as stack:
-            if self._control.size > 1:
-                wrappers[compat.BATCH_START] = self._start_batch
-                wrappers[compat.OPTIMIZATION] = self._optimize
-                wrappers[compat.BATCH_END] = self._end_batch
-                stack.enter_context(compat.wrapped_transfer_hooks(self._transfer))
-            for method, wrapper in wrappers.items():
-                stack.enter_context(method.wrapped(trainer, wrapper))
-            stack.callback(setattr, self, "_last_batch", None)
-            yield
-
-    def note_absences(self, absences: Mapping[Model, Ranks]) -> None:
-        for model in self._models:
-            model.absent = absences.get(model, ())
+            patches.wrap(trainer, set_up, partial(self._set_up_evaluation, set_up.holder(trainer)))
+            patches.wrap(trainer, batch, partial(self._evaluate, batch.holder(trainer)))
+        if self._control.size > 1:
+            patches.wrap(pl.LightningModule, compat.TRANSFER_HOOK, self._transfer)
+            patches.wrap(trainer, compat.BATCH_START, self._start_batch)
+            patches.wrap(trainer, compat.OPTIMIZATION, self._optimize)
+            patches.wrap(trainer, compat.BATCH_END, self._end_batch)
+            patches.set(self, _last_batch=None)  # so that the run does not keep it
 
     def end_step(self) -> None:
         """Every rank calls it after its forward pass, in which the others may need it to shrink rows by `max_norm`."""
-        if any(model.absent for model in self._models):
+        if self._models.any_absent:
             self._logs.forget_results()
-            if all(model.ranks == self._control.everyone for model in self._models):
-                self._tables().answer_max_norm()
+            if not self._models.placement.is_split:
+                self._answer_max_norm()
 
     # Training
 
-    def _transfer(self, original: Callable[..., Any], hook: str, batch: Any, *args: Any) -> Any:
+    def _transfer(self, original: Callable[..., Any], module: Any, hook: str, batch: Any, *args: Any) -> Any:
         """The other hooks of an absent rank get a batch of no samples, if the last one tells what that is."""
-        is_last_hook = hook == "on_after_batch_transfer" and self._trainer.training and self._models[0].is_lone
+        is_last_hook = hook == "on_after_batch_transfer" and self._trainer.training and self._models.lone
         if not isinstance(batch, NoBatch):
-            batch = original(hook, batch, *args)
+            batch = original(module, hook, batch, *args)
             if is_last_hook and batch is not None:
                 self._last_batch = batch
         elif is_last_hook and all(isinstance(part, Tensor) for part in torch_compat.leaves(self._last_batch)):
@@ -94,7 +75,7 @@ class Uneven:
     def _start_batch(self, original: Callable[..., None], *args: Any) -> None:
         if self._trainer.training:
             self._logs.begin_batch()
-            self.note_absences(self._loaders.take_absences("train"))
+            self._models.note_absences(self._loaders.take_absences("train"))
         original(*args)
 
     def _optimize(self, original: Callable[..., Any], *args: Any) -> Any:
@@ -102,29 +83,29 @@ class Uneven:
         if len(outputs) > 1:
             per_sample = {key: each for key, each in outputs.items() if isinstance(each, Tensor) and each.dim()}
             self._empty_outputs = {key: _without_samples(each) for key, each in per_sample.items()}
-        if not any(model.absent for model in self._models):
+        if not self._models.any_absent:
             return outputs
         for model in self._models:
             if model.absent and model.runs_here:
                 replicas.copy_buffers_to_absent(model, model.absent)
         self._logs.share()
-        if self._models[0].is_lone and self._control.rank in self._models[0].absent:
+        if self._control.rank in self._models.absent_from_lone:
             return NoBatch(self._empty_outputs, loss=torch.zeros((), device=self._trainer.strategy.root_device))
         return outputs
 
     def _end_batch(self, original: Callable[[], None]) -> None:
-        if self._trainer.training and any(model.absent for model in self._models):
+        if self._trainer.training and self._models.any_absent:
             self._logs.share()  # with what the batch's last hooks have logged
-            self.note_absences({})
+            self._models.note_absences({})
         original()
 
     # Evaluation
 
     def _set_up_evaluation(self, loop: Any, original: Callable[[], None]) -> None:
         """Lightning would leave the whole loop out on a rank without data, and its hooks and reductions with it."""
-        before = compat.batch_counts(loop)
+        before = _batch_counts(loop)
         original()
-        if (counts := compat.batch_counts(loop)) is not before:
+        if (counts := _batch_counts(loop)) is not before:
             of_ranks = self._control.gather(Point.LOADER_LENGTHS, counts)
             counts[:] = [own or max(found) for own, found in zip(counts, zip(*of_ranks))]
 
@@ -134,17 +115,32 @@ class Uneven:
         stage = self._trainer.state.stage
         assert stage is not None
         prefix = str(stage.dataloader_prefix)
-        self.note_absences(self._loaders.take_absences(prefix))
-        self._logs.begin_evaluation_batch(loader, self._loaders.routes[prefix][loader].models)
+        self._models.note_absences(self._loaders.take_absences(prefix))
+        self._logs.evaluating = loader, self._loaders.routes[prefix][loader].models
         try:
             if isinstance(batch, NoBatch):
-                compat.pass_over_batch(loop, loader)
+                self._pass_over(loop, loader)
             else:
-                with self._control.without(self._models[0].absent if self._models[0].is_lone else ()):
+                with self._control.without(self._models.absent_from_lone):
                     original(batch, index, loader, *rest)
             self.end_step()
         finally:
-            self.note_absences({})
+            self._models.note_absences({})
+
+    def _pass_over(self, loop: Any, loader: int) -> None:
+        """Keep the books of a loop of evaluation, for a batch that only other ranks have."""
+        trainer = self._trainer
+        if not trainer.predicting:
+            is_numbered = compat.is_sequential(loop) and loop.num_dataloaders > 1
+            compat.BATCH_START(trainer)(None, loader if is_numbered else None)
+            if not trainer.sanity_checking:
+                compat.has_evaluated.set(loop, True)
+                compat.batches_seen(loop)[loader] += 1
+
+
+def _batch_counts(loop: Any) -> list[int | float]:
+    """The list in which a loop of evaluation or prediction keeps the number of batches of each loader."""
+    return getattr(loop, compat.evaluation_lengths.name, loop.max_batches)
 
 
 def _without_samples(tensor: Tensor) -> Tensor:

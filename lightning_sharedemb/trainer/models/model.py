@@ -1,20 +1,21 @@
-"""A model in a run."""
+"""The models of a run."""
 
 import inspect
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sharedemb.ranks.control import Control
-from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.ranks.placement import Placement, Ranks
 from lightning_sharedemb.ranks.points import Point
 
 from ..base import compat
-from ..base.framework import LRSchedulerConfig, is_param_in_hook_signature, move_data_to_device, pl
+from ..base.framework import LRSchedulerConfig, move_data_to_device, pl
 
 T = TypeVar("T")
 LONE = ""
@@ -58,24 +59,17 @@ class Model:
     def present(self) -> Ranks:
         return tuple(rank for rank in self.ranks if rank not in self.absent)
 
-    def configure_optimizers(self) -> None:
-        optimizers, self.schedulers = compat.model_optimizers(self.module)
-        self.use_optimizers(optimizers)
-
     def use_optimizers(self, optimizers: list[Optimizer]) -> None:
         self.optimizers = optimizers
         strategy = self.module.trainer.strategy
         self.lightning_optimizers = [compat.lightning_optimizer(optimizer, strategy) for optimizer in optimizers]
-
-    def set_batch(self, batch: Any, loader_index: int | None) -> None:
-        self.batch, self.loader_index = batch, loader_index
 
     def takes_batch_idx(self, hook: str) -> bool:
         if hook not in self._takes_batch_idx:
             method = getattr(self.module, hook)
             if "dataloader_iter" in inspect.signature(method).parameters:
                 raise ValueError(f"{self.name}.{hook} takes `dataloader_iter`. In a JointModule it must take a batch.")
-            self._takes_batch_idx[hook] = is_param_in_hook_signature(method, "batch_idx", min_args=2)
+            self._takes_batch_idx[hook] = compat.is_param_in_hook_signature(method, "batch_idx", min_args=2)
         return self._takes_batch_idx[hook]
 
     def from_first_rank(self, value: T) -> T:
@@ -106,7 +100,63 @@ class Model:
 
     def call(self, hook: str, *args: Any, **kwargs: Any) -> Any:
         with self.running(hook):
-            return compat.call_hook(self.module, hook, *args, **kwargs)
+            return call_hook(self.module, hook, *args, **kwargs)
+
+
+class Models:
+    """All the models of a run, in their order."""
+
+    def __init__(
+        self,
+        modules: Mapping[str, pl.LightningModule],
+        placement: Placement,
+        control: Control,
+        turns: Sequence[str] | None,
+    ) -> None:
+        self.placement = placement
+        self.control = control
+        self.turns = turns
+        self.by_name = {
+            name: Model(name, modules[name], ranks, control, turns) for name, ranks in placement.models.items()
+        }
+        self.lone = self.by_name.get(LONE)
+        """The only one, unless they are those of a JointModule."""
+
+    def __iter__(self) -> Iterator[Model]:
+        return iter(self.by_name.values())
+
+    @property
+    def any_absent(self) -> bool:
+        return any(model.absent for model in self)
+
+    @property
+    def absent_from_lone(self) -> Ranks:
+        """The models of a JointModule each see to their own, in :meth:`Model.running`."""
+        return self.lone.absent if self.lone else ()
+
+    def note_absences(self, absences: Mapping[Model, Ranks]) -> None:
+        for model in self:
+            model.absent = absences.get(model, ())
+
+    def owner_of(self, key: str) -> Model | None:
+        """The model of a JointModule that has logged ``key``."""
+        name, slash, _ = key.partition("/")
+        return self.by_name.get(name) if slash else None
+
+    def any_overrides(self, hook: str) -> bool:
+        return any(compat.is_overridden(hook, model.module) for model in self)
+
+    def users_of_parameters(self) -> dict[Tensor, list[Model]]:
+        users: dict[Tensor, list[Model]] = {}
+        for model in self:
+            for parameter in model.module.parameters():
+                users.setdefault(parameter, []).append(model)
+        return users
+
+
+def call_hook(module: pl.LightningModule, hook: str, *args: Any, **kwargs: Any) -> Any:
+    """Call a hook as the Trainer does, so that it is profiled and may log."""
+    return compat.call_module_hook(module.trainer, hook, *args, pl_module=module, **kwargs)
 
 
 def prefixed(key: str, model: str, models: Collection[str]) -> str:

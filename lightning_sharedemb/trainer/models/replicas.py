@@ -1,6 +1,6 @@
 """Keep each rank's copy of a model's parameters and buffers equal to that of its first rank."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from torch import Tensor, nn
 
@@ -10,10 +10,10 @@ from lightning_sharedemb.sync.buffers import common_buffers
 from lightning_sharedemb.sync.values import equalize
 
 from ..base.framework import move_data_to_device
-from .model import Model
+from .model import Model, Models
 
 
-def equalize_weights(models: Sequence[Model], sharded: Collection[Tensor]) -> None:
+def equalize_weights(models: Models, sharded: Collection[Tensor]) -> None:
     """On every rank, those that do not run the model too."""
     seen = set(sharded)
     for model in models:
@@ -25,7 +25,7 @@ def equalize_weights(models: Sequence[Model], sharded: Collection[Tensor]) -> No
         equalize(control, Point.WEIGHTS, values, model.ranks[0], control.everyone)
 
 
-def equalize_buffers(models: Sequence[Model]) -> None:
+def equalize_buffers(models: Models) -> None:
     """On the ranks that run each model."""
     for model in models:
         if model.runs_here:
@@ -43,7 +43,7 @@ def copy_buffers_to_absent(model: Model, absent: Ranks) -> None:
     equalize(control, Point.BUFFERS, buffers, source, model.ranks)
 
 
-def copy_extra_state(models: Sequence[Model]) -> None:
+def copy_extra_state(models: Models) -> None:
     """To the ranks that do not run each model."""
     for model in models:
         parts = [part for part in model.module.modules() if type(part).get_extra_state is not nn.Module.get_extra_state]
