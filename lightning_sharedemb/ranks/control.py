@@ -66,17 +66,20 @@ class Control:
     @classmethod
     def join(cls, one_host: bool, timeout: timedelta = DEFAULT_TIMEOUT) -> "Control":
         """The control of the initialised process group. The first call, on every rank, connects them."""
-        if cls.current is None or cls.current.groups.default is not dist.group.WORLD:
-            rank, size = dist.get_rank(), dist.get_world_size()
-            groups = Groups.connect(timeout)
-            wire: Wire | None = None
-            if size > 1 and one_host and sys.platform == "linux":
-                wire = UnixWire.connect(groups.own)
-            elif size > 1:
-                wire = GlooWire(groups.own, meetings.partners(rank, size))
-            if cls.current is not None:
-                cls.current._close()
-            cls.current = cls(rank, size, groups, wire)
+        rank, size, current = dist.get_rank(), dist.get_world_size(), cls.current
+        needs_sockets = size > 1 and one_host and sys.platform == "linux"
+        if current and current.groups.default is dist.group.WORLD and (current.can_swap or not needs_sockets):
+            return current
+        groups = Groups.connect(timeout)
+        wire: Wire | None = None
+        if needs_sockets:
+            wire = UnixWire.connect(groups.own)
+        elif size > 1:
+            wire = GlooWire(groups.own, meetings.partners(rank, size))
+        if current and current.wire:
+            current.waiting.watch.stop()
+            current.wire.close()
+        cls.current = cls(rank, size, groups, wire)
         return cls.current
 
     @property
@@ -315,11 +318,6 @@ class Control:
                 " call on every rank, in the same order, not under `is_global_zero` or a condition on the data. If a"
                 " rank has run out of batches, give all ranks the same number, as drop_last=True does."
             )
-
-    def _close(self) -> None:
-        self.waiting.watch.stop()
-        if self.wire is not None:
-            self.wire.close()
 
     @override
     def __reduce__(self) -> NoReturn:

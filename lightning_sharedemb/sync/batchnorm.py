@@ -75,7 +75,8 @@ def _joined_batch_norm(original: Callable[..., Tensor], root: nn.Module, control
             where = Point.BATCH_NORM.of(names.of(running_mean, weight) or f"{input.shape[1]} channels")
             ranks = control.present
             if len(ranks) > 1:
-                return _Call(control, where, ranks, running_mean, running_var, momentum, eps).run(input, weight, bias)
+                call = _JoinedNorm(control, where, ranks, running_mean, running_var, momentum, eps)
+                return call.run(input, weight, bias)
             _refuse_one_value(input.numel() // input.shape[1], where)
         return original(input, weight, bias, running_mean, running_var, training, momentum, eps, cudnn_enabled)
 
@@ -101,7 +102,7 @@ class _LayerNames:
         return self._names[known]
 
 
-class _Call(NamedTuple):
+class _JoinedNorm(NamedTuple):
     """A call of BatchNorm on several ranks, apart from the tensors that have gradients."""
 
     control: Control
@@ -151,7 +152,7 @@ class _OnCuda(torch.autograd.Function):
 
     @staticmethod
     @override
-    def forward(ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, call: _Call) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, call: _JoinedNorm) -> Tensor:
         ctx.call = call
         groups, ranks = call.control.groups, call.ranks
         # NCCL must not use a second group while a bucket of gradients is in flight on ours.
@@ -163,11 +164,11 @@ class _OnCuda(torch.autograd.Function):
     @staticmethod
     @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        call: _Call = ctx.call
+        call: _JoinedNorm = ctx.call
         saved = ctx.saved_tensors  # before the meeting, since a checkpoint may run forward again for them
         if not torch.is_grad_enabled():
             unpacked = SimpleNamespace(**vars(ctx), saved_tensors=saved, needs_input_grad=ctx.needs_input_grad)
-            with call.control.announced(Point.BACKWARD.of(str(call.where)), call.ranks):
+            with call.control.announced(Point.BACKWARD.of(call.where), call.ranks):
                 return torch_compat.CudaSyncBatchNorm.backward(unpacked, grad)[:4]
         # Views stop the search for gradients here, even if the input was computed from the weight.
         input, weight = (None if each is None else each.view_as(each) for each in saved[:2])

@@ -14,7 +14,7 @@ from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 
 
-class _Description(NamedTuple):
+class _BufferSpec(NamedTuple):
     """A buffer, apart from its values. One that is ``None`` has no shape."""
 
     is_saved: bool
@@ -70,7 +70,7 @@ def common_buffers(
     return [_buffer(parts, name) for name in common if name not in left_alone]
 
 
-def describe(module: nn.Module) -> dict[str, _Description]:
+def describe(module: nn.Module) -> dict[str, _BufferSpec]:
     """Its buffers outside torchmetrics, by name."""
     descriptions = {}
     first_names: dict[int, str] = {}
@@ -78,15 +78,15 @@ def describe(module: nn.Module) -> dict[str, _Description]:
         for key, buffer in torch_compat.own_buffers(part).items():
             name, is_saved = f"{path}.{key}".lstrip("."), torch_compat.is_persistent(part, key)
             if buffer is None:
-                descriptions[name] = _Description(is_saved)
+                descriptions[name] = _BufferSpec(is_saved)
             else:
                 same_as, is_strided = first_names.get(id(buffer)), buffer.layout is torch.strided
-                descriptions[name] = _Description(is_saved, tuple(buffer.shape), buffer.dtype, is_strided, same_as)
+                descriptions[name] = _BufferSpec(is_saved, tuple(buffer.shape), buffer.dtype, is_strided, same_as)
                 first_names.setdefault(id(buffer), name)
     return descriptions
 
 
-def prepare_to_load(module: nn.Module, wanted: dict[str, _Description], state: Mapping[str, Any]) -> None:
+def prepare_to_load(module: nn.Module, wanted: dict[str, _BufferSpec], state: Mapping[str, Any]) -> None:
     """Give ``module`` the saved buffers of a copy that has changed them, from its description and its state dict."""
     parts, own = dict(modules_outside_metrics(module)), describe(module)
     for name in wanted | own:
@@ -99,7 +99,7 @@ def prepare_to_load(module: nn.Module, wanted: dict[str, _Description], state: M
             _adopt(parts, name, new, (state[name], True), "cpu")
 
 
-def _refuse_other_shapes(found: dict[int, dict[str, _Description]]) -> None:
+def _refuse_other_shapes(found: dict[int, dict[str, _BufferSpec]]) -> None:
     """Ranks that have each computed another shape hold parts of the value, so none of them has the model's."""
     for name in sorted(set().union(*found.values())):
         shapes = [own[name].shape if name in own and own[name].is_saved else None for own in found.values()]
@@ -125,7 +125,7 @@ def _portable(buffer: Tensor) -> tuple[Tensor, bool]:
 def _adopt(
     parts: dict[str, nn.Module],
     name: str,
-    wanted: _Description | None,
+    wanted: _BufferSpec | None,
     sent: tuple[Tensor, bool] | None,
     device: torch.device | str,
 ) -> None:

@@ -1,13 +1,13 @@
 """Average the gradients of replicated parameters over the ranks that run them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.base import torch_compat
@@ -56,22 +56,23 @@ class DenseGradients:
         self._changed_late: set[int] = set()
         self._carried: dict[int, Tensor] = {}
         self._overlap = Overlap(self._control, on_gpu=transport.sums_on_device)
-        self._heap_hooks: dict[Tensor, RemovableHandle] = {}
-        self._other_hooks: list[RemovableHandle] = []
+        self._hooks = ExitStack()
         self._renormalizers: list[Renormalizer] = []
 
     def track(self, parameter: Tensor, models: Sequence[Ranks]) -> None:
         """Average a parameter from now on, over the ranks of the models that hold it."""
         ranks = union(models)
         self.holders[parameter] = ranks
-        if len(set(models)) > 1 and parameter.is_floating_point():
-            with unfrozen(parameter):
-                self._other_hooks.append(parameter.register_hook(partial(self._weigh, len(ranks))))
+        if len(set(models)) > 1:
+            self._add_hook(parameter, partial(self._weigh, len(ranks)))
+        if (heap := self._transport.heap) and len(ranks) > 1 and heap.suits(parameter.data) and not self._custom:
+            self._add_hook(parameter, partial(_into_heap, heap, parameter))
+            self._hooks.callback(_out_of_heap, heap, parameter)
 
     def track_max_norm(self, module: nn.Embedding | nn.EmbeddingBag) -> None:
         renormalizer = Renormalizer(self._control, module)
         self._renormalizers.append(renormalizer)
-        self._other_hooks.append(renormalizer.hook)
+        self._hooks.callback(renormalizer.hook.remove)
 
     def equalize_renormalized(self) -> None:
         """Every rank calls it."""
@@ -84,15 +85,7 @@ class DenseGradients:
     def release(self) -> None:
         """Leave the parameters without hooks, and their gradients in ordinary memory."""
         self._overlap.close()
-        for hook in self._other_hooks:
-            hook.remove()
-        heap = self._transport.heap
-        while heap and self._heap_hooks:
-            parameter, hook = self._heap_hooks.popitem()
-            hook.remove()
-            grad = parameter.grad
-            if grad is not None and heap.suits(grad) and heap.offset_of(grad) is not None:
-                parameter.grad = grad.clone()
+        self._hooks.close()
 
     def expect_exchange(self, expected: bool) -> None:
         """Whether the gradients of the next backward pass may set out as soon as they exist."""
@@ -108,10 +101,7 @@ class DenseGradients:
             averaged = self._averaged.get(index)
             if grad is None or (averaged and averaged.is_that_of(grad)) or not self.is_held_here(parameter):
                 continue
-            if grad.is_sparse:
-                sparse.add(index)
-            else:
-                dense.add(index)
+            (sparse if grad.is_sparse else dense).add(index)
         carried = None
         if any(parameter.grad is not None for parameter in self._carried.values()):
             carried = summable(torch.cat([_dense_gradient(each).reshape(-1) for each in self._carried.values()]))
@@ -127,16 +117,14 @@ class DenseGradients:
         if changes is None or not (changes.dense or changes.sparse or changes.buckets_sent):
             return
         with Stage.DENSE.range(), torch.no_grad():
-            parameters = list(self.holders)
-            changed = {}
-            for index in sorted(changes.dense | changes.sparse):
-                if self.is_held_here(parameters[index]):
-                    changed[index] = parameters[index]
-            self._average_dense(changes, {index: changed[index] for index in changed if index in changes.dense})
-            for index, parameter in changed.items():
-                if index not in changes.dense:
+            held = [(index, parameter) for index, parameter in enumerate(self.holders) if self.is_held_here(parameter)]
+            self._average_dense(changes, {index: parameter for index, parameter in held if index in changes.dense})
+            for index, parameter in held:
+                if index in changes.sparse and index not in changes.dense:
                     self._average_sparse(parameter, self.holders[parameter])
-                self._averaged[index] = Version(parameter.grad)
+                if index in changes.sparse or index in changes.dense:
+                    assert parameter.grad is not None
+                    self._averaged[index] = Version(parameter.grad)
 
     def plan(self, changes: Changes | None) -> None:
         """Choose how the next gradients travel, from what the ranks have had so far. Every rank calls it."""
@@ -160,7 +148,17 @@ class DenseGradients:
         sums = [parameter.grad.sum(dtype=torch.float64) for parameter in self.holders if parameter.grad is not None]
         return sum(sums, torch.zeros((), dtype=torch.float64, device=self._transport.device))
 
+    def _add_hook(self, parameter: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
+        if parameter.is_floating_point():
+            with unfrozen(parameter):
+                self._hooks.callback(parameter.register_hook(hook).remove)
+
+    def _weigh(self, holders: int, grad: Tensor) -> Tensor:
+        """The average will be over all ranks that hold the parameter, but each model's loss is a mean over its own."""
+        return grad * (holders / len(self._control.running))
+
     def _average_dense(self, changes: Changes, changed: dict[int, Tensor]) -> None:
+        """Take the means that the meeting or the buckets have brought, and work out the others."""
         for parameter in changed.values():
             grad = _dense_gradient(parameter)
             parameter.grad = grad if torch_compat.memory_holds_values(grad) else grad.clone()
@@ -169,44 +167,25 @@ class DenseGradients:
             parts = dict(zip(self._carried, torch_compat.unflatten(mean, list(self._carried.values()))))
             changed = _take_means(changed, parts)
         if self._custom:
-            self._average_by_ranks(changed)
+            self._average_by_ranks(changed, self._average_as_user_says)
         elif changes.buckets_sent or not changes.dense <= self._carried.keys():
             with self._control.committed():
                 means = self._overlap.finish(changes.buckets_sent, changes.dense - changes.stale)
-                self._average_by_ranks(_take_means(changed, means))
+                self._average_by_ranks(_take_means(changed, means), self._transport.average)
 
-    def _average_by_ranks(self, changed: dict[int, Tensor]) -> None:
+    def _average_by_ranks(self, changed: dict[int, Tensor], average: Callable[[list[Tensor], Ranks], None]) -> None:
         """All ranks come first, since those who leave out a later average go on to the next meeting."""
-        grads: dict[Ranks, list[Tensor]] = {}
+        by_ranks: dict[Ranks, list[Tensor]] = {}
         for parameter in changed.values():
-            ranks = self.holders[parameter]
-            grad = _dense_gradient(parameter)
-            if len(ranks) > 1 or self._custom:
-                grads.setdefault(ranks, []).append(grad)
-            if len(ranks) > 1 and parameter not in self._heap_hooks:
-                self._send_to_heap(parameter, grad)
-        for ranks in sorted(grads, key=lambda ranks: (-len(ranks), ranks)):
-            for bucket in buckets(grads[ranks]):
-                self._average_bucket(bucket, ranks)
-
-    def _weigh(self, holders: int, grad: Tensor) -> Tensor:
-        """The average will be over all ranks that hold the parameter, but each model's loss is a mean over its own."""
-        return grad * (holders / len(self._control.running))
-
-    def _average_bucket(self, grads: Sequence[Tensor], ranks: Ranks) -> None:
-        vectors = [grad.contiguous().view(-1) for grad in grads]
-        if self._custom:
-            self._average_as_user_says(vectors, ranks)
-        else:
-            self._transport.average(vectors, ranks)
-        for grad, vector in zip(grads, vectors):
-            if not grad.is_contiguous():
-                grad.copy_(vector.view(grad.shape))
-
-    def _send_to_heap(self, parameter: Tensor, grad: Tensor) -> None:
-        heap = self._transport.heap
-        if heap and not self._custom and heap.suits(grad) and parameter.requires_grad:
-            self._heap_hooks[parameter] = parameter.register_hook(partial(_into_heap, heap, parameter))
+            if len(self.holders[parameter]) > 1 or self._custom:
+                by_ranks.setdefault(self.holders[parameter], []).append(_dense_gradient(parameter))
+        for ranks in sorted(by_ranks, key=lambda ranks: (-len(ranks), ranks)):
+            for grads in buckets(by_ranks[ranks]):
+                vectors = [grad.contiguous().view(-1) for grad in grads]
+                average(vectors, ranks)
+                for grad, vector in zip(grads, vectors):
+                    if not grad.is_contiguous():
+                        grad.copy_(vector.view(grad.shape))
 
     def _average_as_user_says(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
         assert self._custom is not None
@@ -247,3 +226,9 @@ def _into_heap(heap: Heap, parameter: Tensor, grad: Tensor) -> Tensor | None:
         kernels.stream(shared, grad)
         return shared
     return None
+
+
+def _out_of_heap(heap: Heap, parameter: Tensor) -> None:
+    grad = parameter.grad
+    if grad is not None and heap.suits(grad) and heap.offset_of(grad) is not None:
+        parameter.grad = grad.clone()

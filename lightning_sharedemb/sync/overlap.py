@@ -2,14 +2,13 @@
 
 import weakref
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import unfrozen
@@ -24,36 +23,12 @@ _BUCKET_BYTES = 1 << 23
 class Version:
     """Tells whether a gradient is still the tensor that it was, with the same values."""
 
-    def __init__(self, grad: Tensor | None) -> None:
-        self._grad = None if grad is None else weakref.ref(grad)
-        self._count = None if grad is None else torch_compat.version(grad)
+    def __init__(self, grad: Tensor) -> None:
+        self._grad = weakref.ref(grad)
+        self._count = torch_compat.version(grad)
 
-    def is_that_of(self, grad: Tensor | None) -> bool:
-        if grad is None or self._grad is None:
-            return grad is None and self._grad is None
+    def is_that_of(self, grad: Tensor) -> bool:
         return self._grad() is grad and self._count == torch_compat.version(grad)
-
-
-class _Watched:
-    """A gradient that has been sent. Unlike a ``Version``, it also notices a write through ``.data`` or NumPy."""
-
-    def __init__(self, grad: Tensor | None, storages: set[torch.UntypedStorage]) -> None:
-        """``storages`` are watched already. Gradients may share one, and a new watch would hide an earlier write."""
-        self._version = Version(grad)
-        self._storage = None
-        if grad is not None:
-            with suppress(RuntimeError):  # memory that torch cannot watch counts as changed
-                storage = grad.untyped_storage()
-                if storage not in storages:
-                    torch_compat.watch_memory(grad)
-                    storages.add(storage)
-                self._storage = weakref.ref(storage)
-
-    def is_unchanged(self, grad: Tensor | None) -> bool:
-        if grad is None or not self._version.is_that_of(grad):
-            return self._version.is_that_of(grad)
-        is_same_memory = self._storage is not None and self._storage() is grad.untyped_storage()
-        return is_same_memory and torch_compat.is_memory_unwritten(grad)
 
 
 class _Bucket:
@@ -70,22 +45,34 @@ class _Bucket:
         own = list(parameters.values())
         self.flat = own[0].new_empty(sum(parameter.numel() for parameter in own))
         self.parts = dict(zip(parameters, torch_compat.unflatten(self.flat, own)))
-        self._sent: dict[int, _Watched] = {}
+        self.sent: dict[int, tuple[Version, torch.UntypedStorage]] = {}
+        """The gradients that are on their way. Their memory shows a write through ``.data``, which has no version."""
 
     @torch.no_grad()
     def send(self, group: Any, watched: set[torch.UntypedStorage]) -> None:
+        """Gradients may share memory that is ``watched`` already, and a new watch would hide an earlier write."""
         for index, parameter in self.parameters.items():
-            grad = parameter.grad if self.fits(index) else None
-            part = self.parts[index]
-            if grad is None:
-                part.zero_()
-            else:
-                torch.div(grad.to_dense(), group.size(), out=part)
-            self._sent[index] = _Watched(grad, watched)
+            grad = parameter.grad
+            if grad is None or grad.is_sparse or not self.fits(index):
+                self.parts[index].zero_()
+                continue
+            torch.div(grad, group.size(), out=self.parts[index])
+            storage = grad.untyped_storage()
+            self.sent[index] = Version(grad), storage
+            if storage not in watched:
+                watched.add(storage)
+                with suppress(RuntimeError):  # memory that torch cannot watch counts as changed
+                    torch_compat.watch_memory(grad)
         self.work = dist.all_reduce(self.flat, group=group, async_op=True)
 
-    def stale(self) -> set[int]:
-        return {index for index, sent in self._sent.items() if not sent.is_unchanged(self.parameters[index].grad)}
+    def is_stale(self, index: int) -> bool:
+        """Whether the gradient differs from what was sent."""
+        grad = self.parameters[index].grad
+        if grad is None or index not in self.sent:
+            return grad is not None or index in self.sent
+        version, storage = self.sent[index]
+        is_same = version.is_that_of(grad) and grad.untyped_storage() is storage
+        return not (is_same and torch_compat.is_memory_unwritten(grad))
 
     def fits(self, index: int) -> bool:
         """A parameter may have been given other ``.data``. Its gradient is then left out, and so counts as stale."""
@@ -108,17 +95,18 @@ class Overlap:
         self._on_gpu = on_gpu
         self._group: Any = None
         self._buckets: list[_Bucket] = []
-        self._hooks: list[RemovableHandle] = []
+        self._hooks = ExitStack()
         self._sent = 0
         self._watched: set[torch.UntypedStorage] = set()
         """The memory of the gradients that have been sent."""
         self._is_expecting = False
-        self._has_failed = False
+        self._has_stopped = False
 
     def plan(self, parameters: Mapping[int, Tensor]) -> None:
         """Every rank calls it, after an exchange. Backward tends to reach the last parameters first."""
-        self._drop_buckets()
-        if self._has_failed or not parameters:
+        self._hooks.close()
+        self._buckets = []
+        if self._has_stopped or not parameters:
             return
         indices = {parameter: index for index, parameter in parameters.items()}
         for some in buckets(reversed(indices), _BUCKET_BYTES):
@@ -126,10 +114,11 @@ class Overlap:
             self._buckets.append(bucket)
             for index, parameter in bucket.parameters.items():
                 with unfrozen(parameter):
-                    self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._note, bucket, index)))
+                    hook = parameter.register_post_accumulate_grad_hook(partial(self._note, bucket, index))
+                self._hooks.callback(hook.remove)
         if self._group is None:
             self._group = self._open_group()
-            self._control.waiting.on_failure.append(self._after_failure)
+            self._control.waiting.on_failure.append(self._stop)
 
     def expect_exchange(self, expected: bool) -> None:
         """Nothing is sent early if somebody else's hook follows ours, since it is likely to change the gradient."""
@@ -146,7 +135,8 @@ class Overlap:
 
     def progress(self) -> tuple[int, set[int]]:
         """How many buckets this rank has sent, and the parameters whose gradient has changed since."""
-        return self._sent, set().union(*[bucket.stale() for bucket in self._buckets[: self._sent]])
+        sent = self._buckets[: self._sent]
+        return self._sent, {index for bucket in sent for index in bucket.parameters if bucket.is_stale(index)}
 
     def finish(self, sent: int, wanted: Collection[int]) -> dict[int, Tensor]:
         """Inside ``committed``, catch up with the most that any rank has ``sent``. Returns the means ``wanted``."""
@@ -155,7 +145,7 @@ class Overlap:
         means: dict[int, Tensor] = {}
         for bucket in self._buckets[: self._sent]:
             self._control.finish(Point.DENSE_SUM, self._group, bucket.work, bucket.flat)
-            bucket.work = None
+            bucket.work, bucket.sent = None, {}
             means |= {index: part for index, part in bucket.parts.items() if index in wanted and bucket.fits(index)}
         self._sent = 0
         self._watched.clear()
@@ -163,12 +153,11 @@ class Overlap:
 
     def close(self) -> None:
         if self._group is not None:
-            self._after_failure(False)
-            self._control.waiting.on_failure.remove(self._after_failure)
+            self._stop(False)
+            self._control.waiting.on_failure.remove(self._stop)
             if not self._on_gpu:
                 with suppress(ValueError, AssertionError):  # the user has destroyed all groups
                     dist.destroy_process_group(self._group)
-        self._drop_buckets()
         self._group = None
 
     def _open_group(self) -> Any:
@@ -198,16 +187,12 @@ class Overlap:
         self._sent += 1
         self._buckets[self._sent - 1].send(self._group, self._watched)
 
-    def _after_failure(self, _: bool) -> None:
+    def _stop(self, _: bool) -> None:
+        """After a failure, or at the end of the run."""
         if self._sent and not self._on_gpu:
             groups.abort(self._group)
             groups.abandon(self._group, *[bucket.work for bucket in self._buckets if bucket.work is not None])
-        self._has_failed = True
+        self._has_stopped = True
         self._sent = 0
         self._watched.clear()
-        self._drop_buckets()
-
-    def _drop_buckets(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        self._buckets = []
+        self.plan({})

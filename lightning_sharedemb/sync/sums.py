@@ -5,7 +5,7 @@ Every rank's loss may depend on the result, so the gradient of either is again a
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,36 +16,20 @@ from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.transport import tensors
 
-
-class Facts(NamedTuple):
-    """What the ranks settle while they add. Each field is the maximum of theirs."""
-
-    requires_grad: bool
-    number: int
-    """It names the sum in backward, so that ranks which differentiate different sums do not mix their gradients."""
-
-
-Adder = Callable[[Where, Tensor, Facts], tuple[Tensor, Facts]]
-"""Gives the sum of the ranks' tensors, in the dtype that ``tensors.wide`` names, and their merged facts."""
 _last_number = 0
+"""It names a sum in backward, so that ranks which differentiate different sums do not mix their gradients."""
 
 
-def adder(control: Control, ranks: Ranks) -> Adder:
-    return partial(tensors.add_up_alike, control, ranks)
-
-
-def add_up(add: Adder, where: Where, tensor: Tensor) -> Tensor:
-    """The sum of the ranks' tensors. It requires a gradient on every rank if it does on one."""
+def add_up(control: Control, where: Where, ranks: Ranks, tensor: Tensor) -> Tensor:
+    """The sum of the ranks' tensors, in a wide dtype. It requires a gradient on every rank if it does on one."""
     global _last_number
-    total, facts = add(
-        where, tensor.detach(), Facts(tensor.requires_grad and torch.is_grad_enabled(), _last_number + 1)
-    )
-    _last_number = facts.number
-    if not facts.requires_grad:
+    own = tensor.requires_grad and torch.is_grad_enabled(), _last_number + 1
+    total, (any_requires_grad, _last_number) = tensors.add_up(control, where, tensor, ranks, own)
+    if not any_requires_grad:
         return total
     if not tensor.requires_grad:  # this rank's loss still has a gradient for the tensors of the others
         tensor = torch.zeros_like(tensor, requires_grad=True)
-    backward = partial(add_up, add, Point.BACKWARD.of(f"{where} (sum {facts.number})"))
+    backward = partial(add_up, control, Point.BACKWARD.of(f"{where} (sum {_last_number})"), ranks)
     return _Sum.apply(tensor, lambda: total, backward)
 
 
@@ -77,5 +61,5 @@ class AllGather(torch.autograd.Function):
     @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         control, where, ranks = ctx.meeting
-        total = add_up(adder(control, ranks), Point.BACKWARD.of(str(where)), grad)
+        total = add_up(control, Point.BACKWARD.of(where), ranks, grad)
         return total[ranks.index(control.rank)].to(grad.dtype, copy=True), None, None, None

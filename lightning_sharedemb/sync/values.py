@@ -23,7 +23,6 @@ _REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "min": torch.amin,
     "product": torch.prod,
 }
-_NAMED = {name: getattr(ReduceOp, name.upper()) for name in _REDUCTIONS if name != "mean"}
 
 
 def broadcast(tensor: Tensor, group_src: int = 0) -> Tensor:
@@ -58,10 +57,8 @@ def all_reduce(tensor: Tensor, op: Literal["sum", "mean"] = "sum") -> Tensor:
 
 @torch.compiler.disable
 def _broadcast(tensor: Tensor, group_src: int) -> Tensor:
-    _check_tensor(Point.BROADCAST, tensor)
-    control = Control.active
-    if control is None:
-        return ddp.broadcast(tensor, source_rank(ddp.everyone(), group_src)) if ddp.is_running() else tensor
+    if (control := _control_for(Point.BROADCAST, tensor)) is None:
+        return tensor
     source, ranks = source_rank(control.running, group_src), control.present
     if source not in ranks:
         raise RuntimeError(
@@ -73,21 +70,22 @@ def _broadcast(tensor: Tensor, group_src: int) -> Tensor:
 
 @torch.compiler.disable
 def _all_reduce(tensor: Tensor, op: str) -> Tensor:
-    _check_tensor(Point.ALL_REDUCE, tensor)
-    control = Control.active
-    if control is None and not ddp.is_running():
+    if (control := _control_for(Point.ALL_REDUCE, tensor)) is None:
         return tensor
-    ranks = control.present if control else ddp.everyone()
-    add = sums.adder(control, ranks) if control else ddp.add_up
-    total = sums.add_up(add, Point.ALL_REDUCE.of(f"a {op}"), tensor)
+    ranks = control.present
+    total = sums.add_up(control, Point.ALL_REDUCE.of(f"a {op}"), ranks, tensor if len(ranks) > 1 else tensor.clone())
     if op == "mean":
         total = total / len(ranks)
     return total.to(tensor.dtype) if tensor.is_floating_point() else total
 
 
-def _check_tensor(call: Point, value: object) -> None:
+def _control_for(call: Point, value: object) -> Control | None:
+    """There is none outside a run, where code that was compiled in one still comes here."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{call} takes a tensor, not {type(value).__name__}. Wrap the value in torch.tensor.")
+    if Control.active is None and ddp.is_running():
+        return Control.join(one_host=False)  # gloo reaches the ranks wherever they are
+    return Control.active
 
 
 def source_rank(ranks: Ranks, group_src: int) -> int:
@@ -157,7 +155,4 @@ def _name_of(operation: object) -> str:
         return "sum"
     if isinstance(operation, str):
         return operation.lower()
-    for name, known in _NAMED.items():
-        if known == operation:
-            return name
-    return ""
+    return next((name for name in _REDUCTIONS if getattr(ReduceOp, name.upper(), None) == operation), "")

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,99 +14,71 @@ from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.transport.row_map import RowMap
 
-T = TypeVar("T")
 _INLINE_BYTES = 1 << 19
 """For all ranks together, since every rank gets whatever is in a meeting."""
 _CHUNK_BYTES = 1 << 25
 
 
-class _Packed(NamedTuple):
+class _Offer(NamedTuple):
     """A tensor as a meeting carries it. A large one leaves its ``data`` to a collective."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
-    data: bytearray | None
+    data: bytearray | None = None
 
     @classmethod
-    def of(cls, tensor: Tensor, limit: int) -> "_Packed":
+    def of(cls, tensor: Tensor, limit: int) -> "_Offer":
         """With its data, if that has at most ``limit`` bytes."""
-        data = None
-        if tensor.nbytes <= limit:
-            data = bytearray(_bytes(tensor.cpu()).numpy())
+        data = bytearray(_bytes(tensor.cpu()).numpy()) if tensor.nbytes <= limit else None
         return cls(tensor.dtype, tuple(tensor.shape), data)
 
     def tensor(self, device: torch.device) -> Tensor:
-        """The tensor, if it came inline, else room for it."""
+        """The tensor if it came with its data, and otherwise room for it on ``device``."""
         if not self.data:
             return torch.empty(self.shape, dtype=self.dtype, device=device)
-        return torch.frombuffer(self.data, dtype=self.dtype).view(self.shape).to(device, copy=True)
+        return torch.frombuffer(self.data, dtype=self.dtype).view(self.shape).clone()
 
 
 def gather(control: Control, where: Where, tensor: Tensor, ranks: Ranks | None = None) -> list[Tensor]:
     """Every rank's tensor, whatever their shapes, on this one's device."""
-    ranks = ranks or control.everyone
-    tensor = tensor.detach()
+    ranks, tensor = ranks or control.everyone, tensor.detach()
     if len(ranks) == 1:
         return [tensor]
-    own = _Packed.of(tensor, _inline_bytes(control, ranks) // len(ranks))
-    offers = dict(zip(ranks, control.gather(where, own, ranks)))
-    large = {rank: packed for rank, packed in offers.items() if packed.data is None}
-    parts = {}
-    if large:
-        with control.together():
-            parts = _to_all(control, where, tensor, large, ranks)
-    parts[control.rank] = tensor
-    gathered = []
-    for rank in ranks:
-        if rank in parts:
-            gathered.append(parts[rank].to(tensor.device))
-        else:
-            gathered.append(offers[rank].tensor(tensor.device))
-    return gathered
+    offers = control.gather(where, _Offer.of(tensor, _inline_bytes(control, ranks) // len(ranks)), ranks)
+    return _take_up(control, where, tensor, dict(zip(ranks, offers)), ranks)
 
 
 def gather_alike(control: Control, where: Where, tensor: Tensor, ranks: Ranks) -> Tensor:
     """Every rank's tensor, stacked."""
     parts = gather(control, where, tensor, ranks)
-    check_alike(where, ranks, parts)
+    _check_alike(where, ranks, parts)
     return torch.stack(parts)
 
 
-def add_up(control: Control, where: Where, tensor: Tensor, ranks: Ranks) -> Tensor:
-    """The sum of the ranks' tensors, which have one shape and a floating-point dtype."""
+def broadcast(control: Control, where: Where, tensor: Tensor, source: int, ranks: Ranks) -> Tensor:
+    """The tensor of rank ``source``. On that rank the result is ``tensor`` itself, detached."""
     tensor = tensor.detach()
     if len(ranks) == 1:
         return tensor
-    if tensor.nbytes <= _inline_bytes(control, ranks):
-        return torch.as_tensor(control.combine(where, summable(tensor), ranks)).to(tensor)
-    total = tensor.to(control.groups.device, copy=True, memory_format=torch.contiguous_format)
-    with control.announced(where, ranks):
-        control.run(where, dist.all_reduce, total, ranks=ranks)
-    return total.to(tensor.device)
+    own = _Offer.of(tensor, _inline_bytes(control, ranks)) if source == control.rank else None
+    offer = _combine_alike(control, f"{where} from rank {source}", tensor, own, ranks)
+    return _take_up(control, where, tensor, {source: offer}, ranks)[0]
 
 
-def add_up_alike(control: Control, ranks: Ranks, where: Where, tensor: Tensor, facts: T) -> tuple[Tensor, T]:
-    """The sum of the ranks' tensors, as a new one of a ``wide`` dtype, and their ``facts``, which the meeting merges.
-
-    Unlike :func:`add_up`, it takes any dtype, and checks that the tensors are alike.
-    """
-    is_inline = tensor.nbytes <= _inline_bytes(control, ranks)
-    device = tensor.device if len(ranks) == 1 else "cpu" if is_inline else control.groups.device
-    total = tensor.to(device, wide(tensor.dtype), copy=True, memory_format=torch.contiguous_format)
+def add_up(control: Control, where: Where, tensor: Tensor, ranks: Ranks, note: Any = None) -> tuple[Tensor, Any]:
+    """The sum of the ranks' tensors in a :func:`wide` dtype, and their merged ``note``. A lone rank makes no copy."""
+    tensor, dtype = tensor.detach(), wide(tensor.dtype)
     if len(ranks) == 1:
-        return total, facts
-    kind = _Packed.of(tensor, -1)
+        return tensor.to(dtype), note
+    if tensor.nbytes <= _inline_bytes(control, ranks):
+        values, note = _combine_alike(control, where, tensor, (summable(tensor), note), ranks)
+        return torch.from_numpy(values.reshape(tensor.shape)).to(tensor.device), note
+    total = tensor.to(control.groups.device, dtype, copy=True, memory_format=torch.contiguous_format)
     with control.uninterrupted():
-        # A meeting adds up only the arrays that have one key.
-        sums, facts = control.combine(where, ({kind: total.view(-1).numpy() if is_inline else None}, facts), ranks)
-        if len(sums) > 1:
-            check_alike(where, ranks, control.gather(where, kind, ranks))
-        if is_inline:
-            total.view(-1).numpy()[:] = sums[kind]
-        else:
-            with control.committed(ranks):
-                control.run(where, dist.all_reduce, total, ranks=ranks)
-    return total.to(tensor.device), facts
+        _, note = _combine_alike(control, where, tensor, (None, note), ranks)
+        with control.committed(ranks):
+            control.run(where, dist.all_reduce, total, ranks=ranks)
+    return total.to(tensor.device), note
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -115,32 +87,8 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def summable(tensor: Tensor) -> np.ndarray:
-    """The values as an array, which a meeting adds up. NumPy has no bfloat16."""
-    return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32)).resolve_conj().numpy()
-
-
-def broadcast(control: Control, where: Where, tensor: Tensor, source: int, ranks: Ranks) -> Tensor:
-    """The tensor of rank ``source``. On that rank the result is ``tensor`` itself, detached."""
-    tensor = tensor.detach()
-    if len(ranks) == 1:
-        return tensor
-    is_source = source == control.rank
-    own = _Packed.of(tensor, _inline_bytes(control, ranks) if is_source else -1)  # no other rank sends data
-    own_kind = source, own.dtype, own.shape
-    kinds, offers = control.combine(where, ({own_kind}, {source: own.data}), ranks)
-    if len(kinds) > 1:
-        sources, found = zip(*control.gather(where, (source, own._replace(data=None)), ranks))
-        if len(set(sources)) > 1:
-            raise RuntimeError(
-                f"The ranks are out of step at {where}: they name the sources {sources}. Give all the same."
-            )
-        check_alike(where, ranks, found)
-    packed = own._replace(data=offers[source])
-    if packed.data is not None:
-        return tensor if is_source else packed.tensor(tensor.device)
-    with control.together():
-        arrived = _to_all(control, where, tensor, {source: packed}, ranks)[source]
-    return tensor if is_source else arrived.to(tensor.device)
+    """The values as a flat array, which a meeting adds up."""
+    return tensor.to("cpu", wide(tensor.dtype)).numpy(force=True).reshape(-1)
 
 
 def whole_rows(control: Control, where: Where, shard: Tensor, row_map: RowMap) -> Iterator[Tensor]:
@@ -163,7 +111,16 @@ def rows_of_each_rank(total_bytes: int, row_bytes: int, ranks: int) -> int:
     return max(1, total_bytes // max(1, row_bytes * ranks))
 
 
-def check_alike(where: Where, ranks: Ranks, parts: Sequence[Tensor | _Packed]) -> None:
+def _combine_alike(control: Control, where: Where, tensor: Tensor, value: Any, ranks: Ranks) -> Any:
+    """Meet, refuse tensors that differ in shape or dtype, and return the merged ``value``."""
+    kind = tensor.dtype, tuple(tensor.shape)
+    by_kind = control.combine(where, {kind: value}, ranks)  # so that arrays of different kinds are not added up
+    if len(by_kind) > 1:
+        _check_alike(where, ranks, control.gather(where, _Offer(*kind), ranks))
+    return by_kind[kind]
+
+
+def _check_alike(where: Where, ranks: Ranks, parts: Sequence[Tensor | _Offer]) -> None:
     if len({(part.dtype, tuple(part.shape)) for part in parts}) > 1:
         found = "; ".join(f"rank {rank} has {tuple(part.shape)} of {part.dtype}" for rank, part in zip(ranks, parts))
         remedy = "Pass the same kind of tensor."
@@ -180,18 +137,18 @@ def _inline_bytes(control: Control, ranks: Ranks) -> int:
     return sys.maxsize if control.groups.lacks(ranks) else _INLINE_BYTES
 
 
-def _to_all(control: Control, where: Where, own: Tensor, large: dict[int, _Packed], ranks: Ranks) -> dict[int, Tensor]:
-    """Each rank that has a ``large`` tensor broadcasts it on the process group."""
+def _take_up(control: Control, where: Where, own: Tensor, offers: dict[int, _Offer], ranks: Ranks) -> list[Tensor]:
+    """The tensors that were offered, on the device of ``own``. Each large one is broadcast on the process group."""
     device = control.groups.device
-    parts = {}
-    for rank, packed in large.items():
-        parts[rank] = own.to(device) if rank == control.rank else packed.tensor(device)
-    data = {rank: _bytes(part) for rank, part in parts.items()}
-    with control.announced(where, ranks):
-        for rank, some in data.items():
-            for chunk in some.split(_CHUNK_BYTES):  # pings share the connection, and must not wait long
-                control.run(where, dist.broadcast, chunk, rank, ranks=ranks)
-    return parts
+    with control.together():
+        parts = {rank: own if rank == control.rank else offer.tensor(device) for rank, offer in offers.items()}
+        large = {rank: _bytes(parts[rank].to(device)) for rank, offer in offers.items() if offer.data is None}
+    if large:
+        with control.announced(where, ranks):
+            for rank, data in large.items():
+                for chunk in data.split(_CHUNK_BYTES):  # pings share the connection, and must not wait long
+                    control.run(where, dist.broadcast, chunk, rank, ranks=ranks)
+    return [part.to(own.device) for part in parts.values()]
 
 
 def _bytes(tensor: Tensor) -> Tensor:

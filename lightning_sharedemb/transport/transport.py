@@ -148,7 +148,7 @@ class Transport(ABC):
 
     def add_up(self, where: Where, vector: Tensor, has_met: bool = False) -> Tensor:
         """The sum of a short vector over all ranks. If it is a collective, ranks that have just met need no meeting."""
-        return tensors.add_up(self.control, where, vector, self.control.everyone)
+        return tensors.add_up(self.control, where, vector, self.control.everyone)[0]
 
     def fence(self, where: Where, note: Any = None) -> Any:
         """Meet once this rank has finished with any rows that others can reach, and return the merged note."""

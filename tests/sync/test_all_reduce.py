@@ -82,7 +82,7 @@ def fit_centered(strategy, ways):
 
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
 def test_sums_over_ranks_have_first_and_second_derivatives(ranks, strategy):
-    ways = ["sum", "mean", "checkpoint", "compiled"] + ["gather", "large", "constant on rank 1"] * (strategy != "ddp")
+    ways = ["sum", "mean", "checkpoint", "compiled", "large", "constant on rank 1"] + ["gather"] * (strategy != "ddp")
     expected = {way: centered_by_hand(way, range(3)) for way in ways}
     assert_same(ranks(3).run(fit_centered, strategy, ways), expected, 1e-12)
 
@@ -207,10 +207,6 @@ def test_a_mistaken_all_reduce_is_an_error_on_every_rank(ranks, strategy):
     ranks(2).fails(RuntimeError, ["out of step", "a sum", "a mean"], make_mistake, strategy, "op")
     ranks(2).fails(TypeError, ["all_reduce() takes a tensor"], make_mistake, strategy, "number")
     ranks(2).fails(RuntimeError, ["out of step", "the backward of all_reduce()"], make_mistake, strategy, "other sum")
-
-
-def test_ddp_refuses_a_sum_that_has_a_gradient_on_some_ranks_only(ranks):
-    ranks(3).fails(ValueError, "on all ranks or on none", fit_centered, "ddp", ["constant on rank 1"])
 
 
 def test_an_all_gather_of_unequal_batches_names_the_remedies(ranks):
