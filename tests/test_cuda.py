@@ -31,9 +31,8 @@ from tests.support.ranks import Ranks
 from tests.support.scenario import Case, Loader, Model, Table, Use, assert_same, quiet_trainer
 from tests.support.training import train
 from tests.support.versions import needs_lightning_2_6
-from tests.sync.test_batchnorm import WAYS, check_ways
+from tests.sync.test_batchnorm import WAYS, check_joined_batch, check_ways
 from tests.sync.test_overlap import TWICE, Uneven, uneven_by_hand
-from tests.sync.test_statistics import check_joined_batch
 from tests.trainer.test_lightning import check_precision
 
 pytestmark = pytest.mark.gpu

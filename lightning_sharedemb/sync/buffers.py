@@ -1,8 +1,9 @@
 """Give the ranks the same buffers. A model may register, set, resize, cast or remove one at any time."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,8 @@ from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 
 
-class _BufferSpec(NamedTuple):
+@dataclass(frozen=True)
+class _BufferSpec:
     """A buffer, apart from its values. One that is ``None`` has no shape."""
 
     is_saved: bool
@@ -23,6 +25,8 @@ class _BufferSpec(NamedTuple):
     is_strided: bool = True
     same_as: str | None = None
     """An earlier buffer that is the same tensor."""
+    is_cpu: bool = field(default=True, compare=False)
+    """If not, a copy goes to the device of its module."""
 
 
 def modules_outside_metrics(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -33,6 +37,7 @@ def modules_outside_metrics(module: nn.Module, path: str = "") -> Iterator[tuple
             yield from modules_outside_metrics(child, f"{path}.{name}" if path else name)
 
 
+@torch.inference_mode(False)  # or training could not use a buffer that arrives during evaluation
 def common_buffers(
     control: Control, module: nn.Module, ranks: Ranks, source: int | None = None, idle: Ranks = (), sparse: bool = False
 ) -> list[Tensor]:
@@ -61,7 +66,7 @@ def common_buffers(
     if differing:
         _refuse_other_shapes({rank: found[rank] for rank in ranks if rank == source or rank not in idle})
         names = sorted({name for name, _ in differing if name in wanted and wanted[name].shape is not None})
-        sent = {name: _portable(_buffer(parts, name)) for name in names} if control.rank == source else {}
+        sent = {name: _buffer(parts, name).detach().to("cpu", copy=True) for name in names if control.rank == source}
         sent = control.broadcast(Point.BUFFERS, sent, source, ranks)
         for name in wanted | found[control.rank]:
             if (name, control.rank) in differing:
@@ -72,18 +77,18 @@ def common_buffers(
 
 def describe(module: nn.Module) -> dict[str, _BufferSpec]:
     """Its buffers outside torchmetrics, by name."""
-    descriptions = {}
+    specs = {}
     first_names: dict[int, str] = {}
     for path, part in modules_outside_metrics(module):
         for key, buffer in torch_compat.own_buffers(part).items():
             name, is_saved = f"{path}.{key}".lstrip("."), torch_compat.is_persistent(part, key)
-            if buffer is None:
-                descriptions[name] = _BufferSpec(is_saved)
-            else:
-                same_as, is_strided = first_names.get(id(buffer)), buffer.layout is torch.strided
-                descriptions[name] = _BufferSpec(is_saved, tuple(buffer.shape), buffer.dtype, is_strided, same_as)
+            specs[name] = _BufferSpec(is_saved)
+            if buffer is not None:
+                shape, is_strided = tuple(buffer.shape), buffer.layout is torch.strided
+                same_as = first_names.get(id(buffer))
+                specs[name] = _BufferSpec(is_saved, shape, buffer.dtype, is_strided, same_as, buffer.is_cpu)
                 first_names.setdefault(id(buffer), name)
-    return descriptions
+    return specs
 
 
 def prepare_to_load(module: nn.Module, wanted: dict[str, _BufferSpec], state: Mapping[str, Any]) -> None:
@@ -93,10 +98,8 @@ def prepare_to_load(module: nn.Module, wanted: dict[str, _BufferSpec], state: Ma
         new = wanted.get(name)
         if new == own.get(name) or not (new or own[name]).is_saved or name.rpartition(".")[0] not in parts:
             continue
-        if new is None or new.shape is None:
-            _adopt(parts, name, new, None, "cpu")
-        elif name in state:
-            _adopt(parts, name, new, (state[name], True), "cpu")
+        if new is None or new.shape is None or name in state:
+            _adopt(parts, name, new, state.get(name), "cpu")
 
 
 def _refuse_other_shapes(found: dict[int, dict[str, _BufferSpec]]) -> None:
@@ -116,18 +119,8 @@ def _buffer(parts: dict[str, nn.Module], name: str) -> Tensor:
 
 
 @torch.inference_mode(False)
-def _portable(buffer: Tensor) -> tuple[Tensor, bool]:
-    """A copy for pickling, and whether the buffer is on the CPU."""
-    return buffer.detach().to("cpu", copy=True), buffer.is_cpu
-
-
-@torch.inference_mode(False)  # or training could not use a buffer that arrives during evaluation
 def _adopt(
-    parts: dict[str, nn.Module],
-    name: str,
-    wanted: _BufferSpec | None,
-    sent: tuple[Tensor, bool] | None,
-    device: torch.device | str,
+    parts: dict[str, nn.Module], name: str, wanted: _BufferSpec | None, values: Tensor | None, device: Any
 ) -> None:
     path, _, key = name.rpartition(".")
     if path not in parts:
@@ -140,10 +133,8 @@ def _adopt(
         delattr(part, key)
     if wanted is None:
         return
-    value = None
     if wanted.same_as:
-        value = _buffer(parts, wanted.same_as)
-    elif sent:
-        values, is_cpu = sent
-        value = values.to("cpu" if is_cpu else device, copy=True)
-    part.register_buffer(key, value, persistent=wanted.is_saved)
+        values = _buffer(parts, wanted.same_as)
+    elif values is not None:
+        values = values.to("cpu" if wanted.is_cpu else device, copy=True)
+    part.register_buffer(key, values, persistent=wanted.is_saved)

@@ -48,7 +48,7 @@ def fit_without_sockets(where):
 
 
 @pytest.mark.parametrize(("where", "hosts"), [("across hosts", 2), ("off Linux", 1)])
-def test_we_open_no_socket(where, hosts):
+def test_across_hosts_and_off_linux_the_package_opens_no_socket(where, hosts):
     with Ranks(2, hosts) as own:
         assert_same(own.run(fit_without_sockets, where), same_everywhere())
 
@@ -61,7 +61,7 @@ def fit_after_ddp():
     return fit(2, {"transport": "shared_memory"})
 
 
-def test_shared_memory_after_a_broadcast_under_ddp():
+def test_shared_memory_works_after_a_broadcast_under_ddp():
     with Ranks(2) as own:
         assert_same(own.run(fit_after_ddp), same_everywhere())
 
@@ -72,7 +72,7 @@ def fit_in_the_users_group(backend):
 
 
 @pytest.mark.parametrize("backend", [None, "cpu:gloo", "cuda:gloo"])
-def test_a_process_group_that_the_user_has_made(backend):
+def test_a_run_uses_a_process_group_that_the_user_has_made(backend):
     """The last takes no CPU tensors, as NCCL takes none."""
     with Ranks(2) as own:
         assert_same(own.run(fit_in_the_users_group, backend), same_everywhere())
@@ -103,11 +103,25 @@ def wait_in_a_subgroup():
     quiet_trainer(3, strategy).fit(JointModule({"a": Tiny(), "b": Tiny()}), IDS)
 
 
-def test_a_subgroup_keeps_the_timeout():
+def test_the_process_group_of_a_placed_model_has_the_strategys_timeout():
     with Ranks(3) as own:
         own.run(fit, 3)
         first, *_ = own.attempt(wait_in_a_subgroup, seconds=30)
     assert isinstance(first, Raised) and "Timed out waiting 4000ms" in first.message
+
+
+def fail_in_gradient_sync():
+    def sync(flat, group):
+        raise ZeroDivisionError("my own bug")
+
+    with pytest.raises(ZeroDivisionError, match="my own bug"):
+        fit(2, {"gradient_sync": sync})
+    fit()
+
+
+def test_an_error_in_the_users_gradient_sync_parts_the_ranks():
+    with Ranks(2) as own:
+        own.fails(RuntimeError, ["has parted them", "my own bug"], fail_in_gradient_sync, seconds=30)
 
 
 def fit_without_memfd_create():
@@ -115,7 +129,7 @@ def fit_without_memfd_create():
     return fit(2, {"transport": "shared_memory"})
 
 
-def test_a_python_without_memfd_create():
+def test_shared_memory_works_on_a_python_without_memfd_create():
     with Ranks(2) as own:
         assert_same(own.run(fit_without_memfd_create), same_everywhere())
 
@@ -131,7 +145,7 @@ def fit_with_no_descriptor_left(victim):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_running_out_of_descriptors_is_named(victim):
+def test_running_out_of_descriptors_is_named_on_every_rank(victim):
     with Ranks(2) as own:
         own.run(fit)
         for result in own.attempt(fit_with_no_descriptor_left, victim, seconds=30):
@@ -193,6 +207,6 @@ def wait_for_a_rank_that_has_ended(in_a_new_group):
 
 
 @pytest.mark.parametrize("in_a_new_group", [False, True])
-def test_but_it_does_not_leave_the_users_collectives_waiting(in_a_new_group):
+def test_a_rank_whose_script_has_ended_does_not_leave_the_users_collectives_waiting(in_a_new_group):
     with Ranks(2) as own:
         own.run(wait_for_a_rank_that_has_ended, in_a_new_group, seconds=30)

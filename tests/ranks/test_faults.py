@@ -119,7 +119,7 @@ def broken_loader(layout, culprit):
 
 
 @pytest.mark.sweep
-def test_an_error_in_one_ranks_loader(three, layout, culprit):
+def test_an_error_in_one_ranks_loader_is_raised_on_all(three, layout, culprit):
     three.fails(OSError, "disk gone", broken_loader, layout, culprit, **PROMPTLY)
 
 
@@ -203,7 +203,7 @@ def look_up_alone(layout, culprit, then, folder):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("then", ["log", "metric", "checkpoint"])
-def test_a_lookup_on_one_rank_alone(three, layout, culprit, then, tmp_path):
+def test_one_rank_may_look_up_rows_while_the_others_go_on(three, layout, culprit, then, tmp_path):
     seen = three.run(look_up_alone, layout, culprit, then, tmp_path, **PROMPTLY)[culprit]
     torch.testing.assert_close(seen, [same_everywhere()["embed"]] * 2)
 
@@ -223,7 +223,7 @@ def call_alone(layout, culprit, call, path):
 
 
 @pytest.mark.sweep
-def test_a_call_that_needs_every_rank_made_by_one(three, layout, culprit, tmp_path):
+def test_a_call_that_needs_every_rank_raises_on_all_if_only_one_makes_it(three, layout, culprit, tmp_path):
     for call in ALONE:
         fragments = ["out of step", f"rank {culprit} is at", call, "every rank"]
         three.fails(RuntimeError, fragments, call_alone, layout, culprit, call, tmp_path / "file", **PROMPTLY)
@@ -237,7 +237,7 @@ def disagree(transport, what):
     quiet_trainer(3, {"transport": transport}).fit(root, IDS)
 
 
-def test_ranks_that_disagree_at_set_up(ranks, transport):
+def test_ranks_that_disagree_at_set_up_get_an_error_that_shows_both_sides(ranks, transport):
     ranks(3).fails(ValueError, ["rank 0 has", "(10, 3)", "rank 2 has", "(11, 3)"], disagree, transport, "shape")
     ranks(3).fails(ValueError, ["['a', 'b']", "['a', 'c']"], disagree, transport, "models")
 
@@ -331,7 +331,7 @@ def raw_call_after_unequal_lookups():
     quiet_trainer(2, {"transport": "collective", "timeout": timedelta(seconds=3)}).fit(Tiny(training_step=step), IDS)
 
 
-def test_the_timeout_names_the_unsupported_raw_call():
+def test_the_timeout_names_a_direct_collective_after_unequal_lookups():
     with Ranks(2) as own:
         first, second = own.attempt(raw_call_after_unequal_lookups, seconds=30)
     assert first.kind == "TimeoutError" and "torch.distributed call after lookups" in first.message
@@ -427,6 +427,6 @@ def second_trainer(nested):
         quiet_trainer(2)  # sets this process's rank again
 
 
-def test_a_second_trainer_on_a_sharded_table(ranks):
+def test_a_sharded_table_refuses_a_nested_trainer_and_one_with_other_ranks(ranks):
     ranks(2).fails(RuntimeError, "a run that has not ended", second_trainer, True)
     ranks(2).fails(RuntimeError, ["still sharded over 2 ranks", "to_plain"], second_trainer, False)

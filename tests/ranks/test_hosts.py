@@ -63,7 +63,7 @@ def fit_in_a_group_from_a_file(path):
     return fit(2)
 
 
-def test_a_process_group_that_was_made_without_an_address(hosts, tmp_path):
+def test_hosts_connect_through_a_process_group_that_was_made_without_an_address(hosts, tmp_path):
     with Ranks(2, 2, hosts.environment) as ranks:
         assert_same(ranks.run(fit_in_a_group_from_a_file, tmp_path / "store"), same_everywhere())
 
@@ -92,7 +92,7 @@ def test_all_ranks_give_up_on_a_host_that_is_cut_off(hosts, victim, what):
         assert isinstance(result, Raised) and "host is down or cut off" in result.message, result
 
 
-def test_a_short_outage_does_no_harm(hosts):
+def test_a_short_outage_of_the_network_does_no_harm(hosts):
     with Ranks(3, 3, hosts.environment) as ranks:
         assert_same(ranks.run(fit_until_cut, hosts, gloo.SILENT_SECONDS, 1, "comes back"), same_everywhere())
 

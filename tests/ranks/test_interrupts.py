@@ -97,7 +97,7 @@ def test_ctrl_c_while_a_rank_waits_saves_a_whole_step(ranks, transport, hosts, h
     assert_rescued(tmp_path, (2, 3))
 
 
-def test_a_loader_worker_that_dies_while_its_rank_waits(transport, tmp_path):
+def test_a_loader_worker_that_dies_while_its_rank_waits_leaves_a_whole_step_to_save(transport, tmp_path):
     with Ranks(2) as own:
         arguments = tmp_path, transport, 1, "on_train_batch_start", "dead worker"
         own.fails(RuntimeError, "DataLoader worker", interrupted_while_waiting, *arguments, seconds=30)
@@ -123,7 +123,7 @@ def run_out_of_memory(folder, hosts):
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
-def test_a_rank_that_cannot_allocate_for_anothers_lookup(ranks, hosts, tmp_path):
+def test_ranks_stay_in_step_when_one_cannot_allocate_for_anothers_lookup(ranks, hosts, tmp_path):
     with Ranks(2, hosts) as own:
         own.fails(MemoryError, "no room", run_out_of_memory, tmp_path, hosts, seconds=30)
     assert_rescued(tmp_path, [2])
@@ -217,7 +217,7 @@ def save_until_killed(path, transport, hosts, delay):
 
 
 @pytest.mark.parametrize(("transport", "hosts"), [("shared_memory", 1), ("collective", 2)])
-def test_a_death_in_a_save_after_fit(transport, hosts, tmp_path):
+def test_a_death_in_a_save_after_fit_is_an_error_on_the_other_rank(transport, hosts, tmp_path):
     for delay in (0.005, 0.02):
         with Ranks(2, hosts) as own:
             first, second = own.attempt(save_until_killed, tmp_path / "a.ckpt", transport, hosts, delay, seconds=30)

@@ -2,15 +2,19 @@
 
 import copy
 import os
+import pickle
 from functools import partial
 
 import lightning as L
+import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.functional import batch_norm
 from torch.utils.checkpoint import checkpoint
 
+from lightning_sharedemb import JointModule
 from tests.support.models import rank
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
@@ -164,3 +168,96 @@ def test_batch_norm_that_cannot_be_joined_is_an_error(ranks):
     ranks(2).fails(ValueError, ["'norms.0'", "more than 1 value"], fit_with_mistake, "one value")
     ranks(2).fails(RuntimeError, ["(4, 1)", "second dimension"], fit_with_mistake, "other channels")
     ranks(2).fails(ValueError, ["'scripted.1'", "TorchScript"], fit_with_mistake, "scripted")
+
+
+class Joined(L.LightningModule):
+    def __init__(self, dimensions, options):
+        super().__init__()
+        torch.manual_seed(0)
+        norm = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[dimensions - 1]
+        self.before = nn.Parameter(torch.randn(3, *[2] * dimensions))
+        self.layers = nn.Sequential(norm(3, **options), nn.Tanh(), norm(3, **options))
+        self.outputs = []
+
+    def training_step(self, batch, _=None):
+        output = self.layers(batch * self.before + self.before.cos())
+        self.outputs.append(output.detach().cpu())
+        return (output - batch).sin().sum() / 20
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def rank_batches(sizes, dimensions, rank):
+    generator = torch.Generator().manual_seed(rank)
+    return [torch.randn(sizes[rank], 3, *[2] * dimensions, generator=generator) + rank for _ in range(3)]
+
+
+class OwnBatches:
+    def __init__(self, *arguments):
+        self.arguments = arguments
+
+    def __iter__(self):
+        return iter(rank_batches(*self.arguments, dist.get_rank() if dist.is_initialized() else 0))
+
+
+def fit_joined(sizes, dimensions, options, **trainer_options):
+    model = Joined(dimensions, options)
+    quiet_trainer(**trainer_options, sync_batchnorm=True).fit(model, OwnBatches(sizes, dimensions))
+    assert all("forward" not in vars(layer) and "Sync" not in type(layer).__name__ for layer in model.layers)
+    return dict(model.state_dict()), model.outputs
+
+
+def check_joined_batch(ranks, sizes, dimensions, options, **trainer_options):
+    results = ranks.run(fit_joined, sizes, dimensions, options, **trainer_options)
+    model = Joined(dimensions, options)
+    optimizer = model.configure_optimizers()
+    for parts in zip(*(rank_batches(sizes, dimensions, each) for each in range(len(sizes)))):
+        optimizer.zero_grad()
+        (model.training_step(torch.cat(parts)) / len(sizes)).backward()
+        optimizer.step()
+    assert_same([state for state, _ in results], dict(model.state_dict()))
+    outputs = [torch.cat(parts) for parts in zip(*(outputs for _, outputs in results))]
+    torch.testing.assert_close(outputs, model.outputs, rtol=0, atol=2e-5)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dimensions", [1, 2, 3])
+@pytest.mark.parametrize(
+    "options", [{}, {"momentum": None}, {"track_running_stats": False}, {"affine": False}], ids=str
+)
+def test_sync_batchnorm_is_batchnorm_on_the_joined_batch(ranks, transport, dimensions, options):
+    check_joined_batch(ranks(3), (4, 0, 1), dimensions, options, devices=3, strategy={"transport": transport})
+
+
+def fit_joined_placed(transport):
+    joint = JointModule({"a": Joined(1, {}), "b": Joined(1, {})})
+    strategy = {"transport": transport, "placement": {"a": [0, 1], "b": [1, 2]}}
+    quiet_trainer(3, strategy, sync_batchnorm=True).fit(joint, OwnBatches((4, 2, 3), 1))
+    return dict(joint.state_dict())
+
+
+def test_sync_batchnorm_joins_only_a_models_own_ranks(ranks, transport):
+    expected = JointModule({"a": Joined(1, {}), "b": Joined(1, {})})
+    for model, group in zip(expected.models.values(), [(0, 1), (1, 2)]):
+        optimizer = model.configure_optimizers()
+        for parts in zip(*(rank_batches((4, 2, 3), 1, each) for each in group)):
+            optimizer.zero_grad()
+            (model.training_step(torch.cat(parts)) / 2).backward()
+            optimizer.step()
+    assert_same(ranks(3).run(fit_joined_placed, transport), dict(expected.state_dict()))
+
+
+def copy_in_a_run():
+    model = Joined(1, {})
+    model.on_train_start = lambda: copies.extend(
+        [copy.deepcopy(model.layers), pickle.loads(pickle.dumps(model.layers))]
+    )
+    copies, batch = [], rank_batches((3,), 1, 0)[0]
+    quiet_trainer(2, sync_batchnorm=True).fit(model, OwnBatches((2, 2), 1))
+    return [each.eval()(batch).detach() for each in (*copies, Joined(1, {}).layers)]
+
+
+def test_a_copy_made_under_sync_batchnorm_is_its_own_layer(ranks):
+    *copies, untrained = ranks(2).run(copy_in_a_run)[0]
+    torch.testing.assert_close(copies, [untrained] * 2)

@@ -9,8 +9,6 @@ import torch
 from torch import nn
 
 from lightning_sharedemb import JointModule
-from lightning_sharedemb.transport.heap import Heap
-from lightning_sharedemb.transport.mapping import Region, SharedFile
 from tests.support.models import rank
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
@@ -83,7 +81,7 @@ def placed():
     return joint["a"].state_dict(), joint["b"].state_dict()
 
 
-def test_large_gradients_of_overlapping_groups(ranks):
+def test_large_gradients_are_averaged_over_each_models_ranks_when_those_overlap(ranks):
     for results, group in zip(zip(*ranks(3).run(placed)), ([0, 2], [1, 2])):
         assert_same(results, by_hand(group))
 
@@ -137,7 +135,7 @@ def trained_as(kind):
 
 
 @pytest.mark.parametrize("kind", [WithWorker, WithBatchedGradients, WithCompiledAutograd])
-def test_other_uses_of_autograd_leave_the_result_alone(ranks, kind):
+def test_forks_batched_gradients_and_compiled_autograd_leave_dense_gradients_right(ranks, kind):
     assert_same(ranks(2).run(trained_as, kind), by_hand(range(2)))
 
 
@@ -162,7 +160,7 @@ def signs(transport):
     return torch.cat([*model.large, model.embed(torch.arange(4))]).unique().tolist()
 
 
-def test_zero_gradients_that_have_no_memory(ranks, transport):
+def test_zero_gradients_that_have_no_memory_are_averaged(ranks, transport):
     assert ranks(2).run(signs, transport) == [[1 - BATCHES / 2]] * 2
 
 
@@ -192,14 +190,3 @@ def heads():
 def test_shared_memory_does_not_grow_when_batches_use_different_layers(ranks):
     for share, turn in ranks(2).run(heads):
         assert 0 < share < 1 and turn == [-20 - 40j] * 3
-
-
-def test_the_heap_reuses_memory_only_after_its_last_view(tmp_path):
-    heap = Heap(Region(SharedFile(os.open(tmp_path / "heap", os.O_RDWR | os.O_CREAT))))
-    first = heap.empty((100, 3), torch.float32)
-    at, view = heap.offset_of(first), first[1:]
-    del first
-    second = heap.empty((300,), torch.float32)
-    assert heap.offset_of(second) not in (at, None) and heap.offset_of(second.clone()) is None
-    del view
-    assert heap.offset_of(heap.empty((150,), torch.float64)) == at

@@ -72,7 +72,7 @@ def test_buckets_leave_during_the_last_backward_of_a_step(ranks, hosts, accumula
         assert [count > 0 for count in sent_early] == expected
 
 
-def test_they_wait_if_a_hook_may_change_a_gradient(ranks):
+def test_buckets_wait_for_the_end_of_backward_if_a_hook_may_change_a_gradient(ranks):
     for _, sent_early in ranks(2).run(fit, 1, "hook"):
         assert sent_early == [0] * BATCHES
 
@@ -209,7 +209,7 @@ def uneven_by_hand(kind):
 
 @pytest.mark.parametrize("kind", [Growing, Uneven])
 @pytest.mark.parametrize("like_nccl", [False, True])
-def test_parameters_that_grow_and_ranks_that_differ(ranks, kind, like_nccl):
+def test_buckets_stay_right_when_parameters_grow_or_ranks_differ(ranks, kind, like_nccl):
     (first, calls), (second, other_calls) = ranks(2).run(fit_noting_collectives, kind, like_nccl)
     torch.testing.assert_close([first, second], [uneven_by_hand(kind)] * 2)
     if like_nccl:
@@ -217,7 +217,7 @@ def test_parameters_that_grow_and_ranks_that_differ(ranks, kind, like_nccl):
 
 
 @pytest.mark.parametrize(("hosts", "like_nccl"), [(1, False), (2, False), (2, True)])
-def test_an_error_in_backward_with_buckets_on_their_way(hosts, like_nccl):
+def test_ranks_recover_from_an_error_in_backward_with_buckets_on_their_way(hosts, like_nccl):
     with Ranks(2, hosts) as own:
         own.fails(ZeroDivisionError, "division by zero", fit, hosts, "error", like_nccl, seconds=30)
         assert_same([weights for weights, _ in own.run(fit, hosts, None, like_nccl)], steady_by_hand())

@@ -1,19 +1,15 @@
 """BatchNorm statistics and computed values reach every rank of their model."""
 
-import copy
-import pickle
-
 import lightning as L
 import pytest
 import torch
-import torch.distributed as dist
 import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_sharedemb import JointModule, StatisticsSync, broadcast
 from lightning_sharedemb.transport import tensors
-from tests.support.scenario import Loader, assert_same, quiet_trainer
+from tests.support.scenario import Loader, quiet_trainer
 
 
 class Normed(L.LightningModule):
@@ -74,7 +70,7 @@ def test_a_formula_on_the_source_rank_is_seen_in_the_next_batch(ranks, strategy)
 
 
 @pytest.mark.parametrize("strategy", [{}, "auto"])
-def test_it_does_nothing_on_one_rank(ranks, strategy):
+def test_statistics_sync_does_nothing_on_one_rank(ranks, strategy):
     assert ranks(1).run(fit_normed, 1, strategy, names="scale")[0][:2] == ([0, 0, 0], [1, 0, 1])
 
 
@@ -85,7 +81,7 @@ def fit_placed(transport):
     return {name: (m.means[-1:], m.scales, float(m.norms[0].running_mean[0])) for name, m in joint.models.items()}
 
 
-def test_each_model_syncs_within_its_own_ranks(ranks, transport):
+def test_statistics_sync_acts_within_each_models_own_ranks(ranks, transport):
     first, middle, last = ranks(3).run(fit_placed, transport)
     assert first == {"a": ([8.75], [1, 0, 1], 8.75), "b": ([], [], 17.5)}
     assert middle == {"a": ([8.75], [1, 100, 101], 8.75), "b": ([17.5], [1, 200, 201], 17.5)}
@@ -110,7 +106,7 @@ def count_transfers():
     return calls
 
 
-def test_one_transfer_for_each_dtype(ranks):
+def test_statistics_sync_makes_one_transfer_for_each_dtype(ranks):
     assert ranks(2).run(count_transfers) == [[torch.float32, torch.int64]] * 2
 
 
@@ -139,7 +135,7 @@ def tell(strategy, length):
 
 @pytest.mark.parametrize("strategy", [{"transport": "shared_memory"}, {"transport": "collective"}, "ddp"])
 @pytest.mark.parametrize("length", [0, 1, 100_000])
-def test_broadcast_inside_forward(ranks, strategy, length):
+def test_broadcast_inside_forward_gives_the_sources_value_without_a_gradient(ranks, strategy, length):
     assert ranks(3).run(tell, strategy, length) == [[(length, False)]] * 3
 
 
@@ -168,7 +164,17 @@ def tell_unlike(transport, what):
     quiet_trainer(2, {"transport": transport}).fit(Telling(values[what]), Loader(torch.ones(1)))
 
 
-def test_mistakes_are_errors_on_every_rank(ranks, transport):
+def tell_from_own_rank():
+    model = Telling(None)
+    model.on_train_start = lambda: broadcast(torch.ones(1), model.global_rank)
+    quiet_trainer(2).fit(model, Loader(torch.ones(1)))
+
+
+def test_ranks_that_broadcast_from_different_sources_are_out_of_step(ranks):
+    ranks(2).fails(RuntimeError, ["out of step", "from rank 0", "from rank 1"], tell_from_own_rank)
+
+
+def test_mistakes_with_statistics_sync_and_broadcast_are_errors_on_every_rank(ranks, transport):
     strategy = {"transport": transport}
     ranks(2).fails(ValueError, ["'missing*'", "matches no"], fit_normed, 2, strategy, names=["scale", "missing*"])
     ranks(2).fails(ValueError, ["group_src=2", "0 to 1"], fit_normed, 2, strategy, group_src=2)
@@ -187,103 +193,10 @@ def score_and_reload(transport, folder):
     return float(trainer.callback_metrics["score"]), *scores
 
 
-def test_the_logged_score_is_the_saved_models_without_the_callback(ranks, transport, tmp_path):
+def test_the_logged_score_is_the_saved_models_without_statistics_sync(ranks, transport, tmp_path):
     for logged, saved, in_memory in ranks(2).run(score_and_reload, transport, tmp_path):
         assert saved == pytest.approx(logged, abs=1e-6)
         assert in_memory == saved
-
-
-class Joined(L.LightningModule):
-    def __init__(self, dimensions, options):
-        super().__init__()
-        torch.manual_seed(0)
-        norm = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[dimensions - 1]
-        self.before = nn.Parameter(torch.randn(3, *[2] * dimensions))
-        self.layers = nn.Sequential(norm(3, **options), nn.Tanh(), norm(3, **options))
-        self.outputs = []
-
-    def training_step(self, batch, _=None):
-        output = self.layers(batch * self.before + self.before.cos())
-        self.outputs.append(output.detach().cpu())
-        return (output - batch).sin().sum() / 20
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-
-
-def rank_batches(sizes, dimensions, rank):
-    generator = torch.Generator().manual_seed(rank)
-    return [torch.randn(sizes[rank], 3, *[2] * dimensions, generator=generator) + rank for _ in range(3)]
-
-
-class OwnBatches:
-    def __init__(self, *arguments):
-        self.arguments = arguments
-
-    def __iter__(self):
-        return iter(rank_batches(*self.arguments, dist.get_rank() if dist.is_initialized() else 0))
-
-
-def fit_joined(sizes, dimensions, options, **trainer_options):
-    model = Joined(dimensions, options)
-    quiet_trainer(**trainer_options, sync_batchnorm=True).fit(model, OwnBatches(sizes, dimensions))
-    assert all("forward" not in vars(layer) and "Sync" not in type(layer).__name__ for layer in model.layers)
-    return dict(model.state_dict()), model.outputs
-
-
-def check_joined_batch(ranks, sizes, dimensions, options, **trainer_options):
-    results = ranks.run(fit_joined, sizes, dimensions, options, **trainer_options)
-    model = Joined(dimensions, options)
-    optimizer = model.configure_optimizers()
-    for parts in zip(*(rank_batches(sizes, dimensions, rank) for rank in range(len(sizes)))):
-        optimizer.zero_grad()
-        (model.training_step(torch.cat(parts)) / len(sizes)).backward()
-        optimizer.step()
-    assert_same([state for state, _ in results], dict(model.state_dict()))
-    outputs = [torch.cat(parts) for parts in zip(*(outputs for _, outputs in results))]
-    torch.testing.assert_close(outputs, model.outputs, rtol=0, atol=2e-5)
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("dimensions", [1, 2, 3])
-@pytest.mark.parametrize(
-    "options", [{}, {"momentum": None}, {"track_running_stats": False}, {"affine": False}], ids=str
-)
-def test_sync_batchnorm_is_batchnorm_on_the_joined_batch(ranks, transport, dimensions, options):
-    check_joined_batch(ranks(3), (4, 0, 1), dimensions, options, devices=3, strategy={"transport": transport})
-
-
-def fit_joined_placed(transport):
-    joint = JointModule({"a": Joined(1, {}), "b": Joined(1, {})})
-    strategy = {"transport": transport, "placement": {"a": [0, 1], "b": [1, 2]}}
-    quiet_trainer(3, strategy, sync_batchnorm=True).fit(joint, OwnBatches((4, 2, 3), 1))
-    return dict(joint.state_dict())
-
-
-def test_sync_batchnorm_joins_only_a_models_own_ranks(ranks, transport):
-    expected = JointModule({"a": Joined(1, {}), "b": Joined(1, {})})
-    for model, group in zip(expected.models.values(), [(0, 1), (1, 2)]):
-        optimizer = model.configure_optimizers()
-        for parts in zip(*(rank_batches((4, 2, 3), 1, rank) for rank in group)):
-            optimizer.zero_grad()
-            (model.training_step(torch.cat(parts)) / 2).backward()
-            optimizer.step()
-    assert_same(ranks(3).run(fit_joined_placed, transport), dict(expected.state_dict()))
-
-
-def copy_in_a_run():
-    model = Joined(1, {})
-    model.on_train_start = lambda: copies.extend(
-        [copy.deepcopy(model.layers), pickle.loads(pickle.dumps(model.layers))]
-    )
-    copies, batch = [], rank_batches((3,), 1, 0)[0]
-    quiet_trainer(2, sync_batchnorm=True).fit(model, OwnBatches((2, 2), 1))
-    return [each.eval()(batch).detach() for each in (*copies, Joined(1, {}).layers)]
-
-
-def test_a_copy_made_under_sync_batchnorm_is_its_own_layer(ranks):
-    *copies, untrained = ranks(2).run(copy_in_a_run)[0]
-    torch.testing.assert_close(copies, [untrained] * 2)
 
 
 def grow_a_buffer(persistent):
@@ -294,6 +207,6 @@ def grow_a_buffer(persistent):
     return len(model.cache)
 
 
-def test_buffers_whose_shape_differs_between_ranks(ranks):
+def test_a_buffer_whose_shape_differs_between_ranks_is_refused_unless_it_is_a_cache(ranks):
     assert ranks(2).run(grow_a_buffer, False) == [2, 3]
     ranks(2).fails(ValueError, ["'cache'", "[(2,), (3,)]", "persistent=False"], grow_a_buffer, True)
