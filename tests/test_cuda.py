@@ -21,10 +21,8 @@ from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.sync import overlap
 from tests.embedding.test_collection import check_in_a_run
-from tests.embedding.test_differential import draw_program, fault_of
-from tests.embedding.test_errors import check_late_errors
-from tests.embedding.test_output import HALF_PRECISIONS, check_half_precision
 from tests.kernels.interpreted_steps import FUSED, fit_everything
+from tests.queries.test_cross_entropy import HALF_PRECISIONS, check_half_precision
 from tests.support.models import IDS, Tiny, by_hand, largest_copy, plain, rank, same_everywhere, shared
 from tests.support.oracle import reference
 from tests.support.ranks import Ranks
@@ -33,7 +31,9 @@ from tests.support.training import train
 from tests.support.versions import needs_lightning_2_6
 from tests.sync.test_batchnorm import WAYS, check_joined_batch, check_ways
 from tests.sync.test_overlap import TWICE, Uneven, uneven_by_hand
+from tests.table.test_errors import check_late_errors
 from tests.trainer.test_lightning import check_precision
+from tests.weight.test_differential import draw_program, fault_of
 
 pytestmark = pytest.mark.gpu
 

@@ -16,7 +16,7 @@ from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding, bag, is_plain_lookup
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.table import graph
+from lightning_sharedemb.table import graph, whole
 from lightning_sharedemb.table.features import Input
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.table.table import Table
@@ -49,8 +49,8 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
                     stack.callback(delattr, module, "local_rows")
             yield table
     finally:
-        if (whole := table.release()) is not None:
-            weight.become_whole(whole)
+        if (rows := table.release()) is not None:
+            weight.become_whole(rows)
         for each in guarded:
             outside_runs.guard(each)
 
@@ -62,7 +62,7 @@ def hand_back(weight: Tensor) -> None:
     table = weight.table
     if table.plain and weight.sharded and not table.stays_sharded:
         contents.before_change([table])
-        weight.become_whole(table.gather(Point.RETURN))
+        weight.become_whole(whole.gather(table, Point.RETURN))
 
 
 @overload
@@ -90,9 +90,10 @@ def to_plain(module: M, rank: int | None = None) -> M | None:
                 continue
             is_spread = weight.table.control.size > 1
             if is_spread or is_receiver:
-                whole = weight.table.gather_on(rank if is_spread else None, Point.TO_PLAIN)
-                if whole is not None:
-                    memo[id(weight)] = nn.Parameter(whole.to(weight.device, weight.dtype), weight.requires_grad)
+                blocks = whole.blocks(weight.table, Point.TO_PLAIN)
+                rows = blocks.gather(rank if is_spread else None, weight.table.store.dtype)
+                if rows is not None:
+                    memo[id(weight)] = nn.Parameter(rows.to(weight.device, weight.dtype), weight.requires_grad)
         result = _plain_copy(module, memo) if is_receiver else None
         if rank is not None:  # the others answer from here while a keyed table is read
             control.barrier(Point.TO_PLAIN)
@@ -142,12 +143,9 @@ def _detach_from_run(module: nn.Embedding | nn.EmbeddingBag) -> None:
 
 def _turn_into_embedding(module: SharedEmbedding) -> None:
     """Change its class to ``nn.Embedding``. Of our methods it keeps ``bag``. It is sparse only if it was lazy."""
-    del module.init, module.optimizer
     module.sparse = module.sparse and module.lazy
-    del module.lazy
+    del module.init, module.optimizer, module.lazy, module.growable, module.row_precision
     outside_runs.lift(module)
-    vars(module).pop("growable", None)
-    vars(module).pop("row_precision", None)
     plain: nn.Embedding = module
     plain.__class__ = nn.Embedding
     vars(plain)["bag"] = partial(bag, plain)

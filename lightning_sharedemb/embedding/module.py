@@ -13,16 +13,16 @@ from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat, warn
 from lightning_sharedemb.embedding import outside_runs
-from lightning_sharedemb.embedding.base import TableModule, check_function, unsupported_dtype
+from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, unsupported_dtype
 from lightning_sharedemb.files import vectors
 from lightning_sharedemb.queries import search
 from lightning_sharedemb.queries.cross_entropy import cross_entropy
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.initializer import FileRows, Initializer, block_rows
 from lightning_sharedemb.store.precision import check_range, checked_storage_dtype, narrowed, round_to_nearest
+from lightning_sharedemb.table import whole
 from lightning_sharedemb.table.features import Input, bags_of_jagged, is_jagged
 from lightning_sharedemb.table.lookup import look_up_one
-from lightning_sharedemb.table.max_norm import apply_together
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.weight.functional import bag_of_unique_rows
 from lightning_sharedemb.weight.weight import TableWeight
@@ -58,8 +58,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
     torch.Size([1, 3, 8])
     """
 
-    growable = False  # for a table that was pickled without it
-    lazy = True
+    lazy: bool
     """Whether it was given ``sparse=True``. The attribute ``sparse`` is torch's: the layout of a gradient."""
 
     def __init__(
@@ -96,7 +95,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
         like = torch.empty(0, dtype=dtype)
         if like.is_meta:  # it needs no such help to put off allocating
             like = like.new_empty(0, device="cpu")
-        initializer = replace(self._initializer(dtype), storage_dtype=storage_dtype)
+        initializer = self._initializer(dtype, storage_dtype)
         self._init_precision(storage_dtype, initializer.seed)
         self.weight = TableWeight.unallocated(initializer, like, requires_grad=True)
 
@@ -141,7 +140,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
         table = cls(file.count if tokens is None else len(tokens), file.width, **_with_dtype(kwargs, file.dtype))
         weight = table.weight
         assert isinstance(weight, TableWeight) and weight.initializer is not None
-        weight.table.start_from(replace(weight.initializer, file_rows=rows))
+        weight.table.first_values = replace(weight.initializer, file_rows=rows)
         if weight.nbytes <= _LOAD_AT_ONCE_BYTES:
             weight.materialize()
         return table
@@ -211,7 +210,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
     def full_tensor(self) -> Tensor:
         """A copy of the whole table on the CPU. While the table is sharded, every rank must call it."""
         if self._sharded:
-            return self._sharded.gather(Point.FULL_TENSOR).to(self.weight.dtype)
+            return whole.gather(self._sharded, Point.FULL_TENSOR).to(self.weight.dtype)
         return self.weight.detach().to("cpu", copy=True)
 
     def nearest(
@@ -248,34 +247,22 @@ class SharedEmbedding(nn.Embedding, TableModule):
 
         Add ``.gz`` to compress. While the table is sharded, every rank must call it, and rank 0 writes.
         """
-        shape = self.num_embeddings, self.embedding_dim
-        table = self._sharded
-        if not table:
-            dtype = self.storage_dtype or self.weight.dtype
-            check_range(self.weight.detach(), self.storage_dtype)
-            chunks = (chunk.to("cpu", dtype) for chunk in self.weight.detach().split(block_rows(self.embedding_dim)))
-            vectors.write_vectors(path, tokens, *shape, dtype, chunks)
+        if table := self._sharded:
+            save_sharded(whole.blocks(table, Point.SAVE_VECTORS), path, tokens, None)
             return
-        where = Point.SAVE_VECTORS.of(repr(table.name))
-        with table.control.together():
-            apply_together(table, Point.SAVE_VECTORS.of(repr(table.name)))
-            table.control.barrier(where)
-            gathered = table.chunks(Point.SAVE_VECTORS, table.rows, to=0)
-            if table.control.rank == 0:
-                vectors.write_vectors(path, tokens, *shape, table.rows.dtype, gathered)
-            else:
-                for _ in gathered:  # each chunk takes rows from every rank
-                    pass
-            table.control.barrier(where)
+        dtype = self.storage_dtype or self.weight.dtype
+        check_range(self.weight.detach(), self.storage_dtype)
+        chunks = (chunk.to("cpu", dtype) for chunk in self.weight.detach().split(block_rows(self.embedding_dim)))
+        vectors.write_vectors(path, tokens, self.num_embeddings, self.embedding_dim, dtype, chunks)
 
     @override
     def reset_parameters(self) -> None:
         """Draw new first values with ``init``."""
         weight = self.weight
         if isinstance(weight, TableWeight) and not weight.sharded:
-            weight.table.start_from(self._initializer(weight.dtype))
+            weight.table.first_values = self._initializer(weight.dtype, self.storage_dtype)
         else:
-            self._initializer(weight.dtype).fill(weight.detach())
+            self._initializer(weight.dtype, self.storage_dtype).fill(weight.detach())
 
     @override
     def extra_repr(self) -> str:
@@ -309,12 +296,12 @@ class SharedEmbedding(nn.Embedding, TableModule):
                     " table of that shape, with `from_pretrained` or `init=`."
                 )
         super().__setattr__(name, value)
-        if name in ("weight", "sparse", "optimizer"):
+        if name in ("weight", "sparse", "optimizer") and "optimizer" in vars(self):  # else it is being built
             outside_runs.guard(self)
 
     @override
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"lazy": state["sparse"], **state})  # In 0.2.0, every sparse table was lazy.
         outside_runs.guard(self)
 
     @override
@@ -374,9 +361,9 @@ class SharedEmbedding(nn.Embedding, TableModule):
         weight = self.weight
         return weight.table if isinstance(weight, TableWeight) and weight.sharded else None
 
-    def _initializer(self, dtype: torch.dtype) -> Initializer:
+    def _initializer(self, dtype: torch.dtype, storage_dtype: torch.dtype | None) -> Initializer:
         shape = self.num_embeddings, self.embedding_dim
-        return Initializer(*shape, dtype, self.init, self.padding_idx, storage_dtype=self.storage_dtype)
+        return Initializer(*shape, dtype, self.init, self.padding_idx, storage_dtype=storage_dtype)
 
 
 def _with_dtype(arguments: dict[str, Any], of_source: torch.dtype) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def guard(module: nn.Module) -> None:
         return
     if not module.lazy and module.sparse:
         vars(weight)[_NEVER_LAZY] = True
-    if getattr(module, "optimizer", None) is not None and not weight.is_inference():
+    if module.optimizer is not None and not weight.is_inference():
         with unfrozen(weight):
             _hooks[module] = weight.register_post_accumulate_grad_hook(_refuse_training)
 

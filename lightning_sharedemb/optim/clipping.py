@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.buffers import constant
-from lightning_sharedemb.optim.gradients import TableGradients
+from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.table.table import Table
@@ -20,7 +20,7 @@ class Clip(NamedTuple):
     factor: Tensor | None = None
     limit: float | None = None
 
-    def apply(self, dense: Sequence[Tensor], tables: Sequence[Table], gradients: TableGradients) -> None:
+    def apply(self, dense: Sequence[Tensor], tables: Sequence[Table], gradients: RunGradients) -> None:
         for values in dense:
             if self.factor is not None:
                 values.mul_(self.factor)
@@ -32,14 +32,14 @@ class Clip(NamedTuple):
             gradients.clamp(tables, self.limit)
 
 
-def clip_by_value(optimizers: Sequence[ManagedOptimizer], gradients: TableGradients, limit: float) -> list[Clip]:
+def clip_by_value(optimizers: Sequence[ManagedOptimizer], gradients: RunGradients, limit: float) -> list[Clip]:
     clip = Clip(limit=limit)
     clip.apply([values for managed in optimizers for values in _dense(managed)], _tables(optimizers), gradients)
     return [clip] * len(optimizers)
 
 
 def clip_by_norm(
-    optimizers: Sequence[ManagedOptimizer], gradients: TableGradients, limit: float, everyone: Ranks
+    optimizers: Sequence[ManagedOptimizer], gradients: RunGradients, limit: float, everyone: Ranks
 ) -> list[Clip]:
     """Each optimizer has its own norm, but their tables are scaled together. No number leaves the device."""
     tables = _tables(optimizers)
@@ -67,7 +67,7 @@ def clip_by_norm(
     return clips
 
 
-def repeat(clip: Clip, managed: ManagedOptimizer, gradients: TableGradients) -> None:
+def repeat(clip: Clip, managed: ManagedOptimizer, gradients: RunGradients) -> None:
     """On a rank that does not run the optimizer's model."""
     shared = [_gradient_values(parameter) for parameter, _ in managed.shared if parameter.grad is not None]
     clip.apply(shared, _tables([managed]), gradients)

@@ -83,6 +83,10 @@ def describe(optimizer: Optimizer, settings: Settings, is_dense: bool) -> str:
     return f"{type(optimizer).__name__} ({how})"
 
 
+def name_of(optimizer: Optimizer, settings: Settings) -> str:
+    return type(optimizer).__name__ + (" with momentum" if settings.get("momentum") else "")
+
+
 def sign_of(settings: Settings) -> float:
     return -1.0 if settings.get("maximize") else 1.0
 

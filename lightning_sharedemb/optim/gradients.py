@@ -1,7 +1,8 @@
 """The gradients of all of a run's tables, with one vector for their norms."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -12,100 +13,110 @@ from lightning_sharedemb.base.buffers import constant
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table import max_norm
 from lightning_sharedemb.table.errors import DeviceErrors
-from lightning_sharedemb.table.gradient import Forms, GroupGradient
+from lightning_sharedemb.table.gradient import GroupGradient
 from lightning_sharedemb.table.group import TableGroup
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Deliveries, Transport
 
 
-class News(NamedTuple):
-    """What the ranks tell each other at an exchange, if anything is out of the ordinary."""
+class UnusualTables(NamedTuple):
+    """The tables, by their place in the run, that an exchange must do more for than to add up sums."""
 
-    forms: dict[int, Forms]
-    """By the number of the group."""
+    dense: set[int]
+    """The gradient would be dense in one process."""
+    whole: set[int]
+    """User code has gathered or assigned the gradient."""
+    scored: set[int]
+    """``cross_entropy`` has scored samples against it."""
     renormalized: set[int]
-    """The tables that have been read with ``max_norm``."""
+    """It has been read with ``max_norm``."""
+
+    def merge(self, other: "UnusualTables") -> "UnusualTables":
+        return UnusualTables(*[ours | theirs for ours, theirs in zip(self, other)])
 
 
-class TableGradients:
+class RunGradients:
     """The gradients of all of a run's tables. A vector with a number for each follows the order of ``tables``."""
 
-    def __init__(self, groups: Sequence[TableGroup], transport: Transport, errors: DeviceErrors) -> None:
-        self.tables = [table for group in groups for table in group.tables]
+    def __init__(
+        self, groups: Mapping[TableGroup, Sequence[Table]], transport: Transport, errors: DeviceErrors
+    ) -> None:
+        self.tables = [table for tables in groups.values() for table in tables]
         self.squared_norms = torch.zeros(len(self.tables), dtype=torch.float64, device=transport.device)
         """Of the whole gradients, as the ranks last agreed on them."""
         self._gradients = [group.gradient for group in groups if group.gradient is not None]
-        self._sizes = [len(group.tables) for group in groups]
+        self._sizes = [len(tables) for tables in groups.values()]
+        self._first_places = list(accumulate(self._sizes, initial=0))
+        self._by_place = [(each, table) for each, size in zip(self._gradients, self._sizes) for table in range(size)]
+        """Each table's gradient, and its number there."""
         self._transport = transport
         self._errors = errors
 
     def expect_exchange(self, expected: bool) -> None:
         for gradient in self._gradients:
-            gradient.outgoing.expect_exchange(expected and not gradient.at_batch_end)
+            gradient.outgoing.leaves_soon = expected and not gradient.at_batch_end
 
     def scale_those_at_batch_end(self, scale: float) -> None:
         for gradient in self._gradients:
             if gradient.at_batch_end:
-                gradient.outgoing.set_scale(scale)
+                gradient.outgoing.scale = scale
 
     def exchange_early_with(self, exchange: Callable[[], None]) -> None:
         for gradient in self._gradients:
-            gradient.exchange_early_with(exchange)
+            gradient.exchange_early = exchange
 
     def fall_behind(self) -> None:
         for gradient in self._gradients:
             gradient.is_behind = True
 
-    def piled_up_scorings(self) -> set[tuple[int, int]]:
-        """The tables, by group and number, whose notes from ``cross_entropy`` outweigh the gradient that they give."""
-        piled_up = set()
-        for group, gradient in enumerate(self._gradients):
-            for table in gradient.outgoing.piled_up_scorings():
-                piled_up.add((group, table))
-        return piled_up
+    def piled_up_scorings(self) -> set[int]:
+        """The places of the tables whose scorings outweigh the gradient that they give."""
+        groups = zip(self._gradients, self._first_places)
+        return {first + table for gradient, first in groups for table in gradient.outgoing.piled_up_scorings()}
 
-    def resolve_scorings(self, tables: set[tuple[int, int]]) -> None:
+    def resolve_scorings(self, places: set[int]) -> None:
         """Every rank calls it, with what :meth:`piled_up_scorings` has given on any of them."""
-        for group, table in sorted(tables):
-            self._gradients[group].resolve_scorings(table)
+        for gradient, table in self._at(places):
+            gradient.resolve_scorings(table)
 
-    def prepare_exchange(self, at_batch_end: bool) -> News | None:
-        forms = {}
-        for number, gradient in self._due(at_batch_end):
-            if some := gradient.prepare_exchange():
-                forms[number] = some
-        renormalized = max_norm.pending_among(self.tables)
-        return News(forms, renormalized) if forms or renormalized else None
+    # An exchange, in this order
 
-    def add_scorings(self, news: News | None) -> bool:
-        """Let the owners compute what ``cross_entropy`` has noted, and return whether it has. Every rank calls it."""
-        if news is None:
-            return False
-        were_scored = False
-        for number in sorted(news.forms):
-            if tables := news.forms[number].scored:
-                self._gradients[number].add_scorings(tables)
-                were_scored = True
-        return were_scored
-
-    def follow(self, news: News | None) -> None:
-        """Act on what the ranks have told each other at an exchange. Every rank calls it."""
-        if news is None:
-            return
-        for number in sorted(news.forms):
-            self._gradients[number].follow(news.forms[number])
-        max_norm.apply_pending(self.tables, news.renormalized)
-
-    def take_outgoing(self, at_batch_end: bool) -> Deliveries:
+    def take_outgoing(self, at_batch_end: bool) -> tuple[Deliveries, UnusualTables | None]:
+        """This rank's sums, and what it must tell the others."""
         outgoing = {}
-        for number, gradient in self._due(at_batch_end):
+        unusual = UnusualTables(set(), set(), set(), max_norm.pending_among(self.tables))
+        for number, (gradient, first) in enumerate(zip(self._gradients, self._first_places)):
+            if gradient.at_batch_end and not at_batch_end:
+                continue
+            gradient.is_behind = False
+            whole = gradient.resend_whole()
+            if whole or gradient.outgoing.dense:  # a scored table is dense too
+                unusual.whole.update(first + table for table in whole)
+                unusual.dense.update(first + table for table in gradient.outgoing.dense)
+                unusual.scored.update(first + table for table in gradient.outgoing.scored_tables())
+                gradient.outgoing.dense = set()
             if sums := gradient.outgoing.take():
                 outgoing[number] = sums
-        return outgoing
+        return outgoing, unusual if any(unusual) else None
+
+    def add_scorings(self, places: set[int]) -> None:
+        """Let the owners compute the gradient of what ``cross_entropy`` has scored. Every rank calls it."""
+        for gradient, table in self._at(places):
+            gradient.add_scorings(table)
 
     def add(self, received: Deliveries) -> None:
         for number, sums in received.items():
             self._gradients[number].add(sums)
+
+    def follow(self, unusual: UnusualTables) -> None:
+        """Give each gradient the form that it had on any rank, and apply ``max_norm``. Every rank calls it."""
+        for gradient, table in self._at(unusual.dense):
+            gradient.mark_dense(table)
+        for gradient, table in self._at(unusual.whole):
+            gradient.make_whole(table)
+        max_norm.apply_pending(self.tables, unusual.renormalized)
+
+    # Norms and clipping
 
     def own_squared_norms(self) -> Tensor:
         """Of this rank's rows."""
@@ -129,7 +140,7 @@ class TableGradients:
         """Let ``weight.grad.norm()`` give the agreed norms, on ranks that cannot meet the others for them."""
         if self._gradients:
             for gradient, norms in zip(self._gradients, self.squared_norms.cpu().split(self._sizes)):
-                gradient.remember_norms(norms.tolist())
+                gradient.agreed_norms = norms.tolist()
 
     def refuse_not_finite(self) -> None:
         if self._gradients:
@@ -161,17 +172,14 @@ class TableGradients:
         """In the block, the tables show no gradient."""
         try:
             for gradient in self._gradients:
-                gradient.hide(True)
+                gradient.is_hidden = True
             yield
         finally:
             for gradient in self._gradients:
-                gradient.hide(False)
+                gradient.is_hidden = False
 
-    def _due(self, at_batch_end: bool) -> Iterator[tuple[int, GroupGradient]]:
-        """The gradients that an exchange takes, with the numbers of their groups."""
-        for number, gradient in enumerate(self._gradients):
-            if at_batch_end or not gradient.at_batch_end:
-                yield number, gradient
+    def _at(self, places: set[int]) -> list[tuple[GroupGradient, int]]:
+        return [self._by_place[place] for place in sorted(places)]
 
     def _edit(self, operation: Callable[[Tensor, Tensor], object], tables: Sequence[Table], numbers: Tensor) -> None:
         if chosen := by_group(tables):
@@ -190,7 +198,6 @@ def by_group(tables: Iterable[Table]) -> dict[GroupGradient, set[int]]:
     """The tables' numbers, under the gradient of their group."""
     numbers: dict[GroupGradient, set[int]] = {}
     for table in tables:
-        seat = table.seated()
-        if seat.group.gradient is not None:
-            numbers.setdefault(seat.group.gradient, set()).add(seat.number)
+        if (gradient := table.gradient) is not None:
+            numbers.setdefault(gradient, set()).add(table.number)
     return numbers

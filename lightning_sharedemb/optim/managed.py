@@ -10,13 +10,19 @@ from typing_extensions import override
 
 from lightning_sharedemb.base import warn
 from lightning_sharedemb.optim import state_shard
-from lightning_sharedemb.optim.formulas import PARAMETER_LISTS, Settings, known_class, needs_every_row, settings_of
-from lightning_sharedemb.optim.keyed import adopt_loaded_state, fused_or_refused
+from lightning_sharedemb.optim.formulas import (
+    PARAMETER_LISTS,
+    Settings,
+    fused_step,
+    known_class,
+    name_of,
+    needs_every_row,
+    settings_of,
+)
 from lightning_sharedemb.optim.probe import StateLayout, probe, probe_shared
 from lightning_sharedemb.optim.snapshot import Snapshot
 from lightning_sharedemb.optim.trial import Candidate, toy_shape
 from lightning_sharedemb.ranks.placement import Ranks
-from lightning_sharedemb.table.keyed.table import KeyedTable
 from lightning_sharedemb.table.table import Table
 
 
@@ -65,7 +71,6 @@ class ManagedOptimizer:
         self.tables: list[ManagedTable] = []
         self.shared: list[SharedParameter] = []
         self._before_step: Snapshot | None = None
-        self._keyed: list[tuple[int, Tensor, KeyedTable]] = []
         self._as_built: dict[int, dict[str, Any]] = {}
         """The lists of the groups that lost a parameter to another optimizer."""
 
@@ -117,8 +122,8 @@ class ManagedOptimizer:
             for parameter in dict.fromkeys(group["params"]):
                 candidate = Candidate(self.optimizer, index, parameter, self.belongs_to_table, self.ranks != everyone)
                 if table := tables.get(parameter):
-                    if isinstance(table, KeyedTable) and parameter.requires_grad:
-                        fused_or_refused(self.optimizer, settings_of(group), table)
+                    if parameter.requires_grad and fused_step(self.optimizer, settings_of(group)) is None:
+                        table.check_own_step(name_of(self.optimizer, settings_of(group)))
                     kind = table.sparse, table.lazy, is_known or toy_shape(parameter)
                     if kind not in layouts:
                         layouts[kind] = probe(candidate, table)
@@ -128,15 +133,6 @@ class ManagedOptimizer:
                     if not self.shared or self.shared[-1].group_index != index:
                         probe_shared(candidate)
                     self.shared.append(SharedParameter(parameter, index))
-        self._keyed = []
-        for each in self.tables:
-            if isinstance(each.table, KeyedTable):
-                self._keyed.append((each.group_index, each.weight, each.table))
-
-    def adopt_keyed_state(self) -> None:
-        """After a checkpoint or the user has loaded some."""
-        for index, weight, table in self._keyed:
-            adopt_loaded_state(self.optimizer, index, weight, table)
 
     def give_up(self, group_index: int, parameter: Tensor) -> None:
         group = self.optimizer.param_groups[group_index]

@@ -43,11 +43,11 @@ class PlacedHooks:
 
 def _has_gradient(parameter: Tensor) -> bool:
     if isinstance(parameter, TableWeight) and (gradient := parameter.table.gradient):
-        return gradient.exists(parameter.table.seated().number)
+        return gradient.exists(parameter.table.number)
     return parameter.grad is not None
 
 
 def _is_zeroed(parameter: Tensor) -> bool:
     if isinstance(parameter, TableWeight) and (gradient := parameter.table.gradient):
-        return gradient.is_zeroed(parameter.table.seated().number)
+        return gradient.is_zeroed(parameter.table.number)
     return parameter.grad is not None and not parameter.grad.is_sparse and not parameter.grad.any()

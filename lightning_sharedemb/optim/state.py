@@ -1,98 +1,92 @@
 """Optimizer state, between each rank's rows and the whole tensors of a checkpoint."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_sharedemb.base import buffers, torch_compat
-from lightning_sharedemb.optim.formulas import known_class
-from lightning_sharedemb.optim.keyed import KeyedColumn
+from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.optim.formulas import known_class, settings_of
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.probe import fresh_state
-from lightning_sharedemb.table.keyed.table import KeyedTable
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store.fixed import REBUILD
+from lightning_sharedemb.store.store import Column, StoredColumn
 from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.transport.sharded import ById, Purpose, SparseRows
 
 State = dict[str, Any]
-_REBUILD = "It belongs to a table of another size, or to other ranks. Build a new optimizer, or resize its state too."
 
 
-class Rows(NamedTuple):
-    """This rank's part of a tensor that has a row for each id. It stands in a checkpoint until that is written."""
-
-    local: Tensor
-    table: Table
-    name: str
-
-
-def column(state: State, name: str, managed: ManagedTable, shape: torch.Size, first_value: float) -> Tensor:
-    """A column of the state as a fused kernel needs it, whatever the user has put there."""
-    store = managed.table.seated().group.store
+def column(state: State, name: str, table: Table, shape: tuple[int, ...], fill: float) -> Column:
+    """A column of the state as a fused update needs it, whatever the user has put there."""
     found = state.get(name)
-    if found is None:
-        state[name] = store.new_column(shape, store.dtype).fill_(first_value)
-    elif found.shape != shape or not store.can_update(found):
-        localize(state, managed)
-        if state[name].shape != shape:  # the kernels check no bounds
-            raise ValueError(f"The optimizer's {name!r} has shape {tuple(found.shape)}, not {tuple(shape)}. {_REBUILD}")
+    if found is None or (isinstance(found, Tensor) and not found.numel()):
+        state[name] = table.store.column(table.number, shape, fill)
+        return state[name]
+    if found.shape:
+        state[name] = table.store.adopt(table.number, name, found, fill)
+    if not found.shape or tuple(found.shape[1:]) != shape:  # the kernels check no bounds
+        wanted = len(table.local_rows), *shape
+        raise ValueError(f"The optimizer's {name!r} has shape {tuple(found.shape)}, not {wanted}. {REBUILD}")
     return state[name]
 
 
-def localize(
-    state: State, managed: ManagedTable, from_file: bool = False, fresh: dict[str, float] | None = None
-) -> None:
-    """Keep this rank's rows of each column, beside the shard. Only a file must hold every column whole.
-
-    If the table has grown, ``fresh`` has each column's value for the new rows.
-    """
-    table = managed.table
-    store = table.seated().group.store
-    held = len(table.rows)
-    for name, value in state.items():
-        if not managed.state.is_column(name, value):
-            if isinstance(value, Tensor) and (from_file or store.device.type == "cpu"):
+def localize(optimizer: Optimizer, managed: ManagedTable, from_file: bool = False) -> None:
+    """Keep this rank's rows of each column, beside the shard. Only a file must hold every column whole."""
+    table, store = managed.table, managed.table.store
+    state = optimizer.state[managed.weight]
+    settings = settings_of(optimizer.param_groups[managed.group_index])
+    fills = defaultdict(float, sum=settings.get("initial_accumulator_value", 0))
+    saved_rows = None
+    if from_file:
+        saved_rows = table.count if table.grown_from is None else table.grown_from
+        if table.grown_from is not None:
+            fills |= fresh_state(optimizer, settings, table.sparse)
+    with managed.plain_state(optimizer):
+        for name, value in state.items():
+            if managed.state.is_column(name, value):
+                state[name] = store.adopt(table.number, name, value, fills[name], saved_rows)
+            elif isinstance(value, Tensor) and (from_file or store.device.type == "cpu"):
                 state[name] = value.to(store.device if value.dim() else "cpu", copy=from_file)
-            continue
-        if isinstance(table, KeyedTable):
-            continue  # `adopt_keyed_state` sees to it
-        is_local = len(value) == held and not from_file
-        has_grown = fresh is not None and len(value) == table.grown_from
-        if not (is_local or len(value) == table.count or has_grown):
-            raise ValueError(
-                f"The optimizer's {name!r} has {len(value):,} rows, and '{table.name}' has {table.count:,}. {_REBUILD}"
-            )
-        dtype = store.dtype if value.is_floating_point() else value.dtype
-        if value.is_sparse:
-            own = value if is_local else _sparse_share(value, table)
-            state[name] = own.to(store.device, dtype).coalesce()
-        elif not (is_local and store.can_update(value)):
-            own = value if is_local else table.share_of(value)
-            state[name] = store.new_column((held, *own.shape[1:]), dtype)
-            buffers.copy_rows(state[name][: len(own)], own)
-            state[name][len(own) :] = (fresh or {}).get(name, 0)
+
+
+def localize_loaded(managed: ManagedOptimizer) -> None:
+    """If the user has loaded whole state. A store may need to read other ranks' shards for that."""
+    optimizer = managed.optimizer
+    for each in managed.tables:
+        for name, value in optimizer.state.get(each.weight, {}).items():
+            is_plain_column = type(value) is Tensor and each.state.is_column(name, value)
+            if is_plain_column and len(value) not in (0, len(each.table.local_rows)):
+                localize(optimizer, each)
+                break
 
 
 def saved_state(managed: ManagedOptimizer) -> dict[str, Any]:
-    """The optimizer's ``state_dict``, with :class:`Rows` in place of columns. Every rank calls it."""
+    """The optimizer's ``state_dict``, with sharded values in place of columns. Every rank calls it."""
     with managed.groups_as_built():
         saved = managed.optimizer.state_dict()
         numbers = _numbers(managed, saved)
-    for weight, _, table, layout in managed.tables:
-        number = numbers[weight]
-        if not saved["state"].get(number):
-            continue
-        state = dict(saved["state"][number])
-        saved["state"][number] = state
-        is_keyed = isinstance(table, KeyedTable)
-        for name, value in state.items():
-            if isinstance(value, KeyedColumn):
-                state[name] = value.deferred()
-            elif layout.is_column(name, value) and not is_keyed and len(value) == len(table.local_rows):
-                with torch_compat.without_subclass_dispatch():
-                    state[name] = Rows(value.detach(), table, name)  # else the user loaded all
+    for each in managed.tables:
+        if state := saved["state"].get(numbers[each.weight]):
+            with torch_compat.without_subclass_dispatch():
+                saved["state"][numbers[each.weight]] = {name: _saved(each, name, state[name]) for name in state}
     return saved
+
+
+def _saved(managed: ManagedTable, name: str, value: Any) -> Any:
+    """A tensor that is not this rank's part of a table's rows stays as it is, such as whole state from the user."""
+    table = managed.table
+    if isinstance(value, StoredColumn):
+        return table.store.blocks(table.number, Point.CHECKPOINT, name, value)
+    if not (table.count and managed.state.is_column(name, value) and len(value) == len(table.local_rows)):
+        return value
+    purpose = Purpose(Point.CHECKPOINT, table.name, name)
+    if not value.is_sparse:
+        return ById(table.control, purpose, value, table.row_map)
+    return value if table.control.size == 1 else SparseRows.of(table.control, purpose, value.detach(), table.row_map)
 
 
 def load_state(managed: ManagedOptimizer, saved: dict[str, Any], rank: int, holds: Callable[[Tensor], bool]) -> None:
@@ -117,14 +111,8 @@ def load_state(managed: ManagedOptimizer, saved: dict[str, Any], rank: int, hold
                 loaded[number] = _cloned(states[number])
         _load_if_alike(optimizer, {**saved, "state": loaded})
     for each in managed.tables:
-        state = dict(states.get(numbers[each.weight], {}))
-        optimizer.state[each.weight] = state
-        fresh = None
-        if each.table.grown_from is not None:
-            fresh = fresh_state(optimizer, managed.settings()[each.group_index], each.table.sparse)
-        with each.plain_state(optimizer):
-            localize(state, each, from_file=True, fresh=fresh)
-    managed.adopt_keyed_state()
+        optimizer.state[each.weight] = dict(states.get(numbers[each.weight], {}))
+        localize(optimizer, each, from_file=True)
 
 
 def _cloned(state: State) -> State:
@@ -150,15 +138,6 @@ def _of_another_optimizer(optimizer: Optimizer, missing: list[str]) -> ValueErro
         f"The checkpoint was saved with another optimizer than {type(optimizer).__name__}: its state lacks {missing}."
         " Resume with the optimizer that saved it. To change the optimizer, load only the weights, with"
         " `load_from_checkpoint` or `load_state_dict`, and start a new run."
-    )
-
-
-def _sparse_share(whole: Tensor, table: Table) -> Tensor:
-    ids, values = torch_compat.sparse_parts(whole)
-    own = table.row_map.owners(ids[0]) == table.control.rank
-    indices = torch.cat([table.row_map.rows(ids[:1, own]), ids[1:, own]])
-    return torch.sparse_coo_tensor(
-        indices, values[own], (len(table.local_rows), *whole.shape[1:]), check_invariants=True
     )
 
 

@@ -12,15 +12,17 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_sharedemb.base.profiling import Stage
-from lightning_sharedemb.optim import clipping, overflow
+from lightning_sharedemb.optim import clipping
 from lightning_sharedemb.optim.formulas import Settings
-from lightning_sharedemb.optim.gradients import TableGradients
+from lightning_sharedemb.optim.gradients import RunGradients, UnusualTables
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
+from lightning_sharedemb.optim.state import localize_loaded
 from lightning_sharedemb.optim.updates import Updater
 from lightning_sharedemb.ranks import interrupts
+from lightning_sharedemb.ranks.meetings import merge
 from lightning_sharedemb.ranks.points import Point, Where
-from lightning_sharedemb.sync.dense import DenseGradients
+from lightning_sharedemb.sync.dense import Changes, DenseGradients
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
@@ -36,6 +38,18 @@ class Phase(Enum):
     """Every ``.grad`` holds what one process would have, or this rank's rows of it."""
     APPLIED = auto()
     """Tables have been updated from those gradients."""
+
+
+class ExchangeHeader(NamedTuple):
+    """What the ranks tell each other at the meeting of an exchange."""
+
+    dense: Changes | None
+    models_with_loss: set[str]
+    tables: UnusualTables | None
+
+    def merge(self, other: "ExchangeHeader") -> "ExchangeHeader":
+        tables = self.tables.merge(other.tables) if self.tables and other.tables else self.tables or other.tables
+        return ExchangeHeader(merge(self.dense, other.dense), self.models_with_loss | other.models_with_loss, tables)
 
 
 class _UpdateOrder(NamedTuple):
@@ -54,7 +68,7 @@ class Step:
     def __init__(
         self,
         transport: Transport,
-        tables: TableGradients,
+        tables: RunGradients,
         dense: DenseGradients,
         errors: DeviceErrors,
         wait_for_kernels: Callable[[], None],
@@ -80,7 +94,6 @@ class Step:
         self._placed_hooks = placed_hooks
         self._tolerates_overflow = tolerates_overflow
         self._updater = Updater()
-        self._narrow_groups = overflow.narrow_groups(tables.tables)
         self._numbers: dict[ManagedOptimizer, int] = {}
         self._never_zeroed: list[Table] = []
         self._orders: dict[ManagedOptimizer, _UpdateOrder] = {}
@@ -271,12 +284,16 @@ class Step:
             self._send_norms()
             self._errors.raise_from_snapshots()
             self._dense.equalize_renormalized()
-            note = self._dense.changes(), self.models_with_loss, self.tables.prepare_exchange(at_batch_end)
-            outgoing = self.tables.take_outgoing(at_batch_end)
-            received, note = transport.deliver(where, outgoing, note)
-            changes, self.models_with_loss, news = note
-            were_scored = self.tables.add_scorings(news)
-            has_gradients = bool(received or were_scored or (changes and (changes.dense or changes.sparse)))
+            changes = self._dense.changes()
+            outgoing, unusual = self.tables.take_outgoing(at_batch_end)
+            received, header = transport.deliver(
+                where, outgoing, ExchangeHeader(changes, self.models_with_loss, unusual)
+            )
+            changes, self.models_with_loss, unusual = header
+            has_gradients = bool(received or (changes and (changes.dense or changes.sparse)))
+            if unusual and unusual.scored:
+                self.tables.add_scorings(unusual.scored)
+                has_gradients = True
             with control.committed() if transport.sums_on_device else nullcontext():
                 self._dense.average(changes)
                 self.tables.add(received)
@@ -286,7 +303,8 @@ class Step:
                     self.tables.agree_on_norms(has_met=not self._dense.needs_meetings(changes))
                     transport.recycle()
             self._dense.plan(changes)
-            self.tables.follow(news)
+            if unusual:
+                self.tables.follow(unusual)
             if has_gradients and not (self._norms_can_wait or self._tolerates_overflow):
                 self.tables.refuse_not_finite()
 
@@ -304,20 +322,20 @@ class Step:
             self.tables.refuse_not_finite()
 
     def _read_before_update(self) -> None:
-        """What needs other ranks' rows or keys as they are now."""
+        """What needs other ranks' shards as they are now."""
         for managed in self.optimizers:
-            managed.adopt_keyed_state()
+            localize_loaded(managed)
         if contents.are_any():
             with torch.no_grad():
                 contents.before_update({table for table in self.tables.tables if table.has_gradient})
 
-    def _meet_before_update(self, where: Where, note: Any) -> Any:
+    def _meet_before_update(self, where: Where, value: Any) -> Any:
         """No rank may still be reading rows when the first one is written."""
         if self._transport.is_local:
-            return note
+            return value
         if self._transport.fence_waits:  # so an error that only this rank has found costs nothing to read
             self._errors.raise_noted()
-        return self._transport.fence(where, note)
+        return self._transport.fence(where, value)
 
     def _update(self) -> None:
         orders, self._orders = self._orders, {}
@@ -332,7 +350,7 @@ class Step:
                 with self._transport.changing():
                     undo_counts = self._updater.launch()
                 self._errors.take_snapshot(undo_counts)
-                overflow.refuse_overflow(self._narrow_groups)
+                self._updater.refuse_overflow()
             self.phase = Phase.APPLIED
         if actions:
             self._wait_for_kernels()  # Hooks may read optimizer state that a GPU is writing to host memory.

@@ -1,7 +1,7 @@
 """Update tables and shared parameters: by one kernel for a group where we know the formula, else by their own step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
@@ -11,43 +11,39 @@ from torch import Tensor
 from torch.optim import SGD
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.kernels.arguments import Formula, Rates, Rounding, Target
+from lightning_sharedemb.kernels.arguments import Formula, Rates
 from lightning_sharedemb.optim.formulas import (
     Fused,
     Settings,
     fused_step,
     is_lazy,
     known_class,
+    name_of,
     needs_every_row,
     own_step,
     sign_of,
 )
-from lightning_sharedemb.optim.keyed import KeyedUpdate, fused_or_refused
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.probe import watched
 from lightning_sharedemb.optim.snapshot import Snapshot
-from lightning_sharedemb.optim.state import State, column, localize
+from lightning_sharedemb.optim.state import State, column
 from lightning_sharedemb.store.precision import store_update
+from lightning_sharedemb.store.store import Column, Rule, TableUpdate
 from lightning_sharedemb.table.group import TableGroup
-from lightning_sharedemb.table.keyed.table import KeyedTable
 from lightning_sharedemb.table.table import Table
 
 
 class _PreparedTable:
-    """A table's state as a kernel takes it. Checking it takes longer than the rest of a step's Python for the table.
+    """A table's state as its store takes it. Checking it takes longer than the rest of a step's Python for the table.
 
     So it serves until the user, or the loading of a checkpoint, puts other tensors there.
     """
 
-    def __init__(self, managed: ManagedTable, state: State, step: Fused) -> None:
-        seat = managed.table.seated()
-        shard = seat.shard
-        self.group = seat.group
-        self.table = managed.table
+    def __init__(self, table: Table, state: State, step: Fused) -> None:
+        self.table = table
         self.formula = step.formula
-        shape = shard.shape[:1] if step.formula is Formula.ROWWISE_ADAGRAD else shard.shape
-        columns = tuple([column(state, name, managed, shape, step.first_value).detach() for name in step.columns])
-        self.target = Target(self.group.first_addresses[seat.number], shard, columns)
+        shape = () if step.formula is Formula.ROWWISE_ADAGRAD else (table.width,)
+        self.columns = tuple([column(state, name, table, shape, step.first_value) for name in step.columns])
         self._count: np.ndarray | None = None
         names = list(step.columns)
         if step.count_type is Tensor:  # NumPy changes one number several times as fast
@@ -55,14 +51,14 @@ class _PreparedTable:
             state["step"] = torch.from_numpy(self._count)
             names.append("step")
         self._state = state
-        self._entries: list[tuple[str, Tensor, int]] = [(name, state[name], state[name].data_ptr()) for name in names]
+        self._entries = [(name, state[name], _memory_of(state[name])) for name in names]
 
     def is_current(self, state: State, step: Fused) -> bool:
         if state is not self._state or step.formula is not self.formula:
             return False
         with torch_compat.without_subclass_dispatch():
-            for name, tensor, memory in self._entries:
-                if tensor.data_ptr() != memory or state.get(name) is not tensor:
+            for name, value, memory in self._entries:
+                if (memory and value.data_ptr() != memory) or state.get(name) is not value:
                     return False
         return True
 
@@ -89,7 +85,8 @@ class Updater:
         self._prepared: dict[Table, _PreparedTable] = {}
         self._steps: list[tuple[_PreparedTable, Rates]] = []
         self._own_steps: list[Callable[[], None]] = []
-        self._keyed: list[KeyedUpdate] = []
+        self._passed: list[Table] = []
+        self._narrow: dict[TableGroup, None] = {}
 
     def add(self, managed: ManagedOptimizer, settings: dict[int, Settings]) -> None:
         """Step whatever the optimizer manages and has a gradient, with the ``settings`` of each parameter group."""
@@ -100,17 +97,18 @@ class Updater:
         snapshot = managed.take_snapshot()
         for each in managed.tables:
             weight, index, table, _ = each
-            if isinstance(table, KeyedTable):
-                if weight.requires_grad or table.has_gradient:  # the keys of a frozen table do not age
-                    formula = fused_or_refused(optimizer, settings[index], table)
-                    self._keyed.append(KeyedUpdate(table, optimizer.state[weight], formula))
-                continue
             if not table.has_gradient:
+                with torch_compat.without_subclass_dispatch():
+                    if weight.requires_grad:
+                        self._passed.append(table)
                 continue
-            table.note_change()
+            table.version += 1
+            if table.precision:
+                self._narrow[table.group] = None
             step = fused[index]
             if step is None or _kernel_misses_rows(table, lazy[index]):
-                table.seated().group.errors.raise_noted()  # only our kernels hold back after an error
+                table.check_own_step(name_of(optimizer, settings[index]))
+                table.group.errors.raise_noted()  # only a store's update holds back after an error
                 own = partial(_own_step, managed, each, settings[index])
                 self._own_steps.append(partial(_step_from, snapshot, optimizer.param_groups[index], own))
                 continue
@@ -118,7 +116,7 @@ class Updater:
             prepared = self._prepared.get(table)
             if prepared is None or not prepared.is_current(state, step):
                 with each.plain_state(optimizer):
-                    prepared = _PreparedTable(each, state, step)
+                    prepared = _PreparedTable(table, state, step)
                 self._prepared[table] = prepared
             count = prepared.count(+1)
             if (index, count) not in rates:
@@ -133,25 +131,21 @@ class Updater:
         """Returns what takes back the counts, for when the kernels turn out to have done nothing."""
         steps, self._steps = self._steps, []
         own_steps, self._own_steps = self._own_steps, []
-        keyed, self._keyed = self._keyed, []
-        for update in keyed:
-            update()
+        passed, self._passed = self._passed, []
+        for table in passed:
+            table.store.pass_step(table.number, table.group.errors.record)
         for own in own_steps:
             own()
-        salts = {}
-        for prepared, _ in steps:
-            if prepared.table.precision:
-                salts[prepared.table] = prepared.table.precision.count_update()
-        alike: dict[tuple[TableGroup, Formula], list[tuple[_PreparedTable, Rates]]] = defaultdict(list)
-        for prepared, rates in sorted(steps, key=lambda step: step[0].target.first):
-            if prepared.target.rows.numel():
-                alike[prepared.group, prepared.formula].append((prepared, rates))
-        for (group, formula), some in alike.items():
+        alike: dict[tuple[TableGroup, Formula], list[TableUpdate]] = defaultdict(list)
+        for prepared, rates in sorted(steps, key=lambda step: step[0].table.number):
+            table = prepared.table
+            salt = table.precision.count_update() if table.precision else None
+            alike[table.group, prepared.formula].append(TableUpdate(table.number, prepared.columns, rates, salt))
+        for (group, formula), updates in alike.items():
             assert group.gradient is not None
-            targets = [(prepared.target, rates) for prepared, rates in some]
-            rounding = _rounding([prepared.table for prepared, _ in some], salts) if salts else None
-            for addresses, grad in group.gradient.for_update():
-                group.store.update(formula, addresses, grad, targets, group.errors.record, rounding)
+            rule = Rule(formula, updates, group.errors.record, group.overflow)
+            for addresses, sums in group.gradient.for_update():
+                group.store.update(addresses, sums, rule)
 
         def undo_counts() -> None:
             for prepared, _ in steps:
@@ -161,25 +155,28 @@ class Updater:
 
         return undo_counts
 
+    def refuse_overflow(self) -> None:
+        """Call it once the ranks' commitment to the update has ended."""
+        groups, self._narrow = self._narrow, {}
+        for group in groups:
+            group.refuse_overflow()
 
-def _rounding(tables: Sequence[Table], salts: Mapping[Table, int]) -> Rounding | None:
-    """For some tables of one group."""
-    if tables[0] not in salts:
-        return None
-    first_ids = tuple([table.local_rows.start for table in tables])
-    return Rounding(tuple([salts[table] for table in tables]), first_ids, tables[0].control.size)
+
+def _memory_of(column: Column) -> int:
+    """A tensor can be given other memory. Other columns have none to check."""
+    return column.data_ptr() if isinstance(column, Tensor) else 0
 
 
 def _kernel_misses_rows(table: Table, is_lazy: bool) -> bool:
     """A kernel steps only the rows that the gradient lists. Where it lists all, it spares torch's temporary tensors."""
-    if table.gradient is not None and table.gradient.has_every_row(table.seated().number):
+    if table.gradient is not None and table.gradient.has_every_row(table.number):
         return False
     return not table.sparse or (is_lazy and _counts_as_dense(table))
 
 
 def _counts_as_dense(table: Table) -> bool:
     """Whether the step must be torch's own on a dense gradient, which may move the rows that were not touched too."""
-    return not table.lazy or (table.gradient is not None and table.gradient.is_dense(table.seated().number))
+    return not table.lazy or (table.gradient is not None and table.gradient.is_dense(table.number))
 
 
 def _step_from(snapshot: Snapshot | None, parameter_group: Settings, step: Callable[[], Settings]) -> None:
@@ -192,39 +189,38 @@ def _step_from(snapshot: Snapshot | None, parameter_group: Settings, step: Calla
 def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: Settings) -> Settings:
     """16-bit rows step in a copy that has the table's dtype."""
     table = managed_table.table
-    values = table.rows.to(table.seated().group.store.dtype, copy=True) if table.precision else table.rows
-    with managed_table.plain_state(managed.optimizer):
-        changed = _step_rows(managed, managed_table, settings, values)
-    if table.precision and store_update(table.rows, values, table.local_rows, table.precision.count_update()):
-        table.seated().group.store.note_overflow(table.seated().start)
+    group, number = table.group, table.number
+    with group.store.editing(number) as shard:
+        values = shard.to(group.store.dtype, copy=True) if table.precision else shard
+        with managed_table.plain_state(managed.optimizer):
+            changed = _step_rows(managed, managed_table, settings, values)
+        if table.precision and store_update(shard, values, table.local_rows, table.precision.count_update()):
+            group.overflow.fill_(group.store.addresses.firsts[number])
     return changed
 
 
-def _dense(table: Table, grad: Tensor) -> Tensor:
+def _dense(table: Table, shard: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     """The check at set-up has not counted it, if weight decay or a dense use of the weight has begun since."""
-    if not grad.is_sparse or table.shows_dense:
-        return grad.to_dense()
+    if table.shows_dense:
+        return torch.zeros_like(shard).index_add_(0, rows, values)
     remedy = "With sparse=True, and lookups alone, a step changes only the rows in use and needs no such gradient."
-    return table.room_for("A step on every row", grad.shape, grad.dtype, grad.device, remedy).zero_().add_(grad)
+    room = table.room_for("A step on every row", shard.shape, shard.dtype, shard.device, remedy)
+    return room.zero_().index_add_(0, rows, values)
 
 
 def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings: Settings, shard: Tensor) -> Settings:
-    optimizer = managed.optimizer
-    weight = managed_table.weight
-    table = managed_table.table
-    seat = table.seated()
-    group, number = seat.group, seat.number
-    assert group.gradient is not None
+    optimizer, weight, table = managed.optimizer, managed_table.weight, managed_table.table
+    assert table.gradient is not None
     state = optimizer.state[weight]
-    if any(managed_table.state.is_column(name, value) and len(value) != len(shard) for name, value in state.items()):
-        localize(state, managed_table)  # the user has loaded whole state
+    rows, values = table.gradient.of(table.number).own()
     may_be_dense = managed_table.state.takes_dense and needs_every_row(optimizer, settings)
     if not table.sparse or (may_be_dense and _counts_as_dense(table)):
         state.update({name: value.to_dense() for name, value in state.items() if getattr(value, "is_sparse", False)})
-        grad = _dense(table, group.gradient.own(number))
+        grad = values if rows is None else _dense(table, shard, rows, values)
         with watched(optimizer, table):
             return own_step(optimizer, settings, weight, shard, grad)
-    rows, values = group.gradient.touched(number)
+    if rows is None:
+        rows = torch.arange(len(values), device=values.device)
     if known_class(optimizer) is SGD and settings["weight_decay"]:  # which torch refuses on sparse gradients
         values = values + sign_of(settings) * settings["weight_decay"] * shard[rows]
         settings = {**settings, "weight_decay": 0}

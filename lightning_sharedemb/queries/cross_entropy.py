@@ -46,7 +46,7 @@ def cross_entropy(
             f"cross_entropy got the target {int(bad[0])}, but {name} has rows 0 to {len(weight) - 1}. Check that"
             f" the vocabulary and num_embeddings agree, and mark padding with ignore_index ({ignore_index})."
         )
-    device = weight.device if feature is None else feature.table.seated().group.device_for(hidden)
+    device = weight.device if feature is None else feature.table.group.device_for(hidden)
     if bias is not None:
         bias = bias.to(device, dtype)
     arguments = samples.to(device, dtype), bias, ids.to(device), label_smoothing, feature, torch.is_grad_enabled()

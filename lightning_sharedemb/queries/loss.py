@@ -10,7 +10,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.kernels.softmax import LogitGradient, Summary
-from lightning_sharedemb.table import graph, scoring
+from lightning_sharedemb.queries import scoring
+from lightning_sharedemb.table import graph
 from lightning_sharedemb.table.features import Feature
 from lightning_sharedemb.table.scoring import Scoring
 from lightning_sharedemb.table.table import Table
@@ -26,7 +27,7 @@ class Losses(torch.autograd.Function):
     """The cross-entropy of each of a matrix of samples, none of them ignored, against all rows of ``weight``.
 
     ``feature`` is that of a sharded weight, and else ``None``. Backward computes the gradients of ``hidden`` and
-    ``bias``. For a sharded weight it only notes the samples.
+    ``bias``. For a sharded weight it only records the samples.
     """
 
     @staticmethod
@@ -81,22 +82,22 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Te
     summary = Summary(*saved)
     feature = ctx.feature
     wants_rows, wants_hidden, wants_bias = ctx.needs_input_grad[:3]
-    route = graph.Route.TENSOR if wants_rows else graph.Route.NOWHERE
+    destination = graph.Destination.TENSOR if wants_rows else graph.Destination.NOWHERE
     if feature is not None:
         _refuse_changed_rows(feature, ctx.version)
         weight = feature.weight
         if wants_rows:
-            route = graph.route(feature, ctx.next_functions[0][0])
+            destination = graph.destination(feature, ctx.next_functions[0][0])
 
     if torch.is_grad_enabled():
         grads = _differentiable(weight, hidden, bias, targets, ctx.smoothing, grad)
-        if route is graph.Route.NOWHERE:
+        if destination is graph.Destination.NOWHERE:
             return None, *grads[1:]
         return grads
 
     logit_gradient = _logit_gradient(summary, grad, ctx.smoothing, ctx.row_map.count)
     of_hidden = _of_hidden(summary, logit_gradient) if wants_hidden else None
-    if feature is None or route is graph.Route.TENSOR:
+    if feature is None or destination is graph.Destination.TENSOR:
         whole = weight.detach()
         row_map = RowMap(ctx.row_map.count)
         samples = Scoring(hidden, targets, scoring.bias_by_owner(bias, row_map, hidden))
@@ -110,10 +111,10 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Te
         )
         return of_rows, of_hidden, of_bias
 
-    note = Scoring(hidden, targets, scoring.bias_by_owner(bias, ctx.row_map, hidden), logit_gradient)
-    if route is graph.Route.NOTE:
-        _note(feature, note, ctx.ranks)
-    of_bias = _of_bias(feature.table, note) if wants_bias else None
+    scored = Scoring(hidden, targets, scoring.bias_by_owner(bias, ctx.row_map, hidden), logit_gradient)
+    if destination is graph.Destination.OWNERS:
+        _record(feature, scored, ctx.ranks)
+    of_bias = _of_bias(feature.table, scored) if wants_bias else None
     return None, of_hidden, of_bias
 
 
@@ -130,8 +131,8 @@ def _logit_gradient(summary: Summary, grad: Tensor, smoothing: float, count: int
     )
 
 
-def _of_bias(table: Table, note: Scoring) -> Tensor:
-    return reduce(torch.add, (scoring.bias_gradient(table, part) for part in _parts(note, table.row_map)))
+def _of_bias(table: Table, scored: Scoring) -> Tensor:
+    return reduce(torch.add, (scoring.bias_gradient(table, part) for part in _parts(scored, table.row_map)))
 
 
 def _of_hidden(summary: Summary, logit_gradient: LogitGradient) -> Tensor:
@@ -141,26 +142,26 @@ def _of_hidden(summary: Summary, logit_gradient: LogitGradient) -> Tensor:
     )
 
 
-def _note(feature: Feature, note: Scoring, ranks: int) -> None:
+def _record(feature: Feature, scored: Scoring, ranks: int) -> None:
     """A model's loss is the mean over its ``ranks``."""
     table, gradient = feature.table, feature.table.gradient
     if gradient is None or not gradient.is_wanted():
         return
-    assert note.logit_gradient is not None
-    top, *factors = note.logit_gradient
+    assert scored.logit_gradient is not None
+    top, *factors = scored.logit_gradient
     scaled = LogitGradient(top, *[factor * (gradient.outgoing.scale / ranks) for factor in factors])
-    gradient.outgoing.add_scorings(table.seated().number, _parts(note._replace(logit_gradient=scaled), table.row_map))
+    gradient.outgoing.add_scorings(table.number, _parts(scored._replace(logit_gradient=scaled), table.row_map))
 
 
 def _whole_gradients(
-    rows: Tensor, note: Scoring, wants_rows: bool, wants_bias: bool
+    rows: Tensor, scored: Scoring, wants_rows: bool, wants_bias: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    assert note.logit_gradient is not None
-    like = note.logit_gradient.top
+    assert scored.logit_gradient is not None
+    like = scored.logit_gradient.top
     of_rows = like.new_zeros(rows.shape, device=rows.device) if wants_rows else None
     of_bias = like.new_zeros(len(rows)) if wants_bias else None
     if wants_rows or wants_bias:
-        for part in _parts(note, RowMap(len(rows))):
+        for part in _parts(scored, RowMap(len(rows))):
             scoring.add_whole_gradients(rows, part, of_rows, of_bias)
     return of_rows, of_bias
 

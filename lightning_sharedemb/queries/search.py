@@ -12,6 +12,7 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.queries import owners
 from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.table import max_norm
+from lightning_sharedemb.table.limit import Renormalized
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.messages import Message
 from lightning_sharedemb.transport.row_map import RowMap
@@ -87,7 +88,7 @@ def nearest(source: Table | Tensor, queries: Tensor, k: int, metric: str, exclud
         like = source
         count = len(source)
     else:
-        like = source.rows.new_empty(0, dtype=source.seated().group.store.dtype)
+        like = torch.empty(0, dtype=source.store.dtype, device=source.store.device)
         count = source.count
     return best(search_shards, lambda: range(count), like, queries, k, metric, excluded)
 
@@ -133,7 +134,7 @@ def _search_table(table: Table, queries: Tensor, k: int, metric: str, excluded: 
         where = Point.NEAREST.of(f"{table.name!r} with k={k} and metric={metric!r}")
         patience = _PATIENCE * table.count * table.width * max(len(queries), _TILE)
         with control.waiting.lock, control.together():
-            if table.seated().group.transport.do_all_come(where, patience):
+            if table.group.transport.do_all_come(where, patience):
                 return _search_together(table, where, queries, k, metric, excluded)
     work = partial(_search_shard, k, metric, pending=pending and pending._replace(ids=pending.ids.cpu()))
     return owners.ask(table, work, [(queries, excluded)] * control.size)
@@ -169,7 +170,7 @@ def _search_shard(
     row_map: RowMap,
     owner: int,
     question: Message,
-    pending: max_norm.Pending | None = None,
+    pending: Renormalized | None = None,
 ) -> Message:
     """From queries and their excluded pairs to scores and ids."""
     queries, excluded = question

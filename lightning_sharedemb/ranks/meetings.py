@@ -47,7 +47,7 @@ def describe(headers: Headers) -> str:
 def merge(one: Any, other: Any) -> Any:
     """Flags and integers give their maximum, sets their union, and arrays their sum. ``None`` counts as nothing.
 
-    Tuples, named or not, merge item by item, and dicts key by key.
+    Tuples, named or not, merge item by item, and dicts key by key. A class with a method ``merge`` uses that.
 
     >>> merge((False, {1}, {"a": 2, "b": None}), (True, {2}, {"a": 1, "b": 3, "c": b"x"}))
     (True, {1, 2}, {'a': 2, 'b': 3, 'c': b'x'})
@@ -62,6 +62,8 @@ def merge(one: Any, other: Any) -> Any:
         return one | other
     if isinstance(one, dict):
         return one | {key: merge(one.get(key), value) for key, value in other.items()}
+    if hasattr(one, "merge"):
+        return one.merge(other)
     if isinstance(one, tuple):
         items = map(merge, one, other)
         return tuple(items) if type(one) is tuple else type(one)(*items)

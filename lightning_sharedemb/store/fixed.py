@@ -1,140 +1,176 @@
-"""One rank's rows of some tables, and the columns of optimizer state beside them."""
+"""The store of tables that have a row for each id."""
 
-import math
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
+from typing import Self
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.base import buffers, warn
-from lightning_sharedemb.kernels import dispatch
-from lightning_sharedemb.kernels.arguments import Formula, Rounding, Targets
+from lightning_sharedemb.base import buffers, torch_compat
+from lightning_sharedemb.kernels.arguments import Bags, Check, IdRange, Pooling, Rounding, Target
+from lightning_sharedemb.store.addresses import RowAddresses
+from lightning_sharedemb.store.kernel_memory import KernelMemory
+from lightning_sharedemb.store.spec import TableSpec
+from lightning_sharedemb.store.store import Column, Rule, Store, TableUpdate, read_rows
 from lightning_sharedemb.transport.mapping import round_up
 from lightning_sharedemb.transport.transport import RowMemory, Transport
 
-_BLOCK_BYTES = 64 << 20
+REBUILD = "It belongs to a table of another size, or to other ranks. Build a new optimizer, or resize its state too."
 
 
-class RowStore:
-    """One rank's memory for a group's rows. It also allocates their optimizer state.
+class FixedStore(Store):
+    """The shards of its tables lie one after another, in one matrix from the transport. Its columns are tensors."""
 
-    It has ``stride`` rows on each rank, and each table's shard is a slice of them, at the same place on every rank. A
-    store outlives a run, and a later one takes it over if it wants the rows in the same place.
-    """
+    def __init__(self, specs: Sequence[TableSpec], transport: Transport, memory: RowMemory, starts: Sequence[int]):
+        self._stride = len(memory.own)
+        addresses = RowAddresses(specs, starts, self._stride, transport.control)
+        super().__init__(specs, transport, addresses, memory.own.device, is_readable=memory.everyone is not None)
+        self.reads_in_place = self.is_readable
+        self._source = memory.own if memory.everyone is None else memory.everyone
+        self._memory = memory
+        self._kernel_memory = KernelMemory(memory.own)
+        rank = self.control.rank
+        self._shards = [_own_slice(memory.own, start, spec.rows_of(rank)) for spec, start in zip(specs, starts)]
+        self._targets: dict[int, tuple[tuple[Column, ...], Target]] = {}
+        """Each table as a kernel takes it, with the columns that this was made from."""
 
-    def __init__(self, memory: RowMemory, transport: Transport, dtype: torch.dtype) -> None:
-        self.memory = memory
-        self.stride, self.width = memory.own.shape
-        self.dtype = dtype
-        """That of lookups, gradients and optimizer state. The rows may be stored in fewer bits."""
-        self.device = memory.own.device
-        self.first_address = transport.control.rank * self.stride
-        self._transport_name = transport.name
-        self._gpu: torch.device | None = None
-        """The GPU whose kernels read and write the rows in host memory."""
-        self._pins = ExitStack()
-        self._spare: Tensor | None = None
-        """The bytes of the last block that no column has yet."""
-        self._overflow: Tensor | None = None
-        """The address of a 16-bit row that an update has taken beyond their range, or -1."""
+    # From run to run
 
-    def suits(self, transport: Transport, dtype: torch.dtype, storage_dtype: torch.dtype) -> bool:
-        return (
-            self._transport_name == transport.name
-            and self.device == transport.storage_device
-            and self.dtype == dtype
-            and self.memory.own.dtype == storage_dtype
-        )
+    @classmethod
+    @override
+    def allocate(cls, specs: Sequence[TableSpec], transport: Transport, rows: Tensor | None) -> Self:
+        *starts, stride = accumulate((spec.row_map.height for spec in specs), initial=0)
+        if rows is not None:
+            buffers.collapse(rows)
+            return cls(specs, transport, RowMemory(rows, rows), starts)
+        if not transport.is_local:
+            stride = round_up(stride, buffers.CACHE_LINE)  # no two ranks share a line
+        memory = transport.allocate(stride, specs[0].width, specs[0].storage_dtype or specs[0].dtype)
+        return cls(specs, transport, memory, starts)
 
-    def shard(self, start: int, rows: int) -> Tensor:
-        """Some rows, with a storage of their own, so that saving or pickling them does not take along the rest."""
-        if rows == self.stride:
-            return self.memory.own
-        if rows == 0:
-            return self.memory.own.new_empty(0, self.width)
-        return torch.from_dlpack(self.memory.own[start : start + rows])
+    @override
+    def can_keep(self, specs: Sequence[TableSpec], transport: Transport) -> bool:
+        """Tables that fill less than half of it move out, so that the memory of those that were dropped is freed."""
+        first = specs[0]
+        is_in_place = self.transport.name == transport.name and self.device == transport.storage_device
+        is_alike = self.dtype == first.dtype and self.no_rows.dtype == (first.storage_dtype or first.dtype)
+        used = round_up(sum(spec.row_map.height for spec in specs), buffers.CACHE_LINE)
+        return is_in_place and is_alike and 2 * used >= self._stride
 
-    def new_column(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Uninitialised room for a shard's optimizer state, where the update can reach it.
+    @override
+    def kept(self, tables: Sequence[int], specs: Sequence[TableSpec], transport: Transport) -> Self:
+        return type(self)(specs, transport, self._memory, [self.addresses.starts[table] for table in tables])
 
-        In host memory, small columns lie side by side in blocks, so that they share huge pages.
-        """
-        size = math.prod(shape) * dtype.itemsize
-        if self.device.type != "cpu" or size == 0:
-            return buffers.allocate(shape, dtype, self.device)
-        room = self._spare
-        if room is None or len(room) < size:
-            for_several = min(self.memory.own.nbytes, _BLOCK_BYTES) if size < _BLOCK_BYTES // 4 else 0
-            room = buffers.allocate_pages((max(size, for_several),), torch.uint8)
-            if self._gpu is not None:
-                self._pin(room, self._gpu)
-        rest = room[round_up(size, buffers.CACHE_LINE) :]
-        self._spare = rest if len(rest) else None
-        return torch.frombuffer(room[:size].numpy().data, dtype=dtype).resize_(shape)  # with a storage of its own
+    @override
+    def open(self) -> None:
+        if self.is_readable:
+            self._kernel_memory.open_to(self.transport.device, self._source)
 
-    def can_update(self, column: Tensor) -> bool:
-        """Whether :meth:`update` can use a tensor as state, just as it is."""
-        if column.dtype != self.dtype or column.device != self.device or not column.is_contiguous():
-            return False
-        return self._gpu is None or column.is_pinned()
-
-    def update(
-        self,
-        formula: Formula,
-        addresses: Tensor,
-        grad: Tensor,
-        targets: Targets,
-        record: Tensor,
-        rounding: Rounding | None,
-    ) -> None:
-        if rounding is not None:
-            earlier = self._overflow
-            self._overflow = addresses.new_full((1,), -1) if earlier is None else earlier.to(addresses.device)
-            rounding = rounding._replace(overflow=self._overflow)
-        kernels.update(formula, addresses, grad, targets, record, rounding)
-
-    def note_overflow(self, start: int) -> None:
-        """For an update that no kernel has made, of the table whose rows have that ``start``."""
-        self._overflow = torch.tensor([self.first_address + start], device="cpu")
-
-    def take_overflow(self) -> Tensor | None:
-        """The address of a row that an update since the last call could not store. It waits for the device.
-
-        The largest bfloat16 is a fair rounding of any larger float32, so that needs neither a report nor the wait.
-        """
-        overflow = self._overflow
-        if overflow is None or (self.memory.own.dtype == torch.bfloat16 and self.dtype != torch.float64):
-            return None
-        if overflow.item() < 0:
-            return None
-        self._overflow = None
-        return overflow
-
-    def open_to(self, device: torch.device) -> None:
-        """If the rows are in host memory and ``device`` is a GPU, let its kernels reach them until :meth:`close`."""
-        if device == self.device or self.memory.everyone is None or dispatch.chosen() == "reference":
-            return
-        if dispatch.triton_works(device, on_host=True):
-            self._pin(self.memory.everyone, device)
-
-    def wait_for_kernels(self) -> None:
-        """Call this before the host touches the rows or their state."""
-        if self._gpu is not None:
-            torch.cuda.synchronize(self._gpu)
-
+    @override
     def close(self) -> None:
-        self.wait_for_kernels()
-        self._gpu = None
-        self._pins.close()
-        self._spare = None
+        self._kernel_memory.close()
+        self._targets = {}
 
-    def _pin(self, memory: Tensor, gpu: torch.device) -> None:
-        """If that fails nothing stays pinned, and torch ops serve the store."""
-        try:
-            self._pins.enter_context(buffers.pinned(memory))
-            self._gpu = gpu
-        except torch.cuda.CudaError as error:
-            self.close()
-            warn.on_first_rank(f"A table in host memory could not be pinned ({error}), so its steps are slow.")
+    @override
+    def wait_for_kernels(self) -> None:
+        self._kernel_memory.wait_for_kernels()
+
+    # Lookups
+
+    @override
+    def rows_at(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
+        return kernels.gather(self._source, addresses, 0 if self.is_readable else self.control.rank * self._stride)
+
+    @override
+    def read(self, addresses: Tensor, bags: Bags | None) -> tuple[Tensor, Pooling | None]:
+        return read_rows(self._source, addresses, bags, self.dtype)
+
+    @override
+    def look_up(self, ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> tuple[Tensor, Tensor]:
+        return kernels.look_up(self._source, ids, ranges, self.control.size, self._stride, check, self.dtype)
+
+    # Updates
+
+    @override
+    def column(self, table: int, shape: tuple[int, ...], fill: float) -> Column:
+        return self._kernel_memory.empty((len(self._shards[table]), *shape), self.dtype).fill_(fill)
+
+    @override
+    def adopt(self, table: int, name: str, values: Column, fill: float, saved_rows: int | None = None) -> Column:
+        assert isinstance(values, Tensor)
+        spec, held = self.specs[table], len(self._shards[table])
+        count = spec.row_map.count
+        is_local = len(values) == held and saved_rows is None
+        if not is_local and len(values) not in (count, saved_rows):
+            raise ValueError(
+                f"The optimizer's {name!r} has {len(values):,} rows, and '{spec.name}' has {count:,}. {REBUILD}"
+            )
+        dtype = self.dtype if values.is_floating_point() else values.dtype
+        if values.is_sparse:
+            own = values if is_local else self._sparse_share(spec, values)
+            return own.to(self.device, dtype).coalesce()
+        if is_local and values.dtype == self.dtype and self._kernel_memory.includes(values):
+            return values
+        own = values if is_local else spec.row_map.share(self.control.rank, values)
+        column = self._kernel_memory.empty((held, *own.shape[1:]), dtype)
+        buffers.copy_rows(column[: len(own)], own)
+        column[len(own) :] = fill
+        return column
+
+    @override
+    def update(self, addresses: Tensor, sums: Tensor, rule: Rule) -> None:
+        tables = [each for each in rule.tables if len(self._shards[each.table])]
+        if not tables:
+            return
+        rounding = None
+        if tables[0].salt is not None:
+            salts = tuple([each.salt or 0 for each in tables])
+            first_ids = tuple([self.specs[each.table].row_map.ids_of(self.control.rank).start for each in tables])
+            rounding = Rounding(salts, first_ids, self.control.size, overflow=rule.overflow)
+        targets = [(self._target(each), each.rates) for each in tables]
+        kernels.update(rule.formula, addresses, sums, targets, rule.record, rounding)
+
+    # Whole shards
+
+    @override
+    def shard(self, table: int, owner: int) -> Tensor:
+        self.wait_for_kernels()
+        if owner == self.control.rank:
+            return self._shards[table]
+        start = owner * self._stride + self.addresses.starts[table]
+        return self._source[start : start + self.specs[table].rows_of(owner)]
+
+    @override
+    def editing(self, table: int) -> AbstractContextManager[Tensor]:
+        return nullcontext(self.shard(table, self.control.rank))
+
+    def _target(self, update: TableUpdate) -> Target:
+        table = update.table
+        known = self._targets.get(table)
+        if known is not None and known[0] is update.columns:
+            return known[1]
+        with torch_compat.without_subclass_dispatch():
+            columns = tuple([column.detach() for column in update.columns if isinstance(column, Tensor)])
+        target = Target(self.addresses.firsts[table], self._shards[table], columns)
+        self._targets[table] = update.columns, target
+        return target
+
+    def _sparse_share(self, spec: TableSpec, whole: Tensor) -> Tensor:
+        ids, values = torch_compat.sparse_parts(whole)
+        is_own = spec.row_map.owners(ids[0]) == self.control.rank
+        indices = torch.cat([spec.row_map.rows(ids[:1, is_own]), ids[1:, is_own]])
+        shape = spec.rows_of(self.control.rank), *whole.shape[1:]
+        return torch.sparse_coo_tensor(indices, values[is_own], shape, check_invariants=True)
+
+
+def _own_slice(memory: Tensor, start: int, rows: int) -> Tensor:
+    """Some rows, with a storage of their own, so that saving or pickling them does not take along the rest."""
+    if rows == len(memory):
+        return memory
+    if rows == 0:
+        return memory.new_empty(0, memory.shape[1])
+    return torch.from_dlpack(memory[start : start + rows])

@@ -1,4 +1,4 @@
-"""A lookup's backward: from the rows' gradients to a note for the table's group."""
+"""A lookup's backward: from the rows' gradients to the gradient of the table's group."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,11 +9,10 @@ from torch.autograd.graph import Node
 from typing_extensions import override
 
 from lightning_sharedemb.kernels.arguments import Pooling, Term
-from lightning_sharedemb.store.keyed.store import refuse_gradient
 from lightning_sharedemb.table import graph
+from lightning_sharedemb.table.coalescing import FetchedRows, RowGradients
 from lightning_sharedemb.table.features import Feature, Output
 from lightning_sharedemb.table.group import TableGroup
-from lightning_sharedemb.table.outgoing import Fetched, Note
 from lightning_sharedemb.table.shard_gradient import sparse_rows
 
 
@@ -25,13 +24,13 @@ class Trace(NamedTuple):
     outputs: Sequence[Output]
     addresses: Tensor
     pooling: Pooling | None
-    fetched: Fetched | None
+    fetched: FetchedRows | None
     ranks: int
     """A model's loss is the mean over its ranks."""
 
 
-class NoteGradient(torch.autograd.Function):
-    """Puts a lookup's rows in the autograd graph. Its backward only notes gradients, and never changes a table."""
+class RecordGradient(torch.autograd.Function):
+    """Puts a lookup's rows in the autograd graph. Its backward only records gradients, and never changes a table."""
 
     @staticmethod
     @override
@@ -55,7 +54,7 @@ class NoteGradient(torch.autograd.Function):
 
 @torch.compiler.disable
 def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node) -> Tensor | None:
-    """Note what can be noted. Returns the gradient of the leaf, if autograd must see one."""
+    """Record what goes to the owners. Returns the gradient of the leaf, if autograd must see one."""
     if all(grad is None for grad in grads):
         return None
     group = trace.group
@@ -63,34 +62,40 @@ def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node) -> Te
     gradient = trace.group.gradient
     scale = 1.0 if gradient is None else gradient.outgoing.scale / trace.ranks
     if len(grads) > 1:
-        note = _note_of_parts(trace, grads, scale)
+        gradients = _of_parts(trace, grads, scale)
     else:
         assert grads[0] is not None
-        note = _note_of_all(trace, grads[0], scale)
+        gradients = _of_all(trace, grads[0], scale)
     if len(features) == 1:
-        route = graph.route(features[0], accumulator)
-        if route is graph.Route.TENSOR:
-            return _as_tensor(features[0], note)
-        if route is graph.Route.NOWHERE:
+        destination = graph.destination(features[0], accumulator)
+        if destination is graph.Destination.TENSOR:
+            return _as_tensor(features[0], gradients)
+        if destination is graph.Destination.NOWHERE:
             return None
     elif detours := graph.detours(features):
-        others = {feature.table.seated().number: (feature, route) for feature, route in detours}
-        for number, (feature, route) in others.items():
-            if route is graph.Route.TENSOR and number in note.tables:
-                graph.deliver(feature, _as_tensor(feature, note))
-        note = Note(group.without(note.addresses, others), note.terms, note.tables.difference(others))
-    if note.tables and gradient is not None and gradient.is_wanted():
-        gradient.outgoing.add(note, features[0].is_dense)
+        others = {feature.table.number: (feature, destination) for feature, destination in detours}
+        for number, (feature, destination) in others.items():
+            if destination is graph.Destination.TENSOR and number in gradients.tables:
+                graph.deliver(feature, _as_tensor(feature, gradients))
+        gradients = RowGradients(
+            group.store.addresses.without(gradients.addresses, others),
+            gradients.terms,
+            gradients.tables.difference(others),
+        )
+    if gradients.tables and gradient is not None and gradient.is_wanted():
+        gradient.outgoing.add(gradients, features[0].is_dense)
         gradient.outgoing.coalesce_after_backward()
     return None
 
 
-def _note_of_all(trace: Trace, grad: Tensor, scale: float) -> Note:
-    tables = frozenset([feature.table.seated().number for feature in trace.features])
-    return Note(trace.addresses, [Term(trace.outputs[0].ids, grad, scale, trace.pooling)], tables, trace.fetched)
+def _of_all(trace: Trace, grad: Tensor, scale: float) -> RowGradients:
+    tables = frozenset([feature.table.number for feature in trace.features])
+    return RowGradients(
+        trace.addresses, [Term(trace.outputs[0].ids, grad, scale, trace.pooling)], tables, trace.fetched
+    )
 
 
-def _note_of_parts(trace: Trace, grads: Sequence[Tensor | None], scale: float) -> Note:
+def _of_parts(trace: Trace, grads: Sequence[Tensor | None], scale: float) -> RowGradients:
     """A feature whose output was not used gets no gradient, which differs from a gradient of zero."""
     sizes = [output.ids for output in trace.outputs]
     poolings: Sequence[Pooling | None] = [None] * len(sizes)
@@ -102,28 +107,22 @@ def _note_of_parts(trace: Trace, grads: Sequence[Tensor | None], scale: float) -
     for feature, output, grad, pooling in zip(trace.features, trace.outputs, grads, poolings):
         if grad is not None:
             terms.append(Term(output.ids, grad, scale, pooling, first_bag))
-            tables.add(feature.table.seated().number)
+            tables.add(feature.table.number)
         first_bag += output.rows
     if len(terms) == len(grads):
-        return Note(trace.addresses, terms, frozenset(tables), trace.fetched)
+        return RowGradients(trace.addresses, terms, frozenset(tables), trace.fetched)
     used = [some for some, grad in zip(trace.addresses.split(sizes), grads) if grad is not None]
-    return Note(torch.cat([trace.addresses[:0], *used]), terms, frozenset(tables))
+    return RowGradients(torch.cat([trace.addresses[:0], *used]), terms, frozenset(tables))
 
 
-def _as_tensor(feature: Feature, note: Note) -> Tensor:
+def _as_tensor(feature: Feature, gradients: RowGradients) -> Tensor:
     """One table's gradient on this rank, as torch would give it. Autograd can differentiate it again."""
     table, weight = feature.table, feature.weight
-    seat = table.seated()
-    group = seat.group
     assert weight is not None
-    if group.is_keyed:
-        refuse_gradient(table, "shown to a hook on the weight or to `autograd.grad`")
     all_ids, all_values = [], []
-    for addresses, term in zip(note.addresses.split([term.ids for term in note.terms]), note.terms):
-        owners = addresses // group.store.stride
-        rows = addresses % group.store.stride - seat.start
-        is_own = (addresses >= 0) & (rows >= 0) & (rows < table.row_map.height)
-        all_ids.append(table.row_map.ids(owners[is_own], rows[is_own]))
+    for addresses, term in zip(gradients.addresses.split([term.ids for term in gradients.terms]), gradients.terms):
+        is_own = table.store.addresses.tables(addresses) == table.number
+        all_ids.append(table.store.addresses.ids(table.number, addresses[is_own]))
         if term.pooling is None:
             all_values.append(term.grad[is_own])
         else:

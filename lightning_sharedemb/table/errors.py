@@ -18,7 +18,7 @@ def is_asynchronous(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-class _Snapshot(NamedTuple):
+class _RecordCopy(NamedTuple):
     """A copy of the record that is on its way to the host."""
 
     record: Tensor
@@ -47,7 +47,7 @@ class DeviceErrors:
         self._checks = 0
         self._checks_before_update = 0
         self._explanations: dict[int, Explain] = {}
-        self._snapshots: list[_Snapshot] = []
+        self._snapshots: list[_RecordCopy] = []
 
     def checked(self, explain: Explain, device: torch.device, kernel: Callable[..., T], *arguments: Any) -> T:
         """Call a kernel on ``device`` whose last argument is a `Check`."""
@@ -93,7 +93,7 @@ class DeviceErrors:
         if self._explanations and (undo or is_news):
             record = self.record.to("cpu", non_blocking=True, copy=True)
             arrived = torch.cuda.current_stream(self.device).record_event() if self.record.is_cuda else None
-            self._snapshots.append(_Snapshot(record, arrived, self._checks, undo))
+            self._snapshots.append(_RecordCopy(record, arrived, self._checks, undo))
 
     def raise_from_snapshots(self) -> None:
         """Raise an error from before the last snapshot. The device has newer work queued, so it does not run dry."""

@@ -44,7 +44,7 @@ class Feature(NamedTuple):
     def id_range(self, end: int) -> IdRange:
         table = self.table
         padding = -1 if self.padding_idx is None else self.padding_idx % table.count
-        return IdRange(end, table.count, table.seated().start, table.row_map.shift, padding)
+        return IdRange(end, table.count, table.group.store.addresses.starts[table.number], table.row_map.shift, padding)
 
 
 class Input(NamedTuple):
@@ -83,8 +83,8 @@ def check_input(given: Input, mode: str | None, where: object) -> None:
     ids, offsets, weights, include_last_offset = given
     if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES:
         raise TypeError(
-            f"rank {_rank()} looked up ids of type {_type_of(ids)} in {where}. The table was not changed.\n"
-            + _remedy_for(ids)
+            f"rank {_rank()} looked up ids of type {type_of(ids)} in {where}. The table was not changed.\n"
+            + remedy_for(ids)
         )
     if ids.is_nested:
         raise TypeError(f"{where} got nested ids. Pass their `values()`, and for bags their `offsets()[:-1]`.")
@@ -104,12 +104,6 @@ def check_input(given: Input, mode: str | None, where: object) -> None:
         raise ValueError(f"In {where}, bags need 2-D ids and no offsets, or 1-D ids and 1-D integer offsets.")
     if include_last_offset and not len(offsets):
         raise bad_offsets(where, len(ids))
-
-
-def check_keys(keys: Tensor) -> None:
-    """For a call of a ``KeyedEmbedding`` itself, which outside a run has no name to give."""
-    if not isinstance(keys, Tensor) or keys.dtype not in ID_DTYPES:
-        raise TypeError(f"A KeyedEmbedding got keys of type {_type_of(keys)}. {_remedy_for(keys)}")
 
 
 def is_jagged(ids: object) -> bool:
@@ -136,17 +130,17 @@ def bad_offsets(where: object, ids: int) -> ValueError:
 
 def batch_of_rows(feature: Feature, ids: Tensor) -> Batch:
     """One feature that is not pooled, which is the most common call."""
-    group = feature.table.seated().group
+    group = feature.table.group
     n = ids.numel()
     return Batch(group, (feature,), (Output(n, n),), _joined([ids], group.device_for(ids)), (feature.id_range(1),))
 
 
 def batch_of_inputs(features: Sequence[Feature], inputs: Sequence[Input]) -> Batch:
     """Features that each have their own input, and get their own output."""
-    group = features[0].table.seated().group
+    group = features[0].table.group
     device = group.device_for(inputs[0].ids)
     pooled = features[0].mode is not None
-    if group.is_keyed:
+    if not group.store.addresses.has_holes:
         inputs = [_only_in_bags(given) for given in inputs]
     outputs = []
     id_ranges = []
@@ -180,7 +174,7 @@ def batch_of_inputs(features: Sequence[Feature], inputs: Sequence[Input]) -> Bat
 
 def batch_of_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Batch:
     """Ids of shape ``(samples, features, bag)``, for one output that has a row for each sample and feature."""
-    group = features[0].table.seated().group
+    group = features[0].table.group
     device = group.device_for(ids)
     samples, columns, size = ids.shape
     id_ranges = tuple([feature.id_range(size * (column + 1)) for column, feature in enumerate(features)])
@@ -195,7 +189,7 @@ def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tenso
 
 
 def _only_in_bags(given: Input) -> Input:
-    """Ids past the last bag otherwise become padding, for which keys leave no address."""
+    """Ids past the last bag otherwise become padding, which takes addresses that have holes."""
     ids, offsets, weights, include_last_offset = given
     if offsets is None or (len(offsets) and not include_last_offset):
         return given
@@ -206,13 +200,13 @@ def _only_in_bags(given: Input) -> Input:
     return Input(ids[:end], offsets, weights, include_last_offset)
 
 
-def _type_of(ids: object) -> object:
+def type_of(ids: object) -> object:
     if isinstance(ids, Tensor):
         return ids.dtype
     return f"{type(ids).__module__}.{type(ids).__name__}".removeprefix("builtins.")
 
 
-def _remedy_for(ids: object) -> str:
+def remedy_for(ids: object) -> str:
     """For ids that are not a tensor of int64 or int32."""
     if isinstance(ids, np.ndarray | np.generic):
         return "A NumPy array is not a tensor. Convert it with `torch.as_tensor`."

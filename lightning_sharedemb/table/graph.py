@@ -1,6 +1,6 @@
 """A sharded weight in the autograd graph.
 
-It is a real leaf, but a lookup's backward only notes rows for their owners. A tensor with the table's shape is built
+It is a real leaf, but a lookup's backward only records rows for their owners. A tensor with the table's shape is built
 when something will see it: a hook, ``autograd.grad``, or the backward of a read of the whole table.
 """
 
@@ -21,12 +21,12 @@ from lightning_sharedemb.table.shard_gradient import entries
 from lightning_sharedemb.table.table import Table
 
 
-class Route(Enum):
+class Destination(Enum):
     """Where a backward pass sends a weight's gradient."""
 
     NOWHERE = auto()
     """The weight was frozen after the forward, or is not among the pass's ``inputs``."""
-    NOTE = auto()
+    OWNERS = auto()
     """To the owners of the rows, without a tensor of the table's shape."""
     TENSOR = auto()
     """Into a tensor of the table's shape, for a hook or for ``autograd.grad``."""
@@ -43,29 +43,29 @@ class _PartialBackward(NamedTuple):
 _partial_passes: list[_PartialBackward] = []
 
 
-def route(feature: Feature, accumulator: Node) -> Route:
+def destination(feature: Feature, accumulator: Node) -> Destination:
     """From inside a backward pass, for a use that has the weight itself as its leaf."""
     receives = torch_compat.receives_gradient(accumulator)
     if receives is None:
-        return Route.TENSOR
+        return Destination.TENSOR
     if not receives:
-        return Route.NOWHERE
+        return Destination.NOWHERE
     with torch_compat.without_subclass_dispatch():
-        return _route(feature)
+        return _destination(feature)
 
 
-def detours(features: Sequence[Feature]) -> list[tuple[Feature, Route]]:
-    """From inside a backward pass, for uses whose leaf is an anchor: those whose gradient is not just noted."""
-    routes = []
+def detours(features: Sequence[Feature]) -> list[tuple[Feature, Destination]]:
+    """From inside a backward pass, for uses whose leaf is an anchor: those that do not just go to the owners."""
+    others = []
     with torch_compat.without_subclass_dispatch():
         for feature in features:
             if _partial_passes and feature.table not in _partial_passes[-1].tables:
-                routes.append((feature, Route.NOWHERE))
+                others.append((feature, Destination.NOWHERE))
             elif _partial_passes and _partial_passes[-1].found is not None:
-                routes.append((feature, Route.TENSOR))
-            elif (found := _route(feature)) is not Route.NOTE:
-                routes.append((feature, found))
-    return routes
+                others.append((feature, Destination.TENSOR))
+            elif (found := _destination(feature)) is not Destination.OWNERS:
+                others.append((feature, found))
+    return others
 
 
 def deliver(feature: Feature, grad: Tensor) -> None:
@@ -85,7 +85,7 @@ def differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     captures = func is torch.autograd.grad
     inputs = args[1] if captures else kwargs["inputs"]
     tables = [leaf.table if isinstance(leaf, kind) else None for leaf in inputs]
-    anchors = {table.seat.group.anchor for table in tables if table and table.seat}
+    anchors = {table.last_group.anchor for table in tables if table and table.last_group}
     edges = [*torch_compat.map_only(kind, _edge, list(inputs)), *anchors]
     request = _PartialBackward({table for table in tables if table}, found={} if captures else None)
     _partial_passes.append(request)
@@ -112,32 +112,18 @@ def has_hooks(weight: Tensor) -> bool:
     return torch_compat.gradient_hooks(weight) > 1
 
 
-def only_a_run_trains(table: Table) -> Exception:
-    if table.seat is not None and table.seat.group.is_keyed:
-        return RuntimeError(
-            "Only a Trainer with SharedEmbeddingStrategy can train a KeyedEmbedding, and one device will do. To train"
-            " the rest of the model in another way, freeze the table with `requires_grad_(False)`."
-        )
-    if table.precision is not None:
-        return RuntimeError(
-            f"'{table.name}' keeps the 16-bit rows of its storage_dtype, so only a Trainer with SharedEmbeddingStrategy"
-            " can train it. For an ordinary copy, use `to_plain`."
-        )
-    return RuntimeError(f"'{table.name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
-
-
-def note(table: Table, ids: Tensor, values: Tensor, is_dense: bool) -> None:
+def record(table: Table, ids: Tensor, values: Tensor, is_dense: bool) -> None:
     """From inside a backward pass. A model's loss is the mean over its ranks."""
     gradient = table.gradient
     if gradient is not None and gradient.is_wanted():
         scale = gradient.outgoing.scale / len(table.control.running)
-        gradient.outgoing.add_rows(table.seated().number, ids, values, scale, is_dense)
+        gradient.outgoing.add_rows(table.number, ids, values, scale, is_dense)
         gradient.outgoing.coalesce_after_backward()
 
 
 @contextmanager
 def collecting(table: Table, weight: Tensor) -> Iterator[None]:
-    """When a backward pass ends, turn what it has put in ``.grad`` into a note."""
+    """When a backward pass ends, record what it has put in ``.grad`` for the owners."""
     with unfrozen(weight):
         hook = weight.register_post_accumulate_grad_hook(partial(_collect_later, table))
     try:
@@ -147,14 +133,14 @@ def collecting(table: Table, weight: Tensor) -> Iterator[None]:
         torch_compat.set_grad(weight, None)
 
 
-def _route(feature: Feature) -> Route:
+def _destination(feature: Feature) -> Destination:
     weight = feature.weight
     assert weight is not None
     if not weight.requires_grad:
-        return Route.NOWHERE
+        return Destination.NOWHERE
     if feature.table.gradient is None:
-        raise only_a_run_trains(feature.table)
-    return Route.TENSOR if has_hooks(weight) else Route.NOTE
+        raise feature.table.cannot_train()
+    return Destination.TENSOR if has_hooks(weight) else Destination.OWNERS
 
 
 def _edge(weight: Tensor | None) -> GradientEdge:
@@ -181,4 +167,4 @@ def _collect(table: Table, weight: Tensor) -> None:
     if grad is not None:
         torch_compat.set_grad(weight, None)
         ids, values = entries(grad.detach())
-        note(table, ids, values, is_dense=not grad.is_sparse)
+        record(table, ids, values, is_dense=not grad.is_sparse)

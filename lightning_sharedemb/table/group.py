@@ -1,78 +1,62 @@
 """Tables that are looked up, exchanged and updated as one."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import kernels
-from lightning_sharedemb.base.buffers import constant
-from lightning_sharedemb.kernels.arguments import Unique
-from lightning_sharedemb.store.fixed import RowStore
+from lightning_sharedemb.store.precision import remedy_for_overflow
+from lightning_sharedemb.store.store import Store
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.gradient import GroupGradient
-from lightning_sharedemb.table.table import Seat, Table
-from lightning_sharedemb.transport.transport import Transport
 
 
 class TableGroup:
-    """Tables of one width, dtype and update, as slices of one store. A lone table is a group of one.
+    """The tables of one store, with their gradient. A lone table is a group of one.
 
     Once a lookup has turned ids into addresses, nothing tells its tables apart until the update, which has settings for
     each. A group lasts until the next run, but it has a gradient only during its own.
     """
 
-    is_keyed = False
-
-    def __init__(self, store: RowStore, starts: dict[Table, int], transport: Transport, errors: DeviceErrors) -> None:
-        """``starts`` has each table's first row in the store."""
+    def __init__(self, store: Store, errors: DeviceErrors) -> None:
         self.store = store
-        self.tables: Sequence[Table] = sorted(starts, key=starts.__getitem__)
-        self.starts = tuple(sorted(starts.values()))
-        self.first_addresses = tuple(store.first_address + start for start in self.starts)
-        """Of each table's shard on this rank."""
-        self.sparse = self.tables[0].sparse
-        self.transport = transport
-        self.control = transport.control
-        self.device = transport.device
+        self.transport = store.transport
+        self.control = store.control
+        self.device = store.transport.device
         self.errors = errors
         self.gradient: GroupGradient | None = None
-        self.anchor = torch.empty(0, dtype=torch.float32, device=self.device, requires_grad=True)
-        """The leaf of a lookup of several tables. Autograd would spend microseconds on each of their weights."""
-
-    def seat(self, number: int) -> Seat:
-        start, table = self.starts[number], self.tables[number]
-        return Seat(self, number, start, self.store.shard(start, len(table.local_rows)))
+        with torch.inference_mode(False):
+            self.anchor = torch.empty(0, dtype=torch.float32, device=self.device, requires_grad=True)
+            """The leaf of a lookup of several tables. Autograd would spend microseconds on each of their weights."""
+            self.overflow = torch.full((1,), -1, device=self.device)
+            """The address of a 16-bit row that an update has taken beyond their range, or -1."""
 
     def open(self, is_training: Callable[[], bool], at_batch_end: bool) -> None:
         """Start to collect gradients, once every table has its rows."""
-        self.store.open_to(self.device)
-        self.gradient = GroupGradient(self, is_training, at_batch_end)
+        self.store.open()
+        self.gradient = GroupGradient(self.store, self.errors, is_training, at_batch_end)
 
     def close(self) -> None:
         self.gradient = None
-        self.tables = ()
         self.store.close()
 
     def device_for(self, ids: Tensor) -> torch.device:
         """Where a lookup runs. After a run, rows in host memory are read from wherever the ids are."""
-        if self.gradient is None and self.store.device != self.device:
+        if self.gradient is None and self.store.is_readable and self.store.device.type == "cpu":
             return ids.device
         return self.device
 
-    def unique(self, addresses: Tensor) -> Unique:
-        return kernels.unique(addresses, self.control.size, self.store.stride)
+    def refuse_overflow(self) -> None:
+        """After an update of 16-bit rows, while the step still counts as unfinished. It waits for the device.
 
-    def addresses_of(self, number: int, ids: Tensor) -> Tensor:
-        row_map = self.tables[number].row_map
-        return row_map.owners(ids) * self.store.stride + self.starts[number] + row_map.rows(ids)
-
-    def table_numbers(self, addresses: Tensor) -> Tensor:
-        """The table of each address, of any owner. That of a hole is arbitrary."""
-        later_starts = constant(self.starts[1:], torch.int64, addresses.device)
-        return torch.bucketize(addresses % self.store.stride, later_starts, right=True)
-
-    def without(self, addresses: Tensor, numbers: Collection[int]) -> Tensor:
-        """The addresses, with holes in place of those of some tables."""
-        dropped = constant(tuple(n in numbers for n in range(len(self.tables))), torch.bool, addresses.device)
-        return addresses.masked_fill(dropped[self.table_numbers(addresses)], -1)
+        The largest bfloat16 is a fair rounding of any larger float32, so that needs neither a report nor the wait.
+        """
+        store, stored = self.store, self.store.no_rows.dtype
+        if (stored == torch.bfloat16 and store.dtype != torch.float64) or self.overflow.item() < 0:
+            return
+        name = store.specs[int(store.addresses.tables(self.overflow))].name
+        self.overflow.fill_(-1)
+        raise RuntimeError(
+            f"The step has taken a row of '{name}' beyond what it can store, so the step is incomplete and cannot be"
+            f" saved. {remedy_for_overflow(stored)} If training has diverged, lower the learning rate."
+        )

@@ -13,10 +13,11 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Pooling
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store.store import read_rows
 from lightning_sharedemb.table import features as layouts
-from lightning_sharedemb.table.backward import NoteGradient, Trace
+from lightning_sharedemb.table.backward import RecordGradient, Trace
+from lightning_sharedemb.table.coalescing import FetchedRows
 from lightning_sharedemb.table.features import Batch, Feature, Input, Output, converted
-from lightning_sharedemb.table.outgoing import Fetched
 from lightning_sharedemb.transport.transport import Request
 
 
@@ -46,7 +47,7 @@ def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[T
     """The rows of several features, whose inputs have been checked. It is one round on the collective transport."""
     alike: dict[Hashable, list[int]] = {}
     for place, (feature, given) in enumerate(zip(features, inputs)):
-        kind = feature.table.seated().group, feature.mode, feature.trainable, given.weights is None, given.ids.is_cpu
+        kind = feature.table.group, feature.mode, feature.trainable, given.weights is None, given.ids.is_cpu
         if _torch_pools(feature.mode, given.weights) or feature.has_hooks:
             alike[place] = [place]  # a batch of its own
         else:
@@ -69,7 +70,7 @@ def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[T
 
 def look_up_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Tensor | None:
     """``(samples, features, bag)`` ids to ``(samples, features * width)`` rows, if one kernel can read them all."""
-    kinds = {(each.table.seated().group, each.mode, each.trainable, each.dtype, each.has_hooks) for each in features}
+    kinds = {(each.table.group, each.mode, each.trainable, each.dtype, each.has_hooks) for each in features}
     first = features[0]
     if len(kinds) > 1 or first.has_hooks or _torch_pools(first.mode, weights):
         return None
@@ -92,7 +93,7 @@ def _read(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
 
 def _read_now(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
     lookups = [_Lookup(batch) for batch in batches]
-    to_fetch = [lookup for lookup in lookups if lookup.is_fetched]
+    to_fetch = [lookup for lookup in lookups if not lookup.store.reads_in_place]
     if to_fetch:
         _fetch(to_fetch)
     return [lookup.finish() for lookup in lookups]
@@ -102,78 +103,67 @@ def _fetch(lookups: Sequence["_Lookup"]) -> None:
     """Get each unique row from its owner. Sizes must be known on the host: this call's one wait for a GPU."""
     with Stage.FETCH.range():
         errors = lookups[0].batch.group.errors
-        found = [lookup.batch.group.unique(lookup.addresses) for lookup in lookups]
+        found = [lookup.store.addresses.unique(lookup.addresses) for lookup in lookups]
         all_counts = iter(errors.read(torch.cat([unique.counts for unique in found])))
         waiting, requests = [], []
         for lookup, unique in zip(lookups, found):
-            memory = lookup.batch.group.store.memory
+            store = lookup.store
             counts = list(islice(all_counts, len(unique.counts)))
-            fetched = Fetched(unique.addresses[: sum(counts)], unique.inverse, counts)
-            if memory.is_readable:
-                lookup.receive(memory.read(fetched.addresses, counts), fetched)
+            lookup.fetched = FetchedRows(unique.addresses[: sum(counts)], unique.inverse, counts)
+            if store.is_readable:
+                lookup.rows = store.rows_at(lookup.fetched.addresses, counts)
             else:
-                waiting.append((lookup, fetched))
-                requests.append(Request(memory, fetched.addresses, counts))
+                waiting.append(lookup)
+                requests.append(Request(store, lookup.fetched.addresses, counts))
         if requests:
-            transport = waiting[0][0].batch.group.transport
-            for (lookup, fetched), rows in zip(waiting, transport.fetch(requests)):
-                lookup.receive(rows, fetched)
+            for lookup, rows in zip(waiting, waiting[0].store.transport.fetch(requests)):
+                lookup.rows = rows
 
 
 class _Lookup:
-    """The lookup of one batch: it finds the addresses, receives the rows if they must be fetched, and is finished."""
+    """The lookup of one batch: it finds the addresses, gets the rows if they must be fetched, and is finished."""
 
     def __init__(self, batch: Batch) -> None:
-        group = batch.group
-        device = batch.ids.device
-        mode = batch.features[0].mode
+        store, errors, device = batch.group.store, batch.group.errors, batch.ids.device
         if torch.jit.is_tracing():
-            raise _cannot_trace(batch)
+            raise batch.features[0].table.cannot_trace()
         self.batch = batch
-        self._source = group.store.memory.everyone
-        self.is_fetched = self._source is None
-        """Whether its rows are remote or keyed, so that each unique one is first copied here."""
-        self._fetched: Fetched | None = None
-        self._rows: Tensor | None = None
+        self.store = store
+        self.fetched: FetchedRows | None = None
+        self.rows: Tensor | None = None
+        """A row for each of the ``fetched`` addresses. Without those it is the result, if one kernel has made that."""
         self._bounds: Tensor | None = None
 
         explain = partial(_bad_id, batch.features)
-        arguments = batch.ids, batch.id_ranges, group.control.size, group.store.stride
-        if group.is_keyed:
-            self.addresses = batch.ids.clone()
-        elif mode is None and not self.is_fetched:
-            look_up = partial(kernels.look_up, dtype=group.store.dtype)
-            self.addresses, self._rows = group.errors.checked(explain, device, look_up, self._source, *arguments)
+        if store.reads_in_place and batch.features[0].mode is None:
+            self.addresses, self.rows = errors.checked(explain, device, store.look_up, batch.ids, batch.id_ranges)
         else:
-            self.addresses = group.errors.checked(explain, device, kernels.locate, *arguments)
+            self.addresses = errors.checked(explain, device, store.addresses.locate, batch.ids, batch.id_ranges)
         if batch.bag_ranges:
             explain = partial(_bad_offsets, batch.features, batch.bag_ranges)
-            # The kernel turns the addresses outside all bags into padding, which would spoil keys.
-            addresses = batch.ids.clone() if group.is_keyed else self.addresses
-            self._bounds = group.errors.checked(
-                explain, device, kernels.bound_bags, addresses, batch.offsets, batch.bag_ranges
-            )
-
-    def receive(self, rows: Tensor, fetched: Fetched) -> None:
-        self._source, self._fetched = rows, fetched
+            arguments = self.addresses, batch.offsets, batch.bag_ranges
+            self._bounds = errors.checked(explain, device, kernels.bound_bags, *arguments)
 
     def finish(self) -> Sequence[Tensor]:
         batch, mode = self.batch, self.batch.features[0].mode
-        if self._rows is not None:
-            return self._tracked(self._rows, batch.outputs, None)
-        assert self._source is not None
-        index = self.addresses if self._fetched is None else self._fetched.inverse
-        dtype = batch.group.store.dtype
         if mode is None:
-            return self._tracked(kernels.gather(self._source, index, dtype=dtype), batch.outputs, None)
+            rows = self.rows if self.fetched is None else self._read(None)[0]
+            assert rows is not None
+            return self._tracked(rows, batch.outputs, None)
         bag_count = sum(output.rows for output in batch.outputs)
         if _torch_pools(mode, batch.weights):
-            rows = kernels.gather(self._source, index, dtype=dtype)
-            (rows,) = self._tracked(rows, [Output(len(index), len(index))], None)
+            index = self.addresses if self.fetched is None else self.fetched.inverse
+            (rows,) = self._tracked(self._read(None)[0], [Output(len(index), len(index))], None)
             return [self._pool_with_torch(rows, index < 0, bag_count, mode)]
         weights = None if batch.weights is None else batch.weights.detach()
-        rows, pooling = kernels.pool(self._source, index, Bags(bag_count, self._bounds, weights, mode == "mean"), dtype)
+        rows, pooling = self._read(Bags(bag_count, self._bounds, weights, mode == "mean"))
         return self._tracked(rows, batch.outputs, pooling)
+
+    def _read(self, bags: Bags | None) -> tuple[Tensor, Pooling | None]:
+        if self.fetched is None:
+            return self.store.read(self.addresses, bags)
+        assert self.rows is not None
+        return read_rows(self.rows, self.fetched.inverse, bags, self.store.dtype)
 
     def _tracked(self, rows: Tensor, outputs: Sequence[Output], pooling: Pooling | None) -> Sequence[Tensor]:
         """Split the rows into their outputs, and put those in the autograd graph."""
@@ -183,11 +173,9 @@ class _Lookup:
         if not (batch.features[0].trainable and torch.is_grad_enabled()):
             return parts
         group = batch.group
-        trace = Trace(
-            group, batch.features, outputs, self.addresses, pooling, self._fetched, len(group.control.running)
-        )
+        trace = Trace(group, batch.features, outputs, self.addresses, pooling, self.fetched, len(group.control.running))
         leaf = batch.features[0].weight if len(batch.features) == 1 else group.anchor
-        return NoteGradient.apply(leaf, None if pooling is None else batch.weights, trace, parts)
+        return RecordGradient.apply(leaf, None if pooling is None else batch.weights, trace, parts)
 
     def _pool_with_torch(self, rows: Tensor, is_padding: Tensor, bag_count: int, mode: str) -> Tensor:
         n = len(rows)
@@ -207,12 +195,6 @@ class _Lookup:
 def _torch_pools(mode: str | None, weights: Tensor | None) -> bool:
     """Whether the pooling needs a gradient that our kernels do not give."""
     return mode == "max" or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
-
-
-def _cannot_trace(batch: Batch) -> Exception:
-    if batch.group.is_keyed:
-        return RuntimeError("A KeyedEmbedding cannot be traced. Look the rows up first, and trace the rest.")
-    return RuntimeError(f"{batch.features[0]} is sharded, so it cannot be traced. Trace `to_plain(model)`.")
 
 
 def _bad_id(features: Sequence[Feature], place: int, value: int) -> Exception:

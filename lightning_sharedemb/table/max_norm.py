@@ -1,67 +1,48 @@
 """``max_norm`` on a sharded table. A lookup shrinks the rows that it returns, and their owners follow later."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point, Where
+from lightning_sharedemb.table.limit import Limit, Renormalized
+from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.tensors import gather
 
-if TYPE_CHECKING:
-    from lightning_sharedemb.table.table import Table
 
-
-class Limit(NamedTuple):
-    """A lookup's ``max_norm`` and ``norm_type``: how long a row may be, and by which norm."""
-
-    max_norm: float
-    norm_type: float
-
-    def shrink(self, rows: Tensor, which: Tensor) -> None:
-        torch.embedding_renorm_(rows, which, self.max_norm, self.norm_type)
-
-
-class Pending(NamedTuple):
-    """The ids that this rank has looked up with a limit, and whose rows their owners have yet to shrink."""
-
-    limit: Limit
-    ids: Tensor
-
-    def shrunk(self, rows: Tensor, ids: Tensor) -> Tensor:
-        """A copy of the ``rows`` of some ``ids``, as this rank's lookups have left them."""
-        rows = rows.clone()
-        self.limit.shrink(rows, torch.isin(ids.to(rows.device), self.ids.to(rows.device)).nonzero()[:, 0])
-        return rows
-
-
-def note(table: "Table", limit: Limit, ids: Tensor) -> None:
+def record(table: Table, limit: Limit, ids: Tensor) -> None:
     """``ids`` are unique."""
     if table.renormalized is not None:
         ids = torch.cat([table.renormalized.ids.to(ids.device), ids]).unique()
-    table.note_renormalized(Pending(limit, ids))
+    table.renormalized = Renormalized(limit, ids)
     if table.control.size == 1 and _is_between_runs(table):
         apply(table)
 
 
-def seen_alone(table: "Table") -> Pending | None:
+def seen_alone(table: Table) -> Renormalized | None:
     """After a run no meeting is sure to come. Until one does, a rank shrinks the rows that it reads by itself."""
     return table.renormalized if _is_between_runs(table) else None
 
 
-def pending_among(tables: Sequence["Table"]) -> set[int]:
+def pending_among(tables: Sequence[Table]) -> set[int]:
     """The places of those whose owners have yet to follow this rank's lookups."""
     return {place for place, table in enumerate(tables) if table.renormalized is not None}
 
 
-def apply_pending(tables: Sequence["Table"], places: set[int]) -> None:
+def apply_pending(tables: Sequence[Table], places: set[int]) -> None:
     """Every rank calls it, with what :func:`pending_among` has given on any of them."""
     for place in sorted(places):
         apply(tables[place])
 
 
-def apply_together(table: "Table", where: Where) -> None:
+def apply_all(control: Control, where: Where, tables: Sequence[Table]) -> None:
+    """Meet, and shrink the rows that any rank has looked up."""
+    apply_pending(tables, control.combine(where, pending_among(tables)))
+
+
+def apply_together(table: Table, where: Where) -> None:
     """Before a use that every rank makes, at ``where``. After a run, only some of them may have looked rows up."""
     if not _is_between_runs(table):
         apply_before_use(table)
@@ -69,7 +50,7 @@ def apply_together(table: "Table", where: Where) -> None:
         apply(table)
 
 
-def apply_before_use(table: "Table", limit: Limit | None = None) -> None:
+def apply_before_use(table: Table, limit: Limit | None = None) -> None:
     """Any use but a lookup with the same ``limit`` must see the rows that the lookups of all ranks have shrunk."""
     if table.renormalized is None or table.renormalized.limit == limit:
         return
@@ -83,7 +64,7 @@ def apply_before_use(table: "Table", limit: Limit | None = None) -> None:
     apply(table)
 
 
-def answer_others(tables: Sequence["Table"]) -> None:
+def answer_others(tables: Sequence[Table]) -> None:
     """Every rank calls it after its last batch. It joins those that still have batches in :func:`apply_before_use`."""
     by_name = {table.name: table for table in tables}
     while tables and (names := tables[0].control.combine(Point.MAX_NORM, set())):
@@ -91,26 +72,25 @@ def answer_others(tables: Sequence["Table"]) -> None:
 
 
 @torch.no_grad()
-def apply(table: "Table") -> None:
+def apply(table: Table) -> None:
     """Shrink the rows of this shard that any rank has looked up. Every rank calls it."""
-    pending = table.take_renormalized()
+    pending, table.renormalized = table.renormalized, None
     control = table.control
     where = Point.MAX_NORM.of(repr(table.name))
-    shard = table.rows
     if pending is None:
         limits = control.gather(where, None)
         asked = gather(control, where, torch.empty(0, dtype=torch.int64))
     else:
         limits = control.gather(where, pending.limit)
         asked = gather(control, where, pending.ids.cpu())
-    with table.changing("max_norm"):
+    with table.changing("max_norm") as shard:
         for limit in dict.fromkeys(filter(None, limits)):
             ids = torch.cat([some for some, theirs in zip(asked, limits) if theirs == limit])
             own = table.row_map.rows(ids[table.row_map.owners(ids) == control.rank]).unique().to(shard.device)
-            rows = shard[own].to(table.seated().group.store.dtype)
+            rows = shard[own].to(table.store.dtype)
             limit.shrink(rows, torch.arange(len(rows), device=rows.device))
             shard[own] = rows.to(shard.dtype)
 
 
-def _is_between_runs(table: "Table") -> bool:
-    return table.seat is not None and table.gradient is None
+def _is_between_runs(table: Table) -> bool:
+    return table.last_group is not None and table.gradient is None

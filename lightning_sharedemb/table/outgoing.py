@@ -1,183 +1,102 @@
 """A group's gradient on the rank that ran backward, until it goes to the owners of the rows."""
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
-from lightning_sharedemb import kernels
-from lightning_sharedemb.base import buffers, torch_compat
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.kernels.arguments import Term
-from lightning_sharedemb.kernels.reference import wide
+from lightning_sharedemb.table.coalescing import PILE_BYTES, Coalescer, RowGradients
 from lightning_sharedemb.table.scoring import Scoring
 from lightning_sharedemb.transport.transport import RowSums
-
-if TYPE_CHECKING:
-    from lightning_sharedemb.table.group import TableGroup
-
-_PILE_BYTES = 4 << 20
-_PILE_BYTES_ON_GPU = 256 << 20  # There it takes a wait to count the rows.
-
-
-class Fetched(NamedTuple):
-    """The unique addresses that a lookup sent to their owners. Its gradient goes the same way."""
-
-    addresses: Tensor
-    inverse: Tensor
-    counts: list[int]
-
-
-class Note(NamedTuple):
-    """What backward records of a lookup: its addresses, which may repeat, and the gradient for each."""
-
-    addresses: Tensor
-    terms: Sequence[Term]
-    tables: frozenset[int]
-    fetched: Fetched | None = None
-
-    @classmethod
-    def of(cls, sums: RowSums) -> "Note":
-        return cls(sums.addresses, [Term(len(sums.addresses), sums.values)], sums.tables)
-
-    @classmethod
-    def join(cls, notes: Sequence["Note"]) -> "Note":
-        if len(notes) == 1:
-            return notes[0]
-        terms = [term for note in notes for term in note.terms]
-        tables = frozenset().union(*[note.tables for note in notes])
-        return cls(torch.cat([note.addresses for note in notes]), terms, tables)
-
-    def coalesced(self, group: "TableGroup") -> RowSums:
-        """The sum for each address. They are not counted if holes can spare that."""
-        if group.is_keyed:
-            return sum_by_owner(group, self)
-        return RowSums(*kernels.coalesce(self.addresses, self.terms), self.tables)
 
 
 class OutgoingGradient:
     """What this rank's backward passes have produced for a group, until an exchange takes it to the owners.
 
-    Lookups add notes during backward, which are coalesced into sums when the pass ends. That cannot wait longer,
-    because a note's gradient may share memory with a parameter's, which the next pass changes.
+    Lookups add their gradients during backward, and those are coalesced into sums when the pass ends. That cannot wait
+    longer, because one may share memory with a parameter's gradient, which the next pass changes.
     """
 
-    def __init__(self, group: "TableGroup") -> None:
+    def __init__(self, coalescer: Coalescer) -> None:
         self.scale = 1.0
-        """An extra factor for the notes that are made from now on."""
+        """An extra factor for the gradients that are added from now on."""
+        self.leaves_soon = False
+        """Whether the next exchange is about to take the sums, which then go straight into the transport's outbox."""
         self.dense: set[int] = set()
         """The tables whose gradient would be dense in one process."""
-        self._group = group
-        self._notes: list[Note] = []
+        self._coalescer = coalescer
+        self._store = coalescer.store
+        self._added: list[RowGradients] = []
         self._sums: list[RowSums] = []
-        self._leaves_soon = False
         self._scorings: dict[int, list[Scoring]] = {}
 
-    def set_scale(self, scale: float) -> None:
-        self.scale = scale
-
-    def expect_exchange(self, expected: bool) -> None:
-        """Sums that the next exchange is about to take are written straight into the transport's outbox."""
-        self._leaves_soon = expected
-
-    def add(self, note: Note, is_dense: bool) -> None:
-        if note.terms:
-            self._notes.append(note)
+    def add(self, gradients: RowGradients, is_dense: bool) -> None:
+        if gradients.terms:
+            self._added.append(gradients)
         if is_dense:
-            self.dense |= note.tables
+            self.dense |= gradients.tables
 
     def add_rows(self, table: int, ids: Tensor, values: Tensor, scale: float, is_dense: bool) -> None:
-        group = self._group
-        term = Term(len(ids), values.detach().to(group.device, group.store.dtype), scale)
-        addresses = group.addresses_of(table, ids.to(group.device))
-        self.add(Note(addresses, [term], frozenset([table])), is_dense)
-
-    def forget_dense(self) -> None:
-        self.dense = set()
-
-    def add_scorings(self, table: int, notes: Iterable[Scoring]) -> None:
-        """Samples that were scored against every row. Their owners will compute the gradient."""
-        self._scorings.setdefault(table, []).extend(notes)
-        self.dense.add(table)
-
-    def scored_tables(self) -> frozenset[int]:
-        return frozenset(self._scorings)
-
-    def piled_up_scorings(self) -> list[int]:
-        tables = []
-        for table, notes in self._scorings.items():
-            shard = self._group.tables[table].seated().shard
-            if sum(note.nbytes for note in notes) > max(shard.nbytes, _PILE_BYTES):
-                tables.append(table)
-        return tables
-
-    def take_scorings(self, table: int) -> list[Scoring]:
-        return self._scorings.pop(table, [])
+        store, device = self._store, self._store.transport.device
+        term = Term(len(ids), values.detach().to(device, store.dtype), scale)
+        self.add(RowGradients(store.addresses.of_ids(table, ids.to(device)), [term], frozenset([table])), is_dense)
 
     def coalesce_after_backward(self) -> None:
         torch_compat.after_backward(self.coalesce)
 
-    def has(self, table: int) -> bool:
-        if table in self._scorings:
-            return True
-        return any(table in note.tables for note in self._notes) or any(table in sums.tables for sums in self._sums)
+    def coalesce(self) -> None:
+        added, self._added = self._added, []
+        if not added:
+            return
+        coalescer = self._coalescer
+        with Stage.COALESCE.range(), torch.no_grad():
+            if self._store.transport.is_local:
+                self._sums.append(coalescer.in_any_order(RowGradients.join(added)))
+            elif coalescer.errors.is_asynchronous and all(each.fetched for each in added):  # spares counting again
+                self._sums += [coalescer.by_owner(each, self.leaves_soon) for each in added]
+            else:
+                self._sums.append(coalescer.by_owner(RowGradients.join(added), self.leaves_soon))
+            if not self.leaves_soon and coalescer.is_piled_up(self._sums):
+                self._sums = [coalescer.by_owner(RowGradients.of(self._sums))]
 
     def take(self) -> list[RowSums]:
         self.coalesce()
         sums, self._sums = self._sums, []
         return sums
 
+    def has(self, table: int) -> bool:
+        if table in self._scorings:
+            return True
+        return any(table in each.tables for each in self._added) or any(table in sums.tables for sums in self._sums)
+
     def drop(self, tables: Collection[int]) -> None:
         self.coalesce()
         self.dense.difference_update(tables)
-        self._scorings = {table: notes for table, notes in self._scorings.items() if table not in tables}
-        remaining = (without_tables(self._group, sums, tables) for sums in self._sums)
+        self._scorings = {table: some for table, some in self._scorings.items() if table not in tables}
+        remaining = (self._coalescer.without(sums, tables) for sums in self._sums)
         self._sums = [sums for sums in remaining if sums is not None]
 
-    def coalesce(self) -> None:
-        notes, self._notes = self._notes, []
-        if not notes:
-            return
-        group = self._group
-        with Stage.COALESCE.range(), torch.no_grad():
-            if group.transport.is_local:
-                self._sums.append(Note.join(notes).coalesced(group))
-            elif group.errors.is_asynchronous and all(note.fetched for note in notes):  # spares counting them again
-                self._sums += [sum_by_owner(group, note, self._leaves_soon) for note in notes]
-            else:
-                self._sums.append(sum_by_owner(group, Note.join(notes), self._leaves_soon))
-            if not self._leaves_soon and is_piled_up(group, self._sums):
-                self._sums = [sum_by_owner(group, Note.join([Note.of(sums) for sums in self._sums]))]
+    # The output layer
 
+    def add_scorings(self, table: int, scorings: Iterable[Scoring]) -> None:
+        """Samples that were scored against every row. Their owners will compute the gradient."""
+        self._scorings.setdefault(table, []).extend(scorings)
+        self.dense.add(table)
 
-def sum_by_owner(group: "TableGroup", note: Note, into_outbox: bool = False) -> RowSums:
-    """The sum for each address, in the order of the owners and in no more memory than that takes."""
-    if note.fetched is None:
-        found, inverse, counted = group.unique(note.addresses)
-        counts = group.errors.read(counted)
-        addresses = found[: sum(counts)].clone()
-    else:
-        addresses, inverse, counts = note.fetched
-    shape = (len(addresses), group.store.width)
-    dtype = wide(group.store.dtype)
-    values = group.transport.outbox(shape, dtype) if into_outbox else buffers.empty(shape, dtype, group.device)
-    kernels.sum_rows(values, inverse, note.terms)
-    return RowSums(addresses, values, note.tables, counts)
+    def scored_tables(self) -> frozenset[int]:
+        return frozenset(self._scorings)
 
+    def piled_up_scorings(self) -> list[int]:
+        """The tables whose scorings outweigh their shard."""
+        store, tables = self._store, []
+        for table, scorings in self._scorings.items():
+            shard_bytes = store.specs[table].rows_of(store.control.rank) * store.width * store.no_rows.itemsize
+            if sum(scoring.nbytes for scoring in scorings) > max(shard_bytes, PILE_BYTES):
+                tables.append(table)
+        return tables
 
-def is_piled_up(group: "TableGroup", sums: Sequence[RowSums]) -> bool:
-    """Whether the later sums outweigh the first. Merging only then keeps the work in proportion to what is added."""
-    first, *later = (part.values.nbytes + part.addresses.nbytes for part in sums)
-    least = _PILE_BYTES_ON_GPU if group.errors.is_asynchronous else _PILE_BYTES
-    return sum(later) > max(first, least)
-
-
-def without_tables(group: "TableGroup", sums: RowSums, tables: Collection[int]) -> RowSums | None:
-    """What is left of ``sums`` for the other tables, if anything."""
-    remaining = sums.tables.difference(tables)
-    if not remaining:
-        return None
-    if len(remaining) == len(sums.tables):
-        return sums
-    return RowSums(group.without(sums.addresses, sums.tables - remaining), sums.values, remaining, sums.counts)
+    def take_scorings(self, table: int) -> list[Scoring]:
+        return self._scorings.pop(table, [])

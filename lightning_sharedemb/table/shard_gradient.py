@@ -1,73 +1,59 @@
-"""One table's gradient, once somebody has asked for it."""
+"""One table's gradient on the rank that owns the rows, once it is dense or somebody has asked for it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store.store import Store
+from lightning_sharedemb.transport.copies import room_for_copy
+from lightning_sharedemb.transport.sharded import ById, Purpose
 from lightning_sharedemb.transport.tensors import gather
 
-if TYPE_CHECKING:
-    from lightning_sharedemb.table.table import Table
 
-
-class TableGradient:
+class ShardGradient:
     """One table's gradient: this rank's rows, until user code needs it ``whole``. From then on, only that counts."""
 
-    def __init__(self, table: "Table") -> None:
+    _rows: Tensor | None
+    _values: Tensor
+
+    def __init__(self, store: Store, table: int, is_dense: bool) -> None:
         self.table = table
         self.whole: Tensor | None = None
-        self.is_dense = table.shows_dense
+        self.is_dense = is_dense
         """Whether it would be dense in one process. A sparse table keeps its own rows sparse even so."""
-        seat = table.seated()
-        self._rows = seat.shard.new_empty((), dtype=seat.group.store.dtype).expand(seat.shard.shape)
-        """It only has the shape, dtype and device of this rank's part."""
-        self._shard: Tensor | None = None
-        self._full: Tensor | None = None
-        """``_shard`` as :meth:`every_row` has left it."""
+        self._store = store
+        self._spec = store.specs[table]
+        self._clear()
 
-    def mark_dense(self) -> None:
-        self.is_dense = True
-
-    def own(self) -> Tensor:
-        """This rank's rows, in the table's layout. If that is sparse, no row is there twice."""
+    def own(self) -> tuple[Tensor | None, Tensor]:
+        """Unique rows of this rank's shard, and their values. A dense table has no list, but a value for each row."""
         if self.whole is not None:
-            return self._in_layout(self._share_of(self.whole.detach()))
-        if self._shard is None:
-            self._shard = self._in_layout(sparse_rows(self._rows.shape, self._rows.new_empty(0).long(), self._rows[:0]))
-        return self._shard
+            return self._share_of(self.whole.detach())
+        if not self._spec.sparse:
+            self._fill_in()
+        return self._rows, self._values
 
     def values(self) -> Tensor:
-        own = self.own()
-        return torch_compat.sparse_parts(own)[1] if own.is_sparse else own
-
-    @property
-    def has_every_row(self) -> bool:
-        """Whether :meth:`values` are known to be the gradient of all this rank's rows, in order."""
-        return self._full is not None and self._shard is self._full
+        return self.own()[1]
 
     def every_row(self) -> Tensor:
         """This rank's rows as a dense tensor, to add to. From now on, a sparse gradient has every row too."""
-        if self.table.sparse and not self.has_every_row:
-            rows = torch.arange(len(self._rows), device=self._rows.device)
-            self._shard = sparse_rows(self._rows.shape, rows, self.own().to_dense())
-        self._full = self.own()
-        return self.values()
+        self._fill_in()
+        self.has_every_row = True
+        return self._values
 
     def add(self, rows: Tensor, values: Tensor) -> None:
         """Unique rows of the shard."""
-        if not self.table.sparse or self.has_every_row:
-            self.values().index_add_(0, rows, values)
-        elif self._shard is None:
-            self._shard = sparse_rows(self._rows.shape, rows, values)
+        own_rows, own_values = self.own()
+        if own_rows is None:
+            own_values.index_add_(0, rows, values)
+        elif len(own_rows):
+            self._rows, self._values = _coalesced(torch.cat([own_rows, rows]), torch.cat([own_values, values]))
         else:
-            earlier_rows, earlier_values = torch_compat.sparse_parts(self._shard)
-            rows = torch.cat([earlier_rows[0], rows])
-            values = torch.cat([earlier_values, values])
-            self._shard = sparse_rows(self._rows.shape, rows, values).coalesce()
+            self._rows, self._values = rows, values
 
     def edit(self, operation: Callable[[Tensor], object]) -> None:
         """Change the numbers in place, each by itself."""
@@ -83,17 +69,7 @@ class TableGradient:
     def zero(self) -> None:
         if self.whole is not None:
             self.whole.detach().zero_()
-        self._shard = self._full = None
-
-    def assign(self, value: Tensor) -> None:
-        """A tensor with the shape of the table, or else of the shard."""
-        if len(value) == self.table.count:
-            self.whole = value
-            self._shard = None
-            self.is_dense = not (value.is_sparse and self.table.sparse)
-        else:
-            self.whole = None
-            self._shard = self._in_layout(value.detach())
+        self._clear()
 
     def take_whole(self) -> Tensor | None:
         """Start again from nothing."""
@@ -107,42 +83,60 @@ class TableGradient:
         """
         if self.whole is not None:
             return self.whole
-        table = self.table
-        own = self.own()
-        shape = torch.Size((table.count, table.width))
-        where = Point.WHOLE_GRADIENT.of(repr(table.name))
-        if not own.is_sparse:
-            whole = own if table.control.size == 1 else table.gather(Point.WHOLE_GRADIENT, own)
-        else:
-            rows, values = torch_compat.sparse_parts(own)
-            ids = torch.cat(gather(table.control, where, table.row_map.ids(table.control.rank, rows[0])))
-            values = torch.cat(gather(table.control, where, values))
-            order = ids.argsort()
-            whole = sparse_rows(shape, ids[order], values[order])
-            if self.is_dense:
-                whole = table.room_for(str(Point.WHOLE_GRADIENT), shape, own.dtype, own.device).zero_().add_(whole)
+        whole = self._gathered()
         if into is not None and into.layout is whole.layout and not into.requires_grad:
             self.whole = into.copy_(whole.to(into))
         else:
             self.whole = whole.to(like.device, like.dtype)
-        self._shard = self._full = None
+        self._clear()
         return self.whole
 
-    def _share_of(self, whole: Tensor) -> Tensor:
-        if not whole.is_sparse:
-            return self.table.share_of(whole)
-        ids, values = entries(whole)
-        row_map = self.table.row_map
-        is_own = row_map.owners(ids) == self.table.control.rank
-        return sparse_rows(self._rows.shape, row_map.rows(ids[is_own]), values[is_own])
+    def _gathered(self) -> Tensor:
+        spec, control, addresses = self._spec, self._store.control, self._store.addresses
+        purpose = Purpose(Point.WHOLE_GRADIENT, spec.name)
+        rows, values = self.own()
+        if not spec.sparse:
+            return values if control.size == 1 else ById(control, purpose, values, spec.row_map).whole()
+        if rows is None:
+            rows = torch.arange(len(values), device=values.device)
+        ids = torch.cat(gather(control, purpose.where, addresses.ids(self.table, rows + addresses.firsts[self.table])))
+        values = torch.cat(gather(control, purpose.where, values))
+        order = ids.argsort()
+        whole = sparse_rows(spec.shape, ids[order], values[order])
+        if not self.is_dense:
+            return whole
+        remedy = "Take only its norm, scale it or clamp it, which each rank does on its own rows."
+        room = room_for_copy(str(purpose.point), spec.name, spec.shape, values, control.ranks_on_host, remedy)
+        return room.zero_().add_(whole)
 
-    def _in_layout(self, grad: Tensor) -> Tensor:
-        grad = grad.to(self._rows.device, self._rows.dtype)
-        if not self.table.sparse:
-            return grad.to_dense().contiguous()
-        if grad.is_sparse and grad.sparse_dim() == 1:
-            return grad.coalesce()
-        return grad.to_dense().to_sparse(1)
+    def _clear(self) -> None:
+        store = self._store
+        self._rows = torch.empty(0, dtype=torch.int64, device=store.device)
+        self._values = torch.empty(0, store.width, dtype=store.dtype, device=store.device)
+        self.has_every_row = False
+        """Whether :meth:`every_row` has made it dense."""
+
+    def _fill_in(self) -> None:
+        if self._rows is not None:
+            self._values = self._dense(self._rows, self._values)
+            self._rows = None
+
+    def _dense(self, rows: Tensor, values: Tensor) -> Tensor:
+        shape = self._spec.rows_of(self._store.control.rank), self._spec.width
+        return values.new_zeros(shape).index_add_(0, rows, values)
+
+    def _share_of(self, whole: Tensor) -> tuple[Tensor | None, Tensor]:
+        store, row_map, rank = self._store, self._spec.row_map, self._store.control.rank
+        if whole.is_sparse and whole.sparse_dim() == 1:
+            ids, values = entries(whole)
+            is_own = row_map.owners(ids) == rank
+            rows, values = row_map.rows(ids[is_own]).to(store.device), values[is_own].to(store.device, store.dtype)
+            return _coalesced(rows, values) if self._spec.sparse else (None, self._dense(rows, values))
+        values = row_map.share(rank, whole.to_dense()).to(store.device, store.dtype)
+        if not self._spec.sparse:
+            return None, values.contiguous()
+        rows = (values != 0).any(1).nonzero()[:, 0]
+        return rows, values[rows]
 
 
 def sparse_rows(shape: torch.Size, rows: Tensor, values: Tensor) -> Tensor:
@@ -155,3 +149,8 @@ def entries(grad: Tensor) -> tuple[Tensor, Tensor]:
         ids, values = torch_compat.sparse_parts(grad)
         return ids[0], values
     return torch.arange(len(grad), device=grad.device), grad.to_dense()
+
+
+def _coalesced(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    unique, inverse = rows.unique(return_inverse=True)
+    return unique, values.new_zeros(len(unique), values.shape[1]).index_add_(0, inverse, values)

@@ -5,27 +5,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import warn
-from lightning_sharedemb.base.memory import available_bytes, format_bytes
+from lightning_sharedemb.base.memory import format_bytes
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store import fingerprint
+from lightning_sharedemb.store.first_values import ShardFiller, Values
 from lightning_sharedemb.store.initializer import Initializer
 from lightning_sharedemb.store.precision import Precision
-from lightning_sharedemb.table import max_norm
+from lightning_sharedemb.store.spec import TableSpec
+from lightning_sharedemb.store.store import Store
+from lightning_sharedemb.table.gradient import GroupGradient
+from lightning_sharedemb.table.group import TableGroup
+from lightning_sharedemb.table.limit import Renormalized
+from lightning_sharedemb.transport.copies import room_for_copy
 from lightning_sharedemb.transport.row_map import RowMap
-from lightning_sharedemb.transport.sharded import ById
-from lightning_sharedemb.transport.tensors import broadcast, whole_rows
+from lightning_sharedemb.transport.tensors import broadcast
+from lightning_sharedemb.transport.transport import Transport
 
-if TYPE_CHECKING:
-    from lightning_sharedemb.table.gradient import GroupGradient
-    from lightning_sharedemb.table.group import TableGroup
-
-_UNCHECKED_BYTES = 1 << 24  # Asking for the free memory takes longer than reading less.
 _LARGE_READ_BYTES = 256_000_000
 _CHEAPER = "Read only the rows that you need, with `table(ids)` or `weight[ids]`, which keep the gradient."
 
@@ -44,22 +46,18 @@ class TableState(Enum):
     """The run has ended, and each rank keeps its rows."""
 
 
-class Values(NamedTuple):
-    """All rows of a table, which wait to be sharded."""
+class Origin(NamedTuple):
+    """Where one rank would get a table's rows from."""
 
-    tensor: Tensor
-    on_every_rank: bool = False
-    """Whether every rank has passed them, as from a checkpoint. Otherwise those of one rank count."""
-
-
-class Seat(NamedTuple):
-    """A table's place in its group."""
-
-    group: "TableGroup"
-    number: int
-    start: int
-    """Its first row in each rank's store."""
-    shard: Tensor
+    rank: int
+    has_shard: bool
+    """Whether the table has kept its rows from an earlier run."""
+    has_values: bool = False
+    values_on_every_rank: bool = False
+    seed: int | None = None
+    """That of its initializer, if its rows are still to be drawn."""
+    sample: int | None = None
+    """A checksum of the values that every rank has passed."""
 
 
 class _Home(NamedTuple):
@@ -70,7 +68,7 @@ class _Home(NamedTuple):
 
 
 class Table:
-    """The logical table, with its name and state. Its rows are the ``first_values`` if it has any, else its shards."""
+    """The logical table, which lasts from run to run. Its rows are the ``first_values``, or else in a group's store."""
 
     def __init__(self, count: int, width: int, first_values: Initializer | Values | None) -> None:
         self.count = count
@@ -90,8 +88,11 @@ class Table:
         """If a run stores its rows in 16 bits."""
         self.control = Control()
         self.row_map = RowMap(count)
-        self.seat: Seat | None = None
-        self.renormalized: max_norm.Pending | None = None
+        self.last_group: TableGroup | None = None
+        """That of this run once it has allocated, and else that of the last one which has left rows here."""
+        self.number = 0
+        """Its place in that group."""
+        self.renormalized: Renormalized | None = None
         """What this rank has looked up with ``max_norm``, until the owners have shrunk those rows."""
         self.stays_sharded = False
         """Whether plain modules keep it sharded after a run, because it never was whole."""
@@ -102,16 +103,7 @@ class Table:
         self._has_warned = False
         self._home: _Home | None = None
 
-    # Transitions
-
-    def start_from(self, first_values: Initializer | Values) -> None:
-        self.first_values = first_values
-
-    def start_with(self, saved: Tensor) -> None:
-        """Note the rows of a smaller table. Unless its first values are still to be drawn, the caller writes them."""
-        self.grown_from = len(saved)
-        if isinstance(self.first_values, Initializer):
-            self.first_values = replace(self.first_values, saved_rows=saved.detach())
+    # Into a run, in this order
 
     def claim(
         self,
@@ -144,103 +136,160 @@ class Table:
         self.grown_from = None
         self.precision = precision
 
-    def leave_lone_store(self) -> None:
-        """Rows that a lone rank has kept become first values, which any ranks can start from."""
-        if self.state is TableState.KEPT and self.control.size == 1:
-            self.first_values = Values(self.rows)
-            self.seat = None
-            self.state = TableState.PENDING
+    def start_with(self, saved: Tensor) -> None:
+        """Take the rows of a smaller table. Unless its first values are still to be drawn, the caller writes them."""
+        self.grown_from = len(saved)
+        if isinstance(self.first_values, Initializer):
+            self.first_values = replace(self.first_values, saved_rows=saved.detach())
 
-    def become_sharded(self, seat: Seat, moved_from: Tensor | None) -> None:
-        """If the user still holds the tensor that the rows have ``moved_from``, they return to it after the run."""
-        if moved_from is not None:
-            self._home = _Home(weakref.ref(moved_from.untyped_storage()), int(moved_from.storage_offset()))
-        self.seat = seat
+    def spec(self, dtype: torch.dtype) -> TableSpec:
+        """If its weight has that ``dtype``."""
+        storage_dtype = None if self.precision is None else self.precision.dtype
+        return TableSpec(self.name, self.row_map, self.width, dtype, storage_dtype, self.sparse)
+
+    def agree_on_origin(self, source: int) -> Origin:
+        """Its origin and its rounding, as the rank ``source`` has them. Every rank calls it."""
+        precision = self.precision
+        own = self._origin(), precision and (precision.seed, precision.updates)
+        origins, roundings = zip(*self.control.gather(Point.FIRST_VALUES.of(repr(self.name)), own))
+        if precision is not None:
+            precision.continue_from(*roundings[source])
+        return self._agreed(origins[source], origins)
+
+    def movable_values(self, transport: Transport, dtype: torch.dtype) -> Tensor | None:
+        """On a lone rank, the table's own tensor if it lies where the store will, which then takes its place."""
+        values = self.first_values
+        if not transport.is_local or not isinstance(values, Values) or values.on_every_rank:
+            return None
+        tensor = values.tensor
+        in_place = tensor.device == transport.device == transport.storage_device
+        if in_place and tensor.dtype == (self.spec(dtype).storage_dtype or dtype) and tensor.is_contiguous():
+            return tensor
+        return None
+
+    def move_into(self, group: TableGroup, number: int, origin: Origin) -> None:
+        """Fill its place in the group's store. Every rank calls it.
+
+        If the user still holds the tensor that the rows have moved from, they return to it after the run.
+        """
+        store, control, values = group.store, self.control, self.first_values
+        with store.editing(number) as shard:
+            filler = ShardFiller(shard, store.specs[number], store.transport)
+            if origin.values_on_every_rank or (origin.has_values and control.size == 1):
+                assert isinstance(values, Values)
+                filler.copy(self.share_of(values.tensor))
+            elif origin.has_values:
+                filler.scatter(values.tensor if control.rank == origin.rank and isinstance(values, Values) else None)
+            elif origin.has_shard:
+                filler.copy(self.rows)
+            else:
+                assert isinstance(values, Initializer) and origin.seed is not None
+                filler.draw(replace(values, seed=origin.seed))
+        control.barrier(Point.FIRST_VALUES.of(repr(self.name)))
+        if (moved := self.movable_values(store.transport, store.dtype)) is not None:
+            self._home = _Home(weakref.ref(moved.untyped_storage()), int(moved.storage_offset()))
+        self.become_sharded(group, number)
+
+    def become_sharded(self, group: TableGroup, number: int) -> None:
+        self.last_group, self.number = group, number
         self.first_values = None
         self.state = TableState.SHARDED
 
+    # Out of a run
+
     def release(self) -> Tensor | None:
         """End the run. Returns all rows, if this process has them. Those in 16 bits stay, since more may not fit."""
-        self.state = TableState.PENDING if self.seat is None else TableState.KEPT
+        self.state = TableState.PENDING if self.last_group is None else TableState.KEPT
         self.renormalized = None
         if self.precision is not None:
             return None
         if isinstance(self.first_values, Values):  # the run ended before it allocated
             return self.first_values.tensor if type(self.first_values.tensor) is Tensor else None
-        if self.seat is not None and self.control.size == 1:
+        if self.last_group is not None and self.control.size == 1:
             return self._rows_at_home()
         return None
 
+    def leave_lone_store(self) -> None:
+        """Rows that a lone rank has kept become first values, which any ranks can start from."""
+        if self.state is TableState.KEPT and self.control.size == 1:
+            self.first_values = Values(self.rows)
+            self.last_group = None
+            self.state = TableState.PENDING
+
     def drop_rows(self) -> None:
         """The weight has become an ordinary parameter. Optimizer state may still follow the row map."""
-        self.seat = self.first_values = None
+        self.last_group = self.first_values = None
         self.state = TableState.PENDING
 
-    def note_change(self) -> None:
-        self.version += 1
-
-    def note_renormalized(self, pending: max_norm.Pending) -> None:
-        self.renormalized = pending
-
-    def take_renormalized(self) -> max_norm.Pending | None:
-        pending, self.renormalized = self.renormalized, None
-        return pending
-
-    # Questions
+    # Its shard
 
     @property
     def in_run(self) -> bool:
         return self.state is TableState.CLAIMED or self.state is TableState.SHARDED
 
     @property
-    def gradient(self) -> "GroupGradient | None":
+    def group(self) -> TableGroup:
+        if self.last_group is None:
+            raise self._no_rows_yet()
+        return self.last_group
+
+    @property
+    def store(self) -> Store:
+        return self.group.store
+
+    @property
+    def gradient(self) -> GroupGradient | None:
         """That of the table's group, while a run can train it."""
-        return None if self.seat is None else self.seat.group.gradient
+        return None if self.last_group is None else self.last_group.gradient
 
     @property
     def has_gradient(self) -> bool:
         """Whether one has arrived at the owners of the rows."""
-        seat = self.seat
-        return seat is not None and seat.group.gradient is not None and seat.group.gradient.has_arrived(seat.number)
+        group = self.last_group
+        return group is not None and group.gradient is not None and group.gradient.has_arrived(self.number)
 
     @property
     def local_rows(self) -> range:
         """The ids that this rank holds."""
         return self.row_map.ids_of(self.control.rank)
 
-    def stored_as(self, dtype: torch.dtype) -> torch.dtype:
-        """The dtype of the rows, if that of the weight is ``dtype``."""
-        return dtype if self.precision is None else self.precision.dtype
-
-    def seated(self) -> Seat:
-        if self.seat is None:
-            raise self._no_rows_yet()
-        return self.seat
-
     @property
     def rows(self) -> Tensor:
-        """This rank's rows as they are stored, ready for the host to use."""
-        seat = self.seated()
-        seat.group.store.wait_for_kernels()
-        return seat.shard
-
-    def readable_shards(self) -> list[Tensor] | None:
-        """Every rank's rows, if this one can read them by itself."""
-        seat = self.seated()
-        memory = seat.group.store.memory
-        if not memory.is_readable:
-            return None
-        shards = []
-        for rank in self.control.everyone:
-            stop = seat.start + len(self.row_map.ids_of(rank))
-            shards.append(memory.part(rank)[seat.start : stop])
-        return shards
-
-    # The whole table
+        """This rank's rows as they are stored, only to be read."""
+        return self.store.shard(self.number, self.control.rank)
 
     def share_of(self, whole: Tensor) -> Tensor:
         """This rank's part of a tensor that has an entry for each id."""
         return self.row_map.share(self.control.rank, whole)
+
+    @contextmanager
+    def changing(self, change: str) -> Iterator[Tensor]:
+        """Every rank changes its shard in the block, and no rank reads it. All must describe the ``change`` alike."""
+        group = self.group
+        control, transport, gradient = group.control, group.transport, group.gradient
+        where = Point.WRITE.of(repr(self.name))
+        is_scored = gradient is not None and self.number in gradient.outgoing.scored_tables()
+        with control.uninterrupted():
+            own = {change: -control.rank}  # so that the meeting keeps the lowest rank of each
+            changes, is_scored = transport.fence(where, (own, is_scored))
+            if len(changes) > 1:
+                first, second, *_ = sorted(changes, key=changes.get, reverse=True)
+                raise RuntimeError(
+                    f"The ranks make different writes to '{self.name}': rank 0 has {first}, and rank"
+                    f" {-changes[second]} has {second}. The table was not changed.\nMake the same write on every rank."
+                    " If the ids or values come from a batch, first gather them from all ranks. If they are random,"
+                    " call `seed_everything`, or broadcast them."
+                )
+            if is_scored and gradient is not None:
+                gradient.resolve_scorings(self.number)
+                transport.fence(where)
+            self.version += 1
+            with transport.changing():
+                with group.store.editing(self.number) as shard:
+                    yield shard
+                transport.fence(where)
+
+    # The whole table
 
     def start_from_whole(self, values: Tensor) -> None:
         """While a run is set up: take the whole table's values, which every rank passes."""
@@ -266,107 +315,55 @@ class Table:
         self.start_from_whole(whole)
         return whole
 
-    @contextmanager
-    def changing(self, change: str) -> Iterator[None]:
-        """Every rank changes its rows in the block, and no rank reads them. All must describe the ``change`` alike."""
-        seat = self.seated()
-        where = Point.WRITE.of(repr(self.name))
-        transport, gradient = seat.group.transport, seat.group.gradient
-        is_scored = gradient is not None and seat.number in gradient.outgoing.scored_tables()
-        with self.control.uninterrupted():
-            own = {change: -self.control.rank}  # so that the meeting keeps the lowest rank of each
-            changes, is_scored = transport.fence(where, (own, is_scored))
-            if len(changes) > 1:
-                first, second, *_ = sorted(changes, key=changes.get, reverse=True)
-                raise RuntimeError(
-                    f"The ranks make different writes to '{self.name}': rank 0 has {first}, and rank"
-                    f" {-changes[second]} has {second}. The table was not changed.\nMake the same write on every rank."
-                    " If the ids or values come from a batch, first gather them from all ranks. If they are random,"
-                    " call `seed_everything`, or broadcast them."
-                )
-            if is_scored and gradient is not None:
-                gradient.resolve_scorings(seat.number)
-                transport.fence(where)
-            self.note_change()
-            with transport.changing():
-                yield
-                transport.fence(where)
-
-    def chunks(self, point: Point, shard: Tensor, to: int | None) -> Iterator[Tensor]:
-        """Consecutive CPU chunks of the matrix that each rank has a ``shard`` of, for the rank ``to`` or for all.
-
-        Every rank must read to the end.
-        """
-        where = point.of(repr(self.name))
-        if to is None:
-            return whole_rows(self.control, where, shard, self.row_map)
-        return (rows for _, rows in ById(self.control, where, shard, self.row_map).blocks([to]))
-
-    def gather(self, point: Point, shard: Tensor | None = None) -> Tensor:
-        """The whole table on the CPU, or another matrix of which each rank has a ``shard``. Every rank calls it."""
-        whole = self.gather_on(None, point, shard)
-        assert whole is not None
-        return whole
-
-    def gather_on(self, rank: int | None, point: Point, shard: Tensor | None = None) -> Tensor | None:
-        """As :meth:`gather`, but with a ``rank`` only that one gets it."""
-        if shard is None:
-            dtype = self.seated().group.store.dtype
-            max_norm.apply_together(self, point.of(repr(self.name)))
-            shard = self.rows
-        else:
-            dtype = shard.dtype
-        where = point.of(repr(self.name))
-        cpu = torch.device("cpu")
-        shape = (self.count, shard.shape[1])
-        remedy = "Read rows with `table(ids)`, or write them to a file with `save_vectors` or a checkpoint."
-        whole = None
-        refusal = ""
-        try:
-            if rank in (None, self.control.rank):
-                whole = self.room_for(str(point), shape, dtype, cpu, remedy, alone=rank is not None)
-        except MemoryError as error:
-            refusal = str(error)
-        refusal = max(self.control.gather(where, refusal))  # no rank fills its copy before all have checked
-        if refusal:
-            raise MemoryError(refusal)
-        with self.control.together():
-            start = 0
-            for chunk in self.chunks(point, shard, rank):
-                assert whole is not None
-                whole[start : start + len(chunk)] = chunk
-                start += len(chunk)
-        return whole
-
     def room_for(
-        self,
-        use: str,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        device: torch.device,
-        remedy: str = _CHEAPER,
-        alone: bool = False,
+        self, use: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device, remedy: str = _CHEAPER
     ) -> Tensor:
-        """Memory for a copy of some rows. Unless this rank is ``alone`` in that, all of the host need as much."""
-        size = shape[0] * shape[1] * dtype.itemsize
-        is_shared = device.type == "cpu" and self.state is not TableState.PENDING
-        copies = self.control.ranks_on_host if is_shared and not alone else 1
-        free = available_bytes(device) if size > _UNCHECKED_BYTES else None
-        if free is not None and size * copies > free:
-            for_each = f" on each of the host's {copies} ranks" if copies > 1 else ""
-            raise MemoryError(
-                f"{use} needs {shape[0]:,} x {shape[1]} numbers of '{self.name}' at once, which is {format_bytes(size)}"
-                f"{for_each}, and {format_bytes(free)} is available on {device}. The table was not changed.\n{remedy}"
-            )
+        """Memory for a copy of some rows. In a run, every rank of the host needs as much."""
+        ranks = 1 if self.state is TableState.PENDING else self.control.ranks_on_host
+        room = room_for_copy(use, self.name, shape, torch.empty(0, dtype=dtype, device=device), ranks, remedy)
         if remedy is _CHEAPER:
-            self.warn_of_large_read(use, size)
-        with torch.inference_mode(False):
-            return torch.empty(*shape, dtype=dtype, device=device)
+            self.warn_of_large_read(use, room.nbytes)
+        return room
 
     def warn_of_large_read(self, use: str, size: int) -> None:
         if size > _LARGE_READ_BYTES and not self._has_warned and self.gradient and self.gradient.is_wanted():
             self._has_warned = True
             warn.on_first_rank(f"{use} reads {format_bytes(size)} of '{self.name}' in training. {_CHEAPER}")
+
+    # What another kind of table says otherwise
+
+    def check_own_step(self, optimizer: str) -> None:
+        """Raise if an optimizer that no kernel stands in for cannot run its own step on the shard."""
+
+    def cannot_train(self) -> Exception:
+        """For a backward pass outside a run."""
+        if self.precision is not None:
+            return RuntimeError(
+                f"'{self.name}' keeps the 16-bit rows of its storage_dtype, so only a Trainer with"
+                " SharedEmbeddingStrategy can train it. For an ordinary copy, use `to_plain`."
+            )
+        return RuntimeError(f"'{self.name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
+
+    def cannot_trace(self) -> Exception:
+        return RuntimeError(f"'{self.name}' is sharded, so it cannot be traced. Trace `to_plain(model)`.")
+
+    def _origin(self) -> Origin:
+        values, rank, has_shard = self.first_values, self.control.rank, self.last_group is not None
+        if isinstance(values, Values):
+            tensor, on_every_rank = values
+            sample = fingerprint.of_sample(tensor) if on_every_rank and type(tensor) is Tensor else None
+            return Origin(rank, has_shard, has_values=True, values_on_every_rank=on_every_rank, sample=sample)
+        return Origin(rank, has_shard, seed=None if values is None else values.seed)
+
+    def _agreed(self, origin: Origin, origins: Sequence[Origin]) -> Origin:
+        """The ``origin`` that counts, if those of all ranks allow it."""
+        shards_agree = all(other.has_shard == origin.has_shard for other in origins)
+        source_lacks_values = not origin.has_values and any(other.has_values for other in origins)
+        if not shards_agree or source_lacks_values:
+            raise RuntimeError(f"Only some ranks replaced the weight of '{self.name}'. Assign it on every rank.")
+        if any(other.sample != origin.sample for other in origins):  # as for any other weight, one rank's count
+            return origin._replace(values_on_every_rank=False)
+        return origin
 
     def _no_rows_yet(self) -> RuntimeError:
         return RuntimeError(f"'{self.name}' has no rows while the run is set up. Use it in `on_fit_start` or later.")
@@ -375,10 +372,8 @@ class Table:
         """The rows, in the user's own tensor if that still exists."""
         rows = self.rows
         home, self._home = self._home, None
-        if home is None:
-            return rows
-        storage = home.storage()
-        if storage is None:
+        storage = None if home is None else home.storage()
+        if home is None or storage is None:
             return rows
         with torch.inference_mode(False):
             original = rows.new_empty(0).set_(storage, home.offset, rows.shape, rows.stride())

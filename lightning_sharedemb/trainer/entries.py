@@ -7,11 +7,8 @@ from typing import Any
 from torch import nn
 
 from lightning_sharedemb.embedding.base import TableModule
-from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.files.checkpoint.format import KEY
 from lightning_sharedemb.store.precision import Precision
-from lightning_sharedemb.table.keyed import state as keyed
-from lightning_sharedemb.table.keyed.table import KeyedTable
 
 
 def complete(checkpoint: dict[str, Any], root: nn.Module) -> None:
@@ -19,8 +16,8 @@ def complete(checkpoint: dict[str, Any], root: nn.Module) -> None:
     if "state_dict" not in checkpoint:
         return
     state = checkpoint["state_dict"] = copy.copy(checkpoint["state_dict"])
-    for prefix, table in _keyed_tables(state, root).items():
-        _follow_rows(state, prefix, table)
+    for prefix, module in _modules(root).items():
+        module.complete_state(state, prefix)
     precisions = _precisions(state, root)
     if precisions:  # a state dict has these in its metadata, which a hook that builds another one drops
         checkpoint.setdefault(KEY, {})["rounding"] = {name: [p.seed, p.updates] for name, p in precisions.items()}
@@ -31,29 +28,6 @@ def restore_rounding(checkpoint: Mapping[str, Any], root: nn.Module) -> None:
     for name, precision in _precisions(checkpoint["state_dict"], root).items():
         if name in saved:
             precision.continue_from(*saved[name])
-
-
-def _keyed_tables(state: dict[str, Any], root: nn.Module) -> dict[str, KeyedTable]:
-    """By the prefix of their entries, which a hook may have renamed."""
-    tables = {prefix: each.weight.table for prefix, each in _modules(root).items() if isinstance(each, KeyedEmbedding)}
-    for name, value in state.items():
-        if isinstance(value, keyed.Deferred) and name.endswith("weight"):
-            tables[name.removesuffix("weight")] = value.table
-    return tables
-
-
-def _follow_rows(state: dict[str, Any], prefix: str, table: KeyedTable) -> None:
-    """A hook that picks parameters knows only ``weight``, and one that picks tensors drops every stand-in."""
-    found = {name for name in keyed.ALL_NAMES if prefix + name in state}
-    if not found or {"keys", "weight"} <= found:
-        return
-    if "keys" in found:  # the hook has left out the rows, and keys cannot be loaded without them
-        for name in found:
-            del state[prefix + name]
-        return
-    with keyed.deferring():
-        for name, value in keyed.state_of(table).items():
-            state.setdefault(prefix + name, value)
 
 
 def _precisions(state: dict[str, Any], root: nn.Module) -> dict[str, Precision]:

@@ -23,7 +23,7 @@ from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.lifeline import Lifeline, forwarding_sigterm
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync import buffers
-from lightning_sharedemb.table.keyed.state import deferring
+from lightning_sharedemb.table import whole
 from lightning_sharedemb.weight.weight import TableWeight
 
 from . import saving
@@ -204,7 +204,7 @@ class ProcessLauncher(compat.ProcessLauncher):
 
     def _save_training(self, trainer: pl.Trainer) -> None:
         """Write the weights and the rest of a checkpoint for the parent on each host. Every rank calls it."""
-        with self._strategy.control.together(), explaining_no_room(), deferring():
+        with self._strategy.control.together(), explaining_no_room(), whole.saving():
             module = trainer.lightning_module
             self._hand_over(_WEIGHTS, {"state": module.state_dict(), "buffers": buffers.describe(module)})
         try:

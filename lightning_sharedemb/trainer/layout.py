@@ -81,6 +81,6 @@ def open_transport(name: str, control: Control, device: torch.device, automatic:
         return Alone(name, control, device)
     server = Server.of(control)
     with control.uninterrupted():
-        (any_served,) = control.agree(Point.SET_UP, name == "collective" or bool(server.memories))
+        (any_served,) = control.agree(Point.SET_UP, name == "collective" or bool(server.stores))
         control.prepare_meetings(server if any_served else None, is_split)
     return Collective(control, device) if name == "collective" else SharedMemory(control, device)

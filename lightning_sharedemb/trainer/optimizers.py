@@ -101,8 +101,7 @@ class Optimizers:
             for table, own in zip(managed.tables, of_tables):
                 if own:
                     state[table.weight] = own
-                    with table.plain_state(managed.optimizer):
-                        localize(own, table)
+                    localize(managed.optimizer, table)
 
     def follow_changes(self, optimizer: Optimizer) -> bool:
         """Callbacks may change parameter groups, or replace a lone model's optimizers. Tells whether they have."""

@@ -1,14 +1,18 @@
 """A frozen description of a run. Making one takes no process, device or memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 from typing_extensions import override
 
 from lightning_sharedemb.base.memory import format_bytes
 from lightning_sharedemb.ranks.placement import Placement
+from lightning_sharedemb.store.fixed import FixedStore
+from lightning_sharedemb.store.keyed.store import KeyedSpec, KeyedStore
+from lightning_sharedemb.store.spec import TableSpec
+from lightning_sharedemb.store.store import Store
 from lightning_sharedemb.transport.row_map import RowMap
 
 _LARGE_TABLE = 500_000
@@ -47,6 +51,15 @@ class TablePlan:
     """A number for the store of an earlier run, if its rows stay there."""
     is_keyed: bool = False
     storage_dtype: torch.dtype | None = None
+
+    def sharded(self, spec: TableSpec, kept_in: int | None) -> Self:
+        is_keyed = isinstance(spec, KeyedSpec)
+        return replace(self, row_map=spec.row_map, storage_dtype=spec.storage_dtype, is_keyed=is_keyed, kept_in=kept_in)
+
+    @property
+    def store(self) -> type[Store]:
+        """Where its rows live. This is the only place that chooses."""
+        return KeyedStore if self.is_keyed else FixedStore
 
     @property
     def has_own_optimizer(self) -> bool:

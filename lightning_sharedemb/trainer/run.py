@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.embedding.discovery import Embedding, find_embeddings
 from lightning_sharedemb.kernels import dispatch
-from lightning_sharedemb.optim.gradients import TableGradients
+from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.step import Step
@@ -287,7 +287,7 @@ class Run:
 
     def _start_driver(self, tables: Tables, optimizers: Optimizers) -> None:
         trainer = self.trainer
-        gradients = TableGradients(tables.groups, self._transport, tables.errors)
+        gradients = RunGradients(tables.groups, self._transport, tables.errors)
         has_scaler = grad_scaler(trainer) is not None
         is_automatic = trainer.lightning_module.automatic_optimization
         hooks = self._placed_hooks(tables)

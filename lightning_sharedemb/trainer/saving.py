@@ -3,10 +3,10 @@
 import copy
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -17,22 +17,21 @@ from lightning_sharedemb.files import paths
 from lightning_sharedemb.files.checkpoint import mapped, together, writer
 from lightning_sharedemb.files.paths import PathLike
 from lightning_sharedemb.files.replacing import explaining_full_target, replacing
-from lightning_sharedemb.optim.state import Rows
 from lightning_sharedemb.ranks.control import Control
-from lightning_sharedemb.ranks.points import Point, Where
-from lightning_sharedemb.table import max_norm
-from lightning_sharedemb.table.keyed.state import Deferred
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.table import whole
 from lightning_sharedemb.table.table import Table
-from lightning_sharedemb.transport.sharded import ById, ByKey, KeyOrder, Sharded
+from lightning_sharedemb.transport.sharded import KeyOrder, Sharded, SparseRows
 from lightning_sharedemb.weight.views.view import TableView
 from lightning_sharedemb.weight.weight import TableWeight
 
 
 def holders(state: Any) -> Control | None:
     """The ranks that the tables in a state are sharded over. A Trainer that has not run yet does not know them."""
-    for value in torch_compat.leaves(state.get("state_dict", {}), lambda value: isinstance(value, Deferred)):
-        if isinstance(value, TableView | Deferred) and value.table and value.table.control.size > 1:
-            return value.table.control
+    for value in torch_compat.leaves(state.get("state_dict", {})):
+        holder = value.table if isinstance(value, TableView) else value
+        if isinstance(holder, Table | Sharded) and holder.control.size > 1:
+            return holder.control
     return None
 
 
@@ -73,14 +72,6 @@ def spooled(state: Any, control: Control, beside: PathLike) -> Any:
             return outline.filled(mapped.map_tensors(file.fileno(), outline.tensors))
 
 
-class _Sparse(NamedTuple):
-    """Optimizer state that has rows for only some ids."""
-
-    ids: Sharded
-    values: Sharded
-    shape: tuple[int, ...]
-
-
 class _Outline:
     """A state, and the sharded ``tensors`` in it. Every rank makes one. A table under several keys is there once."""
 
@@ -88,8 +79,8 @@ class _Outline:
         self.tensors: list[Sharded] = []
         self._control = control
         self._is_owner = control.rank == owner
-        self._seen: dict[Table | Deferred, Any] = {}
-        self._orders: dict[Deferred, KeyOrder] = {}
+        self._seen: dict[Hashable, Sharded | Tensor] = {}
+        self._orders: dict[Hashable, KeyOrder] = {}
         self._state = _replaced(state, self._outline_of)
         control.barrier(Point.CHECKPOINT)
 
@@ -104,56 +95,30 @@ class _Outline:
             if (table := value.table) is None:
                 return value.ordinary("a checkpoint") if self._is_owner else None
             if table not in self._seen:
-                max_norm.apply_together(table, _where(table, "weight"))
-                self._seen[table] = self._by_id(Rows(table.rows, table, "weight"), table.readable_shards())
+                self._seen[table] = self._add(whole.blocks(table, Point.CHECKPOINT, "weight"))
             return self._seen[table]
-        if isinstance(value, Deferred):
-            if value not in self._seen:
-                self._seen[value] = self._by_key(value)
-            return self._seen[value]
-        if isinstance(value, Rows):
-            return self._sparse(value) if value.local.is_sparse else self._by_id(value)
+        if isinstance(value, Sharded):
+            if value.source not in self._seen:
+                self._seen[value.source] = self._add(value)
+            return self._seen[value.source]
+        if isinstance(value, SparseRows):
+            return value._replace(ids=self._outline_of(value.ids), values=self._outline_of(value.values))
         return value
 
-    def _by_id(self, rows: Rows, shards: list[Tensor] | None = None) -> Any:
-        local, table, name = rows
-        fills_its_memory = local.is_cpu and local.untyped_storage().nbytes() == local.nbytes
-        if table.control.size == 1 and (fills_its_memory or self._control.size > 1):
-            return local
-        return self._add(ById(table.control, _where(table, name), local, table.row_map, shards))
-
-    def _by_key(self, deferred: Deferred) -> Any:
-        table, keys = deferred.table, deferred._replace(column=None)
-        if table.group.control.size != self._control.size:  # no run has had it
-            return deferred.whole()
-        if keys not in self._orders:
-            row_bytes = table.width * table.dtype.itemsize
-            self._orders[keys] = KeyOrder(table.group.control, _where(table, keys.label), keys.local(), row_bytes)
-        return self._add(ByKey(self._orders[keys], _where(table, deferred.label), deferred.local()))
-
-    def _sparse(self, rows: Rows) -> Any:
-        local, table, name = rows
-        if table.control.size == 1:
-            return local
-        indices, values = torch_compat.sparse_parts(local)
-        ids, where = table.row_map.ids(table.control.rank, indices[0]), _where(table, name)
-        order = KeyOrder(table.control, where, ids, table.width * values.itemsize)
-        shape = table.count, *local.shape[1:]
-        return _Sparse(self._add(ByKey(order, where, ids)), self._add(ByKey(order, where, values)), shape)
-
-    def _add(self, tensor: Sharded) -> Sharded:
+    def _add(self, value: Sharded) -> Sharded | Tensor:
         """Ranks whose hooks have left other tensors in the state, or the same in another order, find out here."""
-        self._control.barrier(tensor.where)
-        self.tensors.append(tensor)
-        return tensor
-
-
-def _where(table: Table, part: str) -> Where:
-    return Point.CHECKPOINT.of(f"{table.name!r} ({part})")
+        if value.as_tensor is not None:
+            return value.as_tensor
+        if value.control.size != self._control.size:  # no run on these ranks has had it
+            return value.whole()
+        self._control.barrier(value.purpose.where)
+        value.prepare(self._orders)
+        self.tensors.append(value)
+        return value
 
 
 def _filled(tensors: Mapping[Sharded, Tensor], value: Any) -> Any:
-    if isinstance(value, _Sparse):
+    if isinstance(value, SparseRows):
         ids, values = tensors[value.ids], tensors[value.values]
         return torch.sparse_coo_tensor(ids[None], values, value.shape, check_invariants=False, device="cpu")
     return tensors[value] if isinstance(value, Sharded) else value

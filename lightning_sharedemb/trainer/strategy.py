@@ -25,7 +25,7 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.sync.sums import AllGather
 from lightning_sharedemb.sync.values import reduce
-from lightning_sharedemb.table.keyed.state import deferring
+from lightning_sharedemb.table import whole
 
 from . import entries, leaving, saving
 from .base import compat, private
@@ -425,7 +425,7 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
         )
         if run is not None:
             run.synchronize_state()
-        with deferring():
+        with whole.saving():
             state = super().lightning_module_state_dict()
         return checkpoints.with_16_bit_rows(state, self.lightning_module)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 from torch import Tensor
 
@@ -14,7 +13,6 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table import allocation, max_norm
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.group import TableGroup
-from lightning_sharedemb.table.keyed.table import KeyedTable
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
 from lightning_sharedemb.weight.weight import TableWeight
@@ -31,7 +29,7 @@ class Tables:
         self.embeddings = embeddings
         self.sharded = [embedding for embedding in embeddings if embedding.why_whole is None]
         self.by_weight: dict[Tensor, Table] = {}
-        self.groups: list[TableGroup] = []
+        self.groups: dict[TableGroup, list[Table]] = {}
         self.errors = DeviceErrors(transport.device)
         self._plain_modules = [(module, each.weight) for each in self.sharded if each.plain for module in each.modules]
         self._transport = transport
@@ -44,12 +42,9 @@ class Tables:
             padding = [module.padding_idx for module in embedding.modules]
             sparse = None if embedding.sparse and not embedding.lazy else embedding.sparse
             facts.append(f"the table {list(embedding.paths)} with sparse={sparse} and padding_idx={padding}")
-            if embedding.own_modules and (storage_dtype := embedding.own_modules[0].storage_dtype):
-                facts.append(f"'{embedding.name}' with storage_dtype={storage_dtype}")
+            facts += [f"'{embedding.name}' with {module.settings()}" for module in embedding.own_modules[:1]]
             if embedding.is_collected:
                 facts.append(f"'{embedding.name}' in an EmbeddingCollection")
-            if isinstance(table := getattr(embedding.weight, "table", None), KeyedTable):
-                facts.append(f"'{embedding.name}' with {table.options}")
         return facts
 
     @contextmanager
@@ -63,7 +58,7 @@ class Tables:
             yield
 
     def plan(self, placement: Placement, updates: Mapping[Tensor, UpdatePlan]) -> Plan:
-        dtypes = {table: weight.dtype for weight, table in self.by_weight.items() if not isinstance(table, KeyedTable)}
+        dtypes = {table: weight.dtype for weight, table in self.by_weight.items()}
         kept = allocation.kept_stores(dtypes, self._transport)
         plans = []
         for embedding in self.embeddings:
@@ -80,11 +75,7 @@ class Tables:
                 update=updates.get(weight),
             )
             if table := self.by_weight.get(weight):
-                plan = replace(
-                    plan, row_map=table.row_map, kept_in=kept.get(table), is_keyed=isinstance(table, KeyedTable)
-                )
-                if table.precision is not None:
-                    plan = replace(plan, storage_dtype=table.precision.dtype)
+                plan = plan.sharded(table.spec(weight.dtype), kept.get(table))
             plans.append(plan)
         return make_plan(placement, self._transport.name, plans)
 
@@ -94,22 +85,23 @@ class Tables:
         _warn_of_copies(plan)
         transport = self._transport
         by_name = {table.name: table for table in self.by_weight.values()}
-        sources = {by_name[table.name]: plan.first_rank(table) for group in plan.groups for table in group}
-        fixed = {table: source for table, source in sources.items() if not isinstance(table, KeyedTable)}
-        origins = allocation.agree_on_origins(transport, fixed)
-        allocation.agree_on_rounding(transport, sources)
+        max_norm.apply_all(self._control, Point.FIRST_VALUES, list(by_name.values()))  # of lookups since the last run
+        planned_tables = [each for group in plan.groups for each in group]
+        origins = {each.name: by_name[each.name].agree_on_origin(plan.first_rank(each)) for each in planned_tables}
         needed = plan.bytes_to_allocate(self._control.rank) - self._bytes_moved(plan, by_name)
         check_memory(self._control, transport.storage_device, needed)
         for planned in plan.groups:
-            tables = [by_name[table.name] for table in planned]
-            first, dtype = tables[0], planned[0].dtype
-            if isinstance(first, KeyedTable):
-                self.groups.append(first.join(transport, self.errors, dtype, sources[first]))
+            first, tables = planned[0], [by_name[each.name] for each in planned]
+            if first.kept_in is None:
+                store = allocation.new_store(first.store, tables, first.dtype, transport)
             else:
-                is_kept = planned[0].kept_in is not None
-                self.groups.append(allocation.make_group(tables, dtype, is_kept, transport, self.errors))
-                allocation.fill(self.groups[-1], origins)
-            self.groups[-1].open(is_training, at_batch_end=manual and planned[0].has_own_optimizer)
+                tables.sort(key=lambda table: table.number)
+                store = allocation.kept_store(tables, first.dtype, transport)
+            group = TableGroup(store, self.errors)
+            self.groups[group] = tables
+            for number, table in enumerate(tables):  # one by one, so that each frees its whole values before the next
+                table.move_into(group, number, origins[table.name])
+            group.open(is_training, at_batch_end=manual and first.has_own_optimizer)
 
     def check_weights(self) -> None:
         """A module that has been given another weight would go on without its table, and without being trained."""
@@ -127,8 +119,7 @@ class Tables:
 
     def apply_max_norm(self, where: Point) -> None:
         """Shrink the rows that any rank has looked up with ``max_norm``. It is a meeting of all ranks."""
-        tables = list(self.by_weight.values())
-        max_norm.apply_pending(tables, self._control.combine(where, max_norm.pending_among(tables)))
+        max_norm.apply_all(self._control, where, list(self.by_weight.values()))
 
     def wait_for_kernels(self) -> None:
         for group in self.groups:
@@ -138,7 +129,7 @@ class Tables:
         """End the training of the tables. Their rows stay."""
         for group in self.groups:
             group.close()
-        self.groups = []
+        self.groups = {}
 
     def still_sharded(self) -> list[Tensor]:
         return [weight for weight in self.by_weight if isinstance(weight, TableWeight) and weight.sharded]
@@ -155,7 +146,7 @@ class Tables:
             sizes = [
                 table.row_bytes(self._control.rank)
                 for table in group
-                if allocation.movable_values(by_name[table.name], self._transport, table.dtype) is not None
+                if by_name[table.name].movable_values(self._transport, table.dtype) is not None
             ]
             if len(group) == 1:
                 moved += sum(sizes)

@@ -69,15 +69,6 @@ def swap_counts(control: Control, counts: Sequence[Sequence[int]], carried: Sequ
                     for_this_rank[sender] = numbers[control.rank]
             found.append(for_this_rank)
         return found
-    by_receiver = list(zip(*counts))
-    if control.can_swap:
-        leaving = dict(enumerate(by_receiver))
-        own = leaving.pop(control.rank)
-        arrived = control.swap(Point.ROWS, leaving)
-        arrived[control.rank] = own
-        in_rank_order = [arrived[sender] for sender in control.everyone]
-        return [list(numbers) for numbers in zip(*in_rank_order)]
-    sent = torch.tensor(by_receiver, dtype=torch.int64, device="cpu")
-    received = torch.empty_like(sent)
-    control.run(Point.ROWS, dist.all_to_all_single, received, sent)
-    return received.T.tolist()
+    sent = torch.tensor(list(zip(*counts)), dtype=torch.int64, device="cpu")
+    one_each = [1] * control.size
+    return Transfer(sent, one_each, one_each, most=1).run(control, sent).T.tolist()

@@ -25,13 +25,22 @@ from lightning_sharedemb.transport.all_to_all import Carried, Transfer, for_head
 from lightning_sharedemb.transport.messages import Layout, Message
 from lightning_sharedemb.transport.shipment import Part, Shipment
 from lightning_sharedemb.transport.tensors import bytes_per_row
-from lightning_sharedemb.transport.transport import Answer, Deliveries, Request, RowMemory, RowSums, Transport, as_one
+from lightning_sharedemb.transport.transport import (
+    Answer,
+    Deliveries,
+    Request,
+    RowMemory,
+    RowSums,
+    Served,
+    Transport,
+    as_one,
+)
 
 T = TypeVar("T")
 
 _Slot = tuple[int, int]
-"""A request's memory and its place among those of the call. Requests of the same slot are answered together."""
-_Kind = tuple[int, int, torch.dtype]
+"""A request's store and its place among those of the call. Requests of the same slot are answered together."""
+_SumsKey = tuple[int, int, torch.dtype]
 """The group, width and dtype of some sums."""
 _Counts = list[list[int]]
 """For each slot or kind, the rows that each rank has for this one."""
@@ -39,14 +48,14 @@ _Counts = list[list[int]]
 # Headers hold plain tuples, which pickle faster than named ones.
 _LookupHeader = dict[_Slot, tuple[int, int, Carried]]
 """For each slot: the most rows that any rank wants of any other, the bytes of a row, and the ranks' counts."""
-_SumsHeader = dict[_Kind, tuple[frozenset[int], int, Carried]]
+_SumsHeader = dict[_SumsKey, tuple[frozenset[int], int, Carried]]
 """For each kind: the tables that have a gradient, the most rows between any two ranks, and the ranks' counts."""
 
 
 class _Question(NamedTuple):
     """What a header says of a rank's question to all owners."""
 
-    memory: int
+    store: int
     answer: Answer
     layout: Layout
 
@@ -83,12 +92,12 @@ class _Room:
 
 
 class Server:
-    """Answers lookups in all the memory that this process holds for a collective transport, of any run so far."""
+    """Answers lookups in all the stores that this process holds for a collective transport, of any run so far."""
 
     _of_control: WeakKeyDictionary[Control, "Server"] = WeakKeyDictionary()
 
     def __init__(self, control: Control) -> None:
-        self.memories: WeakValueDictionary[int, RowMemory] = WeakValueDictionary()
+        self.stores: WeakValueDictionary[int, Served] = WeakValueDictionary()
         self._control = proxy(control)  # which is its key above
         self._next_key = 0
         self._room = _Room()
@@ -101,11 +110,12 @@ class Server:
     def of(cls, control: Control) -> "Server":
         return cls._of_control.setdefault(control, cls(control))
 
-    def add(self, memory: RowMemory) -> None:
-        """Every rank calls it."""
-        memory.key = self._control.combine(Point.ALLOCATION, self._next_key)
-        self._next_key = memory.key + 1
-        self.memories[memory.key] = memory
+    def add(self, store: Served) -> int:
+        """Returns its key. Every rank calls it."""
+        key = self._control.combine(Point.ALLOCATION, self._next_key)
+        self._next_key = key + 1
+        self.stores[key] = store
+        return key
 
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
         """The rows of each request, from their owners."""
@@ -113,11 +123,11 @@ class Server:
         fetched: dict[_Slot, Tensor] = {}
         header: _LookupHeader = {}
         for place, request in enumerate(requests):
-            memory, addresses, counts = request
-            slot = memory.key, place
+            store, addresses, counts = request
+            slot = store.key, place
             asked[slot] = request
-            fetched[slot] = _room_for_rows(memory, len(addresses))
-            header[slot] = max(counts), bytes_per_row(memory.own), for_header(self._control, counts)
+            fetched[slot] = _room_for_rows(store, len(addresses))
+            header[slot] = max(counts), bytes_per_row(store.no_rows), for_header(self._control, counts)
         with self._control.uninterrupted():
             try:
                 self._asked, self._fetched = asked, fetched
@@ -126,11 +136,11 @@ class Server:
                 self._asked, self._fetched = {}, {}
         return list(fetched.values())
 
-    def ask(self, memory: RowMemory, answer: Answer, questions: Sequence[Message]) -> list[Message]:
+    def ask(self, store: Served, answer: Answer, questions: Sequence[Message]) -> list[Message]:
         """Each owner's answer to its question, on the device of the questions."""
         control = self._control
         device = questions[0][0].device
-        header = {control.rank: _Question(memory.key, answer, messages.layout_of(questions[0]))}
+        header = {control.rank: _Question(store.key, answer, messages.layout_of(questions[0]))}
         with control.uninterrupted():
             try:
                 self._questions = dict(enumerate(questions))
@@ -153,19 +163,19 @@ class Server:
         layouts = {rank: question.layout for rank, question in questions.items()}
         answers = {}
         for rank, message in messages.swap(control, Point.SCORING, self._questions, layouts, device).items():
-            memory = self._memory(questions[rank].memory)
-            question = [tensor.to(memory.own.device) for tensor in message]
-            answers[rank] = questions[rank].answer(memory.part(control.rank), control.rank, question)
+            store = self._store(questions[rank].store)
+            question = [tensor.to(store.no_rows.device) for tensor in message]
+            answers[rank] = questions[rank].answer(store, control.rank, question)
         expected = {}
         if control.rank in answers:
             expected = dict.fromkeys(control.everyone, messages.layout_of(answers[control.rank]))
         self._answers = messages.swap(control, Point.SCORING, answers, expected, device)
 
-    def _memory(self, key: int) -> RowMemory:
-        memory = self.memories.get(key)
-        if memory is None:
+    def _store(self, key: int) -> Served:
+        store = self.stores.get(key)
+        if store is None:
             raise RuntimeError("A rank looked up a table that this one has dropped. Keep the model on every rank.")
-        return memory
+        return store
 
     def _send_rows(self, header: _LookupHeader) -> None:
         """Send each rank the rows that it wants from here, and receive our own."""
@@ -199,16 +209,17 @@ class Server:
         """Allocate for one slot, and return the function that exchanges its addresses and rows."""
         control = self._control
         key, _ = slot
-        memory = self._memory(key)
-        own = self._asked[slot].addresses if slot in self._asked else memory.own.new_empty(0, dtype=torch.int64)
+        store = self._store(key)
+        own = self._asked[slot].addresses if slot in self._asked else store.no_rows.new_empty(0, dtype=torch.int64)
         addresses = Transfer(own, wanted, asked, most)
-        rows = Transfer(memory.own, asked, wanted, most, self._fetched.get(slot))
+        rows = Transfer(store.no_rows, asked, wanted, most, self._fetched.get(slot))
         # The kernel that reads the rows allocates for itself. This holds the memory for it until then.
-        reserved = [_room_for_rows(memory, sum(asked))]
+        reserved = [_room_for_rows(store, sum(asked))]
 
         def answer() -> None:
             reserved.clear()
-            rows.run(control, memory.read_own(control.rank, addresses.run(control, own)))
+            counts = [sum(asked) * (rank == control.rank) for rank in control.everyone]
+            rows.run(control, store.rows_at(addresses.run(control, own), counts))
 
         return answer
 
@@ -226,21 +237,19 @@ class Collective(Transport):
 
     @override
     def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
-        memory = RowMemory(buffers.allocate((stride, width), dtype, self.device))
-        self.serve(memory)
-        return memory
+        return RowMemory(buffers.allocate((stride, width), dtype, self.device))
 
     @override
-    def serve(self, memory: RowMemory) -> None:
-        self._server.add(memory)
+    def serve(self, store: Served) -> int:
+        return self._server.add(store)
 
     @override
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
         return self._server.fetch(requests)
 
     @override
-    def ask_owners(self, memory: RowMemory, answer: Answer, questions: Sequence[Message]) -> list[Message]:
-        return self._server.ask(memory, answer, questions)
+    def ask_owners(self, store: Served, answer: Answer, questions: Sequence[Message]) -> list[Message]:
+        return self._server.ask(store, answer, questions)
 
     @override
     def do_all_come(self, where: Where, seconds: float) -> bool:
@@ -248,31 +257,31 @@ class Collective(Transport):
         return self.control.are_all_at(where)
 
     @override
-    def deliver(self, where: Where, outgoing: Deliveries, note: Any) -> tuple[Deliveries, Any]:
+    def deliver(self, where: Where, outgoing: Deliveries, header: Any) -> tuple[Deliveries, Any]:
         """All groups travel together: one exchange of counts, and one of addresses and of values for each dtype."""
         control = self.control
-        own: dict[_Kind, list[RowSums]] = {}
+        own: dict[_SumsKey, list[RowSums]] = {}
         for group, some in outgoing.items():
             for sums in some:
                 own.setdefault((group, sums.values.shape[1], sums.values.dtype), []).append(sums)
-        counts: dict[_Kind, list[int]] = {}
-        header: _SumsHeader = {}
+        counts: dict[_SumsKey, list[int]] = {}
+        sizes: _SumsHeader = {}
         for kind, some in own.items():
             by_owner = zip(*[sums.counts or () for sums in some])
             counts[kind] = list(map(sum, by_owner))
             tables = frozenset().union(*[sums.tables for sums in some])
-            header[kind] = tables, max(counts[kind]), for_header(control, counts[kind])
+            sizes[kind] = tables, max(counts[kind]), for_header(control, counts[kind])
         with control.uninterrupted():
-            header, note = control.combine(where, (header, note))
-            if not header:
-                return {}, note
-            kinds = sorted(header, key=str)
+            sizes, header = control.combine(where, (sizes, header))
+            if not sizes:
+                return {}, header
+            kinds = sorted(sizes, key=str)
             sent: _Counts = []
             carried: list[Carried] = []
             size = 0
             for kind in kinds:
                 _, width, _ = kind
-                _, most, carried_counts = header[kind]
+                _, most, carried_counts = sizes[kind]
                 size += most * width
                 carried.append(carried_counts)
                 sent.append(counts.get(kind, [0] * control.size))
@@ -281,7 +290,7 @@ class Collective(Transport):
                 by_dtype: dict[torch.dtype, list[Part]] = {}
                 for kind, from_each_rank in zip(kinds, received):
                     group, width, dtype = kind
-                    tables, most, _ = header[kind]
+                    tables, most, _ = sizes[kind]
                     part = Part(group, width, dtype, tables, most, own.get(kind, ()), from_each_rank)
                     by_dtype.setdefault(dtype, []).append(part)
                 return [Shipment(self, parts) for parts in by_dtype.values()]
@@ -294,7 +303,7 @@ class Collective(Transport):
         for shipment in shipments:
             for group, sums in shipment.arrived():
                 arrived.setdefault(group, []).append(sums)
-        return arrived, note
+        return arrived, header
 
     @override
     def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
@@ -316,5 +325,5 @@ def _sums_on(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def _room_for_rows(memory: RowMemory, count: int) -> Tensor:
-    return buffers.empty((count, memory.own.shape[1]), memory.own.dtype, memory.own.device)
+def _room_for_rows(store: Served, count: int) -> Tensor:
+    return buffers.empty((count, store.no_rows.shape[1]), store.no_rows.dtype, store.no_rows.device)

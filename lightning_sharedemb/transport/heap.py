@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.transport.mapping import Region
+from lightning_sharedemb.transport.mapping import SharedArena
 
 MIN_BYTES = 1 << 18
 """Smaller gradients cost less to copy together than to handle one by one."""
@@ -20,8 +20,8 @@ class Heap:
     So a gradient that the user keeps past ``zero_grad`` keeps its values, as an ordinary one does.
     """
 
-    def __init__(self, region: Region) -> None:
-        self._region = region
+    def __init__(self, arena: SharedArena) -> None:
+        self._arena = arena
         self._process = os.getpid()
         self._free: dict[int, list[int]] = defaultdict(list)
         """The offsets of unused memory, by its size."""
@@ -37,8 +37,8 @@ class Heap:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Freed memory serves only tensors of the same size, so callers must keep to a few sizes."""
         size = torch.Size(shape).numel() * dtype.itemsize
-        offset = self._free[size].pop() if self._free[size] else self._region.take(size)
-        lease = self._region.view(offset, (size,), torch.uint8).numpy().data  # only the new storage holds it
+        offset = self._free[size].pop() if self._free[size] else self._arena.take(size)
+        lease = self._arena.view(offset, (size,), torch.uint8).numpy().data  # only the new storage holds it
         tensor = torch.frombuffer(lease, dtype=dtype).resize_(shape)
         self._offsets[tensor.data_ptr()] = offset
         weakref.finalize(lease, self._give_back, tensor.data_ptr(), size)

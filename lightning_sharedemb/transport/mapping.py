@@ -111,7 +111,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-class Region:
+class SharedArena:
     """Memory that one rank hands out and all can see. It grows, and a rank maps it anew when it needs to see more."""
 
     def __init__(self, file: SharedFile) -> None:
@@ -124,7 +124,7 @@ class Region:
         self._raw = memoryview(b"")
 
     def take(self, size: int) -> int:
-        """The offset of ``size`` further bytes. Only the rank that the region belongs to calls it."""
+        """The offset of ``size`` further bytes. Only the rank that the arena belongs to calls it."""
         offset = self.used
         self.used += round_up(size, CACHE_LINE)
         if self.used > self._size:

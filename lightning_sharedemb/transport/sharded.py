@@ -1,55 +1,138 @@
-"""Tensors whose rows are spread over the ranks, and which come together block by block."""
+"""The sharded value: a tensor whose rows are spread over the ranks, and which comes together block by block.
+
+It is how rows leave a store, for a checkpoint, a vector file or a whole copy.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb.base import buffers
+from lightning_sharedemb.base import buffers, torch_compat
 from lightning_sharedemb.ranks.control import Control
-from lightning_sharedemb.ranks.points import Where
+from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.transport import messages
+from lightning_sharedemb.transport.copies import room_for_copy
 from lightning_sharedemb.transport.messages import Layout, Message
 from lightning_sharedemb.transport.row_map import RowMap
-from lightning_sharedemb.transport.tensors import bytes_per_row, rows_of_each_rank
+from lightning_sharedemb.transport.tensors import bytes_per_row
 
 BLOCK_BYTES = 4 << 20
 
 
-class Sharded(ABC):
-    """A tensor of ``count`` rows, of which this rank has the ``local`` ones. A block is some consecutive rows."""
+class Purpose(NamedTuple):
+    """Why the ranks bring a value together, and which it is: the rows of a ``table``, or another ``part`` of it."""
 
-    def __init__(self, control: Control, where: Where, local: Tensor, count: int, block_count: int) -> None:
+    point: Point
+    table: str
+    part: str = ""
+
+    @property
+    def where(self) -> Where:
+        return self.point.of(f"{self.table!r} ({self.part})" if self.part else repr(self.table))
+
+
+class Sharded(ABC):
+    """A tensor of which this rank has the ``local`` rows. A block is some consecutive rows of the whole.
+
+    It stands in a checkpoint until that is written. If a hook copies it, or calls one of a tensor's methods on it, it
+    is read into memory.
+    """
+
+    shape: tuple[int, ...]
+    """It is known after :meth:`prepare`."""
+    _block_count: int
+
+    def __init__(self, control: Control, purpose: Purpose, local: Tensor) -> None:
         self.control = control
-        self.where = where
+        self.purpose = purpose
         self.local = local.detach()
-        self.shape = (count, *local.shape[1:])
         self.dtype = local.dtype
         self.row_bytes = bytes_per_row(local)
-        self.nbytes = count * self.row_bytes
-        self._block_count = block_count
+        self.source: Hashable = self
+        """Values that have the same one are equal, so a file needs them only once."""
+        self.as_tensor: Tensor | None = None
+        """The whole value, if it is an ordinary tensor that can be saved as it is."""
 
-    def blocks(self, receivers: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
-        """Deal the blocks to the ``receivers`` in turn, and yield this rank's, on the CPU, with their first rows.
+    def prepare(self, orders: dict[Hashable, "KeyOrder"]) -> None:  # noqa: B027
+        """Every rank calls it before :meth:`blocks`. Values that are saved together share their ``orders``."""
 
-        Every rank must read to the end.
+    def blocks(self, receivers: Sequence[int] | None) -> Iterator[tuple[int, Tensor]]:
+        """Yield this rank's blocks on the CPU, each with its first row. Every rank must read to the end.
+
+        The ``receivers`` get the blocks in turn. Without them, every rank gets every block.
         """
         control = self.control
-        for first in range(0, self._block_count, len(receivers)):
-            block_of = dict(zip(receivers, range(first, self._block_count)))
+        for block_of in self._rounds(receivers):
             sent = {receiver: self._own_part(block) for receiver, block in block_of.items()}
             own = block_of.get(control.rank)
             expected = {}
             if own is not None:
                 expected = {rank: self._layout(count) for rank, count in enumerate(self._counts(own))}
-            most_rows = max(max(self._counts(block)) for block in block_of.values())
-            parts = messages.swap(control, self.where, sent, expected, torch.device("cpu"), self._layout(most_rows))
+            largest = self._layout(max(max(self._counts(block)) for block in block_of.values()))
+            parts = messages.swap(control, self.purpose.where, sent, expected, torch.device("cpu"), largest)
             if own is not None:
                 yield self._join(own, list(parts.values()))
+
+    def gather(self, rank: int | None, dtype: torch.dtype) -> Tensor | None:
+        """All of it on the CPU, for one ``rank`` or for all. Every rank calls it."""
+        control = self.control
+        self.prepare({})
+        whole = None
+        refusal = ""
+        try:
+            if rank in (None, control.rank):
+                whole = self._room_for_whole(self.shape, dtype, control.ranks_on_host if rank is None else 1)
+        except MemoryError as error:
+            refusal = str(error)
+        refusal = max(control.gather(self.purpose.where, refusal))  # no rank fills its copy before all have checked
+        if refusal:
+            raise MemoryError(refusal)
+        with control.together():
+            for first, rows in self.blocks(None if rank is None else [rank]):
+                assert whole is not None
+                whole[first : first + len(rows)] = rows
+        return whole
+
+    def whole(self) -> Tensor:
+        """All of it on the CPU. Every rank calls it."""
+        whole = self.gather(None, self.dtype)
+        assert whole is not None
+        return whole
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        if name.endswith("_"):
+            raise RuntimeError(
+                f"`{name}` would change a copy, and not the checkpoint. Assign a new tensor to the entry."
+            )
+        return getattr(self.whole(), name)
+
+    @override
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole().__reduce_ex__(protocol)
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape[0] * self.row_bytes
+
+    def _rounds(self, receivers: Sequence[int] | None) -> Iterator[dict[int, int]]:
+        """The block that each receiver gets in each round."""
+        if receivers is None:
+            return (dict.fromkeys(self.control.everyone, block) for block in range(self._block_count))
+        firsts = range(0, self._block_count, len(receivers))
+        return (dict(zip(receivers, range(first, self._block_count))) for first in firsts)
+
+    def _room_for_whole(self, shape: Sequence[int], dtype: torch.dtype, copies: int) -> Tensor:
+        remedy = "Read rows with `table(ids)`, or write them to a file with `save_vectors` or a checkpoint."
+        like = torch.empty(0, dtype=dtype, device="cpu")
+        return room_for_copy(str(self.purpose.point), self.purpose.table, shape, like, copies, remedy)
 
     def _room(self, block: int) -> Tensor:
         return buffers.empty((sum(self._counts(block)), *self.shape[1:]), self.dtype, "cpu")
@@ -75,21 +158,25 @@ class ById(Sharded):
     """A row for each id of a table. If this rank can read all ``shards`` by itself, nothing has to travel."""
 
     def __init__(
-        self, control: Control, where: Where, local: Tensor, row_map: RowMap, shards: Sequence[Tensor] | None = None
+        self, control: Control, purpose: Purpose, local: Tensor, row_map: RowMap, shards: Sequence[Tensor] | None = None
     ) -> None:
-        self._step = rows_of_each_rank(BLOCK_BYTES, bytes_per_row(local), control.size)
-        super().__init__(control, where, local, row_map.count, math.ceil(row_map.height / self._step))
+        super().__init__(control, purpose, local)
+        self.shape = (row_map.count, *local.shape[1:])
+        if control.size == 1 and local.is_cpu and local.untyped_storage().nbytes() == local.nbytes:
+            self.as_tensor = self.local
+        self._step = _rows_of_each_rank(self.row_bytes, control)
+        self._block_count = math.ceil(row_map.height / self._step)
         self._row_map = row_map
         self._shards = shards
 
     @override
-    def blocks(self, receivers: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+    def blocks(self, receivers: Sequence[int] | None) -> Iterator[tuple[int, Tensor]]:
         if self._shards is None:
             yield from super().blocks(receivers)
-        elif self.control.rank in receivers:
-            for block in range(receivers.index(self.control.rank), self._block_count, len(receivers)):
-                span = self._span(block)
-                yield self._join(block, [[shard[span]] for shard in self._shards])
+            return
+        for block_of in self._rounds(receivers):
+            if (block := block_of.get(self.control.rank)) is not None:
+                yield self._join(block, [[shard[self._span(block)]] for shard in self._shards])
 
     def _span(self, block: int) -> slice:
         return slice(block * self._step, (block + 1) * self._step)
@@ -110,18 +197,26 @@ class ById(Sharded):
         return block * self._step * self.control.size, rows
 
 
+class Keys(NamedTuple):
+    """The keys of this rank's rows, which several values may have in common."""
+
+    own: Tensor
+    source: Hashable
+    row_bytes: int
+    """The most that any of those values has for a key."""
+
+
 class KeyOrder:
-    """The ranks' ``keys``, cut into blocks that follow each other in rising order. Every rank makes one.
+    """The ranks' keys, cut into blocks that follow each other in rising order. Every rank makes one.
 
     Each rank sorts only its own. The blocks end at a sample of those, so none has more than twice its share.
     """
 
-    def __init__(self, control: Control, where: Where, keys: Tensor, row_bytes: int) -> None:
-        self.control = control
-        self.keys = keys.cpu()
+    def __init__(self, control: Control, where: Where, keys: Keys) -> None:
+        self.keys = keys.own.cpu()
         self.places = torch.from_numpy(np.argsort(self.keys.numpy()))
         rising = self.keys[self.places].numpy()
-        step = rows_of_each_rank(BLOCK_BYTES, row_bytes, control.size)
+        step = _rows_of_each_rank(keys.row_bytes, control)
         samples = np.sort(np.concatenate(control.gather(where, rising[step::step].copy())))
         first_keys = samples[:: control.size]  # of every block but the first
         own_edges = np.concatenate([[0], np.searchsorted(rising, first_keys), [len(rising)]])
@@ -130,11 +225,19 @@ class KeyOrder:
 
 
 class ByKey(Sharded):
-    """A row for each key, in rising order. The ``local`` rows are in the order of this rank's keys."""
+    """A row for each key, in rising order. The ``local`` rows are in the order of this rank's ``keys``."""
 
-    def __init__(self, order: KeyOrder, where: Where, local: Tensor) -> None:
-        super().__init__(order.control, where, local, int(order.edges[-1].sum()), len(order.edges) - 1)
-        self._order = order
+    def __init__(self, control: Control, purpose: Purpose, local: Tensor, keys: Keys) -> None:
+        super().__init__(control, purpose, local)
+        self._keys = keys
+
+    @override
+    def prepare(self, orders: dict[Hashable, KeyOrder]) -> None:
+        if self._keys.source not in orders:
+            orders[self._keys.source] = KeyOrder(self.control, self.purpose.where, self._keys)
+        self._order = orders[self._keys.source]
+        self._block_count = len(self._order.edges) - 1
+        self.shape = (int(self._order.edges[-1].sum()), *self.local.shape[1:])
 
     @override
     def _layout(self, count: int) -> Layout:
@@ -157,3 +260,24 @@ class ByKey(Sharded):
         unsorted = torch.cat(values, out=self._room(block))
         first_row = int(self._order.edges[block].sum())
         return first_row, torch.index_select(unsorted, 0, order, out=self._room(block))
+
+
+class SparseRows(NamedTuple):
+    """The two parts of a sparse tensor that has rows for only some ids of a table."""
+
+    ids: Sharded
+    values: Sharded
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, control: Control, purpose: Purpose, local: Tensor, row_map: RowMap) -> Self:
+        rows, values = torch_compat.sparse_parts(local)
+        ids = row_map.ids(control.rank, rows[0])
+        keys = Keys(ids, object(), bytes_per_row(values))
+        shape = row_map.count, *local.shape[1:]
+        return cls(ByKey(control, purpose, ids, keys), ByKey(control, purpose, values, keys), shape)
+
+
+def _rows_of_each_rank(row_bytes: int, control: Control) -> int:
+    """In a block."""
+    return max(1, BLOCK_BYTES // max(1, row_bytes * control.size))

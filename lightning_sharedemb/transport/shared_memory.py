@@ -18,7 +18,7 @@ from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.transport.board import Board
 from lightning_sharedemb.transport.heap import MIN_BYTES, Heap
-from lightning_sharedemb.transport.mapping import Region, SharedFile, map_on_all_ranks, use_huge_pages
+from lightning_sharedemb.transport.mapping import SharedArena, SharedFile, map_on_all_ranks, use_huge_pages
 from lightning_sharedemb.transport.rendezvous import Rendezvous
 from lightning_sharedemb.transport.segments import FileSegments, Segments
 from lightning_sharedemb.transport.transport import Deliveries, RowMemory, RowSums, Transport, as_one
@@ -32,15 +32,15 @@ _NOTHING = -1
 class SharedMemory(Transport):
     """The transport in which ranks read each other's rows directly.
 
-    A rank writes its gradients into a region of its own, its *send buffer*, and the owners read them from there.
+    A rank writes its gradients into an arena of its own, its *send buffer*, and the owners read them from there.
     """
 
     fence_waits = True
 
     def __init__(self, control: Control, device: torch.device) -> None:
         super().__init__("shared_memory", control, device)
-        self._send_buffers = [Region(SharedFile.of_rank(control, rank)) for rank in control.everyone]
-        self._heaps = [Region(SharedFile.of_rank(control, rank)) for rank in control.everyone]
+        self._send_buffers = [SharedArena(SharedFile.of_rank(control, rank)) for rank in control.everyone]
+        self._heaps = [SharedArena(SharedFile.of_rank(control, rank)) for rank in control.everyone]
         self._board = Board(control)
         self._rendezvous = Rendezvous(control)
         self._outboxes: dict[int, int] = {}
@@ -77,7 +77,7 @@ class SharedMemory(Transport):
             self._wait_for_device()
 
     @override
-    def deliver(self, where: Where, outgoing: Deliveries, note: Any) -> tuple[Deliveries, Any]:
+    def deliver(self, where: Where, outgoing: Deliveries, header: Any) -> tuple[Deliveries, Any]:
         labels = []  # plain tuples, which pickle faster than named ones
         for group, some in outgoing.items():
             for addresses, values, tables, counts in some:
@@ -86,9 +86,9 @@ class SharedMemory(Transport):
                 bounds = [0, *accumulate(counts or ())]
                 labels.append((group, tables, values.shape[1], values.dtype, addresses_at, values_at, bounds))
         self._describe(self._board.labels, labels)
-        has_any, note = self.control.combine(where, (bool(labels), note))
+        has_any, header = self.control.combine(where, (bool(labels), header))
         if not has_any:
-            return {}, note
+            return {}, header
         received: dict[int, list[RowSums]] = {}
         for rank, send_buffer in enumerate(self._send_buffers):
             for label in self._described(self._board.labels, rank):
@@ -99,12 +99,12 @@ class SharedMemory(Transport):
                 values = send_buffer.view(values_at + start * width * dtype.itemsize, (rows, width), dtype)
                 sums = RowSums(addresses.to(self.device), values.to(self.device), tables)
                 received.setdefault(group, []).append(sums)
-        return received, note
+        return received, header
 
     @override
-    def fence(self, where: Where, note: Any = None) -> Any:
+    def fence(self, where: Where, header: Any = None) -> Any:
         self._wait_for_device()
-        return super().fence(where, note)
+        return super().fence(where, header)
 
     @override
     def outbox(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -1,7 +1,7 @@
 """Move tensors between ranks. Small ones travel inside the meeting, and large ones follow it on the process group."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,6 @@ from torch import Tensor
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point, Where
-from lightning_sharedemb.transport.row_map import RowMap
 
 _INLINE_BYTES = 1 << 19
 """For all ranks together, since every rank gets whatever is in a meeting."""
@@ -91,24 +90,8 @@ def summable(tensor: Tensor) -> np.ndarray:
     return tensor.to("cpu", wide(tensor.dtype)).numpy(force=True).reshape(-1)
 
 
-def whole_rows(control: Control, where: Where, shard: Tensor, row_map: RowMap) -> Iterator[Tensor]:
-    """Consecutive CPU chunks of the tensor that the ranks hold a ``shard`` of. Every rank gets and reads them all."""
-    step = rows_of_each_rank(_CHUNK_BYTES, bytes_per_row(shard), control.size)
-    for start in range(0, row_map.height, step):
-        parts = gather(control, where, shard[start : start + step])
-        chunk = torch.empty((sum(map(len, parts)), *shard.shape[1:]), dtype=shard.dtype, device="cpu")
-        for rank, part in enumerate(parts):
-            row_map.share(rank, chunk).copy_(part)
-        yield chunk
-
-
 def bytes_per_row(tensor: Tensor) -> int:
     return tensor.shape[1:].numel() * tensor.itemsize
-
-
-def rows_of_each_rank(total_bytes: int, row_bytes: int, ranks: int) -> int:
-    """How many rows each rank gives, if all together should have about ``total_bytes``. It is at least one."""
-    return max(1, total_bytes // max(1, row_bytes * ranks))
 
 
 def _combine_alike(control: Control, where: Where, tensor: Tensor, value: Any, ranks: Ranks) -> Any:

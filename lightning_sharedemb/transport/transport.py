@@ -3,14 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import kernels
 from lightning_sharedemb.base import buffers, torch_compat
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
@@ -22,7 +20,7 @@ from lightning_sharedemb.transport.segments import Segments
 
 T = TypeVar("T")
 Answer = Callable[[Any, int, Message], Message]
-"""Works out an answer from an owner's rows, its rank and a question. It can be pickled. All answers have one layout."""
+"""Works out an answer from a store, an owner's rank and a question. It can be pickled. All answers have one layout."""
 
 
 class RowSums(NamedTuple):
@@ -40,41 +38,27 @@ Deliveries = Mapping[int, Sequence[RowSums]]
 """The sums of each group, by the group's number."""
 
 
-@dataclass(eq=False)
-class RowMemory:
-    """This rank's rows of one store, and the way to everyone else's."""
+class RowMemory(NamedTuple):
+    """A matrix of one size on each rank."""
 
     own: Tensor
     everyone: Tensor | None = None
-    """The rows of all ranks, by address, where this rank can read them directly."""
-    key: int = 0
-    """Otherwise, the number under which the other ranks answer for theirs."""
+    """Those of all ranks, end to end, where this rank can read them directly."""
 
-    @property
-    def is_readable(self) -> bool:
-        """Whether this rank can read every owner's rows by itself."""
-        return self.everyone is not None
 
-    def part(self, owner: int) -> Any:
-        """An owner's rows. Unless the memory is readable, that is this rank."""
-        if self.everyone is None:
-            return self.own
-        stride = len(self.own)
-        return self.everyone[owner * stride : (owner + 1) * stride]
+class Served(Protocol):
+    """A store, as far as other ranks ask it for rows."""
 
-    def read(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
-        """In readable memory: the rows at some addresses, of which the first ``counts[0]`` are rank 0's, and so on."""
-        assert self.everyone is not None
-        return kernels.gather(self.everyone, addresses)
+    key: int
+    no_rows: Tensor
 
-    def read_own(self, rank: int, addresses: Tensor) -> Tensor:
-        return kernels.gather(self.own, addresses, first=rank * len(self.own))
+    def rows_at(self, addresses: Tensor, counts: Sequence[int]) -> Tensor: ...
 
 
 class Request(NamedTuple):
     """Unique addresses to read. The first ``counts[0]`` are rank 0's, and so on."""
 
-    memory: RowMemory
+    store: Served
     addresses: Tensor
     counts: list[int]
 
@@ -107,25 +91,26 @@ class Transport(ABC):
         """Host memory that grows, for this rank and for any other whose memory it can read. Every rank calls it."""
         return {self.control.rank: segments.private()}
 
-    def serve(self, memory: RowMemory) -> None:  # noqa: B027
-        """Let other ranks ask for rows in memory that was not allocated here. Every rank calls it."""
+    def serve(self, store: Served) -> int:
+        """Answer other ranks from a store, and return the key by which they ask for it. Every rank calls it."""
+        return 0
 
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
-        """The rows of each request, for memory that this rank cannot read directly. Other ranks need not call it."""
+        """The rows of each request, for stores that this rank cannot read directly. Other ranks need not call it."""
         raise NotImplementedError
 
     def do_all_come(self, where: Where, seconds: float) -> bool:
         """Whether every rank is making a call that each could make alone. It waits up to ``seconds`` for them."""
         return True
 
-    def ask_owners(self, memory: RowMemory, answer: Answer, questions: Sequence[Message]) -> list[Message]:
+    def ask_owners(self, store: Served, answer: Answer, questions: Sequence[Message]) -> list[Message]:
         """Each owner's answer to its question. The questions have one layout. Other ranks need not call it.
 
         A rank that can read all rows works the answers out by itself.
         """
 
         def answer_all() -> list[Message]:
-            return [answer(memory.part(owner), owner, question) for owner, question in enumerate(questions)]
+            return [answer(store, owner, question) for owner, question in enumerate(questions)]
 
         return self.read(answer_all)
 
@@ -139,8 +124,8 @@ class Transport(ABC):
         return self.control.committed()
 
     @abstractmethod
-    def deliver(self, where: Where, outgoing: Deliveries, note: Any) -> tuple[Deliveries, Any]:
-        """Meet, and take sums to their owners. Returns this rank's part of them, even if empty, and the merged note."""
+    def deliver(self, where: Where, outgoing: Deliveries, header: Any) -> tuple[Deliveries, Any]:
+        """Meet, and take sums to their owners. Returns this rank's part, even if empty, and the merged ``header``."""
 
     @abstractmethod
     def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:
@@ -150,9 +135,9 @@ class Transport(ABC):
         """The sum of a short vector over all ranks. If it is a collective, ranks that have just met need no meeting."""
         return tensors.add_up(self.control, where, vector, self.control.everyone)[0]
 
-    def fence(self, where: Where, note: Any = None) -> Any:
-        """Meet once this rank has finished with any rows that others can reach, and return the merged note."""
-        return self.control.combine(where, note)
+    def fence(self, where: Where, header: Any = None) -> Any:
+        """Meet once this rank has finished with any rows that others can reach, and return the merged header."""
+        return self.control.combine(where, header)
 
     def outbox(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Room on ``device`` for values to deliver. It, and whatever is received, is valid until :meth:`recycle`."""
@@ -179,8 +164,8 @@ class Alone(Transport):
         return RowMemory(rows, rows)
 
     @override
-    def deliver(self, where: Where, outgoing: Deliveries, note: Any) -> tuple[Deliveries, Any]:
-        return outgoing, note
+    def deliver(self, where: Where, outgoing: Deliveries, header: Any) -> tuple[Deliveries, Any]:
+        return outgoing, header
 
     @override
     def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_sharedemb.table import max_norm
 from lightning_sharedemb.table.features import Feature, Input, check_input
+from lightning_sharedemb.table.limit import Limit
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.weight.views import contents
 from lightning_sharedemb.weight.views.geometry import place_of
@@ -21,7 +22,7 @@ def look_up(make_feature: Callable[..., Feature], ids: Tensor, pooled: bool, **o
     """``options`` are those of the torch function."""
     limit = None
     if options["max_norm"] is not None:
-        limit = max_norm.Limit(options["max_norm"], options["norm_type"])
+        limit = Limit(options["max_norm"], options["norm_type"])
     mode = options["mode"] if pooled else None
     feature = make_feature(options["padding_idx"], mode, limit=limit)
     if options["scale_grad_by_freq"]:
@@ -51,10 +52,10 @@ def bag_of_unique_rows(
     return F.embedding_bag(inverse.to(ids.dtype), look_up(unique), padding_idx=padding, **options)
 
 
-def _look_up_limited(feature: Feature, limit: max_norm.Limit, ids: Tensor) -> Tensor:
+def _look_up_limited(feature: Feature, limit: Limit, ids: Tensor) -> Tensor:
     """The rows of unique ids. As in torch, the gradient passes through the shrinking unchanged."""
     contents.before_change([feature.table])
     rows = look_up_one(feature, Input(ids))
     limit.shrink(rows.data, torch.arange(len(ids), device=rows.device))
-    max_norm.note(feature.table, limit, ids.long())
+    max_norm.record(feature.table, limit, ids.long())
     return rows

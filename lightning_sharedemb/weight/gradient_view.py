@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +10,10 @@ from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.table.shard_gradient import TableGradient, sparse_rows
+from lightning_sharedemb.table.gradient import GroupGradient
+from lightning_sharedemb.table.shard_gradient import ShardGradient, sparse_rows
+from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.weight import metadata
-
-if TYPE_CHECKING:
-    from lightning_sharedemb.table.gradient import GroupGradient
-    from lightning_sharedemb.table.table import Table
 
 _NORMS = {"norm", "linalg_vector_norm", "linalg_norm"}
 _EDITS = {
@@ -33,19 +31,8 @@ class GradientView(Tensor):
     this stands for that tensor.
     """
 
-    gradient: TableGradient
-
-    @classmethod
-    def of(cls, gradient: TableGradient, like: Tensor) -> Tensor:
-        table = gradient.table
-        shape = torch.Size((table.count, table.width))
-        if gradient.is_dense:
-            view = metadata.placeholder(shape, like)
-        else:
-            view = sparse_rows(shape, like.new_empty(0, dtype=torch.int64), like.new_empty(0, table.width))
-        made = torch_compat.make_subclass(cls, view, requires_grad=False)
-        made.gradient = gradient
-        return made
+    table: Table
+    gradient: ShardGradient
 
     @classmethod
     @override
@@ -85,7 +72,7 @@ class GradientView(Tensor):
 
     def _on_shards(self, func: Callable[..., Any], name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result, if it takes no gathering."""
-        gradient, table = self.gradient, self.gradient.table
+        gradient, table = self.gradient, self.table
         if name in ("detach", "detach_", "data") and (not rest or rest[0] is self):
             return self
         if name in metadata.CONVERSIONS:
@@ -96,7 +83,7 @@ class GradientView(Tensor):
             return f"the gradient of '{table.name}', {table.count} x {table.width}, sharded over the ranks"
         if name == "zero_":
             if group := self._group():
-                group.note_zeroed(table.seated().number)
+                group.mark_zeroed(table.number)
             gradient.zero()
             return self
         if name in _NORMS:
@@ -112,7 +99,7 @@ class GradientView(Tensor):
 
     def _edit(self, func: Callable[..., Any], name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Do to this rank's rows what the call would do to the whole gradient, if that is possible."""
-        table = self.gradient.table
+        table = self.table
         values = self.gradient.values()
         tensors = [part for part in torch_compat.leaves((rest, kwargs)) if isinstance(part, Tensor) and part.dim()]
         if name == "__setitem__":
@@ -146,7 +133,7 @@ class GradientView(Tensor):
         return True
 
     def _norm(self, order: float, dtype: torch.dtype | None) -> Tensor:
-        table = self.gradient.table
+        table = self.table
         group = self._group()
         like = self._like()
         if table.control.is_placed and group is not None and order == 2:  # some owners of rows do not run this model
@@ -166,23 +153,25 @@ class GradientView(Tensor):
         return torch.linalg.vector_norm(like.new_tensor(parts, dtype=dtype), order or 1)
 
     def _whole(self, use: str) -> Tensor:
-        table = self.gradient.table
+        table = self.table
         if table.control.is_placed:
             raise RuntimeError(
                 f"Under `placement`, `{use}` in a model's hook needs the gradient of '{table.name}' from ranks that do"
                 " not run that model. Take only its norm there, or use it in a Trainer callback, which every rank runs."
             )
         self._catch_up()
+        if self.gradient.whole is None and self.gradient.is_dense and table.sparse:
+            table.warn_of_large_read(str(Point.WHOLE_GRADIENT), table.count * table.width * self.itemsize)
         with torch.no_grad():
             return self.gradient.gather(self._like())
 
     def _catch_up(self) -> None:
         if group := self._group():
-            group.catch_up(self.gradient.table.seated().number)
+            group.catch_up(self.table.number)
 
-    def _group(self) -> "GroupGradient | None":
+    def _group(self) -> GroupGradient | None:
         """That of the table's group, unless this gradient has been dropped since."""
-        group = self.gradient.table.gradient
+        group = self.table.gradient
         return group if group is not None and group.holds(self.gradient) else None
 
     def _like(self) -> Tensor:
@@ -190,8 +179,32 @@ class GradientView(Tensor):
             return torch.empty(0, dtype=self.dtype, device=self.device)
 
 
-def _agreed_norm(table: "Table", group: "GroupGradient") -> float:
-    number = table.seated().number
+def shown(table: Table, group: GroupGradient, like: Tensor) -> Tensor:
+    """What users get for a gradient that exists."""
+    gradient = group.of(table.number)
+    if gradient.whole is None:
+        gradient.is_dense |= table.shows_dense
+    elif not group.is_incomplete(table.number) and not table.control.is_placed:
+        return gradient.whole
+    shape = torch.Size((table.count, table.width))
+    if gradient.is_dense:
+        empty = metadata.placeholder(shape, like)
+    else:
+        empty = sparse_rows(shape, like.new_empty(0, dtype=torch.int64), like.new_empty(0, table.width))
+    view = torch_compat.make_subclass(GradientView, empty, False)
+    view.table, view.gradient = table, gradient
+    return view
+
+
+def is_gradient_of(table: Table, value: Tensor) -> bool:
+    """Whether it is the very gradient that the table has now."""
+    if not isinstance(value, GradientView) or value.table is not table or table.gradient is None:
+        return False
+    return table.gradient.holds(value.gradient)
+
+
+def _agreed_norm(table: Table, group: GroupGradient) -> float:
+    number = table.number
     is_accumulating = group.is_behind or group.outgoing.has(number)
     if group.is_zeroed(number) and not is_accumulating:
         return 0.0
@@ -223,7 +236,7 @@ def _order_over_all_elements(name: str, rest: Sequence[Any], kwargs: dict[str, A
     return None
 
 
-def refuse_partial_edit(table: "Table") -> None:
+def refuse_partial_edit(table: Table) -> None:
     if table.control.is_placed:
         raise RuntimeError(
             f"Under `placement`, a model's hook would change the gradient of '{table.name}' on its own ranks only."

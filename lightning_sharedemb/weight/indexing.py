@@ -21,7 +21,7 @@ def view_of(feature: Feature, ids: range | None = None) -> TableView:
     assert weight is not None
     with torch_compat.outside_transforms():
         if feature.trainable and torch.is_grad_enabled():
-            return _View.apply(weight, feature, ids)
+            return _ReadThroughView.apply(weight, feature, ids)
         return TableView.of_table(feature.table, feature.dtype, weight.device, ids)
 
 
@@ -62,7 +62,7 @@ def select(feature: Feature, ids: Tensor) -> Tensor:
     return look_up_one(feature._replace(is_dense=True), Input(ids.to(feature.weight.device)))
 
 
-class _View(torch.autograd.Function):
+class _ReadThroughView(torch.autograd.Function):
     """Puts a view of the weight in the autograd graph. It reads no rows: the operations on the view do."""
 
     @staticmethod
@@ -75,14 +75,14 @@ class _View(torch.autograd.Function):
     @override
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         table = ctx.feature.table
-        route = graph.route(ctx.feature, ctx.next_functions[0][0])
-        if route is graph.Route.NOWHERE:
+        destination = graph.destination(ctx.feature, ctx.next_functions[0][0])
+        if destination is graph.Destination.NOWHERE:
             return None, None, None
         if ctx.ids is None:
             return grad, None, None
         ids = as_tensor(ctx.ids, grad.device)
         grad = grad.to_dense()
-        if route is graph.Route.TENSOR:
+        if destination is graph.Destination.TENSOR:
             return grad.new_zeros(table.count, table.width).index_add(0, ids, grad), None, None
-        graph.note(table, ids, grad, is_dense=True)
+        graph.record(table, ids, grad, is_dense=True)
         return None, None, None

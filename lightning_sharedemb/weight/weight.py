@@ -10,11 +10,13 @@ from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.queries.cross_entropy import linear_cross_entropy
+from lightning_sharedemb.store.first_values import Values
 from lightning_sharedemb.store.initializer import Initializer
 from lightning_sharedemb.table import graph, max_norm
 from lightning_sharedemb.table.features import Feature
-from lightning_sharedemb.table.table import Table, TableState, Values
-from lightning_sharedemb.weight import functional, indexing, metadata
+from lightning_sharedemb.table.limit import Limit
+from lightning_sharedemb.table.table import Table, TableState
+from lightning_sharedemb.weight import functional, gradient_view, indexing, metadata
 from lightning_sharedemb.weight.views import contents
 from lightning_sharedemb.weight.views.matrix import Relabelled
 from lightning_sharedemb.weight.views.view import TableView
@@ -96,7 +98,7 @@ class TableWeight(nn.Parameter):
         padding_idx: int | None = None,
         mode: str | None = None,
         name: str | int | None = None,
-        limit: max_norm.Limit | None = None,
+        limit: Limit | None = None,
     ) -> Feature:
         if self.table.renormalized is not None:
             max_norm.apply_before_use(self.table, limit)
@@ -114,25 +116,28 @@ class TableWeight(nn.Parameter):
     @override
     def grad(self) -> Tensor | None:
         """During backward it is this rank's own, as under DDP."""
-        seat = self.table.seat
-        gradient = None if seat is None else seat.group.gradient
+        gradient = self.table.gradient
         if gradient is not None and gradient.is_hidden:
             return None
         local = torch_compat.get_grad(self)
-        if local is not None or seat is None or gradient is None:
+        if local is not None or gradient is None or not gradient.exists(self.table.number):
             return local
-        return gradient.get(seat.number, self._empty)
+        return gradient_view.shown(self.table, gradient, self._empty())
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
+        gradient = self.table.gradient
         if value is not None and not self.sharded:
             self.materialize().grad = value
         elif torch_compat.get_grad(self) is not None:
             torch_compat.set_grad(self, value)
-        elif self.table.gradient is not None:
-            self.table.gradient.set(self.table.seated().number, value)
+        elif gradient is not None and value is None:
+            gradient.clear([self.table.number])
+        elif gradient is not None and value is not None:
+            if not gradient_view.is_gradient_of(self.table, value):
+                self._assign_gradient(value)
         elif value is not None:
-            raise graph.only_a_run_trains(self.table)
+            raise self.table.cannot_train()
 
     @property
     @override
@@ -151,7 +156,8 @@ class TableWeight(nn.Parameter):
             if old.is_table:  # as in torch, a view from before keeps the old values
                 old.compute("keeping a view from before `.data` was assigned")
         if value.shape == self.shape:
-            self.copy_(value.detach())
+            with torch.no_grad():
+                self.copy_(value)
             return
         value = value.ordinary("`.data`") if isinstance(value, TableView) else value.detach()
         if self.sharded:
@@ -169,7 +175,7 @@ class TableWeight(nn.Parameter):
 
     @override
     def __repr__(self) -> str:  # type: ignore[override]
-        state = "not allocated yet" if self.table.seat is None else f"this rank holds {self.table.local_rows}"
+        state = "not allocated yet" if self.table.last_group is None else f"this rank holds {self.table.local_rows}"
         return f"TableWeight({self.table.count} x {self.table.width}, {self.dtype}, {state})"
 
     @override
@@ -237,6 +243,17 @@ class TableWeight(nn.Parameter):
                 return weights[key]
         return result
 
+    def _assign_gradient(self, value: Tensor) -> None:
+        table = self.table
+        if value.shape != self.shape:
+            raise RuntimeError(
+                f"The gradient of '{table.name}' has the shape {tuple(self.shape)}, so it cannot take the shape"
+                f" {tuple(value.shape)}. Assign a tensor with a row for each id."
+            )
+        gradient_view.refuse_partial_edit(table)
+        assert table.gradient is not None
+        table.gradient.assign(table.number, value if type(value) is Tensor else value.clone())
+
     def _without_view(self, func: Callable[..., Any], name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a call that needs only some rows, or none."""
         if name in metadata.CONVERSIONS:
@@ -245,11 +262,8 @@ class TableWeight(nn.Parameter):
             return func(self._empty(), *rest, **kwargs)
         if name == "copy_" and rest and rest[0] is self:
             return self
-        if name == "copy_" and not self.sharded and rest:
+        if name == "copy_" and not self.sharded and rest and not (self.requires_grad and torch.is_grad_enabled()):
             return self.materialize(rest[0])
-        if name == "copy_" and rest and self.requires_grad and torch.is_grad_enabled():
-            with torch.no_grad():  # torch would refuse this, but 0.1 takes it
-                return self.copy_(*rest, **kwargs)
         if name in _FILLS and self.table.state is TableState.CLAIMED:
             value = _fill_value(name, rest, kwargs)
             # It is optimizer state, which takes no memory until each rank copies its own rows.

@@ -6,7 +6,7 @@ from torch import nn
 
 from lightning_sharedemb import KeyedEmbedding, SharedEmbedding, to_plain
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.table import table as tables
+from lightning_sharedemb.transport import copies
 from tests.support.models import IDS, Tiny, largest_copy, plain, rank, shared
 from tests.support.scenario import quiet_trainer
 
@@ -35,7 +35,7 @@ def test_to_plain_gives_a_copy_only_to_the_named_rank(ranks, transport, make):
 def copy_after_a_run(make, receiver, free=None):
     model = Tiny(make())
     quiet_trainer(2).fit(model, IDS)
-    with patched(tables, _UNCHECKED_BYTES=0, available_bytes=lambda device: free):
+    with patched(copies, _UNCHECKED_BYTES=0, available_bytes=lambda device: free):
         return to_plain(model, rank() if receiver == "own" else receiver) is not None
 
 

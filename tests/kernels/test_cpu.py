@@ -17,15 +17,7 @@ from lightning_sharedemb.kernels import cpu, dispatch, reference, rounding
 from lightning_sharedemb.kernels.arguments import Bags, Formula, IdRange, Rates, Rounding, Target, Term
 from lightning_sharedemb.kernels.cpu import launch
 from lightning_sharedemb.kernels.cpu.jit import jit
-from tests.kernels.test_contracts import (
-    OPTIMIZERS,
-    bags_of,
-    choose,
-    new_check,
-    random_offsets,
-    update,
-    with_padding,
-)
+from tests.kernels.test_contracts import OPTIMIZERS, bags_of, choose, new_check, random_offsets, update, with_padding
 from tests.support import scripts
 from tests.support.models import IDS, Tiny
 from tests.support.ranks import Ranks

@@ -13,7 +13,7 @@ from torch import nn, optim
 
 from lightning_sharedemb import EmbeddingCollection, JointModule, RowWiseAdagrad, SharedEmbedding, to_plain
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.table import table as table_file
+from lightning_sharedemb.transport import copies
 from tests.support.models import IDS, Tiny, by_hand, plain, shared, start, whole
 from tests.support.scenario import OPTIMIZERS, Loader, assert_same, quiet_trainer
 
@@ -185,7 +185,7 @@ def test_a_checkpoint_resumes_with_another_sparse(ranks, tmp_path, name, first, 
 def test_a_dense_gradient_that_no_longer_fits_is_refused():
     model = stepped_by(OPTIMIZERS["sgd"], shared(), **change_settings(weight_decay=0.1))
     with (
-        patched(table_file, _UNCHECKED_BYTES=0, available_bytes=lambda device: 100),
+        patched(copies, _UNCHECKED_BYTES=0, available_bytes=lambda device: 100),
         pytest.raises(MemoryError, match=r"(?s)A step on every row.*sparse=True"),
     ):
         quiet_trainer().fit(model, IDS)

@@ -153,7 +153,7 @@ def held_while_accumulating(transport, size):
 
     def measure(self, *_):
         outgoing = self.embed.weight.table.gradient.outgoing
-        self.seen.append(sum(sums.values.nbytes for sums in outgoing._sums) + 10**9 * len(outgoing._notes))
+        self.seen.append(sum(sums.values.nbytes for sums in outgoing._sums) + 10**9 * len(outgoing._added))
 
     table = SharedEmbedding(5000, 64, init=nn.init.zeros_)
     model = Tiny(table, training_step=lambda self, ids, _: self.embed(ids).sum(), on_train_batch_end=measure)

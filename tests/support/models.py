@@ -1,7 +1,7 @@
 """A small model for tests that need behaviour of their own, given as functions in place of its hooks."""
 
 import os
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 
 import lightning as L
@@ -11,7 +11,10 @@ from torch import nn
 
 from lightning_sharedemb import SharedEmbedding
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.table import shard_gradient
+from lightning_sharedemb.table import table as table_file
+from lightning_sharedemb.transport import sharded
+from lightning_sharedemb.transport.copies import room_for_copy
 from lightning_sharedemb.weight.views import matrix
 from tests.support.scenario import Loader
 
@@ -31,17 +34,20 @@ def split_ids(size):
 @contextmanager
 def largest_copy():
     """Make small tables count as large. Notes the most rows that are copied at once, and how many views fetch."""
-    sizes, room_for, look_up = {"copied": 0, "fetched": 0}, Table.room_for, matrix.look_up_one
+    sizes, look_up = {"copied": 0, "fetched": 0}, matrix.look_up_one
 
-    def noting_room(table, use, shape, *rest, **options):
+    def noting_room(use, name, shape, *rest):
         sizes["copied"] = max(sizes["copied"], shape[0])
-        return room_for(table, use, shape, *rest, **options)
+        return room_for_copy(use, name, shape, *rest)
 
     def noting_look_up(feature, given):
         sizes["fetched"] += len(given.ids)
         return look_up(feature, given)
 
-    with patched(Table, room_for=noting_room), patched(matrix, BLOCK_ELEMENTS=100, look_up_one=noting_look_up):
+    with ExitStack() as stack:
+        stack.enter_context(patched(matrix, BLOCK_ELEMENTS=100, look_up_one=noting_look_up))
+        for module in (table_file, shard_gradient, sharded):
+            stack.enter_context(patched(module, room_for_copy=noting_room))
         yield sizes
 
 

@@ -9,11 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 
-from lightning_sharedemb import (
-    EmbeddingCollection,
-    KeyedEmbedding,
-    SharedEmbedding,
-)
+from lightning_sharedemb import EmbeddingCollection, KeyedEmbedding, SharedEmbedding
 from tests.support.scenario import KEYS, MAKERS
 
 

@@ -4,11 +4,7 @@ import os
 
 import torch
 
-from lightning_sharedemb import (
-    JointModule,
-    KeyedEmbedding,
-    SharedEmbedding,
-)
+from lightning_sharedemb import JointModule, KeyedEmbedding, SharedEmbedding
 from tests.support.networks import batch_of, build
 from tests.support.oracle import reference
 from tests.support.scenario import KEYS, assert_same, code_paths, quiet_trainer

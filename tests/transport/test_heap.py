@@ -5,11 +5,11 @@ import os
 import torch
 
 from lightning_sharedemb.transport.heap import Heap
-from lightning_sharedemb.transport.mapping import Region, SharedFile
+from lightning_sharedemb.transport.mapping import SharedArena, SharedFile
 
 
 def test_the_heap_reuses_memory_only_after_its_last_view(tmp_path):
-    heap = Heap(Region(SharedFile(os.open(tmp_path / "heap", os.O_RDWR | os.O_CREAT))))
+    heap = Heap(SharedArena(SharedFile(os.open(tmp_path / "heap", os.O_RDWR | os.O_CREAT))))
     first = heap.empty((100, 3), torch.float32)
     at, view = heap.offset_of(first), first[1:]
     del first

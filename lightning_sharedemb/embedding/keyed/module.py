@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.embedding.base import TableModule, check_function, unsupported_dtype
+from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, unsupported_dtype
 from lightning_sharedemb.files import vectors
 from lightning_sharedemb.queries import search
 from lightning_sharedemb.queries.keyed.search import nearest
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.initializer import draw_seed
 from lightning_sharedemb.store.keyed import reading
-from lightning_sharedemb.store.keyed.shard import Kind
 from lightning_sharedemb.store.precision import checked_storage_dtype
-from lightning_sharedemb.table.features import Input, check_keys
-from lightning_sharedemb.table.keyed import state
+from lightning_sharedemb.table import whole
+from lightning_sharedemb.table.features import ID_DTYPES, Input, remedy_for, type_of
+from lightning_sharedemb.table.keyed.state import ALL_NAMES, OPTIONAL_NAME, complete, contents_of, state_of
 from lightning_sharedemb.table.keyed.table import Options
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.weight.keyed.weight import KeyedWeight
@@ -105,7 +105,7 @@ class KeyedEmbedding(TableModule):
     @override
     def forward(self, keys: Tensor) -> Tensor:
         """The rows of ``keys``, which may have any shape."""
-        check_keys(keys)
+        _check_keys(keys)
         return look_up_one(self.weight.feature(), Input(keys))
 
     @torch.compiler.disable
@@ -119,16 +119,16 @@ class KeyedEmbedding(TableModule):
         include_last_offset: bool = False,
     ) -> Tensor:
         """Pool the rows of ``keys``, as ``nn.EmbeddingBag`` does."""
-        check_keys(keys)
+        _check_keys(keys)
         given = Input(keys, offsets, per_sample_weights, include_last_offset)
         return look_up_one(self.weight.feature(mode=mode), given)
 
     def keys(self) -> Tensor:
         """The keys that have a row, in rising order, on the CPU."""
-        return reading.sorted_keys(self.weight.table)
+        return reading.sorted_keys(self.weight.table.store)
 
     def __len__(self) -> int:
-        return sum(reading.counts(self.weight.table))
+        return sum(reading.counts(self.weight.table.store))
 
     def __bool__(self) -> bool:
         """A module is true even when it is empty, or ``table or other`` would pass over a new table."""
@@ -158,17 +158,22 @@ class KeyedEmbedding(TableModule):
         A row is named by its key, unless ``tokens`` has a name for each. A ``.safetensors`` file holds the tensor
         ``keys`` in either case. While the table is sharded, every rank must call it, and rank 0 writes.
         """
-        table = self.weight.table
-        control = table.group.control
-        where = Point.SAVE_VECTORS.of(repr(table.name))
-        with control.together():
-            control.barrier(where)
-            if control.rank == 0:
-                keys = self.keys()
-                rows = table.group.shard.stored.payload
-                chunks = reading.values(table, Kind.STORED, rows, keys)
-                vectors.write_vectors(path, tokens, len(keys), table.width, rows.dtype, chunks, keys.numpy())
-            control.barrier(where)
+        save_sharded(whole.blocks(self.weight.table, Point.SAVE_VECTORS), path, tokens, lambda: self.keys().numpy())
+
+    @override
+    def settings(self) -> str:
+        return str(self.weight.table.options)
+
+    @override
+    def check_averaging(self, callback: str) -> NoReturn:
+        raise ValueError(
+            f"{callback} cannot average a KeyedEmbedding, whose keys come and go. Remove the callback, or use a"
+            " SharedEmbedding."
+        )
+
+    @override
+    def complete_state(self, state: dict[str, Any], prefix: str) -> None:
+        complete(state, prefix, self.weight.table)
 
     @override
     def extra_repr(self) -> str:
@@ -197,7 +202,7 @@ class KeyedEmbedding(TableModule):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         with torch_compat.without_parameter(self, "weight"):
             super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: value for name, value in state.state_of(self.weight.table).items()})
+        destination.update({prefix + name: value for name, value in state_of(self.weight.table).items()})
 
     @override
     def _load_from_state_dict(
@@ -211,20 +216,20 @@ class KeyedEmbedding(TableModule):
         error_msgs: list[str],
     ) -> None:
         table = self.weight.table
-        own = {prefix + name: name for name in state.ALL_NAMES}
+        own = {prefix + name: name for name in ALL_NAMES}
         rest = {key: value for key, value in state_dict.items() if key not in own}
         with torch_compat.without_parameter(self, "weight"):
             super()._load_from_state_dict(
                 rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
             )
         given = {name: state_dict[key] for key, name in own.items() if key in state_dict}
-        missing_keys += [key for key, name in own.items() if name not in given and name != state.OPTIONAL_NAME]
+        missing_keys += [key for key, name in own.items() if name not in given and name != OPTIONAL_NAME]
         if not given:
             return
         try:
             if not {"keys", "weight"} <= given.keys():
                 raise ValueError("It needs `keys` and `weight`. For a table that had ids, add `torch.arange(rows)`.")
-            contents = state.contents_of(table, given)
+            contents = contents_of(table, given)
         except ValueError as error:
             error_msgs.append(f"The state of the KeyedEmbedding '{prefix.removesuffix('.')}' does not fit. {error}")
         else:
@@ -236,3 +241,9 @@ class KeyedEmbedding(TableModule):
 def _check_count(name: str, value: int, least: int) -> None:
     if not isinstance(value, Integral) or value < least:
         raise ValueError(f"{name}={value!r} must be an integer, {least} or more.")
+
+
+def _check_keys(keys: Tensor) -> None:
+    """Outside a run, the table has no name to give."""
+    if not isinstance(keys, Tensor) or keys.dtype not in ID_DTYPES:
+        raise TypeError(f"A KeyedEmbedding got keys of type {type_of(keys)}. {remedy_for(keys)}")

@@ -21,10 +21,12 @@ def nearest(
     excluded = torch.stack([(~is_doubtful).nonzero()[:, 0], unwanted[~is_doubtful]], dim=1)
 
     def search_shards(own: Tensor) -> list[Message]:
-        return reading.ask(table, partial(_search_shard, k, metric), [(own, excluded)] * table.group.control.size)
+        return reading.ask(table.store, partial(_search_shard, k, metric), [(own, excluded)] * table.group.control.size)
 
-    like = torch.empty(0, dtype=table.dtype, device="cpu")
-    scores, keys = search.best(search_shards, partial(reading.sorted_keys, table), like, queries, k, metric, excluded)
+    like = torch.empty(0, dtype=table.store.dtype, device="cpu")
+    scores, keys = search.best(
+        search_shards, partial(reading.sorted_keys, table.store), like, queries, k, metric, excluded
+    )
     if (keys.cpu()[is_doubtful.any(1)] == -1).any():
         raise ValueError(
             f"The key -1 of '{table.name}' is among the nearest, and the -1 in `exclude` may mean that key or padding."
@@ -42,7 +44,7 @@ def _may_be_padded(exclude: Tensor | None, shape: torch.Size) -> bool:
     return exclude.shape[:-1] == shape or int((exclude == -1).sum()) > 1
 
 
-def _search_shard(k: int, metric: str, shard: KeyedShard, owner: int, question: Message) -> Message:
+def _search_shard(k: int, metric: str, shard: KeyedShard, question: Message) -> Message:
     """It goes through the rows in the order of their keys, so that ties go to the lower key."""
     queries, excluded = (tensor.cpu() for tensor in question)
     keys, order = shard.stored.keys().sort()

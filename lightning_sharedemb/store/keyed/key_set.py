@@ -1,4 +1,4 @@
-"""Some keys of one owner, with a place for each in columns that grow and shrink with them."""
+"""Some keys of one owner, with a place for each in fields that grow and shrink with them."""
 
 import math
 import weakref
@@ -22,7 +22,7 @@ _WORKING_BYTES = 64 << 20
 """Growth leaves a rank so much, so that our error comes before the system ends the process."""
 
 
-class Column(NamedTuple):
+class Field(NamedTuple):
     """Describes an array with a value for each key: its segment, and one value's shape and dtype. Ranks agree on it."""
 
     segment: int
@@ -35,15 +35,15 @@ class Column(NamedTuple):
 
 
 class Attached:
-    """A further column, which follows the keys for as long as somebody holds this. New keys get ``fill``."""
+    """A further field, which follows the keys for as long as somebody holds this. New keys get ``fill``."""
 
-    def __init__(self, column: Column) -> None:
-        self.column = column
+    def __init__(self, field: Field) -> None:
+        self.field = field
         self.fill = 0.0
 
 
 class KeySet:
-    """A hash set of keys that gives each a place in its columns. The places are 0 to ``len(self) - 1``, without gaps.
+    """A hash set of keys that gives each a place in its fields. The places are 0 to ``len(self) - 1``, without gaps.
 
     All that a reader needs is in the segments, so another rank can read a set through its own mapping of them. Only
     the owner calls the methods that change it.
@@ -51,9 +51,9 @@ class KeySet:
 
     def __init__(self, segments: Segments, first: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         """It takes ``SEGMENTS`` segments from ``first`` on. Its ``payload`` has the ``shape`` and ``dtype``."""
-        self.entries = Column(first + _ENTRIES, (2,), torch.int64)
+        self.entries = Field(first + _ENTRIES, (2,), torch.int64)
         """Each key, and the step of its last gradient."""
-        self.payload = Column(first + _PAYLOAD, shape, dtype)
+        self.payload = Field(first + _PAYLOAD, shape, dtype)
         self.attached: weakref.WeakSet[Attached] = weakref.WeakSet()
         self._segments, self._first = segments, first
         self._header = segments.view(first + _HEADER, 16).view(torch.int64).numpy()
@@ -63,11 +63,11 @@ class KeySet:
     def __len__(self) -> int:
         return int(self._header[0])
 
-    def values(self, column: Column) -> Tensor:
+    def values(self, field: Field) -> Tensor:
         """By place. The tensor serves until the set next changes."""
         count = len(self)
-        memory = self._segments.view(column.segment, count * column.bytes_per_key)
-        return memory.view(column.dtype).view(count, *column.shape)
+        memory = self._segments.view(field.segment, count * field.bytes_per_key)
+        return memory.view(field.dtype).view(count, *field.shape)
 
     def keys(self) -> Tensor:
         return self.values(self.entries)[:, 0]
@@ -82,23 +82,23 @@ class KeySet:
         """Take the memory for ``count`` keys in all, or raise. Others may be reading meanwhile."""
         if count <= self._capacity:
             return
-        columns = self.entries, self.payload, *[each.column for each in self.attached]
-        per_key = sum(column.bytes_per_key for column in columns)
+        fields = self.entries, self.payload, *[each.field for each in self.attached]
+        per_key = sum(field.bytes_per_key for field in fields)
         capacity = count + min(count, max(count // 64, _SPARE_BYTES // per_key))
         sizes = {}
-        for column in columns:
-            sizes[column.segment] = self._capacity * column.bytes_per_key, capacity * column.bytes_per_key
+        for field in fields:
+            sizes[field.segment] = self._capacity * field.bytes_per_key, capacity * field.bytes_per_key
         sizes[self._first + _INDEX] = 4 * _index_size(self._capacity), 4 * _index_size(capacity)
         sizes[self._first + _BOUNDS] = 8 * _block_count(self._capacity), 8 * _block_count(capacity)
         self._take(sizes, count, name, ranks_on_host)
         self._capacity = capacity
 
-    def attach(self, column: Column, name: str, ranks_on_host: int) -> Attached:
+    def attach(self, field: Field, name: str, ranks_on_host: int) -> Attached:
         """Its values start as zeros."""
-        self._take({column.segment: (0, self._capacity * column.bytes_per_key)}, len(self), name, ranks_on_host)
-        attached = Attached(column)
+        self._take({field.segment: (0, self._capacity * field.bytes_per_key)}, len(self), name, ranks_on_host)
+        attached = Attached(field)
         self.attached.add(attached)
-        weakref.finalize(attached, self._segments.release, column.segment).atexit = False
+        weakref.finalize(attached, self._segments.release, field.segment).atexit = False
         return attached
 
     def add(self, keys: np.ndarray, step: int) -> slice:
@@ -116,7 +116,7 @@ class KeySet:
         else:
             kernels.on_keys().enter(self._index(), entries, first)
         for each in self.attached:
-            self.values(each.column)[first:] = each.fill
+            self.values(each.field)[first:] = each.fill
         return slice(first, count)
 
     def touch(self, places: np.ndarray, step: int) -> None:
@@ -134,9 +134,9 @@ class KeySet:
         entries = self.values(self.entries).numpy()
         sources = torch.from_numpy(kernels.on_keys().remove(self._index(), entries, self._bounds(), places))
         targets = torch.from_numpy(places[: len(sources)])
-        for column in (self.payload, *[each.column for each in self.attached]):
-            values = self.values(column)
-            step = max(1, _SPARE_BYTES // column.bytes_per_key)
+        for field in (self.payload, *[each.field for each in self.attached]):
+            values = self.values(field)
+            step = max(1, _SPARE_BYTES // field.bytes_per_key)
             for some_targets, some_sources in zip(targets.split(step), sources.split(step)):
                 values.index_copy_(0, some_targets, values.index_select(0, some_sources))
         self._header[0] -= len(places)

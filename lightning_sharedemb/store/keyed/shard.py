@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.store.keyed.key_set import SEGMENTS, Attached, Column, KeySet
+from lightning_sharedemb.store.keyed.key_set import SEGMENTS, Attached, Field, KeySet
 from lightning_sharedemb.transport.segments import Segments
 
 _LEVELS = 1 << 16
@@ -18,7 +18,7 @@ OLDEST = 1 << 60
 """The count of steps starts here, so that no age that is loaded makes a step negative."""
 
 
-class Kind(Enum):
+class Status(Enum):
     """A key has a row, or waits for one with a count of its steps."""
 
     STORED = 0
@@ -26,7 +26,7 @@ class Kind(Enum):
 
 
 class Entries(NamedTuple):
-    """Some keys of one kind, with what a table keeps for each."""
+    """Some keys of one status, with what a table keeps for each."""
 
     keys: Tensor
     payload: Tensor
@@ -68,10 +68,12 @@ class KeyedShard:
     def __init__(self, segments: Segments, width: int, dtype: torch.dtype, owner: int, owners: int) -> None:
         self.stored = KeySet(segments, 0, (width,), dtype)
         self.waiting = KeySet(segments, SEGMENTS, (), torch.int64)
-        self.sets = {Kind.STORED: self.stored, Kind.WAITING: self.waiting}
+        self.sets = {Status.STORED: self.stored, Status.WAITING: self.waiting}
         self.process = segments.process
         self.step = OLDEST
         """It rises with each update of the owner, and so is the same for all."""
+        self.has_moved = False
+        """Whether a later run has copied the keys to other memory."""
         self._owner, self._owners = owner, owners
         self._next_segment = 2 * SEGMENTS
 
@@ -83,10 +85,10 @@ class KeyedShard:
         first_values.read(out, self.rows, self.stored.find(keys), keys)
 
     def attach(self, shape: tuple[int, ...], dtype: torch.dtype, name: str, ranks_on_host: int) -> Attached:
-        """A column of optimizer state. Every rank attaches the same ones, in the same order."""
-        column = Column(self._next_segment, shape, dtype)
+        """A field for a column of optimizer state. Every rank attaches the same ones, in the same order."""
+        field = Field(self._next_segment, shape, dtype)
         self._next_segment += 1
-        return self.stored.attach(column, name, ranks_on_host)
+        return self.stored.attach(field, name, ranks_on_host)
 
     # A step
 
@@ -127,19 +129,19 @@ class KeyedShard:
     def owns(self, keys: Tensor) -> Tensor:
         return torch.from_numpy(kernels.on_keys().owners(keys.contiguous().numpy(), self._owners) == self._owner)
 
-    def keep_only(self, kind: Kind, keys: Tensor) -> None:
+    def keep_only(self, status: Status, keys: Tensor) -> None:
         """``keys`` rise."""
-        own = self.sets[kind].keys()
+        own = self.sets[status].keys()
         gone = [np.empty(0, np.int64)]
         for start in range(0, len(own), chunk_length(1)):
             some = own[start : start + chunk_length(1)].contiguous()
             is_gone = torch.searchsorted(keys, some) == torch.searchsorted(keys, some, right=True)
             gone.append(start + np.flatnonzero(is_gone.numpy()))
-        self.sets[kind].remove(np.concatenate(gone))
+        self.sets[status].remove(np.concatenate(gone))
 
-    def put(self, kind: Kind, entries: Entries) -> None:
+    def put(self, status: Status, entries: Entries) -> None:
         """Add or overwrite those of the entries that belong here. The memory has been reserved."""
-        target = self.sets[kind]
+        target = self.sets[status]
         is_own = self.owns(entries.keys)
         keys, payload, ages = (tensor[is_own] for tensor in entries)
         places = target.find(keys.numpy())
@@ -148,9 +150,9 @@ class KeyedShard:
         target.set_steps(places, self.step - ages.numpy())
         target.values(target.payload)[torch.from_numpy(places)] = payload.to(target.payload.dtype)
 
-    def entries(self, kind: Kind) -> Iterator[Entries]:
+    def entries(self, status: Status) -> Iterator[Entries]:
         """Copies, in chunks."""
-        source = self.sets[kind]
+        source = self.sets[status]
         keys, steps = source.values(source.entries).unbind(1)
         for some in Entries(keys, source.values(source.payload), steps).split():
             yield Entries(some.keys.contiguous().clone(), some.payload.clone(), self.step - some.ages)

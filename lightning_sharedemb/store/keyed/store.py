@@ -1,180 +1,291 @@
-"""A keyed table as lookups and the step see it: a group of one, whose addresses are the keys themselves."""
+"""The store of one keyed table, in host memory."""
 
-from collections.abc import Callable, Collection, Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.base import buffers
-from lightning_sharedemb.kernels.arguments import Unique
-from lightning_sharedemb.kernels.reference import wide
-from lightning_sharedemb.store.fixed import RowStore
+from lightning_sharedemb.kernels.arguments import Check, IdRange, Rounding, Target, Unique
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store.addresses import Addresses
 from lightning_sharedemb.store.keyed.key_set import cannot_map
-from lightning_sharedemb.store.keyed.shard import FirstValues, KeyedShard
-from lightning_sharedemb.table.errors import DeviceErrors
-from lightning_sharedemb.table.gradient import GroupGradient
-from lightning_sharedemb.table.group import TableGroup
-from lightning_sharedemb.table.shard_gradient import TableGradient
-from lightning_sharedemb.table.table import Table
-from lightning_sharedemb.transport.transport import RowMemory, RowSums, Transport
-from lightning_sharedemb.weight.gradient_view import GradientView
-
-if TYPE_CHECKING:
-    from lightning_sharedemb.table.keyed.table import KeyedTable
+from lightning_sharedemb.store.keyed.reading import KeyedPart, sorted_keys
+from lightning_sharedemb.store.keyed.shard import Entries, FirstValues, KeyedShard, Status, chunk_length
+from lightning_sharedemb.store.spec import TableSpec
+from lightning_sharedemb.store.store import Column, Rule, Store, StoredColumn
+from lightning_sharedemb.transport.sharded import Purpose, Sharded
+from lightning_sharedemb.transport.transport import Transport
 
 
-class KeyedMemory(RowMemory):
-    """The shards of a keyed table that this rank can read, in host memory. ``own`` only tells where their rows go."""
+@dataclass(frozen=True)
+class KeyedSpec(TableSpec):
+    """A keyed table's weight has no rows, so its ``row_map`` deals none. A hash of each key picks its owner."""
 
-    def __init__(
-        self, shards: dict[int, KeyedShard], first_values: FirstValues, transport: Transport, name: str
-    ) -> None:
-        rows = shards[transport.control.rank].rows
-        super().__init__(torch.empty(0, rows.shape[1], dtype=rows.dtype, device=transport.device))
-        self.shards = shards
-        self.first_values = first_values
+    admit_after: int
+    evict_after: int | None
+    seed: int
+    init_std: float
+
+
+class KeyedContents(NamedTuple):
+    """All of a keyed table. The keys of each status rise."""
+
+    seed: int
+    init_std: float
+    entries: dict[Status, Entries]
+
+
+class KeyAddresses(Addresses):
+    """The addresses of one keyed table, which are its keys."""
+
+    has_holes = False
+    starts = firsts = (0,)
+
+    def __init__(self, name: str, ranks: int) -> None:
         self._name = name
-        self._ranks = transport.control.size
-
-    @property
-    @override
-    def is_readable(self) -> bool:
-        return len(self.shards) == self._ranks
+        self._ranks = ranks
 
     @override
-    def part(self, owner: int) -> Any:
-        return self.shards[owner]
-
-    @override
-    def read_own(self, rank: int, addresses: Tensor) -> Tensor:
-        counts = [0] * self._ranks
-        counts[rank] = len(addresses)
-        return self.read(addresses, counts)
-
-    @override
-    def read(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
-        keys = addresses.cpu().numpy()
-        out = buffers.empty((len(keys), self.own.shape[1]), self.own.dtype, "cpu")
-        try:
-            for owner, (start, stop) in enumerate(pairwise(accumulate(counts, initial=0))):
-                if start < stop:
-                    self.shards[owner].read(out[start:stop], keys[start:stop], self.first_values)
-        except MemoryError as error:
-            raise cannot_map(self._name) from error
-        return out.to(addresses.device)
-
-
-class KeyedGroup(TableGroup):
-    """The group of one keyed table. Its addresses are the keys, so no address stands for padding or a hole."""
-
-    is_keyed = True
-
-    def __init__(self, table: "KeyedTable", memory: KeyedMemory, transport: Transport, errors: DeviceErrors) -> None:
-        super().__init__(RowStore(memory, transport, table.dtype), {table: 0}, transport, errors)
-        self.memory = memory
-        self.shard = memory.shards[transport.control.rank]
-
-    @override
-    def open(self, is_training: Callable[[], bool], at_batch_end: bool) -> None:
-        self.gradient = KeyedGradient(self, is_training, at_batch_end)
-
-    @override
-    def device_for(self, ids: Tensor) -> torch.device:
-        if self.gradient is None and self.memory.is_readable:
-            return ids.device
-        return self.device
+    def locate(self, ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> Tensor:
+        return ids.clone()
 
     @override
     def unique(self, addresses: Tensor) -> Unique:
-        found = kernels.on_keys().unique(addresses.cpu().numpy(), self.control.size)
+        found = kernels.on_keys().unique(addresses.cpu().numpy(), self._ranks)
         return Unique(*[torch.from_numpy(part).to(addresses.device) for part in found])
 
-
-class KeyedGradient(GroupGradient):
-    """A keyed table's gradient. It stays one sum for each key, which users may measure, scale, clamp and clear."""
-
-    def __init__(self, group: KeyedGroup, is_wanted: Callable[[], bool], at_batch_end: bool) -> None:
-        super().__init__(group, is_wanted, at_batch_end)
-        self._shown: _KeyedTableGradient | None = None
-
-    def sums(self) -> tuple[Tensor, Tensor]:
-        """The unique keys that have arrived here, and their gradients."""
-        if self._joined is not None:
-            return self._joined.addresses, self._joined.values
-        own = self._group.store.memory.own
-        return own.new_empty(0, dtype=torch.int64), own.new_empty(own.shape, dtype=wide(self._group.store.dtype))
+    @override
+    def of_ids(self, table: int, ids: Tensor) -> Tensor:
+        return ids
 
     @override
-    def get(self, table: int, like: Callable[[], Tensor]) -> Tensor | None:
-        if not self.exists(table):
-            return None
-        if self._shown is None:
-            self._shown = _KeyedTableGradient(self._table(table), self)
-        return GradientView.of(self._shown, like())
+    def ids(self, table: int, addresses: Tensor) -> NoReturn:
+        refuse_gradient(self._name)
 
     @override
-    def set(self, table: int, value: Tensor | None) -> None:
-        if value is None:
-            self.clear([table])
-        elif not (isinstance(value, GradientView) and self.holds(value.gradient)):
-            refuse_gradient(self._table(table), "assigned")
-
-    @override
-    def clear(self, tables: Collection[int]) -> None:
-        super().clear(tables)
-        self._shown = None
-
-    @override
-    def holds(self, gradient: TableGradient) -> bool:
-        return gradient is self._shown
-
-    @override
-    def note_zeroed(self, table: int) -> None:
-        """As in torch, a sparse gradient that is zeroed has no rows, and still counts as a step."""
-        super().note_zeroed(table)
-        keys, values = self.sums()
-        keys, values = keys[:0], values[:0]
-        if self._joined is not None:
-            self._joined = RowSums(keys, values, self._joined.tables)
-        elif not self.at_batch_end:  # the other ranks have yet to learn of it
-            self.outgoing.add_rows(table, keys, values, 1, is_dense=False)
-
-    @override
-    def add(self, received: Sequence[RowSums]) -> None:
-        """It takes the memory for new keys now, while a failure still leaves every weight as it was."""
-        super().add(received)
-        keys, _ = self.sums()
-        table: Any = self._table(0)  # a KeyedTable, whose module imports this one
-        table.reserve(len(keys))
-
-    @override
-    def squared_norms(self) -> Tensor:
-        return kernels.squared_norms(None, self.sums()[1])
+    def tables(self, addresses: Tensor) -> Tensor:
+        return torch.zeros_like(addresses)
 
 
-class _KeyedTableGradient(TableGradient):
-    """The sums of a :class:`KeyedGradient`, in the form that a ``weight.grad`` works on. It cannot be gathered."""
+class KeyedColumn(StoredColumn):
+    """Optimizer state that follows a table's keys. A copy or a pickle of it is a tensor with a row for each key."""
 
-    def __init__(self, table: Table, gradient: KeyedGradient) -> None:
-        super().__init__(table)
-        self._gradient = gradient
+    def __init__(self, store: "KeyedStore", shape: tuple[int, ...], fill: float) -> None:
+        self.shape = (0, *shape)
+        self.shard = store.own
+        self.attached = self.shard.attach(shape, store.dtype, store.spec.name, store.control.ranks_on_host)
+        self.attached.fill = fill
+        self._store = store
 
-    @override
     def values(self) -> Tensor:
-        values = self._gradient.sums()[1]
-        return values if self._gradient.holds(self) else values[:0]
+        """This rank's, in the order of its rows."""
+        return self.shard.stored.values(self.attached.field)
 
     @override
-    def gather(self, like: Tensor, into: Tensor | None = None) -> NoReturn:
-        refuse_gradient(self.table, "read")
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._store.blocks(0, Point.CHECKPOINT, "optimizer state", self).__reduce_ex__(protocol)
 
 
-def refuse_gradient(table: Table, use: str) -> NoReturn:
+class KeyedStore(Store):
+    """The ``shards`` that this rank can read, by their owner. A key without a row reads its first value."""
+
+    def __init__(self, specs: Sequence[TableSpec], transport: Transport, shards: dict[int, KeyedShard]) -> None:
+        (spec,) = specs
+        assert isinstance(spec, KeyedSpec)
+        ranks = transport.control.size
+        super().__init__(specs, transport, KeyAddresses(spec.name, ranks), torch.device("cpu"), len(shards) == ranks)
+        self.spec = spec
+        self.shards = shards
+        self.own = shards[self.control.rank]
+        self.loaded_keys: Tensor | None = None
+        """Those of the checkpoint that the run has loaded, until they change. Its optimizer state has their order."""
+        self.draw_from(spec.seed, spec.init_std)
+
+    # From run to run
+
+    @classmethod
+    @override
+    def allocate(cls, specs: Sequence[TableSpec], transport: Transport, rows: Tensor | None) -> Self:
+        (spec,) = specs
+        ranks, dtype = transport.control.size, spec.storage_dtype or spec.dtype
+        with torch.inference_mode(False):
+            segments = transport.segments()
+            shards = {owner: KeyedShard(some, spec.width, dtype, owner, ranks) for owner, some in segments.items()}
+        return cls(specs, transport, shards)
+
+    @override
+    def can_keep(self, specs: Sequence[TableSpec], transport: Transport) -> bool:
+        ranks = transport.control.size
+        is_in_place = ranks == self.control.size and (ranks == 1 or self.transport.name == transport.name)
+        return is_in_place and self.dtype == specs[0].dtype and not self.is_inherited
+
+    @override
+    def kept(self, tables: Sequence[int], specs: Sequence[TableSpec], transport: Transport) -> Self:
+        return type(self)(specs, transport, self.shards)
+
+    @override
+    def close(self) -> None:
+        self.loaded_keys = None
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork, which shares the memory with its parent and must leave it alone."""
+        return self.own.process != os.getpid()
+
+    # Loading
+
+    def draw_from(self, seed: int, init_std: float) -> None:
+        with torch.inference_mode(False):
+            self._first_values = FirstValues(seed, init_std, self.no_rows.dtype)
+
+    def reserve_for(self, contents: KeyedContents) -> None:
+        for status, entries in contents.entries.items():
+            self._reserve(status, sum(int(self.own.owns(some.keys).sum()) for some in entries.split()))
+
+    def assign(self, contents: KeyedContents) -> None:
+        """After :meth:`reserve_for`. Keys that stay keep their optimizer state."""
+        self.loaded_keys = None
+        self.draw_from(contents.seed, contents.init_std)
+        for status, entries in contents.entries.items():
+            self.own.keep_only(status, entries.keys)
+            for some in entries.split():
+                self.own.put(status, some)
+
+    def add(self, status: Status, chunks: Iterator[Entries]) -> None:
+        """Take those of some new keys that belong here."""
+        for entries in chunks:
+            self._reserve(status, len(self.own.sets[status]) + len(entries.keys))
+            self.own.put(status, entries)
+
+    # Lookups
+
+    @override
+    def rows_at(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
+        keys = addresses.cpu().numpy()
+        out = buffers.empty((len(keys), self.width), self.no_rows.dtype, "cpu")
+        try:
+            for owner, (start, stop) in enumerate(pairwise(accumulate(counts, initial=0))):
+                if start < stop:
+                    self.shards[owner].read(out[start:stop], keys[start:stop], self._first_values)
+        except MemoryError as error:
+            raise cannot_map(self.spec.name) from error
+        return out.to(addresses.device)
+
+    # Updates
+
+    @override
+    def column(self, table: int, shape: tuple[int, ...], fill: float) -> Column:
+        column = KeyedColumn(self, shape, fill)
+        column.values().fill_(fill)
+        return column
+
+    @override
+    def adopt(self, table: int, name: str, values: Column, fill: float, saved_rows: int | None = None) -> Column:
+        """A tensor has a row for each key, in their order. Adagrad's constructor leaves one without rows."""
+        if isinstance(values, Tensor):
+            return self._column_of(name, values, fill) if len(values) else values
+        if not isinstance(values, KeyedColumn) or values.shard is not self.own:
+            raise ValueError(
+                f"The optimizer's {name!r} does not belong to '{self.spec.name}' as it is. Build a new optimizer."
+            )
+        values.attached.fill = fill
+        return values
+
+    @override
+    def reserve(self, rows: int) -> None:
+        self._reserve(Status.STORED, len(self.own.stored) + rows)
+        if self.spec.admit_after:
+            self._reserve(Status.WAITING, len(self.own.waiting) + rows)
+
+    @override
+    def update(self, addresses: Tensor, sums: Tensor, rule: Rule) -> None:
+        """It admits keys, steps their rows, and evicts."""
+        if rule.record[0]:
+            return
+        ((_, columns, rates, salt),) = rule.tables
+        keys, overflow = addresses.cpu(), rule.overflow.cpu()
+        self.reserve(len(keys))  # as the exchange has, unless a state was loaded since
+        places = torch.from_numpy(self._admit(keys.numpy()))
+        if len(self.own.stored):
+            rounding = None if salt is None else Rounding((salt,), (0,), 0, keys, overflow)
+            target = Target(
+                0, self.own.rows, tuple([each.values() for each in columns if isinstance(each, KeyedColumn)])
+            )
+            kernels.update(rule.formula, places, sums.cpu(), [(target, rates)], rule.record.cpu(), rounding)
+            rule.overflow.copy_(overflow)
+        self._evict()
+
+    @override
+    def pass_step(self, table: int, record: Tensor) -> None:
+        """The keys age."""
+        if not record[0]:
+            self._admit(np.empty(0, np.int64))
+            self._evict()
+
+    # Whole shards
+
+    @override
+    def shard(self, table: int, owner: int) -> Tensor:
+        """In no order."""
+        return self.shards[owner].rows
+
+    @override
+    def editing(self, table: int) -> AbstractContextManager[Tensor]:
+        return nullcontext(self.own.rows)
+
+    @override
+    def blocks(self, table: int, point: Point, name: str = "", column: StoredColumn | None = None) -> Sharded:
+        field = self.own.stored.payload
+        if isinstance(column, KeyedColumn):
+            if column.shard is not self.own or self.own.has_moved:
+                raise RuntimeError(
+                    f"A later run has moved '{self.spec.name}' to another transport or dtype, without this optimizer's"
+                    " state. Save the checkpoint before that run, or build a new optimizer."
+                )
+            field = column.attached.field
+        return KeyedPart(self, self.own, Purpose(point, self.spec.name, name), Status.STORED, field)
+
+    def _reserve(self, status: Status, count: int) -> None:
+        self.own.sets[status].reserve(count, self.spec.name, self.control.ranks_on_host)
+
+    def _admit(self, keys: np.ndarray) -> np.ndarray:
+        self.loaded_keys = None
+        return self.own.admit(keys, self.spec.admit_after, self._first_values)
+
+    def _evict(self) -> None:
+        if self.spec.evict_after is not None:
+            self.own.evict(self.spec.evict_after)
+
+    def _column_of(self, name: str, whole: Tensor, fill: float) -> KeyedColumn:
+        """It may read other ranks' keys, so it must come before they meet for an update."""
+        keys = sorted_keys(self) if self.loaded_keys is None else self.loaded_keys
+        if len(whole) != len(keys):
+            raise ValueError(
+                f"The optimizer's {name!r} has {len(whole):,} rows, and '{self.spec.name}' has {len(keys):,} keys. Load"
+                " the state that was saved with these keys, or build a new optimizer."
+            )
+        column = KeyedColumn(self, tuple(whole.shape[1:]), fill)
+        step = chunk_length(self.width)
+        values = column.values()
+        for some_keys, some in zip(keys.split(step), whole.split(step)):
+            is_own = self.own.owns(some_keys)
+            places = torch.from_numpy(self.own.stored.find(some_keys[is_own].numpy()))
+            values[places] = some.cpu()[is_own].to(values.dtype)
+        return column
+
+
+def refuse_gradient(name: str) -> NoReturn:
     raise RuntimeError(
-        f"'{table.name}' is keyed, so its gradient is no tensor, and cannot be {use}. You can take its norm, scale it,"
-        " clamp it and clear it. For anything else, put a hook on the rows that a lookup returns."
+        f"'{name}' is keyed, so its gradient is no tensor. It cannot be read, assigned, or shown to a hook on the"
+        " weight or to `autograd.grad`. You can take its norm, scale it, clamp it and clear it. For anything else, put"
+        " a hook on the rows that a lookup returns."
     )

@@ -1,24 +1,24 @@
 """A keyed table as plain tensors, which `docs/checkpoints.md` describes."""
 
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.store.keyed import reading
-from lightning_sharedemb.store.keyed.key_set import Column
-from lightning_sharedemb.store.keyed.shard import OLDEST, Entries, Kind
-from lightning_sharedemb.table.keyed.table import Contents, KeyedTable
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store.keyed.reading import KeyedPart, sorted_keys
+from lightning_sharedemb.store.keyed.shard import OLDEST, Entries, Status
+from lightning_sharedemb.store.keyed.store import KeyedContents
+from lightning_sharedemb.table.keyed.table import KeyedTable
+from lightning_sharedemb.table.whole import is_saving, saving
+from lightning_sharedemb.transport.sharded import Purpose
 
 
 class Names(NamedTuple):
-    """What a state calls the three tensors of one kind of keys."""
+    """What a state calls the three tensors of one status of keys."""
 
     keys: str
     payload: str
@@ -26,102 +26,49 @@ class Names(NamedTuple):
 
 
 NAMES = {
-    Kind.STORED: Names("keys", "weight", "ages"),
-    Kind.WAITING: Names("waiting_keys", "waiting_counts", "waiting_ages"),
+    Status.STORED: Names("keys", "weight", "ages"),
+    Status.WAITING: Names("waiting_keys", "waiting_counts", "waiting_ages"),
 }
-ALL_NAMES = (*NAMES[Kind.STORED], *NAMES[Kind.WAITING], "seed", "init_std")
+ALL_NAMES = (*NAMES[Status.STORED], *NAMES[Status.WAITING], "seed", "init_std")
 OPTIONAL_NAME = "init_std"
 """Even a strict load does without it, since the first states of format 2 lack it."""
 
-_is_deferring = ContextVar("is_deferring", default=False)
 _watches: "weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.finalize[..., Any]]" = weakref.WeakKeyDictionary()
 
 
-class Deferred(NamedTuple):
-    """Stands for a tensor of the state, in a checkpoint that is not yet written. Without a column it is the keys.
-
-    If a hook calls one of a tensor's methods on it, or copies it, it is read into memory.
-    """
-
-    table: KeyedTable
-    kind: Kind
-    column: Column | None
-
-    @property
-    def label(self) -> str:
-        """It tells the parts of a table apart, and is the same on every rank."""
-        if self.column is None:
-            return NAMES[self.kind].keys
-        return f"column {self.column.segment}"
-
-    def whole(self, keys: Tensor | None = None) -> Tensor:
-        """In this rank's memory. It saves time to pass the table's sorted ``keys`` of this kind."""
-        table, kind, column = self
-        if keys is None:
-            keys = reading.sorted_keys(table, kind)
-        if column is None:
-            return keys
-        like = self._converted(table.group.shard.sets[kind].values(column)[:0])
-        remedy = "Look up the rows that you need, or write them to a file with `save_vectors` or a checkpoint."
-        shape = len(keys), like.shape[1:].numel()
-        whole = table.room_for("A copy of the state", shape, like.dtype, torch.device("cpu"), remedy)
-        whole = whole.view(len(keys), *like.shape[1:])
-        start = 0
-        for chunk in reading.values(table, kind, column, keys):
-            whole[start : start + len(chunk)] = self._converted(chunk)
-            start += len(chunk)
-        return whole
-
-    def local(self) -> Tensor:
-        """This rank's part, in the order of its places."""
-        source = self.table.group.shard.sets[self.kind]
-        return source.keys() if self.column is None else self._converted(source.values(self.column))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        if name.endswith("_"):
-            raise RuntimeError(
-                f"`{name}` would change a copy, and not the checkpoint. Assign a new tensor to the entry."
-            )
-        return getattr(self.whole(), name)
-
-    @override
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.whole().__reduce_ex__(protocol)
-
-    def _converted(self, values: Tensor) -> Tensor:
-        """A shard keeps the step of each key's last gradient, and a state has its age."""
-        shard = self.table.group.shard
-        if self.column == shard.sets[self.kind].entries:
-            return shard.step - values[:, 1]
-        return values
-
-
-@contextmanager
-def deferring() -> Iterator[None]:
-    """In the block, a state has :class:`Deferred` in place of its large tensors."""
-    token = _is_deferring.set(True)
-    try:
-        yield
-    finally:
-        _is_deferring.reset(token)
-
-
 def state_of(table: KeyedTable) -> dict[str, Any]:
+    """Any rank may call it alone."""
     table.refuse_lost_write()
+    store = table.store
     state: dict[str, Any] = {}
-    for kind, keys in table.group.shard.sets.items():
-        parts: list[Any] = [Deferred(table, kind, each) for each in (None, keys.payload, keys.entries)]
-        if not _is_deferring.get():
-            rising = reading.sorted_keys(table, kind)
-            parts = [part.whole(rising) for part in parts]
-        state.update(zip(NAMES[kind], parts))
-    if not _is_deferring.get():
+    for status, keys in store.own.sets.items():
+        rising = None if is_saving.get() else sorted_keys(store, status)
+        for name, field in zip(NAMES[status], (None, keys.payload, keys.entries)):
+            part = KeyedPart(store, store.own, Purpose(Point.CHECKPOINT, table.name, name), status, field)
+            state[name] = part if rising is None else part.whole(rising)
+    if not is_saving.get():
         _watch(table, state["weight"])
     state["seed"] = torch.tensor(table.seed, device="cpu")
     state["init_std"] = torch.tensor(table.options.init_std, dtype=torch.float64, device="cpu")
     return state
+
+
+def complete(state: dict[str, Any], prefix: str, table: KeyedTable) -> None:
+    """Keep the table's entries together, under ``prefix`` and under any other that a hook has given its rows.
+
+    A hook that picks parameters knows only ``weight``, and one that picks tensors drops every sharded value.
+    """
+    rows = table.store.blocks(0, Point.CHECKPOINT).source
+    names = [name for name, value in state.items() if isinstance(value, KeyedPart) and value.source == rows]
+    for each in dict.fromkeys([prefix, *[name.removesuffix("weight") for name in names if name.endswith("weight")]]):
+        found = {name for name in ALL_NAMES if each + name in state}
+        if "keys" in found and "weight" not in found:  # keys cannot be loaded without their rows
+            for name in found:
+                del state[each + name]
+        elif found and "keys" not in found:
+            with saving():
+                for name, value in state_of(table).items():
+                    state.setdefault(each + name, value)
 
 
 def _watch(table: KeyedTable, rows: Tensor) -> None:
@@ -139,7 +86,7 @@ def _watch(table: KeyedTable, rows: Tensor) -> None:
         _watches[rows.untyped_storage()] = weakref.finalize(rows.untyped_storage(), check)
 
 
-def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> Contents:
+def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> KeyedContents:
     """Check a state. Only ``keys`` and ``weight`` must be there."""
     for name, value in state.items():
         is_real = name in ("weight", "init_std")
@@ -149,21 +96,21 @@ def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> Contents:
             raise ValueError(f"`{name}` holds {found}. It must be {wanted}.")
     if type(state["weight"]) is Tensor and (watch := _watches.get(state["weight"].untyped_storage())):
         watch.detach()
-    entries = {kind: _checked_entries(state, kind, table.width) for kind in NAMES}
+    entries = {status: _checked_entries(state, status, table.width) for status in NAMES}
     options = table.options._replace(init_std=float(state.get("init_std", table.options.init_std)))
     options.check()
-    return Contents(int(state.get("seed", table.seed)), options.init_std, entries)
+    return KeyedContents(int(state.get("seed", table.seed)), options.init_std, entries)
 
 
-def _checked_entries(state: Mapping[str, Tensor], kind: Kind, width: int) -> Entries:
-    names = NAMES[kind]
+def _checked_entries(state: Mapping[str, Tensor], status: Status, width: int) -> Entries:
+    names = NAMES[status]
     empty = torch.empty(0, dtype=torch.int64, device="cpu")
     keys = state.get(names.keys, empty).detach().cpu().contiguous()
     if keys.dim() != 1 or not _rise(keys):
         raise ValueError(f"`{names.keys}` must be a vector of unique keys in rising order. Sort it with its rows.")
     payload = state.get(names.payload, empty).detach().cpu()
     ages = state.get(names.ages, empty.new_zeros(1).expand(len(keys))).cpu()
-    payload_shape = (len(keys), width) if kind is Kind.STORED else (len(keys),)
+    payload_shape = (len(keys), width) if status is Status.STORED else (len(keys),)
     for name, tensor, shape in ((names.payload, payload, payload_shape), (names.ages, ages, (len(keys),))):
         if tensor.shape != shape:
             raise ValueError(

@@ -1,23 +1,22 @@
 """A keyed table, from one process into a run and back."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store import fingerprint
-from lightning_sharedemb.store.keyed.shard import Entries, FirstValues, KeyedShard, Kind
-from lightning_sharedemb.store.keyed.store import KeyedGroup, KeyedMemory
+from lightning_sharedemb.store.keyed.shard import Entries, FirstValues, Status
+from lightning_sharedemb.store.keyed.store import KeyedContents, KeyedSpec, KeyedStore
 from lightning_sharedemb.store.precision import check_range
 from lightning_sharedemb.table.errors import DeviceErrors
-from lightning_sharedemb.table.table import Seat, Table, TableState
-from lightning_sharedemb.transport.transport import Alone, Transport
+from lightning_sharedemb.table.group import TableGroup
+from lightning_sharedemb.table.table import Origin, Table, TableState
+from lightning_sharedemb.transport.transport import Alone
 
 
 class Options(NamedTuple):
@@ -36,71 +35,54 @@ class Options(NamedTuple):
             check_range(FirstValues.quantiles(self.init_std), self.storage_dtype)
 
 
-class Contents(NamedTuple):
-    """All of a keyed table. The keys of each kind rise."""
-
-    seed: int
-    init_std: float
-    entries: dict[Kind, Entries]
-
-
 class KeyedTable(Table):
-    """The table of a ``KeyedEmbedding``.
-
-    To the rest of a run it is a sparse table without rows. Outside a run it has a group of one rank.
-    """
+    """The table of a ``KeyedEmbedding``, whose weight has no rows. Outside a run it has a group of one rank."""
 
     def __init__(self, options: Options, seed: int, dtype: torch.dtype) -> None:
         super().__init__(0, options.width, None)
         self.options = options
         self.seed = seed
-        self.dtype = dtype
-        """That of lookups and optimizer state, as of the last run. The rows may be stored in fewer bits."""
-        self.loaded_keys: Tensor | None = None
-        """Those of the checkpoint that this run has loaded, until they change. Its optimizer state has their order."""
         self.has_lost_write = False
         """Whether a copy of its rows has been changed, and then dropped without being loaded."""
-        self._pending: Contents | None = None
+        self._first_dtype = dtype
+        self._loaded: KeyedContents | None = None
         """What has been loaded while a run is set up."""
 
     @property
-    def group(self) -> KeyedGroup:
-        group = self.seated().group
-        assert isinstance(group, KeyedGroup)
-        return group
-
     @override
-    def stored_as(self, dtype: torch.dtype) -> torch.dtype:
-        """Outside a run too."""
-        return self.options.storage_dtype or dtype
-
-    @override
-    def seated(self) -> Seat:
-        if self._pending is not None and self.state is not TableState.PENDING:
+    def group(self) -> TableGroup:
+        if self._loaded is not None and self.state is not TableState.PENDING:
             raise self._no_rows_yet()
-        if self.seat is None:
-            self._make_lone_group(None)
-        if self._pending is not None:
-            self.load(self._pending)
-        return super().seated()
+        if self.last_group is None:
+            self._make_lone_group(self._first_dtype, None)
+        if self._loaded is not None:
+            self.load(self._loaded)
+        return super().group
 
-    def load(self, contents: Contents) -> None:
+    @property
+    @override
+    def store(self) -> KeyedStore:
+        return _store_of(self.group)
+
+    def load(self, contents: KeyedContents) -> None:
         """While the table is sharded, every rank calls it. Keys that stay keep their optimizer state."""
-        check_range(contents.entries[Kind.STORED].payload, self.options.storage_dtype)
+        check_range(contents.entries[Status.STORED].payload, self.options.storage_dtype)
         self.has_lost_write = False
         if self.state is TableState.CLAIMED:
-            self._pending = contents
+            self._loaded = contents
             return
-        self._pending = self.loaded_keys = None
-        if self.state is TableState.PENDING and self.group.shard.process != os.getpid():
-            self._make_lone_group(None)  # a fork must leave its parent's memory alone
-        with self.group.control.together():
-            self._reserve_for(contents)
-        change = f"a state of {len(contents.entries[Kind.STORED].keys):,} keys"
-        if self.group.control.size > 1:
+        self._loaded = None
+        if self.state is TableState.PENDING and self.store.is_inherited:
+            self._make_lone_group(self.store.dtype, None)
+        store = self.store
+        with store.control.together():
+            store.reserve_for(contents)
+        change = f"a state of {len(contents.entries[Status.STORED].keys):,} keys"
+        if store.control.size > 1:
             change += f" with values whose checksum is {fingerprint.of_values(torch_compat.leaves(contents)):08x}"
         with self.changing(change):
-            self._assign(contents)
+            store.assign(contents)
+            self._draw_from(contents.seed, contents.init_std)
 
     def refuse_lost_write(self) -> None:
         if self.has_lost_write:
@@ -110,121 +92,100 @@ class KeyedTable(Table):
                 " is a copy. Pass it to `load_state_dict` afterwards. To leave the table as it is, write to a clone."
             )
 
-    def join(self, transport: Transport, errors: DeviceErrors, dtype: torch.dtype, source: int) -> KeyedGroup:
-        """Shard the table for a run. Every rank calls it, and what the rank ``source`` had in one process counts."""
-        control = transport.control
-        where = Point.FIRST_VALUES.of(repr(self.name))
-        contents, self._pending = self._pending, None
-        if len(set(control.gather(where, contents is None))) > 1:
-            raise RuntimeError(f"Only some ranks have loaded a state into '{self.name}'. Load it on every rank.")
-        seed = control.broadcast(where, self.seed, source)
-        before = self.seat, self.seed, self.options, self.dtype
-        try:
-            self.seed = seed
-            self._move(transport, errors, dtype, contents, source)
-            control.barrier(where)
-        except BaseException:
-            self.seat, self.seed, self.options, self.dtype = before
-            raise
-        self.state = TableState.SHARDED
-        return self.group
+    @override
+    def spec(self, dtype: torch.dtype) -> KeyedSpec:
+        _, init_std, admit_after, evict_after, storage_dtype = self.options
+        return KeyedSpec(
+            name=self.name,
+            row_map=self.row_map,
+            width=self.width,
+            dtype=dtype,
+            storage_dtype=storage_dtype,
+            sparse=True,
+            admit_after=admit_after,
+            evict_after=evict_after,
+            seed=self.seed,
+            init_std=init_std,
+        )
+
+    @override
+    def move_into(self, group: TableGroup, number: int, origin: Origin) -> None:
+        """With what has been loaded, or else with the keys that it has. Of one process's, the origin's count."""
+        store, control = _store_of(group), self.control
+        earlier = None if self.last_group is None else _store_of(self.last_group)
+        has_moved = earlier is None or earlier.own is not store.own
+        contents, self._loaded = self._loaded, None
+        assert origin.seed is not None
+        seed, init_std = origin.seed, self.options.init_std
+        if contents is not None:
+            seed, init_std, entries = contents
+            store.reserve_for(contents)
+            store.assign(contents)
+            store.loaded_keys = entries[Status.STORED].keys
+        elif has_moved:
+            for status in Status:
+                chunks = iter(()) if earlier is None else earlier.own.entries(status)
+                is_sharded = earlier is not None and earlier.control is control
+                store.add(status, chunks if is_sharded else _of_source(control, chunks, origin.rank))
+        control.barrier(Point.FIRST_VALUES.of(repr(self.name)))
+        if earlier is not None:
+            earlier.own.has_moved = has_moved
+        store.draw_from(seed, init_std)
+        self._draw_from(seed, init_std)
+        self.become_sharded(group, number)
 
     @override
     def release(self) -> None:
-        self.loaded_keys = None
-        if self.seat is not None and self.seat.group.control.size > 1:
+        if self.last_group is not None and self.last_group.control.size > 1:
             self.state = TableState.KEPT
             return
         self.state = TableState.PENDING
         self.control = Control()
-        if self.seat is not None:
-            memory = self.seat.group.store.memory
-            assert isinstance(memory, KeyedMemory)
-            self._make_lone_group(memory.shards)
-
-    def reserve(self, more: int) -> None:
-        """Take the memory for a step that brings gradients for so many keys here."""
-        shard = self.group.shard
-        self._reserve(Kind.STORED, len(shard.stored) + more)
-        if self.options.admit_after:
-            self._reserve(Kind.WAITING, len(shard.waiting) + more)
+        if self.last_group is not None:
+            self._make_lone_group(self.last_group.store.dtype, _store_of(self.last_group))
 
     @override
-    def note_change(self) -> None:
-        super().note_change()
-        self.loaded_keys = None
+    def check_own_step(self, optimizer: str) -> None:
+        raise ValueError(
+            f"{optimizer} cannot step the keyed table '{self.name}'.\nUse SGD without momentum, Adagrad,"
+            " RowWiseAdagrad, SparseAdam, Adam or AdamW. The table may have its own, with `optimizer=`."
+        )
 
-    def _move(
-        self, transport: Transport, errors: DeviceErrors, dtype: torch.dtype, contents: Contents | None, source: int
-    ) -> None:
-        """Into a run's group, with the ``contents`` that have been loaded, or else with the keys that it has."""
-        control = transport.control
-        earlier = None if self.seat is None else self.group
-        kept_shards = None
-        if earlier is not None and _can_stay(earlier, transport, dtype):
-            kept_shards = earlier.memory.shards
-        self._make_group(transport, errors, dtype, kept_shards)
-        if contents is not None:
-            self._reserve_for(contents)
-            self._assign(contents)
-            self.loaded_keys = contents.entries[Kind.STORED].keys
-            return
-        if kept_shards is not None:
-            return
-        for kind in Kind:
-            chunks = iter(()) if earlier is None else earlier.shard.entries(kind)
-            if earlier is None or earlier.control is not control:
-                chunks = _of_source(control, chunks, source)
-            for entries in chunks:
-                self._reserve(kind, len(self.group.shard.sets[kind]) + len(entries.keys))
-                self.group.shard.put(kind, entries)
+    @override
+    def cannot_train(self) -> Exception:
+        return RuntimeError(
+            "Only a Trainer with SharedEmbeddingStrategy can train a KeyedEmbedding, and one device will do. To train"
+            " the rest of the model in another way, freeze the table with `requires_grad_(False)`."
+        )
 
-    def _reserve(self, kind: Kind, count: int) -> None:
-        self.group.shard.sets[kind].reserve(count, self.name, self.group.control.ranks_on_host)
+    @override
+    def cannot_trace(self) -> Exception:
+        return RuntimeError("A KeyedEmbedding cannot be traced. Look the rows up first, and trace the rest.")
 
-    def _reserve_for(self, contents: Contents) -> None:
-        for kind, entries in contents.entries.items():
-            self._reserve(kind, sum(int(self.group.shard.owns(some.keys).sum()) for some in entries.split()))
+    @override
+    def _origin(self) -> Origin:
+        return Origin(self.control.rank, self.last_group is not None, self._loaded is not None, seed=self.seed)
 
-    def _assign(self, contents: Contents) -> None:
-        group = self.group
-        self.seed = contents.seed
-        self.options = self.options._replace(init_std=contents.init_std)
-        group.memory.first_values = FirstValues(contents.seed, contents.init_std, self.stored_as(self.dtype))
-        for kind, entries in contents.entries.items():
-            group.shard.keep_only(kind, entries.keys)
-            for some in entries.split():
-                group.shard.put(kind, some)
+    @override
+    def _agreed(self, origin: Origin, origins: Sequence[Origin]) -> Origin:
+        if any(other.has_values != origin.has_values for other in origins):
+            raise RuntimeError(f"Only some ranks have loaded a state into '{self.name}'. Load it on every rank.")
+        return origin
 
-    def _make_lone_group(self, shards: dict[int, KeyedShard] | None) -> None:
+    def _draw_from(self, seed: int, init_std: float) -> None:
+        self.seed, self.options = seed, self.options._replace(init_std=init_std)
+
+    def _make_lone_group(self, dtype: torch.dtype, earlier: KeyedStore | None) -> None:
+        """On the keys of an ``earlier`` store, or else without any."""
         cpu = torch.device("cpu")
-        self._make_group(Alone("collective", Control(), cpu), DeviceErrors(cpu), self.dtype, shards)
-        assert self.seat is not None
-        self.seat.group.close()  # which lets the memory go with the table, without waiting for the garbage collector
-
-    def _make_group(
-        self, transport: Transport, errors: DeviceErrors, dtype: torch.dtype, shards: dict[int, KeyedShard] | None
-    ) -> None:
-        """Give the table a group, on the ``shards`` of an earlier one or else on empty ones."""
-        stored = self.stored_as(dtype)
-        with torch.inference_mode(False):
-            if shards is None:
-                ranks = transport.control.size
-                found = transport.segments()
-                shards = {owner: KeyedShard(some, self.width, stored, owner, ranks) for owner, some in found.items()}
-            memory = KeyedMemory(shards, FirstValues(self.seed, self.options.init_std, stored), transport, self.name)
-            transport.serve(memory)
-            self.dtype = dtype
-            self.seat = KeyedGroup(self, memory, transport, errors).seat(0)
+        specs, transport = [self.spec(dtype)], Alone("collective", Control(), cpu)
+        store = KeyedStore.allocate(specs, transport, None) if earlier is None else earlier.kept([0], specs, transport)
+        self.last_group = TableGroup(store, DeviceErrors(cpu))
 
 
-def _can_stay(earlier: KeyedGroup, transport: Transport, dtype: torch.dtype) -> bool:
-    """A forked rank would share the memory with its parent."""
-    if earlier.shard.process != os.getpid() or earlier.store.dtype != dtype:
-        return False
-    if earlier.control.size != transport.control.size:
-        return False
-    return transport.control.size == 1 or earlier.transport.name == transport.name
+def _store_of(group: TableGroup) -> KeyedStore:
+    assert isinstance(group.store, KeyedStore)
+    return group.store
 
 
 def _of_source(control: Control, own: Iterator[Entries], source: int) -> Iterator[Entries]:

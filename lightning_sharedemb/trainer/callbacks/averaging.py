@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
+from lightning_sharedemb.embedding.base import TableModule
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS, Embedding
-from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.weight.views.view import TableView
 
@@ -50,11 +50,9 @@ class Averaging:
             if isinstance(given, ModelCallback):
                 callback, module = given.callback, models.by_name[given.name].module
             if isinstance(callback, (*compat.WEIGHT_AVERAGING, pl.callbacks.StochasticWeightAveraging)):
-                if any(isinstance(part, KeyedEmbedding) for part in module.modules()):
-                    raise ValueError(
-                        f"{type(callback).__name__} cannot average a KeyedEmbedding, whose keys come and go. Remove the"
-                        " callback, or use a SharedEmbedding."
-                    )
+                for part in module.modules():
+                    if isinstance(part, TableModule):
+                        part.check_averaging(type(callback).__name__)
                 self.callbacks[callback] = module
 
     def attach(self, patches: Patches, before_copying: Callable[[], None]) -> None:

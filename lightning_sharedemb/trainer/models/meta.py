@@ -15,7 +15,6 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store import fingerprint
 from lightning_sharedemb.table import allocation
-from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
 from lightning_sharedemb.weight import metadata
@@ -91,8 +90,4 @@ def _shard(embeddings: Sequence[Embedding], transport: Transport) -> None:
         table.stays_sharded = True
         alike.setdefault((table.width, weight.dtype), []).append(table)
     for (_, dtype), tables in alike.items():
-        group = allocation.make_group(tables, dtype, False, transport, DeviceErrors(transport.device))
-        group.store.memory.own.fill_(torch.nan)
-        for number, table in enumerate(group.tables):
-            table.become_sharded(group.seat(number), None)
-            table.release()
+        allocation.keep_unset(tables, dtype, transport)

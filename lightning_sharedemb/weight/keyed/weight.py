@@ -9,6 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.store.keyed.store import refuse_gradient
 from lightning_sharedemb.table.features import Feature
 from lightning_sharedemb.table.keyed import state
 from lightning_sharedemb.table.keyed.table import KeyedTable, Options
@@ -92,6 +93,10 @@ class KeyedWeight(TableWeight):
         if converts and getattr(result, "is_meta", False):
             weight._refuse("a move to the meta device")
         return weight if result is empty else result
+
+    @override
+    def _assign_gradient(self, value: Tensor) -> NoReturn:
+        refuse_gradient(self.table.name)
 
     def _refuse(self, use: str) -> NoReturn:
         raise RuntimeError(

@@ -12,6 +12,7 @@ from lightning_sharedemb.table import max_norm
 from lightning_sharedemb.table.features import Feature, Input
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.transport.sharded import ById, Purpose
 from lightning_sharedemb.weight.views.geometry import Ids, as_slice, as_tensor, rows_at
 
 BLOCK_ELEMENTS = 1 << 20
@@ -65,7 +66,7 @@ class Stored(Matrix):
         if pending is None:
             max_norm.apply_before_use(table)
             return self._rows(ids, self.dtype)
-        rows = self._rows(ids, table.seated().group.store.dtype)
+        rows = self._rows(ids, table.store.dtype)
         return pending.shrunk(rows, as_tensor(ids, self.device)).to(self.dtype)
 
     def _rows(self, ids: Ids, dtype: torch.dtype) -> Tensor:
@@ -105,7 +106,9 @@ class SetAside(Matrix):
         if (own := own_slice(self.table, ids)) is not None:
             return self._own[own]
         if self._whole is None:
-            self._whole = self.table.gather(Point.OLD_VALUES, self._own).to(self.device)
+            table = self.table
+            old_values = ById(table.control, Purpose(Point.OLD_VALUES, table.name), self._own, table.row_map)
+            self._whole = old_values.whole().to(self.device)
         return self._whole[as_tensor(ids, self.device)]
 
 

@@ -163,10 +163,10 @@ def _write_by_rows(call: Call, target: Region, description: str) -> None:
     if not becomes_table:
         for contents in results:
             contents.set_aside(call.use)
-    with _changing(table, call, [target], description):
+    with _changing(table, call, [target], description) as shard:
         salt = _salt(table, call)
         for some, block in changed():
-            _store(table, some, block, salt)
+            _store(table, shard, some, block, salt)
     if becomes_table:
         for contents in results:
             stored = Stored(table, target.matrix.dtype, target.matrix.device)
@@ -176,14 +176,14 @@ def _write_by_rows(call: Call, target: Region, description: str) -> None:
 def _check_range_by_rows(call: Call, target: Region, changed: Callable[[], Iterator[tuple[range, Tensor]]]) -> None:
     """Try a write to 16-bit rows on their wider copies. A random one draws the same numbers again afterwards."""
     table, device = target.matrix.table, target.matrix.device
-    if target.matrix.dtype == table.rows.dtype:
+    if target.matrix.dtype == table.store.no_rows.dtype:
         return
     with table.control.together(), ExitStack() as stack:
         if generator := call.arguments.get("generator"):
             stack.callback(generator.set_state, generator.get_state())
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else [], call.is_random))
         for _, block in changed():
-            precision.check_range(block, table.rows.dtype, table.name)
+            precision.check_range(block, table.store.no_rows.dtype, table.name)
 
 
 def _copies_everything(call: Call, target: Region) -> bool:
@@ -192,7 +192,7 @@ def _copies_everything(call: Call, target: Region) -> bool:
     if call.family != "copy" or not (source.is_everything and target.is_everything):
         return False
     kinds = {(each.geometry.size, each.matrix.dtype, each.matrix.device) for each in (source, target)}
-    return len(kinds) == 1 and target.matrix.dtype == target.matrix.table.rows.dtype
+    return len(kinds) == 1 and target.matrix.dtype == target.matrix.table.store.no_rows.dtype
 
 
 def _draw(target: Region, ids: range, run: Callable[[range, Tensor], None]) -> Iterator[tuple[range, Tensor]]:
@@ -228,8 +228,8 @@ def _write_copies(call: Call, ids: dict[Region, Ids], description: str, index: T
     for target, some in ids.items():
         table = target.matrix.table
         all_contents.before_change([table])
-        with _changing(table, call, [target, some], description):
-            _store(table, some, copies[target], _salt(table, call))
+        with _changing(table, call, [target, some], description) as shard:
+            _store(table, shard, some, copies[target], _salt(table, call))
 
 
 def _write_first_values(call: Call, targets: list[Region]) -> None:
@@ -268,7 +268,7 @@ def cannot_reshape(table: Table, use: str) -> Exception:
     )
 
 
-def _changing(table: Table, call: Call, where: list[Region | Ids], values: str) -> AbstractContextManager[None]:
+def _changing(table: Table, call: Call, where: list[Region | Ids], values: str) -> AbstractContextManager[Tensor]:
     return table.changing(f"{call.use} at {' and '.join(map(_fingerprint, where))}{values}")
 
 
@@ -299,9 +299,8 @@ def _salt(table: Table, call: Call) -> int | None:
     return None
 
 
-def _store(table: Table, ids: Ids, block: Tensor, salt: int | None) -> None:
+def _store(table: Table, shard: Tensor, ids: Ids, block: Tensor, salt: int | None) -> None:
     """Keep those of the rows that this rank owns."""
-    shard = table.rows
     places: slice | Tensor | None = own_slice(table, ids)
     if places is None:
         ids = as_tensor(ids, block.device)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.store.keyed.key_set import SEGMENTS, Column, KeySet
+from lightning_sharedemb.store.keyed.key_set import SEGMENTS, Field, KeySet
 from lightning_sharedemb.transport import segments
 
 COUNT = 1 << 17
@@ -24,7 +24,7 @@ PATTERNS = {
 def test_keys_come_and_go_with_their_columns(memory):
     for seed in range(12):
         draw, keys, steps = random.Random(seed), KeySet(memory(), 0, (), torch.int64), {}
-        extra = keys.attach(Column(SEGMENTS, (2,), torch.float32), "keys", 1)
+        extra = keys.attach(Field(SEGMENTS, (2,), torch.float32), "keys", 1)
         extra.fill, pool = 7.0, [draw.getrandbits(64) - 2**63 for _ in range(draw.choice([5, 80, 900]))]
         for step in range(100, 160):
             batch = np.array(draw.sample(pool, draw.randrange(len(pool) // 2)), np.int64)
@@ -33,13 +33,13 @@ def test_keys_come_and_go_with_their_columns(memory):
             keys.reserve(len(keys) + len(batch), "keys", 1)
             keys.touch(places[places >= 0], step)
             added, new = keys.add(batch[places < 0], step), torch.from_numpy(batch[places < 0])
-            assert (keys.values(extra.column)[added] == 7).all()
-            keys.values(keys.payload)[added], keys.values(extra.column)[added, 1] = ~new, (new % 99).float()
+            assert (keys.values(extra.field)[added] == 7).all()
+            keys.values(keys.payload)[added], keys.values(extra.field)[added, 1] = ~new, (new % 99).float()
             keys.remove_until(limit := step - 1 - seed % 5)
             steps = {key: last for key, last in (steps | dict.fromkeys(batch.tolist(), step)).items() if last > limit}
             assert dict(keys.values(keys.entries).tolist()) == steps and len(keys) == len(steps)
             assert torch.equal(keys.values(keys.payload), ~keys.keys())
-            assert torch.equal(keys.values(extra.column)[:, 1].long(), keys.keys() % 99)
+            assert torch.equal(keys.values(extra.field)[:, 1].long(), keys.keys() % 99)
 
 
 def test_growing_copies_no_row():

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_sharedemb import EmbeddingCollection, JointModule, SharedEmbedding, to_plain
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.table import table as table_file
+from lightning_sharedemb.transport import copies
 from lightning_sharedemb.weight.views import matrix
 from tests.support.models import IDS, Scored, Tiny, largest_copy, plain, rank, shared, split_ids, start, whole
 from tests.support.scenario import assert_same, quiet_trainer
@@ -467,7 +468,7 @@ def test_under_placement_a_trainer_callback_writes_and_a_models_hook_is_told_so(
 @contextmanager
 def little_memory():
     """Room for one whole table of 120 bytes, and not for one on each of two ranks."""
-    with patched(table_file, _UNCHECKED_BYTES=0, available_bytes=lambda device: 200):
+    with patched(copies, _UNCHECKED_BYTES=0, available_bytes=lambda device: 200):
         yield
 
 
@@ -545,11 +546,20 @@ def assign_own_rows():
 
     model = Tiny(shared(sparse=False), on_before_optimizer_step=assign)
     quiet_trainer(2, max_steps=1).fit(model, IDS)
-    return model.embed.full_tensor()
 
 
-def test_a_gradient_with_the_shape_of_the_shard_can_still_be_assigned(ranks):
-    torch.testing.assert_close(ranks(2).run(assign_own_rows)[0], start() - 0.1 * torch.arange(10.0)[:, None])
+def test_a_gradient_with_the_shape_of_the_shard_is_refused(ranks):
+    ranks(2).fails(RuntimeError, "Assign a tensor with a row for each id", assign_own_rows)
+
+
+def copy_with_gradients(model):
+    model.embed.weight.copy_(torch.zeros(10, 3))
+
+
+def test_a_copy_into_the_weight_needs_no_grad_as_in_torch(ranks):
+    ranks(2).fails(RuntimeError, "torch.no_grad", in_a_run, copy_with_gradients)
+    with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
+        copy_with_gradients(Tiny(SharedEmbedding(10, 3)))
 
 
 def trace(model):

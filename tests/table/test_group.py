@@ -112,8 +112,8 @@ def drop_the_large_table(transport):
     model.large = SharedEmbedding(10_000, 3)
     for _ in range(2):
         quiet_trainer(2, {"transport": transport}).fit(model, IDS)
-        model.seen.append(weakref.ref(model.embed.weight.table.seat.group.store))
-    assert model.seen[0]() is model.seen[1]() is model.large.weight.table.seat.group.store
+        model.seen.append(weakref.ref(model.embed.weight.table.store._memory.own))
+    assert model.seen[0]() is model.seen[1]() is model.large.weight.table.store._memory.own
     before = model.embed.full_tensor()
     del model.large
     quiet_trainer(2, {"transport": transport}, max_steps=0).fit(model, IDS)

@@ -1,10 +1,12 @@
 """What the package assumes of Lightning and of its own layout."""
 
 import ast
+import graphlib
 import importlib.util
 import inspect
 import re
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,15 +15,14 @@ import lightning_sharedemb
 from lightning_sharedemb.ranks import signal_compat
 
 PACKAGE = Path(lightning_sharedemb.__file__).parent
-LAYERS = ["base", "kernels", "ranks", "transport", "files", "embedding", "sync", "optim", "trainer"]
-LAYERS += ["pytorch_lightning"]
-CENTRE = ("store", "table", "queries", "weight")
+LAYERS = ["base", "kernels", "ranks", "transport", "files", "store", "table", "queries", "weight", "embedding"]
+LAYERS += ["sync", "optim", "trainer", "pytorch_lightning"]
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 
 def imports(path, tree):
-    """The full names of what a module imports."""
+    """The full names of what a module imports anywhere, so also in a function or under TYPE_CHECKING."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -31,10 +32,37 @@ def imports(path, tree):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
+def imported_files(path):
+    """The files of the package that define what a file imports."""
+    for name in imports(path, SOURCES[path]):
+        first, *parts = name.split(".")
+        if first == PACKAGE.name:
+            module, parent = Path(*parts), Path(*parts[:-1])
+            files = [module.with_suffix(".py"), module / "__init__.py", Path(f"{parent}.py"), parent / "__init__.py"]
+            yield next(file for file in files if file in SOURCES)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graphlib.TopologicalSorter({path: set(imported_files(path)) for path in SOURCES}).prepare()
+
+
+def test_only_the_plan_and_the_public_modules_know_of_keyed_tables():
+    public = ("embedding", "__init__.py")
+    for path in SOURCES:
+        if not (path.parts[0] in public or "keyed" in path.parts or path == Path("trainer/plan.py")):
+            assert not [file for file in imported_files(path) if "keyed" in file.parts], path
+            assert "is_keyed" not in (PACKAGE / path).read_text(), path
+
+
+def test_no_two_classes_have_one_name():
+    classes = [node for tree in SOURCES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    names = Counter(node.name.lstrip("_") for node in classes)
+    assert not [name for name, count in names.items() if count > 1]
+
+
 def test_a_folder_imports_only_from_those_above_it_and_only_one_module_imports_lightning():
     for path, tree in SOURCES.items():
-        folder = "embedding" if path.parts[0] in CENTRE else path.parts[0]
-        level = LAYERS.index(folder) if len(path.parts) > 1 else len(LAYERS) * (path.stem == "__init__") - 1
+        level = LAYERS.index(path.parts[0]) if len(path.parts) > 1 else len(LAYERS) * (path.stem == "__init__") - 1
         for name in imports(path, tree):
             first, second, *_ = f"{name}.".split(".")
             assert first not in LIGHTNING or path == Path("trainer/base/framework.py"), (path, name)

@@ -290,7 +290,7 @@ def accumulate(size, transport):
         self.seen.append(bool(self.embed.weight.table.gradient.outgoing.scored_tables()))
 
     model = Tiny(loss=loss, on_train_batch_start=look)
-    with patched(outgoing, _PILE_BYTES=200):
+    with patched(outgoing, PILE_BYTES=200):
         quiet_trainer(size, {"transport": transport}, accumulate_grad_batches=4).fit(model, IDS)
     assert model.seen == ([False, True, False, True] if rank() == size - 1 else [False] * 4)
     return model.weights()

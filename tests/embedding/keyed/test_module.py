@@ -26,14 +26,14 @@ from lightning_sharedemb import (
 )
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.store.keyed import key_set
-from tests.embedding.test_search import by_sorting, draw_rows
+from tests.queries.test_search import by_sorting, draw_rows
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, split_ids
 from tests.support.oracle import reference
 from tests.support.ranks import Ranks, until_the_task_ends
 from tests.support.scenario import KEYS, MAKERS, Case, Loader, Model, Table, Use, assert_same, quiet_trainer
 from tests.support.training import prepare, train, weights_of
 
-SAMPLE = Path(__file__).parents[1] / "data" / "format2.ckpt"
+SAMPLE = Path(__file__).parents[2] / "data" / "format2.ckpt"
 LIVELY = Case(
     tables=(
         Table(count=40, keyed=True, admit_after=1, evict_after=3),

@@ -1,0 +1,177 @@
+"""The interface of a store. Nothing outside a store knows where its rows live."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb import kernels
+from lightning_sharedemb.kernels.arguments import Bags, Check, Formula, IdRange, Pooling, Rates
+from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store.addresses import Addresses
+from lightning_sharedemb.store.spec import TableSpec
+from lightning_sharedemb.transport.messages import Message
+from lightning_sharedemb.transport.sharded import ById, Purpose, Sharded
+from lightning_sharedemb.transport.transport import Answer, Transport
+
+
+class StoredColumn:
+    """The base of optimizer state that only its store can read."""
+
+    shape: tuple[int, ...]
+
+
+Column = Tensor | StoredColumn
+"""An entry of an optimizer's state that has a value for each of this rank's rows of a table."""
+
+
+class TableUpdate(NamedTuple):
+    """One table's part in an update."""
+
+    table: int
+    columns: tuple[Column, ...]
+    """The same tuple in each step, until a column is replaced."""
+    rates: Rates
+    salt: int | None
+    """For the stochastic rounding of 16-bit rows."""
+
+
+class Rule(NamedTuple):
+    """How to update some tables of a store, which stand in their order."""
+
+    formula: Formula
+    tables: Sequence[TableUpdate]
+    record: Tensor
+    """While it holds a report of bad input, the update does nothing."""
+    overflow: Tensor
+    """It gets the address of a 16-bit row that the update has taken beyond their range."""
+
+
+class Store(ABC):
+    """One rank's rows of some tables, with their optimizer state. The tables have one width, dtype and kind of update.
+
+    A table is given by its number in ``specs``. Every rank makes its store at the same time. A store outlives its run,
+    and serves lookups until a later run moves the rows.
+    """
+
+    reads_in_place = False
+    """Whether it has :meth:`read`. If not, a lookup first copies each unique row with :meth:`rows_at`."""
+
+    def __init__(
+        self,
+        specs: Sequence[TableSpec],
+        transport: Transport,
+        addresses: Addresses,
+        device: torch.device,
+        is_readable: bool,
+    ) -> None:
+        self.specs = specs
+        self.transport = transport
+        self.control = transport.control
+        self.addresses = addresses
+        self.device = device
+        """That of shards and optimizer state. Lookups and gradients are on the transport's."""
+        self.is_readable = is_readable
+        """Whether this rank can read every owner's rows by itself. If not, the transport asks the owners."""
+        self.width = specs[0].width
+        self.dtype = specs[0].dtype
+        self.no_rows = torch.empty(0, self.width, dtype=specs[0].storage_dtype or self.dtype, device=transport.device)
+        """It is like what :meth:`rows_at` gives."""
+        self.key = transport.serve(self)
+
+    # From run to run
+
+    @classmethod
+    @abstractmethod
+    def allocate(cls, specs: Sequence[TableSpec], transport: Transport, rows: Tensor | None) -> Self:
+        """A store whose rows are still to be set. On a lone rank, it may keep a lone table in that one's ``rows``."""
+
+    def can_keep(self, specs: Sequence[TableSpec], transport: Transport) -> bool:
+        """Whether some of its tables should stay in this memory for a later run."""
+        return False
+
+    def kept(self, tables: Sequence[int], specs: Sequence[TableSpec], transport: Transport) -> Self:
+        """That run's store, for tables that :meth:`can_keep` has accepted."""
+        raise NotImplementedError
+
+    def open(self) -> None:  # noqa: B027
+        """The rows are set, and the run begins."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give back what only training needs."""
+
+    def wait_for_kernels(self) -> None:  # noqa: B027
+        """Let a GPU finish with what it reads and writes in host memory."""
+
+    # Lookups
+
+    @abstractmethod
+    def rows_at(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
+        """A copy of the rows as they are stored. The first ``counts[0]`` addresses are rank 0's, and so on.
+
+        Unless the store is readable, all are this rank's.
+        """
+
+    def read(self, addresses: Tensor, bags: Bags | None) -> tuple[Tensor, Pooling | None]:
+        """What :func:`read_rows` gives, for any owner's addresses, with repeats and padding."""
+        raise NotImplementedError
+
+    def look_up(self, ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> tuple[Tensor, Tensor]:
+        """The addresses of some ids, and what :meth:`read` gives for them. One kernel may do both."""
+        addresses = self.addresses.locate(ids, ranges, check)
+        return addresses, self.read(addresses, None)[0]
+
+    # Updates
+
+    @abstractmethod
+    def column(self, table: int, shape: tuple[int, ...], fill: float) -> Column:
+        """New optimizer state, with a value of that ``shape`` for each row."""
+
+    @abstractmethod
+    def adopt(self, table: int, name: str, values: Column, fill: float, saved_rows: int | None = None) -> Column:
+        """The optimizer's state ``name`` as :meth:`update` needs it, from ``values`` for this rank's rows or for all.
+
+        With ``saved_rows`` they lie in a file, which was saved when the table had so many. New rows get ``fill``.
+        """
+
+    def reserve(self, rows: int) -> None:  # noqa: B027
+        """Gradients for so many rows have arrived. Take any memory for them now, while no weight has changed."""
+
+    @abstractmethod
+    def update(self, addresses: Tensor, sums: Tensor, rule: Rule) -> None:
+        """Step this rank's rows at unique addresses, as ``kernels.update`` does."""
+
+    def pass_step(self, table: int, record: Tensor) -> None:  # noqa: B027
+        """The table's optimizer has stepped, and no rank had a gradient for it. ``record`` is as in a ``Rule``."""
+
+    # Whole shards
+
+    @abstractmethod
+    def shard(self, table: int, owner: int) -> Tensor:
+        """An owner's rows as they are stored, only to be read. Unless the store is readable, that is this rank."""
+
+    @abstractmethod
+    def editing(self, table: int) -> AbstractContextManager[Tensor]:
+        """This rank's shard, to be changed in the block. There, :meth:`shard` shows the changes at once."""
+
+    def blocks(self, table: int, point: Point, name: str = "", column: StoredColumn | None = None) -> Sharded:
+        """The whole table, or all ranks' ``column`` of that ``name``. A store with such columns overrides this."""
+        control, spec = self.control, self.specs[table]
+        shards = [self.shard(table, owner) for owner in control.everyone] if self.is_readable else None
+        own = self.shard(table, control.rank) if shards is None else shards[control.rank]
+        return ById(control, Purpose(point, spec.name, name), own, spec.row_map, shards)
+
+    def ask(self, answer: Answer, questions: Sequence[Message]) -> list[Message]:
+        """Each owner's answer to its question. As with a lookup, no other rank has to make the same call."""
+        self.control.refuse_fork(Point.LOOKUP)
+        return self.transport.ask_owners(self, answer, questions)
+
+
+def read_rows(source: Tensor, index: Tensor, bags: Bags | None, dtype: torch.dtype) -> tuple[Tensor, Pooling | None]:
+    """Some rows of a matrix in ``dtype``, or with ``bags`` their sums and how each row went into those."""
+    if bags is None:
+        return kernels.gather(source, index, dtype=dtype), None
+    return kernels.pool(source, index, bags, dtype)
