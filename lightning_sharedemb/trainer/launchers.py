@@ -29,17 +29,35 @@ from lightning_sharedemb.weight.weight import TableWeight
 from . import saving
 from .base import compat, private
 from .base.framework import TrainerFn, pl
-from .checkpoints.rescue import save_in_rank
+from .checkpoints.rescue import Rescue, save_in_rank
 from .models import meta
+from .run import Run
 
 _WEIGHTS, _TRAINING = "weights", "training"
 _OF_THE_MODEL = ("state_dict", "hyper_parameters", "hyper_parameters_left_out", "hparams_name", "hparams_type")
 
 
+class LaunchedStrategy(pl.strategies.DDPStrategy):
+    """What the launchers need of the strategy, which makes them."""
+
+    rescue: Rescue
+    last_run: Run | None = None
+    """The one in progress, or the latest. The parent of a spawn has none."""
+    check_layout: Callable[..., None]
+    run_as_rank: Callable[..., Any]
+    add_positions: Callable[..., None]
+
+    @property
+    def run(self) -> Run:
+        if self.last_run is None:
+            raise RuntimeError("The strategy is not set up. Start with `trainer.fit`, `validate`, `test` or `predict`.")
+        return self.last_run
+
+
 class ScriptLauncher(compat.ScriptLauncher):
     """Runs rank 0 here. It runs the script again for each other rank, unless an outside launcher has."""
 
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: LaunchedStrategy) -> None:
         super().__init__(strategy.cluster_environment, strategy.num_processes, strategy.num_nodes)
         self._strategy = strategy
 
@@ -49,8 +67,7 @@ class ScriptLauncher(compat.ScriptLauncher):
         return self.num_processes == 1
 
     @override
-    def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
-        assert trainer is not None
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer, **kwargs: Any) -> Any:
         as_rank = partial(self._strategy.run_as_rank, trainer, function)
         with self._strategy.rescue.guarding(trainer):
             self._strategy.check_layout(args[0], trainer)
@@ -64,7 +81,7 @@ class ScriptLauncher(compat.ScriptLauncher):
 class ProcessLauncher(compat.ProcessLauncher):
     """Spawns or forks every rank, and waits. However the call ends, the ranks have ended before it."""
 
-    def __init__(self, strategy: Any, start_method: Any, timeout: timedelta) -> None:
+    def __init__(self, strategy: LaunchedStrategy, start_method: Any, timeout: timedelta) -> None:
         super().__init__(strategy, start_method)
         self._strategy = strategy
         self._spawns = start_method != "fork"
@@ -76,7 +93,7 @@ class ProcessLauncher(compat.ProcessLauncher):
         """In the parent, after a fit: the ranks' checkpoint without its weights, or why they could not return it."""
 
     @override
-    def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer | None = None, **kwargs: Any) -> Any:
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: pl.Trainer, **kwargs: Any) -> Any:
         with self._strategy.rescue.guarding(trainer, ranks_save=True):
             self._strategy.check_layout(args[0], trainer)
             if self._spawns and args[0] is not None:
@@ -204,11 +221,11 @@ class ProcessLauncher(compat.ProcessLauncher):
 
     def _save_training(self, trainer: pl.Trainer) -> None:
         """Write the weights and the rest of a checkpoint for the parent on each host. Every rank calls it."""
-        with self._strategy.control.together(), explaining_no_room(), whole.saving():
+        with self._strategy.run.control.together(), explaining_no_room(), whole.saving():
             module = trainer.lightning_module
             self._hand_over(_WEIGHTS, {"state": module.state_dict(), "buffers": buffers.describe(module)})
         try:
-            with self._strategy.control.together(), explaining_no_room():
+            with self._strategy.run.control.together(), explaining_no_room():
                 self._hand_over(_TRAINING, self._training_state(trainer))
         except Exception as error:  # which must not cost a program that never saves its weights
             if self._strategy.local_rank == 0:
@@ -219,14 +236,14 @@ class ProcessLauncher(compat.ProcessLauncher):
             for model in self._strategy.run.models:  # Their hooks run in the parent, if it saves.
                 stack.enter_context(patched(model.module, on_save_checkpoint=lambda _: None))
             checkpoint = compat.checkpoint_connector(trainer).dump_checkpoint(False)
-        self._strategy.add_positions(checkpoint, self._strategy.control)
+        self._strategy.add_positions(checkpoint, self._strategy.run.control)
         for added in checkpoint[KEY].get("models", {}).values():
             for key in _OF_THE_MODEL:
                 added.pop(key, None)
         return {key: value for key, value in checkpoint.items() if key not in _OF_THE_MODEL}
 
     def _hand_over(self, name: str, state: dict[str, Any]) -> None:
-        control = self._strategy.control
+        control = self._strategy.run.control
         for receiver in range(0, control.size, self._strategy.num_processes):
             saving.write(state, control, receiver, partial(self._handover.writing, name))
         control.barrier(Point.RETURN)

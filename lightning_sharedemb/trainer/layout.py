@@ -9,6 +9,7 @@ import torch
 
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.transport.collective import Collective, Server
 from lightning_sharedemb.transport.shared_memory import SharedMemory
 from lightning_sharedemb.transport.transport import Alone, Transport
@@ -19,7 +20,7 @@ _START_METHODS = ("auto", "popen", "spawn", "fork", "forkserver")
 
 @dataclass(frozen=True)
 class Layout:
-    """The strategy's arguments that say where ranks and rows go."""
+    """The strategy's arguments that say where ranks, rows and gradients go."""
 
     shard: Sequence[str] | None
     placement: Mapping[str, Sequence[int]] | None
@@ -28,6 +29,7 @@ class Layout:
     start_method: str
     backend: str | None
     timeout: timedelta
+    gradient_sync: GradientSync | None = None
 
     def __post_init__(self) -> None:
         is_list = isinstance(self.shard, Collection | None) and not isinstance(self.shard, str)
@@ -49,6 +51,8 @@ class Layout:
             raise TypeError(
                 f"timeout must be a positive timedelta, such as timedelta(minutes=5), not {self.timeout!r}."
             )
+        if self.gradient_sync is not None and not callable(self.gradient_sync):
+            raise TypeError("gradient_sync must be a function of a flat tensor and a process group.")
 
     def choose(self, devices: Sequence[torch.device], hosts: int) -> tuple[str, str]:
         """The transport and the backend for these devices of each host."""

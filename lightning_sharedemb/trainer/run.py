@@ -13,9 +13,10 @@ from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.step import Step
+from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync import batchnorm
-from lightning_sharedemb.sync.dense import DenseGradients, GradientSync
+from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.transport.transport import Transport
 
 from .base import compat
@@ -26,9 +27,12 @@ from .callbacks import pruning
 from .callbacks.averaging import Averaging
 from .checkpoints import hyperparameters
 from .checkpoints.progress import Progress
+from .checkpoints.rescue import Rescue
+from .checkpoints.state import share_paths
 from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
 from .joint.routing import Router
 from .joint.view import trainer_view
+from .layout import Layout
 from .loaders.routes import Loaders
 from .loops.agreement import Agreement
 from .loops.logs import Logs
@@ -49,8 +53,7 @@ class Run:
         trainer: pl.Trainer,
         transport: Transport,
         models: Models,
-        shard: Sequence[str] | None,
-        gradient_sync: GradientSync | None,
+        layout: Layout,
         earlier_optimizers: Sequence[ManagedOptimizer],
     ) -> None:
         self.trainer = trainer
@@ -63,12 +66,12 @@ class Run:
         self.router = Router(self)
         self.progress = Progress(trainer)
         self.averaging = Averaging(trainer, models)
-        self.dense = DenseGradients(transport, gradient_sync)
+        self.dense = DenseGradients(transport, layout.gradient_sync)
         self.is_ready = False
         """Whether set-up is complete and the run has not ended."""
         self._placement = models.placement
         self._transport = transport
-        self._shard = shard
+        self._shard = layout.shard
         self._tables: Tables | None = None
         self._driver: Driver | None = None
         self._earlier_optimizers = earlier_optimizers
@@ -159,24 +162,17 @@ class Run:
         else:
             replicas.equalize_buffers(self.models)
 
-    def holds_half_a_step(self) -> bool:
-        """After a failure: whether some of this rank's weights, schedulers and averages have moved without the rest."""
-        if not self.progress.has_stepped:
-            return self.averaging.is_unfinished
-        with suppress(Exception):  # The run has its error already.
-            self.raise_device_errors()
-        if self._tables and self._tables.errors.has_skipped_a_step:
-            return True
-        position, _ = self.progress.whole()
-        if self._driver and (self.step.is_unfinished or (self._driver.awaits_metric and not position.in_epoch)):
-            return True
-        return self.averaging.is_unfinished or self.averaging.is_behind(position)
-
-    def note_failure(self) -> None:
+    def note_failure(self, rescue: Rescue) -> None:
+        with interrupts.held():
+            rescue.note_failure(self.progress, self._holds_half_a_step())
         if self._driver is not None:
             self.step.end()
 
-    def stop_training(self) -> None:
+    def stop(self, failed: bool) -> None:
+        """End the training, before Lightning moves the models to the CPU."""
+        if self.is_ready and not failed:
+            self.synchronize_state()
+            share_paths(self.trainer, self.control)
         if self._tables:
             with suppress(Exception):  # which only a run that has failed can have left
                 self.raise_device_errors()
@@ -208,6 +204,19 @@ class Run:
         self._until_end.close()
         self._transport.close()
         buffers.release()
+
+    def _holds_half_a_step(self) -> bool:
+        """After a failure: whether some of this rank's weights, schedulers and averages have moved without the rest."""
+        if not self.progress.has_stepped:
+            return self.averaging.is_unfinished
+        with suppress(Exception):  # The run has its error already.
+            self.raise_device_errors()
+        if self._tables and self._tables.errors.has_skipped_a_step:
+            return True
+        position, _ = self.progress.whole()
+        if self._driver and (self.step.is_unfinished or (self._driver.awaits_metric and not position.in_epoch)):
+            return True
+        return self.averaging.is_unfinished or self.averaging.is_behind(position)
 
     def _save_checkpoint(
         self, original: Callable[..., None], filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any

@@ -35,7 +35,7 @@ from .checkpoints import resuming
 from .checkpoints import state as checkpoints
 from .checkpoints.rescue import Rescue
 from .joint.module import JointModule
-from .launchers import ProcessLauncher, ScriptLauncher
+from .launchers import LaunchedStrategy, ProcessLauncher, ScriptLauncher
 from .layout import Layout, open_transport
 from .loaders.position import loader_states
 from .loaders.rank_loaders import EQUAL_BATCHES
@@ -49,7 +49,7 @@ _LATER_THAN_OURS = timedelta(seconds=2)
 
 
 @private.overrides
-class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
+class SharedEmbeddingStrategy(LaunchedStrategy):
     """Data-parallel training in which embeddings are sharded by rows, with the result of one process.
 
     Args:
@@ -67,9 +67,6 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
     """
 
     strategy_name = "shared_embedding"
-    _backend: str | None = None
-    _control: Control | None = None
-    _earlier_optimizers: Sequence[ManagedOptimizer] = ()
 
     def __init__(
         self,
@@ -91,15 +88,19 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
         super().__init__(accelerator, parallel_devices, cluster_environment, checkpoint_io, precision_plugin)
         timeout = timedelta(minutes=30) if timeout is None else timeout
         self._layout = Layout(
-            shard, placement, transport, processes_per_device, start_method, process_group_backend, timeout
+            shard,
+            placement,
+            transport,
+            processes_per_device,
+            start_method,
+            process_group_backend,
+            timeout,
+            gradient_sync,
         )
-        if gradient_sync is not None and not callable(gradient_sync):
-            raise TypeError("gradient_sync must be a function of a flat tensor and a process group.")
         self.transport: str = transport
-        self._gradient_sync = gradient_sync
         self.rescue = Rescue()
-        self.last_run: Run | None = None
-        """The one in progress, or the latest. The parent of a spawn has none."""
+        self._control: Control | None = None
+        self._earlier_optimizers: Sequence[ManagedOptimizer] = ()
         self._failed = False
         self._watch: ExitStack | None = None
         self._owns_process_group = False
@@ -118,11 +119,6 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
     def accelerator(self, accelerator: pl.accelerators.Accelerator) -> None:
         refuse_other_namespace(accelerator, "The Trainer", "SharedEmbeddingStrategy")
         pl.strategies.Strategy.accelerator.fset(self, accelerator)  # type: ignore[attr-defined]
-
-    @property
-    @override
-    def process_group_backend(self) -> str | None:
-        return self._backend
 
     @property
     @override
@@ -154,12 +150,6 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
         self._control = self._control or Control()
         return self._control
 
-    @property
-    def run(self) -> Run:
-        if self.last_run is None:
-            raise RuntimeError("The strategy is not set up. Start with `trainer.fit`, `validate`, `test` or `predict`.")
-        return self.last_run
-
     # The life of a run
 
     @override
@@ -175,7 +165,8 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
         """Choose the transport and backend, and refuse what cannot work, before any process starts."""
         compat.check_attributes(trainer)
         model = model or self.lightning_module
-        self.transport, self._backend = self._layout.choose(self.parallel_devices or [], self.num_nodes)
+        self.transport, backend = self._layout.choose(self.parallel_devices or [], self.num_nodes)
+        compat.backend.set(self, backend)
         if self._layout.placement is None:
             return
         if not isinstance(model, JointModule):
@@ -222,22 +213,15 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
         root = self.lightning_module
         modules, turns = (root.models, root.turns) if isinstance(root, JointModule) else ({LONE: root}, None)
         placement = Placement.check(self._layout.placement, list(modules), control.size)
-        facts = [
-            f"the call {root.trainer.state.fn}",
-            f"the models {list(modules)}",
-            f"the placement {placement.models}",
-        ]
-        check_agreement(
-            control, [*facts, f"the transport {self.transport}", f"gradient_sync={bool(self._gradient_sync)}"]
-        )
+        facts = [f"the call {root.trainer.state.fn}", f"the models {list(modules)}"]
+        facts += [f"the placement {placement.models}", f"the transport {self.transport}"]
+        check_agreement(control, [*facts, f"gradient_sync={bool(self._layout.gradient_sync)}"])
         self._watch.enter_context(control.waiting.watch.exposed())
         control.create_process_groups(placement.models.values())
         is_automatic = self._layout.transport == "auto"
         transport = open_transport(self.transport, control, self.root_device, is_automatic, placement.is_split)
         models = Models(modules, placement, control, turns)
-        self.last_run = run = Run(
-            root.trainer, transport, models, self._layout.shard, self._gradient_sync, self._earlier_optimizers
-        )
+        self.last_run = run = Run(root.trainer, transport, models, self._layout, self._earlier_optimizers)
         if root.trainer.state.fn == TrainerFn.FITTING:
             self.rescue.progress = run.progress
         run.begin()
@@ -259,11 +243,8 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
     def teardown(self) -> None:
         self.rescue.end()
         run = self.last_run
-        if run is not None and run.is_ready and not self._failed:
-            run.synchronize_state()
-            self._share_checkpoint_paths(run.trainer)
         if run is not None:
-            run.stop_training()
+            run.stop(self._failed)
         with suppress(NotImplementedError) if self._failed else nullcontext():  # a model on meta cannot go to the CPU
             super(pl.strategies.DDPStrategy, self).teardown()
         if run is not None:
@@ -275,7 +256,7 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
         layout, size = self._layout, self.num_processes * self.num_nodes
         timeout = layout.timeout + _LATER_THAN_OURS
         if size == 1:  # a process group would outlive the run, so there is one only if something will use it
-            if not (layout.transport == "collective" or layout.backend or self._gradient_sync):
+            if not (layout.transport == "collective" or layout.backend or layout.gradient_sync):
                 return Control()
             if not dist.is_initialized():
                 dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
@@ -293,9 +274,7 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
     def _note_failure(self) -> None:
         try:
             if self.last_run is not None:
-                with interrupts.held():
-                    self.rescue.note_failure(self.last_run.progress, self.last_run.holds_half_a_step())
-                self.last_run.note_failure()
+                self.last_run.note_failure(self.rescue)
         finally:
             interrupts.release()
 
@@ -351,21 +330,6 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
     @override
     def on_validation_end(self) -> None:
         self.run.agreement.meet(Point.VALIDATION_END)
-
-    @override
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.run.agreement.check()
-        return super().validation_step(*args, **kwargs)
-
-    @override
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.run.agreement.check()
-        return super().test_step(*args, **kwargs)
-
-    @override
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.run.agreement.check()
-        return super().predict_step(*args, **kwargs)
 
     # Collectives. Inside a model's code they span that model's ranks.
 
@@ -493,12 +457,6 @@ class SharedEmbeddingStrategy(pl.strategies.DDPStrategy):
                 resuming.check_positions(checkpoint, self.control, self._layout.placement)
         for managed, state in zip(self.run.optimizers, checkpoint["optimizer_states"]):
             load_state(managed, state, self.control.rank, self.run.dense.is_held_here)
-
-    def _share_checkpoint_paths(self, trainer: pl.Trainer) -> None:
-        savers = checkpoints.savers(trainer)
-        paths = [(saver.best_model_path, saver.last_model_path) for saver in savers]
-        for saver, first in zip(savers, self.control.broadcast(Point.CHECKPOINT_PATHS, paths)):
-            saver.best_model_path, saver.last_model_path = first
 
     @override
     def __getstate__(self) -> dict[str, Any]:

@@ -118,6 +118,7 @@ manual_steps = _of_trainer(f"{_EPOCH}.manual_optimization.optim_step_progress")
 evaluation_loop = _of_trainer("_evaluation_loop")
 
 launcher = Attribute(pl.strategies.Strategy, "_launcher")
+backend = Attribute(pl.strategies.DDPStrategy, "_process_group_backend")
 given_checkpoint_io = Attribute(pl.strategies.Strategy, "_checkpoint_io")
 layer_sync = Attribute(pl.strategies.Strategy, "_layer_sync")
 lightning_optimizers = Attribute(pl.strategies.Strategy, "_lightning_optimizers")

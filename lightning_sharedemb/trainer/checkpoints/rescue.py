@@ -84,7 +84,7 @@ class Rescue:
             self.progress.rewind(checkpoint)
 
     @contextmanager
-    def guarding(self, trainer: pl.Trainer | None, ranks_save: bool = False) -> Iterator[None]:
+    def guarding(self, trainer: pl.Trainer, ranks_save: bool = False) -> Iterator[None]:
         """After an error in the block, a save that fails in an ``on_exception`` hook only warns, until :meth:`end`.
 
         It must not hide the error that called for it, or stop the clean-up. With ``ranks_save``, other processes
@@ -95,7 +95,7 @@ class Rescue:
         try:
             yield
         except BaseException as error:
-            if trainer is not None and not isinstance(error, compat.TunerExit):
+            if not isinstance(error, compat.TunerExit):
                 self._fit_has_failed |= trainer.state.fn == TrainerFn.FITTING
                 self._hooks.wrap(trainer, "save_checkpoint", _save)
                 for owner in (*compat.callbacks(trainer), compat.data_module(trainer)):

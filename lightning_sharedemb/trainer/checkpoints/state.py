@@ -103,14 +103,21 @@ def with_16_bit_rows(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:
     return state
 
 
-def savers(trainer: pl.Trainer) -> list[pl.callbacks.ModelCheckpoint]:
+def _savers(trainer: pl.Trainer) -> list[pl.callbacks.ModelCheckpoint]:
     return [callback for callback in compat.callbacks(trainer) if isinstance(callback, pl.callbacks.ModelCheckpoint)]
+
+
+def share_paths(trainer: pl.Trainer, control: Control) -> None:
+    """Give every rank the paths of the checkpoints that rank 0 has written."""
+    paths = [(saver.best_model_path, saver.last_model_path) for saver in _savers(trainer)]
+    for saver, first in zip(_savers(trainer), control.broadcast(Point.CHECKPOINT_PATHS, paths)):
+        saver.best_model_path, saver.last_model_path = first
 
 
 def is_named_last(path: Any, trainer: pl.Trainer | None) -> bool:
     """``save_last="link"`` makes such a name point to another checkpoint, often the best, which a save must spare."""
     names = {pl.callbacks.ModelCheckpoint.CHECKPOINT_NAME_LAST + pl.callbacks.ModelCheckpoint.FILE_EXTENSION}
     if trainer is not None:
-        for saver in savers(trainer):
+        for saver in _savers(trainer):
             names |= {saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION, os.path.basename(saver.last_model_path)}
     return re.sub(r"-v\d+(?=\.\w+$)", "", os.path.basename(path)) in names

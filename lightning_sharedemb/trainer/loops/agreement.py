@@ -36,6 +36,8 @@ class Agreement:
         patches.wrap(trainer, compat.TRAINING_STEP, self._training_step)
         patches.wrap(trainer, compat.MONITORED_VALUE, self._monitored_value)
         patches.wrap(trainer, compat.AFTER_EPOCH, self._after_epoch)
+        for batch in compat.EVALUATION_BATCHES:
+            patches.wrap(trainer, batch, self._evaluate)
         if compat.validates_by_time(trainer):
             patches.wrap(trainer, compat.VALIDATION_IS_DUE, self._by_first_clock)
 
@@ -52,11 +54,12 @@ class Agreement:
             compat.received_sigterm.set(self._trainer, True)
         return value
 
-    def check(self) -> None:
+    def _evaluate(self, original: Callable[..., None], *args: Any) -> None:
         """Between evaluation batches, where ranks do not meet: leave if this rank was told to or another has failed."""
         self._control.waiting.raise_reported(Point.EVALUATION_END)
         if self._terminate:
             compat.received_sigterm.set(self._trainer, True)
+        original(*args)
 
     def _note_sigterm(self, *_: Any) -> None:
         log.info(f"rank {self._control.rank} received SIGTERM. All ranks stop after this batch.")
