@@ -141,7 +141,7 @@ JointModule({})
 """
 
 
-def test_it_trains_where_only_pytorch_lightning_is_installed():
+def test_a_model_trains_where_only_pytorch_lightning_is_installed():
     done = subprocess.run([sys.executable, "-c", WITHOUT_LIGHTNING], capture_output=True, text=True, timeout=240)
     assert "[0.0, -0.5, -1.5]\nimported" in done.stdout, done.stderr
     assert "use `from lightning_sharedemb.pytorch_lightning import JointModule`" in done.stderr

@@ -48,7 +48,7 @@ def train_in_small_chunks(case, **options):
     [(name, True) for name in ("momentum", "adagrad", "rowwise", "sparse_adam", "amsgrad", "adamw", "custom")]
     + [("adam", False), ("rmsprop", False), ("rowwise", False)],
 )
-def test_half_on_two_ranks_and_the_rest_on_three_from_a_moved_file(ranks, path_settings, name, sparse, tmp_path):
+def test_a_run_on_two_ranks_resumes_on_three_from_a_moved_file(ranks, path_settings, name, sparse, tmp_path):
     table = Table(sparse=sparse, optimizer=name if name == "sparse_adam" else None)
     models = {
         "a": Model(optimizer="sgd" if table.optimizer else name, scheduler=True),
@@ -62,7 +62,7 @@ def test_half_on_two_ranks_and_the_rest_on_three_from_a_moved_file(ranks, path_s
     assert_same(ranks(3).run(train, second, ckpt_path=moved), reference(second, sizes=[2, 3]))
 
 
-def test_resuming_under_another_placement(ranks, path_settings, tmp_path):
+def test_a_checkpoint_resumes_under_another_placement(ranks, path_settings, tmp_path):
     def case(a, b, epochs):
         models = {
             "a": Model(optimizer="adagrad", scheduler=True, ranks=a),
@@ -107,7 +107,7 @@ def test_checkpoints_pass_to_and_from_stock_lightning(ranks, make, tmp_path):
     assert_same(ranks(1).run(fit_tiny, 0, plain, 4, load=path), ranks(1).run(fit_tiny, 0, plain, 4)[0])
 
 
-def test_a_remote_path(ranks):
+def test_a_checkpoint_is_saved_to_a_url_and_resumes_from_it(ranks):
     ranks(1).run(fit_tiny, 1, shared, 1, save="memory://runs/model.ckpt")
     resumed = ranks(1).run(fit_tiny, 1, shared, 2, load="memory://runs/model.ckpt")
     assert_same(resumed, ranks(1).run(fit_tiny, 0, plain, 2)[0])
@@ -151,7 +151,7 @@ def saved(ranks, tmp_path_factory):
     return folder / "joint.ckpt", *ranks(2).run(save_joint, folder)[0]
 
 
-def test_the_file_holds_a_table_and_its_state_once(saved):
+def test_a_checkpoint_holds_a_table_and_its_state_once(saved):
     path, weights, default_path = saved
     for each in (path, default_path):
         checkpoint = torch.load(each, weights_only=True)
@@ -161,7 +161,7 @@ def test_the_file_holds_a_table_and_its_state_once(saved):
         assert os.path.getsize(each) < 500_000
 
 
-def test_the_file_loads_where_this_package_cannot_be_imported(saved):
+def test_a_checkpoint_loads_where_this_package_cannot_be_imported(saved):
     code = (
         "import sys; sys.modules['lightning_sharedemb'] = sys.modules['lightning'] = None; import torch;"
         "table = torch.nn.Embedding(20_000, 3); state = torch.load(sys.argv[1], weights_only=True)['state_dict'];"
@@ -171,7 +171,7 @@ def test_the_file_loads_where_this_package_cannot_be_imported(saved):
     assert output.stdout.strip() == str(saved[1]["a"]["embed"][-1].tolist()), output.stderr
 
 
-def test_load_from_checkpoint(saved):
+def test_a_joint_module_loads_its_checkpoint_into_fresh_models(saved):
     joint = JointModule.load_from_checkpoint(saved[0], models=keepers())
     assert joint["a"].embed.weight is joint["b"].embed.weight
     assert [model.note for model in joint.models.values()] == ["trained on 1", "trained on 0"]
@@ -184,7 +184,7 @@ def test_load_from_checkpoint(saved):
     ("name", "label", "strategy"),
     [("a", "first", "auto"), ("b", "second", None), pytest.param("b", "second", "auto", marks=needs_lazy_adagrad)],
 )
-def test_extract_model(saved, name, label, strategy, tmp_path):
+def test_an_extracted_model_loads_and_resumes_alone(saved, name, label, strategy, tmp_path):
     extract_model(saved[0], name, tmp_path / "one.ckpt")
     model = Keeper.load_from_checkpoint(tmp_path / "one.ckpt", words=torch.nn.Embedding(20_000, 3, sparse=True))
     assert model.hparams.label == label
@@ -212,7 +212,7 @@ def keep_best(folder):
     return model.weights()
 
 
-def test_top_k_with_names_that_differ_between_ranks(ranks, tmp_path):
+def test_the_best_checkpoints_have_rank_zeros_names_where_the_ranks_metrics_differ(ranks, tmp_path):
     assert_same(ranks(2).run(keep_best, tmp_path), same_everywhere(3))
     assert sorted(os.listdir(tmp_path)) == ["last.ckpt", "own=-1.ckpt", "own=-2.ckpt"]
 

@@ -43,7 +43,7 @@ def check_precision(ranks, precision, **options):
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
-def test_precision(ranks, transport, precision):
+def test_each_precision_gives_the_result_of_one_process(ranks, transport, precision):
     check_precision(ranks(2), precision, devices=2, strategy={"transport": transport})
 
 
@@ -143,7 +143,7 @@ def fit_variant(transport, variant, make):
         *("compiled", "compiled forward", "compiled member", "compiled joint"),
     ],
 )
-def test_ways_to_run_a_step(ranks, transport, variant, make):
+def test_each_way_to_run_a_step_gives_the_result_of_one_process(ranks, transport, variant, make):
     assert_same(ranks(2).run(fit_variant, transport, variant, make), by_hand([IDS.batches[:2], IDS.batches[2:]]))
 
 
@@ -238,7 +238,7 @@ MARKS = {"finetuning": needs_lazy_adagrad, "backbone": needs_lazy_adagrad}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in SETTINGS])
-def test_a_setting_does_what_it_does_in_one_process(ranks, name):
+def test_a_setting_of_the_trainer_does_what_it_does_in_one_process(ranks, name):
     assert_same(ranks(2).run(fit_with, name, 2), ranks(1).run(fit_with, name, 1)[0])
 
 
@@ -308,7 +308,7 @@ def scale_batch_size(folder):
     Tuner(quiet_trainer(2, default_root_dir=folder)).scale_batch_size(model)
 
 
-def test_the_tuner(ranks, tmp_path):
+def test_the_tuner_finds_the_rate_of_one_process_and_refuses_to_scale_the_batch(ranks, tmp_path):
     assert_same(ranks(2).run(find_rate, 2, tmp_path), ranks(1).run(find_rate, 1, tmp_path)[0])
     ranks(2).fails(ValueError, "not supported with distributed", scale_batch_size, tmp_path)
 
@@ -326,7 +326,7 @@ def average(kind, shard):
 
 
 @pytest.mark.parametrize("kind", ["swa", pytest.param("ema", marks=needs_lightning_2_6)])
-def test_weight_averaging_of_replicated_tables(ranks, kind):
+def test_replicated_tables_are_averaged_as_in_one_process(ranks, kind):
     assert_same(ranks(2).run(average, kind, []), ranks(1).run(average, kind, "stock")[0])
 
 
@@ -356,7 +356,7 @@ def observe(transport, folder):
     return ModelSummary(joint).total_parameters, indices
 
 
-def test_loggers_monitors_the_summary_and_the_prediction_writer(ranks, transport, tmp_path):
+def test_loggers_monitors_the_summary_and_the_prediction_writer_see_all_models(ranks, transport, tmp_path):
     assert ranks(2).run(observe, transport, tmp_path) == [(3008, [0, 2, 4]), (3008, [1, 3])]
     with open(tmp_path / "csv/version_0/metrics.csv") as file:
         assert {"a/score", "b/score", "lr-SGD", "train/samples"} <= set(next(csv.reader(file)))
@@ -404,7 +404,7 @@ def collectives():
     return model.seen
 
 
-def test_the_strategys_collectives(ranks):
+def test_the_strategys_collectives_span_all_ranks(ranks):
     assert ranks(2).run(collectives) == [[grad, 3, 1.5, 2, 1, 1, False] for grad in (2, 20)]
 
 

@@ -171,7 +171,7 @@ def save_many_tables(folder):
         assert torch.equal(torch.load(folder / name)["state_dict"]["embed.59.weight"], tables[59].full_tensor())
 
 
-def test_more_tables_than_file_descriptors(tmp_path):
+def test_more_tables_than_file_descriptors_are_saved(tmp_path):
     with Ranks(2) as own:
         own.run(save_many_tables, tmp_path)
 
@@ -344,7 +344,7 @@ def fit_with(size, optimizer, epochs, load=None, save=None, whole=False):
     return model.weights()
 
 
-def test_resuming_a_file_that_is_larger_than_the_memory_allowed(ranks, tmp_path):
+def test_a_file_that_is_larger_than_the_memory_allowed_resumes(ranks, tmp_path):
     with Ranks(2) as own:
         resumed = own.run(resume_with_little_memory, tmp_path / "a.ckpt", 64 << 20)
     assert_same(resumed, ranks(1).run(fit_with, 1, torch.optim.SGD, 2)[0])
@@ -367,7 +367,7 @@ def test_zero_redundancy_optimizer_saves_and_resumes(ranks, tmp_path):
         (torch.optim.Adagrad, torch.optim.SGD),
     ],
 )
-def test_another_optimizers_checkpoint_is_named(ranks, first, second, whole, tmp_path):
+def test_a_checkpoint_of_another_optimizer_is_refused_by_name(ranks, first, second, whole, tmp_path):
     ranks(2).run(fit_with, 2, first, 1, save=tmp_path / "a.ckpt", whole=whole)
     message = f"another optimizer than {second.__name__}", "load_from_checkpoint"
     ranks(2).fails(ValueError, message, fit_with, 2, second, 2, load=tmp_path / "a.ckpt", whole=whole)

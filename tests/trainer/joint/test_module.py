@@ -115,7 +115,7 @@ def fit_logging(transport, placement, folder):
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
-def test_logging_metrics_and_monitors(ranks, transport, placement, tmp_path):
+def test_each_models_logs_metrics_and_monitors_span_its_own_ranks(ranks, transport, placement, tmp_path):
     groups = placement or dict.fromkeys("ab", (0, 1, 2))
     losses = {f"{n}/loss": offset + sum(groups[n]) / len(groups[n]) for n, offset in (("a", 0), ("b", 100))}
     steps = 6 // min(map(len, groups.values()))
@@ -166,7 +166,7 @@ def feed(form):
 
 
 @pytest.mark.parametrize("form", ["dict", "combined", "module"])
-def test_loaders_feed_their_model(ranks, form):
+def test_each_loader_of_a_joint_module_feeds_its_model(ranks, form):
     for a, b, shapes in ranks(2).run(feed, form):
         train = lambda *firsts: [("train", first, index, None) for index, first in enumerate(firsts)]  # noqa: E731
         val = lambda loader, *firsts: [("validate", first, n, loader) for n, first in enumerate(firsts)]  # noqa: E731
@@ -328,7 +328,7 @@ def fit_manual(transport, count):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_manual_optimization_with_a_table_that_has_its_own_optimizer(ranks, transport, count):
+def test_under_manual_optimization_a_tables_own_optimizer_steps_after_each_batch(ranks, transport, count):
     words = plain()
     models, own = [Tiny(words), Tiny(words)][:count], table_optimizer(words.parameters())
     for index, batch in enumerate(IDS):
@@ -403,7 +403,7 @@ def test_save_hyperparameters_never_stores_a_table():
         ),
     ],
 )
-def test_bad_arguments(error, match, make):
+def test_a_joint_module_refuses_bad_arguments_with_the_remedy(error, match, make):
     with pytest.raises(error, match=match):
         make()
 

@@ -99,7 +99,7 @@ def test_torchrun_resumes_after_a_kill(tmp_path):
 
 
 @pytest.mark.sweep
-def test_two_hosts_with_lightnings_own_launcher(tmp_path):
+def test_two_hosts_train_together_under_lightnings_own_launcher(tmp_path):
     main = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     arguments = tmp_path, "auto", "auto", "hosts"
     with script(*arguments, NODE_RANK="0", **main) as first, script(*arguments, NODE_RANK="1", **main) as second:
@@ -109,7 +109,7 @@ def test_two_hosts_with_lightnings_own_launcher(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["slurm", "torchrun"])
-def test_two_hosts_of_two_ranks_in_a_launchers_environment(launcher):
+def test_two_hosts_of_two_ranks_give_the_result_of_one_process_under_slurm_and_torchrun(launcher):
     def environment(rank, host, local):
         own = {"LOCAL_RANK": local, "NODE_RANK": host}
         if launcher == "torchrun":
@@ -228,7 +228,7 @@ def on_one_device(case, sync):
 
 @pytest.mark.parametrize("sync", [None, by_gathering])
 @pytest.mark.parametrize("placed", [False, True])
-def test_four_processes_on_one_device(ranks, transport, sync, placed):
+def test_four_processes_on_one_device_give_the_result_of_one_process(ranks, transport, sync, placed):
     a, b = ((0, 1, 2), (3,)) if placed else (None, None)
     case = Case(
         4,
@@ -325,7 +325,7 @@ def test_impossible_layouts_are_refused():
         (["cuda:0"], 2, 2, ("collective", "gloo")),
     ],
 )
-def test_the_automatic_transport_and_backend(devices, processes, hosts, expected):
+def test_the_devices_and_hosts_choose_the_transport_and_the_backend(devices, processes, hosts, expected):
     def choose(backend):
         layout = Layout(None, None, "auto", processes, "auto", backend, timedelta(1))
         return layout.choose([torch.device(device) for device in devices], hosts)

@@ -73,7 +73,7 @@ def fit(size, transport, tied=False, averaged=False, path=None):
     "options", [{}, {"tied": True}, pytest.param({"averaged": True}, marks=needs_lightning_2_6)], ids=str
 )
 @pytest.mark.parametrize(("size", "transport"), [(1, "auto"), (2, "shared_memory"), (2, "collective")])
-def test_it_trains_as_one_that_was_built_in_memory(ranks, size, transport, options):
+def test_a_model_on_meta_trains_as_one_that_was_built_in_memory(ranks, size, transport, options):
     results = ranks(size).run(fit, size, transport, **options)
     assert_same([values for values, *_ in results], ranks(1).run(fit, 1, None, **options)[0][0])
     for _, sizes, is_whole in results:
@@ -86,7 +86,7 @@ def resume(path):
     return values_of(model)
 
 
-def test_a_checkpoint_fills_it(ranks, tmp_path):
+def test_a_checkpoint_fills_a_model_on_meta(ranks, tmp_path):
     saved, *_ = ranks(2).run(fit, 2, "auto", path=tmp_path / "meta.ckpt")[0]
     assert_same(ranks(2).run(resume, tmp_path / "meta.ckpt"), saved)
 
@@ -103,7 +103,7 @@ def fit_in_memory():
     return values_of(model)
 
 
-def test_the_parent_of_a_fork_gets_the_trained_values():
+def test_the_parent_of_a_fork_gets_the_trained_values_of_a_model_on_meta():
     with Ranks(1) as parent:
         assert_same(parent.run(fit_forked), parent.run(fit_in_memory)[0])
 
@@ -130,7 +130,7 @@ def shared_table():
     return SharedEmbedding(5, 2, init=nn.init.ones_)
 
 
-def test_a_layer_must_set_all_its_values(ranks):
+def test_a_layer_on_meta_must_set_all_its_values(ranks):
     ranks(2).fails(ValueError, ["'layer'", "ParameterList has no reset_parameters"], fit_with, bare_parameters)
     ranks(2).fails(ValueError, ["'layer'", "without values"], fit_with, Scaled)
     assert ranks(2).run(fit_with, shared_table)[0].tolist() == [[1, 1]] * 5

@@ -51,7 +51,9 @@ def fit(name, kind, transport, folder, resume=False, fits=1):
 @pytest.mark.parametrize(
     ("kind", "transport"), [("shared", "shared_memory"), ("shared", "collective"), ("plain", "auto")]
 )
-def test_fit_resume_and_fit_again(ranks, tmp_path, name, kind, transport):
+def test_an_average_of_a_sharded_table_is_that_of_one_process_through_a_resume_and_a_second_fit(
+    ranks, tmp_path, name, kind, transport
+):
     for options in ({}, {"resume": True}, {"fits": 2}):
         expected, _ = ranks(1).run(fit, name, "plain", None, tmp_path / "one", **options)[0]
         results = ranks(2).run(fit, name, kind, transport, tmp_path / "two", **options)
@@ -83,7 +85,7 @@ def average_by_hand():
 
 @needs_lightning_2_6
 @pytest.mark.parametrize("of_model", [False, True])
-def test_a_joint_module_or_one_of_its_models(ranks, of_model):
+def test_a_joint_module_or_one_of_its_models_is_averaged_unless_it_is_placed(ranks, of_model):
     assert_same(ranks(2).run(fit_jointly, 2, {}, of_model), average_by_hand())
     placement = {"placement": {"a": [0], "b": [1]}}
     ranks(2).fails(ValueError, ["EMAWeightAveraging", "`placement`"], fit_jointly, 2, placement, of_model)
