@@ -139,8 +139,9 @@ def be_the_script(trial, folder, rank):
     model = Scheduled(job, shared() if transport == "collective" else plain())
     signal.signal(signal.SIGUSR2, raise_an_error)
     if forks:
-        as_child = trainer.strategy.launcher.as_child
-        trainer.strategy.launcher.as_child = lambda index: striker.start(str(index)) or as_child(index)
+        launcher = trainer.strategy.launcher
+        as_child = launcher._wrapping_function
+        launcher._wrapping_function = lambda index, *rest: striker.start(str(index)) or as_child(index, *rest)
     try:
         striker.start("parent" if forks else str(rank))
         fit(trainer, model)
