@@ -365,17 +365,16 @@ class JointModule(pl.LightningModule):
         return {**super().__getstate__(), "_total": None, "_losses": {}}
 
 
+# The hooks that the class does not spell out go to the models, in one of four ways.
 for _hook in (*vars(pl.core.hooks.ModelHooks), *vars(pl.core.hooks.DataHooks)):
     if _hook.endswith("_dataloader"):
         setattr(JointModule, _hook, _IfAModelHasIt(partialmethod(JointModule._on_all, _hook), _hook))
     elif "transfer" in _hook:
         setattr(JointModule, _hook, _IfAModelHasIt(partialmethod(JointModule._transform, _hook), _hook))
+    elif "_model_" in _hook:
+        setattr(JointModule, _hook, partialmethod(JointModule._set_mode, _hook))
     elif _hook.startswith("on_") and _hook not in vars(JointModule):
-        setattr(
-            JointModule,
-            _hook,
-            partialmethod(JointModule._set_mode if "_model_" in _hook else JointModule._notify, _hook),
-        )
+        setattr(JointModule, _hook, partialmethod(JointModule._notify, _hook))
 
 
 def _check_arguments(

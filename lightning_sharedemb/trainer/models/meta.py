@@ -45,7 +45,7 @@ def materialize(root: Any, embeddings: Sequence[Embedding] = (), transport: Tran
 def _has_on_fit_start(root: Any) -> bool:
     """One of the user's, which may repeat an initialisation."""
     hooks = [each.on_fit_start for each in (*root.modules(), *root.trainer.callbacks) if hasattr(each, "on_fit_start")]
-    packages = {str(hook.__module__).partition(".")[0] for hook in hooks}
+    packages = {str(getattr(hook, "func", hook).__module__).partition(".")[0] for hook in hooks}
     return bool(packages - {"lightning", "pytorch_lightning", "lightning_sharedemb"})
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from lightning_sharedemb import SharedEmbedding
+from lightning_sharedemb import JointModule, SharedEmbedding
 from tests.support.models import IDS, Tiny, largest_copy, split_ids
 from tests.support.ranks import Ranks
 from tests.support.scenario import assert_same, quiet_trainer
@@ -213,6 +213,15 @@ def test_an_initialisation_that_is_lost_on_meta_must_be_repeated():
     with pytest.raises(ValueError, match=r"weight of 'layer\.1' was initialised on the meta device"):
         first_values(Small, on_fit_start=lambda self: nn.init.normal_(self.layer[0].weight))
     assert first_values(Small, on_fit_start=lambda self: self.layer.shrink())["1.weight"].abs().max() < 0.05
+
+
+def test_a_joint_modules_own_on_fit_start_does_not_pass_for_a_repeated_initialisation():
+    model = Tiny()
+    with torch.device("meta"):
+        model.norm = nn.LayerNorm(3)
+        nn.init.constant_(model.norm.weight, 0.5)
+    with pytest.raises(ValueError, match=r"weight of 'a\.norm' was initialised on the meta device"):
+        quiet_trainer().fit(JointModule({"a": model, "b": Tiny()}), IDS)
 
 
 TRANSFORMERS = {
