@@ -21,7 +21,7 @@ from lightning_sharedemb.table.features import Input
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.weight.keyed.weight import KeyedWeight
-from lightning_sharedemb.weight.views import contents
+from lightning_sharedemb.weight.views import storage
 from lightning_sharedemb.weight.weight import TableWeight
 
 M = TypeVar("M", bound=nn.Module)
@@ -61,7 +61,7 @@ def hand_back(weight: Tensor) -> None:
         return
     table = weight.table
     if table.plain and weight.sharded and not table.stays_sharded:
-        contents.before_change([table])
+        storage.before_change([table])
         weight.become_whole(whole.gather(table, Point.RETURN))
 
 

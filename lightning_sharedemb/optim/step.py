@@ -26,7 +26,7 @@ from lightning_sharedemb.sync.dense import Changes, DenseGradients
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
-from lightning_sharedemb.weight.views import contents
+from lightning_sharedemb.weight.views import storage
 
 
 class Phase(Enum):
@@ -325,9 +325,9 @@ class Step:
         """What needs other ranks' shards as they are now."""
         for managed in self.optimizers:
             localize_loaded(managed)
-        if contents.are_any():
+        if storage.are_any():
             with torch.no_grad():
-                contents.before_update({table for table in self.tables.tables if table.has_gradient})
+                storage.before_update({table for table in self.tables.tables if table.has_gradient})
 
     def _meet_before_update(self, where: Where, value: Any) -> Any:
         """No rank may still be reading rows when the first one is written."""

@@ -12,7 +12,7 @@ from lightning_sharedemb.table import max_norm
 from lightning_sharedemb.table.features import Feature, Input, check_input
 from lightning_sharedemb.table.limit import Limit
 from lightning_sharedemb.table.lookup import look_up_one
-from lightning_sharedemb.weight.views import contents
+from lightning_sharedemb.weight.views import storage
 from lightning_sharedemb.weight.views.geometry import place_of
 
 _POOLING = ("offsets", "per_sample_weights", "mode", "include_last_offset")
@@ -54,7 +54,7 @@ def bag_of_unique_rows(
 
 def _look_up_limited(feature: Feature, limit: Limit, ids: Tensor) -> Tensor:
     """The rows of unique ids. As in torch, the gradient passes through the shrinking unchanged."""
-    contents.before_change([feature.table])
+    storage.before_change([feature.table])
     rows = look_up_one(feature, Input(ids))
     limit.shrink(rows.data, torch.arange(len(ids), device=rows.device))
     max_norm.record(feature.table, limit, ids.long())

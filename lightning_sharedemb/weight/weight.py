@@ -17,7 +17,7 @@ from lightning_sharedemb.table.features import Feature
 from lightning_sharedemb.table.limit import Limit
 from lightning_sharedemb.table.table import Table, TableState
 from lightning_sharedemb.weight import functional, gradient_view, indexing, metadata
-from lightning_sharedemb.weight.views import contents
+from lightning_sharedemb.weight.views import storage
 from lightning_sharedemb.weight.views.matrix import Relabelled
 from lightning_sharedemb.weight.views.view import TableView
 from lightning_sharedemb.weight.views.writing import cannot_reshape
@@ -60,8 +60,8 @@ class TableWeight(nn.Parameter):
         """Turn into an ordinary parameter that holds ``values``. Views that users have kept follow it."""
         table = self.table
         values = values.to(self.device, self.dtype)
-        contents.before_change([table])
-        for each in contents.following([table]):
+        storage.before_change([table])
+        for each in storage.following([table]):
             each.become_whole(values.to(each.matrix.device, each.matrix.dtype).contiguous())
         table.drop_rows()
         del self.table
@@ -152,7 +152,7 @@ class TableWeight(nn.Parameter):
             return
         if value.shape != self.shape and table.in_run:
             raise cannot_reshape(table, f"assigning {tuple(value.shape)} to `.data`")
-        for old in contents.following([table]):
+        for old in storage.following([table]):
             if old.is_table:  # as in torch, a view from before keeps the old values
                 old.compute("keeping a view from before `.data` was assigned")
         if value.shape == self.shape:
@@ -161,7 +161,7 @@ class TableWeight(nn.Parameter):
             return
         value = value.ordinary("`.data`") if isinstance(value, TableView) else value.detach()
         if self.sharded:
-            contents.before_change([table])
+            storage.before_change([table])
             with table.changing(f"`.data` of shape {tuple(value.shape)}"):
                 pass
         self.become_whole(value)

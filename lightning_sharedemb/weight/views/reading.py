@@ -9,10 +9,10 @@ from torch import Tensor
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.table.features import bad_id
 from lightning_sharedemb.weight.views import matrix as matrices
-from lightning_sharedemb.weight.views.contents import Region
 from lightning_sharedemb.weight.views.geometry import Ids, as_slice, place_of, rows_at
 from lightning_sharedemb.weight.views.matrix import Computed
 from lightning_sharedemb.weight.views.operators import Call
+from lightning_sharedemb.weight.views.storage import Region
 
 
 def read(call: Call) -> Any:

@@ -15,10 +15,10 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.torch_compat import Operator
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.weight.views import reading, writing
-from lightning_sharedemb.weight.views.contents import Contents, Region
 from lightning_sharedemb.weight.views.geometry import Geometry
 from lightning_sharedemb.weight.views.matrix import Matrix, SetAside, Stored
 from lightning_sharedemb.weight.views.operators import Call
+from lightning_sharedemb.weight.views.storage import Contents, Region
 
 _of_tables: "weakref.WeakValueDictionary[tuple[Table, torch.dtype, torch.device], Contents]"
 _of_tables = weakref.WeakValueDictionary()

@@ -12,12 +12,12 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store import fingerprint, precision
 from lightning_sharedemb.table import max_norm
 from lightning_sharedemb.table.table import Table
-from lightning_sharedemb.weight.views import contents as all_contents
 from lightning_sharedemb.weight.views import reading
-from lightning_sharedemb.weight.views.contents import Region
+from lightning_sharedemb.weight.views import storage as all_contents
 from lightning_sharedemb.weight.views.geometry import Geometry, Ids, as_slice, as_tensor, places_among
 from lightning_sharedemb.weight.views.matrix import Computed, Stored, blocks, own_slice
 from lightning_sharedemb.weight.views.operators import Call, aten
+from lightning_sharedemb.weight.views.storage import Region
 
 _INITIALIZERS = {"trunc_normal_", "reset_parameters", "initialize_weights"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "addmm", "addr", "index_add", "scatter_add"}
