@@ -53,12 +53,12 @@ def call(name: Name, table: AnyEmbedding, mode: str | None, given: Input) -> Ten
 
 
 def raise_for_all_ranks() -> None:
-    """A note of bad input holds back only this rank's update, so with other ranks it cannot wait for the next step.
+    """A report of bad input holds back only this rank's update, so with other ranks it cannot wait for the next step.
 
-    It costs nothing after a lookup on NCCL, which has just read the note.
+    It costs nothing after a lookup on NCCL, which has just read the record.
     """
-    if not torch.compiler.is_compiling() and DeviceErrors.deferring and Control.active and Control.active.size > 1:
-        DeviceErrors.deferring.raise_noted()
+    if not torch.compiler.is_compiling() and DeviceErrors.postponing and Control.active and Control.active.size > 1:
+        DeviceErrors.postponing.raise_reported()
 
 
 def _only_reads_rows(table: AnyEmbedding) -> bool:
@@ -90,7 +90,7 @@ def _checked(name: Name, table: nn.Embedding | nn.EmbeddingBag, given: Input) ->
     where = f"the feature {name!r}"
     count = int(table.num_embeddings)
     n = ids.numel()
-    errors = DeviceErrors.deferring or DeviceErrors(ids.device)
+    errors = DeviceErrors.postponing or DeviceErrors(ids.device)
 
     def explain_id(item: int, value: int) -> Exception:
         return bad_id(where, value, count, is_sharded=False)

@@ -101,14 +101,14 @@ class ManagedOptimizer:
         indices = {managed.group_index for managed in self.tables} | {shared.group_index for shared in self.shared}
         return {index: settings_of(self.optimizer.param_groups[index]) for index in indices}
 
-    def note_step_begins(self) -> None:
+    def begin_step(self) -> None:
         """Its ``step`` is about to run for the parameters that it does not manage."""
         self._before_step = None if known_class(self.optimizer) else Snapshot(self.optimizer)
 
     def take_snapshot(self) -> Snapshot | None:
         """Of the optimizer as this step found it, unless we know that it keeps nothing but state."""
         if self._before_step is None:
-            self.note_step_begins()
+            self.begin_step()
         snapshot, self._before_step = self._before_step, None
         return snapshot
 

@@ -1,12 +1,12 @@
 """One optimizer step: gradients accumulate, are exchanged, and are applied."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from enum import Enum, auto
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
@@ -14,30 +14,21 @@ from torch import Tensor
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.optim import clipping
 from lightning_sharedemb.optim.formulas import Settings
-from lightning_sharedemb.optim.gradients import RunGradients, UnusualTables
+from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.state import localize_loaded
-from lightning_sharedemb.optim.updates import Updater
+from lightning_sharedemb.optim.updates import PreparedTable, Update
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.meetings import merge
 from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.sync.dense import Changes, DenseGradients
+from lightning_sharedemb.table import max_norm
 from lightning_sharedemb.table.errors import DeviceErrors
+from lightning_sharedemb.table.gradient import UnusualTables
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
 from lightning_sharedemb.weight.views import storage
-
-
-class Phase(Enum):
-    """How far a step has come."""
-
-    ACCUMULATING = auto()
-    """This rank may have gradients that the others have not seen."""
-    EXCHANGED = auto()
-    """Every ``.grad`` holds what one process would have, or this rank's rows of it."""
-    APPLIED = auto()
-    """Tables have been updated from those gradients."""
 
 
 class ExchangeHeader(NamedTuple):
@@ -45,18 +36,26 @@ class ExchangeHeader(NamedTuple):
 
     dense: Changes | None
     models_with_loss: set[str]
-    tables: UnusualTables | None
+    unusual: dict[int, UnusualTables]
+    """By the place of their group."""
+    renormalized: set[str]
+    """The tables that have been read with ``max_norm``."""
 
     def merge(self, other: "ExchangeHeader") -> "ExchangeHeader":
-        tables = self.tables.merge(other.tables) if self.tables and other.tables else self.tables or other.tables
-        return ExchangeHeader(merge(self.dense, other.dense), self.models_with_loss | other.models_with_loss, tables)
+        return ExchangeHeader(
+            merge(self.dense, other.dense),
+            self.models_with_loss | other.models_with_loss,
+            merge(self.unusual, other.unusual) if other.unusual else self.unusual,
+            self.renormalized | other.renormalized,
+        )
 
 
-class _UpdateOrder(NamedTuple):
+@dataclass
+class _UpdateOrder:
     """How to update what one optimizer manages. Without settings it has only been clipped."""
 
-    settings: dict[int, Settings] | None
-    clips: list[clipping.Clip]
+    settings: dict[int, Settings] | None = None
+    clips: list[clipping.Clip] = field(default_factory=list)
 
 
 class Step:
@@ -72,13 +71,12 @@ class Step:
         dense: DenseGradients,
         errors: DeviceErrors,
         wait_for_kernels: Callable[[], None],
-        note_step: Callable[[], None],
+        on_step: Callable[[], None],
         placed_hooks: PlacedHooks | None,
         tolerates_overflow: bool,
         is_automatic: bool,
     ) -> None:
         """With ``tolerates_overflow``, a gradient that is not finite is left to a GradScaler."""
-        self.phase = Phase.APPLIED
         self.tables = tables
         self.optimizers: Sequence[ManagedOptimizer] = ()
         self.models_with_loss: set[str] = set()
@@ -90,29 +88,31 @@ class Step:
         self._dense = dense
         self._errors = errors
         self._wait_for_kernels = wait_for_kernels
-        self._note_step = note_step
+        self._on_step = on_step
         self._placed_hooks = placed_hooks
         self._tolerates_overflow = tolerates_overflow
-        self._updater = Updater()
-        self._numbers: dict[ManagedOptimizer, int] = {}
-        self._never_zeroed: list[Table] = []
-        self._orders: dict[ManagedOptimizer, _UpdateOrder] = {}
-        self._after_update: list[Callable[[], None]] = []
-        self._is_collecting = False
         needs_norms = tolerates_overflow or placed_hooks or errors.is_asynchronous or transport.is_local
         self._norms_can_wait = is_automatic and not needs_norms
-        self._own_norms: Tensor | None = None
-        """From the exchange, until the next meeting carries them."""
+        """Whether the meeting before the update carries them, which spares the exchange one."""
+        self._prepared: dict[Table, PreparedTable] = {}
+        self._never_zeroed: list[Table] = []
         self._is_in_batch = False
+        self._is_accumulating = False
+        """Whether this rank may have gradients that the others have not seen."""
+        self._own_norms: Tensor | None = None
+        """Squared, from the exchange until the ranks add them up."""
         self._is_updating = False
-        self._hooks_may_read = False
-        self._until_counted = ExitStack()
-        self._holds_signals = False
-        tables.exchange_early_with(partial(self._exchange, Point.WHOLE_GRADIENT))
+        self._is_fenced = False
+        """Whether the ranks have met for an update, and none can have read rows since."""
+        self._is_collecting = False
+        self._orders: dict[ManagedOptimizer, _UpdateOrder] = defaultdict(_UpdateOrder)
+        self._after_update: list[Callable[[], None]] = []
+        self._held_signals: ExitStack | None = None
+        for gradient in tables.groups:
+            gradient.exchange_early = partial(self._exchange, Point.WHOLE_GRADIENT)
 
     def manage(self, optimizers: Sequence[ManagedOptimizer]) -> None:
         self.optimizers = optimizers
-        self._numbers = {managed: number for number, managed in enumerate(optimizers)}
         zeroed = {each.table for managed in optimizers if not managed.belongs_to_table for each in managed.tables}
         self._never_zeroed = [table for table in self.tables.tables if table not in zeroed]
 
@@ -122,13 +122,13 @@ class Step:
         self.end()
         self._is_in_batch = True
         self.accumulate()
-        self._errors.start_deferring()
+        self._errors.start_postponing()
         if self._placed_hooks:
             self._placed_hooks.follow_freezing()
 
     def accumulate(self) -> None:
         self._send_norms()
-        self.phase = Phase.ACCUMULATING
+        self._is_accumulating = True
 
     def note_losses(self, models: Iterable[str]) -> None:
         self.models_with_loss.update(models)
@@ -141,27 +141,26 @@ class Step:
         """A rank that has no loss leaves it out. Unless ``is_plain``, it may go on to change the gradients."""
         self.accumulate()
         if then_exchange:  # The exchange reads it, before any weight steps and while the device runs backward.
-            self._errors.take_snapshot()
+            self._errors.copy_record()
         try:
-            self.tables.expect_exchange(then_exchange)
-            self._dense.expect_exchange(then_exchange and is_plain)
+            self._expect_exchange(of_tables=then_exchange, of_dense=then_exchange and is_plain)
             run_backward()
         finally:
-            self.tables.expect_exchange(False)
-            self._dense.expect_exchange(False)
+            self._expect_exchange(of_tables=False, of_dense=False)
         if then_exchange:
             self.exchange()
         else:
-            self.tables.fall_behind()
+            for gradient in self.tables.groups:
+                gradient.is_behind = True
 
     # Exchanged
 
     def exchange(self, at_batch_end: bool = False) -> None:
         """Take table gradients to their owners and average dense ones, unless that has been done."""
-        if self.phase is not Phase.ACCUMULATING:
+        if not self._is_accumulating:
             return
         self._exchange(Point.EXCHANGE.of(self._control.subject), at_batch_end)
-        self.phase = Phase.EXCHANGED
+        self._is_accumulating = False
         if self._placed_hooks:
             self.tables.show_norms()
 
@@ -187,7 +186,7 @@ class Step:
                 clips = clipping.clip_by_norm(optimizers, self.tables, limit, self._control.everyone)
         for managed, clip in zip(optimizers, clips):
             if managed.manages_any and managed.ranks != self._control.everyone:
-                self._orders.setdefault(managed, _UpdateOrder(None, [])).clips.append(clip)
+                self._orders[managed].clips.append(clip)
 
     # Applied
 
@@ -203,39 +202,40 @@ class Step:
             return
         with ExitStack() as stack:
             stack.enter_context(self._control.uninterrupted())
-            where = Point.UPDATE.of(f"optimizers {[self._numbers[managed] for managed in optimizers[:3]]}")
+            where = Point.UPDATE.of(f"optimizers {list(map(self.optimizers.index, optimizers[:3]))}")
             if any(managed.manages_any for managed in optimizers):
                 self._read_before_update()
-            own_norms = None if self._own_norms is None else self._own_norms.numpy()
-            self._own_norms = None
-            norms, self._hooks_may_read = self._meet_before_update(where, (own_norms, has_hooks))
-            self._take_norms(norms)
-            self._errors.note_update()
+            own_norms, self._own_norms = self._own_norms, None
+            header = None if own_norms is None else own_norms.numpy(), has_hooks
+            norms, hooks_may_read = self._meet_before_update(where, header)
+            if norms is not None:
+                self._take_norms(torch.from_numpy(norms))
+            self._errors.mark_update()
             self.count()
-            if self._hooks_may_read:
+            if hooks_may_read:
                 stack.close()
             self._is_updating = True
+            self._is_fenced = not (hooks_may_read or self._placed_hooks)
             try:
                 yield
             finally:
-                self._is_updating = False
+                self._is_updating = self._is_fenced = False
             self.is_unfinished = self._is_in_batch
 
     def count(self) -> None:
         """The step takes place, or a GradScaler has skipped it. Either way, counts and schedulers must follow."""
-        if self._is_in_batch and not self._holds_signals:
-            self._until_counted.enter_context(interrupts.held())
-            self._holds_signals = True
+        if self._is_in_batch and self._held_signals is None:
+            self._held_signals = ExitStack()
+            self._held_signals.enter_context(interrupts.held())
         self.is_unfinished = True
-        self._note_step()
+        self._on_step()
 
     def apply(
         self, managed: ManagedOptimizer, settings: dict[int, Settings], afterwards: Callable[[], None] | None = None
     ) -> None:
         """Update what the optimizer manages. In :meth:`collecting`, that happens later."""
         if managed.manages_any:
-            clips = self._orders[managed].clips if managed in self._orders else []
-            self._orders[managed] = _UpdateOrder(settings, clips)
+            self._orders[managed].settings = settings
         if afterwards:
             self._after_update.append(afterwards)
         if not self._is_collecting:
@@ -262,8 +262,8 @@ class Step:
                 moved.add(managed)
         self.tables.clear(self._never_zeroed)
         self.models_with_loss = set()
-        self._orders = {}
-        self._errors.take_snapshot()
+        self._orders.clear()
+        self._errors.copy_record()
         return moved
 
     def note_whole(self) -> None:
@@ -275,50 +275,57 @@ class Step:
         self.let_signals_act()
 
     def let_signals_act(self) -> None:
-        self._holds_signals = False
-        self._until_counted.close()
+        held, self._held_signals = self._held_signals, None
+        if held is not None:
+            held.close()
+
+    def _expect_exchange(self, of_tables: bool, of_dense: bool) -> None:
+        for gradient in self.tables.groups:
+            gradient.outgoing.leaves_soon = of_tables and not gradient.at_batch_end
+        self._dense.expect_exchange(of_dense)
 
     def _exchange(self, where: Where, at_batch_end: bool = False) -> None:
-        control, transport = self._control, self._transport
+        control, transport, tables = self._control, self._transport, self.tables
         with Stage.EXCHANGE.range(), torch.no_grad(), control.uninterrupted():
             self._send_norms()
-            self._errors.raise_from_snapshots()
+            self._errors.raise_from_copies()
             self._dense.equalize_renormalized()
             changes = self._dense.changes()
-            outgoing, unusual = self.tables.take_outgoing(at_batch_end)
-            received, header = transport.deliver(
-                where, outgoing, ExchangeHeader(changes, self.models_with_loss, unusual)
-            )
-            changes, self.models_with_loss, unusual = header
-            has_gradients = bool(received or (changes and (changes.dense or changes.sparse)))
-            if unusual and unusual.scored:
-                self.tables.add_scorings(unusual.scored)
-                has_gradients = True
+            outgoing, unusual = tables.take_outgoing(at_batch_end)
+            header = ExchangeHeader(changes, self.models_with_loss, unusual, max_norm.pending_among(tables.tables))
+            received, header = transport.deliver(where, outgoing, header)
+            changes, self.models_with_loss, unusual, renormalized = header
+            for place in sorted(unusual):
+                tables.groups[place].add_scorings(unusual[place].scored)
+            norms = None
             with control.committed() if transport.sums_on_device else nullcontext():
                 self._dense.average(changes)
-                self.tables.add(received)
-                if has_gradients and self._norms_can_wait:
-                    self._own_norms = self.tables.own_squared_norms()
-                elif has_gradients:
-                    self.tables.agree_on_norms(has_met=not self._dense.needs_meetings(changes))
-                    transport.recycle()
+                for place, sums in received.items():
+                    tables.groups[place].add(sums)
+                if received or unusual or (changes and (changes.dense or changes.sparse)):
+                    if self._norms_can_wait:
+                        self._own_norms = tables.own_squared_norms()
+                    else:
+                        norms = tables.add_up(tables.own_squared_norms(), not self._dense.needs_meetings(changes))
             self._dense.plan(changes)
-            if unusual:
-                self.tables.follow(unusual)
-            if has_gradients and not (self._norms_can_wait or self._tolerates_overflow):
-                self.tables.refuse_not_finite()
+            for place in sorted(unusual):
+                tables.groups[place].follow(unusual[place])
+            if renormalized:
+                max_norm.apply_named(tables.tables, renormalized)
+            if norms is not None:
+                self._take_norms(norms)
 
     def _send_norms(self) -> None:
         """For norms that no update has carried."""
         if self._own_norms is not None:
             own, self._own_norms = self._own_norms, None
-            self._take_norms(self._control.combine(Point.NORMS, own.numpy()))
+            self._take_norms(self.tables.add_up(own))
 
-    def _take_norms(self, summed: np.ndarray | None) -> None:
+    def _take_norms(self, summed: Tensor) -> None:
         """The ranks have met since the exchange, so nobody reads the send buffers any more."""
-        if summed is not None:
-            self._transport.recycle()
-            self.tables.take_norms(torch.from_numpy(summed))
+        self._transport.recycle()
+        self.tables.squared_norms = summed
+        if not self._tolerates_overflow:
             self.tables.refuse_not_finite()
 
     def _read_before_update(self) -> None:
@@ -334,24 +341,25 @@ class Step:
         if self._transport.is_local:
             return value
         if self._transport.fence_waits:  # so an error that only this rank has found costs nothing to read
-            self._errors.raise_noted()
+            self._errors.raise_reported()
         return self._transport.fence(where, value)
 
     def _update(self) -> None:
-        orders, self._orders = self._orders, {}
+        orders, self._orders = self._orders, defaultdict(_UpdateOrder)
         actions, self._after_update = self._after_update, []
         if orders or self._placed_hooks:
             with Stage.UPDATE.range(), torch.no_grad(), self._control.uninterrupted():
-                if self._placed_hooks or self._hooks_may_read or not self._is_updating:
+                if not self._is_fenced:
                     self._read_before_update()
                     orders = self._agree_on(orders)
+                update = Update(self._prepared)
                 for managed, order in orders.items():
-                    self._add(managed, order)
+                    self._add(update, managed, order)
                 with self._transport.changing():
-                    undo_counts = self._updater.launch()
-                self._errors.take_snapshot(undo_counts)
-                self._updater.refuse_overflow()
-            self.phase = Phase.APPLIED
+                    update.launch()
+                self._errors.copy_record(update.undo_counts)
+                update.refuse_overflow()
+            self._is_accumulating = False
         if actions:
             self._wait_for_kernels()  # Hooks may read optimizer state that a GPU is writing to host memory.
         for action in actions:
@@ -368,7 +376,7 @@ class Step:
         agreed |= self._meet_before_update(Point.UPDATE.of(f"optimizers {list(agreed)}"), sent)
         return {self.optimizers[number]: agreed[number] for number in sorted(agreed)}
 
-    def _add(self, managed: ManagedOptimizer, order: _UpdateOrder) -> None:
+    def _add(self, update: Update, managed: ManagedOptimizer, order: _UpdateOrder) -> None:
         if self._control.rank not in managed.ranks:
             for clip in order.clips:
                 clipping.repeat(clip, managed, self.tables)
@@ -379,4 +387,4 @@ class Step:
                 f"The optimizer of '{managed.model}' holds different tables on different ranks. Under `placement`, add"
                 " parameter groups in `configure_optimizers` or in a Trainer callback, which run on every rank."
             )
-        self._updater.add(managed, order.settings)
+        update.add(managed, order.settings)

@@ -113,7 +113,7 @@ class Takeover:
 
     def _step_the_rest(self, options: dict[str, Any]) -> None:
         """The optimizer's own step, which passes over what we manage because that shows no gradient."""
-        self._managed.note_step_begins()
+        self._managed.begin_step()
         versions = {} if self._is_known else {each.table: each.table.version for each in self._managed.tables}
         shared = [(parameter, parameter.grad) for parameter, _ in self._managed.shared]
         try:

@@ -33,7 +33,7 @@ from lightning_sharedemb.table.group import TableGroup
 from lightning_sharedemb.table.table import Table
 
 
-class _PreparedTable:
+class PreparedTable:
     """A table's state as its store takes it. Checking it takes longer than the rest of a step's Python for the table.
 
     So it serves until the user, or the loading of a checkpoint, puts other tensors there.
@@ -75,18 +75,21 @@ class _PreparedTable:
         return count
 
 
-class Updater:
-    """Updates tables and shared parameters.
+class Update:
+    """One update of tables and shared parameters.
 
     :meth:`add` prepares the steps of any number of optimizers, and :meth:`launch` changes the rows.
     """
 
-    def __init__(self) -> None:
-        self._prepared: dict[Table, _PreparedTable] = {}
-        self._steps: list[tuple[_PreparedTable, Rates]] = []
+    def __init__(self, prepared: dict[Table, PreparedTable]) -> None:
+        """``prepared`` lasts from one update to the next."""
+        self._prepared = prepared
+        self._steps: list[tuple[PreparedTable, Rates]] = []
         self._own_steps: list[Callable[[], None]] = []
         self._passed: list[Table] = []
+        """Those that are not frozen, and have no gradient."""
         self._narrow: dict[TableGroup, None] = {}
+        """The groups whose 16-bit rows change."""
 
     def add(self, managed: ManagedOptimizer, settings: dict[int, Settings]) -> None:
         """Step whatever the optimizer manages and has a gradient, with the ``settings`` of each parameter group."""
@@ -108,7 +111,7 @@ class Updater:
             step = fused[index]
             if step is None or _kernel_misses_rows(table, lazy[index]):
                 table.check_own_step(name_of(optimizer, settings[index]))
-                table.group.errors.raise_noted()  # only a store's update holds back after an error
+                table.group.errors.raise_reported()  # only a store's update holds back after an error
                 own = partial(_own_step, managed, each, settings[index])
                 self._own_steps.append(partial(_step_from, snapshot, optimizer.param_groups[index], own))
                 continue
@@ -116,7 +119,7 @@ class Updater:
             prepared = self._prepared.get(table)
             if prepared is None or not prepared.is_current(state, step):
                 with each.plain_state(optimizer):
-                    prepared = _PreparedTable(table, state, step)
+                    prepared = PreparedTable(table, state, step)
                 self._prepared[table] = prepared
             count = prepared.count(+1)
             if (index, count) not in rates:
@@ -127,17 +130,13 @@ class Updater:
                 own = partial(own_step, optimizer, settings[index], parameter, parameter.detach(), parameter.grad)
                 _step_from(snapshot, optimizer.param_groups[index], own)
 
-    def launch(self) -> Callable[[], None]:
-        """Returns what takes back the counts, for when the kernels turn out to have done nothing."""
-        steps, self._steps = self._steps, []
-        own_steps, self._own_steps = self._own_steps, []
-        passed, self._passed = self._passed, []
-        for table in passed:
+    def launch(self) -> None:
+        for table in self._passed:
             table.store.pass_step(table.number, table.group.errors.record)
-        for own in own_steps:
+        for own in self._own_steps:
             own()
         alike: dict[tuple[TableGroup, Formula], list[TableUpdate]] = defaultdict(list)
-        for prepared, rates in sorted(steps, key=lambda step: step[0].table.number):
+        for prepared, rates in sorted(self._steps, key=lambda step: step[0].table.number):
             table = prepared.table
             salt = table.precision.count_update() if table.precision else None
             alike[table.group, prepared.formula].append(TableUpdate(table.number, prepared.columns, rates, salt))
@@ -147,18 +146,16 @@ class Updater:
             for addresses, sums in group.gradient.for_update():
                 group.store.update(addresses, sums, rule)
 
-        def undo_counts() -> None:
-            for prepared, _ in steps:
-                prepared.count(-1)
-                if prepared.table.precision:
-                    prepared.table.precision.take_back_update()
-
-        return undo_counts
+    def undo_counts(self) -> None:
+        """For when the kernels turn out to have done nothing."""
+        for prepared, _ in self._steps:
+            prepared.count(-1)
+            if prepared.table.precision:
+                prepared.table.precision.take_back_update()
 
     def refuse_overflow(self) -> None:
         """Call it once the ranks' commitment to the update has ended."""
-        groups, self._narrow = self._narrow, {}
-        for group in groups:
+        for group in self._narrow:
             group.refuse_overflow()
 
 

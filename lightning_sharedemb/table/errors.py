@@ -30,12 +30,12 @@ class _RecordCopy(NamedTuple):
 class DeviceErrors:
     """Raises the errors that kernels report in a small record: which check has failed, at which item, on which value.
 
-    On the CPU an error is raised at once. While a GPU trains, it is noted on the device. That of a lookup is raised
-    after backward has been queued, and that of a gradient one step later. The note stays until it is raised, and makes
-    every update do nothing meanwhile. So the tables are as they were.
+    On the CPU an error is raised at once. While a GPU trains, errors are *postponed*: that of a lookup is raised after
+    backward has been queued, and that of a gradient one step later. The report stays in the record until it is raised,
+    and makes every update do nothing meanwhile. So the tables are as they were.
     """
 
-    deferring: ClassVar["DeviceErrors | None"] = None
+    postponing: ClassVar["DeviceErrors | None"] = None
     """That of the run which is training on a GPU now."""
 
     def __init__(self, device: torch.device) -> None:
@@ -47,11 +47,11 @@ class DeviceErrors:
         self._checks = 0
         self._checks_before_update = 0
         self._explanations: dict[int, Explain] = {}
-        self._snapshots: list[_RecordCopy] = []
+        self._copies: list[_RecordCopy] = []
 
     def checked(self, explain: Explain, device: torch.device, kernel: Callable[..., T], *arguments: Any) -> T:
         """Call a kernel on ``device`` whose last argument is a `Check`."""
-        if DeviceErrors.deferring is self and device == self.device:
+        if DeviceErrors.postponing is self and device == self.device:
             self._checks += 1
             self._explanations[self._checks] = explain
             return kernel(*arguments, Check(self.record, self._checks))
@@ -62,58 +62,58 @@ class DeviceErrors:
             raise explain(item, value)
         return result
 
-    def start_deferring(self) -> None:
-        DeviceErrors.deferring = self if self.is_asynchronous and not torch.is_anomaly_enabled() else None
+    def start_postponing(self) -> None:
+        DeviceErrors.postponing = self if self.is_asynchronous and not torch.is_anomaly_enabled() else None
 
-    def stop_deferring(self) -> None:
-        """Raise what has been noted so far, and later errors at once."""
-        DeviceErrors.deferring = None
-        self.raise_noted()
+    def stop_postponing(self) -> None:
+        """Raise what has been reported so far, and later errors at once."""
+        DeviceErrors.postponing = None
+        self.raise_reported()
 
     def read(self, vector: Tensor) -> list[int]:
-        """Wait for an int64 vector. An error that has been noted comes with it, and is raised."""
+        """Wait for an int64 vector. An error that has been reported comes with it, and is raised."""
         if not self._explanations:
             return vector.tolist()
         found, item, value, *numbers = torch.cat([self.record, vector]).tolist()
         self._raise_if(found, item, value)
         self._explanations = {}
-        self._snapshots = []
+        self._copies = []
         return numbers
 
-    def raise_noted(self) -> None:
+    def raise_reported(self) -> None:
         if self._explanations:
             self.read(self.record[:0])
 
-    def note_update(self) -> None:
+    def mark_update(self) -> None:
         self._checks_before_update = self._checks
 
-    def take_snapshot(self, undo: Callable[[], None] | None = None) -> None:
+    def copy_record(self, undo: Callable[[], None] | None = None) -> None:
         """Send the record to the host without waiting. ``undo`` is called if the last update has done nothing."""
-        is_news = not self._snapshots or self._snapshots[-1].last_check < self._checks
-        if self._explanations and (undo or is_news):
+        is_new = not self._copies or self._copies[-1].last_check < self._checks
+        if self._explanations and (undo or is_new):
             record = self.record.to("cpu", non_blocking=True, copy=True)
             arrived = torch.cuda.current_stream(self.device).record_event() if self.record.is_cuda else None
-            self._snapshots.append(_RecordCopy(record, arrived, self._checks, undo))
+            self._copies.append(_RecordCopy(record, arrived, self._checks, undo))
 
-    def raise_from_snapshots(self) -> None:
-        """Raise an error from before the last snapshot. The device has newer work queued, so it does not run dry."""
-        if self._snapshots:
-            last = self._snapshots[-1]
+    def raise_from_copies(self) -> None:
+        """Raise an error from before the last copy. The device has newer work queued, so it does not run dry."""
+        if self._copies:
+            last = self._copies[-1]
             if last.arrived is not None:
                 last.arrived.synchronize()
             self._raise_if(*last.record.tolist())
             self._explanations = {n: explain for n, explain in self._explanations.items() if n > last.last_check}
-            self._snapshots = []
+            self._copies = []
 
     def _raise_if(self, found: int, item: int, value: int) -> None:
         if not found:
             return
         error = self._explanations[found](item, value)
         self.has_skipped_a_step |= found <= self._checks_before_update
-        for snapshot in reversed(self._snapshots):
-            if snapshot.undo and snapshot.last_check >= found:
-                snapshot.undo()
+        for copy in reversed(self._copies):
+            if copy.undo and copy.last_check >= found:
+                copy.undo()
         self._explanations = {}
-        self._snapshots = []
+        self._copies = []
         self.record.zero_()
         raise error

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,17 @@ from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.outgoing import OutgoingGradient
 from lightning_sharedemb.table.shard_gradient import ShardGradient, entries
 from lightning_sharedemb.transport.transport import RowSums
+
+
+class UnusualTables(NamedTuple):
+    """The tables of a group that an exchange must do more for than to add up sums."""
+
+    dense: set[int]
+    """The gradient would be dense in one process."""
+    whole: set[int]
+    """User code has gathered or assigned the gradient."""
+    scored: set[int]
+    """``cross_entropy`` has scored samples against it."""
 
 
 class GroupGradient:
@@ -44,38 +56,35 @@ class GroupGradient:
         self._errors = errors
         self._device = store.transport.device
         self._is_sparse = store.specs[0].sparse
+        self._arrived: set[int] = set()
+        """The tables whose gradient has reached the owners."""
         self._joined: RowSums | None = None
-        """What has arrived for all tables, until it is split into ``_separate``."""
+        """All that has arrived, until it is split. Meanwhile those in ``_separate`` are empty."""
         self._separate: dict[int, ShardGradient] = {}
-        self._awaited: dict[int, ShardGradient] = {}
-        """Those that users have asked for before anything arrived."""
-        self._dense: set[int] = set()
-        self._resent: dict[int, Tensor] = {}
-        """The whole gradients that are on their way through an exchange."""
-        self._zeroed: set[int] = set()
 
     # A step, in this order
 
-    def resend_whole(self) -> Collection[int]:
-        """A whole gradient goes out again, since each rank may have changed or assigned it. The mean comes back.
+    def take_outgoing(self) -> tuple[list[RowSums], UnusualTables | None]:
+        """This rank's sums, and what it must tell the others.
 
-        Returns the tables that have one.
+        A whole gradient goes out again, since each rank may have changed or assigned it. The mean comes back.
         """
+        outgoing, resent = self.outgoing, set()
         for table, own in self._separate.items():
-            whole = own.take_whole()
-            if whole is not None:
-                self._resent[table] = whole
-                ids, values = entries(whole)
-                self.outgoing.add_rows(table, ids, values, 1 / self._store.control.size, own.is_dense)
-        return self._resent
+            if (whole := own.take_whole()) is not None:
+                outgoing.add_rows(table, *entries(whole), 1 / self._store.control.size, own.is_dense)
+                resent.add(table)
+        dense, outgoing.dense = outgoing.dense, set()  # a scored table is dense too
+        self.is_behind = False
+        return outgoing.take(), UnusualTables(dense, resent, outgoing.scored_tables()) if dense or resent else None
 
-    def add_scorings(self, table: int) -> None:
+    def add_scorings(self, tables: set[int]) -> None:
         """Compute this rank's part of what all ranks have scored in ``cross_entropy``. Every rank calls it."""
-        self._split()
-        self._zeroed.discard(table)
-        with self._store.control.together():
-            grad = self._separate_one(table).every_row()
-        scoring.deliver(self._store, table, self.outgoing.take_scorings(table), grad)
+        for table in sorted(tables):
+            with self._store.control.together():
+                grad = self.of(table).every_row()
+            self._arrived.add(table)
+            scoring.deliver(self._store, table, self.outgoing.take_scorings(table), grad)
 
     def add(self, received: Sequence[RowSums]) -> None:
         """Add what the ranks have sent. The result never lies in a send buffer."""
@@ -86,26 +95,19 @@ class GroupGradient:
             self._joined = self._coalescer.by_owner(RowGradients.of(parts))
         else:
             self._joined = self._coalescer.in_any_order(RowGradients.of(parts))
-        for part in received:
-            self._zeroed -= part.tables
+        self._arrived |= self._joined.tables
         rows = len(self._joined.addresses)
-        if self._separate or self._awaited or not self._is_sparse:
+        if self._separate or not self._is_sparse:
             self._split()
-            rows = sum(len(own.values()) for own in self._separate.values())
+            rows = sum(len(self._separate[table].values()) for table in self._arrived)
         self._store.reserve(rows)
 
-    def mark_dense(self, table: int) -> None:
-        """On some rank, the gradient that has arrived would be dense in one process."""
-        self._dense.add(table)
-        if table in self._separate:
-            self._separate[table].is_dense = True
-
-    def make_whole(self, table: int) -> None:
-        """Some rank had it whole before the exchange. Every rank calls it."""
-        self._split()
-        earlier = self._resent.pop(table, None)
-        like = torch.empty(0, dtype=self._store.dtype, device=self._device)
-        self._separate[table].gather(like if earlier is None else earlier, into=earlier)
+    def follow(self, unusual: UnusualTables) -> None:
+        """Give each gradient the form that it had on any rank before the exchange. Every rank calls it."""
+        for table in unusual.dense:
+            self._separate_one(table).is_dense = True
+        for table in sorted(unusual.whole):
+            self.of(table).gather(torch.empty(0, dtype=self._store.dtype, device=self._device))
 
     def squared_norms(self) -> Tensor:
         """Of this rank's part of each table's gradient. One is finite exactly when every element is."""
@@ -114,15 +116,15 @@ class GroupGradient:
             with_holes = self._joined.addresses if addresses.has_holes else None
             return kernels.squared_norms(with_holes, self._joined.values, addresses.firsts)
         norms = torch.zeros(len(addresses.firsts), dtype=torch.float64, device=self._device)
-        for table, own in self._separate.items():
-            norms[table] = kernels.squared_norms(None, own.values().contiguous())[0]
+        for table in self._arrived:
+            norms[table] = kernels.squared_norms(None, self._separate[table].values().contiguous())[0]
         return norms
 
     def edit(self, operation: Callable[[Tensor, Tensor], object], numbers: Tensor, tables: Collection[int]) -> None:
         """Call ``operation(values, number)`` with each table's number. Outside ``tables`` it must change nothing."""
         self.agreed_norms = ()
         if self._joined is None:
-            for table in self._separate.keys() & tables:
+            for table in self._arrived.intersection(tables):
                 self._separate[table].edit(partial(_with_number, operation, numbers[table]))
             return
         addresses, values = self._joined.addresses, self._joined.values
@@ -137,8 +139,8 @@ class GroupGradient:
             return
         device, dtype = self._device, wide(self._store.dtype)
         all_addresses, all_values = [], []
-        for table, own in self._separate.items():
-            first = self._store.addresses.firsts[table]
+        for table in self._arrived:
+            own, first = self._separate[table], self._store.addresses.firsts[table]
             if own.has_every_row:
                 values = own.values().to(device, dtype)
                 yield torch.arange(first, first + len(values), device=device), values
@@ -156,11 +158,9 @@ class GroupGradient:
             self.outgoing.drop(tables)
         if self._joined is not None:
             self._joined = self._coalescer.without(self._joined, tables)
-        if self._separate or self._awaited or self._dense:
-            self._dense.difference_update(tables)
-            for table in tables:
-                self._separate.pop(table, None)
-                self._awaited.pop(table, None)
+        self._arrived.difference_update(tables)
+        for table in self._separate.keys() & tables:
+            del self._separate[table]
 
     # One table's gradient
 
@@ -169,20 +169,18 @@ class GroupGradient:
         return self.has_arrived(table) or (not self.at_batch_end and self.outgoing.has(table))
 
     def has_arrived(self, table: int) -> bool:
-        return table in self._separate or (self._joined is not None and table in self._joined.tables)
+        return table in self._arrived
 
     def is_incomplete(self, table: int) -> bool:
         """Whether some rank may have a part that has not been exchanged."""
         return not self.at_batch_end and (self.is_behind or self.outgoing.has(table))
 
     def is_zeroed(self, table: int) -> bool:
-        return table in self._zeroed
+        return table in self._separate and self._separate[table].is_zeroed
 
     def is_dense(self, table: int) -> bool:
         """Whether the gradient that has arrived would be dense in one process."""
-        if table in self._separate:
-            return self._separate[table].is_dense
-        return table in self._dense
+        return table in self._separate and self._separate[table].is_dense
 
     def has_every_row(self, table: int) -> bool:
         return table in self._separate and self._separate[table].has_every_row
@@ -190,20 +188,21 @@ class GroupGradient:
     def of(self, table: int) -> ShardGradient:
         """For a table whose gradient exists."""
         self._split()
-        own = self._separate.get(table) or self._awaited.setdefault(table, self._new(table))
+        own = self._separate_one(table)
         own.is_dense |= table in self.outgoing.dense
         return own
 
     def holds(self, own: ShardGradient) -> bool:
-        return own is self._separate.get(own.table) or own is self._awaited.get(own.table)
+        return own is self._separate.get(own.table)
 
     def assign(self, table: int, whole: Tensor) -> None:
         self._split()
-        if table in self._separate and self._separate[table].whole is None:  # else some ranks would keep their share
+        if table in self._arrived and self._separate[table].whole is None:  # else some ranks would keep their share
             self._store.control.barrier(Point.WHOLE_GRADIENT.of(repr(self._store.specs[table].name)))
         self.clear([table])
         self._separate[table] = ShardGradient(self._store, table, is_dense=not (whole.is_sparse and self._is_sparse))
         self._separate[table].whole = whole
+        self._arrived.add(table)
 
     def catch_up(self, table: int) -> None:
         """Before a use of the table's gradient, bring in what has accumulated on the ranks. Every rank calls it."""
@@ -214,10 +213,9 @@ class GroupGradient:
         """The table's own gradient is about to be zeroed in place."""
         if not self.at_batch_end:
             self.outgoing.drop([table])
-            if table in self._awaited:  # a gradient of zero is not the same as none
+            if table not in self._arrived:  # a gradient of zero is not the same as none
                 no_ids = torch.empty(0, dtype=torch.int64)
-                self.outgoing.add_rows(table, no_ids, self._store.no_rows, 1, self._awaited[table].is_dense)
-        self._zeroed.add(table)
+                self.outgoing.add_rows(table, no_ids, self._store.no_rows, 1, self.is_dense(table))
 
     def resolve_scorings(self, table: int) -> None:
         """Turn scorings into ordinary sums, because they pile up or the rows will change. Every rank calls it."""
@@ -249,11 +247,8 @@ class GroupGradient:
 
     def _separate_one(self, table: int) -> ShardGradient:
         if table not in self._separate:
-            self._separate[table] = self._awaited.pop(table) if table in self._awaited else self._new(table)
+            self._separate[table] = ShardGradient(self._store, table, is_dense=not self._is_sparse)
         return self._separate[table]
-
-    def _new(self, table: int) -> ShardGradient:
-        return ShardGradient(self._store, table, is_dense=table in self._dense or not self._is_sparse)
 
 
 def _with_number(operation: Callable[[Tensor, Tensor], object], number: Tensor, values: Tensor) -> None:

@@ -18,7 +18,7 @@ def record(table: Table, limit: Limit, ids: Tensor) -> None:
         ids = torch.cat([table.renormalized.ids.to(ids.device), ids]).unique()
     table.renormalized = Renormalized(limit, ids)
     if table.control.size == 1 and _is_between_runs(table):
-        apply(table)
+        _apply(table)
 
 
 def seen_alone(table: Table) -> Renormalized | None:
@@ -26,28 +26,22 @@ def seen_alone(table: Table) -> Renormalized | None:
     return table.renormalized if _is_between_runs(table) else None
 
 
-def pending_among(tables: Sequence[Table]) -> set[int]:
-    """The places of those whose owners have yet to follow this rank's lookups."""
-    return {place for place, table in enumerate(tables) if table.renormalized is not None}
-
-
-def apply_pending(tables: Sequence[Table], places: set[int]) -> None:
-    """Every rank calls it, with what :func:`pending_among` has given on any of them."""
-    for place in sorted(places):
-        apply(tables[place])
+def pending_among(tables: Sequence[Table]) -> set[str]:
+    """The names of those whose owners have yet to follow this rank's lookups."""
+    return {table.name for table in tables if table.renormalized is not None}
 
 
 def apply_all(control: Control, where: Where, tables: Sequence[Table]) -> None:
     """Meet, and shrink the rows that any rank has looked up."""
-    apply_pending(tables, control.combine(where, pending_among(tables)))
+    apply_named(tables, control.combine(where, pending_among(tables)))
 
 
 def apply_together(table: Table, where: Where) -> None:
     """Before a use that every rank makes, at ``where``. After a run, only some of them may have looked rows up."""
-    if not _is_between_runs(table):
+    if _is_between_runs(table):
+        apply_all(table.control, where, [table])
+    else:
         apply_before_use(table)
-    elif table.control.agree(where, table.renormalized is not None)[0]:
-        apply(table)
 
 
 def apply_before_use(table: Table, limit: Limit | None = None) -> None:
@@ -61,28 +55,29 @@ def apply_before_use(table: Table, limit: Limit | None = None) -> None:
             " and leave it off on a table that is read whole or scored."
         )
     table.control.combine(Point.MAX_NORM, {table.name})  # which calls in the ranks that have no batch
-    apply(table)
+    _apply(table)
 
 
 def answer_others(tables: Sequence[Table]) -> None:
     """Every rank calls it after its last batch. It joins those that still have batches in :func:`apply_before_use`."""
-    by_name = {table.name: table for table in tables}
     while tables and (names := tables[0].control.combine(Point.MAX_NORM, set())):
-        apply(by_name[min(names)])
+        apply_named(tables, names)
+
+
+def apply_named(tables: Sequence[Table], names: set[str]) -> None:
+    """Every rank calls it, with the same ``names``."""
+    for table in tables:
+        if table.name in names:
+            _apply(table)
 
 
 @torch.no_grad()
-def apply(table: Table) -> None:
+def _apply(table: Table) -> None:
     """Shrink the rows of this shard that any rank has looked up. Every rank calls it."""
-    pending, table.renormalized = table.renormalized, None
-    control = table.control
-    where = Point.MAX_NORM.of(repr(table.name))
-    if pending is None:
-        limits = control.gather(where, None)
-        asked = gather(control, where, torch.empty(0, dtype=torch.int64))
-    else:
-        limits = control.gather(where, pending.limit)
-        asked = gather(control, where, pending.ids.cpu())
+    control, where = table.control, Point.MAX_NORM.of(repr(table.name))
+    own_limit, own_ids = table.renormalized or (None, torch.empty(0, dtype=torch.int64))
+    table.renormalized = None
+    limits, asked = control.gather(where, own_limit), gather(control, where, own_ids.cpu())
     with table.changing("max_norm") as shard:
         for limit in dict.fromkeys(filter(None, limits)):
             ids = torch.cat([some for some, theirs in zip(asked, limits) if theirs == limit])

@@ -24,7 +24,7 @@ class OutgoingGradient:
         self.scale = 1.0
         """An extra factor for the gradients that are added from now on."""
         self.leaves_soon = False
-        """Whether the next exchange is about to take the sums, which then go straight into the transport's outbox."""
+        """Whether the next exchange is about to take the sums, which then go straight into a send buffer."""
         self.dense: set[int] = set()
         """The tables whose gradient would be dense in one process."""
         self._coalescer = coalescer
@@ -68,9 +68,7 @@ class OutgoingGradient:
         return sums
 
     def has(self, table: int) -> bool:
-        if table in self._scorings:
-            return True
-        return any(table in each.tables for each in self._added) or any(table in sums.tables for sums in self._sums)
+        return table in self._scorings or any(table in each.tables for each in self._added + self._sums)
 
     def drop(self, tables: Collection[int]) -> None:
         self.coalesce()
@@ -86,8 +84,8 @@ class OutgoingGradient:
         self._scorings.setdefault(table, []).extend(scorings)
         self.dense.add(table)
 
-    def scored_tables(self) -> frozenset[int]:
-        return frozenset(self._scorings)
+    def scored_tables(self) -> set[int]:
+        return set(self._scorings)
 
     def piled_up_scorings(self) -> list[int]:
         """The tables whose scorings outweigh their shard."""

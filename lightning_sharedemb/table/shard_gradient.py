@@ -24,8 +24,12 @@ class ShardGradient:
         self.whole: Tensor | None = None
         self.is_dense = is_dense
         """Whether it would be dense in one process. A sparse table keeps its own rows sparse even so."""
+        self.is_zeroed = False
+        """Whether nothing has been added since :meth:`zero`."""
         self._store = store
         self._spec = store.specs[table]
+        self._taken: Tensor | None = None
+        """The whole gradient while it is on its way through an exchange. Users may still hold it."""
         self._clear()
 
     def own(self) -> tuple[Tensor | None, Tensor]:
@@ -43,10 +47,12 @@ class ShardGradient:
         """This rank's rows as a dense tensor, to add to. From now on, a sparse gradient has every row too."""
         self._fill_in()
         self.has_every_row = True
+        self.is_zeroed = False
         return self._values
 
     def add(self, rows: Tensor, values: Tensor) -> None:
         """Unique rows of the shard."""
+        self.is_zeroed = False
         own_rows, own_values = self.own()
         if own_rows is None:
             own_values.index_add_(0, rows, values)
@@ -70,25 +76,22 @@ class ShardGradient:
         if self.whole is not None:
             self.whole.detach().zero_()
         self._clear()
+        self.is_zeroed = True
 
     def take_whole(self) -> Tensor | None:
-        """Start again from nothing."""
-        whole, self.whole = self.whole, None
-        return whole
+        """Start again from nothing. The next :meth:`gather` fills that tensor again, if it suits."""
+        self._taken, self.whole = self.whole, None
+        return self._taken
 
-    def gather(self, like: Tensor, into: Tensor | None = None) -> Tensor:
-        """Make it whole, with the dtype and device of ``like``, and ``into`` a tensor that users hold if that suits.
-
-        Every rank calls it.
-        """
-        if self.whole is not None:
-            return self.whole
-        whole = self._gathered()
-        if into is not None and into.layout is whole.layout and not into.requires_grad:
-            self.whole = into.copy_(whole.to(into))
-        else:
-            self.whole = whole.to(like.device, like.dtype)
-        self._clear()
+    def gather(self, like: Tensor) -> Tensor:
+        """Make it whole, with the dtype and device of ``like``. Every rank calls it."""
+        if self.whole is None:
+            whole, taken, self._taken = self._gathered(), self._taken, None
+            whole = whole.to(like if taken is None else taken)
+            if taken is not None and taken.layout is whole.layout and not taken.requires_grad:
+                whole = taken.copy_(whole)
+            self.whole = whole
+            self._clear()
         return self.whole
 
     def _gathered(self) -> Tensor:

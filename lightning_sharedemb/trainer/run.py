@@ -146,7 +146,7 @@ class Run:
     def raise_device_errors(self) -> None:
         """Raise what a GPU has found since it was last asked."""
         if self._tables:
-            self._tables.errors.stop_deferring()
+            self._tables.errors.stop_postponing()
 
     def synchronize_state(self) -> None:
         """Make what every rank holds the state that a checkpoint saves."""

@@ -118,5 +118,5 @@ def readers(optimizer, size):
 @pytest.mark.parametrize("optimizer", ["adagrad", "amsgrad"])
 def test_a_step_reads_nothing_back_but_one_count_for_each_lookup_on_nccl(interpreters, optimizer):
     for found in interpreters.run(interpreted, readers, optimizer, interpreters.size):
-        waits = [name for name in found if name != "raise_from_snapshots"]  # which reads a copy from the step before
+        waits = [name for name in found if name != "raise_from_copies"]  # which reads a copy from the step before
         assert found and waits == ["read"] * 4 * 4 * (interpreters.size > 1)
