@@ -51,6 +51,8 @@ compute_result = find("trainer.connectors.logger_connector.result._ResultCollect
 SET_HYPERPARAMETERS = find_place("core.mixins.HyperparametersMixin._set_hparams")
 DUMP_CHECKPOINT = find_place("trainer.connectors.checkpoint_connector._CheckpointConnector.dump_checkpoint")
 BUILD_FROM_CHECKPOINT = find_place("core.saving._load_state")
+RECORD_LOADER_ARGUMENTS = find_place("trainer.connectors.data_connector._replace_dunder_methods")
+"""Patches ``DataLoader`` while a hook builds its loaders."""
 
 _EvaluationLoop = find("loops._EvaluationLoop")
 check_found()

@@ -1,8 +1,9 @@
-"""LoaderRoute loaders to models and ranks."""
+"""Route loaders to models and ranks."""
 
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -44,6 +45,7 @@ class Loaders:
 
     def attach(self, patches: Patches) -> None:
         trainer = self._trainer
+        patches.wrap(*compat.RECORD_LOADER_ARGUMENTS, _undone_after_an_error)
         patches.wrap(trainer, compat.PREPARE_LOADER, self._prepare)
         for source in compat.LOADER_SOURCES:
             patches.wrap(trainer, source, partial(self._route, source.holder(trainer).name.removesuffix("_dataloader")))
@@ -57,7 +59,7 @@ class Loaders:
         return wrapped.absences.popleft() if wrapped is not None and wrapped.absences else {}
 
     def _route(self, stage: str, original: Callable[[], Any]) -> Any:
-        """Note which models each of the stage's loaders feeds, and return what Lightning should iterate over."""
+        """Record which models each of the stage's loaders feeds, and return what Lightning should iterate over."""
         given = original()
         mode = "max_size_cycle" if stage == "train" else "sequential"
         loaders = given
@@ -161,6 +163,14 @@ class Loaders:
             return 1
         layers = (layer for model in route.models for layer in model.module.modules())
         return 2 if any(isinstance(layer, torch_compat.BatchNorm) for layer in layers) else 1
+
+
+def _undone_after_an_error(original: Callable[..., AbstractContextManager[None]], *args: Any) -> ExitStack:
+    """Lightning would leave its patch in place, and then fail to copy loaders that are built later."""
+    block, stack = original(*args), ExitStack()
+    block.__enter__()
+    stack.callback(block.__exit__, None, None, None)
+    return stack
 
 
 def _refuse_one_position(loaders: Mapping[str, Any]) -> None:

@@ -125,6 +125,21 @@ def test_no_sample_is_dropped_that_one_process_would_read(ranks, what, count):
     assert sorted(first + second) == list(range(count))
 
 
+def predict_after_an_error(where):
+    with pytest.raises(ValueError):
+        if where == "hook":
+            quiet_trainer(2).fit(Tiny(train_dataloader=lambda self: DataLoader(range(4), batch_size=-1)))
+        else:
+            quiet_trainer(2).fit(pair(), {"unknown": IDS})
+    return samples_read("predictions")
+
+
+@pytest.mark.parametrize("where", ["hook", "refusal"])
+def test_an_error_while_loaders_are_requested_spoils_no_later_loader(ranks, where):
+    first, second = ranks(2).run(predict_after_an_error, where)
+    assert sorted(first + second) == list(range(14))
+
+
 def read_three_random_loaders():
     model = Tiny(training_step=lambda self, batch, index: note_batch(self, torch.stack(batch), index))
     short = DataLoader(range(1000), 4, sampler=RandomSampler(range(1000), num_samples=8))
