@@ -75,6 +75,7 @@ class Run:
         self._tables: Tables | None = None
         self._driver: Driver | None = None
         self._earlier_optimizers = earlier_optimizers
+        self._lost_on_meta: dict[str, Tensor] = {}
         self._until_release = Patches()
         self._until_end = Patches()
 
@@ -141,6 +142,8 @@ class Run:
         if optimizers:
             optimizers.place_state()
             self._start_driver(tables, optimizers)
+        if self.control.agree(Point.SET_UP, bool(self._lost_on_meta) and not self.trainer.ckpt_path)[0]:
+            meta.require_writes(self.trainer, self._lost_on_meta, self.control, self._until_release)
         self.is_ready = True
 
     def raise_device_errors(self) -> None:
@@ -233,7 +236,7 @@ class Run:
         root = self.trainer.lightning_module
         if self.control.agree(Point.SET_UP, meta.has_meta_tensors(root))[0]:
             check_agreement(self.control, self._parameter_facts())
-            meta.materialize(root, self._find_embeddings(), self._transport)
+            self._lost_on_meta |= meta.materialize(root, self._find_embeddings(), self._transport)
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
         self.raise_device_errors()

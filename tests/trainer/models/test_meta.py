@@ -215,13 +215,73 @@ def test_an_initialisation_that_is_lost_on_meta_must_be_repeated():
     assert first_values(Small, on_fit_start=lambda self: self.layer.shrink())["1.weight"].abs().max() < 0.05
 
 
-def test_a_joint_modules_own_on_fit_start_does_not_pass_for_a_repeated_initialisation():
-    model = Tiny()
+def initialised_table():
+    table = nn.Embedding(5, 2, sparse=True)
+    nn.init.ones_(table.weight)
+    return table
+
+
+def repeat_for_the_table(self):
+    self.layer.weight.data.fill_(1)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_sharded_tables_lost_initialisation_must_be_repeated(ranks, size):
+    ranks(size).fails(ValueError, "was initialised on the meta device", first_values, initialised_table, size)
+    for values in ranks(size).run(first_values, initialised_table, size, on_fit_start=repeat_for_the_table):
+        assert values["weight"].tolist() == [[1, 1]] * 5
+
+
+def with_a_constant_on_meta(**hooks):
+    model = Tiny(**hooks)
     with torch.device("meta"):
         model.norm = nn.LayerNorm(3)
         nn.init.constant_(model.norm.weight, 0.5)
-    with pytest.raises(ValueError, match=r"weight of 'a\.norm' was initialised on the meta device"):
-        quiet_trainer().fit(JointModule({"a": model, "b": Tiny()}), IDS)
+    return model
+
+
+def test_an_on_fit_start_that_does_something_else_does_not_pass_for_a_repeated_initialisation():
+    for root in (
+        with_a_constant_on_meta(on_fit_start=lambda self: None),
+        JointModule({"a": with_a_constant_on_meta(), "b": Tiny()}),
+    ):
+        with pytest.raises(ValueError, match=r"weight of '(a\.)?norm' was initialised on the meta device"):
+            quiet_trainer().fit(root, IDS)
+
+
+def test_an_evaluation_does_not_run_without_an_initialisation_that_only_a_fit_repeats():
+    model = with_a_constant_on_meta(on_fit_start=halve_the_norm, test_step=lambda *_: None)
+    with pytest.raises(ValueError, match="was initialised on the meta device"):
+        quiet_trainer().test(model, IDS)
+
+
+def halve_the_norm(self):
+    nn.init.constant_(self.norm.weight, 0.5)
+
+
+def fit_placed(repeats):
+    def repeat(self):
+        nn.init.ones_(self.norm.weight)  # the values that it has already
+
+    joint = JointModule(
+        {"a": Tiny(), "b": with_a_constant_on_meta(on_fit_start=repeat if repeats else lambda self: None)}
+    )
+    quiet_trainer(2, {"placement": {"a": [0], "b": [1]}}).fit(joint, IDS)
+
+
+def test_a_placed_model_repeats_its_initialisation_on_its_own_ranks(ranks):
+    ranks(2).run(fit_placed, True)
+    ranks(2).fails(ValueError, "was initialised on the meta device", fit_placed, False)
+
+
+@needs_lightning_2_6
+def test_a_checkpoint_stands_for_a_lost_initialisation_also_with_an_average(tmp_path):
+    trainer = quiet_trainer(callbacks=[L.pytorch.callbacks.EMAWeightAveraging()])
+    trainer.fit(with_a_constant_on_meta(on_fit_start=halve_the_norm), IDS)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    trainer = quiet_trainer(callbacks=[L.pytorch.callbacks.EMAWeightAveraging()], max_epochs=2)
+    trainer.fit(model := with_a_constant_on_meta(), IDS, ckpt_path=tmp_path / "a.ckpt")
+    assert model.norm.weight.tolist() == [0.5] * 3
 
 
 TRANSFORMERS = {
