@@ -97,20 +97,11 @@ def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
 
 def merge(parts: list[Summary]) -> Summary:
     """The summary of all the parts' rows."""
-    top = torch.stack([part.top for part in parts]).amax(0)
-    rest = torch.zeros_like(parts[0].rest)
-    rest_rows = torch.zeros_like(parts[0].rest_rows)
-    target_logits = torch.zeros_like(parts[0].target_logits)
-    target_rows = torch.zeros_like(parts[0].target_rows)
-    row_sum = torch.zeros_like(parts[0].row_sum)
-    for part in parts:
-        shrinking = _exp_(part.top - top)
-        rest.addcmul_(part.rest, shrinking)
-        rest_rows.addcmul_(part.rest_rows, shrinking[:, None])
-        target_logits += part.target_logits
-        target_rows += part.target_rows
-        row_sum += part.row_sum
-    return Summary(top, rest, rest_rows, target_logits, target_rows, row_sum)
+    tops, rests, rest_rows, *sums = map(torch.stack, zip(*parts))
+    top = tops.amax(0)
+    shrinking = _exp_(tops - top)
+    sums = [rests.mul_(shrinking), rest_rows.mul_(shrinking[..., None]), *sums]
+    return Summary(top, *[each.sum(0) for each in sums])
 
 
 def add_gradients(

@@ -47,9 +47,8 @@ def cross_entropy(
             f" the vocabulary and num_embeddings agree, and mark padding with ignore_index ({ignore_index})."
         )
     device = weight.device if feature is None else feature.table.group.device_for(hidden)
-    if bias is not None:
-        bias = bias.to(device, dtype)
-    arguments = samples.to(device, dtype), bias, ids.to(device), label_smoothing, feature, torch.is_grad_enabled()
+    bias = torch.empty(0, dtype=dtype, device=device) if bias is None else bias.to(device, dtype)
+    arguments = samples.to(device, dtype), ids.to(device), bias, label_smoothing, feature, torch.is_grad_enabled()
     with torch.autocast(device.type, enabled=False):
         losses = Losses.apply(weight, *arguments).to(hidden.device)
 

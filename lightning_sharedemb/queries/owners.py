@@ -1,4 +1,4 @@
-"""Work on every shard of a table, for a rank that asks for it alone."""
+"""Work on every shard of a table, for a rank that asks for it alone. An ordinary tensor is a table of one shard."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,9 +16,15 @@ Work = Callable[[Tensor, RowMap, int, Message], Message]
 """Takes a shard, the row map, its owner and a question. It can be pickled, and all shards give the same layout."""
 
 
-def ask(table: Table, work: Work, questions: Sequence[Message]) -> list[Message]:
+def row_map_of(rows: Table | Tensor) -> RowMap:
+    return RowMap(len(rows)) if isinstance(rows, Tensor) else rows.row_map
+
+
+def ask(rows: Table | Tensor, work: Work, questions: Sequence[Message]) -> list[Message]:
     """Each owner's answer to its question. The questions have one layout."""
-    return table.store.ask(partial(_answer, work, table.number), questions)
+    if isinstance(rows, Tensor):
+        return [work(rows, row_map_of(rows), 0, questions[0])]
+    return rows.store.ask(partial(_answer, work, rows.number), questions)
 
 
 def _answer(work: Work, table: int, store: Store, owner: int, question: Message) -> Message:

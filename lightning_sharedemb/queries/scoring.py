@@ -1,7 +1,9 @@
-"""Ask the owners of the rows for the parts of a softmax."""
+"""Ask the owners of the rows for the parts of a softmax. No other rank has to make the same call."""
 
+from collections.abc import Iterator
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from lightning_sharedemb.kernels import softmax
@@ -12,50 +14,72 @@ from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.messages import Message
 from lightning_sharedemb.transport.row_map import RowMap
 
+_SAMPLES_ON_CPU = 1024
+_SAMPLES_ON_GPU = 8192
+_ELEMENTS_IN_FLIGHT = 1 << 24
+"""Of the samples that all ranks send one owner at a time."""
 
-def bias_by_owner(bias: Tensor | None, row_map: RowMap, like: Tensor) -> Tensor:
-    """A copy with a row for each owner, padded to one length. Without a bias it has no columns."""
-    if bias is None:
-        return like.new_empty(row_map.ranks, 0)
-    shares = like.new_zeros(row_map.ranks, row_map.height)
-    for owner, room in enumerate(shares):
+
+def parts(row_map: RowMap, samples: Samples, logit_gradient: LogitGradient | None = None) -> Iterator[Scoring]:
+    """Equal runs of the samples, each of which is scored at once. There is one even without samples."""
+    hidden, targets, bias = samples
+    bias_by_owner = bias.new_zeros(row_map.ranks, row_map.height if len(bias) else 0)
+    for owner, room in enumerate(bias_by_owner):
         share = row_map.share(owner, bias)
         room[: len(share)] = share
-    return shares
+    most = _SAMPLES_ON_CPU if hidden.is_cpu else _SAMPLES_ON_GPU
+    most = max(1, min(most, _ELEMENTS_IN_FLIGHT // (row_map.ranks * hidden.shape[1])))
+    count = max(1, -(-len(hidden) // most))
+    split = [tensor.tensor_split(count) for tensor in (hidden, targets, *(logit_gradient or ()))]
+    for some_hidden, some_targets, *factors in zip(*split):
+        yield Scoring(some_hidden, some_targets, bias_by_owner, LogitGradient(*factors) if factors else None)
 
 
-def summarize(rows: Table | Tensor, scoring: Scoring, with_rows: bool) -> Summary:
-    """Over all rows, of a sharded table or an ordinary tensor. No other rank has to make the same call."""
-    if isinstance(rows, Tensor):
-        return softmax.summarize(rows, Samples(scoring.hidden, scoring.targets, scoring.bias[0]), with_rows)
-    answers = owners.ask(rows, partial(_summarize_shard, with_rows), scoring.to_owners(rows.row_map))
-    return softmax.merge([Summary(*answer) for answer in answers])
+def summarize(rows: Table | Tensor, samples: Samples, with_rows: bool) -> Summary:
+    """Over all rows."""
+    row_map = owners.row_map_of(rows)
+    summaries = []
+    for part in parts(row_map, samples):
+        answers = owners.ask(rows, partial(_summarize_shard, with_rows), part.to_owners(row_map))
+        summaries.append(softmax.merge([Summary(*answer) for answer in answers]))
+    *by_sample, row_sums = zip(*summaries)  # the sum of the rows is the same in every part
+    return Summary._make([*map(torch.cat, by_sample), row_sums[0]])
 
 
-def bias_gradient(table: Table, scoring: Scoring) -> Tensor:
-    """No other rank has to make the same call."""
-    answers = owners.ask(table, _bias_gradient_of_shard, scoring.to_owners(table.row_map))
-    grad = answers[0][0].new_empty(table.count)
-    for owner, (padded,) in enumerate(answers):
-        share = table.row_map.share(owner, grad)
-        share.copy_(padded[: len(share)])
-    return grad
-
-
-def add_whole_gradients(rows: Tensor, scoring: Scoring, of_rows: Tensor | None, of_bias: Tensor | None) -> None:
-    """For a rank that has all ``rows``, and a scoring whose bias is laid out for one owner."""
-    assert scoring.logit_gradient is not None
-    softmax.add_gradients(
-        rows, Samples(scoring.hidden, scoring.targets, scoring.bias[0]), scoring.logit_gradient, of_rows, of_bias
-    )
+def add_gradients(
+    rows: Table | Tensor,
+    samples: Samples,
+    logit_gradient: LogitGradient,
+    of_rows: Tensor | None,
+    of_bias: Tensor | None,
+) -> None:
+    """Add to the whole gradients of the rows and of the bias, where those are given."""
+    row_map = owners.row_map_of(rows)
+    wanted = [each for each in (of_rows, of_bias) if each is not None]
+    work = partial(_gradients_of_shard, of_rows is not None, of_bias is not None)
+    for part in parts(row_map, samples, logit_gradient) if wanted else ():
+        questions = part.to_owners(row_map)
+        if isinstance(rows, Tensor):  # in place, which spares a second tensor of its size
+            _add_gradients(rows, questions[0], of_rows, of_bias)
+            continue
+        for owner, answer in enumerate(owners.ask(rows, work, questions)):
+            for whole, padded in zip(wanted, answer):
+                share = row_map.share(owner, whole)
+                share += padded[: len(share)].to(share.device)
 
 
 def _summarize_shard(with_rows: bool, shard: Tensor, row_map: RowMap, owner: int, question: Message) -> Summary:
     return softmax.summarize(shard, Samples(*question), with_rows)
 
 
-def _bias_gradient_of_shard(shard: Tensor, row_map: RowMap, owner: int, question: Message) -> Message:
-    logit_gradient = LogitGradient(*question[3:])
-    grad = logit_gradient.top.new_zeros(row_map.height)
-    softmax.add_gradients(shard, Samples(*question[:3]), logit_gradient, None, grad)
-    return [grad]
+def _gradients_of_shard(
+    with_rows: bool, with_bias: bool, shard: Tensor, row_map: RowMap, owner: int, question: Message
+) -> Message:
+    of_rows = question[-1].new_zeros(row_map.height, shard.shape[1]) if with_rows else None
+    of_bias = question[-1].new_zeros(row_map.height) if with_bias else None
+    _add_gradients(shard, question, of_rows, of_bias)
+    return [each for each in (of_rows, of_bias) if each is not None]
+
+
+def _add_gradients(shard: Tensor, question: Message, of_rows: Tensor | None, of_bias: Tensor | None) -> None:
+    softmax.add_gradients(shard, Samples(*question[:3]), LogitGradient(*question[3:]), of_rows, of_bias)

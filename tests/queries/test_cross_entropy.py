@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_sharedemb import SharedEmbedding
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.kernels import softmax
-from lightning_sharedemb.queries import loss as losses
+from lightning_sharedemb.queries import scoring
 from lightning_sharedemb.table import outgoing
 from tests.support.models import IDS, Tiny, by_hand, plain, rank, same_everywhere, shared, split_ids
 from tests.support.scenario import Case, Loader, Model, Table, assert_same, code_paths, quiet_trainer
@@ -36,7 +36,7 @@ def score(table, hidden, targets, bias=None, **options):
 def small_blocks(elements=12, samples=3):
     with (
         patched(softmax, _CPU_BLOCK_ELEMENTS=elements, _GPU_BLOCK_ELEMENTS=elements),
-        patched(losses, _SAMPLES_ON_CPU=samples, _SAMPLES_ON_GPU=samples),
+        patched(scoring, _SAMPLES_ON_CPU=samples, _SAMPLES_ON_GPU=samples),
     ):
         yield
 

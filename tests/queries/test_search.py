@@ -1,7 +1,6 @@
 """`nearest`, against a stable sort of all scores."""
 
 import random
-from contextlib import nullcontext
 from itertools import product
 
 import pytest
@@ -90,15 +89,10 @@ def test_a_placed_model_searches_the_rows_of_ranks_that_do_not_run_it(ranks, tra
 
 
 def search_unevenly(transport, counts):
-    """Each rank has its count of batches. Returns what it found, and how often the ranks searched as one."""
-    shared_searches = []
+    """Each rank has its count of batches."""
 
     def look(self, ids, *_):
         self.seen.append(self.embed.nearest(ids, 4, metric="dot", exclude=[rank()]))
-
-    def together(*arguments, original=search._search_together):
-        shared_searches.append(1)
-        return original(*arguments)
 
     def train(self, ids, _):
         look(self, ids)
@@ -107,24 +101,21 @@ def search_unevenly(transport, counts):
     model = Scored(training_step=train, validation_step=look, predict_step=look)
     batches = IDS.batches[: counts[rank()]]
     trainer = quiet_trainer(3, {"transport": transport})
-    patience = patched(search, _PATIENCE=1.0) if len(set(counts)) == 1 else nullcontext()
-    with patched(search, _search_together=together), patience:
-        trainer.fit(model, Loader(*batches))
-        trainer.validate(model, Loader(*batches), verbose=False)
-        trainer.predict(model, iter(batches))
-        for ids in batches:
-            look(model, ids)
+    trainer.fit(model, Loader(*batches))
+    trainer.validate(model, Loader(*batches), verbose=False)
+    trainer.predict(model, iter(batches))
+    for ids in batches:
+        look(model, ids)
     trainer.strategy.barrier()
-    return model.seen, len(shared_searches)
+    return model.seen
 
 
 @pytest.mark.parametrize("counts", [(3, 0, 2), (2, 2, 2)], ids=str)
-def test_ranks_search_as_often_as_they_like_and_share_the_work_when_all_do(ranks, transport, counts):
-    for number, (found, shared_searches) in enumerate(ranks(3).run(search_unevenly, transport, counts)):
+def test_ranks_search_as_often_as_they_like(ranks, transport, counts):
+    for number, found in enumerate(ranks(3).run(search_unevenly, transport, counts)):
         exclude = torch.full((4, 1), number)
         expected = [by_sorting(start(), start()[ids], 4, "dot", exclude) for ids in IDS.batches[: counts[number]]]
         torch.testing.assert_close(found, expected * 4)
-        assert shared_searches or len(set(counts)) > 1
 
 
 @pytest.mark.parametrize("most_by_insertion", [0, 1024])

@@ -19,14 +19,10 @@ def nearest(
     unwanted = search.excluded_ids(exclude, shape)
     is_doubtful = (unwanted == -1) & _may_be_padded(exclude, shape)
     excluded = torch.stack([(~is_doubtful).nonzero()[:, 0], unwanted[~is_doubtful]], dim=1)
-
-    def search_shards(own: Tensor) -> list[Message]:
-        return reading.ask(table.store, partial(_search_shard, k, metric), [(own, excluded)] * table.group.control.size)
-
-    like = torch.empty(0, dtype=table.store.dtype, device="cpu")
-    scores, keys = search.best(
-        search_shards, partial(reading.sorted_keys, table.store), like, queries, k, metric, excluded
-    )
+    store = table.store
+    question = search.prepared(queries, metric, store.dtype, torch.device("cpu")), excluded
+    answers = reading.ask(store, partial(_search_shard, k, metric), [question] * store.control.size)
+    scores, keys = search.merged(answers, queries, k)
     if (keys.cpu()[is_doubtful.any(1)] == -1).any():
         raise ValueError(
             f"The key -1 of '{table.name}' is among the nearest, and the -1 in `exclude` may mean that key or padding."
@@ -50,12 +46,10 @@ def _search_shard(k: int, metric: str, shard: KeyedShard, question: Message) -> 
     keys, order = shard.stored.keys().sort()
     numbers, unwanted = excluded.T.contiguous()
     is_here = torch.from_numpy(shard.stored.find(unwanted.numpy()) >= 0)
-    left_out = torch.stack([torch.searchsorted(keys, unwanted), numbers], dim=1)[is_here]
+    left_out = torch.stack([numbers, torch.searchsorted(keys, unwanted)], dim=1)[is_here]
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         rows = shard.rows
-        scores, found = search.search_rows(
-            rows, lambda span: rows.index_select(0, order[span]), queries, k, metric, left_out
+        scores, found = search.best_rows(
+            lambda span: rows.index_select(0, order[span]), len(keys), queries, k, metric, left_out
         )
-    if not len(keys):
-        return scores, found
-    return scores, keys[found]
+    return scores, keys[found] if len(keys) else found
