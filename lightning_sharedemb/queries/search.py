@@ -1,4 +1,4 @@
-"""The rows that score highest against some queries. Each shard is searched in bounded memory, and the results merged."""
+"""The rows that score highest against some queries. Each shard is searched in bounded memory."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

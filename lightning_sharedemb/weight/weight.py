@@ -18,7 +18,7 @@ from lightning_sharedemb.table.limit import Limit
 from lightning_sharedemb.table.table import Table, TableState
 from lightning_sharedemb.weight import functional, gradient_view, indexing, metadata
 from lightning_sharedemb.weight.views import storage
-from lightning_sharedemb.weight.views.matrix import Relabelled
+from lightning_sharedemb.weight.views.matrix import LazyMatrix
 from lightning_sharedemb.weight.views.view import TableView
 from lightning_sharedemb.weight.views.writing import cannot_reshape
 
@@ -131,13 +131,13 @@ class TableWeight(nn.Parameter):
             self.materialize().grad = value
         elif torch_compat.get_grad(self) is not None:
             torch_compat.set_grad(self, value)
-        elif gradient is not None and value is None:
-            gradient.clear([self.table.number])
-        elif gradient is not None and value is not None:
-            if not gradient_view.is_gradient_of(self.table, value):
-                self._assign_gradient(value)
-        elif value is not None:
+        elif value is None:
+            if gradient is not None:
+                gradient.clear([self.table.number])
+        elif gradient is None:
             raise self.table.cannot_train()
+        elif not gradient_view.is_gradient_of(self.table, value):
+            self._assign_gradient(value)
 
     @property
     @override
@@ -287,7 +287,7 @@ class TableWeight(nn.Parameter):
         if like.is_meta:
             return like.new_empty(self.shape)
         if self.sharded and not (torch.is_grad_enabled() and self.requires_grad):
-            return TableView.of_result(Relabelled(self.table, like.dtype, like.device), tuple(self.shape))
+            return TableView.of_result(LazyMatrix.of_table(self.table, like.dtype, like.device))
         initializer = self.initializer
         if initializer and not torch.is_grad_enabled():
             return self.unallocated(initializer, like, requires_grad=False)

@@ -308,6 +308,7 @@ REFUSED = {
     "no memory to lend": lambda weight: torch.from_dlpack(weight.data),
     "would change the shape": lambda weight: setattr(weight, "data", torch.ones(11, 3)),
     "`resize_` would change the shape": lambda weight: weight.data.resize_(5, 3),
+    "`rand` would change the shape": lambda weight: torch.rand(5, 3, out=weight.data),
     "`t_` would change the shape": torch.no_grad()(lambda weight: weight.t_()),
     "incompatible tensor type": lambda weight: setattr(torch.ones(10, 3), "data", weight.data),
     "The ranks make different writes": lambda weight: weight.data.index_fill_(0, torch.tensor([rank()]), 0),
@@ -354,6 +355,7 @@ def write_own_values(model):
         for write in (
             lambda: weight.copy_(own),
             lambda: weight.mul_(2 + rank()),
+            lambda: weight.add_(weight[rank()]),
             lambda: weight.index_copy_(0, torch.tensor([6]), own[6:7]),
             lambda: weight.copy_(weight * own + 1),
         ):
@@ -401,10 +403,10 @@ def test_jagged_ids_are_looked_up_and_pooled(ranks):
 def copy_gradients(sparse):
     copies = (torch.tensor, partial(torch.as_tensor, dtype=torch.float64), torch.ones(1).new_tensor)
 
-    def note(self):
+    def record(self):
         self.seen.append(copies[self.global_step % 3](self.embed.weight.grad).to_dense())
 
-    model = Tiny(shared(sparse=sparse), on_after_backward=note)
+    model = Tiny(shared(sparse=sparse), on_after_backward=record)
     quiet_trainer(2).fit(model, IDS)
     return model.seen
 
@@ -423,11 +425,11 @@ def test_the_constructors_of_tensors_copy_a_gradient(ranks, sparse):
 
 
 def take_placed_norms(hook, placement, **options):
-    def note(self, *_):
+    def record(self, *_):
         self.seen.append(float(self.embed.weight.grad.norm()))
 
     words = shared()
-    joint = JointModule({"a": Tiny(words, **{hook: note}), "b": Tiny(words)})
+    joint = JointModule({"a": Tiny(words, **{hook: record}), "b": Tiny(words)})
     quiet_trainer(2, {"placement": placement}, **options).fit(joint, IDS)
     return joint["a"].seen
 

@@ -57,12 +57,9 @@ class Geometry(NamedTuple):
         offset = block.storage_offset() + self.offset % width
         return block.as_strided((len(block), *self.size[1:]), (block.stride(0), *self.stride[1:]), offset)
 
-    def in_span(self, block: Tensor) -> Tensor:
-        """The whole view, in a contiguous ``block`` that holds :meth:`span`."""
-        return block.as_strided(self.size, self.stride, block.storage_offset() + self.offset % block.shape[1])
-
-    def in_storage(self, whole: Tensor) -> Tensor:
-        return whole.as_strided(self.size, self.stride, whole.storage_offset() + self.offset)
+    def in_storage(self, memory: Tensor, start: int = 0) -> Tensor:
+        """The whole view, in contiguous ``memory`` that has the matrix from the element ``start`` on."""
+        return memory.as_strided(self.size, self.stride, memory.storage_offset() + self.offset - start)
 
     def on_meta(self, dtype: torch.dtype) -> Tensor:
         return self.in_storage(torch.empty(self.offset + self._reach(0) + 1, dtype=dtype, device="meta"))

@@ -1,11 +1,11 @@
 """Matrices with a row for each id of a table, whose rows are produced on demand."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Self
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table import max_norm
@@ -19,97 +19,56 @@ BLOCK_ELEMENTS = 1 << 20
 """Rows are read and written in blocks of this size. A result of one block is never worth deferring."""
 
 
-class Matrix(ABC):
-    """A matrix with a row for each id of ``table``, whose rows are produced when they are read.
+class LazyMatrix:
+    """A matrix with a row for each id of ``table``. ``compute`` gives the rows of some ids when they are read.
 
-    It is dealt to the ranks as the table is, and its values follow those of the tables in ``sources``.
+    Its values follow those of the tables in ``sources``, and depend on ``operands``, which may differ between ranks.
     """
 
     def __init__(
-        self, table: Table, width: int, dtype: torch.dtype, device: torch.device, sources: frozenset[Table]
+        self, table: Table, compute: Callable[[Ids], Tensor], sources: frozenset[Table], operands: Sequence[object] = ()
     ) -> None:
+        sample = compute(range(0))
         self.table = table
-        self.width = width
-        self.dtype = dtype
-        self.device = device
         self.sources = sources
-        self.operands: list[object] = []
-        """What else its values are computed from. Unlike a table, these may differ between ranks."""
+        self.operands = operands
+        self.shape = (table.count, *sample.shape[1:])
+        self.width = sample.shape[1:].numel()
+        self.dtype, self.device = sample.dtype, sample.device
+        self.equals_table = False
+        self._compute = compute
 
-    @abstractmethod
+    @classmethod
+    def of_table(cls, table: Table, dtype: torch.dtype, device: torch.device) -> Self:
+        matrix = cls(table, partial(_table_rows, table, dtype, device), frozenset([table]))
+        matrix.equals_table = True
+        return matrix
+
     def block(self, ids: Ids) -> Tensor:
         """Some rows. They may be the very memory of a shard."""
+        return self._compute(ids).reshape(len(ids), self.width)
 
     def read(self, ids: Ids, use: str) -> Tensor:
         """Any number of rows, in a new tensor. ``use`` names the operation for an error or a warning."""
         rows = self.table.room_for(use, (len(ids), self.width), self.dtype, self.device)
-        for places in blocks(range(len(ids)), self.table.width):
-            rows[as_slice(places)] = self.block(ids[as_slice(places)])
+        for places in map(as_slice, blocks(range(len(ids)), self.table.width)):
+            rows[places] = self.block(ids[places])
         return rows
 
-
-class Stored(Matrix):
-    """The table itself, in the dtype and on the device that its weight shows."""
-
-    def __init__(self, table: Table, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(table, table.width, dtype, device, frozenset([table]))
-
-    @override
-    def block(self, ids: Ids) -> Tensor:
+    def sharded_copy(self, use: str) -> "LazyMatrix":
+        """A copy of which each rank keeps its own rows. To read any others, all ranks must come together."""
         table = self.table
-        if not len(ids):
-            return torch.empty(0, self.width, dtype=self.dtype, device=self.device)
-        if table.first_values is not None:
-            whole = table.whole_first_values()
-            return rows_at(whole, ids).to(self.device, self.dtype)
-        pending = max_norm.seen_alone(table)
-        if pending is None:
-            max_norm.apply_before_use(table)
-            return self._rows(ids, self.dtype)
-        rows = self._rows(ids, table.store.dtype)
-        return pending.shrunk(rows, as_tensor(ids, self.device)).to(self.dtype)
+        shard = self.read(table.local_rows, use)
 
-    def _rows(self, ids: Ids, dtype: torch.dtype) -> Tensor:
-        if (own := own_slice(self.table, ids)) is not None:
-            return self.table.rows[own].to(self.device, dtype)
-        return look_up_one(Feature(self.table, dtype), Input(as_tensor(ids, self.device)))
+        @cache
+        def whole() -> Tensor:
+            return ById(table.control, Purpose(Point.OLD_VALUES, table.name), shard, table.row_map).whole().to(shard)
 
+        def compute(ids: Ids) -> Tensor:
+            own = own_slice(table, ids)
+            return rows_at(whole(), ids) if own is None else shard[own]
 
-class Computed(Matrix):
-    """The result of an operation that makes each row from the same row of other matrices."""
-
-    def __init__(self, table: Table, compute: Callable[[Ids], Tensor], sources: frozenset[Table]) -> None:
-        sample = compute(range(0))
-        super().__init__(table, sample.shape[1:].numel(), sample.dtype, sample.device, sources)
-        self.shape = (table.count, *sample.shape[1:])
-        self._compute = compute
-
-    @override
-    def block(self, ids: Ids) -> Tensor:
-        return self._compute(ids).reshape(len(ids), self.width).contiguous()
-
-
-class Relabelled(Stored):
-    """A table in another dtype or on another device, as ``Module.to`` asks for. To the user it is a copy."""
-
-
-class SetAside(Matrix):
-    """A copy of this rank's rows of a matrix. To read any others, all ranks must come together."""
-
-    def __init__(self, matrix: Matrix, use: str) -> None:
-        super().__init__(matrix.table, matrix.width, matrix.dtype, matrix.device, frozenset())
-        self._own = matrix.read(matrix.table.local_rows, use)
-        self._whole: Tensor | None = None
-
-    @override
-    def block(self, ids: Ids) -> Tensor:
-        if (own := own_slice(self.table, ids)) is not None:
-            return self._own[own]
-        if self._whole is None:
-            table = self.table
-            old_values = ById(table.control, Purpose(Point.OLD_VALUES, table.name), self._own, table.row_map)
-            self._whole = old_values.whole().to(self.device)
-        return self._whole[as_tensor(ids, self.device)]
+        return LazyMatrix(table, compute, frozenset())
 
 
 def own_slice(table: Table, ids: Ids) -> slice | None:
@@ -125,9 +84,22 @@ def own_slice(table: Table, ids: Ids) -> slice | None:
 def blocks(places: range, width: int) -> Iterator[range]:
     """Consecutive parts. torch draws random numbers 16 at a time, so each is a multiple of that, or the long last."""
     step = 16 * max(BLOCK_ELEMENTS // (16 * width), 1)
-    if not places:
-        return
-    starts = range(0, max(len(places) - 15, 1), step)
-    for start in starts[:-1]:
-        yield places[start : start + step]
-    yield places[starts[-1] :]
+    starts = range(0, max(len(places) - 15, min(len(places), 1)), step)
+    for start in starts:
+        yield places[start:] if start == starts[-1] else places[start : start + step]
+
+
+def _table_rows(table: Table, dtype: torch.dtype, device: torch.device, ids: Ids) -> Tensor:
+    if not len(ids):
+        return torch.empty(0, table.width, dtype=dtype, device=device)
+    if table.first_values is not None:
+        return rows_at(table.whole_first_values(), ids).to(device, dtype)
+    pending = max_norm.seen_alone(table)
+    if pending is None:
+        max_norm.apply_before_use(table)
+    read_dtype = dtype if pending is None else table.store.dtype
+    if (own := own_slice(table, ids)) is None:
+        rows = look_up_one(Feature(table, read_dtype), Input(as_tensor(ids, device)))
+    else:
+        rows = table.rows[own].to(device, read_dtype)
+    return rows if pending is None else pending.shrunk(rows, as_tensor(ids, device)).to(dtype)

@@ -1,6 +1,6 @@
 """Operations that read a table. None of them needs another rank to make the same call."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,39 +8,40 @@ from torch import Tensor
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.table.features import bad_id
-from lightning_sharedemb.weight.views import matrix as matrices
-from lightning_sharedemb.weight.views.geometry import Ids, as_slice, place_of, rows_at
-from lightning_sharedemb.weight.views.matrix import Computed
+from lightning_sharedemb.weight.views import matrix
+from lightning_sharedemb.weight.views.geometry import Ids, place_of
+from lightning_sharedemb.weight.views.lazy import LazyTensor, fits, part_of, values_of
+from lightning_sharedemb.weight.views.matrix import LazyMatrix
 from lightning_sharedemb.weight.views.operators import Call
-from lightning_sharedemb.weight.views.storage import Region
+from lightning_sharedemb.weight.views.storage import LazyStorage
 
 
 def read(call: Call) -> Any:
     """Fetch the rows that the call needs, and let torch compute."""
     first = call.first
     if call.reads_only_shapes:
-        return call.with_each(Region, _stand_in).run()
+        return call.with_each(LazyTensor, _stand_in).run()
     if call.name == "equal":
         return _are_equal(*call.arguments.values())
+    if call.name == "clone":  # the rows that are fetched are a copy already
+        rows = first.read(call.use, may_alias=False)
+        is_compact = rows.is_contiguous() and rows.untyped_storage().nbytes() == rows.nbytes
+        return rows if is_compact else call.with_arguments(self=rows).run()
     if indexed := by_unique_rows(call):
         call, ids = indexed
         rows = first.geometry.in_rows(first.matrix.read(ids, call.use))
-        return call.with_each(Region, lambda region: rows if region is first else region.read(call.use)).run()
-    if call.name == "clone":
-        return _cloned(first, call)
-    return call.with_each(Region, lambda region: region.read(call.use)).run()
+        call = call.with_each(LazyTensor, lambda view: rows if view is first else view)
+    return call.with_each(LazyTensor, lambda view: view.read(call.use)).run()
 
 
-def by_unique_rows(call: Call) -> tuple[Call, Tensor] | None:
+def by_unique_rows(call: Call) -> tuple[Call, Ids] | None:
     """If the call selects rows of its first argument by an index: the same call for just those rows, and their ids."""
-    first = call.first
-    index = call.row_index()
-    if not isinstance(first, Region) or first.rows is None or index is None:
+    first, index = call.first, call.row_index()
+    if not isinstance(first, LazyTensor) or first.ids is None or index is None:
         return None
-    if any(region is first for region in call.all(Region)[1:]):
+    if any(view is first for view in call.all(LazyTensor)[1:]):
         return None
-    index = _values(index, call.use)
-    count = first.geometry.size[0]
+    index, count = values_of(index, call.use), len(first)
     if index.dtype in (torch.bool, torch.uint8):
         if index.shape != (count,):
             return None
@@ -54,120 +55,71 @@ def by_unique_rows(call: Call) -> tuple[Call, Tensor] | None:
     if call.arguments.get("padding_idx", -1) >= 0:
         padding = place_of(call.arguments["padding_idx"], places)
         call = call.with_arguments(padding_idx=-1 if padding is None else padding)
-    ids = first.ids_at(places)
-    assert isinstance(ids, Tensor)
-    return call, ids
+    return call, first.ids_at(places)
 
 
-def deferred(call: Call) -> Computed | None:
+def deferred(call: Call) -> LazyMatrix | None:
     """The result as a matrix that is computed on demand, if the table is large and the call keeps its rows apart.
 
     So ``average.copy_(0.9 * average + 0.1 * weight)`` runs block by block, on the rank that owns the rows.
     """
-    regions, tensors = call.all(Region), call.all(Tensor)
-    table = regions[0].matrix.table
-    dimensions = len(regions[0].geometry.size)
-    if table.count * table.width <= matrices.BLOCK_ELEMENTS or not call.keeps_rows_apart(dimensions):
+    views = call.all(LazyTensor)
+    table, dimensions = views[0].matrix.table, views[0].dim()
+
+    def suits(operand: Tensor) -> bool:
+        if isinstance(operand, LazyTensor):
+            return operand.dim() == dimensions and operand.ids == range(table.count) == range(operand.matrix.shape[0])
+        return fits(operand, table.count, dimensions) and operand.numel() <= max(table.count, matrix.BLOCK_ELEMENTS)
+
+    is_large = table.count * table.width > matrix.BLOCK_ELEMENTS
+    if not (is_large and call.keeps_rows_apart(dimensions) and all(map(suits, call.all(Tensor)))):
         return None
-    alike = (region.has_all_rows and region.geometry.size[0] == table.count for region in regions)
-    if not all(alike) or any(len(region.geometry.size) != dimensions for region in regions):
-        return None
-    small = max(table.count, matrices.BLOCK_ELEMENTS)
-    if not all(fits(tensor, table.count, dimensions) and tensor.numel() <= small for tensor in tensors):
-        return None
-    sources = frozenset().union(*[region.matrix.sources for region in regions])
-    kept = call.with_each(Tensor, lambda tensor: tensor.detach().clone())
-    result = Computed(table, _row_function(kept, dimensions), sources)
-    result.operands = operands_of(kept)
+    kept = call.with_each(Tensor, _as_it_is_now)
+    sources = frozenset().union(*[view.matrix.sources for view in views])
+    result = LazyMatrix(table, partial(_rows_of_result, kept, dimensions), sources, operands_of(kept))
     return result if result.width else None
 
 
 def operands_of(call: Call) -> list[object]:
-    """Its arguments, with those of each deferred result in its place."""
+    """Its arguments. In the place of a view stand its geometry and, for a deferred result, its own arguments."""
     operands: list[object] = []
     for value in torch_compat.leaves(call.arguments):
-        operands += value.matrix.operands if isinstance(value, Region) else [value]
+        if isinstance(value, LazyTensor):
+            operands += [*value.shape, *value.stride(), value.storage_offset(), *value.matrix.operands]
+        else:
+            operands.append(value)
     return operands
 
 
-def fits(tensor: Tensor, length: int, dimensions: int) -> bool:
-    """Whether :func:`part_of` can cut an ordinary operand to match a block of rows."""
-    if tensor.layout is not torch.strided or tensor.dim() > dimensions:
-        return False
-    return tensor.dim() < dimensions or len(tensor) in (1, length)
+def _as_it_is_now(operand: Tensor) -> Tensor:
+    """A lazy one keeps its matrix and its geometry, even if the user's view gets others."""
+    if isinstance(operand, LazyTensor):
+        return operand.make(LazyStorage(operand.matrix), operand.geometry, operand.dtype, operand.home)
+    return operand.detach().clone()
 
 
-def part_of(tensor: Tensor, places: Ids, dimensions: int) -> Tensor:
-    if tensor.dim() < dimensions or len(tensor) == 1:
-        return tensor
-    return rows_at(tensor, places)
+def _rows_of_result(call: Call, dimensions: int, ids: Ids) -> Tensor:
+    """It never changes an operand, even if the call is in place."""
+    call = call.with_each(Tensor, lambda operand: part_of(operand, ids, dimensions))
+    if written := call.written():
+        call = call.with_each(Tensor, lambda operand: operand.clone() if operand is written[0] else operand)
+    with torch.autocast(call.all(Tensor)[0].device.type, enabled=False):
+        result = call.run()
+    return torch_compat.leaves(call.written() or result)[0].contiguous()
 
 
-def _row_function(call: Call, dimensions: int) -> Callable[[Ids], Tensor]:
-    """A function from ids to those rows of the result.
-
-    It holds the regions as they are now, whatever is written to them later. It never changes an operand.
-    """
-    in_place = bool(call.written())
-    kept = call.with_each(Region, lambda region: _Operand(region, copies=in_place and region is call.first))
-
-    def compute(ids: Ids) -> Tensor:
-        on_block = kept.with_each(Tensor, lambda tensor: part_of(tensor, ids, dimensions))
-        on_block = on_block.with_each(_Operand, lambda operand: operand.rows(ids))
-        with torch.autocast(on_block.all(Tensor)[0].device.type, enabled=False):
-            result = on_block.run()
-        return on_block.first if in_place else torch_compat.leaves(result)[0]
-
-    return compute
+def _stand_in(view: LazyTensor) -> Tensor:
+    return torch.empty((), dtype=view.dtype, device=view.home).expand(view.shape)
 
 
-class _Operand:
-    """An operand of a deferred result. It keeps the matrix that its region has now, even if the region gets another."""
-
-    def __init__(self, region: Region, copies: bool) -> None:
-        self._matrix = region.matrix
-        self._geometry = region.geometry
-        self._copies = copies
-
-    def rows(self, ids: Ids) -> Tensor:
-        rows = self._geometry.in_rows(self._matrix.block(ids))
-        return rows.clone() if self._copies else rows
-
-
-def _cloned(region: Region, call: Call) -> Tensor:
-    """The rows that were fetched are a copy already."""
-    values = region.read(call.use, may_alias=False)
-    is_compact = values.is_contiguous() and values.untyped_storage().nbytes() == values.nbytes
-    return values if is_compact else call.with_arguments(self=values).run()
-
-
-def _stand_in(region: Region) -> Tensor:
-    return torch.empty((), dtype=region.matrix.dtype, device=region.matrix.device).expand(region.geometry.size)
-
-
-def _are_equal(one: Region | Tensor, other: Region | Tensor) -> bool:
+def _are_equal(one: Tensor, other: Tensor) -> bool:
     """Block by block, since Lightning's fine-tuning callbacks compare all parameters by value."""
-    shape = shape_of(one)
-    if shape != shape_of(other):
+    views = [each for each in (one, other) if isinstance(each, LazyTensor)]
+    if one.shape != other.shape:
         return False
-    regions = [part for part in (one, other) if isinstance(part, Region)]
-    if len(regions) == 2 and regions[0].contents is regions[1].contents and regions[0].geometry == regions[1].geometry:
+    if len(views) == 2 and len({(view.backing, view.geometry) for view in views}) == 1:
         return True
-    if any(region.rows is None for region in regions):
-        return torch.equal(_values(one, "`equal`"), _values(other, "`equal`"))
-    for places in matrices.blocks(range(shape[0]), regions[0].matrix.width):
-        if not torch.equal(_entries(one, places), _entries(other, places)):
-            return False
-    return True
-
-
-def shape_of(operand: Region | Tensor) -> tuple[int, ...]:
-    return operand.geometry.size if isinstance(operand, Region) else tuple(operand.shape)
-
-
-def _values(operand: Region | Tensor, use: str) -> Tensor:
-    return operand.read(use) if isinstance(operand, Region) else operand
-
-
-def _entries(operand: Region | Tensor, places: range) -> Tensor:
-    return operand.entries(places) if isinstance(operand, Region) else operand[as_slice(places)]
+    if any(view.ids is None for view in views):
+        return torch.equal(values_of(one, "`equal`"), values_of(other, "`equal`"))
+    parts = matrix.blocks(range(len(one)), views[0].matrix.width)
+    return all(torch.equal(part_of(one, places, 1), part_of(other, places, 1)) for places in parts)

@@ -1,9 +1,7 @@
 """The tensor that users get for ``weight.data``, ``weight.T``, ``weight[2:5]`` and the like."""
 
 import copy
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
 import torch
@@ -12,74 +10,60 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.base.torch_compat import Operator
 from lightning_sharedemb.table.table import Table
-from lightning_sharedemb.weight.views import reading, writing
+from lightning_sharedemb.weight.views import reading, storage, writing
 from lightning_sharedemb.weight.views.geometry import Geometry
-from lightning_sharedemb.weight.views.matrix import Matrix, SetAside, Stored
+from lightning_sharedemb.weight.views.lazy import LazyTensor
+from lightning_sharedemb.weight.views.matrix import LazyMatrix
 from lightning_sharedemb.weight.views.operators import Call
-from lightning_sharedemb.weight.views.storage import Contents, Region
-
-_of_tables: "weakref.WeakValueDictionary[tuple[Table, torch.dtype, torch.device], Contents]"
-_of_tables = weakref.WeakValueDictionary()
+from lightning_sharedemb.weight.views.storage import LazyStorage
 
 
-class TableView(Tensor):
+class TableView(LazyTensor):
     """A tensor that stands for a sharded table, a part of one, or a result that has not been computed yet.
 
     It has a shape and strides, and no memory. Every operator on it ends here, below autograd. A view operator gives
     another view, a read fetches rows, and a write goes to the owners of the rows.
     """
 
-    contents: Contents
-    home: torch.device
     copies_stay_sharded: ClassVar[bool] = False
 
     __torch_function__ = torch_compat.no_torch_function  # type: ignore[assignment]
 
     @classmethod
     def of_table(cls, table: Table, dtype: torch.dtype, device: torch.device, ids: range | None = None) -> "TableView":
-        """All rows, or some. The views of one table share their contents, and their count of changes."""
-        contents = _of_tables.get((table, dtype, device))
-        if contents is None or not contents.is_table:
-            contents = cls._new_contents(Stored(table, dtype, device), (table.count, table.width))
-            _of_tables[table, dtype, device] = contents
-        return cls._on(contents, None if ids is None else Geometry.of_rows(ids, table.width))
+        """All rows, or some. The views of one table share their storage, and their count of changes."""
+        geometry = None if ids is None else Geometry.of_rows(ids, table.width)
+        for backing in storage.following([table]):
+            if backing.is_table and (backing.matrix.dtype, backing.matrix.device) == (dtype, device):
+                return cls._on(backing, geometry)
+        return cls._on(cls._tracked(LazyMatrix.of_table(table, dtype, device), is_table=True), geometry)
 
     @classmethod
-    def of_result(cls, matrix: Matrix, shape: tuple[int, ...]) -> "TableView":
-        return cls._on(cls._new_contents(matrix, shape), None)
+    def of_result(cls, matrix: LazyMatrix, geometry: Geometry | None = None) -> "TableView":
+        return cls._on(cls._tracked(matrix, is_table=False), geometry)
 
     @classmethod
-    @contextmanager
-    def sharded_copies(cls) -> Iterator[None]:
+    def sharded_copies(cls) -> AbstractContextManager[None]:
         """In the block, which every rank runs, a clone or a deep copy of a whole table has only this rank's rows."""
-        before, cls.copies_stay_sharded = cls.copies_stay_sharded, True
-        try:
-            yield
-        finally:
-            cls.copies_stay_sharded = before
+        return patched(cls, copies_stay_sharded=True)
 
     @property
     def table(self) -> Table | None:
         """The table, if this is all of one."""
-        table = self.contents.matrix.table
-        return table if self.contents.is_table and self.is_form_of(table) else None
+        return self.matrix.table if self.backing.is_table and self.is_form_of(self.matrix.table) else None
 
     def is_form_of(self, table: Table) -> bool:
         """Whether this is all of the table, in any dtype and on any device."""
-        region = self._resolved()
-        if not isinstance(region, Region) or not isinstance(region.matrix, Stored):
-            return False
-        return region.matrix.table is table and region.is_everything and self.dim() == 2
+        shows_table = self.backing.whole is None and self.matrix.equals_table and self.matrix.table is table
+        return shows_table and self.is_everything and self.dim() == 2
 
+    @torch.no_grad()
     def ordinary(self, use: str) -> Tensor:
         """The values in an ordinary tensor, which for a table is a copy."""
-        region = self._resolved()
-        if isinstance(region, Tensor):
-            return region
-        with torch.no_grad():
-            return region.read(use, may_alias=not self.contents.is_table)
+        return self.read(use, may_alias=not self.backing.is_table)
 
     # What torch does without an operator
 
@@ -92,15 +76,14 @@ class TableView(Tensor):
     def data(self, value: Tensor) -> None:
         value = value.detach()
         if isinstance(value, TableView):
-            self._point_to(value.contents, Geometry.of(value), value)
+            self._point_to(value.backing, value.geometry, value)
         else:
-            contents = Contents.of_whole(self.contents.matrix, value)
-            self._point_to(contents, Geometry.of(value)._replace(offset=0), value)
+            self._point_to(LazyStorage(self.matrix, value), Geometry.of(value)._replace(offset=0), value)
 
     @override
     def numpy(self, *, force: bool = False) -> Any:
         array = self.ordinary("`numpy`").detach().requires_grad_(self.requires_grad).numpy(force=force)
-        array.flags.writeable = not (self.contents.is_table or self.contents.is_read_only)  # a write would be lost
+        array.flags.writeable = not self._is_copy
         return array
 
     @override
@@ -125,8 +108,8 @@ class TableView(Tensor):
 
     @override
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.contents.is_table:
-            raise BufferError(f"'{self.contents.matrix.table.name}' is sharded, and has no memory to lend. Clone it.")
+        if self.backing.is_table:
+            raise BufferError(f"'{self.matrix.table.name}' is sharded, and has no memory to lend. Clone it.")
         return self.ordinary("DLPack").__dlpack__(*args, **kwargs)
 
     @override
@@ -137,21 +120,21 @@ class TableView(Tensor):
 
     @override
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if not self.contents.is_table:
+        if not self.backing.is_table:
             values = copy.deepcopy(self.ordinary("`deepcopy`"), memo)
         elif self.table:  # tied weights stay tied
-            if id(self.contents) not in memo:
-                memo[id(self.contents)] = self.detach().clone()
-            values = memo[id(self.contents)]
+            if id(self.backing) not in memo:
+                memo[id(self.backing)] = self.detach().clone()
+            values = memo[id(self.backing)]
         else:
             values = self.detach().clone()
         return values.detach().requires_grad_(self.requires_grad)
 
     @override
     def __repr__(self) -> str:  # type: ignore[override]
-        if self.contents.whole is not None or self.numel() <= 1000:
+        if self.backing.whole is not None or self.numel() <= 1000:
             return repr(self.ordinary("printing"))
-        return f"TableView(shape={tuple(self.shape)}, {self.dtype}, of '{self.contents.matrix.table.name}')"
+        return f"TableView(shape={tuple(self.shape)}, {self.dtype}, of '{self.matrix.table.name}')"
 
     @override
     def __format__(self, format_spec: str) -> str:
@@ -180,84 +163,76 @@ class TableView(Tensor):
         return None if call.written() else torch_compat.leaves(results)
 
     def _view(self, call: Call) -> Any:
-        contents = self.contents
-
         def wrap(result: Tensor) -> Tensor:
-            same = contents if result.dtype == self.dtype else self._reinterpreted(result.dtype)
-            return self._make(same, Geometry.of(result), result.dtype, self.home)
+            backing = self.backing
+            if result.dtype != self.dtype:
+                backing = LazyStorage(self.matrix, backing.memory("`view`").view(-1).view(result.dtype))
+                backing.is_read_only = self._is_copy
+            return self.make(backing, Geometry.of(result), result.dtype, self.home)
 
         with torch.inference_mode(self.is_inference()):
-            return torch_compat.map_only(Tensor, wrap, call.with_each(TableView, TableView._on_meta).run())
+            return torch_compat.map_only(Tensor, wrap, _on_meta(call))
 
     def _reshape(self, call: Call) -> Tensor:
         """``t_``, ``unsqueeze_`` and the like, which change this view and no values."""
-        if call.name in ("set_", "resize_", "resize_as_"):
-            if tuple(call.arguments.get("size") or ()) != tuple(self.shape) or call.name == "set_":
-                raise writing.cannot_reshape(self.contents.matrix.table, call.use)
-            return self
-        self._point_to(self.contents, Geometry.of(call.with_each(TableView, TableView._on_meta).run()), self)
+        if call.name not in ("set_", "resize_", "resize_as_"):
+            self._point_to(self.backing, Geometry.of(_on_meta(call)), self)
+        elif call.name == "set_" or tuple(call.arguments.get("size") or ()) != self.shape:
+            raise writing.cannot_reshape(self.matrix.table, call.use)
         return self
 
-    def _point_to(self, contents: Contents, geometry: Geometry, like: Tensor) -> None:
+    def _point_to(self, backing: LazyStorage, geometry: Geometry, like: Tensor) -> None:
         with torch.inference_mode(self.is_inference()):
-            torch_compat.set_data(self, self._make(contents, geometry, like.dtype, like.device))
-        self.contents = contents
-        self.home = like.device
+            torch_compat.set_data(self, self.make(backing, geometry, like.dtype, like.device))
+        self.backing, self.home = backing, like.device
 
-    def _reinterpreted(self, dtype: torch.dtype) -> Contents:
-        contents = self.contents
-        whole = contents.snapshot("`view`").view(-1).view(dtype)
-        return Contents.of_whole(contents.matrix, whole, is_read_only=contents.is_table or contents.is_read_only)
+    @property
+    def _is_copy(self) -> bool:
+        """Whether the memory that it hands out is a copy, so that a write to that would be lost."""
+        return self.backing.is_table or self.backing.is_read_only
 
-    def _on_meta(self) -> Tensor:
-        return Geometry.of(self).on_meta(self.dtype)
-
-    def _resolved(self) -> Region | Tensor:
-        geometry = Geometry.of(self)
-        whole = self.contents.whole
-        return Region(self.contents, geometry) if whole is None else geometry.in_storage(whole)
-
+    @torch.no_grad()
     def _lasting(self, use: str) -> Tensor:
-        with torch.no_grad():
-            return Geometry.of(self).in_storage(self.contents.snapshot(use))
+        return self.geometry.in_storage(self.backing.memory(use))
 
     @classmethod
-    def _make(cls, contents: Any, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> "TableView":
-        view = torch_compat.make_wrapper(cls, *geometry, dtype)
-        view.contents, view.home = contents, device
-        return view
-
-    @classmethod
-    def _new_contents(cls, matrix: Matrix, shape: tuple[int, ...]) -> Contents:
-        contents = Contents(matrix)
+    def _tracked(cls, matrix: LazyMatrix, is_table: bool) -> LazyStorage:
+        backing = LazyStorage(matrix, is_table=is_table)
         with torch.inference_mode(False):
-            geometry = Geometry.of(torch.empty(shape, device="meta"))
-            contents.counter = cls._make(None, geometry, matrix.dtype, matrix.device)
-        return contents
+            geometry = Geometry.of(torch.empty(matrix.shape, device="meta"))
+            backing.track(cls.make(None, geometry, matrix.dtype, matrix.device))
+        return backing
 
     @classmethod
-    def _on(cls, contents: Contents, geometry: Geometry | None) -> "TableView":
-        counter = contents.counter if geometry is None else contents.counter.as_strided(*geometry)
-        view = counter.detach()
+    def _on(cls, backing: LazyStorage, geometry: Geometry | None) -> "TableView":
+        view = (backing.counter if geometry is None else backing.counter.as_strided(*geometry)).detach()
         assert isinstance(view, TableView)
-        view.contents = contents
+        view.backing = backing
         return view
+
+
+def _on_meta(call: Call) -> Any:
+    return call.with_each(TableView, lambda view: view.geometry.on_meta(view.dtype)).run()
 
 
 def _run(call: Call) -> Any:
     written = call.written()
     has_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.all(Tensor))
+    may_defer = not has_graph and not torch_compat.inside_backward()
     for view in written:
         if isinstance(view, TableView):
             _check_writable(view, call)
-    call = call.with_each(TableView, TableView._resolved)
-    may_defer = not has_graph and not torch_compat.inside_backward()
-    if not call.all(Region):
+    call = call.with_each(TableView, TableView.resolved)
+    if not call.all(TableView):
         result = call.run()
     elif written:
         result = _change(call, may_defer)
+    elif call.name == "clone" and TableView.copies_stay_sharded and call.first.is_everything:
+        result = TableView.of_result(call.first.matrix.sharded_copy(call.use), call.first.geometry)
+    elif may_defer and call.name != "clone" and call.returns_one_tensor and (matrix := reading.deferred(call)):
+        result = TableView.of_result(matrix)
     else:
-        return _result(call, may_defer)
+        result = reading.read(call)
     return written[0] if len(written) == 1 and call.returns_one_tensor else result
 
 
@@ -268,7 +243,7 @@ def _collective(call: Call) -> Any:
     targets = {id(view): view for view in first if isinstance(view, TableView)}
     copies = {id(view): view.clone() for view in call.all(TableView)}
     for view in targets.values():
-        writing.meet_before(view.contents.matrix.table, call.use)
+        writing.meet_before(view.matrix.table, call.use)
     result = call.with_each(TableView, lambda view: copies[id(view)]).run()
     if targets:
         dist.Work.unbox(torch_compat.leaves(result)[-1]).wait()
@@ -278,45 +253,27 @@ def _collective(call: Call) -> Any:
 
 
 def _check_writable(view: TableView, call: Call) -> None:
-    name = view.contents.matrix.table.name
-    if view.contents.is_read_only:
+    name = view.matrix.table.name
+    if view.backing.is_read_only:
         raise RuntimeError(f"{call.use} would change a copy, since '{name}' is sharded. Write in the table's dtype.")
-    if view.contents.is_table and view.requires_grad and torch.is_grad_enabled():
+    if view.backing.is_table and view.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
             f"a leaf Variable that requires grad, '{name}', is being used in the in-place operation {call.use}."
             " Make the write in `torch.no_grad()`."
         )
 
 
-def _result(call: Call, may_defer: bool) -> Any:
-    first = call.first
-    if call.name == "clone":
-        if TableView.copies_stay_sharded and first.is_everything:
-            return TableView.of_result(SetAside(first.matrix, call.use), first.geometry.size)
-    elif may_defer and call.returns_one_tensor:
-        matrix = reading.deferred(call)
-        if matrix:
-            return TableView.of_result(matrix, matrix.shape)
-    return reading.read(call)
-
-
-def _tensor_if_computed(region: Region) -> Region | Tensor:
-    whole = region.contents.whole
-    return region if whole is None else region.geometry.in_storage(whole)
-
-
 def _change(call: Call, may_defer: bool) -> Any:
     """A result that is changed in place stays deferred if it can, and is computed otherwise."""
-    results = [each for each in call.written() if isinstance(each, Region) and not each.contents.is_table]
-    changes_all = len(call.written()) == 1 and bool(results) and results[0] is call.first and call.first.is_everything
-    if may_defer and changes_all:
-        matrix = reading.deferred(call)
-        if matrix:
-            call.first.contents.stand_for(matrix)
-            return None
-    for region in results:
-        region.contents.compute(call.use)
-    call = call.with_each(Region, _tensor_if_computed)
-    if any(isinstance(each, Region) for each in call.written()):
+    written = call.written()
+    results = [each for each in written if isinstance(each, TableView) and not each.backing.is_table]
+    changes_all = len(written) == len(results) == 1 and results[0] is call.first and call.first.is_everything
+    if may_defer and changes_all and (matrix := reading.deferred(call)):
+        call.first.backing.matrix = matrix
+        return None
+    for view in results:
+        view.backing.compute(call.use)
+    call = call.with_each(TableView, TableView.resolved)
+    if any(isinstance(each, TableView) for each in call.written()):
         return writing.write(call)
-    return call.with_each(Region, lambda region: region.read(call.use)).run()
+    return call.with_each(TableView, lambda view: view.read(call.use)).run()
