@@ -43,23 +43,24 @@ class EmbeddingCollection(nn.Module):
         super().__init__()
         self._keys: dict[Name, str] = {}
         """Each feature's key among the submodules."""
-        self._pooling: dict[Name, str | None] = {}
+        if not isinstance(tables, Iterable):
+            raise TypeError(f"tables must be a mapping or a list of embeddings, not {type(tables).__name__}.")
         if isinstance(tables, Mapping | nn.ModuleDict):
             for name, table in tables.items():
                 self._add(name, name, table)
-        elif isinstance(tables, Iterable):
+        else:
             for number, table in enumerate(tables):
                 self._add(number, str(number), table)
-        else:
-            raise TypeError(f"tables must be a mapping or a list of embeddings, not {type(tables).__name__}.")
         if not self._keys:
             raise ValueError("An EmbeddingCollection needs at least one table.")
-        if isinstance(pooling, Mapping):
-            for name, mode in pooling.items():
-                self._set_pooling(name, mode)
-        else:
-            for name in self._keys:
-                self._set_pooling(name, pooling)
+        self._pooling = dict(pooling) if isinstance(pooling, Mapping) else dict.fromkeys(self._keys, pooling)
+        for feature, mode in self._pooling.items():
+            if feature not in self._keys:
+                raise ValueError(f"pooling names the unknown feature {feature!r}. The features are {list(self._keys)}.")
+            if mode is not None and mode not in MODES:
+                raise ValueError(
+                    f"The pooling of the feature {feature!r} must be 'sum', 'mean' or 'max', not {mode!r}."
+                )
 
     @override
     def forward(self, ids: Any) -> Any:
@@ -81,9 +82,7 @@ class EmbeddingCollection(nn.Module):
     def __iter__(self) -> Iterator[Any]:
         """As a ``ModuleDict`` gives its keys, and a ``ModuleList`` its tables."""
         is_list = 0 in self._keys
-        if is_list:
-            return map(self.__getitem__, self._keys)
-        return iter(self._keys)
+        return map(self._table, self._keys) if is_list else iter(self._keys)
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -104,13 +103,6 @@ class EmbeddingCollection(nn.Module):
         except (KeyError, TypeError) as error:
             raise ValueError(f"The feature {name!r} cannot name a submodule: {error.args[0]}. Rename it.") from None
         self._keys[name] = key
-
-    def _set_pooling(self, name: Name, mode: str | None) -> None:
-        if name not in self._keys:
-            raise ValueError(f"pooling names the unknown feature {name!r}. The features are {list(self._keys)}.")
-        if mode is not None and mode not in MODES:
-            raise ValueError(f"The pooling of the feature {name!r} must be 'sum', 'mean' or 'max', not {mode!r}.")
-        self._pooling[name] = mode
 
     def _table(self, name: Name) -> AnyEmbedding:
         if name not in self._keys:
@@ -170,10 +162,7 @@ class EmbeddingCollection(nn.Module):
         return torch.cat(list(rows.values()), dim=1)
 
     def _checked_columns(self, argument: Any) -> tuple[Tensor, Tensor | None]:
-        ids = argument
-        weights = None
-        if isinstance(argument, tuple | list) and len(argument) == 2:
-            ids, weights = argument
+        ids, weights = argument if isinstance(argument, tuple | list) and len(argument) == 2 else (argument, None)
         if not isinstance(ids, Tensor) or not (weights is None or _is_weights(weights)):
             raise TypeError(
                 "A collection takes a mapping from features to their ids, one tensor of ids with a column for each"
@@ -193,23 +182,16 @@ class EmbeddingCollection(nn.Module):
 
 def _input_of(name: Name, table: AnyEmbedding, mode: str | None, argument: Any) -> Input:
     """From ids, or a tuple of ids, optional offsets and optional weights. A loader turns tuples into lists."""
-    ids = argument
-    offsets = None
-    weights = None
+    ids, offsets, weights = argument, None, None
     if isinstance(argument, tuple | list):
         if not 1 <= len(argument) <= 3 or not all(part is None or isinstance(part, Tensor) for part in argument):
             raise TypeError(
                 f"The feature {name!r} takes a tensor of ids, or a tuple of tensors: (ids, offsets), (ids, weights)"
                 " or (ids, offsets, weights)."
             )
-        if len(argument) == 1:
-            ids = argument[0]
-        elif len(argument) == 3:
-            ids, offsets, weights = argument
-        elif _is_weights(argument[1]):
-            ids, weights = argument
-        else:
-            ids, offsets = argument
+        ids, offsets, weights = (*argument, None, None)[:3]
+        if len(argument) == 2 and _is_weights(offsets):
+            offsets, weights = None, offsets
     if mode is None and not (offsets is None and weights is None):
         raise _not_pooled(name)
     if mode is not None and offsets is None and isinstance(ids, Tensor) and ids.dim() == 1:  # one id in each bag

@@ -1,68 +1,24 @@
-"""Lend embeddings to a run, and get them back."""
+"""Copy a model with ordinary embeddings in place of its tables."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar, overload
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
-from lightning_sharedemb.base.patching import Forward, patched
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import outside_runs
-from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS, Embedding, has_own_forward
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
-from lightning_sharedemb.embedding.module import SharedEmbedding, bag, is_plain_lookup
+from lightning_sharedemb.embedding.module import SharedEmbedding, bag
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.table import graph, whole
-from lightning_sharedemb.table.features import Input
-from lightning_sharedemb.table.lookup import look_up_one
-from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.table import whole
 from lightning_sharedemb.weight.keyed.weight import KeyedWeight
-from lightning_sharedemb.weight.views import storage
 from lightning_sharedemb.weight.weight import TableWeight
 
 M = TypeVar("M", bound=nn.Module)
-
-
-@contextmanager
-def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
-    """Put an embedding's weight under a run's control. Its modules stay the objects, and classes, that they were."""
-    precision = embedding.share_precision()
-    weight = TableWeight.take_over(embedding.weight)
-    table = weight.table
-    table.claim(embedding.name, embedding.plain, embedding.sparse, control, embedding.is_collected, precision)
-    table.lazy = embedding.lazy
-    guarded = [module for module in embedding.modules if isinstance(module, SharedEmbedding)]
-    try:
-        for each in guarded:
-            outside_runs.lift(each)
-        with ExitStack() as stack:
-            stack.enter_context(graph.collecting(table, weight))
-            for module in embedding.modules:
-                if not isinstance(module, OWN_EMBEDDINGS):
-                    around = partial(_forward, module, weight, has_own_forward(module))
-                    stack.enter_context(patched(module, forward=Forward(module, around)))
-                    vars(module)["local_rows"] = table.local_rows
-                    stack.callback(delattr, module, "local_rows")
-            yield table
-    finally:
-        if (rows := table.release()) is not None:
-            weight.become_whole(rows)
-        for each in guarded:
-            outside_runs.guard(each)
-
-
-def hand_back(weight: Tensor) -> None:
-    """Make a plain embedding whole again after a run. Every rank calls it."""
-    if not isinstance(weight, TableWeight):
-        return
-    table = weight.table
-    if table.plain and weight.sharded and not table.stays_sharded:
-        storage.before_change([table])
-        weight.become_whole(whole.gather(table, Point.RETURN))
 
 
 @overload
@@ -133,7 +89,7 @@ def _plain_copy(module: M, memo: dict[int, Any]) -> M:
 
 
 def _detach_from_run(module: nn.Embedding | nn.EmbeddingBag) -> None:
-    """Give a copied module an ordinary weight, and take away what :func:`claimed` has added to the original."""
+    """Give a copied module an ordinary weight, and take away what a run has added to the original."""
     if isinstance(module.weight, TableWeight):
         module.weight.materialize()
     vars(module).pop("local_rows", None)
@@ -149,19 +105,3 @@ def _turn_into_embedding(module: SharedEmbedding) -> None:
     plain: nn.Embedding = module
     plain.__class__ = nn.Embedding
     vars(plain)["bag"] = partial(bag, plain)
-
-
-def _forward(
-    module: nn.Embedding | nn.EmbeddingBag,
-    weight: TableWeight,
-    is_own: bool,
-    original: Callable[..., Tensor],
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    """A plain module's ``forward`` during a run. The usual calls skip torch's dispatch, which would end here too."""
-    is_usual = not (is_own or kwargs) and len(args) == 1 and is_plain_lookup(module)
-    if not is_usual or module.weight is not weight or weight.table.first_values is not None:
-        return original(*args, **kwargs)
-    mode = module.mode if isinstance(module, nn.EmbeddingBag) else None
-    return look_up_one(weight.feature(module.padding_idx, mode), Input(args[0]))

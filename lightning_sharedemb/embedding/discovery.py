@@ -1,5 +1,6 @@
 """Find a model's embeddings, and decide which of them to shard."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -30,9 +31,8 @@ class Embedding:
     weight: Tensor
     paths: dict[str, AnyEmbedding] = field(default_factory=dict)
     models: list[str] = field(default_factory=list)
-    required: bool = False
-    """Whether the user asked for sharding, so that it is an error to leave the table whole."""
     why_whole: str | None = None
+    """Why it stays replicated, unless it is to be sharded."""
     is_collected: bool = False
     """Whether it is in an EmbeddingCollection. Other tables promise that rank 0 owns id 0."""
     is_average: bool = False
@@ -63,6 +63,11 @@ class Embedding:
     def own_modules(self) -> list[SharedEmbedding | KeyedEmbedding]:
         return [module for module in self.modules if isinstance(module, OWN_EMBEDDINGS)]
 
+    @property
+    def make_optimizer(self) -> object:
+        makers = [module.optimizer for module in self.own_modules if module.optimizer]
+        return makers[0] if makers and not self.is_average else None
+
     def share_precision(self) -> Precision | None:
         """Give all modules that of the first, and return it. An average keeps every bit, or it would stall."""
         dtypes = {str(module.storage_dtype) for module in self.own_modules}
@@ -76,50 +81,34 @@ class Embedding:
             module.row_precision = precision
         return precision
 
-    @property
-    def make_optimizer(self) -> object:
-        if self.is_average:
-            return None
-        for module in self.own_modules:
-            if module.optimizer:
-                return module.optimizer
-        return None
 
-    def add_path(self, path: str, module: AnyEmbedding, model: str) -> None:
-        self.paths[path] = module
-        if model not in self.models:
-            self.models.append(model)
+class _ModuleTensor(NamedTuple):
+    """A parameter or a buffer, and the module that holds it at some path."""
 
-    def decide(self, shard: Sequence[str] | None, is_named: bool, obstacle: str | None, doubt: str | None) -> None:
-        """Set ``required`` and ``why_whole``. An ``obstacle`` rules sharding out, and a ``doubt`` speaks against it."""
-        is_kept = isinstance(self.weight, TableWeight) and self.weight.sharded
-        self.required = not self.plain or is_kept or is_named
-        if self.required:
-            if obstacle:
-                remedy = "Leave it out of `shard`" if self.plain else "Use a plain nn.Embedding"
-                raise ValueError(f"'{self.name}' cannot be sharded: {obstacle}. {remedy}, and it stays replicated.")
-        elif shard is not None:
-            self.why_whole = "not in `shard`"
-        elif obstacle or doubt:
-            self.why_whole = obstacle or doubt
-        elif not self.sparse and len(self.models) < 2:
-            self.why_whole = "dense, and used by one model"
+    path: str
+    module: nn.Module
+    tensor: Tensor
 
 
 def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None, control: Control) -> list[Embedding]:
     """All embeddings of ``models``, in order. Those to shard have no ``why_whole``. Every rank calls it."""
-    embeddings = _embeddings_of(models)
+    embeddings, by_memory = _walk(models)
     named = _named_paths(shard or (), embeddings)
-    holders = _holders_by_parameter(models)
-    collected = _collected_modules(models)
-    by_storage = _tensors_by_storage(models)
     hooked = _names_with_hooks(embeddings, control)
     for embedding in embeddings:
-        embedding.is_collected = not collected.isdisjoint(embedding.modules)
-        is_named = not named.isdisjoint(embedding.paths)
-        obstacle = _obstacle(embedding) or _storage_tie(embedding, by_storage)
-        doubt = _doubt(embedding, holders.get(id(embedding.weight), {}), embedding.name in hooked)
-        embedding.decide(shard, is_named, obstacle, doubt)
+        holders = by_memory[_memory_of(embedding.weight)]
+        obstacle = _obstacle(embedding) or _storage_tie(embedding, holders)
+        is_kept = isinstance(embedding.weight, TableWeight) and embedding.weight.sharded
+        if not embedding.plain or is_kept or not named.isdisjoint(embedding.paths):
+            if obstacle:
+                remedy = "Leave it out of `shard`" if embedding.plain else "Use a plain nn.Embedding"
+                raise ValueError(
+                    f"'{embedding.name}' cannot be sharded: {obstacle}. {remedy}, and it stays replicated."
+                )
+        elif shard is not None:
+            embedding.why_whole = "not in `shard`"
+        else:
+            embedding.why_whole = obstacle or _doubt(embedding, holders, embedding.name in hooked)
     return embeddings
 
 
@@ -128,38 +117,38 @@ def has_own_forward(module: nn.Module) -> bool:
     return getattr(module.forward, "__func__", None) is not original.forward
 
 
-def _embeddings_of(models: Mapping[str, nn.Module]) -> list[Embedding]:
+def _walk(models: Mapping[str, nn.Module]) -> tuple[list[Embedding], defaultdict[int, list[_ModuleTensor]]]:
+    """The embeddings, and the holders of all parameters and buffers, by the memory of those."""
     found: dict[int, Embedding] = {}
-    for name, model in models.items():
-        for path, module in model.named_modules(prefix=name, remove_duplicate=False):
-            if not isinstance(module, EMBEDDINGS):
-                continue
-            # A parametrized weight is computed at each access, so its module stands for it.
-            identity = id(torch_compat.own_parameters(module).get("weight", module))
-            if identity not in found:
-                found[identity] = Embedding(module.weight)
-            found[identity].add_path(path, module, name)
-    return list(found.values())
-
-
-def _holders_by_parameter(models: Mapping[str, nn.Module]) -> dict[int, dict[str, nn.Module]]:
-    """For the ``id`` of each parameter, its paths and the module that holds it at each."""
-    holders: dict[int, dict[str, nn.Module]] = {}
-    for name, model in models.items():
-        for path, module in model.named_modules(prefix=name, remove_duplicate=False):
-            for key, parameter in torch_compat.own_parameters(module).items():
-                holders.setdefault(id(parameter), {})[f"{path}.{key}".lstrip(".")] = module
-    return holders
-
-
-def _collected_modules(models: Mapping[str, nn.Module]) -> set[nn.Module]:
-    """The tables of all EmbeddingCollections."""
+    by_memory = defaultdict(list)
     collected: set[nn.Module] = set()
-    for model in models.values():
-        for module in model.modules():
+    for name, model in models.items():
+        for path, module in model.named_modules(prefix=name, remove_duplicate=False):
+            for key, tensor in (
+                *module.named_parameters(path, recurse=False),
+                *module.named_buffers(path, recurse=False),
+            ):
+                by_memory[_memory_of(tensor)].append(_ModuleTensor(key, module, tensor))
             if isinstance(module, EmbeddingCollection):
                 collected.update(module.children())
-    return collected
+            if isinstance(module, EMBEDDINGS):
+                # A parametrized weight is computed at each access, so its module stands for it.
+                identity = id(torch_compat.own_parameters(module).get("weight", module))
+                if identity not in found:
+                    found[identity] = Embedding(module.weight)
+                embedding = found[identity]
+                embedding.paths[path] = module
+                embedding.is_collected |= module in collected
+                if name not in embedding.models:
+                    embedding.models.append(name)
+    return list(found.values()), by_memory
+
+
+def _memory_of(tensor: Tensor) -> int:
+    """A tensor that has no ordinary memory shares it with no other."""
+    if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta:
+        return tensor.untyped_storage().data_ptr()
+    return id(tensor)
 
 
 def _names_with_hooks(embeddings: Sequence[Embedding], control: Control) -> set[str]:
@@ -200,48 +189,26 @@ def _obstacle(embedding: Embedding) -> str | None:
     return None
 
 
-def _doubt(embedding: Embedding, holders: dict[str, nn.Module], has_hooks: bool) -> str | None:
+def _doubt(embedding: Embedding, holders: Sequence[_ModuleTensor], has_hooks: bool) -> str | None:
     """Why sharding may not pay, so that it takes the user's word."""
     for module in embedding.modules:
         if has_own_forward(module):
             return f"{type(module).__name__} has its own forward"
         if module.max_norm is not None:
             return "it sets max_norm"
-    for path, holder in holders.items():
-        if not isinstance(holder, EMBEDDINGS):
-            return f"its weight is tied to {path} of a {type(holder).__name__}"
-    return "its weight has gradient hooks" if has_hooks else None
+    for holder in holders:
+        if holder.tensor is embedding.weight and not isinstance(holder.module, EMBEDDINGS):
+            return f"its weight is tied to {holder.path} of a {type(holder.module).__name__}"
+    if has_hooks:
+        return "its weight has gradient hooks"
+    return "dense, and used by one model" if not embedding.sparse and len(embedding.models) < 2 else None
 
 
-class _ModuleTensor(NamedTuple):
-    """A parameter or a buffer, and the module that has it."""
-
-    path: str
-    module: nn.Module
-    tensor: Tensor
-
-
-def _tensors_by_storage(models: Mapping[str, nn.Module]) -> dict[int, list[_ModuleTensor]]:
-    found: dict[int, list[_ModuleTensor]] = {}
-    for name, model in models.items():
-        for prefix, module in model.named_modules(prefix=name):
-            parameters = module.named_parameters(prefix, recurse=False)
-            buffers = module.named_buffers(prefix, recurse=False)
-            for path, tensor in (*parameters, *buffers):
-                if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta:
-                    found.setdefault(tensor.untyped_storage().data_ptr(), []).append(
-                        _ModuleTensor(path, module, tensor)
-                    )
-    return found
-
-
-def _storage_tie(embedding: Embedding, by_storage: dict[int, list[_ModuleTensor]]) -> str | None:
+def _storage_tie(embedding: Embedding, holders: Sequence[_ModuleTensor]) -> str | None:
     """Another parameter or buffer on the same memory, which sharding would untie."""
     weight = embedding.weight
-    if isinstance(weight, TableWeight) or not weight.requires_grad:
-        return None
-    for path, module, other in by_storage.get(weight.untyped_storage().data_ptr(), ()):
-        if other is not weight and _overlap(weight, other):
+    for path, module, other in holders:
+        if other is not weight and weight.requires_grad and _overlap(weight, other):
             if embedding.plain or not isinstance(module, EMBEDDINGS):
                 return f"its weight is tied to {path}, with which it shares memory"
             weight.data = weight.data.clone()  # two tables that start from one tensor

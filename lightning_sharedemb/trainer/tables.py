@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor
 
 from lightning_sharedemb.base.torch_compat import own_parameters
-from lightning_sharedemb.embedding.convert import claimed, hand_back
 from lightning_sharedemb.embedding.discovery import Embedding
+from lightning_sharedemb.embedding.lending import claimed, hand_back
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table import allocation, max_norm
