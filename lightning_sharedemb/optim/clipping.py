@@ -42,15 +42,10 @@ def clip_by_norm(
     optimizers: Sequence[ManagedOptimizer], gradients: RunGradients, limit: float, everyone: Ranks
 ) -> list[Clip]:
     """Each optimizer has its own norm, but their tables are scaled together. No number leaves the device."""
-    tables = _tables(optimizers)
-    if tables and optimizers[0].ranks == everyone:  # else some owners are not here, and all have just agreed
+    places = {table: place for place, managed in enumerate(optimizers) for table in _tables([managed])}
+    if places and optimizers[0].ranks == everyone:  # else some owners are not here, and all have just agreed
         gradients.agree_on_norms()
     norms = gradients.squared_norms
-    places = {}
-    for place, managed in enumerate(optimizers):
-        for each in managed.tables:
-            if each.table.has_gradient:
-                places[each.table] = place
     place_of = constant(tuple([places.get(table, -1) for table in gradients.tables]), torch.int64, norms.device)
     holds = place_of == torch.arange(len(optimizers), device=norms.device)[:, None]
     squares = torch.where(holds, norms, 0).sum(1)
@@ -59,8 +54,8 @@ def clip_by_norm(
         if some:
             squares[place] += torch.nn.utils.get_total_norm(some).double().square()
     factors = (limit / (squares.sqrt() + 1e-6)).clamp_(max=1)
-    if tables:
-        gradients.scale(tables, factors[place_of])
+    if places:
+        gradients.scale(list(places), factors[place_of])
     clips = [Clip(factor) for factor in factors]
     for clip, some in zip(clips, dense):
         clip.apply(some, (), gradients)

@@ -147,9 +147,7 @@ class ManagedOptimizer:
     def groups_as_built(self) -> Iterator[None]:
         """Number the parameters as the model's code does, so that saved state fits the optimizer without us too."""
         groups = self.optimizer.param_groups
-        now = {}
-        for index, lists in self._as_built.items():
-            now[index] = {key: groups[index][key] for key in lists}
+        now = {index: {key: groups[index][key] for key in lists} for index, lists in self._as_built.items()}
         try:
             self._set_lists(self._as_built)
             yield

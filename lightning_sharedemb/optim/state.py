@@ -143,7 +143,5 @@ def _of_another_optimizer(optimizer: Optimizer, missing: list[str]) -> ValueErro
 
 def _numbers(managed: ManagedOptimizer, saved: dict[str, Any]) -> dict[Tensor, int]:
     """The number under which ``saved`` has each parameter's state."""
-    numbers = []
-    for group in saved.get("param_groups", ()):
-        numbers.extend(group["params"])
+    numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
     return dict(zip(managed.parameters(), numbers))

@@ -10,8 +10,9 @@ from typing_extensions import override
 
 from lightning_sharedemb.kernels.arguments import Pooling, Term
 from lightning_sharedemb.table import graph
+from lightning_sharedemb.table.batch import Output
 from lightning_sharedemb.table.coalescing import FetchedRows, RowGradients
-from lightning_sharedemb.table.features import Feature, Output
+from lightning_sharedemb.table.features import Feature
 from lightning_sharedemb.table.group import TableGroup
 from lightning_sharedemb.table.shard_gradient import sparse_rows
 
@@ -57,9 +58,12 @@ def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node) -> Te
     """Record what goes to the owners. Returns the gradient of the leaf, if autograd must see one."""
     if all(grad is None for grad in grads):
         return None
-    group = trace.group
-    features = trace.features
-    gradient = trace.group.gradient
+    group, features, gradient = trace.group, trace.features, trace.group.gradient
+    if gradient is None and features[0].table.last_group not in (None, group):  # which has other addresses
+        raise RuntimeError(
+            f"These rows of {features[0]} were looked up before its latest run, so their gradient cannot reach the"
+            " table. Look them up again in the step, or `detach` them."
+        )
     scale = 1.0 if gradient is None else gradient.outgoing.scale / trace.ranks
     if len(grads) > 1:
         gradients = _of_parts(trace, grads, scale)
@@ -72,8 +76,7 @@ def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node) -> Te
             return _as_tensor(features[0], gradients)
         if destination is graph.Destination.NOWHERE:
             return None
-    elif detours := graph.detours(features):
-        others = {feature.table.number: (feature, destination) for feature, destination in detours}
+    elif others := graph.detours(features):
         for number, (feature, destination) in others.items():
             if destination is graph.Destination.TENSOR and number in gradients.tables:
                 graph.deliver(feature, _as_tensor(feature, gradients))

@@ -1,6 +1,6 @@
-"""What a lookup is asked for, checked and laid out as the kernels take it."""
+"""What a lookup is asked for, and the errors for bad input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.kernels.arguments import BagRange, IdRange
+from lightning_sharedemb.kernels.arguments import IdRange
 from lightning_sharedemb.ranks.control import Control
-from lightning_sharedemb.table.group import TableGroup
 from lightning_sharedemb.table.table import Table
 
 MODES = ("sum", "mean", "max")
@@ -54,28 +53,6 @@ class Input(NamedTuple):
     offsets: Tensor | None = None
     weights: Tensor | None = None
     include_last_offset: bool = False
-
-
-class Output(NamedTuple):
-    """The size of one tensor that a lookup gives."""
-
-    ids: int
-    rows: int
-
-
-class Batch(NamedTuple):
-    """The ids of features that one kernel reads: of one group and mode, and trainable or not alike."""
-
-    group: TableGroup
-    features: Sequence[Feature]
-    outputs: Sequence[Output]
-    """One for each feature, or one for all."""
-    ids: Tensor
-    id_ranges: tuple[IdRange, ...]
-    weights: Tensor | None = None
-    offsets: Tensor | None = None
-    bag_ranges: tuple[BagRange, ...] = ()
-    """Empty unless the bags may differ in size."""
 
 
 def check_input(given: Input, mode: str | None, where: object) -> None:
@@ -128,78 +105,6 @@ def bad_offsets(where: object, ids: int) -> ValueError:
     return ValueError(f"In {where}, offsets must start at 0, never fall, and not pass the number of ids, {ids}.")
 
 
-def batch_of_rows(feature: Feature, ids: Tensor) -> Batch:
-    """One feature that is not pooled, which is the most common call."""
-    group = feature.table.group
-    n = ids.numel()
-    return Batch(group, (feature,), (Output(n, n),), _joined([ids], group.device_for(ids)), (feature.id_range(1),))
-
-
-def batch_of_inputs(features: Sequence[Feature], inputs: Sequence[Input]) -> Batch:
-    """Features that each have their own input, and get their own output."""
-    group = features[0].table.group
-    device = group.device_for(inputs[0].ids)
-    pooled = features[0].mode is not None
-    if not group.store.addresses.has_holes:
-        inputs = [_only_in_bags(given) for given in inputs]
-    outputs = []
-    id_ranges = []
-    bag_ranges = []
-    id_count = bag_count = offset_count = 0
-    for feature, (ids, offsets, _, include_last_offset) in zip(features, inputs):
-        own_ids = ids.numel()
-        rows = own_ids
-        if pooled:
-            if offsets is None:
-                own_offsets = 0
-                rows = ids.shape[0]
-            else:
-                own_offsets = len(offsets)
-                rows = own_offsets - include_last_offset
-            bag_ranges.append(BagRange(bag_count, rows, id_count, own_ids, offset_count, own_offsets))
-            bag_count += rows
-            offset_count += own_offsets
-        id_count += own_ids
-        outputs.append(Output(own_ids, rows))
-        id_ranges.append(feature.id_range(id_count))
-    batch = Batch(group, features, outputs, _joined([given.ids for given in inputs], device), tuple(id_ranges))
-    if inputs[0].weights is not None:
-        all_weights = [given.weights for given in inputs]
-        batch = batch._replace(weights=_joined(all_weights, device, group.store.dtype))
-    if pooled and not _bags_are_alike(inputs):
-        all_offsets = [given.offsets for given in inputs if given.offsets is not None]
-        batch = batch._replace(offsets=_joined(all_offsets or [batch.ids[:0]], device), bag_ranges=tuple(bag_ranges))
-    return batch
-
-
-def batch_of_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Batch:
-    """Ids of shape ``(samples, features, bag)``, for one output that has a row for each sample and feature."""
-    group = features[0].table.group
-    device = group.device_for(ids)
-    samples, columns, size = ids.shape
-    id_ranges = tuple([feature.id_range(size * (column + 1)) for column, feature in enumerate(features)])
-    if weights is not None:
-        weights = _joined([weights], device, group.store.dtype)
-    return Batch(group, features, (Output(ids.numel(), samples * columns),), _joined([ids], device), id_ranges, weights)
-
-
-def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Comparing is quicker than a call of ``to`` that has nothing to do."""
-    return tensor if tensor.dtype is dtype and tensor.device == device else tensor.to(device, dtype)
-
-
-def _only_in_bags(given: Input) -> Input:
-    """Ids past the last bag otherwise become padding, which takes addresses that have holes."""
-    ids, offsets, weights, include_last_offset = given
-    if offsets is None or (len(offsets) and not include_last_offset):
-        return given
-    has_bags = len(offsets) > include_last_offset
-    end = max(0, int(offsets[-1])) if has_bags else 0
-    if weights is not None:
-        weights = weights[:end]
-    return Input(ids[:end], offsets, weights, include_last_offset)
-
-
 def type_of(ids: object) -> object:
     if isinstance(ids, Tensor):
         return ids.dtype
@@ -228,15 +133,3 @@ def remedy_for(ids: object) -> str:
 def _rank() -> int:
     control = Control.active or Control.current
     return control.rank if control else 0
-
-
-def _bags_are_alike(inputs: Sequence[Input]) -> bool:
-    return all(given.offsets is None and given.ids.shape[1] == inputs[0].ids.shape[-1] for given in inputs)
-
-
-def _joined(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """The tensors' elements as one contiguous vector."""
-    if len(tensors) == 1:
-        tensor = converted(tensors[0], device, dtype)
-        return tensor if tensor.stride() == (1,) else tensor.contiguous().view(-1)
-    return torch.cat([tensor.reshape(-1) for tensor in tensors]).to(device, dtype)

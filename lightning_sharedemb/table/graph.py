@@ -54,17 +54,19 @@ def destination(feature: Feature, accumulator: Node) -> Destination:
         return _destination(feature)
 
 
-def detours(features: Sequence[Feature]) -> list[tuple[Feature, Destination]]:
-    """From inside a backward pass, for uses whose leaf is an anchor: those that do not just go to the owners."""
-    others = []
+def detours(features: Sequence[Feature]) -> dict[int, tuple[Feature, Destination]]:
+    """From inside a backward pass, for uses whose leaf is an anchor: the tables that do not just go to the owners."""
+    others: dict[int, tuple[Feature, Destination]] = {}
     with torch_compat.without_subclass_dispatch():
         for feature in features:
             if _partial_passes and feature.table not in _partial_passes[-1].tables:
-                others.append((feature, Destination.NOWHERE))
+                destination = Destination.NOWHERE
             elif _partial_passes and _partial_passes[-1].found is not None:
-                others.append((feature, Destination.TENSOR))
-            elif (found := _destination(feature)) is not Destination.OWNERS:
-                others.append((feature, found))
+                destination = Destination.TENSOR
+            else:
+                destination = _destination(feature)
+            if destination is not Destination.OWNERS:
+                others[feature.table.number] = feature, destination
     return others
 
 

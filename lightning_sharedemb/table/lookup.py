@@ -14,22 +14,32 @@ from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Pooling
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.store import read_rows
-from lightning_sharedemb.table import features as layouts
 from lightning_sharedemb.table.backward import RecordGradient, Trace
+from lightning_sharedemb.table.batch import Batch, Output, batch_of, converted, joined
 from lightning_sharedemb.table.coalescing import FetchedRows
-from lightning_sharedemb.table.features import Batch, Feature, Input, Output, converted
+from lightning_sharedemb.table.features import (
+    Feature,
+    Input,
+    bad_id,
+    bad_offsets,
+    bags_of_jagged,
+    check_input,
+    is_jagged,
+)
 from lightning_sharedemb.transport.transport import Request
 
 
 def look_up_one(feature: Feature, given: Input) -> Tensor:
     """``F.embedding``, or with a mode ``F.embedding_bag``."""
-    if layouts.is_jagged(given.ids):
+    if is_jagged(given.ids):
         return _look_up_jagged(feature, given)
-    layouts.check_input(given, feature.mode, feature)
-    if feature.mode is None:
-        batch = layouts.batch_of_rows(feature, given.ids)
+    check_input(given, feature.mode, feature)
+    if feature.mode is None:  # the most common call
+        group, n = feature.table.group, given.ids.numel()
+        ids = joined([given.ids], group.device_for(given.ids))
+        batch = Batch(group, (feature,), (Output(n, n),), ids, (feature.id_range(1),))
     else:
-        batch = layouts.batch_of_inputs([feature], [given])
+        batch = batch_of([feature], [given])
     ((rows,),) = _read([batch])
     if feature.mode is None and given.ids.dim() != 1:
         rows = torch_compat.reshaped(rows, (*given.ids.shape, feature.table.width))
@@ -37,7 +47,7 @@ def look_up_one(feature: Feature, given: Input) -> Tensor:
 
 
 def _look_up_jagged(feature: Feature, given: Input) -> Tensor:
-    bags = layouts.bags_of_jagged(given.ids, given.weights)
+    bags = bags_of_jagged(given.ids, given.weights)
     if feature.mode is not None:
         return look_up_one(feature, bags)
     return torch.nested.nested_tensor_from_jagged(look_up_one(feature, Input(bags.ids)), bags.offsets)
@@ -48,15 +58,9 @@ def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[T
     alike: dict[Hashable, list[int]] = {}
     for place, (feature, given) in enumerate(zip(features, inputs)):
         kind = feature.table.group, feature.mode, feature.trainable, given.weights is None, given.ids.is_cpu
-        if _torch_pools(feature.mode, given.weights) or feature.has_hooks:
-            alike[place] = [place]  # a batch of its own
-        else:
-            alike.setdefault(kind, []).append(place)
-    batches = []
-    for places in alike.values():
-        some_features = [features[place] for place in places]
-        some_inputs = [inputs[place] for place in places]
-        batches.append(layouts.batch_of_inputs(some_features, some_inputs))
+        is_apart = feature.has_hooks or _torch_pools(feature.mode, given.weights)
+        alike.setdefault(place if is_apart else kind, []).append(place)
+    batches = [batch_of([features[n] for n in places], [inputs[n] for n in places]) for places in alike.values()]
     found: dict[int, Tensor] = {}
     for places, outputs in zip(alike.values(), _read(batches)):
         found.update(zip(places, outputs))
@@ -76,15 +80,18 @@ def look_up_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | 
         return None
     if weights is not None and first.mode != "sum":
         return None
-    batch = layouts.batch_of_columns(features, ids, weights)
-    ((rows,),) = _read([batch])
-    shape = len(ids), len(features) * batch.group.store.width
-    return converted(torch_compat.reshaped(rows, shape), ids.device, first.dtype)
+    group = first.table.group
+    device = group.device_for(ids)
+    samples, columns, size = ids.shape
+    id_ranges = tuple([feature.id_range(size * (column + 1)) for column, feature in enumerate(features)])
+    if weights is not None:
+        weights = joined([weights], device, group.store.dtype)
+    output = Output(ids.numel(), samples * columns)
+    ((rows,),) = _read([Batch(group, features, (output,), joined([ids], device), id_ranges, weights)])
+    return converted(torch_compat.reshaped(rows, (samples, columns * group.store.width)), ids.device, first.dtype)
 
 
 def _read(batches: Sequence[Batch]) -> list[Sequence[Tensor]]:
-    if not batches:
-        return []
     group = batches[0].group
     group.control.refuse_fork(Point.LOOKUP)
     with Stage.LOOKUP.range():
@@ -198,8 +205,8 @@ def _torch_pools(mode: str | None, weights: Tensor | None) -> bool:
 
 
 def _bad_id(features: Sequence[Feature], place: int, value: int) -> Exception:
-    return layouts.bad_id(features[place], value, features[place].table.count)
+    return bad_id(features[place], value, features[place].table.count)
 
 
 def _bad_offsets(features: Sequence[Feature], ranges: Sequence[BagRange], place: int, value: int) -> Exception:
-    return layouts.bad_offsets(features[place], ranges[place].ids)
+    return bad_offsets(features[place], ranges[place].ids)

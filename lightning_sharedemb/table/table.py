@@ -1,11 +1,9 @@
 """A table whose rows are not in one ordinary tensor: not made yet, or sharded over the ranks."""
 
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +12,6 @@ from lightning_sharedemb.base import warn
 from lightning_sharedemb.base.memory import format_bytes
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.store import fingerprint
 from lightning_sharedemb.store.first_values import ShardFiller, Values
 from lightning_sharedemb.store.initializer import Initializer
 from lightning_sharedemb.store.precision import Precision
@@ -23,6 +20,7 @@ from lightning_sharedemb.store.store import Store
 from lightning_sharedemb.table.gradient import GroupGradient
 from lightning_sharedemb.table.group import TableGroup
 from lightning_sharedemb.table.limit import Renormalized
+from lightning_sharedemb.table.origin import Home, Origin
 from lightning_sharedemb.transport.copies import room_for_copy
 from lightning_sharedemb.transport.row_map import RowMap
 from lightning_sharedemb.transport.tensors import broadcast
@@ -44,27 +42,6 @@ class TableState(Enum):
     """A run has given each rank its rows."""
     KEPT = auto()
     """The run has ended, and each rank keeps its rows."""
-
-
-class Origin(NamedTuple):
-    """Where one rank would get a table's rows from."""
-
-    rank: int
-    has_shard: bool
-    """Whether the table has kept its rows from an earlier run."""
-    has_values: bool = False
-    values_on_every_rank: bool = False
-    seed: int | None = None
-    """That of its initializer, if its rows are still to be drawn."""
-    sample: int | None = None
-    """A checksum of the values that every rank has passed."""
-
-
-class _Home(NamedTuple):
-    """Where a user's tensor had the rows, before they moved into a store."""
-
-    storage: weakref.ref[torch.UntypedStorage]
-    offset: int
 
 
 class Table:
@@ -101,7 +78,7 @@ class Table:
         self.version = 0
         """How often the sharded rows have been changed."""
         self._has_warned = False
-        self._home: _Home | None = None
+        self._home: Home | None = None
 
     # Into a run, in this order
 
@@ -187,7 +164,7 @@ class Table:
                 filler.draw(replace(values, seed=origin.seed))
         control.barrier(Point.FIRST_VALUES.of(repr(self.name)))
         if (moved := self.movable_values(store.transport, store.dtype)) is not None:
-            self._home = _Home(weakref.ref(moved.untyped_storage()), int(moved.storage_offset()))
+            self._home = Home(moved)
         self.become_sharded(group, number)
 
     def become_sharded(self, group: TableGroup, number: int) -> None:
@@ -206,7 +183,8 @@ class Table:
         if isinstance(self.first_values, Values):  # the run ended before it allocated
             return self.first_values.tensor if type(self.first_values.tensor) is Tensor else None
         if self.last_group is not None and self.control.size == 1:
-            return self._rows_at_home()
+            home, self._home = self._home, None
+            return self.rows if home is None else home.take_back(self.rows)
         return None
 
     def leave_lone_store(self) -> None:
@@ -348,37 +326,10 @@ class Table:
         return RuntimeError(f"'{self.name}' is sharded, so it cannot be traced. Trace `to_plain(model)`.")
 
     def _origin(self) -> Origin:
-        values, rank, has_shard = self.first_values, self.control.rank, self.last_group is not None
-        if isinstance(values, Values):
-            tensor, on_every_rank = values
-            sample = fingerprint.of_sample(tensor) if on_every_rank and type(tensor) is Tensor else None
-            return Origin(rank, has_shard, has_values=True, values_on_every_rank=on_every_rank, sample=sample)
-        return Origin(rank, has_shard, seed=None if values is None else values.seed)
+        return Origin.of(self.first_values, self.control.rank, has_shard=self.last_group is not None)
 
     def _agreed(self, origin: Origin, origins: Sequence[Origin]) -> Origin:
-        """The ``origin`` that counts, if those of all ranks allow it."""
-        shards_agree = all(other.has_shard == origin.has_shard for other in origins)
-        source_lacks_values = not origin.has_values and any(other.has_values for other in origins)
-        if not shards_agree or source_lacks_values:
-            raise RuntimeError(f"Only some ranks replaced the weight of '{self.name}'. Assign it on every rank.")
-        if any(other.sample != origin.sample for other in origins):  # as for any other weight, one rank's count
-            return origin._replace(values_on_every_rank=False)
-        return origin
+        return origin.agreed_with(origins, self.name)
 
     def _no_rows_yet(self) -> RuntimeError:
         return RuntimeError(f"'{self.name}' has no rows while the run is set up. Use it in `on_fit_start` or later.")
-
-    def _rows_at_home(self) -> Tensor:
-        """The rows, in the user's own tensor if that still exists."""
-        rows = self.rows
-        home, self._home = self._home, None
-        storage = None if home is None else home.storage()
-        if home is None or storage is None:
-            return rows
-        with torch.inference_mode(False):
-            original = rows.new_empty(0).set_(storage, home.offset, rows.shape, rows.stride())
-        if original.data_ptr() == rows.data_ptr():
-            return rows
-        if not torch.equal(original, rows):  # a frozen one may be read-only
-            original.copy_(rows)
-        return original

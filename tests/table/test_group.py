@@ -141,3 +141,15 @@ def test_no_table_gets_a_gradient_of_its_own_unless_it_is_read(monkeypatch):
     assert not splits
     fit_twins(gradient_of_the_twin)
     assert splits
+
+
+def backward_of_a_lookup_from_before_the_run():
+    model = Tiny()
+    quiet_trainer(2).fit(model, IDS)
+    early = model.embed(torch.tensor([1, 2]))
+    model.loss = lambda ids: early.sum()
+    quiet_trainer(2, max_steps=1).fit(model, IDS)
+
+
+def test_a_run_refuses_the_gradient_of_a_lookup_from_before_it(ranks):
+    ranks(2).fails(RuntimeError, "before its latest run", backward_of_a_lookup_from_before_the_run)

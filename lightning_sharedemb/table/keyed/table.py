@@ -15,7 +15,8 @@ from lightning_sharedemb.store.keyed.store import KeyedContents, KeyedSpec, Keye
 from lightning_sharedemb.store.precision import check_range
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.group import TableGroup
-from lightning_sharedemb.table.table import Origin, Table, TableState
+from lightning_sharedemb.table.origin import Origin
+from lightning_sharedemb.table.table import Table, TableState
 from lightning_sharedemb.transport.transport import Alone
 
 

@@ -1,0 +1,87 @@
+"""The inputs of a lookup, laid out as the kernels take them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.kernels.arguments import BagRange, IdRange
+from lightning_sharedemb.table.features import Feature, Input
+from lightning_sharedemb.table.group import TableGroup
+
+
+class Output(NamedTuple):
+    """The size of one tensor that a lookup gives."""
+
+    ids: int
+    rows: int
+
+
+class Batch(NamedTuple):
+    """The ids of features that one kernel reads: of one group and mode, and trainable or not alike."""
+
+    group: TableGroup
+    features: Sequence[Feature]
+    outputs: Sequence[Output]
+    """One for each feature, or one for all."""
+    ids: Tensor
+    id_ranges: tuple[IdRange, ...]
+    weights: Tensor | None = None
+    offsets: Tensor | None = None
+    bag_ranges: tuple[BagRange, ...] = ()
+    """Empty unless the bags may differ in size."""
+
+
+def batch_of(features: Sequence[Feature], inputs: Sequence[Input]) -> Batch:
+    """Features that each have their own input, and get their own output."""
+    group = features[0].table.group
+    device = group.device_for(inputs[0].ids)
+    pooled = features[0].mode is not None
+    if not group.store.addresses.has_holes:
+        inputs = [_only_in_bags(given) for given in inputs]
+    outputs, id_ranges, bag_ranges = [], [], []
+    id_count = bag_count = offset_count = 0
+    for feature, (ids, offsets, _, include_last_offset) in zip(features, inputs):
+        rows = own_ids = ids.numel()
+        if pooled:
+            own_offsets = 0 if offsets is None else len(offsets)
+            rows = ids.shape[0] if offsets is None else own_offsets - include_last_offset
+            bag_ranges.append(BagRange(bag_count, rows, id_count, own_ids, offset_count, own_offsets))
+            bag_count += rows
+            offset_count += own_offsets
+        id_count += own_ids
+        outputs.append(Output(own_ids, rows))
+        id_ranges.append(feature.id_range(id_count))
+    batch = Batch(group, features, outputs, joined([given.ids for given in inputs], device), tuple(id_ranges))
+    if inputs[0].weights is not None:
+        batch = batch._replace(weights=joined([given.weights for given in inputs], device, group.store.dtype))
+    if pooled and any(given.offsets is not None or given.ids.shape[1] != inputs[0].ids.shape[-1] for given in inputs):
+        all_offsets = [given.offsets for given in inputs if given.offsets is not None]
+        batch = batch._replace(offsets=joined(all_offsets or [batch.ids[:0]], device), bag_ranges=tuple(bag_ranges))
+    return batch
+
+
+def joined(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """The tensors' elements as one contiguous vector."""
+    if len(tensors) == 1:
+        tensor = converted(tensors[0], device, dtype)
+        return tensor if tensor.stride() == (1,) else tensor.contiguous().view(-1)
+    return torch.cat([tensor.reshape(-1) for tensor in tensors]).to(device, dtype)
+
+
+def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Comparing is quicker than a call of ``to`` that has nothing to do."""
+    return tensor if tensor.dtype is dtype and tensor.device == device else tensor.to(device, dtype)
+
+
+def _only_in_bags(given: Input) -> Input:
+    """Ids past the last bag otherwise become padding, which takes addresses that have holes."""
+    ids, offsets, weights, include_last_offset = given
+    if offsets is None or (len(offsets) and not include_last_offset):
+        return given
+    has_bags = len(offsets) > include_last_offset
+    end = max(0, int(offsets[-1])) if has_bags else 0
+    if weights is not None:
+        weights = weights[:end]
+    return Input(ids[:end], offsets, weights, include_last_offset)
