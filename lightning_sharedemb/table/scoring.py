@@ -48,15 +48,11 @@ def deliver(store: Store, table: int, scorings: Sequence[Scoring], grad: Tensor)
         rows = store.shard(table, control.rank)
         total = grad.to(wide(grad.dtype))
         while True:
-            sent: dict[int, Message] = {}
-            own_layout = {}
-            if waiting:
-                sent = dict(enumerate(waiting.pop(0).to_owners(spec.row_map)))
-                own_layout[control.rank] = messages.layout_of(sent[0])
-            layouts = control.combine(where, own_layout)
-            if not layouts:
+            sent = dict(enumerate(waiting.pop(0).to_owners(spec.row_map))) if waiting else {}
+            received = messages.swap(control, where, sent, device)
+            if not received:
                 break
-            for message in messages.swap(control, where, sent, layouts, device).values():
+            for message in received.values():
                 softmax.add_gradients(rows, Samples(*message[:3]), LogitGradient(*message[3:]), total, None)
         if total is not grad:
             grad.copy_(total)

@@ -10,7 +10,8 @@ import torch
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.dense import GradientSync
-from lightning_sharedemb.transport.collective import Collective, Server
+from lightning_sharedemb.transport.collective import Collective
+from lightning_sharedemb.transport.server import Server
 from lightning_sharedemb.transport.shared_memory import SharedMemory
 from lightning_sharedemb.transport.transport import Alone, Transport
 

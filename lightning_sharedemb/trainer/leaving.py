@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.transport.collective import Server
+from lightning_sharedemb.transport.server import Server
 
 _LINGER_SECONDS = 8.0
 

@@ -21,7 +21,7 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table import whole
 from lightning_sharedemb.table.table import Table
-from lightning_sharedemb.transport.sharded import KeyOrder, Sharded, SparseRows
+from lightning_sharedemb.transport.sharded import Orders, Sharded, SparseRows
 from lightning_sharedemb.weight.views.view import TableView
 from lightning_sharedemb.weight.weight import TableWeight
 
@@ -80,7 +80,7 @@ class _Outline:
         self._control = control
         self._is_owner = control.rank == owner
         self._seen: dict[Hashable, Sharded | Tensor] = {}
-        self._orders: dict[Hashable, KeyOrder] = {}
+        self._orders: Orders = {}
         self._state = _replaced(state, self._outline_of)
         control.barrier(Point.CHECKPOINT)
 

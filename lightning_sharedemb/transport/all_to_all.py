@@ -1,7 +1,14 @@
-"""Each rank sends every other its part of a tensor. The ranks must have met for it, and be ``committed``."""
+"""Each rank sends every other its rows of a tensor.
 
-from collections.abc import Iterator, Sequence
+Every exchange goes the same way. A meeting announces it, the ranks find out their :class:`Sizes`, and they allocate
+and send in :func:`allocating`. All of that is in one ``uninterrupted`` block.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate, pairwise
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -10,65 +17,90 @@ from torch import Tensor
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.ranks.waiting import Waiting
+from lightning_sharedemb.transport.tensors import bytes_per_row
+
+K = TypeVar("K", bound=Hashable)
 
 _SMALL_BYTES = 1 << 19
 _FEW_RANKS = 4
 
-Carried = dict[int, tuple[int, ...]] | None
-"""The counts that a meeting has carried, by the rank that they are from."""
+Announcement = tuple[int, dict[int, Sequence[int]] | None]
+"""What a header says of some rows: the most between any two ranks, and among few ranks each sender's counts."""
+
+_fitting_bytes: WeakKeyDictionary[Waiting, dict[Hashable, int]] = WeakKeyDictionary()
+"""For some ranks and each kind of exchange, a size that has fitted into their memory since the last failure."""
 
 
-class Transfer:
-    """One all-to-all of a tensor's rows. It allocates when it is made, and sends in :meth:`run`. Sizes are in rows."""
+class Sizes(NamedTuple):
+    """The rows that this rank sends to each, and those that it receives from each."""
 
-    def __init__(
-        self, like: Tensor, sent: Sequence[int], received: Sequence[int], most: int, result: Tensor | None = None
-    ) -> None:
-        """``most`` bounds the rows between any two ranks, and all ranks agree on it."""
-        if result is None:
-            result = buffers.empty((sum(received), *like.shape[1:]), like.dtype, like.device)
-        self.result = result
-        self._sent = list(sent)
-        self._received = list(received)
-        self._row_bytes = like.shape[1:].numel() * like.itemsize
-        self._is_small = like.is_cpu and most * self._row_bytes <= _SMALL_BYTES
-
-    def run(self, control: Control, tensor: Tensor) -> Tensor:
-        if not (self._is_small and control.can_swap):
-            control.run(Point.ROWS, dist.all_to_all_single, self.result, tensor, self._received, self._sent)
-            return self.result
-        # For so few bytes, gloo's threads take several times longer to hand over than a Unix socket takes to deliver.
-        source = tensor.view(-1).view(torch.uint8).numpy()
-        target = self.result.view(-1).view(torch.uint8).numpy()
-        parts = {rank: source[span].tobytes() for rank, span in self._spans(self._sent)}
-        own = parts.pop(control.rank)
-        parts = control.swap(Point.ROWS, parts)
-        parts[control.rank] = own
-        for rank, span in self._spans(self._received):
-            target.data[span] = parts[rank]
-        return self.result
-
-    def _spans(self, sizes: list[int]) -> Iterator[tuple[int, slice]]:
-        for rank, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
-            yield rank, slice(start * self._row_bytes, stop * self._row_bytes)
+    sent: list[int]
+    received: list[int]
+    most: int
+    """The most rows between any two ranks. All ranks agree on it."""
 
 
-def for_header(control: Control, counts: Sequence[int]) -> Carried:
-    """Among few ranks, the meeting before an exchange carries everybody's counts, which saves a round trip."""
-    return {control.rank: tuple(counts)} if control.size <= _FEW_RANKS else None
+def announce(control: Control, sent: Sequence[int]) -> Announcement:
+    """Among few ranks the meeting carries all counts, which saves a round trip. Among many they would swell it."""
+    return max(sent), ({control.rank: sent} if control.size <= _FEW_RANKS else None)
 
 
-def swap_counts(control: Control, counts: Sequence[Sequence[int]], carried: Sequence[Carried]) -> list[list[int]]:
-    """Each list of ``counts`` has a number for each rank. Returns, for each list, the ranks' numbers for this one."""
+def find_sizes(control: Control, announced: Mapping[K, Announcement], own: Mapping[K, list[int]]) -> dict[K, Sizes]:
+    """From the merged announcements and the counts of this rank's ``own``. All ranks get the keys in one order."""
+    keys = sorted(announced, key=str)
+    nothing = [0] * control.size
+    sent = [own.get(key, nothing) for key in keys]
     if control.size <= _FEW_RANKS:
-        found = []
-        for by_sender in carried:
-            for_this_rank = [0] * control.size
-            if by_sender is not None:
-                for sender, numbers in by_sender.items():
-                    for_this_rank[sender] = numbers[control.rank]
-            found.append(for_this_rank)
-        return found
-    sent = torch.tensor(list(zip(*counts)), dtype=torch.int64, device="cpu")
-    one_each = [1] * control.size
-    return Transfer(sent, one_each, one_each, most=1).run(control, sent).T.tolist()
+        received = []
+        for key in keys:
+            by_sender = announced[key][1] or {}
+            received.append([by_sender.get(sender, nothing)[control.rank] for sender in control.everyone])
+    else:
+        with control.committed():
+            counts = torch.tensor(list(zip(*sent)), dtype=torch.int64, device="cpu")
+            arrived, one_each = torch.empty_like(counts), [1] * control.size
+            all_to_all(control, counts, arrived, Sizes(one_each, one_each, 1))
+        received = arrived.T.tolist()
+    return {key: Sizes(sent[place], received[place], announced[key][0]) for place, key in enumerate(keys)}
+
+
+@contextmanager
+def allocating(control: Control, kind: Hashable, size: int) -> Iterator[AbstractContextManager[None]]:
+    """The block allocates for an exchange, and then sends in the context that it is given, which is ``committed``.
+
+    The ranks agree on the ``size`` only at the meeting, after which a failure is final. So if it is larger than any of
+    its kind that has fitted so far, they meet once more before they send, and can recover from a lack of memory.
+    """
+    fitting, key = _fitting_bytes.setdefault(control.waiting, {}), (kind, control.generation)
+    if size <= fitting.get(key, 0):
+        with control.committed():
+            yield nullcontext()
+    else:
+        with control.together():
+            yield control.announced(Point.ALLOCATION)
+        fitting[key] = size + size // 4
+
+
+def room_for(rows: int, like: Tensor) -> Tensor:
+    return buffers.empty((rows, *like.shape[1:]), like.dtype, like.device)
+
+
+def all_to_all(control: Control, source: Tensor, target: Tensor, sizes: Sizes) -> None:
+    """Both tensors have their rows in the order of the ranks. Call it in ``committed``."""
+    row_bytes = bytes_per_row(source)
+    if not (source.is_cpu and sizes.most * row_bytes <= _SMALL_BYTES and control.can_swap):
+        control.run(Point.ROWS, dist.all_to_all_single, target, source, sizes.received, sizes.sent)
+        return
+    # For so few bytes, gloo's threads take several times longer to hand over than a Unix socket takes to deliver.
+    leaving = source.view(-1).view(torch.uint8).numpy()
+    arriving = target.view(-1).view(torch.uint8).numpy().data
+    parts = {rank: leaving[span].tobytes() for rank, span in enumerate(_spans(sizes.sent, row_bytes))}
+    own = {control.rank: parts.pop(control.rank)}
+    parts = own | control.swap(Point.ROWS, parts)
+    for rank, span in enumerate(_spans(sizes.received, row_bytes)):
+        arriving[span] = parts[rank]
+
+
+def _spans(counts: Sequence[int], row_bytes: int) -> list[slice]:
+    return [slice(start * row_bytes, stop * row_bytes) for start, stop in pairwise(accumulate(counts, initial=0))]

@@ -9,63 +9,68 @@ from torch import Tensor
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Where
-from lightning_sharedemb.transport.all_to_all import Transfer
+from lightning_sharedemb.transport.all_to_all import Sizes, all_to_all, allocating, room_for
 from lightning_sharedemb.transport.mapping import round_up
 
 Message = Sequence[Tensor]
-Layout = list[tuple[torch.dtype, tuple[int, ...]]]
+_Layout = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
 
 
-def layout_of(message: Message) -> Layout:
-    return [(tensor.dtype, tuple(tensor.shape)) for tensor in message]
+def swap(control: Control, where: Where, sent: Mapping[int, Message], device: torch.device) -> dict[int, Message]:
+    """Send some ranks a message each. Every rank calls it, and gets those for it on ``device``, by rising sender.
 
-
-def swap(
-    control: Control,
-    where: Where,
-    sent: Mapping[int, Message],
-    expected: Mapping[int, Layout],
-    device: torch.device,
-    largest: Layout | None = None,
-) -> dict[int, Message]:
-    """Returns the messages that are ``expected``, on ``device`` and in the order of their ranks. Every rank calls it.
-
-    All ranks agree on the size of the ``largest`` message. By default that is the largest that this one sends or gets.
+    A message that a rank sends itself is not copied.
     """
+    received: dict[int, Message] = {}
+    if control.rank in sent:
+        received[control.rank] = [tensor.to(device) for tensor in sent[control.rank]]
     if control.size == 1:
-        return {rank: [tensor.to(device) for tensor in message] for rank, message in sent.items()}
-    with control.together():
-        layouts = {rank: layout_of(message) for rank, message in sent.items()}
-        leaving = [_size(layouts.get(rank, [])) for rank in control.everyone]
-        arriving = [_size(expected.get(rank, [])) for rank in control.everyone]
-        flat = buffers.empty((sum(leaving),), torch.uint8, control.groups.device)
-        for rank, message in _messages(flat, leaving, layouts).items():
+        return received
+    with control.uninterrupted(), control.together():
+        layouts = {rank: _layout(message) for rank, message in sent.items() if rank != control.rank}
+        leaving = _sizes_by_rank(control, layouts)
+        source = buffers.empty((sum(leaving),), torch.uint8, control.groups.device)
+        receivers: dict[_Layout, list[int]] = {}
+        for rank, message in _messages(source, leaving, layouts).items():
+            receivers.setdefault(layouts[rank], []).append(rank)
             for room, tensor in zip(message, sent[rank]):
                 room.copy_(tensor)
-        most = max(leaving + arriving) if largest is None else _size(largest)
-        transfer = Transfer(flat, leaving, arriving, most)
-    with control.announced(where):
-        transfer.run(control, flat)
-    return _messages(transfer.result.to(device), arriving, expected)
+
+        announced, most = control.combine(where, ({control.rank: receivers}, max(leaving)))
+        expected = {
+            sender: layout
+            for sender, some in announced.items()
+            for layout, ranks in some.items()
+            if control.rank in ranks
+        }
+        arriving = _sizes_by_rank(control, expected)
+        with allocating(control, str(where), most) as sending:
+            target = room_for(sum(arriving), source)
+            if most:
+                with sending:
+                    all_to_all(control, source, target, Sizes(leaving, arriving, most))
+    received |= _messages(target.to(device), arriving, expected)
+    return {sender: received[sender] for sender in sorted(received)}
 
 
-def _size(layout: Layout) -> int:
-    return sum(_sizes(layout))
+def _layout(message: Message) -> _Layout:
+    return tuple((tensor.dtype, tuple(tensor.shape)) for tensor in message)
 
 
-def _sizes(layout: Layout) -> list[int]:
+def _sizes(layout: _Layout) -> list[int]:
     """In bytes, such that each tensor starts on a cache line."""
     return [round_up(math.prod(shape) * dtype.itemsize, buffers.CACHE_LINE) for dtype, shape in layout]
 
 
-def _messages(flat: Tensor, sizes: list[int], layouts: Mapping[int, Layout]) -> dict[int, Message]:
+def _sizes_by_rank(control: Control, layouts: Mapping[int, _Layout]) -> list[int]:
+    return [sum(_sizes(layouts.get(rank, ()))) for rank in control.everyone]
+
+
+def _messages(flat: Tensor, sizes: list[int], layouts: Mapping[int, _Layout]) -> dict[int, Message]:
     """Each rank's message, as views of ``flat``. That has ``sizes[rank]`` bytes for each rank in turn."""
     parts = flat.split(sizes)
     found: dict[int, Message] = {}
-    for rank, layout in sorted(layouts.items()):
-        message = []
-        for data, (dtype, shape) in zip(parts[rank].split(_sizes(layout)), layout):
-            padded = data.view(dtype)
-            message.append(padded[: math.prod(shape)].view(shape))
-        found[rank] = message
+    for rank, layout in layouts.items():
+        padded = zip(parts[rank].split(_sizes(layout)), layout)
+        found[rank] = [data.view(dtype)[: math.prod(shape)].view(shape) for data, (dtype, shape) in padded]
     return found

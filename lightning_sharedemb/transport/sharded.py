@@ -18,11 +18,14 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.transport import messages
 from lightning_sharedemb.transport.copies import room_for_copy
-from lightning_sharedemb.transport.messages import Layout, Message
+from lightning_sharedemb.transport.messages import Message
 from lightning_sharedemb.transport.row_map import RowMap
 from lightning_sharedemb.transport.tensors import bytes_per_row
 
 BLOCK_BYTES = 4 << 20
+
+Orders = dict[tuple[int, int], tuple[Tensor, Tensor]]
+"""For some keys, by their memory and number: those keys in rising order, and the place that each had."""
 
 
 class Purpose(NamedTuple):
@@ -59,7 +62,7 @@ class Sharded(ABC):
         self.as_tensor: Tensor | None = None
         """The whole value, if it is an ordinary tensor that can be saved as it is."""
 
-    def prepare(self, orders: dict[Hashable, "KeyOrder"]) -> None:  # noqa: B027
+    def prepare(self, orders: Orders) -> None:  # noqa: B027
         """Every rank calls it before :meth:`blocks`. Values that are saved together share their ``orders``."""
 
     def blocks(self, receivers: Sequence[int] | None) -> Iterator[tuple[int, Tensor]]:
@@ -68,32 +71,21 @@ class Sharded(ABC):
         The ``receivers`` get the blocks in turn. Without them, every rank gets every block.
         """
         control = self.control
-        for block_of in self._rounds(receivers):
-            sent = {receiver: self._own_part(block) for receiver, block in block_of.items()}
-            own = block_of.get(control.rank)
-            expected = {}
-            if own is not None:
-                expected = {rank: self._layout(count) for rank, count in enumerate(self._counts(own))}
-            largest = self._layout(max(max(self._counts(block)) for block in block_of.values()))
-            parts = messages.swap(control, self.purpose.where, sent, expected, torch.device("cpu"), largest)
-            if own is not None:
-                yield self._join(own, list(parts.values()))
+        turns = [control.everyone] if receivers is None else [[receiver] for receiver in receivers]
+        for first in range(0, self._block_count, len(turns)):
+            block_of = {rank: block for ranks, block in zip(turns, range(first, self._block_count)) for rank in ranks}
+            if parts := self._collect(block_of):
+                yield self._join(block_of[control.rank], parts)
 
     def gather(self, rank: int | None, dtype: torch.dtype) -> Tensor | None:
         """All of it on the CPU, for one ``rank`` or for all. Every rank calls it."""
         control = self.control
         self.prepare({})
         whole = None
-        refusal = ""
-        try:
+        with control.together():
             if rank in (None, control.rank):
                 whole = self._room_for_whole(self.shape, dtype, control.ranks_on_host if rank is None else 1)
-        except MemoryError as error:
-            refusal = str(error)
-        refusal = max(control.gather(self.purpose.where, refusal))  # no rank fills its copy before all have checked
-        if refusal:
-            raise MemoryError(refusal)
-        with control.together():
+            control.barrier(self.purpose.where)  # no rank fills its copy before all have checked
             for first, rows in self.blocks(None if rank is None else [rank]):
                 assert whole is not None
                 whole[first : first + len(rows)] = rows
@@ -122,28 +114,19 @@ class Sharded(ABC):
     def nbytes(self) -> int:
         return self.shape[0] * self.row_bytes
 
-    def _rounds(self, receivers: Sequence[int] | None) -> Iterator[dict[int, int]]:
-        """The block that each receiver gets in each round."""
-        if receivers is None:
-            return (dict.fromkeys(self.control.everyone, block) for block in range(self._block_count))
-        firsts = range(0, self._block_count, len(receivers))
-        return (dict(zip(receivers, range(first, self._block_count))) for first in firsts)
+    def _collect(self, block_of: dict[int, int]) -> list[Message]:
+        """Some ranks get a block each. Returns every rank's part of this one's, if it gets one."""
+        sent = {receiver: self._own_part(block) for receiver, block in block_of.items()}
+        return list(messages.swap(self.control, self.purpose.where, sent, torch.device("cpu")).values())
 
     def _room_for_whole(self, shape: Sequence[int], dtype: torch.dtype, copies: int) -> Tensor:
         remedy = "Read rows with `table(ids)`, or write them to a file with `save_vectors` or a checkpoint."
         like = torch.empty(0, dtype=dtype, device="cpu")
         return room_for_copy(str(self.purpose.point), self.purpose.table, shape, like, copies, remedy)
 
-    def _room(self, block: int) -> Tensor:
-        return buffers.empty((sum(self._counts(block)), *self.shape[1:]), self.dtype, "cpu")
-
-    def _layout(self, count: int) -> Layout:
-        """That of a part with so many rows."""
-        return [(self.dtype, (count, *self.shape[1:]))]
-
-    @abstractmethod
-    def _counts(self, block: int) -> Sequence[int]:
-        """How many of its rows each rank has."""
+    def _room(self, parts: Sequence[Message]) -> Tensor:
+        """For the block that they make up."""
+        return buffers.empty((sum(len(part[0]) for part in parts), *self.shape[1:]), self.dtype, "cpu")
 
     @abstractmethod
     def _own_part(self, block: int) -> Message:
@@ -170,20 +153,14 @@ class ById(Sharded):
         self._shards = shards
 
     @override
-    def blocks(self, receivers: Sequence[int] | None) -> Iterator[tuple[int, Tensor]]:
+    def _collect(self, block_of: dict[int, int]) -> list[Message]:
         if self._shards is None:
-            yield from super().blocks(receivers)
-            return
-        for block_of in self._rounds(receivers):
-            if (block := block_of.get(self.control.rank)) is not None:
-                yield self._join(block, [[shard[self._span(block)]] for shard in self._shards])
+            return super()._collect(block_of)
+        own = block_of.get(self.control.rank)
+        return [] if own is None else [[shard[self._span(own)]] for shard in self._shards]
 
     def _span(self, block: int) -> slice:
         return slice(block * self._step, (block + 1) * self._step)
-
-    @override
-    def _counts(self, block: int) -> Sequence[int]:
-        return [len(self._row_map.ids_of(rank)[self._span(block)]) for rank in self.control.everyone]
 
     @override
     def _own_part(self, block: int) -> Message:
@@ -191,75 +168,49 @@ class ById(Sharded):
 
     @override
     def _join(self, block: int, parts: Sequence[Message]) -> tuple[int, Tensor]:
-        rows = self._room(block)
+        rows = self._room(parts)
         for rank, (part,) in enumerate(parts):
             self._row_map.share(rank, rows).copy_(part)
         return block * self._step * self.control.size, rows
 
 
-class Keys(NamedTuple):
-    """The keys of this rank's rows, which several values may have in common."""
-
-    own: Tensor
-    source: Hashable
-    row_bytes: int
-    """The most that any of those values has for a key."""
-
-
-class KeyOrder:
-    """The ranks' keys, cut into blocks that follow each other in rising order. Every rank makes one.
-
-    Each rank sorts only its own. The blocks end at a sample of those, so none has more than twice its share.
-    """
-
-    def __init__(self, control: Control, where: Where, keys: Keys) -> None:
-        self.keys = keys.own.cpu()
-        self.places = torch.from_numpy(np.argsort(self.keys.numpy()))
-        rising = self.keys[self.places].numpy()
-        step = _rows_of_each_rank(keys.row_bytes, control)
-        samples = np.sort(np.concatenate(control.gather(where, rising[step::step].copy())))
-        first_keys = samples[:: control.size]  # of every block but the first
-        own_edges = np.concatenate([[0], np.searchsorted(rising, first_keys), [len(rising)]])
-        self.edges = np.stack(control.gather(where, own_edges), axis=1)
-        """For each block and rank, how many of the rank's keys come before the block. The last line has the totals."""
-
-
 class ByKey(Sharded):
     """A row for each key, in rising order. The ``local`` rows are in the order of this rank's ``keys``."""
 
-    def __init__(self, control: Control, purpose: Purpose, local: Tensor, keys: Keys) -> None:
+    def __init__(self, control: Control, purpose: Purpose, local: Tensor, keys: Tensor) -> None:
         super().__init__(control, purpose, local)
         self._keys = keys
 
     @override
-    def prepare(self, orders: dict[Hashable, KeyOrder]) -> None:
-        if self._keys.source not in orders:
-            orders[self._keys.source] = KeyOrder(self.control, self.purpose.where, self._keys)
-        self._order = orders[self._keys.source]
-        self._block_count = len(self._order.edges) - 1
-        self.shape = (int(self._order.edges[-1].sum()), *self.local.shape[1:])
-
-    @override
-    def _layout(self, count: int) -> Layout:
-        return [*super()._layout(count), (torch.int64, (count,))]
-
-    @override
-    def _counts(self, block: int) -> Sequence[int]:
-        return (self._order.edges[block + 1] - self._order.edges[block]).tolist()
+    def prepare(self, orders: Orders) -> None:
+        """Each rank sorts only its own keys. The blocks end at a sample of those, so none has over twice its share."""
+        control, where = self.control, self.purpose.where
+        memory = self._keys.data_ptr(), len(self._keys)
+        if memory not in orders:
+            keys = self._keys.cpu()
+            places = torch.from_numpy(np.argsort(keys.numpy()))
+            orders[memory] = keys[places], places
+        self._rising, self._places = orders[memory]
+        rising = self._rising.numpy()
+        step = _rows_of_each_rank(self.row_bytes + rising.itemsize, control)
+        samples = np.sort(np.concatenate(control.gather(where, rising[step::step].copy())))
+        first_keys = samples[:: control.size]  # of every block but the first
+        self._own_starts = np.concatenate([[0], np.searchsorted(rising, first_keys), [len(rising)]])
+        *self._starts, count = control.combine(where, self._own_starts).tolist()
+        self._block_count = len(self._starts)
+        self.shape = (count, *self.local.shape[1:])
 
     @override
     def _own_part(self, block: int) -> Message:
-        start, stop = self._order.edges[block : block + 2, self.control.rank].tolist()
-        places = self._order.places[start:stop]
-        return [self.local.index_select(0, places.to(self.local.device)), self._order.keys[places]]
+        span = slice(*self._own_starts[block : block + 2].tolist())
+        return [self.local.index_select(0, self._places[span].to(self.local.device)), self._rising[span]]
 
     @override
     def _join(self, block: int, parts: Sequence[Message]) -> tuple[int, Tensor]:
         values, keys = zip(*parts)
         order = torch.from_numpy(np.argsort(torch.cat(keys).numpy(), kind="stable"))
-        unsorted = torch.cat(values, out=self._room(block))
-        first_row = int(self._order.edges[block].sum())
-        return first_row, torch.index_select(unsorted, 0, order, out=self._room(block))
+        unsorted = torch.cat(values, out=self._room(parts))
+        return self._starts[block], torch.index_select(unsorted, 0, order, out=self._room(parts))
 
 
 class SparseRows(NamedTuple):
@@ -273,9 +224,8 @@ class SparseRows(NamedTuple):
     def of(cls, control: Control, purpose: Purpose, local: Tensor, row_map: RowMap) -> Self:
         rows, values = torch_compat.sparse_parts(local)
         ids = row_map.ids(control.rank, rows[0])
-        keys = Keys(ids, object(), bytes_per_row(values))
         shape = row_map.count, *local.shape[1:]
-        return cls(ByKey(control, purpose, ids, keys), ByKey(control, purpose, values, keys), shape)
+        return cls(ByKey(control, purpose, ids, ids), ByKey(control, purpose, values, ids), shape)
 
 
 def _rows_of_each_rank(row_bytes: int, control: Control) -> int:

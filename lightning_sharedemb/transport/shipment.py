@@ -1,103 +1,58 @@
-"""The sums of several groups, laid out for one all-to-all of addresses and one of values."""
+"""Several tensors of one dtype, laid out for one all-to-all."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, cycle
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.transport.all_to_all import Transfer
-from lightning_sharedemb.transport.transport import RowSums, Transport
+from lightning_sharedemb.base import buffers
+from lightning_sharedemb.transport.all_to_all import Sizes
 
 
 class Part(NamedTuple):
-    """One group's sums of one dtype."""
+    """Rows of one ``shape``. Each of this rank's ``own`` tensors comes with its count of rows for each rank in turn."""
 
-    group: int
-    width: int
-    dtype: torch.dtype
-    tables: frozenset[int]
-    """Those that any rank has a gradient for."""
-    most: int
-    """The most rows between any two ranks."""
-    own: Sequence[RowSums]
-    received: list[int]
-    """The rows that each rank has for this one."""
+    shape: tuple[int, ...]
+    sizes: Sizes
+    own: Sequence[tuple[Tensor, list[int] | None]]
 
 
-class Shipment:
-    """The exchange of some parts of one dtype. It allocates when it is made, and sends in :meth:`run`."""
+class Shipment(NamedTuple):
+    """The arguments of an all-to-all, and for each part the tensors that this rank then has, by rising sender."""
 
-    def __init__(self, transport: Transport, parts: Sequence[Part]) -> None:
-        self._parts = parts
-        self._addresses = _Stream(transport, parts, of_values=False)
-        self._values = _Stream(transport, parts, of_values=True)
-
-    def run(self) -> None:
-        self._addresses.run()
-        self._values.run()
-
-    def arrived(self) -> Iterator[tuple[int, RowSums]]:
-        """The sums for this rank, each with the number of its group."""
-        for (part, addresses), (_, values) in zip(self._addresses.arrived(), self._values.arrived()):
-            yield part.group, RowSums(addresses, values.view(-1, part.width), part.tables)
+    source: Tensor
+    target: Tensor
+    sizes: Sizes
+    arrived: list[list[Tensor]]
 
 
-class _Stream:
-    """One all-to-all of a shipment: its addresses or its values, as one vector in the order of the owners."""
+def pack(rank: int, parts: Sequence[Part], dtype: torch.dtype, device: torch.device) -> Shipment:
+    """A lone tensor goes as it is. Several are copied into one vector, except for what the rank has for itself."""
+    if len(parts) == 1 and len(parts[0].own) == 1:
+        ((shape, sizes, ((source, _),)),) = parts
+        target = buffers.empty((sum(sizes.received), *shape), dtype, device)
+        return Shipment(source, target, sizes, [[target]])
 
-    def __init__(self, transport: Transport, parts: Sequence[Part], of_values: bool) -> None:
-        control = transport.control
-        self._control = control
-        self._parts = parts
-        self._arriving: list[list[int]] = [[] for _ in control.everyone]
-        """The elements that each rank sends here, by part."""
-        self._kept: list[tuple[Part, Tensor]] = []
-        """What this rank has for itself, if that does not travel."""
-        vectors: list[tuple[Part, Tensor, list[int]]] = []  # each with its elements for each owner
-        sent = [0] * control.size
-        most = 0
-        for part in parts:
-            per_row = part.width if of_values else 1
-            most += part.most * per_row
-            for sender, rows in enumerate(part.received):
-                self._arriving[sender].append(rows * per_row)
-            for sums in part.own:
-                vector = sums.values.view(-1) if of_values else sums.addresses
-                sizes = [rows * per_row for rows in sums.counts or ()]
-                vectors.append((part, vector, sizes))
-                for owner in control.everyone:
-                    sent[owner] += sizes[owner]
+    widths = np.array([[torch.Size(part.shape).numel()] for part in parts])
+    sent = widths * [part.sizes.sent for part in parts]  # in elements, by part and rank
+    received = widths * [part.sizes.received for part in parts]
+    sent[:, rank] = received[:, rank] = 0
+    most = int(widths[:, 0] @ [part.sizes.most for part in parts])
+    sizes = Sizes(sent.sum(0).tolist(), received.sum(0).tolist(), most)
+    source = buffers.empty((sum(sizes.sent),), dtype, device)
+    target = buffers.empty((sum(sizes.received),), dtype, device)
 
-        if len(vectors) == 1:  # it is in the order of the owners already
-            _, self._flat, _ = vectors[0]
-        else:
-            split_vectors = []
-            for part, vector, sizes in vectors:
-                by_owner = vector.split(sizes)
-                split_vectors.append(by_owner)
-                self._kept.append((part, by_owner[control.rank]))
-            sent[control.rank] = 0
-            self._arriving[control.rank] = [0] * len(parts)
-            self._flat = transport.outbox((sum(sent),), parts[0].dtype if of_values else torch.int64)
-            leaving: list[Tensor] = []
-            for owner, slices in enumerate(zip(*split_vectors)):
-                if owner != control.rank:
-                    leaving.extend(slices)
-            if leaving:
-                torch.cat(leaving, out=self._flat)
-        self._transfer = Transfer(self._flat, sent, [sum(sizes) for sizes in self._arriving], most)
-
-    def run(self) -> None:
-        self._transfer.run(self._control, self._flat)
-
-    def arrived(self) -> list[tuple[Part, Tensor]]:
-        """Each sender's vector for each part, in the order of the senders."""
-        result = self._transfer.result
-        if len(self._parts) == 1 and not self._kept:
-            return [(self._parts[0], result)]
-        vectors = result.split(list(chain.from_iterable(self._arriving)))
-        found = list(zip(cycle(self._parts), vectors))
-        before = self._control.rank * len(self._parts)
-        return [*found[:before], *self._kept, *found[before:]]
+    pieces = target.split_with_sizes(received.T.ravel().tolist())
+    arrived, split = [], []
+    for number, part in enumerate(parts):
+        own = [tensor.split_with_sizes(counts or ()) for tensor, counts in part.own]
+        by_sender = [piece.view(-1, *part.shape) for piece in pieces[number :: len(parts)]]
+        by_sender[rank : rank + 1] = [by_receiver[rank] for by_receiver in own]
+        arrived.append(by_sender)
+        split += own
+    leaving = [piece.view(-1) for receiver, some in enumerate(zip(*split)) if receiver != rank for piece in some]
+    if leaving:
+        torch.cat(leaving, out=source)
+    return Shipment(source, target, sizes, arrived)

@@ -20,7 +20,7 @@ from lightning_sharedemb.transport.segments import Segments
 
 T = TypeVar("T")
 Answer = Callable[[Any, int, Message], Message]
-"""Works out an answer from a store, an owner's rank and a question. It can be pickled. All answers have one layout."""
+"""Works out an answer from a store, an owner's rank and a question. It can be pickled."""
 
 
 class RowSums(NamedTuple):
@@ -104,7 +104,7 @@ class Transport(ABC):
         return True
 
     def ask_owners(self, store: Served, answer: Answer, questions: Sequence[Message]) -> list[Message]:
-        """Each owner's answer to its question. The questions have one layout. Other ranks need not call it.
+        """Each owner's answer to its question. Other ranks need not call it.
 
         A rank that can read all rows works the answers out by itself.
         """

@@ -12,7 +12,7 @@ from lightning_sharedemb import EmbeddingCollection, SharedEmbedding, SharedEmbe
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.transport.collective import Server
+from lightning_sharedemb.transport.server import Server
 from tests.support.models import IDS, Tiny, same_everywhere, shared, start, whole
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 

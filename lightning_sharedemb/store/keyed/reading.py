@@ -1,6 +1,6 @@
 """All keys of a keyed store, and their values. As with a lookup, no other rank has to make the same call."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_sharedemb import kernels
 from lightning_sharedemb.store.keyed.key_set import Field
 from lightning_sharedemb.store.keyed.shard import KeyedShard, Status, chunk_length
 from lightning_sharedemb.store.store import Store
 from lightning_sharedemb.transport.messages import Message
-from lightning_sharedemb.transport.sharded import ByKey, KeyOrder, Keys, Purpose
+from lightning_sharedemb.transport.sharded import ByKey, Orders, Purpose
 
 ShardAnswer = Callable[[KeyedShard, Message], Message]
 
@@ -26,12 +25,12 @@ class KeyedPart(ByKey):
 
     def __init__(self, store: Store, shard: KeyedShard, purpose: Purpose, status: Status, field: Field | None) -> None:
         self._store, self._shard, self._status, self._field = store, shard, status, field
-        super().__init__(store.control, purpose, self._own_values(slice(0)), self._own_keys())
+        super().__init__(store.control, purpose, self._own_values(slice(0)), shard.sets[status].keys())
         self.source = shard, status, field
 
     @override
-    def prepare(self, orders: dict[Hashable, KeyOrder]) -> None:
-        self._keys = self._own_keys()
+    def prepare(self, orders: Orders) -> None:
+        self._keys = self._shard.sets[self._status].keys()
         self.local = self._own_values(slice(None))
         super().prepare(orders)
 
@@ -45,13 +44,10 @@ class KeyedPart(ByKey):
             return keys
         whole = self._room_for_whole((len(keys), *self.local.shape[1:]), self.dtype, store.control.ranks_on_host)
         step = chunk_length(self.local.shape[1:].numel())
-        for start in range(0, len(keys), step):
-            grouped, inverse, sizes = kernels.on_keys().unique(keys[start : start + step].numpy(), store.control.size)
-            keys_by_owner = list(torch.from_numpy(grouped).split(sizes.tolist()))
-            padded_keys = torch.nn.utils.rnn.pad_sequence(keys_by_owner, batch_first=True)
-            answers = ask(store, partial(_values, self._status, self._field), [[some] for some in padded_keys])
-            found = torch.cat([padded[:size] for (padded,), size in zip(answers, sizes)])
-            whole[start : start + step] = self._as_saved(found[torch.from_numpy(inverse)])
+        for some_keys, rows in zip(keys.split(step), whole.split(step)):
+            questions = [[some_keys]] * store.control.size
+            for is_there, values in ask(store, partial(_values, self._status, self._field), questions):
+                rows[is_there] = self._as_saved(values)
         return whole
 
     def _own_values(self, places: slice) -> Tensor:
@@ -64,13 +60,9 @@ class KeyedPart(ByKey):
             return self._shard.step - values[:, 1]
         return values
 
-    def _own_keys(self) -> Keys:
-        row_bytes = self._store.width * self._store.dtype.itemsize
-        return Keys(self._shard.sets[self._status].keys(), (self._shard, self._status), row_bytes)
-
 
 def ask(store: Store, answer: ShardAnswer, questions: Sequence[Message] | None = None) -> list[Message]:
-    """Each owner's answer. The answers have one layout, and so do the ``questions``, if there are any."""
+    """Each owner's answer. It must be a copy, since the keys may change once it is given."""
     return store.ask(partial(_answer, answer), questions or [[torch.zeros(1, device="cpu")]] * store.control.size)
 
 
@@ -82,12 +74,10 @@ def counts(store: Store, status: Status = Status.STORED) -> list[int]:
 def sorted_keys(store: Store, status: Status = Status.STORED) -> Tensor:
     sizes = counts(store, status)
     keys = torch.empty(sum(sizes), dtype=torch.int64, device="cpu")
-    step = min(chunk_length(1), max(*sizes, 1))
-    parts = keys.split(sizes)
-    for start in range(0, max(sizes), step):
-        for part, (padded,) in zip(parts, ask(store, partial(_keys, status, start, step))):
-            target = part[start : start + step]
-            target.copy_(padded[: len(target)])
+    for start in range(0, max(sizes), chunk_length(1)):
+        span = slice(start, start + chunk_length(1))
+        for part, (some,) in zip(keys.split(sizes), ask(store, partial(_keys, status, span))):
+            part[span] = some
     keys.numpy().sort()  # torch would make two more tensors of this size
     return keys
 
@@ -100,16 +90,12 @@ def _count(status: Status, shard: KeyedShard, question: Message) -> Message:
     return [torch.tensor(len(shard.sets[status]), device="cpu")]
 
 
-def _keys(status: Status, start: int, length: int, shard: KeyedShard, question: Message) -> Message:
-    keys = shard.sets[status].keys()[start : start + length]
-    return [torch.cat([keys, keys.new_zeros(length - len(keys))])]
+def _keys(status: Status, span: slice, shard: KeyedShard, question: Message) -> Message:
+    return [shard.sets[status].keys()[span].contiguous().clone()]
 
 
 def _values(status: Status, field: Field, shard: KeyedShard, question: Message) -> Message:
-    """Padding gets any value."""
-    keys = question[0].cpu()
+    """Which of the keys in the question are here, and their values."""
     source = shard.sets[status]
-    if not len(source):
-        return [keys.new_zeros((len(keys), *field.shape), dtype=field.dtype)]
-    places = torch.from_numpy(source.find(keys.numpy())).clamp_(min=0)
-    return [source.values(field).index_select(0, places)]
+    places = torch.from_numpy(source.find(question[0].cpu().numpy()))
+    return [places >= 0, source.values(field).index_select(0, places[places >= 0])]

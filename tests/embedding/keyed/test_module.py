@@ -369,9 +369,10 @@ def test_a_table_that_outgrows_the_address_space_is_named(ranks):
 
 
 def run_out_of_descriptors(in_a_run):
+    """Under a limit of 0, `poll` would refuse to wait on a socket."""
     if in_a_run:
-        quiet_trainer(2).fit(Tiny(on_train_start=lambda _: (limit(resource.RLIMIT_NOFILE, 0), os.pipe())), IDS)
-    limit(resource.RLIMIT_NOFILE, 0)
+        quiet_trainer(2).fit(Tiny(on_train_start=lambda _: (limit(resource.RLIMIT_NOFILE, 2), os.pipe())), IDS)
+    limit(resource.RLIMIT_NOFILE, 2)
     len(keyed())
 
 
