@@ -160,11 +160,6 @@ def average(vectors: Sequence[Tensor]) -> None:
     backend(vectors[0]).average(vectors)
 
 
-def stream(out: Tensor, source: Tensor) -> None:
-    """Copy `source` into `out`."""
-    out.copy_(source)
-
-
 def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
     """Merge the `scores`, of the rows from `first` on by queries, into each query's falling `best` and `found`.
 

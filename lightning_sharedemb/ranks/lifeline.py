@@ -68,11 +68,11 @@ class Lifeline:
         try:
             yield
         finally:
-            self.note_leaving()
+            self.mark_leaving()
             if wait([self._gone], 0):
                 abandon()
 
-    def note_leaving(self) -> bool:
+    def mark_leaving(self) -> bool:
         """The rank has left its run, and is interrupted no more. Returns whether the parent still waits for it."""
         self._is_leaving = True
         return not wait([self._gone], 0)

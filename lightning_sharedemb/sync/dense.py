@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_sharedemb import kernels
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import unfrozen
 from lightning_sharedemb.base.profiling import Stage
@@ -223,7 +222,7 @@ def _into_heap(heap: Heap, parameter: Tensor, grad: Tensor) -> Tensor | None:
     """Copy what is about to become ``.grad`` while it is in the cache, and let backward reuse its memory."""
     if not torch.compiler.is_compiling() and parameter.grad is None and heap.suits(grad):
         shared = heap.empty(grad.shape, grad.dtype)
-        kernels.stream(shared, grad)
+        shared.copy_(grad)
         return shared
     return None
 

@@ -114,7 +114,7 @@ class Overlap:
             self._buckets.append(bucket)
             for index, parameter in bucket.parameters.items():
                 with unfrozen(parameter):
-                    hook = parameter.register_post_accumulate_grad_hook(partial(self._note, bucket, index))
+                    hook = parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket, index))
                 self._hooks.callback(hook.remove)
         if self._group is None:
             self._group = self._open_group()
@@ -167,7 +167,7 @@ class Overlap:
         with control.announced(Point.PROCESS_GROUP):
             return control.groups.new(control.everyone)
 
-    def _note(self, bucket: _Bucket, index: int, _: Tensor) -> None:
+    def _on_gradient(self, bucket: _Bucket, index: int, _: Tensor) -> None:
         bucket.awaited.discard(index)
         while self._is_expecting and self._sent < len(self._buckets) and not self._buckets[self._sent].awaited:
             if self._on_gpu:

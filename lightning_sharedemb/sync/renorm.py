@@ -12,15 +12,15 @@ from lightning_sharedemb.transport.tensors import gather
 
 
 class Renormalizer:
-    """Notes the ids that a module with ``max_norm`` looks up. Calling it shrinks the same rows on every rank."""
+    """Records the ids that a module with ``max_norm`` looks up. Calling it shrinks the same rows on every rank."""
 
     def __init__(self, control: Control, module: nn.Embedding | nn.EmbeddingBag) -> None:
         self._control = control
         self._module = module
         self._seen = torch.empty(0, dtype=torch.int64)
-        self.hook = module.register_forward_pre_hook(self._note, with_kwargs=True)
+        self.hook = module.register_forward_pre_hook(self._record, with_kwargs=True)
 
-    def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _record(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if "input" in kwargs:
             ids = kwargs["input"]
         elif args:

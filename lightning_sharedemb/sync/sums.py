@@ -5,7 +5,7 @@ Every rank's loss may depend on the result, so the gradient of either is again a
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,15 +17,23 @@ from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.transport import tensors
 
 _last_number = 0
-"""It names a sum in backward, so that ranks which differentiate different sums do not mix their gradients."""
+
+
+class _SumHeader(NamedTuple):
+    """What the ranks settle while they add. Each field becomes the maximum of theirs."""
+
+    requires_grad: bool
+    number: int
+    """It names the sum in backward, so that ranks which differentiate different sums do not mix their gradients."""
 
 
 def add_up(control: Control, where: Where, ranks: Ranks, tensor: Tensor) -> Tensor:
     """The sum of the ranks' tensors, in a wide dtype. It requires a gradient on every rank if it does on one."""
     global _last_number
-    own = tensor.requires_grad and torch.is_grad_enabled(), _last_number + 1
-    total, (any_requires_grad, _last_number) = tensors.add_up(control, where, tensor, ranks, own)
-    if not any_requires_grad:
+    own = _SumHeader(tensor.requires_grad and torch.is_grad_enabled(), _last_number + 1)
+    total, header = tensors.add_up(control, where, tensor, ranks, own)
+    _last_number = header.number
+    if not header.requires_grad:
         return total
     if not tensor.requires_grad:  # this rank's loss still has a gradient for the tensors of the others
         tensor = torch.zeros_like(tensor, requires_grad=True)

@@ -161,7 +161,7 @@ class ProcessLauncher(compat.ProcessLauncher):
                 stack.enter_context(self._lifeline.followed(self._handover.remove))
                 super()._wrapping_function(index, trainer, hidden, (), {}, *rest)
             except BaseException as error:
-                if self._lifeline.note_leaving():
+                if self._lifeline.mark_leaving():
                     is_stop = isinstance(error, SystemExit | KeyboardInterrupt)
                     self._handover.put(f"failure-{index}", error if is_stop else traceback.format_exc())
                 sys.exit(1)
@@ -177,7 +177,7 @@ class ProcessLauncher(compat.ProcessLauncher):
                 return self._strategy.run_as_rank(trainer, function, *args, **kwargs)
         except BaseException as error:
             assert self._lifeline is not None
-            if self._lifeline.note_leaving():
+            if self._lifeline.mark_leaving():
                 save_in_rank(trainer, error)
             raise
 

@@ -38,6 +38,14 @@ class _Offer(NamedTuple):
         return torch.frombuffer(self.data, dtype=self.dtype).view(self.shape).clone()
 
 
+class Added(NamedTuple):
+    """What :func:`add_up` gives."""
+
+    total: Tensor
+    """In a :func:`wide` dtype."""
+    header: Any
+
+
 def gather(control: Control, where: Where, tensor: Tensor, ranks: Ranks | None = None) -> list[Tensor]:
     """Every rank's tensor, whatever their shapes, on this one's device."""
     ranks, tensor = ranks or control.everyone, tensor.detach()
@@ -64,20 +72,20 @@ def broadcast(control: Control, where: Where, tensor: Tensor, source: int, ranks
     return _take_up(control, where, tensor, {source: offer}, ranks)[0]
 
 
-def add_up(control: Control, where: Where, tensor: Tensor, ranks: Ranks, note: Any = None) -> tuple[Tensor, Any]:
-    """The sum of the ranks' tensors in a :func:`wide` dtype, and their merged ``note``. A lone rank makes no copy."""
+def add_up(control: Control, where: Where, tensor: Tensor, ranks: Ranks, header: Any = None) -> Added:
+    """Add up the ranks' tensors, and merge a ``header`` in the same meeting. A lone rank makes no copy."""
     tensor, dtype = tensor.detach(), wide(tensor.dtype)
     if len(ranks) == 1:
-        return tensor.to(dtype), note
+        return Added(tensor.to(dtype), header)
     if tensor.nbytes <= _inline_bytes(control, ranks):
-        values, note = _combine_alike(control, where, tensor, (summable(tensor), note), ranks)
-        return torch.from_numpy(values.reshape(tensor.shape)).to(tensor.device), note
+        values, header = _combine_alike(control, where, tensor, (summable(tensor), header), ranks)
+        return Added(torch.from_numpy(values.reshape(tensor.shape)).to(tensor.device), header)
     total = tensor.to(control.groups.device, dtype, copy=True, memory_format=torch.contiguous_format)
     with control.uninterrupted():
-        _, note = _combine_alike(control, where, tensor, (None, note), ranks)
+        _, header = _combine_alike(control, where, tensor, (None, header), ranks)
         with control.committed(ranks):
             control.run(where, dist.all_reduce, total, ranks=ranks)
-    return total.to(tensor.device), note
+    return Added(total.to(tensor.device), header)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -133,7 +133,7 @@ class Transport(ABC):
 
     def add_up(self, where: Where, vector: Tensor, has_met: bool = False) -> Tensor:
         """The sum of a short vector over all ranks. If it is a collective, ranks that have just met need no meeting."""
-        return tensors.add_up(self.control, where, vector, self.control.everyone)[0]
+        return tensors.add_up(self.control, where, vector, self.control.everyone).total
 
     def fence(self, where: Where, header: Any = None) -> Any:
         """Meet once this rank has finished with any rows that others can reach, and return the merged header."""

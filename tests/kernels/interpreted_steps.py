@@ -97,7 +97,7 @@ def readers(optimizer, size):
     """The functions of the package that turn a tensor into Python values, once for each time."""
     found = []
 
-    def noting(name):
+    def recording(name):
         original = getattr(torch.Tensor, name)
 
         def read(*args, **kwargs):
@@ -109,7 +109,7 @@ def readers(optimizer, size):
         return read
 
     with code_paths(like_nccl=True):
-        watch = patched(torch.Tensor, **{name: noting(name) for name in READS})
+        watch = patched(torch.Tensor, **{name: recording(name) for name in READS})
         fit_everything(optimizer, 3, watch, devices=size, strategy={"transport": "collective" if size > 1 else "auto"})
     return found
 

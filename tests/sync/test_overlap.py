@@ -18,7 +18,7 @@ from tests.sync.test_dense import BATCHES, Large
 
 
 class Steady(Large):
-    """Every layer has a gradient at every step. It notes how many buckets have left when backward reaches the first."""
+    """Every layer has a gradient at every step. It records how many buckets have left when backward reaches the first."""
 
     def __init__(self, change=None):
         super().__init__()
@@ -176,10 +176,10 @@ class Uneven(Growing):
 TWICE = Loader(*IDS.batches * 2)
 
 
-def fit_noting_collectives(kind, like_nccl):
+def fit_recording_collectives(kind, like_nccl):
     """A GPU may wait for all its work at any time, as it does to load a kernel. Here each collective is waited for."""
 
-    def noting(original):
+    def recording(original):
         def call(*args, **kwargs):
             for calls in model.seen[-1:]:
                 calls.append(original.__name__)
@@ -191,7 +191,7 @@ def fit_noting_collectives(kind, like_nccl):
         return call
 
     model = kind(shared())
-    calls = {call.__name__: noting(call) for call in (dist.all_reduce, dist.all_to_all_single)}
+    calls = {call.__name__: recording(call) for call in (dist.all_reduce, dist.all_to_all_single)}
     with patched(dist, **calls), patched(overlap, _BUCKET_BYTES=400_000), code_paths(like_nccl):
         quiet_trainer(2, {"transport": "collective"}).fit(model, TWICE)
     return {name: value.clone() for name, value in model.state_dict().items()}, model.seen
@@ -210,7 +210,7 @@ def uneven_by_hand(kind):
 @pytest.mark.parametrize("kind", [Growing, Uneven])
 @pytest.mark.parametrize("like_nccl", [False, True])
 def test_buckets_stay_right_when_parameters_grow_or_ranks_differ(ranks, kind, like_nccl):
-    (first, calls), (second, other_calls) = ranks(2).run(fit_noting_collectives, kind, like_nccl)
+    (first, calls), (second, other_calls) = ranks(2).run(fit_recording_collectives, kind, like_nccl)
     torch.testing.assert_close([first, second], [uneven_by_hand(kind)] * 2)
     if like_nccl:
         assert calls == other_calls

@@ -157,13 +157,13 @@ def test_all_reduce_and_broadcast_leave_out_a_rank_without_a_batch(ranks):
 
 
 def reduce_in_hooks(strategy):
-    def note(self, *_):
+    def reduce(self, *_):
         own = torch.tensor(2**40 + rank())
         half = torch.tensor([60_000], dtype=torch.float16)
         self.seen = [all_reduce(own), all_reduce(own > 0), all_reduce(own % 2, "mean"), all_reduce(half, "mean")]
         self.seen += [all_reduce(torch.ones(0, 2)), broadcast(own, 1), own - rank()]
 
-    model = Tiny(nn.Embedding(1, 3), on_test_start=note, test_step=lambda self, batch, _: None)
+    model = Tiny(nn.Embedding(1, 3), on_test_start=reduce, test_step=lambda self, batch, _: None)
     quiet_trainer(2, strategy).test(model, Loader(0), verbose=False)
     value = torch.ones(2)
     assert all_reduce(value) is value and broadcast(value) is value  # although the process group is still there
