@@ -71,7 +71,7 @@ def _cgroup_rooms() -> Iterator[int]:
 def _enclosing_cgroups() -> Iterator[tuple[_CgroupNames, Path]]:
     """Yield this process's memory cgroups and their parents. A container may see its own group as the topmost."""
     for controllers, group in re.findall(r"^\d+:([^:\n]*):/(.*)$", _read(_PROC / "self/cgroup"), re.MULTILINE):
-        if controllers in ("", "memory"):
+        if not controllers or "memory" in controllers.split(","):
             names = _VERSION_1 if controllers else _VERSION_2
             for inside in (group, *PurePosixPath(group).parents):
                 yield names, _CGROUPS / names.folder / inside

@@ -55,10 +55,10 @@ def test_a_cgroup_of_version_1_counts_the_cache_of_its_children(available):
     assert available("5:cpu,cpuacct:/x\n4:memory:/a\n0::/", files) == 650
 
 
-@pytest.mark.parametrize("group", ["/docker/abc", "/"])
-def test_a_container_sees_its_group_at_the_mount_point(available, group):
+@pytest.mark.parametrize("line", ["4:memory:/docker/abc", "4:memory:/", "4:hugetlb,memory:/docker/abc"])
+def test_a_container_sees_its_group_at_the_mount_point(available, line):
     files = {"memory/memory.limit_in_bytes": 1000, "memory/memory.usage_in_bytes": 1}
-    assert available(f"4:memory:{group}", files) == 999
+    assert available(line, files) == 999
 
 
 def test_use_above_the_limit_leaves_nothing(available):
