@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.ranks import meetings
-from lightning_sharedemb.ranks.groups import DEFAULT_TIMEOUT, Groups
+from lightning_sharedemb.ranks.groups import Groups
 from lightning_sharedemb.ranks.meetings import Headers
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point, Where
@@ -64,23 +64,28 @@ class Control:
         self._has_subgroups = False
 
     @classmethod
-    def join(cls, one_host: bool, timeout: timedelta = DEFAULT_TIMEOUT) -> "Control":
-        """The control of the initialised process group. The first call, on every rank, connects them."""
+    def join(cls, one_host: bool, timeout: timedelta | None = None) -> "Control":
+        """The control of the initialised process group. The first call, on every rank, connects them.
+
+        Without a ``timeout``, as under DDP, waits have the one that the process group was started with.
+        """
         rank, size, current = dist.get_rank(), dist.get_world_size(), cls.current
+        default: Any = dist.group.WORLD
+        timeout = timeout or default.get_group_store().timeout
         needs_sockets = size > 1 and one_host and sys.platform == "linux"
-        if current and current.groups.default is dist.group.WORLD and (current.can_swap or not needs_sockets):
-            return current
-        groups = Groups.connect(timeout)
-        wire: Wire | None = None
-        if needs_sockets:
-            wire = UnixWire.connect(groups.own)
-        elif size > 1:
-            wire = GlooWire(groups.own, meetings.partners(rank, size))
-        if current and current.wire:
-            current.waiting.watch.stop()
-            current.wire.close()
-        cls.current = cls(rank, size, groups, wire)
-        return cls.current
+        if not current or current.groups.default is not default or (needs_sockets and not current.can_swap):
+            groups = Groups.connect(timeout)
+            wire: Wire | None = None
+            if needs_sockets:
+                wire = UnixWire.connect(groups.own)
+            elif size > 1:
+                wire = GlooWire(groups.own, meetings.partners(rank, size))
+            if current and current.wire:
+                current.waiting.watch.stop()
+                current.wire.close()
+            current = cls.current = cls(rank, size, groups, wire)
+        current.waiting.seconds = timeout.total_seconds()
+        return current
 
     @property
     def is_placed(self) -> bool:

@@ -174,7 +174,7 @@ class Heads(L.LightningModule):
         self.used = []
 
     def training_step(self, batch, batch_idx):
-        self.used.append(self.trainer.strategy.run._transport.heap._region.used)
+        self.used.append(self.trainer.strategy.run._transport.heap._arena.used)
         heads = random.Random(2 * batch_idx + rank()).sample(list(self.heads), 4)
         return sum(head.sum() for head in heads) + (self.turn.conj() * (rank() + 1j)).real.sum()
 

@@ -18,7 +18,7 @@ from tests.sync.test_dense import BATCHES, Large
 
 
 class Steady(Large):
-    """Every layer has a gradient at every step. It records how many buckets have left when backward reaches the first."""
+    """Every layer has a gradient at every step. It counts the buckets that are sent when backward reaches the first."""
 
     def __init__(self, change=None):
         super().__init__()
@@ -224,12 +224,12 @@ def test_ranks_recover_from_an_error_in_backward_with_buckets_on_their_way(hosts
 
 
 def places_of_rounds():
-    def note_place(control, where, original=Control.are_all_at):
+    def record_place(control, where, original=Control.are_all_at):
         model.seen.append("in backward" if torch_compat.inside_backward() else "before")
         return original(control, where)
 
     model = Tiny()
-    with patched(Control, are_all_at=note_place), code_paths(like_nccl=True):
+    with patched(Control, are_all_at=record_place), code_paths(like_nccl=True):
         quiet_trainer(2, {"transport": "collective"}).fit(model, IDS)
     return model.seen
 

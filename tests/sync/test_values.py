@@ -1,14 +1,19 @@
 """BatchNorm statistics and computed values reach every rank of their model."""
 
+import time
+from datetime import timedelta
+
 import lightning as L
 import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 from lightning_sharedemb import JointModule, StatisticsSync, broadcast
 from lightning_sharedemb.transport import tensors
+from tests.support.ranks import Ranks
 from tests.support.scenario import Loader, quiet_trainer
 
 
@@ -149,6 +154,24 @@ def tell_placed(transport):
 
 def test_broadcast_finds_the_running_models_ranks(ranks, transport):
     assert ranks(3).run(tell_placed, transport) == [[1], [1, 2], [2]]
+
+
+def wait_under_ddp(folder):
+    def tell_late(rank):
+        while rank == 1 and model.heard and not (folder / "ended").exists():
+            time.sleep(0.05)
+        return torch.ones(1)
+
+    model = Telling(tell_late)
+    try:
+        quiet_trainer(2, DDPStrategy(timeout=timedelta(seconds=5))).fit(model, Loader(*[torch.ones(1)] * 2))
+    finally:
+        (folder / "ended").touch()
+
+
+def test_a_wait_in_broadcast_under_ddp_has_the_timeout_of_ddp(tmp_path):
+    with Ranks(2) as own:
+        own.fails(TimeoutError, ["rank 0 waited 5 s at broadcast()"], wait_under_ddp, tmp_path, seconds=60)
 
 
 def test_broadcast_outside_a_run_returns_the_value():
