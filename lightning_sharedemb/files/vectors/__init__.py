@@ -4,7 +4,8 @@ import codecs
 import itertools
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from lightning_sharedemb.files.paths import PathLike
 from lightning_sharedemb.files.vectors.detect import open_reader
-from lightning_sharedemb.files.vectors.reader import Chunk, Reader, ReadOptions
+from lightning_sharedemb.files.vectors.reader import Reader, ReadOptions
 from lightning_sharedemb.files.vectors.reporting import is_first_process, progress, quote
 from lightning_sharedemb.files.vectors.source import absolute_name
 from lightning_sharedemb.files.vectors.vocabulary import Tokens, in_order_of_ids
@@ -32,8 +33,7 @@ class VectorFile:
     width: int
     dtype: torch.dtype
     _options: ReadOptions = field(repr=False)
-    _checksums: list[int] = field(repr=False)  # Of each chunk.
-    _repeats: dict[int, list[int]] = field(repr=False)  # The rows to drop, by chunk.
+    _chunks: list[tuple[int, list[int]]] = field(repr=False)  # The checksum of each, and its rows to drop.
 
     def rows_of(self, tokens: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Return the rows that hold any of ``tokens``, in rising order, and the place in ``tokens`` of each."""
@@ -55,16 +55,19 @@ class VectorFile:
 
         Each chunk is compared with what ``scan`` saw before it is yielded, so a changed file is a ``ValueError``.
         """
+        changed = ValueError(
+            f"{self.path} has changed since it was first read. "
+            "Keep it as it is until the table is allocated, or call from_vectors again."
+        )
         with open_reader(self.path, self._options) as reader, progress("Loading", self.path, self.count) as bar:
-            for index, (chunk, checksum) in enumerate(itertools.zip_longest(reader.chunks(), self._checksums)):
-                if chunk is None or _checksum(chunk) != checksum:
-                    raise ValueError(
-                        f"{self.path} has changed since it was first read. "
-                        "Keep it as it is until the table is allocated, or call from_vectors again."
-                    )
-                rows = chunk.values
-                if index in self._repeats:
-                    rows = rows[np.delete(np.arange(len(rows)), self._repeats[index])]
+            for chunk, scanned in itertools.zip_longest(reader.chunks(), self._chunks):
+                if chunk is None or scanned is None:
+                    raise changed
+                rows, (checksum, repeats) = chunk.values(), scanned
+                if _checksum(chunk.tokens, rows) != checksum:
+                    raise changed
+                if repeats:
+                    rows = rows[np.delete(np.arange(len(rows)), repeats)]
                 bar.update(len(rows))
                 if len(rows):
                     yield rows
@@ -77,23 +80,19 @@ def scan(
 
     ``dtype`` is that of the table, if it is given. Text and integers are read as float64 for a table of float64.
     """
-    options = _options(encoding, errors, dtype)
-    name = absolute_name(path)
+    options, name = _options(encoding, errors, dtype), absolute_name(path)
     vocabulary = _Vocabulary()
-    checksums = []
-    repeats = {}
+    chunks = []
     count = 0
     with open_reader(name, options) as reader, progress("Checking", name, reader.promised) as bar:
-        for index, chunk in enumerate(reader.chunks()):
-            checksums.append(_checksum(chunk))
-            repeated = vocabulary.add(chunk.tokens)
-            if repeated:
-                repeats[index] = repeated
-            count += len(chunk.values) - len(repeated)
-            bar.update(len(chunk.values))
+        for chunk in reader.chunks():
+            rows, repeats = chunk.values(), vocabulary.add(chunk.tokens)
+            chunks.append((_checksum(chunk.tokens, rows), repeats))
+            count += len(rows) - len(repeats)
+            bar.update(len(rows))
     _warn(reader, vocabulary)
     tokens = list(vocabulary.tokens) if reader.has_tokens else None
-    return VectorFile(name, tokens, count, reader.width, chunk.values.dtype, options, checksums, repeats)
+    return VectorFile(name, tokens, count, reader.width, rows.dtype, options, chunks)
 
 
 def read_tokens(path: PathLike, *, encoding: str = "utf-8", errors: str = "strict") -> list[str]:
@@ -116,16 +115,17 @@ def read_tokens(path: PathLike, *, encoding: str = "utf-8", errors: str = "stric
         table = SharedEmbedding.from_vectors("glove.6B.50d.txt")
         king = table(torch.tensor(ids["king"]))
     """
-    options = _options(encoding, errors, None)
-    name = absolute_name(path)
+    options, name = _options(encoding, errors, None), absolute_name(path)
     vocabulary = _Vocabulary()
-    with open_reader(name, options) as reader:
+    with open_reader(name, options) as reader, progress("Reading", name, reader.promised) as bar:
         if not reader.has_tokens:
             raise ValueError(
                 f"{name} holds numbers but no tokens. Its rows are in the order of the ids: use the vocabulary that it "
                 "was saved with, or a .bin, .vec or .txt file, or a .safetensors file that was saved with tokens."
             )
-        vocabulary.add(progress("Reading", name, reader.promised, reader.tokens()))
+        for chunk in reader.chunks():
+            vocabulary.add(chunk.tokens)
+            bar.update(len(chunk.tokens))
     _warn(reader, vocabulary)
     return list(vocabulary.tokens)
 
@@ -137,29 +137,26 @@ def _options(encoding: str, errors: str, dtype: torch.dtype | None) -> ReadOptio
 
 
 class _Vocabulary:
-    """The distinct tokens of a file, in order."""
+    """The unique tokens of a file, in order."""
 
     def __init__(self) -> None:
         self.tokens: dict[str, None] = {}
-        self.repeats = 0
-        self.first_repeat: str | None = None
+        self.repeated: Counter[str] = Counter()
 
-    def add(self, tokens: Iterable[str]) -> list[int]:
+    def add(self, tokens: Sequence[str]) -> list[int]:
         """Take the next tokens, and return the indices of those seen before."""
-        repeated = []
+        repeats = []
         for index, token in enumerate(tokens):
             if token in self.tokens:
-                repeated.append(index)
-                if self.first_repeat is None:
-                    self.first_repeat = token
+                repeats.append(index)
+                self.repeated[token] += 1
             self.tokens[token] = None
-        self.repeats += len(repeated)
-        return repeated
+        return repeats
 
 
-def _checksum(chunk: Chunk) -> int:
-    text = "\n".join([f"{chunk.values.dtype} {chunk.values.shape}", *chunk.tokens])
-    return zlib.crc32(chunk.values.view(torch.uint8).numpy().data, zlib.crc32(text.encode(errors="surrogatepass")))
+def _checksum(tokens: Sequence[str], rows: Tensor) -> int:
+    text = "\n".join([f"{rows.dtype} {rows.shape}", *tokens])
+    return zlib.crc32(rows.view(torch.uint8).numpy().data, zlib.crc32(text.encode(errors="surrogatepass")))
 
 
 def _warn(reader: Reader, vocabulary: _Vocabulary) -> None:
@@ -172,9 +169,9 @@ def _warn(reader: Reader, vocabulary: _Vocabulary) -> None:
             " Add a line end to silence this.",
             stacklevel=3,
         )
-    if vocabulary.repeats:
+    if vocabulary.repeated:
         warnings.warn(
-            f"{reader.path}: dropped {vocabulary.repeats} row(s) with a repeated token, such as "
-            f"{quote(vocabulary.first_repeat)}. Each token keeps its first vector.",
+            f"{reader.path}: dropped {vocabulary.repeated.total()} row(s) with a repeated token, such as "
+            f"{quote(next(iter(vocabulary.repeated)))}. Each token keeps its first vector.",
             stacklevel=3,
         )

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.files.paths import own_name
@@ -36,15 +37,14 @@ class ArrayReader(Reader):
 
     @override
     def chunks(self) -> Iterator[Chunk]:
-        """The file is mapped anew for each chunk, so that the pages which were read do not add up in this process."""
         step = max(CHUNK_BYTES // (self.width * self._dtype.itemsize), 1)
         for first in range(0, self.promised, step):
-            rows = np.array(self._map()[first : first + step], self._converted_to, order="C")
-            yield Chunk(list(self._tokens[first : first + step]), torch.from_numpy(rows).view(self._dtype))
+            rows = slice(first, first + step)
+            yield Chunk(self._tokens[rows], partial(self._read, rows))
 
-    @override
-    def tokens(self) -> Iterator[str]:
-        return iter(self._tokens)
+    def _read(self, rows: slice) -> Tensor:
+        """The file is mapped anew for each chunk, so that the pages which were read do not add up in this process."""
+        return torch.from_numpy(np.array(self._map()[rows], self._converted_to, order="C")).view(self._dtype)
 
     @override
     def error(self, problem: str) -> ValueError:

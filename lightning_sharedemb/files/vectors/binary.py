@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.files.vectors.reader import CHUNK_BYTES, Chunk, Reader
@@ -39,13 +40,10 @@ class Word2VecReader(Reader):
 
     @override
     def chunks(self) -> Iterator[Chunk]:
-        for tokens, numbers, _ in self.batched(self._rows()):
-            values = np.frombuffer(b"".join(numbers), "<f4").astype(np.float32)
-            yield Chunk(tokens, torch.from_numpy(values.reshape(-1, self.width)))
+        return self.in_chunks(self._rows(), self._parse)
 
-    @override
-    def tokens(self) -> Iterator[str]:
-        return (token for token, _ in self._rows())
+    def _parse(self, rows: list[bytes], positions: list[int]) -> Tensor:
+        return torch.from_numpy(np.frombuffer(b"".join(rows), "<f4").astype(np.float32).reshape(-1, self.width))
 
     def _rows(self) -> Iterator[tuple[str, bytes]]:
         row_bytes = 4 * self.width

@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from lightning_sharedemb.files.paths import local_copy
+from lightning_sharedemb.files.paths import local_copy, local_path
 from lightning_sharedemb.files.vectors.arrays import ArrayReader, NpyReader, SafetensorsReader
 from lightning_sharedemb.files.vectors.binary import Word2VecReader
 from lightning_sharedemb.files.vectors.reader import Reader, ReadOptions
-from lightning_sharedemb.files.vectors.source import Source, is_packing_error, packing
+from lightning_sharedemb.files.vectors.source import Source, is_packing_error
 from lightning_sharedemb.files.vectors.text import HEADER, MAX_LINE, NUMBER, TextReader
 
 _SAMPLE_LINES = 5
@@ -35,23 +35,22 @@ _OTHER_KINDS = {
 @contextmanager
 def open_reader(path: str, options: ReadOptions) -> Iterator[Reader]:
     """Open a vector file and read its header. Damage to its packing is a ``ValueError`` throughout the block."""
-    reader = None
+    source, reader = Source(path), None
     try:
-        source = Source.find(path)
         with source.open() as file:
             kind = _detect(path, source.suffix, file.read(MAX_LINE), options.encoding)
         with source.open() as file, ExitStack() as stack:  # Opened twice, since not every stream can seek.
-            if issubclass(kind, ArrayReader) and not source.is_plain_and_local:
+            if issubclass(kind, ArrayReader) and (source.packing or not local_path(path)):
                 file = stack.enter_context(local_copy(file, path))
             reader = kind(path, file, options)
             reader.read_header()
             yield reader
     except Exception as error:
-        if not (packing(path) and is_packing_error(error)):
+        if not (source.packing and is_packing_error(error)):
             raise
         place = "line 1" if reader is None else f"{reader.unit} {reader.position}"
         raise ValueError(
-            f"{path}, {place} or later: the file is cut short, damaged or not {packing(path)} data ({error}). "
+            f"{path}, {place} or later: the file is cut short, damaged or not {source.packing} data ({error}). "
             "Download or write it again, or correct its suffix."
         ) from error
 

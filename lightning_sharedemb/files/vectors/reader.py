@@ -1,8 +1,9 @@
 """What the readers of all formats share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, AnyStr, NamedTuple
 
 import numpy as np
@@ -27,9 +28,10 @@ class ReadOptions:
 class Chunk(NamedTuple):
     """Consecutive rows of a file."""
 
-    tokens: list[str]
+    tokens: Sequence[str]
     """Empty if the file has none."""
-    values: Tensor
+    values: Callable[[], Tensor]
+    """Reads their numbers, which takes far longer."""
 
 
 class Reader(ABC):
@@ -58,10 +60,6 @@ class Reader(ABC):
     def chunks(self) -> Iterator[Chunk]:
         """Yield every row, in chunks of about ``CHUNK_BYTES``."""
 
-    @abstractmethod
-    def tokens(self) -> Iterator[str]:
-        """Yield the token of every row, without converting its numbers."""
-
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.path}, {self.unit} {self.position}: {problem}")
 
@@ -79,8 +77,10 @@ class Reader(ABC):
             f"{FETCH_AGAIN} If you removed rows, correct the header."
         )
 
-    def batched(self, rows: Iterator[tuple[str, AnyStr]]) -> Iterator[tuple[list[str], list[AnyStr], list[int]]]:
-        """Group rows for chunks: their tokens, their numbers as the file has them, and their positions."""
+    def in_chunks(
+        self, rows: Iterator[tuple[str, AnyStr]], parse: Callable[[list[AnyStr], list[int]], Tensor]
+    ) -> Iterator[Chunk]:
+        """Group tokens and their numbers as the file has them. ``parse`` gets those, and the rows' positions."""
         tokens, numbers, positions, size = [], [], [], 0
         for token, rest in rows:
             tokens.append(token)
@@ -88,7 +88,7 @@ class Reader(ABC):
             positions.append(self.position)
             size += len(token) + len(rest)
             if size >= CHUNK_BYTES or len(tokens) == CHUNK_ROWS:
-                yield tokens, numbers, positions
+                yield Chunk(tokens, partial(parse, numbers, positions))
                 tokens, numbers, positions, size = [], [], [], 0
         if tokens:
-            yield tokens, numbers, positions
+            yield Chunk(tokens, partial(parse, numbers, positions))

@@ -1,7 +1,6 @@
 """Showing the progress of reading or writing a file, and pieces of it in errors."""
 
 import os
-from collections.abc import Iterable
 
 import torch
 from tqdm.auto import tqdm
@@ -21,10 +20,9 @@ def is_first_process() -> bool:
     return all(os.environ.get(name, "0") in ("0", "-1") for name in _RANK_VARIABLES)
 
 
-def progress(verb: str, path: str, rows: int, items: Iterable[str] | None = None) -> tqdm:
+def progress(verb: str, path: str, rows: int) -> tqdm:
     """Return a progress bar that shows only once the work has taken a while."""
     return tqdm(
-        items,
         desc=f"{verb} {os.path.basename(path)}",
         total=rows or None,
         unit=" rows",

@@ -9,15 +9,13 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
-from typing import IO, NamedTuple, Self
+from typing import IO, Any, NamedTuple
 
 from fsspec.compression import compr
-from typing_extensions import override
 
-from lightning_sharedemb.files.paths import PathLike, local_path, reading
-from lightning_sharedemb.files.vectors.reader import CHUNK_BYTES
+from lightning_sharedemb.files.paths import COPY_BYTES, PathLike, local_path, reading
 from lightning_sharedemb.files.vectors.reporting import quote_some
 from lightning_sharedemb.files.vectors.suffixes import compression, format_suffix
 
@@ -28,48 +26,64 @@ _LITTER = re.compile(r"(^|/)(__MACOSX/.*|\._[^/]*|\.DS_Store|Thumbs\.db|desktop\
 
 
 class _Member(NamedTuple):
-    """A file in an archive."""
+    """A file in an archive, with its ``ZipInfo`` or ``TarInfo``."""
 
     name: str
     size: int
-    entry: zipfile.ZipInfo | tarfile.TarInfo
+    entry: Any
 
 
-@dataclass(frozen=True)
 class Source:
     """A stored file and, if that is an archive, the member to read."""
 
-    path: str
-    member: _Member | None = None
-
-    @classmethod
-    def find(cls, path: str) -> Self:
-        kind = packing(path)
+    def __init__(self, path: str) -> None:
+        self._stored, self._wanted = path, None
+        self.packing = "tar" if format_suffix(path) == ".tar" else compression(path)
+        """The archive format or the compression."""
         if url := _MEMBER_URL.fullmatch(path):
-            return cls(url["archive"], _named_member(url["archive"], url["kind"], url["member"]))
-        if kind in ("zip", "tar"):
-            return cls(path, _only_member(path, kind))
-        return cls(path)
+            self.packing, self._wanted, self._stored = url.groups()
 
     @property
     def suffix(self) -> str:
         """The suffix that names the format. A member without one takes that of its archive, as in ``a.bin.zip``."""
-        if self.member is not None and (suffix := format_suffix(self.member.name)):
-            return suffix
-        return format_suffix(self.path)
-
-    @property
-    def is_plain_and_local(self) -> bool:
-        return self.member is None and compression(self.path) is None and local_path(self.path) is not None
+        return (format_suffix(self._member.name) if self._member else "") or format_suffix(self._stored)
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        with reading(self.path) as stored, _decompressed(self.path, stored) as file:
-            if self.member is None:
+        member = self._member
+        with reading(self._stored) as stored, _decompressed(self._stored, stored) as file:
+            if member is None:
                 yield file
-            else:
-                with _open_member(file, self.member) as member, _decompressed(self.member.name, member) as inner:
-                    yield inner
+                return
+            with _reading_archive():
+                if self.packing == "zip":
+                    opened: Any = zipfile.ZipFile(file).open(member.entry)  # noqa: SIM115
+                else:
+                    opened = tarfile.TarFile(fileobj=file).extractfile(member.entry)
+            with opened, _decompressed(member.name, opened) as inner:
+                yield inner
+
+    @cached_property
+    def _member(self) -> _Member | None:
+        if self.packing not in ("zip", "tar"):
+            return None
+        path = self._stored
+        with reading(path) as stored, _decompressed(path, stored) as file, _reading_archive():
+            members = list(_zip_members(file) if self.packing == "zip" else _tar_members(file))
+        files = [member for member in members if not _LITTER.search(member.name)]
+        names = quote_some([member.name for member in files])
+        if self._wanted is not None:
+            for member in reversed(members):  # As in tar, a later member replaces an earlier one of the same name.
+                if PurePosixPath("/", member.name) == PurePosixPath("/", self._wanted):
+                    return member
+            raise FileNotFoundError(f"{path} holds no file {self._wanted!r}. Name one that it holds: {names}.")
+        if not files:
+            raise ValueError(f"{path} holds no files. Download or write it again.")
+        if len(files) > 1:
+            largest = max(files, key=lambda member: member.size)
+            example = f"{self.packing}://{largest.name[:300]}::{path}"
+            raise ValueError(f"{path} holds {len(files)} files: {names}. Unpack it, or name one, as in {example!r}.")
+        return files[0]
 
 
 def absolute_name(path: PathLike) -> str:
@@ -78,13 +92,6 @@ def absolute_name(path: PathLike) -> str:
     if url := _MEMBER_URL.fullmatch(name):
         return f"{url['kind']}://{url['member']}::{absolute_name(url['archive'])}"
     return local_path(name) or name
-
-
-def packing(path: str) -> str | None:
-    """Name the archive format or the compression that a path implies."""
-    if url := _MEMBER_URL.fullmatch(path):
-        return url["kind"]
-    return "tar" if format_suffix(path) == ".tar" else compression(path)
 
 
 def is_packing_error(error: Exception) -> bool:
@@ -96,6 +103,15 @@ def is_packing_error(error: Exception) -> bool:
     return isinstance(error, EOFError | gzip.BadGzipFile | zlib.error | lzma.LZMAError | of_archives)
 
 
+@contextmanager
+def _reading_archive() -> Iterator[None]:
+    """Make packing errors of those that damaged names and offsets cause."""
+    try:
+        yield
+    except (ValueError, OSError, OverflowError) as error:
+        raise RuntimeError(error) from error
+
+
 def _decompressed(name: str, file: IO[bytes]) -> IO[bytes]:
     codec = compression(name)
     if codec is None or codec == "zip":  # Of several files in a zip, fsspec would take the first in silence.
@@ -103,80 +119,21 @@ def _decompressed(name: str, file: IO[bytes]) -> IO[bytes]:
     return compr[codec](file, mode="rb")
 
 
-def _open_member(file: IO[bytes], member: _Member) -> IO[bytes]:
-    if isinstance(member.entry, zipfile.ZipInfo):
-        with _damage_as(zipfile.BadZipFile):
-            return zipfile.ZipFile(file).open(member.entry)
-    opened = tarfile.TarFile(fileobj=file).extractfile(member.entry)
-    assert opened is not None
-    return opened
+def _zip_members(file: IO[bytes]) -> Iterator[_Member]:
+    for entry in zipfile.ZipFile(file).infolist():
+        if not entry.filename.endswith("/"):
+            yield _Member(entry.filename, entry.file_size, entry)
 
 
-def _members(path: str, kind: str) -> list[_Member]:
-    with reading(path) as stored, _decompressed(path, stored) as file:
-        return _zip_members(file) if kind == "zip" else _tar_members(file)
-
-
-def _zip_members(file: IO[bytes]) -> list[_Member]:
-    with _damage_as(zipfile.BadZipFile):
-        entries = zipfile.ZipFile(file).infolist()
-    return [_Member(entry.filename, entry.file_size, entry) for entry in entries if not entry.filename.endswith("/")]
-
-
-class _StrictHeader(tarfile.TarInfo):
-    """A tar header that is refused if it is damaged. tarfile would take it for the end of the archive."""
-
-    @classmethod
-    @override
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.InvalidHeaderError as error:  # type: ignore[attr-defined]
-            raise tarfile.ReadError(error) from error
-
-
-def _tar_members(file: IO[bytes]) -> list[_Member]:
-    members = []
-    with _damage_as(tarfile.ReadError):
-        for entry in tarfile.TarFile(fileobj=file, tarinfo=_StrictHeader):
-            if entry.size < 0:  # Older Pythons would go round in circles.
-                raise tarfile.ReadError("a member has a negative size")
-            if entry.isfile():
-                members.append(_Member(str(PurePosixPath(entry.name)), entry.size, entry))
-    while file.read(CHUNK_BYTES):  # The checksum of the compression comes after the end of the archive.
+def _tar_members(file: IO[bytes]) -> Iterator[_Member]:
+    for entry in tarfile.TarFile(fileobj=file):
+        if entry.size < 0:  # Older Pythons would go round in circles.
+            raise tarfile.ReadError("a member has a negative size")
+        if entry.isfile():
+            yield _Member(str(PurePosixPath(entry.name)), entry.size, entry)
+    if any(
+        file.read(tarfile.BLOCKSIZE)
+    ):  # tarfile stops at the first of the two empty blocks at the end, or at damage.
+        raise tarfile.ReadError("a member's header is invalid")
+    while file.read(COPY_BYTES):  # The checksum of the compression comes after the end of the archive.
         pass
-    return members
-
-
-@contextmanager
-def _damage_as(kind: type[Exception]) -> Iterator[None]:
-    """Give one type to the errors that damaged names and offsets cause."""
-    try:
-        yield
-    except (ValueError, OSError, OverflowError) as error:
-        raise kind(error) from error
-
-
-def _only_member(path: str, kind: str) -> _Member:
-    files = _without_litter(_members(path, kind))
-    if len(files) == 1:
-        return files[0]
-    if not files:
-        raise ValueError(f"{path} holds no files. Download or write it again.")
-    largest = max(files, key=lambda member: member.size)
-    example = f"{kind}://{largest.name[:300]}::{path}"
-    names = quote_some([member.name for member in files])
-    raise ValueError(f"{path} holds {len(files)} files: {names}. Unpack it, or name one, as in {example!r}.")
-
-
-def _named_member(path: str, kind: str, name: str) -> _Member:
-    members = _members(path, kind)
-    for member in reversed(members):  # As in tar, a later member replaces an earlier one of the same name.
-        if PurePosixPath("/", member.name) == PurePosixPath("/", name):
-            return member
-    names = quote_some([member.name for member in _without_litter(members)])
-    raise FileNotFoundError(f"{path} holds no file {name!r}. Name one that it holds: {names}.")
-
-
-def _without_litter(members: list[_Member]) -> list[_Member]:
-    return [member for member in members if not _LITTER.search(member.name)]

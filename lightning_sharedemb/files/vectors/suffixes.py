@@ -41,7 +41,7 @@ def other_format(path: str) -> str | None:
 
 
 def _spelled_out(path: str) -> str:
-    """Return the name of the innermost file of a URL, with ``.tgz`` and its like written in full."""
-    name = path.split("::")[0] if "://" in path else path
+    """Return the name of the innermost file of a URL, with ``.tgz`` and its like written in full. A cache has none."""
+    name = next((part for part in path.split("::") if part.partition("://")[2]), path)
     stem, suffix = os.path.splitext(name)
     return stem + _TAR_SHORTHANDS.get(suffix.lower(), suffix)

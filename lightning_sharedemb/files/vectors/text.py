@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.files.vectors.reader import FETCH_AGAIN, MAX_WIDTH, Chunk, Reader
@@ -52,12 +53,7 @@ class TextReader(Reader):
 
     @override
     def chunks(self) -> Iterator[Chunk]:
-        for tokens, numbers, positions in self.batched(self._rows()):
-            yield Chunk(tokens, torch.from_numpy(self._parse(numbers, positions)))
-
-    @override
-    def tokens(self) -> Iterator[str]:
-        return (token for token, _ in self._rows())
+        return self.in_chunks(self._rows(), self._parse)
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         count = 0
@@ -68,6 +64,8 @@ class TextReader(Reader):
             if self.promised and count > self.promised:
                 self._check_surplus(line, count)
             token, numbers = self._split(line)
+            if "\0" in token:  # They may stand for whole rows, which only a header would count.
+                raise self.error(f"the token holds NUL characters, as a gap in a download does. {FETCH_AGAIN}")
             only_numbers = only_numbers and NUMBER.fullmatch(token) is not None
             if only_numbers and first_fraction is None and not token.isdigit():
                 first_fraction = self.position
@@ -129,7 +127,7 @@ class TextReader(Reader):
         last_word = next(itertools.islice(_FIELD.finditer(line), words - 1, None))
         return line[: last_word.end()].lstrip(" \t"), " ".join(fields[words:])
 
-    def _parse(self, rows: list[str], positions: list[int]) -> np.ndarray:
+    def _parse(self, rows: list[str], positions: list[int]) -> Tensor:
         try:
             with np.errstate(over="ignore"):
                 values = np.loadtxt(rows, dtype=self.options.parsed_as, delimiter=" ", comments=None, ndmin=2)
@@ -142,7 +140,7 @@ class TextReader(Reader):
                     self.position = positions[index]
                     remedy = ", or pass dtype=torch.float64" if values.dtype == np.float32 else ""
                     raise self.error(f"{quote(field)} is too large for {values.dtype}. Correct it{remedy}.")
-        return values
+        return torch.from_numpy(values)
 
 
 def _numbers_at_end(line: str) -> int:

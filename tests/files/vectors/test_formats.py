@@ -210,6 +210,7 @@ FAULTS = {
     "long-row-nan.txt": (GLOVE.replace("né", "né nan"), "line 2: 3 fields"),
     "long-first-row.txt": (GLOVE.replace("-1", "-1 7"), "line 2: .*line 1 has 3"),
     "gap.txt": (TEXT.replace("né 2", "né "), "line 3: 1 fields"),
+    "hole.txt": (GLOVE.replace("né 2 0.25\n", "\0" * 11), "line 2: the token holds NUL"),
     "bare-token.txt": ("a 1\nb\n", "line 2: 0 fields"),
     "joined-lines.txt": (GLOVE.replace("0.25\n", "0.25"), "line 2: 4 fields"),
     "word.txt": ("\n" + TEXT.replace("0.25", "x"), "line 4: 'x' is not a number"),
@@ -297,6 +298,16 @@ def test_a_file_in_a_bucket_reads_and_leaves_no_copy(tmp_path, monkeypatch, suff
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     write(path := tmp_path / f"a{suffix}", None, ROWS)
     assert torch.equal(read(f"bucket://{path}")[1], ROWS) and os.listdir(tmp_path) == [path.name]
+
+
+@pytest.mark.parametrize("name", ["a.bin", "a.npy", "a.txt.gz"])
+def test_the_suffix_of_a_file_behind_a_cache_gives_its_format(tmp_path, name):
+    url = f"simplecache::file://{tmp_path}/cached/{name}"
+    for path in (url, tmp_path / name):
+        write(path, None, ROWS)
+    assert (tmp_path / "cached" / name).read_bytes()[:3] == (tmp_path / name).read_bytes()[:3]
+    assert (tmp_path / "cached" / name).stat().st_size == (tmp_path / name).stat().st_size
+    assert torch.equal(read(url)[1], ROWS)
 
 
 def test_an_array_that_does_not_fit_in_the_temporary_folder_is_refused_and_text_needs_no_room(tmp_path):
