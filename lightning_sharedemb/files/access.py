@@ -41,10 +41,6 @@ class Access(NamedTuple):
         descriptor_path = f"{os.path.realpath('/proc/self')}/fd/{file.fileno()}"
         return cls(Identity.of(file.fileno()), descriptor_path, own_name(file))
 
-    @property
-    def is_on_this_host(self) -> bool:
-        return self.identity.host == _this_host()
-
     @contextmanager
     def opened(self, mode: Literal["rb", "wb"]) -> Iterator[IO[bytes] | None]:
         """The file with its contents, or ``None`` if it is out of this rank's reach."""
@@ -58,7 +54,7 @@ class Access(NamedTuple):
             yield file
 
     def _leads_to_it(self, path: str) -> bool:
-        if self.is_on_this_host:
+        if self.identity.host == _this_host():
             return Identity.of(path) == self.identity
         return path == self.name and is_shared_by_hosts(path) and os.stat(path).st_ino == self.identity.inode
 

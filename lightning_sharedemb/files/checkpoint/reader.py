@@ -13,7 +13,7 @@ import torch
 
 from lightning_sharedemb.base.memory import available_bytes, format_bytes
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.files.access import Access
+from lightning_sharedemb.files.access import Access, Identity
 from lightning_sharedemb.files.checkpoint import checksum, layout, mapped
 from lightning_sharedemb.files.paths import PathLike, name_of, reading_locally
 from lightning_sharedemb.ranks.control import Control
@@ -138,7 +138,7 @@ def _check_memory(path: PathLike, size: int) -> None:
 
 def _verify(file: IO[bytes], path: PathLike, expected: Sequence[_Expected], control: Control) -> None:
     """The ranks that have the same file open each check a share. A host may have a copy of its own."""
-    identity = Access.of(file).identity
+    identity = Identity.of(file.fileno())
     fingerprint = zlib.crc32(repr(expected).encode())
     identities, fingerprints = zip(*control.gather(Point.LOAD, (identity, fingerprint)))
     sharing = [rank for rank, theirs in enumerate(identities) if theirs == identity]

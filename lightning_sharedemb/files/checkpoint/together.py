@@ -4,11 +4,11 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO, NamedTuple
+from typing import IO
 
 import torch
 
-from lightning_sharedemb.files.access import Access, is_shared_by_hosts
+from lightning_sharedemb.files.access import Access, Identity, is_shared_by_hosts
 from lightning_sharedemb.files.checkpoint import checksum
 from lightning_sharedemb.files.checkpoint.page_cache import forget_cached, write_through
 from lightning_sharedemb.ranks.control import Control
@@ -16,13 +16,6 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.transport.sharded import Sharded
 
 _EDGE_BYTES = 64
-
-
-class _Reach(NamedTuple):
-    """What a rank tells the others of its way to the file."""
-
-    can_write: bool
-    is_on_owners_host: bool
 
 
 def fill(
@@ -42,42 +35,37 @@ def fill(
     assert offer is not None
     access, gaps = offer
     with _opened(access, file) as own:
-        reaches: list[_Reach] = control.gather(Point.CHECKPOINT, _Reach(own is not None, access.is_on_this_host))
-        writers = [rank for rank, reach in enumerate(reaches) if reach.can_write]
-        other_hosts_write = any(not reaches[rank].is_on_owners_host for rank in writers)
-        writer = _Writer(own, notes_edges=other_hosts_write)
-        terms = [writer.write(tensor, gap, writers) for tensor, gap in zip(tensors, gaps)]
+        hosts = control.gather(Point.CHECKPOINT, None if own is None else Identity.of(own.fileno()).host)
+        writers = [rank for rank, host in enumerate(hosts) if host is not None]
+        edges: dict[range, int] | None = {} if len(set(hosts) - {None}) > 1 else None
+        terms = [_write_blocks(own, tensor, gap, writers, edges) for tensor, gap in zip(tensors, gaps)]
         if own is not None:
             _hand_over(own)
-        all_terms, all_edges = zip(*control.gather(Point.CHECKPOINT, (terms, writer.edges)))
+        all_terms, all_edges = zip(*control.gather(Point.CHECKPOINT, (terms, edges or {})))
     if file is not None:
         _hand_over(file)
         _check_edges(file, all_edges)
     return checksum.add_up(all_terms)
 
 
-class _Writer:
-    """Writes the blocks that fall to this rank. Without a file, it only sends its rows to the ranks that write."""
+def _write_blocks(
+    file: IO[bytes] | None, tensor: Sharded, gap: range, writers: Sequence[int], edges: dict[range, int] | None
+) -> int:
+    """Write the blocks that fall to this rank, and return its term of the CRC. Without a file, it only sends its rows.
 
-    def __init__(self, file: IO[bytes] | None, notes_edges: bool) -> None:
-        self.edges: dict[range, int] = {}
-        """Where several hosts write: the CRCs of the first and last bytes of each block."""
-        self._file = file
-        self._notes_edges = notes_edges
-
-    def write(self, tensor: Sharded, gap: range, writers: Sequence[int]) -> int:
-        """Returns this rank's term of the tensor's CRC."""
-        term = 0
-        for first_row, rows in tensor.blocks(writers):
-            assert self._file is not None
-            data = rows.view(-1).view(torch.uint8).numpy().data
-            span = gap[first_row * tensor.row_bytes :][: len(data)]
-            self._file.seek(span.start)
-            term ^= checksum.term(write_through(self._file, data), gap.stop - span.stop)
-            if self._notes_edges:
-                for edge in (slice(_EDGE_BYTES), slice(-_EDGE_BYTES, None)):
-                    self.edges[span[edge]] = zlib.crc32(data[edge])
-        return term
+    Where several hosts write, ``edges`` gets the CRCs of the first and last bytes of each block.
+    """
+    term = 0
+    for first_row, rows in tensor.blocks(writers):
+        assert file is not None
+        data = rows.view(-1).view(torch.uint8).numpy().data
+        span = gap[first_row * tensor.row_bytes :][: len(data)]
+        file.seek(span.start)
+        term ^= checksum.term(write_through(file, data), gap.stop - span.stop)
+        if edges is not None:
+            for edge in (slice(_EDGE_BYTES), slice(-_EDGE_BYTES, None)):
+                edges[span[edge]] = zlib.crc32(data[edge])
+    return term
 
 
 @contextmanager
