@@ -1,22 +1,13 @@
 """Refuse, with one clear error, a library that lacks a name which the package needs."""
 
-import pkgutil
-from collections.abc import Callable, Iterable
-from functools import partial
-from operator import attrgetter
+from collections.abc import Iterable
 from types import ModuleType
 from typing import NoReturn
 
 
-def missing_from_module(module: ModuleType, paths: Iterable[str]) -> list[str]:
-    """The dotted paths that lead nowhere. Submodules are imported on the way."""
-    names = [f"{module.__name__}.{path}" for path in paths]
-    return [name for name in names if not _succeeds(partial(pkgutil.resolve_name, name))]
-
-
-def missing_from_object(owner: object, label: str, paths: Iterable[str]) -> list[str]:
-    """The dotted paths that lead nowhere, each after ``label``."""
-    return [f"{label}.{path}" for path in paths if not _succeeds(partial(attrgetter(path), owner))]
+def missing_from_object(owner: object, label: str, names: Iterable[str]) -> list[str]:
+    """The attributes that it lacks, each after ``label``."""
+    return [f"{label}.{name}" for name in names if not hasattr(owner, name)]
 
 
 def refuse_missing(library: ModuleType, missing: list[str], requirement: str) -> None:
@@ -38,11 +29,3 @@ def without_lightning(name: str, cause: ImportError) -> type:
         ) from cause
 
     return type(name, (), {"__new__": refuse})
-
-
-def _succeeds(find: Callable[[], object]) -> bool:
-    try:
-        find()
-    except (ImportError, AttributeError):
-        return False
-    return True

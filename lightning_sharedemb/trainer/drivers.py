@@ -200,7 +200,7 @@ class AutomaticDriver(Driver):
             optimizer = AllOptimizers([managed.optimizer for managed in self.optimizers.managed], self._step_all)
         result = self._step_in_precision(optimizer, partial(self._evaluate, optimizer, closure), **kwargs)
         self.step.count()
-        self._schedulers.note_step(self.step.finish())
+        self._schedulers.record_step(self.step.finish())
         return result
 
     @override
@@ -274,7 +274,7 @@ class ManualDriver(Driver):
             if not (self._scaler and self.step.overflow(tables)):
                 with patched(self, _is_exchanged=True), self._updating(of_tables), self.step.collecting():
                     self._step_own_optimizers()
-        self._schedulers.note_step(self.step.finish())
+        self._schedulers.record_step(self.step.finish())
         return output
 
     @override

@@ -1,6 +1,6 @@
 """One call of ``fit``, ``validate``, ``test`` or ``predict``, from its set-up to its end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
+from lightning_sharedemb.optim.state import load_state
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.points import Point
@@ -25,7 +26,7 @@ from .base.framework import RunningStage, TrainerFn, pl
 from .base.private import Patches
 from .callbacks import pruning
 from .callbacks.averaging import Averaging
-from .checkpoints import hyperparameters
+from .checkpoints import hyperparameters, resuming
 from .checkpoints.progress import Progress
 from .checkpoints.rescue import Rescue
 from .checkpoints.state import share_paths
@@ -33,6 +34,7 @@ from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
 from .joint.routing import Router
 from .joint.view import trainer_view
 from .layout import Layout
+from .loaders.position import loader_states
 from .loaders.routes import Loaders
 from .loops.agreement import Agreement
 from .loops.logs import Logs
@@ -71,7 +73,7 @@ class Run:
         """Whether set-up is complete and the run has not ended."""
         self._placement = models.placement
         self._transport = transport
-        self._shard = layout.shard
+        self._layout = layout
         self._tables: Tables | None = None
         self._driver: Driver | None = None
         self._earlier_optimizers = earlier_optimizers
@@ -146,6 +148,16 @@ class Run:
             meta.require_writes(self.trainer, self._lost_on_meta, self.control, self._until_release)
         self.is_ready = True
 
+    def resume(self, checkpoint: Mapping[str, Any]) -> None:
+        """Restore the optimizers, once Lightning has restored the weights, callbacks and loops."""
+        trainer = self.trainer
+        self.driver.follow_changes(trainer.optimizers[0])
+        self.progress.resume(loader_states(checkpoint))
+        if trainer.ckpt_path == self.progress.resumed_path:
+            resuming.check(checkpoint, trainer, self.models, self.optimizers, self.averaging, self._layout.placement)
+        for managed, state in zip(self.optimizers, checkpoint["optimizer_states"]):
+            load_state(managed, state, self.control.rank, self.dense.is_held_here)
+
     def raise_device_errors(self) -> None:
         """Raise what a GPU has found since it was last asked."""
         if self._tables:
@@ -165,9 +177,9 @@ class Run:
         else:
             replicas.equalize_buffers(self.models)
 
-    def note_failure(self, rescue: Rescue) -> None:
+    def record_failure(self, rescue: Rescue) -> None:
         with interrupts.held():
-            rescue.note_failure(self.progress, self._holds_half_a_step())
+            rescue.record_failure(self.progress, self._holds_half_a_step())
         if self._driver is not None:
             self.step.end()
 
@@ -230,7 +242,7 @@ class Run:
             original(filepath, weights_only, *args, **kwargs)
 
     def _find_embeddings(self) -> list[Embedding]:
-        return find_embeddings({model.name: model.module for model in self.models}, self._shard, self.control)
+        return find_embeddings({model.name: model.module for model in self.models}, self._layout.shard, self.control)
 
     def _materialize(self) -> None:
         root = self.trainer.lightning_module
@@ -309,7 +321,7 @@ class Run:
             self.dense,
             tables.errors,
             tables.wait_for_kernels,
-            self.progress.note_step,
+            self.progress.record_step,
             hooks,
             has_scaler,
             is_automatic,

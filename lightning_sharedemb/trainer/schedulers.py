@@ -23,7 +23,7 @@ class Schedulers:
         self._optimizers = optimizers
         self._moved: set[Optimizer] = set()
 
-    def note_step(self, moved: Iterable[ManagedOptimizer]) -> None:
+    def record_step(self, moved: Iterable[ManagedOptimizer]) -> None:
         self._moved = {managed.optimizer for managed in moved}
 
     def any_reads_metric(self, interval: str) -> bool:

@@ -17,7 +17,6 @@ from typing_extensions import override
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.files.checkpoint.format import KEY, format_of
 from lightning_sharedemb.optim.managed import ManagedOptimizer
-from lightning_sharedemb.optim.state import load_state
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Placement
@@ -37,7 +36,6 @@ from .checkpoints.rescue import Rescue
 from .joint.module import JointModule
 from .launchers import LaunchedStrategy, ProcessLauncher, ScriptLauncher
 from .layout import Layout, open_transport
-from .loaders.position import loader_states
 from .loaders.rank_loaders import EQUAL_BATCHES
 from .models import replicas
 from .models.model import LONE, Models, sampler_arguments
@@ -193,7 +191,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
             self._failed = True
             self.control.waiting.report(error)
             with suppress(BaseException):  # a signal that was held back has nothing left to stop
-                self._note_failure()
+                self._record_failure()
             raise
         if is_fit:
             self.rescue.end_fit(args[0])
@@ -271,10 +269,10 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
             )
         return Control.join(self.num_nodes == 1, timeout)
 
-    def _note_failure(self) -> None:
+    def _record_failure(self) -> None:
         try:
             if self.last_run is not None:
-                self.last_run.note_failure(self.rescue)
+                self.last_run.record_failure(self.rescue)
         finally:
             interrupts.release()
 
@@ -395,10 +393,9 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if self.last_run is not None:
-            for managed in self.last_run.optimizers:
-                if managed.optimizer is optimizer:
-                    return checkpoints.optimizer_state(managed, self.control)
+        for managed in self.last_run.optimizers if self.last_run else ():
+            if managed.optimizer is optimizer:
+                return checkpoints.optimizer_state(managed, self.control)
         return super().optimizer_state(optimizer)
 
     @override
@@ -419,7 +416,8 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
 
     def add_positions(self, checkpoint: dict[str, Any], control: Control) -> None:
         """Those of all ranks in the training loaders, at the last optimizer step."""
-        self.rescue.rewind(checkpoint)
+        if self.rescue.progress:
+            self.rescue.progress.rewind(checkpoint)
         resuming.add_positions(checkpoint, control, self._layout.placement)
 
     @override
@@ -435,7 +433,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         if self.lightning_module is not None and self.lightning_module.trainer.state.fn == TrainerFn.FITTING:
             resuming.take_own_positions(checkpoint, self.control, self._layout.placement)
         else:
-            self.rescue.note_loading()
+            self.rescue.record_loading()
         return checkpoint
 
     @override
@@ -447,16 +445,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self.run.driver.follow_changes(self.optimizers[0])
-        run = self.run
-        run.progress.note_resume(loader_states(checkpoint))
-        if run.trainer.ckpt_path == run.progress.resumed_path:
-            resuming.check_optimizers(checkpoint, run.optimizers)
-            resuming.check(checkpoint, run.trainer, run.models, run.averaging)
-            if run.trainer.fit_loop.restarting:
-                resuming.check_positions(checkpoint, self.control, self._layout.placement)
-        for managed, state in zip(self.run.optimizers, checkpoint["optimizer_states"]):
-            load_state(managed, state, self.control.rank, self.run.dense.is_held_here)
+        self.run.resume(checkpoint)
 
     @override
     def __getstate__(self) -> dict[str, Any]:

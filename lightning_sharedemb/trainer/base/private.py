@@ -97,8 +97,4 @@ class Patches(ExitStack):
         """Call ``wrapper(original, ...)`` in place of a method. That of a class gets the object as an argument."""
         holder, name = (start, method) if isinstance(method, str) else (method.holder(start), method.name)
         call = partial(wrapper, getattr(holder, name))
-        self.set(holder, **{name: as_method(call) if isinstance(holder, type) else call})
-
-
-def as_method(call: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: call(*args, **kwargs)
+        self.set(holder, **{name: (lambda *args, **named: call(*args, **named)) if isinstance(holder, type) else call})

@@ -9,7 +9,7 @@ import inspect
 import re
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +20,7 @@ from lightning_sharedemb.files.checkpoint.format import KEY
 from lightning_sharedemb.weight.weight import TableWeight
 
 from ..base import compat
-from ..base.private import as_method
+from ..base.private import Patches
 from ..joint.module import JointModule
 
 _LEFT_OUT = "hyperparameters_left_out"
@@ -155,11 +155,8 @@ def _contents(value: Any) -> list[Any]:
     return []
 
 
-def _wrap_for_good(holder: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(holder, name)
-    setattr(holder, name, wraps(original)(as_method(partial(wrapper, original))))
-
-
-_wrap_for_good(*compat.SET_HYPERPARAMETERS, _set)
-_wrap_for_good(*compat.DUMP_CHECKPOINT, _dump)
-_wrap_for_good(*compat.BUILD_FROM_CHECKPOINT, _load)
+_patches = Patches()
+"""They last as long as this module."""
+_patches.wrap(*compat.SET_HYPERPARAMETERS, _set)
+_patches.wrap(*compat.DUMP_CHECKPOINT, _dump)
+_patches.wrap(*compat.BUILD_FROM_CHECKPOINT, _load)

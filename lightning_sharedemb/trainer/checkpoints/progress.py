@@ -13,33 +13,12 @@ from ..base import compat
 from ..base.framework import TrainerFn, pl
 from ..base.private import Patches
 from ..joint.callbacks import ModelCallback
-from ..loaders.position import Position, is_last_batch, loader_states, write_loader_states
+from ..loaders.position import Position, is_last_batch, is_stateful, loader_states, write_loader_states
 
 _SMALL_BYTES = 1 << 20
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-class _Buffers:
-    """Copies a model's buffers. A large one is copied only once it has changed, since most of those never do."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self._first = {
-            (module, name): _identity(buffer)
-            for module in root.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-        }
-
-    def copies(self) -> dict[tuple[nn.Module, str], Tensor]:
-        copies = {}
-        for (module, name), first in self._first.items():
-            buffer = getattr(module, name, None)
-            if buffer is not None and (buffer.numel() * buffer.itemsize <= _SMALL_BYTES or _identity(buffer) != first):
-                copies[module, name] = buffer.detach().clone()
-        return copies
-
-
-def _identity(buffer: Tensor) -> tuple[int, int]:
-    return id(buffer), 0 if buffer.is_inference() else torch_compat.version(buffer)
+_Place = tuple[nn.Module, str]
+"""Of a buffer, which the layer may replace."""
 
 
 class _Start(NamedTuple):
@@ -47,7 +26,7 @@ class _Start(NamedTuple):
 
     position: Position
     data_module: bytes | None
-    buffers: dict[tuple[nn.Module, str], Tensor]
+    buffers: dict[_Place, Tensor]
 
 
 class Progress:
@@ -72,9 +51,9 @@ class Progress:
         """Since the latest training batch."""
         self._loaders: dict[int, bytes] = {}
         """The pickled states of the loaders, by the number of batches after which a resume would need them."""
-        self._loader_without_state: object = None
         self._follows_data_module = False
-        self._buffers: _Buffers | None = None
+        self._buffers: dict[_Place, tuple[int, int]] = {}
+        """Those to copy at each step, with their identities at the start."""
         self._without_nan: set[str] = set()
         """The dense weights and buffers that had none at the start."""
 
@@ -83,10 +62,10 @@ class Progress:
         patches.wrap(self._trainer, compat.RUN_BATCH, self._run_batch)
         patches.wrap(self._trainer, compat.VALIDATION_END, self._end_validation)
 
-    def note_resume(self, loaders: list[Any] | None) -> None:
+    def resume(self, loaders: list[Any] | None) -> None:
         self._loaders = {Position.of(self._trainer).batches: pickle.dumps(loaders)} if loaders else {}
 
-    def note_step(self) -> None:
+    def record_step(self) -> None:
         self.has_stepped = self._is_restored  # Lightning's tuner steps before that, and takes its steps back.
         self._start = None
 
@@ -155,7 +134,8 @@ class Progress:
             self._without_nan = {name for name, found in _has_nan(self._trainer.lightning_module).items() if not found}
         if any(map(_saves_after_errors, compat.callbacks(self._trainer))):  # Otherwise no step pays for these copies.
             self._follows_data_module = compat.is_overridden("state_dict", compat.data_module(self._trainer))
-            self._buffers = _Buffers(self._trainer.lightning_module)
+            for layer in self._trainer.lightning_module.modules():
+                self._buffers |= {(layer, name): _identity(each) for name, each in layer.named_buffers(recurse=False)}
         result = original()
         if self._trainer.state.fn == TrainerFn.FITTING and self._loaders:
             batches = Position.of(self._trainer).batches
@@ -169,7 +149,8 @@ class Progress:
         if is_ahead:
             self._keep_loader_states(position.batches + 1)
         if self._start is None or self._start.position.epochs != position.epochs:
-            self._start = _Start(position, self._data_module_state(), self._buffers.copies() if self._buffers else {})
+            data = pickle.dumps(compat.data_module(self._trainer).state_dict()) if self._follows_data_module else None
+            self._start = _Start(position, data, self._copy_buffers() if self._buffers else {})
             if not is_ahead:
                 self._keep_loader_states(position.batches)
         self._before_batch, self._has_validated = position, False
@@ -184,17 +165,23 @@ class Progress:
 
     def _keep_loader_states(self, batches: int) -> None:
         loader = compat.training_loader(self._trainer)
-        if loader is self._loader_without_state:
-            return
-        if states := compat.loader_positions(loader)():
+        if loader is not None and any(map(is_stateful, loader.flattened)):
             needed = batches - 1, self._start and self._start.position.batches
             self._loaders = {count: saved for count, saved in self._loaders.items() if count in needed}
-            self._loaders[batches] = pickle.dumps(states)
-        else:
-            self._loader_without_state = loader
+            self._loaders[batches] = pickle.dumps(compat.loader_positions(loader)())
 
-    def _data_module_state(self) -> bytes | None:
-        return pickle.dumps(compat.data_module(self._trainer).state_dict()) if self._follows_data_module else None
+    def _copy_buffers(self) -> dict[_Place, Tensor]:
+        """A large one is copied only once it has changed, since most of those never do."""
+        copies = {}
+        for place, first in self._buffers.items():
+            buffer = getattr(*place, None)
+            if buffer is not None and (buffer.numel() * buffer.itemsize <= _SMALL_BYTES or _identity(buffer) != first):
+                copies[place] = buffer.detach().clone()
+        return copies
+
+
+def _identity(buffer: Tensor) -> tuple[int, int]:
+    return id(buffer), 0 if buffer.is_inference() else torch_compat.version(buffer)
 
 
 def _has_nan(root: nn.Module) -> dict[str, bool]:

@@ -52,11 +52,11 @@ class Rescue:
     def end_fit(self, model: pl.LightningModule) -> None:
         self.trained, self._flaw, self._fit_has_failed = model, None, False
 
-    def note_loading(self) -> None:
+    def record_loading(self) -> None:
         """An evaluation is about to replace the weights."""
         self._flaw = self._flaw or _OTHER_WEIGHTS
 
-    def note_failure(self, progress: Progress, has_half_a_step: bool) -> None:
+    def record_failure(self, progress: Progress, has_half_a_step: bool) -> None:
         """Of any run. An evaluation can stop in the middle of a change too, where it swaps an average in."""
         if progress.has_stepped:
             self._flaw, progress.has_failed = None, True
@@ -78,10 +78,6 @@ class Rescue:
             name = failed.first_with_new_nan()
             flaw = name and f"The run failed with NaN in {name!r}. To look into it, `torch.save` that layer's state."
             _refuse(control.gather(Point.SAVE, flaw))
-
-    def rewind(self, checkpoint: dict[str, Any]) -> None:
-        if self.progress:
-            self.progress.rewind(checkpoint)
 
     @contextmanager
     def guarding(self, trainer: pl.Trainer, ranks_save: bool = False) -> Iterator[None]:

@@ -25,10 +25,10 @@ _OR_START_AGAIN = "Or load only the weights, with `load_from_checkpoint` or `loa
 def add_positions(checkpoint: dict[str, Any], control: Control, placement: Placed) -> None:
     """Lightning keeps only rank 0's position in a stateful loader. Keep every rank's, and which ranks those were."""
     found = control.gather(Point.CHECKPOINT, pickle.dumps(loader_states(checkpoint)))
-    distinct = {data: pickle.loads(data) for data in set(found)}  # so that the file has equal positions once
+    unique = {data: pickle.loads(data) for data in set(found)}  # so that the file has equal positions once
     own = checkpoint.setdefault(KEY, {})
-    if any(distinct.values()):
-        own["loaders"] = {"placement": _as_lists(placement), "states": [distinct[data] for data in found]}
+    if any(unique.values()):
+        own["loaders"] = {"placement": _as_lists(placement), "states": [unique[data] for data in found]}
 
 
 def take_own_positions(checkpoint: dict[str, Any], control: Control, placement: Placed) -> None:
@@ -42,15 +42,25 @@ def take_own_positions(checkpoint: dict[str, Any], control: Control, placement: 
         states[:] = saved["states"][control.rank] or ()
 
 
-def check(checkpoint: Mapping[str, Any], trainer: pl.Trainer, models: Models, averaging: Averaging) -> None:
+def check(
+    checkpoint: Mapping[str, Any],
+    trainer: pl.Trainer,
+    models: Models,
+    optimizers: Sequence[ManagedOptimizer],
+    averaging: Averaging,
+    placement: Placed,
+) -> None:
     """Call it when the hooks have seen the checkpoint, and the callbacks and loops have been restored."""
+    _check_optimizers(checkpoint, optimizers)
     _check_step_averages(checkpoint, trainer, models, averaging)
     replaces_schedulers = _check_stochastic_averages(checkpoint, trainer, averaging)
     if not replaces_schedulers and "lr_schedulers" in checkpoint:
         _check_schedulers(checkpoint["lr_schedulers"], trainer)
+    if trainer.fit_loop.restarting:
+        _check_positions(checkpoint, models.control, placement)
 
 
-def check_positions(checkpoint: Mapping[str, Any], control: Control, placement: Placed) -> None:
+def _check_positions(checkpoint: Mapping[str, Any], control: Control, placement: Placed) -> None:
     saved, is_used = checkpoint.get(KEY, {}).get("loaders"), loader_states(checkpoint)
     if saved is not None and is_used and not _fit(saved, control, placement):
         raise ValueError(
@@ -61,7 +71,7 @@ def check_positions(checkpoint: Mapping[str, Any], control: Control, placement: 
         )
 
 
-def check_optimizers(checkpoint: Mapping[str, Any], optimizers: Sequence[ManagedOptimizer]) -> None:
+def _check_optimizers(checkpoint: Mapping[str, Any], optimizers: Sequence[ManagedOptimizer]) -> None:
     """A table's own optimizer need not be in the file if it keeps no state."""
     count = len(checkpoint["optimizer_states"])
     if count > len(optimizers) or not all(map(_has_nothing_to_restore, optimizers[count:])):

@@ -21,23 +21,19 @@ from . import checkpoint as joint_checkpoint
 from .callbacks import adopt
 from .routing import PerModel, Router, run_of
 
-_ENDS_LOGGING = ("on_train_batch_end", "on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
+_ENDS_LOGGING = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
 
 
 class _IfAModelHasIt:
     """A hook that counts as overridden only if some model overrides it. Lightning acts on the difference."""
 
-    def __init__(self, method: Any, name: str) -> None:
-        self.method, self.name = method, name
+    def __init__(self, method: Any, name: str | None = None) -> None:
+        self.method, self.name = method, name or method.__name__
 
     def __get__(self, joint: "JointModule | None", owner: type) -> Any:
         if joint is None or joint._overriding(self.name):
             return self.method.__get__(joint, owner)
         return getattr(pl.LightningModule, self.name).__get__(joint, owner)
-
-
-def _if_a_model_has_it(method: Any) -> Any:
-    return _IfAModelHasIt(method, method.__name__)
 
 
 class JointModule(pl.LightningModule):
@@ -138,7 +134,7 @@ class JointModule(pl.LightningModule):
             adopted += [adopt(callback, name, self.models) for callback in callbacks]
         return adopted
 
-    @_if_a_model_has_it
+    @_IfAModelHasIt
     @override
     def prepare_data(self) -> None:
         for name in self._overriding("prepare_data"):
@@ -164,13 +160,13 @@ class JointModule(pl.LightningModule):
 
     # Training
 
-    @_if_a_model_has_it
+    @_IfAModelHasIt
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         ends_epoch = -1 in self._forward("on_train_batch_start", batch, batch_idx)
         return -1 if any(self.router.run.models.control.agree(Point.BATCH_START, ends_epoch)) else None
 
-    @_if_a_model_has_it
+    @_IfAModelHasIt
     @override
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Any]:
         """Callbacks get each model's output under its name, and the weighted sum as ``loss``."""
@@ -248,11 +244,6 @@ class JointModule(pl.LightningModule):
                 model.call("configure_gradient_clipping", model.optimizers[0], **options)
 
     @override
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
-        self.router.run.logs.share()  # callbacks that monitor a value run before on_train_batch_end
-
-    @override
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
         for model in self.router.run.models:
             if any(config.scheduler is scheduler for config in model.schedulers):
@@ -261,12 +252,12 @@ class JointModule(pl.LightningModule):
 
     # Evaluation
 
-    @_if_a_model_has_it
+    @_IfAModelHasIt
     @override
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         return self._evaluate("val", "validation_step", batch, batch_idx, dataloader_idx)
 
-    @_if_a_model_has_it
+    @_IfAModelHasIt
     @override
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         return self._evaluate("test", "test_step", batch, batch_idx, dataloader_idx)

@@ -31,8 +31,8 @@ class Agreement:
             return
         if hasattr(trainer.fit_loop.epoch_loop, compat.SIGTERM_BROADCAST):
             patches.set(trainer.fit_loop.epoch_loop, **{compat.SIGTERM_BROADCAST: lambda: None})
-        patches.wrap(trainer, compat.SIGTERM_HANDLER, self._note_sigterm)
-        patches.wrap(trainer, compat.REQUEUE_HANDLER, self._note_requeue)
+        patches.wrap(trainer, compat.SIGTERM_HANDLER, self._record_sigterm)
+        patches.wrap(trainer, compat.REQUEUE_HANDLER, self._record_requeue)
         patches.wrap(trainer, compat.TRAINING_STEP, self._training_step)
         patches.wrap(trainer, compat.MONITORED_VALUE, self._monitored_value)
         patches.wrap(trainer, compat.AFTER_EPOCH, self._after_epoch)
@@ -61,11 +61,11 @@ class Agreement:
             compat.received_sigterm.set(self._trainer, True)
         original(*args)
 
-    def _note_sigterm(self, *_: Any) -> None:
+    def _record_sigterm(self, *_: Any) -> None:
         log.info(f"rank {self._control.rank} received SIGTERM. All ranks stop after this batch.")
         self._terminate = True
 
-    def _note_requeue(self, *_: Any) -> None:
+    def _record_requeue(self, *_: Any) -> None:
         self._requeue_asked = True
 
     def _training_step(self, _: Any, arguments: dict[str, Any]) -> Any:
@@ -80,7 +80,7 @@ class Agreement:
         return self._control.broadcast(Point.MONITOR.of(repr(key)), move_data_to_device(original(key), "cpu"), source)
 
     def _after_epoch(self, original: Callable[[], None]) -> None:
-        self._models.note_absences({})  # a hook may have ended the epoch in the middle of a batch
+        self._models.set_absences({})  # a hook may have ended the epoch in the middle of a batch
         self.meet(Point.EPOCH_END)
         self._logs.end_training_epoch()
         original()

@@ -53,7 +53,7 @@ class Logs:
     def share(self) -> None:
         """Send each model's values from its first rank with a batch to those without. Every rank calls it."""
         trainer, rank = self._trainer, self._control.rank
-        if not (self._models.placement.is_split or self._models.any_absent):
+        if not self._models.any_idle:
             return
         on_step, values = compat.is_first_batch(trainer) is not None, compat.logger_connector(trainer).metrics
         sent = _of(values, [model for model in self._models if model.present[0] == rank])

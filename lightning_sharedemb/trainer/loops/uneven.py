@@ -24,7 +24,8 @@ class Uneven:
     """Tells each model which of its ranks are *absent* from a batch.
 
     In training, such a rank still takes part in the optimizer step, and then gets the buffers and logged values of the
-    first rank with a batch. In evaluation it leaves the batch out, hooks and all.
+    first rank with a batch. A rank that does not run a model gets its logged values at the same moments. In evaluation
+    an absent rank leaves the batch out, hooks and all.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class Uneven:
     def _start_batch(self, original: Callable[..., None], *args: Any) -> None:
         if self._trainer.training:
             self._logs.begin_batch()
-            self._models.note_absences(self._loaders.take_absences("train"))
+            self._models.set_absences(self._loaders.take_absences("train"))
         original(*args)
 
     def _optimize(self, original: Callable[..., Any], *args: Any) -> Any:
@@ -83,20 +84,18 @@ class Uneven:
         if len(outputs) > 1:
             per_sample = {key: each for key, each in outputs.items() if isinstance(each, Tensor) and each.dim()}
             self._empty_outputs = {key: _without_samples(each) for key, each in per_sample.items()}
-        if not self._models.any_absent:
+        if not self._models.any_idle:
             return outputs
-        for model in self._models:
-            if model.absent and model.runs_here:
-                replicas.copy_buffers_to_absent(model, model.absent)
-        self._logs.share()
+        replicas.copy_buffers_to_absent(self._models)
+        self._logs.share()  # for the callbacks that monitor a value
         if self._control.rank in self._models.absent_from_lone:
             return NoBatch(self._empty_outputs, loss=torch.zeros((), device=self._trainer.strategy.root_device))
         return outputs
 
     def _end_batch(self, original: Callable[[], None]) -> None:
-        if self._trainer.training and self._models.any_absent:
+        if self._trainer.training and self._models.any_idle:
             self._logs.share()  # with what the batch's last hooks have logged
-            self._models.note_absences({})
+            self._models.set_absences({})
         original()
 
     # Evaluation
@@ -115,7 +114,7 @@ class Uneven:
         stage = self._trainer.state.stage
         assert stage is not None
         prefix = str(stage.dataloader_prefix)
-        self._models.note_absences(self._loaders.take_absences(prefix))
+        self._models.set_absences(self._loaders.take_absences(prefix))
         self._logs.evaluating = loader, self._loaders.routes[prefix][loader].models
         try:
             if isinstance(batch, NoBatch):
@@ -125,7 +124,7 @@ class Uneven:
                     original(batch, index, loader, *rest)
             self.end_step()
         finally:
-            self._models.note_absences({})
+            self._models.set_absences({})
 
     def _pass_over(self, loop: Any, loader: int) -> None:
         """Keep the books of a loop of evaluation, for a batch that only other ranks have."""

@@ -121,20 +121,23 @@ class Models:
         }
         self.lone = self.by_name.get(LONE)
         """The only one, unless they are those of a JointModule."""
+        self.any_absent = False
 
     def __iter__(self) -> Iterator[Model]:
         return iter(self.by_name.values())
 
     @property
-    def any_absent(self) -> bool:
-        return any(model.absent for model in self)
+    def any_idle(self) -> bool:
+        """Whether some rank has no part in some model's batch, because it is absent or does not run that model."""
+        return self.placement.is_split or self.any_absent
 
     @property
     def absent_from_lone(self) -> Ranks:
         """The models of a JointModule each see to their own, in :meth:`Model.running`."""
         return self.lone.absent if self.lone else ()
 
-    def note_absences(self, absences: Mapping[Model, Ranks]) -> None:
+    def set_absences(self, absences: Mapping[Model, Ranks]) -> None:
+        self.any_absent = any(absences.values())
         for model in self:
             model.absent = absences.get(model, ())
 

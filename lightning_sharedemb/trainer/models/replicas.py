@@ -4,13 +4,12 @@ from collections.abc import Collection
 
 from torch import Tensor, nn
 
-from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.buffers import common_buffers
 from lightning_sharedemb.sync.values import equalize
 
 from ..base.framework import move_data_to_device
-from .model import Model, Models
+from .model import Models
 
 
 def equalize_weights(models: Models, sharded: Collection[Tensor]) -> None:
@@ -33,14 +32,15 @@ def equalize_buffers(models: Models) -> None:
             equalize(model.control, Point.BUFFERS, buffers, model.ranks[0], model.ranks)
 
 
-def copy_buffers_to_absent(model: Model, absent: Ranks) -> None:
-    """From the model's first rank that had a batch, to those that had none. Every rank of the model calls it."""
-    control = model.control
-    source = next(rank for rank in model.ranks if rank not in absent)
-    buffers = common_buffers(control, model.module, model.ranks, source, absent)
-    if control.rank not in absent:  # the others that had a batch keep their own values
-        buffers = [buffer.detach().clone() for buffer in buffers]
-    equalize(control, Point.BUFFERS, buffers, source, model.ranks)
+def copy_buffers_to_absent(models: Models) -> None:
+    """From each model's first rank that had a batch, to those that had none."""
+    for model in models:
+        if model.absent and model.runs_here:
+            control, source = model.control, model.present[0]
+            buffers = common_buffers(control, model.module, model.ranks, source, model.absent)
+            if control.rank in model.present:  # the others that had a batch keep their own values
+                buffers = [buffer.detach().clone() for buffer in buffers]
+            equalize(control, Point.BUFFERS, buffers, source, model.ranks)
 
 
 def copy_extra_state(models: Models) -> None:
