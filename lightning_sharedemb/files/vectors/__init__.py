@@ -166,7 +166,7 @@ def _warn(reader: Reader, vocabulary: _Vocabulary) -> None:
     if reader.unended_line:
         warnings.warn(
             f"{reader.path}, line {reader.unended_line}: the last line has no line end, and is read as a whole line."
-            " Add a line end to silence this.",
+            " If the file is cut short, download or write it again. Otherwise add a line end to silence this.",
             stacklevel=3,
         )
     if vocabulary.repeated:
