@@ -55,11 +55,6 @@ class Collective(Transport):
         return self._server.ask(store, answer, questions)
 
     @override
-    def do_all_come(self, where: Where, seconds: float) -> bool:
-        """It needs no time limit, since the others have to answer this rank from their next meeting in any case."""
-        return self.control.are_all_at(where)
-
-    @override
     def deliver(self, where: Where, outgoing: Deliveries, header: Any) -> tuple[Deliveries, Any]:
         """All groups travel together: one exchange of counts, and one of addresses and of values for each dtype."""
         control = self.control

@@ -1,9 +1,8 @@
-"""Numbered stretches of one rank's memory, each of which grows without being copied."""
+"""Numbered stretches of one rank's memory, each of which can grow."""
 
 import errno
 import os
 import sys
-from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
@@ -16,8 +15,11 @@ _SEGMENT_BYTES = 1 << 41
 _FILE_BYTES = 1 << 62
 
 
-class Segments(ABC):
-    """One rank's growing memory, in segments that have numbers. A segment starts as zeros."""
+class Segments:
+    """One rank's growing memory, in segments that have numbers. A segment starts as zeros.
+
+    These are in ordinary memory, and are copied when they grow. They serve where there can be no file in memory.
+    """
 
     def __init__(self) -> None:
         self.process = os.getpid()
@@ -39,9 +41,12 @@ class Segments(ABC):
     def release(self, segment: int) -> None:
         self._views.pop(segment, None)
 
-    @abstractmethod
     def _enlarged(self, segment: int, memory: Tensor | None, size: int) -> Tensor:
         """At least ``size`` bytes, which start with what the segment's ``memory`` holds so far."""
+        larger = torch.zeros(round_up(size + size // 4 + 1, CACHE_LINE), dtype=torch.uint8, device="cpu")
+        if memory is not None:
+            larger[: len(memory)] = memory
+        return larger
 
 
 class FileSegments(Segments):
@@ -81,20 +86,9 @@ class FileSegments(Segments):
         return self._file.map(round_up(size + size // 2 + 1, HUGE_PAGE), offset=offset)
 
 
-class _HeapSegments(Segments):
-    """Segments in ordinary memory, which are copied when they grow. They serve where there can be no file in memory."""
-
-    @override
-    def _enlarged(self, segment: int, memory: Tensor | None, size: int) -> Tensor:
-        larger = torch.zeros(round_up(size + size // 4 + 1, CACHE_LINE), dtype=torch.uint8, device="cpu")
-        if memory is not None:
-            larger[: len(memory)] = memory
-        return larger
-
-
 def private() -> Segments:
     """Segments that only this process reads."""
-    return FileSegments(SharedFile.new()) if _can_make_file() else _HeapSegments()
+    return FileSegments(SharedFile.new()) if _can_make_file() else Segments()
 
 
 def _can_make_file() -> bool:

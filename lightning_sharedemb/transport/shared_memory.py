@@ -19,7 +19,6 @@ from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.transport.board import Board
 from lightning_sharedemb.transport.heap import MIN_BYTES, Heap
 from lightning_sharedemb.transport.mapping import SharedArena, SharedFile, map_on_all_ranks, use_huge_pages
-from lightning_sharedemb.transport.rendezvous import Rendezvous
 from lightning_sharedemb.transport.segments import FileSegments, Segments
 from lightning_sharedemb.transport.transport import Deliveries, RowMemory, RowSums, Transport, as_one
 
@@ -42,7 +41,6 @@ class SharedMemory(Transport):
         self._send_buffers = [SharedArena(SharedFile.of_rank(control, rank)) for rank in control.everyone]
         self._heaps = [SharedArena(SharedFile.of_rank(control, rank)) for rank in control.everyone]
         self._board = Board(control)
-        self._rendezvous = Rendezvous(control)
         self._outboxes: dict[int, int] = {}
         """The offset in the send buffer of each outbox, by its memory."""
         self.heap = Heap(self._heaps[control.rank])
@@ -64,10 +62,6 @@ class SharedMemory(Transport):
     @override
     def read(self, read_rows: Callable[[], T]) -> T:
         return self._board.read(read_rows)
-
-    @override
-    def do_all_come(self, where: Where, seconds: float) -> bool:
-        return self._rendezvous.do_all_come(where, seconds)
 
     @override
     @contextmanager

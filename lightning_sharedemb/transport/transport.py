@@ -99,10 +99,6 @@ class Transport(ABC):
         """The rows of each request, for stores that this rank cannot read directly. Other ranks need not call it."""
         raise NotImplementedError
 
-    def do_all_come(self, where: Where, seconds: float) -> bool:
-        """Whether every rank is making a call that each could make alone. It waits up to ``seconds`` for them."""
-        return True
-
     def ask_owners(self, store: Served, answer: Answer, questions: Sequence[Message]) -> list[Message]:
         """Each owner's answer to its question. Other ranks need not call it.
 

@@ -20,7 +20,7 @@ PATTERNS = {
 }
 
 
-@pytest.mark.parametrize("memory", [segments.private, segments._HeapSegments])
+@pytest.mark.parametrize("memory", [segments.private, segments.Segments])
 def test_keys_come_and_go_with_their_columns(memory):
     for seed in range(12):
         draw, keys, steps = random.Random(seed), KeySet(memory(), 0, (), torch.int64), {}
