@@ -72,12 +72,10 @@ def counts(store: Store, status: Status = Status.STORED) -> list[int]:
 
 
 def sorted_keys(store: Store, status: Status = Status.STORED) -> Tensor:
-    sizes = counts(store, status)
-    keys = torch.empty(sum(sizes), dtype=torch.int64, device="cpu")
-    for start in range(0, max(sizes), chunk_length(1)):
-        span = slice(start, start + chunk_length(1))
-        for part, (some,) in zip(keys.split(sizes), ask(store, partial(_keys, status, span))):
-            part[span] = some
+    parts = [torch.empty(0, dtype=torch.int64, device="cpu")]
+    for start in range(0, max(counts(store, status)), chunk_length(1)):
+        parts += [keys for (keys,) in ask(store, partial(_keys, status, slice(start, start + chunk_length(1))))]
+    keys = torch.cat(parts)
     keys.numpy().sort()  # torch would make two more tensors of this size
     return keys
 
@@ -91,7 +89,7 @@ def _count(status: Status, shard: KeyedShard, question: Message) -> Message:
 
 
 def _keys(status: Status, span: slice, shard: KeyedShard, question: Message) -> Message:
-    return [shard.sets[status].keys()[span].contiguous().clone()]
+    return [shard.sets[status].keys()[span].clone(memory_format=torch.contiguous_format)]
 
 
 def _values(status: Status, field: Field, shard: KeyedShard, question: Message) -> Message:

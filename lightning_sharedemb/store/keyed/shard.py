@@ -49,7 +49,7 @@ class FirstValues:
     """The row of a key that has none. Its numbers are picked from the quantiles of N(0, ``std``), in float32."""
 
     def __init__(self, seed: int, std: float, dtype: torch.dtype) -> None:
-        self.seed = seed
+        self._seed = seed
         self._values = _as_integers(self.quantiles(std).float().to(dtype))
 
     @staticmethod
@@ -59,7 +59,7 @@ class FirstValues:
 
     def read(self, out: Tensor, rows: Tensor, places: np.ndarray, keys: np.ndarray) -> None:
         """Fill ``out`` with the ``rows`` at ``places``, and with first values where those are -1."""
-        kernels.on_keys().read(_as_integers(out), _as_integers(rows), places, keys, self.seed, self._values)
+        kernels.on_keys().read(_as_integers(out), _as_integers(rows), places, keys, self._seed, self._values)
 
 
 class KeyedShard:
@@ -71,7 +71,7 @@ class KeyedShard:
         self.sets = {Status.STORED: self.stored, Status.WAITING: self.waiting}
         self.process = segments.process
         self.step = OLDEST
-        """It rises with each update of the owner, and so is the same for all."""
+        """The last that has ended. Each owner counts for itself, and all have the same."""
         self.has_moved = False
         """Whether a later run has copied the keys to other memory."""
         self._owner, self._owners = owner, owners
@@ -93,21 +93,22 @@ class KeyedShard:
     # A step
 
     def admit(self, keys: np.ndarray, admit_after: int, first_values: FirstValues) -> np.ndarray:
-        """Count a step that brings gradients for unique ``keys``. Returns their places, or -1 for those that wait."""
-        self.step += 1
+        """The step at hand brings gradients for unique ``keys``. Returns their places, or -1 for those that wait."""
         places = self.stored.find(keys)
         new = np.flatnonzero(places < 0)
-        self.stored.touch(places[places >= 0], self.step)
+        self.stored.touch(places[places >= 0], self.step + 1)
         if admit_after or len(self.waiting):
             new = new[self._have_waited(keys[new], admit_after)]
-        added = self.stored.add(keys[new], self.step)
+        added = self.stored.add(keys[new], self.step + 1)
         first_values.read(self.rows[added], self.rows[:0], places[new], keys[new])
         places[new] = np.arange(added.start, added.stop)
         return places
 
-    def evict(self, evict_after: int) -> None:
-        for keys in self.sets.values():
-            keys.remove_until(self.step - evict_after)
+    def end_step(self, evict_after: int | None) -> None:
+        self.step += 1
+        if evict_after is not None:
+            for keys in self.sets.values():
+                keys.remove_until(self.step - evict_after)
 
     def _have_waited(self, keys: np.ndarray, admit_after: int) -> np.ndarray:
         """Whether each has had enough steps dropped. The others have one more counted."""
@@ -118,9 +119,9 @@ class KeyedShard:
         counts[is_known] = waiting.values(waiting.payload).numpy()[places[is_known]]
         is_ready = counts >= admit_after
         waiting.values(waiting.payload).numpy()[places[is_known]] += 1
-        waiting.touch(places[is_known], self.step)
+        waiting.touch(places[is_known], self.step + 1)
         waiting.remove(np.sort(places[is_known & is_ready]))
-        added = waiting.add(keys[~is_known & ~is_ready], self.step)
+        added = waiting.add(keys[~is_known & ~is_ready], self.step + 1)
         waiting.values(waiting.payload)[added] = 1
         return is_ready
 

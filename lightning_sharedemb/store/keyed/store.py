@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, NoReturn, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import override
@@ -32,8 +31,6 @@ class KeyedSpec(TableSpec):
 
     admit_after: int
     evict_after: int | None
-    seed: int
-    init_std: float
 
 
 class KeyedContents(NamedTuple):
@@ -84,7 +81,8 @@ class KeyedColumn(StoredColumn):
         self.shard = store.own
         self.attached = self.shard.attach(shape, store.dtype, store.spec.name, store.control.ranks_on_host)
         self.attached.fill = fill
-        self._store = store
+        self.store = store
+        """That of the last run that has stepped it, whose transport knows when the owners are changing it."""
 
     def values(self) -> Tensor:
         """This rank's, in the order of its rows."""
@@ -92,11 +90,14 @@ class KeyedColumn(StoredColumn):
 
     @override
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._store.blocks(0, Point.CHECKPOINT, "optimizer state", self).__reduce_ex__(protocol)
+        return self.store.blocks(0, Point.CHECKPOINT, "optimizer state", self).__reduce_ex__(protocol)
 
 
 class KeyedStore(Store):
     """The ``shards`` that this rank can read, by their owner. A key without a row reads its first value."""
+
+    first_values: FirstValues
+    """The table sets them, as it does the rows."""
 
     def __init__(self, specs: Sequence[TableSpec], transport: Transport, shards: dict[int, KeyedShard]) -> None:
         (spec,) = specs
@@ -108,7 +109,6 @@ class KeyedStore(Store):
         self.own = shards[self.control.rank]
         self.loaded_keys: Tensor | None = None
         """Those of the checkpoint that the run has loaded, until they change. Its optimizer state has their order."""
-        self.draw_from(spec.seed, spec.init_std)
 
     # From run to run
 
@@ -143,10 +143,6 @@ class KeyedStore(Store):
 
     # Loading
 
-    def draw_from(self, seed: int, init_std: float) -> None:
-        with torch.inference_mode(False):
-            self._first_values = FirstValues(seed, init_std, self.no_rows.dtype)
-
     def reserve_for(self, contents: KeyedContents) -> None:
         for status, entries in contents.entries.items():
             self._reserve(status, sum(int(self.own.owns(some.keys).sum()) for some in entries.split()))
@@ -154,7 +150,6 @@ class KeyedStore(Store):
     def assign(self, contents: KeyedContents) -> None:
         """After :meth:`reserve_for`. Keys that stay keep their optimizer state."""
         self.loaded_keys = None
-        self.draw_from(contents.seed, contents.init_std)
         for status, entries in contents.entries.items():
             self.own.keep_only(status, entries.keys)
             for some in entries.split():
@@ -175,7 +170,7 @@ class KeyedStore(Store):
         try:
             for owner, (start, stop) in enumerate(pairwise(accumulate(counts, initial=0))):
                 if start < stop:
-                    self.shards[owner].read(out[start:stop], keys[start:stop], self._first_values)
+                    self.shards[owner].read(out[start:stop], keys[start:stop], self.first_values)
         except MemoryError as error:
             raise cannot_map(self.spec.name) from error
         return out.to(addresses.device)
@@ -197,7 +192,7 @@ class KeyedStore(Store):
             raise ValueError(
                 f"The optimizer's {name!r} does not belong to '{self.spec.name}' as it is. Build a new optimizer."
             )
-        values.attached.fill = fill
+        values.attached.fill, values.store = fill, self
         return values
 
     @override
@@ -214,22 +209,20 @@ class KeyedStore(Store):
         ((_, columns, rates, salt),) = rule.tables
         keys, overflow = addresses.cpu(), rule.overflow.cpu()
         self.reserve(len(keys))  # as the exchange has, unless a state was loaded since
-        places = torch.from_numpy(self._admit(keys.numpy()))
+        places = torch.from_numpy(self.own.admit(keys.numpy(), self.spec.admit_after, self.first_values))
         if len(self.own.stored):
             rounding = None if salt is None else Rounding((salt,), (0,), 0, keys, overflow)
-            target = Target(
-                0, self.own.rows, tuple([each.values() for each in columns if isinstance(each, KeyedColumn)])
-            )
+            state = tuple([each.values() for each in columns if isinstance(each, KeyedColumn)])
+            target = Target(0, self.own.rows, state)
             kernels.update(rule.formula, places, sums.cpu(), [(target, rates)], rule.record.cpu(), rounding)
             rule.overflow.copy_(overflow)
-        self._evict()
+        self._end_step()
 
     @override
     def pass_step(self, table: int, record: Tensor) -> None:
         """The keys age."""
         if not record[0]:
-            self._admit(np.empty(0, np.int64))
-            self._evict()
+            self._end_step()
 
     # Whole shards
 
@@ -257,13 +250,9 @@ class KeyedStore(Store):
     def _reserve(self, status: Status, count: int) -> None:
         self.own.sets[status].reserve(count, self.spec.name, self.control.ranks_on_host)
 
-    def _admit(self, keys: np.ndarray) -> np.ndarray:
+    def _end_step(self) -> None:
         self.loaded_keys = None
-        return self.own.admit(keys, self.spec.admit_after, self._first_values)
-
-    def _evict(self) -> None:
-        if self.spec.evict_after is not None:
-            self.own.evict(self.spec.evict_after)
+        self.own.end_step(self.spec.evict_after)
 
     def _column_of(self, name: str, whole: Tensor, fill: float) -> KeyedColumn:
         """It may read other ranks' keys, so it must come before they meet for an update."""

@@ -83,7 +83,7 @@ class KeyedTable(Table):
             change += f" with values whose checksum is {fingerprint.of_values(torch_compat.leaves(contents)):08x}"
         with self.changing(change):
             store.assign(contents)
-            self._draw_from(contents.seed, contents.init_std)
+            self._draw_from(store, contents.seed, contents.init_std)
 
     def refuse_lost_write(self) -> None:
         if self.has_lost_write:
@@ -95,18 +95,15 @@ class KeyedTable(Table):
 
     @override
     def spec(self, dtype: torch.dtype) -> KeyedSpec:
-        _, init_std, admit_after, evict_after, storage_dtype = self.options
         return KeyedSpec(
             name=self.name,
             row_map=self.row_map,
             width=self.width,
             dtype=dtype,
-            storage_dtype=storage_dtype,
+            storage_dtype=self.options.storage_dtype,
             sparse=True,
-            admit_after=admit_after,
-            evict_after=evict_after,
-            seed=self.seed,
-            init_std=init_std,
+            admit_after=self.options.admit_after,
+            evict_after=self.options.evict_after,
         )
 
     @override
@@ -131,8 +128,7 @@ class KeyedTable(Table):
         control.barrier(Point.FIRST_VALUES.of(repr(self.name)))
         if earlier is not None:
             earlier.own.has_moved = has_moved
-        store.draw_from(seed, init_std)
-        self._draw_from(seed, init_std)
+        self._draw_from(store, seed, init_std)
         self.become_sharded(group, number)
 
     @override
@@ -173,14 +169,16 @@ class KeyedTable(Table):
             raise RuntimeError(f"Only some ranks have loaded a state into '{self.name}'. Load it on every rank.")
         return origin
 
-    def _draw_from(self, seed: int, init_std: float) -> None:
+    def _draw_from(self, store: KeyedStore, seed: int, init_std: float) -> None:
         self.seed, self.options = seed, self.options._replace(init_std=init_std)
+        store.first_values = FirstValues(seed, init_std, store.no_rows.dtype)
 
     def _make_lone_group(self, dtype: torch.dtype, earlier: KeyedStore | None) -> None:
         """On the keys of an ``earlier`` store, or else without any."""
         cpu = torch.device("cpu")
         specs, transport = [self.spec(dtype)], Alone("collective", Control(), cpu)
         store = KeyedStore.allocate(specs, transport, None) if earlier is None else earlier.kept([0], specs, transport)
+        self._draw_from(store, self.seed, self.options.init_std)
         self.last_group = TableGroup(store, DeviceErrors(cpu))
 
 

@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import resource
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from lightning_sharedemb import (
     KeyedEmbedding,
     SharedEmbedding,
     extract_model,
+    kernels,
     read_tokens,
     to_plain,
 )
@@ -313,6 +315,29 @@ def test_a_hook_may_load_the_table_and_its_optimizer(ranks, transport):
     model = Tiny(twin(), configure_optimizers=adagrad)
     expected = by_hand([[IDS.batches[index]] for index in (0, 1, 3)], model)["embed"]
     assert_same(ranks(2).run(roll_back, transport), {"rows": expected})
+
+
+def copy_state_while_an_owner_updates():
+    """The optimizer serves two runs. Each step's state is copied when the step ends, and again after a meeting."""
+
+    def slow_update(*arguments, original=kernels.update):
+        time.sleep(0.1 * rank())
+        original(*arguments)
+
+    def at_end(self, *_):
+        early = copy.deepcopy(optimizer.state[self.embed.weight]["sum"])
+        self.trainer.strategy.barrier()
+        torch.testing.assert_close(early, copy.deepcopy(optimizer.state[self.embed.weight]["sum"]))
+
+    model = Tiny(keyed(), on_train_batch_end=at_end, configure_optimizers=lambda self: optimizer)
+    optimizer = adagrad(model)
+    with patched(kernels, update=slow_update):
+        for _ in range(2):
+            quiet_trainer(2, {"transport": "shared_memory"}).fit(model, IDS)
+
+
+def test_a_copy_of_optimizer_state_in_a_later_run_waits_for_every_owners_update(ranks):
+    ranks(2).run(copy_state_while_an_owner_updates)
 
 
 def test_a_thawed_keyed_table_admits_keys_that_a_checkpoint_hook_can_copy(tmp_path):
