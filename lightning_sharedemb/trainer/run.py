@@ -155,6 +155,7 @@ class Run:
         self.progress.resume(loader_states(checkpoint))
         if trainer.ckpt_path == self.progress.resumed_path:
             resuming.check(checkpoint, trainer, self.models, self.optimizers, self.averaging, self._layout.placement)
+            self.loaders.start_again()
         for managed, state in zip(self.optimizers, checkpoint["optimizer_states"]):
             load_state(managed, state, self.control.rank, self.dense.is_held_here)
 

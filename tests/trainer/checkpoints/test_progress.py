@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torch.utils.data import DataLoader, Sampler
 
 from lightning_sharedemb import JointModule
 from tests.support.interrupted import Rescuing
@@ -109,6 +110,82 @@ def test_a_loader_keeps_its_position_after_an_evaluation_and_before_a_resumed_ru
     for name in "ab":
         (saved,) = torch.load(tmp_path / f"{name}.ckpt")["lightning_sharedemb"]["loaders"]["states"]
         assert saved == [{"read": 2, "is_over": False}]
+
+
+class CountsItsSteps(Scored):
+    """As for OneCycleLR. Lightning then starts on the training loaders before it has restored anything."""
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+def resume_with_an_estimate(size, kind, step, turns, folder):
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    weights = []
+    for callbacks, path in (([saver], None), ([], folder / f"step={step}.ckpt")):
+        root = model = CountsItsSteps()
+        if turns:
+            root = JointModule({"a": model, "b": CountsItsSteps(model.embed)}, turns=turns)
+        options = {"max_steps": 12, "max_epochs": 9, "limit_val_batches": 0, "enable_checkpointing": bool(callbacks)}
+        loaders = {name: kind() for name in turns} if turns else kind()
+        quiet_trainer(size, callbacks=callbacks, **options).fit(root, loaders, ckpt_path=path)
+        weights.append(model.weights())
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("size", "kind", "step", "turns"),
+    [(1, Sized, 2, None), (1, Stream, 5, None), (2, Sized, 5, None), (2, Sized, 3, ["a", "b"])],
+)
+def test_a_loader_resumes_also_if_the_model_has_asked_for_the_number_of_steps(ranks, size, kind, step, turns, tmp_path):
+    for whole, resumed in ranks(size).run(resume_with_an_estimate, size, kind, step, turns, tmp_path):
+        assert_same([resumed], whole)
+
+
+def resume_a_drawn_order(folder):
+    def step(self, batch, _):
+        self.seen.append(batch.tolist())
+        return self.loss(batch)
+
+    def loader():
+        return DataLoader(range(10), 2, sampler=ByEpoch())
+
+    quiet_trainer(2, max_epochs=2).fit(whole := CountsItsSteps(training_step=step), loader())
+    trainer = quiet_trainer(2)
+    trainer.fit(CountsItsSteps(), loader())
+    trainer.save_checkpoint(folder / "a.ckpt")
+    resumed = CountsItsSteps(training_step=step)
+    quiet_trainer(2, max_epochs=2).fit(resumed, loader(), ckpt_path=folder / "a.ckpt")
+    return whole.seen[2:], resumed.seen
+
+
+class ByEpoch(Sampler):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        return iter(range(self.epoch, self.epoch + 8))
+
+
+def test_a_resumed_epoch_has_its_own_order_also_if_the_model_has_asked_for_the_number_of_steps(ranks, tmp_path):
+    for whole, resumed in ranks(2).run(resume_a_drawn_order, tmp_path):
+        assert resumed == whole
+
+
+def test_a_generator_loses_no_batch_to_a_resume_that_has_asked_for_the_number_of_steps(tmp_path):
+    fit(1, Sized, 1, max_epochs=1).save_checkpoint(tmp_path / "a.ckpt")
+    saved = torch.load(tmp_path / "a.ckpt")
+    del saved["lightning_sharedemb"]["loaders"], saved["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    torch.save(saved, tmp_path / "a.ckpt")
+    trainer = quiet_trainer(max_epochs=2, limit_val_batches=0)
+    trainer.fit(CountsItsSteps(), iter(IDS.batches), ckpt_path=tmp_path / "a.ckpt")
+    assert trainer.global_step == 8
 
 
 def take_turns(callbacks=(), path=None):
