@@ -1,7 +1,6 @@
 """A group's gradient on the rank that owns the rows."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -33,8 +32,8 @@ class UnusualTables(NamedTuple):
 class GroupGradient:
     """The gradient of a group's tables, on the rank that owns the rows.
 
-    It is one sum for all tables, until somebody reads a ``weight.grad``. Then each table gets its own
-    :class:`ShardGradient`. A dense table always has its own. Tables are given by their number in the store.
+    It is one sum for all tables, until somebody reads a ``weight.grad``. Then that is split, and each table has its
+    own :class:`ShardGradient`. The sum of dense tables is split at once. Tables are given by their number in the store.
     """
 
     def __init__(self, store: Store, errors: DeviceErrors, is_wanted: Callable[[], bool], at_batch_end: bool) -> None:
@@ -125,7 +124,7 @@ class GroupGradient:
         self.agreed_norms = ()
         if self._joined is None:
             for table in self._arrived.intersection(tables):
-                self._separate[table].edit(partial(_with_number, operation, numbers[table]))
+                self._separate[table].edit(operation, numbers[table])
             return
         addresses, values = self._joined.addresses, self._joined.values
         if len(numbers) > 1:
@@ -249,7 +248,3 @@ class GroupGradient:
         if table not in self._separate:
             self._separate[table] = ShardGradient(self._store, table, is_dense=not self._is_sparse)
         return self._separate[table]
-
-
-def _with_number(operation: Callable[[Tensor, Tensor], object], number: Tensor, values: Tensor) -> None:
-    operation(values, number.to(values.device))

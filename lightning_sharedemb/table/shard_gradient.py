@@ -61,16 +61,16 @@ class ShardGradient:
         else:
             self._rows, self._values = rows, values
 
-    def edit(self, operation: Callable[[Tensor], object]) -> None:
-        """Change the numbers in place, each by itself."""
-        if self.whole is None:
-            operation(self.values())
-        elif self.whole.is_sparse:
-            summed = self.whole.detach().coalesce()
-            operation(summed.values())
-            self.whole.detach().copy_(summed)
+    def edit(self, operation: Callable[[Tensor, Tensor], object], number: Tensor) -> None:
+        """Call ``operation(values, number)``, which changes each value by itself and in place."""
+        whole = None if self.whole is None else self.whole.detach()
+        if whole is not None and whole.is_sparse:
+            summed = whole.coalesce()
+            operation(summed.values(), number.to(whole.device))
+            whole.copy_(summed)
         else:
-            operation(self.whole.detach())
+            values = self.values() if whole is None else whole
+            operation(values, number.to(values.device))
 
     def zero(self) -> None:
         if self.whole is not None:
