@@ -113,14 +113,14 @@ class GradientView(Tensor):
             return True
         if table.sparse and tensors:
             return False
-        if table.sparse and self.gradient.is_dense and func(values.new_zeros(1), *rest, **kwargs).any():
-            return False  # it would change the zeros of the rows that are not stored
-        is_clamp = name.startswith(("clamp", "clip"))
-        if is_clamp and table.sparse and not table.lazy and func(values.new_zeros(1), *rest, **kwargs).any():
-            raise RuntimeError(
-                f"`{name}` to a range without zero would give every row of '{table.name}' a gradient, which is kept"
-                " sparse. Build the table with sparse=False."
-            )
+        if table.sparse and func(values.new_zeros(1), *rest, **kwargs).any():  # it changes rows that are not stored
+            if self.gradient.is_dense:
+                return False
+            if name.startswith(("clamp", "clip")) and not table.lazy:
+                raise RuntimeError(
+                    f"`{name}` to a range without zero would give every row of '{table.name}' a gradient, which is"
+                    " kept sparse. Build the table with sparse=False."
+                )
         if any(part.dim() > 2 or (part.dim() == 2 and len(part) not in (1, table.count)) for part in tensors):
             return False
 
@@ -140,12 +140,9 @@ class GradientView(Tensor):
             return like.new_tensor(_agreed_norm(table, group), dtype=dtype)
         self._catch_up()
         whole = self.gradient.whole
-        if whole is None:
-            values = self.gradient.values()
-        elif whole.is_sparse:
-            values = whole.coalesce().values()
-        else:
-            values = whole
+        values = self.gradient.values() if whole is None else whole
+        if values.is_sparse:
+            values = values.coalesce().values()
         norm = float(torch.linalg.vector_norm(values, order, dtype=dtype)) if values.numel() else 0.0
         parts = [norm]
         if whole is None:

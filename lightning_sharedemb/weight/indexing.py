@@ -28,32 +28,23 @@ def view_of(feature: Feature, ids: range | None = None) -> TableView:
 def get_item(feature: Feature, index: Any) -> Tensor:
     """``weight[index]``."""
     count = feature.table.count
-    if isinstance(index, tuple) and index:
-        first, *rest = index
-    else:
-        first = index
-        rest = []
+    first, *rest = index if isinstance(index, tuple) and index else [index]
     if not all(isinstance(part, slice) or part is Ellipsis for part in rest) or len(rest) > 1:
         return view_of(feature)[index]
     if isinstance(first, np.ndarray | range) or (isinstance(first, list) and first and isinstance(first[0], int)):
         first = torch.as_tensor(first)
     if isinstance(first, Tensor) and first.dtype is torch.bool and first.shape == (count,):
         first = first.nonzero()[:, 0]
-    if isinstance(first, Tensor) and first.dtype in ID_DTYPES:
-        if first.dim():
-            counts_from_end = (first < 0) & (first >= -count)
-            rows = select(feature, torch.where(counts_from_end, first + count, first))
-            if rest and rest[0] is not Ellipsis:
-                return rows[..., rest[0]]
-            return rows
-        first = int(first)
-    if isinstance(first, int | np.integer) and not isinstance(first, bool) and -count <= first < count:
+    is_id_tensor = isinstance(first, Tensor) and first.dtype in ID_DTYPES
+    if is_id_tensor and first.dim():
+        counts_from_end = (first < 0) & (first >= -count)
+        rows = select(feature, torch.where(counts_from_end, first + count, first))
+        return rows[..., rest[0]] if rest and rest[0] is not Ellipsis else rows
+    if (is_id_tensor or type(first) is int or isinstance(first, np.integer)) and -count <= int(first) < count:
         row = int(first) % count
         return view_of(feature, range(row, row + 1))[(0, *rest)]
-    if isinstance(first, slice):
-        ids = range(count)[first]
-        if ids and ids.step > 0:
-            return view_of(feature, ids)[(slice(None), *rest)]
+    if isinstance(first, slice) and (ids := range(count)[first]) and ids.step > 0:
+        return view_of(feature, ids)[(slice(None), *rest)]
     return view_of(feature)[index]
 
 

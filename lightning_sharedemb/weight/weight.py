@@ -190,12 +190,14 @@ class TableWeight(nn.Parameter):
 
     @override
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if initializer := self.initializer:
-            return memo.setdefault(id(self), self.unallocated(initializer, self._empty(), self.requires_grad))
-        values = self.detach().clone()
-        if isinstance(values, TableView):
-            return memo.setdefault(id(self), self._copy_with(values, values, self.requires_grad))
-        return memo.setdefault(id(self), nn.Parameter(values, self.requires_grad))
+        copy: nn.Parameter
+        if self.initializer:
+            copy = self._pending(self.initializer, self._empty(), self.requires_grad)
+        elif isinstance(values := self.detach().clone(), TableView):  # it has only this rank's rows
+            copy = self._pending(Values(values, on_every_rank=True), values, self.requires_grad)
+        else:
+            copy = nn.Parameter(values, self.requires_grad)
+        return memo.setdefault(id(self), copy)
 
     @classmethod
     @override
@@ -265,7 +267,7 @@ class TableWeight(nn.Parameter):
         if name == "copy_" and not self.sharded and rest and not (self.requires_grad and torch.is_grad_enabled()):
             return self.materialize(rest[0])
         if name in _FILLS and self.table.state is TableState.CLAIMED:
-            value = _fill_value(name, rest, kwargs)
+            value = (rest[0] if rest else kwargs["fill_value"]) if name == "full_like" else int(name == "ones_like")
             # It is optimizer state, which takes no memory until each rank copies its own rows.
             return torch.full((), value, dtype=kwargs.get("dtype") or self.dtype).expand(self.shape)
         if name == "__getitem__" and self._can_look_up():
@@ -288,24 +290,17 @@ class TableWeight(nn.Parameter):
             return like.new_empty(self.shape)
         if self.sharded and not (torch.is_grad_enabled() and self.requires_grad):
             return TableView.of_result(LazyMatrix.of_table(self.table, like.dtype, like.device))
-        initializer = self.initializer
-        if initializer and not torch.is_grad_enabled():
-            return self.unallocated(initializer, like, requires_grad=False)
-        own_rows = self._own_rows_of_copy()
-        if own_rows is not None and like.dtype == self.dtype and not torch.is_grad_enabled():
-            return self._copy_with(own_rows, like, requires_grad=False)
+        first = self.table.first_values
+        has_own_rows = isinstance(first, Values) and isinstance(first.tensor, TableView) and like.dtype == self.dtype
+        if first and (self.initializer or has_own_rows) and not torch.is_grad_enabled():
+            return self._pending(first, like, requires_grad=False)
         return NotImplemented
 
-    def _copy_with(self, own_rows: Tensor, like: Tensor, requires_grad: bool) -> Self:
-        """A weight that holds only this rank's rows, until a run shards it."""
-        table = Table(self.table.count, self.table.width, Values(own_rows, on_every_rank=True))
+    def _pending(self, first_values: Initializer | Values, like: Tensor, requires_grad: bool) -> Self:
+        """Another weight of this shape, which allocates nothing until it is used or a run shards it."""
+        table = Table(self.table.count, self.table.width, first_values)
         table.stays_sharded = self.table.stays_sharded
         return self._of(table, like, requires_grad)
-
-    def _own_rows_of_copy(self) -> Tensor | None:
-        """If it has come from :meth:`_copy_with`, and still has them."""
-        values = self.table.first_values
-        return values.tensor if isinstance(values, Values) and isinstance(values.tensor, TableView) else None
 
     def _view(self) -> TableView:
         return indexing.view_of(self._feature() if max_norm.seen_alone(self.table) else self.feature())
@@ -317,9 +312,8 @@ class TableWeight(nn.Parameter):
 
     def _has_same_rows(self, other: Tensor) -> bool:
         if isinstance(other, TableWeight):
-            if (own_rows := self._own_rows_of_copy()) is not None:
-                return own_rows is other._own_rows_of_copy()
-            return other is self or (self.initializer is not None and self.initializer is other.initializer)
+            first = self.table.first_values
+            return other is self or (first is not None and first is other.table.first_values)
         return isinstance(other, TableView) and other.is_form_of(self.table)
 
     def _empty(self) -> Tensor:
@@ -334,10 +328,3 @@ class TableWeight(nn.Parameter):
 
 
 torch_compat.go_before_jagged(TableWeight)
-
-
-def _fill_value(name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> float:
-    """What a call from ``_FILLS`` fills its result with. ``rest`` has its arguments after the weight."""
-    if name == "full_like":
-        return rest[0] if rest else kwargs["fill_value"]
-    return 1 if name == "ones_like" else 0

@@ -1,6 +1,7 @@
 """The tensor that users get for ``weight.data``, ``weight.T``, ``weight[2:5]`` and the like."""
 
 import copy
+import weakref
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
@@ -13,12 +14,15 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.base.torch_compat import Operator
 from lightning_sharedemb.table.table import Table
-from lightning_sharedemb.weight.views import reading, storage, writing
+from lightning_sharedemb.weight.views import reading, writing
 from lightning_sharedemb.weight.views.geometry import Geometry
 from lightning_sharedemb.weight.views.lazy import LazyTensor
 from lightning_sharedemb.weight.views.matrix import LazyMatrix
 from lightning_sharedemb.weight.views.operators import Call
 from lightning_sharedemb.weight.views.storage import LazyStorage
+
+_of_tables: "weakref.WeakValueDictionary[tuple[Table, torch.dtype, torch.device], LazyStorage]"
+_of_tables = weakref.WeakValueDictionary()
 
 
 class TableView(LazyTensor):
@@ -35,11 +39,11 @@ class TableView(LazyTensor):
     @classmethod
     def of_table(cls, table: Table, dtype: torch.dtype, device: torch.device, ids: range | None = None) -> "TableView":
         """All rows, or some. The views of one table share their storage, and their count of changes."""
-        geometry = None if ids is None else Geometry.of_rows(ids, table.width)
-        for backing in storage.following([table]):
-            if backing.is_table and (backing.matrix.dtype, backing.matrix.device) == (dtype, device):
-                return cls._on(backing, geometry)
-        return cls._on(cls._tracked(LazyMatrix.of_table(table, dtype, device), is_table=True), geometry)
+        backing = _of_tables.get((table, dtype, device))
+        if backing is None or not backing.is_table:
+            backing = cls._tracked(LazyMatrix.of_table(table, dtype, device), is_table=True)
+            _of_tables[table, dtype, device] = backing
+        return cls._on(backing, None if ids is None else Geometry.of_rows(ids, table.width))
 
     @classmethod
     def of_result(cls, matrix: LazyMatrix, geometry: Geometry | None = None) -> "TableView":
