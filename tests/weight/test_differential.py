@@ -209,7 +209,7 @@ class Side:
 
 
 class Lockstep(L.LightningModule):
-    """Runs a program on its sharded tables and on plain ones, and notes where the two part."""
+    """Runs a program on its sharded tables and on plain ones, and records where the two part."""
 
     def __init__(self, seed, size, program, device):
         super().__init__()
