@@ -158,7 +158,7 @@ def main() -> None:
     test = labelled(held_out)
     (scores,) = trainer.test(model, {"package": DataLoader(test, batch_size=256, collate_fn=collate)}, verbose=False)
     queries = [word for word in ("file", "socket", "thread", "integer", "error", "widget") if word in index]
-    _, neighbours = words.nearest(torch.tensor([index[word] for word in queries]), k=7)  # every rank searches its rows
+    _, neighbours = words.nearest(torch.tensor([index[word] for word in queries]), k=7)
 
     if trainer.is_global_zero:
         baseline = sum(label == 0 for _, label in test) / len(test)

@@ -130,7 +130,7 @@ class Step:
         self._send_norms()
         self._is_accumulating = True
 
-    def note_losses(self, models: Iterable[str]) -> None:
+    def record_losses(self, models: Iterable[str]) -> None:
         self.models_with_loss.update(models)
 
     def follow_clearing(self) -> None:
@@ -266,7 +266,7 @@ class Step:
         self._errors.copy_record()
         return moved
 
-    def note_whole(self) -> None:
+    def mark_whole(self) -> None:
         self.is_unfinished = False
 
     def end(self) -> None:

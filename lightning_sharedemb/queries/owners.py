@@ -13,7 +13,7 @@ from lightning_sharedemb.transport.messages import Message
 from lightning_sharedemb.transport.row_map import RowMap
 
 Work = Callable[[Tensor, RowMap, int, Message], Message]
-"""Takes a shard, the row map, its owner and a question. It can be pickled, and all shards give the same layout."""
+"""Takes a shard, the row map, its owner and a question. It can be pickled."""
 
 
 def row_map_of(rows: Table | Tensor) -> RowMap:
@@ -21,7 +21,7 @@ def row_map_of(rows: Table | Tensor) -> RowMap:
 
 
 def ask(rows: Table | Tensor, work: Work, questions: Sequence[Message]) -> list[Message]:
-    """Each owner's answer to its question. The questions have one layout."""
+    """Each owner's answer to its question."""
     if isinstance(rows, Tensor):
         return [work(rows, row_map_of(rows), 0, questions[0])]
     return rows.store.ask(partial(_answer, work, rows.number), questions)

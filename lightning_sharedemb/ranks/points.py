@@ -63,7 +63,6 @@ class Point(StrEnum):
     OLD_VALUES = "a read of values from before a write"
     FULL_TENSOR = "full_tensor()"
     TO_PLAIN = "to_plain()"
-    NEAREST = "nearest()"
     SAVE_VECTORS = "save_vectors()"
 
     SAVE = "trainer.save_checkpoint()"

@@ -122,10 +122,10 @@ class Driver(ABC):
                 is_first_call = interval == "epoch" and not update_plateau_schedulers
                 self.awaits_metric = is_first_call and self._schedulers.any_reads_metric("epoch")
         if update_plateau_schedulers:
-            self.step.note_whole()
+            self.step.mark_whole()
         elif interval == "epoch" or not is_last_batch(self._trainer):
             if not self._schedulers.any_reads_metric("step"):
-                self.step.note_whole()
+                self.step.mark_whole()
             if not self._has_averages:
                 self.step.end()
 
@@ -190,7 +190,7 @@ class AutomaticDriver(Driver):
         self.step.begin_batch()
         output = run_step()
         if output is not None and self._models.lone:
-            self.step.note_losses([LONE])
+            self.step.record_losses([LONE])
         return output
 
     @override
@@ -289,7 +289,7 @@ class ManualDriver(Driver):
         with patched(self, _is_exchanged=True):
             result = self._step_in_precision(optimizer, partial(self._evaluate, optimizer, closure), **kwargs)
         if self._is_one_call():
-            self.step.note_whole()
+            self.step.mark_whole()
         return result
 
     @override

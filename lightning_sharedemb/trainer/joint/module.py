@@ -190,7 +190,7 @@ class JointModule(pl.LightningModule):
             steps.increment_ready()
             steps.increment_completed()
             return dict(outputs)
-        router.run.step.note_losses(self._losses)
+        router.run.step.record_losses(self._losses)
         self._total = total.requires_grad_()
         return {"loss": self._total, **outputs}
 
