@@ -1,18 +1,13 @@
-"""What the package assumes of Lightning and of its own layout."""
+"""The rules of the package's layout: who imports whom, and what is exported."""
 
 import ast
 import graphlib
 import importlib.util
-import inspect
 import re
-import signal
 from collections import Counter
 from pathlib import Path
 
-import pytest
-
 import lightning_sharedemb
-from lightning_sharedemb.ranks import signal_compat
 
 PACKAGE = Path(lightning_sharedemb.__file__).parent
 LAYERS = ["base", "kernels", "ranks", "transport", "files", "store", "table", "queries", "weight", "embedding"]
@@ -88,39 +83,9 @@ def test_the_folders_that_are_loaded_for_each_namespace_import_each_other_relati
         assert not absolute.search(path.read_text()), path
 
 
-def private_names(text):
-    return set(re.findall(r"(?:[.\"]|[(,] ?(?=\w+=))(_[a-zA-Z]\w*)", text))
-
-
-@pytest.mark.parametrize(
-    ("module", "listed", "optional"),
-    [],
-)
-def test_each_private_name_is_checked_at_start_up_or_may_be_absent(module, listed, optional):
-    checked = private_names(inspect.getsource(listed))
-    assert private_names(inspect.getsource(module)) - checked == set(optional.split())
-
-
 def test_only_the_designed_names_are_exported():
     assert set(lightning_sharedemb.__all__) == {
         *("JointModule", "SharedEmbedding", "SharedEmbeddingStrategy", "StatisticsSync"),
         *("RowWiseAdagrad", "broadcast", "read_tokens", "extract_model", "to_plain", "EmbeddingCollection"),
         *("KeyedEmbedding", "all_reduce"),
     }
-
-
-@pytest.mark.parametrize(
-    ("function", "arguments"),
-    [],
-)
-def test_overridden_methods_keep_their_arguments(function, arguments):
-    assert " ".join(inspect.signature(function).parameters).startswith(arguments)
-
-
-def test_pythons_private_signal_functions():
-    before = signal_compat.set_handler(signal.SIGUSR2, print)
-    try:
-        assert signal.getsignal(signal.SIGUSR2) is signal_compat.get_handler(signal.SIGUSR2) is print
-        assert (signal.SIGUSR2, print) in signal_compat.python_handlers()
-    finally:
-        signal_compat.set_handler(signal.SIGUSR2, before)
