@@ -14,8 +14,8 @@ from lightning_sharedemb.ranks.points import Point
 from .position import is_stateful
 
 _END = object()
-_ENDED = "ended_on_this_rank"
-"""Marks the saved state of a loader that has ended on this rank, and not on all."""
+_IN_PASS = "pass_on_this_rank"
+"""In the saved state of a loader that ends before those of other ranks: the pass's batches, and whether it has."""
 
 
 class Supply(NamedTuple):
@@ -55,7 +55,10 @@ class InStep:
         """The next batch, once it has been fetched."""
         self._agreed: Supply | None = None
         self._state_before_peek: Any = None
-        self._ended_state: Any = None
+        self._resumed: Any = None
+        """What :meth:`saved_state` gave in an earlier run, until the next pass."""
+        self._given_before = 0
+        """The batches of this pass that an earlier run has given."""
 
     def __len__(self) -> int:
         if self.length == math.inf:
@@ -67,10 +70,12 @@ class InStep:
             self._before_pass()
             self._batches = iter(self.loader)
         self.given, self._ahead, self._agreed, self._state_before_peek = 0, [], None, None
-        if self._ended_state is not None:
+        resumed, self._resumed = self._resumed, None
+        self._given_before, has_ended = (0, False) if own_state(resumed) is resumed else resumed[_IN_PASS]
+        if has_ended:
             if next(self._batches, _END) is not _END:  # It has started again, which is for the next pass.
-                self.loader.load_state_dict(self._ended_state)
-            self._ahead, self._ended_state = [_END], None
+                self.loader.load_state_dict(own_state(resumed))
+            self._ahead = [_END]
         return self
 
     def __next__(self) -> Any:
@@ -93,17 +98,19 @@ class InStep:
 
     def saved_state(self) -> Any:
         """The loader's state after the batches that have been given, for :meth:`resume_from`."""
-        if not self._ahead:
-            return self.loader.state_dict()
-        if self._ahead[0] is not _END:
-            return self._state_before_peek or self.loader.state_dict()
-        state, others_go_on = self.loader.state_dict(), self._agreed is None or self._agreed.goes_on
-        return {**state, _ENDED: True} if others_go_on and isinstance(state, dict) else state
+        has_ended = bool(self._ahead) and self._ahead[0] is _END
+        if self._state_before_peek is not None and not has_ended:
+            return self._state_before_peek
+        state, given = self.loader.state_dict(), self._given_before + self.given
+        own_length = self._lengths.get(self._control.rank, self.length)
+        others_go_on = given < self.length and (self._agreed is None or self._agreed.goes_on)
+        if others_go_on and (has_ended or own_length < self.length) and isinstance(state, dict):
+            return {**state, _IN_PASS: (given, has_ended or own_length <= given)}
+        return state
 
     def resume_from(self, saved: Any) -> None:
-        """The loader has its own state back. If that is from after its end, it stays there for this pass."""
-        if own_state(saved) is not saved:
-            self._ended_state = own_state(saved)
+        """The loader has its own state back. If that is from its end, it stays there for this pass."""
+        self._resumed = saved
 
     def _agree(self, own: Supply) -> Supply:
         return self._control.combine(Point.NEXT_BATCH, own, self._ranks)
@@ -133,6 +140,6 @@ class ByLength(InStep):
 
 def own_state(saved: Any) -> Any:
     """The loader's part of what :meth:`InStep.saved_state` has given."""
-    if isinstance(saved, dict) and _ENDED in saved:
-        return {key: value for key, value in saved.items() if key != _ENDED}
+    if isinstance(saved, dict) and _IN_PASS in saved:
+        return {key: value for key, value in saved.items() if key != _IN_PASS}
     return saved

@@ -191,6 +191,30 @@ def test_a_loader_that_had_ended_on_one_rank_stays_so_after_a_resume(ranks, kind
     assert short == [0, 1] and long[-6:] == [4, 0, 1, 2, 3, 4]
 
 
+class RestartsAtItsEnd(Resumable):
+    def __iter__(self):
+        self.start %= self.length
+        return super().__iter__()
+
+
+def resume_after_each_step(folder):
+    """The batches of an unbroken run, and of runs that each resume one step later, from a file of the run before."""
+    seen, path = [], None
+    for step in range(4):
+        saver = ModelCheckpoint(folder / str(step), "{step}", every_n_train_steps=1, save_top_k=-1)
+        model = Tiny(training_step=note_batch)
+        trainer = quiet_trainer(2, callbacks=[saver], enable_checkpointing=True)
+        trainer.fit(model, RestartsAtItsEnd(2 + 3 * rank()), ckpt_path=path)
+        seen.append(model.seen)
+        path = folder / str(step) / f"step={step + 1}.ckpt"
+    return seen
+
+
+def test_a_short_loader_that_was_saved_after_its_last_batch_does_not_start_again(ranks, tmp_path):
+    for seen in ranks(2).run(resume_after_each_step, tmp_path):
+        assert seen == [seen[0][step:] for step in range(4)]
+
+
 def train_with_a_plain_norm():
     model = Tiny(training_step=note_batch)
     model.head = nn.Sequential(nn.BatchNorm1d(3), model.head)
