@@ -6,10 +6,10 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from typing_extensions import override
 
@@ -91,6 +91,8 @@ class SafetensorsReader(ArrayReader):
 
     @override
     def read_header(self) -> None:
+        from safetensors import SafetensorError, safe_open  # here, so that a GPU's ready image can train without it
+
         try:
             with safe_open(self._name, "numpy") as tensors:
                 name = self._accept_table(tensors)
@@ -105,7 +107,7 @@ class SafetensorsReader(ArrayReader):
         stored = self._converted_to.newbyteorder("<")
         self._map = partial(np.memmap, self.file, stored, "r", self._offset_of(name), (self.promised, self.width))
 
-    def _accept_table(self, tensors: safe_open) -> str:
+    def _accept_table(self, tensors: Any) -> str:
         """Return the name of the table."""
         names = tensors.keys()
         if "weight" in names:
@@ -131,7 +133,7 @@ class SafetensorsReader(ArrayReader):
         self._dtype = SAFETENSORS_DTYPES[dtype]
         return names[0]
 
-    def _listed_tokens(self, tensors: safe_open) -> list[str]:
+    def _listed_tokens(self, tensors: Any) -> list[str]:
         text = (tensors.metadata() or {}).get("tokens")
         if text is None:
             return []
@@ -152,7 +154,7 @@ class SafetensorsReader(ArrayReader):
             "with the safetensors library and use from_pretrained."
         )
 
-    def _keys(self, tensors: safe_open) -> list[str]:
+    def _keys(self, tensors: Any) -> list[str]:
         if "keys" in tensors.keys():  # noqa: SIM118
             keys = tensors.get_slice("keys")
             if keys.get_dtype() == "I64" and keys.get_shape() == [self.promised]:
