@@ -34,6 +34,7 @@ from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
 from .joint.routing import Router
 from .joint.view import trainer_view
 from .layout import Layout
+from .loaders import early_start
 from .loaders.position import loader_states
 from .loaders.routes import Loaders
 from .loops.agreement import Agreement
@@ -134,6 +135,8 @@ class Run:
         self._synchronize_layers()
         optimizers = None
         if self.trainer.state.fn == TrainerFn.FITTING:
+            if self.trainer.ckpt_path:
+                early_start.prevent(self.trainer, self._until_end)
             self._refuse_placed_averaging(tables)
             self._track_dense_parameters(tables)
             optimizers = Optimizers(self.trainer, self.models, tables, self.dense)
@@ -155,7 +158,6 @@ class Run:
         self.progress.resume(loader_states(checkpoint))
         if trainer.ckpt_path == self.progress.resumed_path:
             resuming.check(checkpoint, trainer, self.models, self.optimizers, self.averaging, self._layout.placement)
-            self.loaders.start_again()
         for managed, state in zip(self.optimizers, checkpoint["optimizer_states"]):
             load_state(managed, state, self.control.rank, self.dense.is_held_here)
 

@@ -53,6 +53,7 @@ DUMP_CHECKPOINT = find_place("trainer.connectors.checkpoint_connector._Checkpoin
 BUILD_FROM_CHECKPOINT = find_place("core.saving._load_state")
 RECORD_LOADER_ARGUMENTS = find_place("trainer.connectors.data_connector._replace_dunder_methods")
 """Patches ``DataLoader`` while a hook builds its loaders."""
+CHOOSE_FETCHER = find_place("loops.fit_loop._select_data_fetcher")
 
 _EvaluationLoop = find("loops._EvaluationLoop")
 check_found()
@@ -66,6 +67,7 @@ _WITHOUT_TRAINING = (*_EVALUATIONS, "predict_loop")
 
 RUN_STAGE = _of_trainer("_run_stage")
 """The Trainer has restored everything, and starts its loop."""
+TRAINING = _of_trainer("fit_loop.run")
 TRAINING_EPOCH = _of_trainer(f"{_EPOCH}.run")
 RUN_BATCH = _of_trainer(f"{_EPOCH}.advance")
 BATCH_START = _of_trainer("_logger_connector.on_batch_start")

@@ -96,18 +96,19 @@ class RankLoaders(CombinedLoader):
 
     @override
     def __iter__(self) -> Self:
-        # After an error in the lines below, Lightning's teardown asks for the length.
-        compat.loader_iterator.set(self, self._combined(self.flattened, self.limits))
-        limits = self._start_pass()
-        batches: Any
-        if self._is_training and (turns := self._routes[0].models[0].turns):
-            batches = self._take_turns(turns, limits)
-        elif compat.loader_mode(self) == "sequential":  # Placed models evaluate side by side.
-            batches = self._combined([each if each.is_read_here else () for each in self._in_step], limits)
-        else:
-            batches = self._combined(self._in_step, limits)
-        compat.loader_iterator.set(self, iter(batches))
+        compat.loader_iterator.set(self, iter(self.lay_out()))
         return self
+
+    def lay_out(self) -> Any:
+        """The iterator of a new pass. It has a length, if the loaders have, and has not started them."""
+        # After an error in the lines below, Lightning's teardown asks for the length.
+        compat.loader_iterator.set(self, iterator_of(self, self.flattened, self.limits))
+        limits = self._start_pass()
+        if self._is_training and (turns := self._routes[0].models[0].turns):
+            return self._take_turns(turns, limits)
+        if compat.loader_mode(self) == "sequential":  # Placed models evaluate side by side.
+            return iterator_of(self, [each if each.is_read_here else () for each in self._in_step], limits)
+        return iterator_of(self, self._in_step, limits)
 
     @override
     def __next__(self) -> Any:
@@ -164,10 +165,6 @@ class RankLoaders(CombinedLoader):
         self._resumed = []
         return limits
 
-    def _combined(self, loaders: Sequence[Any], limits: list[int | float] | None) -> Any:
-        """Lightning's iterator for this mode."""
-        return compat.LOADER_MODES[compat.loader_mode(self)]["iterator"](list(loaders), limits)
-
     def _take_turns(self, turns: Sequence[str], limits: list[int | float]) -> Turns:
         self.accumulation = self._trainer.accumulate_grad_batches
         done = Position.of(self._trainer).in_epoch // self.accumulation % len(turns)  # steps, before a resume
@@ -209,6 +206,11 @@ class RankLoaders(CombinedLoader):
     @override
     def __reduce__(self) -> Any:
         return CombinedLoader, (self.iterables, compat.loader_mode(self))
+
+
+def iterator_of(combined: CombinedLoader, loaders: Sequence[Any], limits: list[int | float] | None) -> Any:
+    """Lightning's iterator over some loaders, in the mode of ``combined``."""
+    return compat.LOADER_MODES[compat.loader_mode(combined)]["iterator"](list(loaders), limits)
 
 
 def takes_iterator(module: pl.LightningModule, step: str) -> bool:

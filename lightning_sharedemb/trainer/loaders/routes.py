@@ -18,7 +18,6 @@ from ..base.framework import CombinedLoader, RunningStage, pl, rank_zero_warn
 from ..base.private import Patches
 from ..models.model import Model, Models, sampler_arguments
 from . import sampling
-from .position import is_stateful
 from .rank_loaders import LoaderRoute, RankLoaders, takes_iterator
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -58,16 +57,6 @@ class Loaders:
         """For the batch that begins. Lightning may have fetched the next one already."""
         wrapped = self._wrapped.get(stage)
         return wrapped.absences.popleft() if wrapped is not None and wrapped.absences else {}
-
-    def start_again(self) -> None:
-        """After a resume. ``estimated_stepping_batches`` starts the training loaders before they have their positions.
-
-        Lightning would go on with that pass. An iterator without a position has to, since a batch is gone from it.
-        """
-        if (started := compat.training_loader(self._trainer)) is not None:
-            loaders = started.flattened
-            if any(map(is_stateful, loaders)) or not any(isinstance(loader, Iterator) for loader in loaders):
-                compat.training_loader.set(self._trainer, None)
 
     def _route(self, stage: str, original: Callable[[], Any]) -> Any:
         """Record which models each of the stage's loaders feeds, and return what Lightning should iterate over."""

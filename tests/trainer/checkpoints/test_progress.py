@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from lightning_sharedemb import JointModule
 from tests.support.interrupted import Rescuing
@@ -178,27 +179,101 @@ def test_a_resumed_epoch_has_its_own_order_also_if_the_model_has_asked_for_the_n
         assert resumed == whole
 
 
-def test_a_generator_loses_no_batch_to_a_resume_that_has_asked_for_the_number_of_steps(tmp_path):
+@pytest.mark.parametrize("hooks", [{}, {"setup": lambda self, stage: self.trainer.estimated_stepping_batches}])
+def test_a_generator_loses_no_batch_to_a_resume_that_has_asked_for_the_number_of_steps(hooks, tmp_path):
     fit(1, Sized, 1, max_epochs=1).save_checkpoint(tmp_path / "a.ckpt")
     saved = torch.load(tmp_path / "a.ckpt")
     del saved["lightning_sharedemb"]["loaders"], saved["loops"]["fit_loop"]["state_dict"]["combined_loader"]
     torch.save(saved, tmp_path / "a.ckpt")
     trainer = quiet_trainer(max_epochs=2, limit_val_batches=0)
-    trainer.fit(CountsItsSteps(), iter(IDS.batches), ckpt_path=tmp_path / "a.ckpt")
+    trainer.fit(CountsItsSteps(**hooks), iter(IDS.batches), ckpt_path=tmp_path / "a.ckpt")
     assert trainer.global_step == 8
 
 
-def take_turns(callbacks=(), path=None):
+class Counting(IterableDataset):
+    """A stream whose position only its data module saves."""
+
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield torch.tensor([self.position - 1])
+
+
+class SkipsOnce(IterableDataset):
+    """It has a length, and the start of a pass uses its position up."""
+
+    position = 0
+
+    def __len__(self):
+        return 9
+
+    def __iter__(self):
+        first, self.position = self.position, 0
+        return iter(torch.arange(first, 9).split(1))
+
+
+class Positioned(LightningDataModule):
+    def __init__(self, data):
+        super().__init__()
+        self.data = data
+
+    def train_dataloader(self):
+        return DataLoader(self.data, batch_size=None)
+
+    def state_dict(self):
+        return {"position": self.trainer.global_step}
+
+    def load_state_dict(self, state):
+        self.data.position = state["position"]
+
+
+def resume_from_a_data_module(size, kind, hook, folder):
+    def step(self, batch, _):
+        self.seen.append(int(batch))
+        return self.loss(batch)
+
+    def estimate(self):
+        assert self.trainer.estimated_stepping_batches
+
+    seen = []
+    for steps, path in ((3, None), (6, folder / "a.ckpt")):
+        model = CountsItsSteps(training_step=step) if hook is None else Scored(training_step=step, **{hook: estimate})
+        trainer = quiet_trainer(size, max_steps=steps, max_epochs=9, limit_val_batches=0)
+        trainer.fit(model, datamodule=Positioned(kind()), ckpt_path=path)
+        trainer.save_checkpoint(folder / "a.ckpt")
+        seen += model.seen
+    return seen
+
+
+@pytest.mark.parametrize("hook", [None, "on_fit_start"])
+@pytest.mark.parametrize("kind", [Counting, SkipsOnce])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_data_module_keeps_its_position_if_the_model_has_asked_for_the_number_of_steps(
+    ranks, size, kind, hook, tmp_path
+):
+    assert ranks(size).run(resume_from_a_data_module, size, kind, hook, tmp_path) == [list(range(6))] * size
+
+
+def take_turns(callbacks=(), path=None, kind=Stream):
     table = shared()
     joint = JointModule({name: Scored(table) for name in "ab"}, turns=["a", "b"])
     trainer = quiet_trainer(callbacks=list(callbacks), limit_val_batches=0)
-    trainer.fit(joint, {name: Stream() for name in "ab"}, ckpt_path=path)
+    trainer.fit(joint, {name: kind() for name in "ab"}, ckpt_path=path)
     return joint["b"].weights()
 
 
-def test_the_stream_of_a_model_that_waits_for_its_turn_resumes_at_its_next_batch(tmp_path):
-    whole = take_turns([at_call("on_train_batch_end", 3, lambda trainer: trainer.save_checkpoint(tmp_path / "a.ckpt"))])
-    assert_same([take_turns(path=tmp_path / "a.ckpt")], whole)
+class EmptyAtFirst(Stream):
+    def state_dict(self):
+        return self.state if self.state["read"] else {}
+
+
+@pytest.mark.parametrize(("kind", "step"), [(Stream, 3), (EmptyAtFirst, 1)])
+def test_the_stream_of_a_model_that_waits_for_its_turn_resumes_at_its_next_batch(kind, step, tmp_path):
+    path = tmp_path / "a.ckpt"
+    whole = take_turns([at_call("on_train_batch_end", step, lambda trainer: trainer.save_checkpoint(path))], kind=kind)
+    assert_same([take_turns(path=path, kind=kind)], whole)
 
 
 def test_a_position_that_does_not_name_its_ranks_is_taken_with_a_warning(tmp_path):
