@@ -10,6 +10,7 @@ from lightning_sharedemb import JointModule
 from tests.support.interrupted import Rescuing
 from tests.support.models import IDS, Scored, by_hand, rank, shared
 from tests.support.scenario import assert_same, quiet_trainer
+from tests.support.versions import needs_lightning_2_6
 
 
 class Stream:
@@ -179,6 +180,7 @@ def test_a_resumed_epoch_has_its_own_order_also_if_the_model_has_asked_for_the_n
         assert resumed == whole
 
 
+@needs_lightning_2_6  # Before it, Lightning itself starts that pass twice.
 @pytest.mark.parametrize("hooks", [{}, {"setup": lambda self, stage: self.trainer.estimated_stepping_batches}])
 def test_a_generator_loses_no_batch_to_a_resume_that_has_asked_for_the_number_of_steps(hooks, tmp_path):
     fit(1, Sized, 1, max_epochs=1).save_checkpoint(tmp_path / "a.ckpt")
