@@ -31,7 +31,7 @@ ARGUMENTS = {
     "_get_monitor_value": {"key"},
     "_prepare_dataloader": {"dataloader shuffle mode"},
     "_resolve_sampler": {"dataloader shuffle mode"},
-    "run": {"data_fetcher", "optimizer batch_idx kwargs"},
+    "run": {"", "data_fetcher", "optimizer batch_idx kwargs"},
     "on_batch_start": {"batch dataloader_idx"},
     "update_eval_step_metrics": {"step"},
     "_evaluation_step": {"batch batch_idx dataloader_idx dataloader_iter"},
