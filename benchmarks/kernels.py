@@ -41,7 +41,7 @@ class Batch:
         else:
             ids = torch.randint(rows, (n,))
         self.ids = ids.to(device)
-        found, self.inverse, counts = kernels.unique(self.ids, 1, rows)
+        found, self.inverse, counts = kernels.unique(self.ids, 1)
         self.count = int(counts)
         self.rows = found[: self.count]
 
@@ -80,7 +80,7 @@ def time_kernels(batches: list[Batch], grad: Tensor, rows: int, bandwidth: float
     table, first, second = (filled((rows, width), device, 1.0) for _ in range(3))
     row_sums, sums = filled((rows,), device), filled((n, width), device)
     bags, count = Bags(n // BAG, None, None, True), statistics.mean(batch.count for batch in batches)
-    ranges, check = (IdRange(1, rows, 0, 0, -1),), Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
+    ranges, check = (IdRange(1, rows, 0, -1),), Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
     pooling = kernels.pool(table, batches[0].ids, bags)[1]
 
     def report(name: str, rows_moved: float, ids_moved: float, kernel: Callable[[Batch], object]) -> None:
@@ -94,9 +94,9 @@ def time_kernels(batches: list[Batch], grad: Tensor, rows: int, bandwidth: float
         )
 
     of_rows, of_bags = [Term(n, grad, 0.5)], [Term(n, grad[: bags.number], 0.5, pooling)]
-    report("locate", 0, 2 * n, lambda b: kernels.locate(b.ids, ranges, OWNERS, rows // OWNERS, check))
-    report("unique", 0, 2 * n + count, lambda b: kernels.unique(b.ids, OWNERS, rows // OWNERS))
-    report("look_up", count + n, 2 * n, lambda b: kernels.look_up(table, b.ids, ranges, 1, rows, check))
+    report("locate", 0, 2 * n, lambda b: kernels.locate(b.ids, ranges, check))
+    report("unique", 0, 2 * n + count, lambda b: kernels.unique(b.ids, OWNERS))
+    report("look_up", count + n, 2 * n, lambda b: kernels.look_up(table, b.ids, ranges, check))
     report("pool", count + bags.number, 2.5 * n, lambda b: kernels.pool(table, b.ids, bags))
     report("sum_rows", n + count, n, lambda b: kernels.sum_rows(sums[: b.count], b.inverse, of_rows))
     report("sum_rows of bags", bags.number + count, n, lambda b: kernels.sum_rows(sums[: b.count], b.inverse, of_bags))
@@ -114,10 +114,10 @@ def time_chain(batches: list[Batch], grad: Tensor, rows: int, rounds: int) -> No
     plain = nn.Embedding.from_pretrained(torch.zeros_like(table), freeze=False, sparse=True)
     optimizer = torch.optim.Adagrad(plain.parameters(), lr=LR, eps=EPS)
 
-    ranges, check = (IdRange(1, rows, 0, 0, -1),), Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
+    ranges, check = (IdRange(1, rows, 0, -1),), Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
 
     def ours(i: int) -> None:
-        addresses, _ = kernels.look_up(table, batches[i].ids, ranges, 1, rows, check)
+        addresses, _ = kernels.look_up(table, batches[i].ids, ranges, check)
         touched, sums = kernels.coalesce(addresses, [Term(len(addresses), grad)])
         kernels.update(Formula.ADAGRAD, touched, sums, [(Target(0, table, (state,)), RATES)], check.record)
 

@@ -98,9 +98,9 @@ def _checked(name: Name, table: nn.Embedding | nn.EmbeddingBag, given: Input) ->
     def explain_offsets(item: int, value: int) -> Exception:
         return bad_offsets(where, n)
 
-    id_range = IdRange(end=1, table_rows=count, start=0, shift=0, padding=-1)
+    id_range = IdRange(end=1, table_rows=count, start=0, padding=-1)
     flat = ids.long().contiguous().view(-1)
-    rows = errors.checked(explain_id, ids.device, kernels.locate, flat, (id_range,), 1, count)  # as on one rank
+    rows = errors.checked(explain_id, ids.device, kernels.locate, flat, (id_range,))
     if offsets is not None and len(offsets) > include_last_offset:
         bags = len(offsets) - include_last_offset
         bag_range = BagRange(first_bag=0, bags=bags, first_id=0, ids=n, first_offset=0, offsets=len(offsets))

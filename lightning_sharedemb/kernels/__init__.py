@@ -4,8 +4,8 @@ Each kernel has a reference in torch ops and a numba version for the CPU, and th
 `dispatch` picks the version, and `arguments` describes what they take.
 
 Ids, addresses and offsets are 1-D contiguous int64 tensors, and a kernel runs on their device. Rows and their state are
-contiguous, and lie on that device or in host memory. No argument requires grad, and any may be empty. Addresses are
-trusted: the compiled kernels check no bounds, so get them from `locate`.
+contiguous unless a `Target` says otherwise, and lie on that device or in host memory. No argument requires grad, and
+any may be empty. Addresses are trusted: the compiled kernels check no bounds, so get them from `locate`.
 
 Rows may be stored in bfloat16 or float16 while all else has a wider `dtype`. `rounding` defines how they are rounded.
 
@@ -45,26 +45,20 @@ def on_keys() -> ModuleType:
     return importlib.import_module("lightning_sharedemb.kernels.cpu.keys")
 
 
-def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check) -> Tensor:
-    """Each id's address: row `start + id // owners` of the owner `(id + shift) % owners`.
+def locate(ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> Tensor:
+    """Each id's address, which is `start + id`.
 
     An id outside its table is reported with its feature, and gets the address -1.
     """
-    return backend(ids).locate(ids, ranges, owners, stride, check)
+    return backend(ids).locate(ids, ranges, check)
 
 
 def look_up(
-    source: Tensor,
-    ids: Tensor,
-    ranges: tuple[IdRange, ...],
-    owners: int,
-    stride: int,
-    check: Check,
-    dtype: torch.dtype | None = None,
+    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], check: Check, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """The addresses from `locate`, and the rows that `gather` gives for them."""
     dtype = dtype or source.dtype
-    return _copying_backend(ids, source, dtype).look_up(source, ids, ranges, owners, stride, check, dtype)
+    return _copying_backend(ids, source, dtype).look_up(source, ids, ranges, check, dtype)
 
 
 def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:
@@ -75,18 +69,18 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return backend(addresses).bound_bags(addresses, offsets, ranges, check)
 
 
-def unique(addresses: Tensor, owners: int, stride: int) -> Unique:
+def unique(addresses: Tensor, owners: int) -> Unique:
     """The unique addresses, grouped by owner. A row as padding counts apart from the same row as itself."""
-    return backend(addresses).unique(addresses, owners, stride)
+    return backend(addresses).unique(addresses, owners)
 
 
-def gather(source: Tensor, addresses: Tensor, first: int = 0, dtype: torch.dtype | None = None) -> Tensor:
-    """The rows, as a fresh tensor that is not a view. `source` starts at the address `first`.
+def gather(source: Tensor, addresses: Tensor, step: int = 1, dtype: torch.dtype | None = None) -> Tensor:
+    """The rows, as a fresh tensor that is not a view. That of an address is `source[address // step]`.
 
     They have `dtype`, by default that of `source`. Only the rows that are read are converted.
     """
     dtype = dtype or source.dtype
-    return _copying_backend(addresses, source, dtype).gather(source, addresses, first, dtype)
+    return _copying_backend(addresses, source, dtype).gather(source, addresses, step, dtype)
 
 
 def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype | None = None) -> tuple[Tensor, Pooling]:
@@ -139,7 +133,8 @@ def update(
 ) -> None:
     """Step the rows at unique `addresses` in place, unless `record` holds a report.
 
-    The state of the targets has the dtype of their rows. Addresses outside them are passed over. `grad` is
+    The state of the targets has the dtype of their rows. Addresses outside them are passed over, and no other owner's
+    may lie within them. `grad` is
     contiguous, and has the dtype that `sum_rows` gives for such rows.
 
     With `rounding`, the rows are bfloat16 or float16, and the state has one dtype of its own for all targets. The step

@@ -1,7 +1,8 @@
 """What the kernels take and give, besides plain tensors.
 
-An *address* is a row's number when the stores of all ranks are laid end to end: ``owner * stride + row``. A negative
-address ``a`` stands for the row ``~a`` as padding, which a lookup reads, a bag leaves out and no gradient reaches.
+An *address* is a row's number when a store's tables are laid end to end, each in the order of its ids. Its owner is
+``address % owners``. A negative address ``a`` stands for the row ``~a`` as padding, which a lookup reads, a bag leaves
+out and no gradient reaches.
 """
 
 from collections.abc import Sequence
@@ -32,9 +33,7 @@ class IdRange(NamedTuple):
     """Where the feature's ids end. The features follow each other, and start again after the last one."""
     table_rows: int
     start: int
-    """The table's first row in each rank's store."""
-    shift: int
-    """The rank that owns id 0."""
+    """The address of its id 0."""
     padding: int
     """The padding id, or -1."""
 
@@ -133,15 +132,19 @@ class Rounding(NamedTuple):
 
 
 class Target:
-    """One table's shard, which starts at the address ``first``, with its state columns."""
+    """One table's shard, with its state columns. Row ``r`` has the address ``first + r * step``.
 
-    def __init__(self, first: int, rows: Tensor, state: tuple[Tensor, ...]) -> None:
+    Other owners' rows may lie between its ``rows``. The targets of one update have the same step and strides.
+    """
+
+    def __init__(self, first: int, rows: Tensor, state: tuple[Tensor, ...], step: int = 1) -> None:
         self.first = first
+        self.step = step
         self.rows = rows
         self.state = state
         columns = [column.data_ptr() for column in state]
         unused = [0] * (3 - len(state))
-        self.pointers = first, first + len(rows), rows.data_ptr(), *columns, *unused
+        self.pointers = first, first + (len(rows) - 1) * step + 1, rows.data_ptr(), *columns, *unused
         """The first address, the end, and the memory of the rows and of three columns, for a compiled kernel."""
         self.is_aligned = all(memory % 16 == 0 for memory in self.pointers[2:])
 

@@ -30,20 +30,20 @@ from lightning_sharedemb.kernels.rounding import round_rows, saturated
 _AVERAGE_BLOCK = 1 << 16  # stays in the cache from the sum to the copies
 
 
-def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check) -> Tensor:
-    ends, table_rows, start, shift, padding = _columns(ranges, ids.device)
+def locate(ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> Tensor:
+    ends, table_rows, start, padding = _columns(ranges, ids.device)
     feature = torch.bucketize(torch.arange(len(ids), device=ids.device) % max(ranges[-1].end, 1), ends, right=True)
     bad = (ids < 0) | (ids >= table_rows[feature])
     _report(check, bad, feature, ids)
-    addresses = (ids + shift[feature]) % owners * stride + start[feature] + ids // owners
+    addresses = start[feature] + ids
     return torch.where(ids == padding[feature], ~addresses, addresses).masked_fill_(bad, -1)
 
 
 def look_up(
-    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check, dtype: torch.dtype
+    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], check: Check, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    addresses = locate(ids, ranges, owners, stride, check)
-    return addresses, gather(source, addresses, 0, dtype)
+    addresses = locate(ids, ranges, check)
+    return addresses, gather(source, addresses, 1, dtype)
 
 
 def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:
@@ -65,17 +65,17 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return torch.cat(bounds)
 
 
-def unique(addresses: Tensor, owners: int, stride: int) -> Unique:
-    is_padding = addresses < 0
-    keys, inverse = torch.unique(_rows(addresses) * 2 + is_padding, return_inverse=True)  # which sorts them by owner
-    counts = torch.searchsorted(keys, torch.arange(owners + 1, device=keys.device) * (2 * stride)).diff()
-    found = torch.where(keys % 2 == 1, ~(keys // 2), keys // 2)
-    return Unique(found, torch.where(is_padding, ~inverse, inverse), counts)
+def unique(addresses: Tensor, owners: int) -> Unique:
+    found, inverse = torch.unique(addresses, return_inverse=True)
+    owner_of, order = (_rows(found) % owners).sort(stable=True)
+    counts = torch.searchsorted(owner_of, torch.arange(owners + 1, device=found.device)).diff()
+    inverse = order.argsort()[inverse]
+    return Unique(found[order], torch.where(addresses < 0, ~inverse, inverse), counts)
 
 
-def gather(source: Tensor, addresses: Tensor, first: int, dtype: torch.dtype) -> Tensor:
+def gather(source: Tensor, addresses: Tensor, step: int, dtype: torch.dtype) -> Tensor:
     out = buffers.empty((addresses.numel(), source.shape[1]), source.dtype, source.device)
-    torch.index_select(source, 0, (_rows(addresses) - first).to(source.device), out=out)
+    torch.index_select(source, 0, (_rows(addresses) // step).to(source.device), out=out)
     return out.to(addresses.device).to(dtype)
 
 
@@ -98,7 +98,7 @@ def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> t
         return addresses.new_zeros(bags.number, source.shape[1], dtype=dtype), Pooling(bag_of, factors)
     rows = addresses[kept]
     if dtype != source.dtype:  # The rows that are read make a table of their own, in the wide type.
-        source = gather(source, rows, 0, wide(dtype))
+        source = gather(source, rows, 1, wide(dtype))
         rows = torch.arange(len(rows), device=device)
     out = functional.embedding_bag(
         rows.to(source.device),
@@ -155,12 +155,12 @@ def update(
     for number, (start, stop) in enumerate(torch.searchsorted(addresses, edges).tolist()):
         target, rates = targets[number]
         places = order[start:stop]
-        rows = (addresses[start:stop] - target.first).to(target.rows.device)
+        rows = ((addresses[start:stop] - target.first) // target.step).to(target.rows.device)
         weight, *state = _stepped(formula, rows, grad[places].to(rows.device), target, rates)
         if rounding is not None and rounding.overflow is not None:
             weight, has_overflowed = saturated(weight, target.rows.dtype)
             if has_overflowed.any():
-                rounding.overflow.copy_(target.first + rows[has_overflowed][0])
+                rounding.overflow.copy_(target.first + rows[has_overflowed][0] * target.step)
         if rounding is not None:
             weight = round_rows(weight, _ids(rounding, number, rows, places), rounding.salts[number], target.rows.dtype)
         for column, values in zip((target.rows, *target.state), (weight, *state)):

@@ -47,18 +47,18 @@ def _step(kernels: ModuleType, device: torch.device, table: Tensor, state: Tenso
     ids = torch.arange(_IDS, device=device) ** 2 % 11 % half
     check = Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
     ranges = (
-        IdRange(end=1, table_rows=half, start=0, shift=0, padding=1),
-        IdRange(end=2, table_rows=half, start=half, shift=0, padding=-1),
+        IdRange(end=1, table_rows=half, start=0, padding=1),
+        IdRange(end=2, table_rows=half, start=half, padding=-1),
     )
-    addresses, rows = kernels.look_up(table, ids, ranges, 1, _ROWS, check, table.dtype)
+    addresses, rows = kernels.look_up(table, ids, ranges, check, table.dtype)
 
     offsets = torch.arange(5, device=device) ** 3
     bag_range = BagRange(first_bag=0, bags=5, first_id=0, ids=_IDS, first_offset=0, offsets=5)
     bounds = kernels.bound_bags(addresses, offsets, (bag_range,), check)
     pooled, pooling = kernels.pool(table, addresses, Bags(5, bounds, weights=None, mean=True), table.dtype)
-    unique, inverse, counts = kernels.unique(addresses, 2, half)
-    unique_rows = kernels.gather(table, unique[: int(counts.sum())], 0, table.dtype)
-    fetched = kernels.gather(unique_rows, inverse, 0, table.dtype)
+    unique, inverse, counts = kernels.unique(addresses, 2)
+    unique_rows = kernels.gather(table, unique[: int(counts.sum())], 1, table.dtype)
+    fetched = kernels.gather(unique_rows, inverse, 1, table.dtype)
 
     touched, sums = kernels.coalesce(addresses.repeat(2), [Term(_IDS, rows, 0.01), Term(_IDS, pooled, 0.5, pooling)])
     norms = kernels.squared_norms(touched, sums, (0, half))
@@ -69,8 +69,8 @@ def _step(kernels: ModuleType, device: torch.device, table: Tensor, state: Tenso
     ]
     kernels.update(Formula.ADAGRAD, touched, sums, targets, check.record, None)
 
-    too_small = IdRange(end=1, table_rows=7, start=0, shift=0, padding=-1)
-    kernels.locate(ids + 2, (too_small,), 2, half, check)
+    too_small = IdRange(end=1, table_rows=7, start=0, padding=-1)
+    kernels.locate(ids + 2, (too_small,), check)
     results = {"rows": rows, "bags": pooled, "fetched rows": fetched, "norms": norms}
     return {**results, "updated rows": table, "sums of squares": state, "reports of a bad id": check.record}
 
@@ -79,9 +79,9 @@ def _rounded_step(kernels: ModuleType, device: torch.device, table: Tensor, ones
     """Every kernel that converts 16-bit rows. The arithmetic is exact, so all versions give the same bits."""
     ids = torch.arange(_ROWS, device=device) * 5 % _ROWS
     check = Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
-    id_range = IdRange(end=1, table_rows=_ROWS, start=0, shift=0, padding=-1)
-    addresses, rows = kernels.look_up(table, ids, (id_range,), 1, _ROWS, check, torch.float32)
-    fetched = kernels.gather(table, addresses, 0, torch.float32)
+    id_range = IdRange(end=1, table_rows=_ROWS, start=0, padding=-1)
+    addresses, rows = kernels.look_up(table, ids, (id_range,), check, torch.float32)
+    fetched = kernels.gather(table, addresses, 1, torch.float32)
     pooled, _ = kernels.pool(table, addresses, Bags(_ROWS // 2, bounds=None, weights=None, mean=True), torch.float32)
 
     targets = [(Target(0, table, ()), Rates(1 / 8)), (Target(_ROWS, ones, ()), Rates(1 / 512))]

@@ -12,6 +12,7 @@ from torch.optim import SGD
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.kernels.arguments import Formula, Rates
+from lightning_sharedemb.optim import gaps
 from lightning_sharedemb.optim.formulas import (
     Fused,
     Settings,
@@ -192,7 +193,7 @@ def _own_step(managed: ManagedOptimizer, managed_table: ManagedTable, settings: 
         with managed_table.plain_state(managed.optimizer):
             changed = _step_rows(managed, managed_table, settings, values)
         if table.precision and store_update(shard, values, table.local_rows, table.precision.count_update()):
-            group.overflow.fill_(group.store.addresses.firsts[number])
+            group.overflow.fill_(group.store.addresses.starts[number])
     return changed
 
 
@@ -214,8 +215,9 @@ def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings:
     if not table.sparse or (may_be_dense and _counts_as_dense(table)):
         state.update({name: value.to_dense() for name, value in state.items() if getattr(value, "is_sparse", False)})
         grad = values if rows is None else _dense(table, shard, rows, values)
-        with watched(optimizer, table):
-            return own_step(optimizer, settings, weight, shard, grad)
+        takes_gaps = known_class(optimizer) and not settings.get("fused")
+        with watched(optimizer, table), nullcontext(shard) if takes_gaps else gaps.closed(shard) as rows:
+            return own_step(optimizer, settings, weight, rows, grad)
     if rows is None:
         rows = torch.arange(len(values), device=values.device)
     if known_class(optimizer) is SGD and settings["weight_decay"]:  # which torch refuses on sparse gradients
@@ -224,7 +226,7 @@ def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings:
     grad = torch.sparse_coo_tensor(rows[None], values, shard.shape, check_invariants=False).coalesce()
     if known_class(optimizer) is SGD and not state.get("momentum_buffer", grad).is_sparse:
         grad = grad.to_dense()  # after a dense step, since torch adds no dense tensor to a sparse one
-    with watched(optimizer, table):
+    with nullcontext() if shard.is_contiguous() else gaps.SparseByRows(), watched(optimizer, table):
         changed = own_step(optimizer, settings, weight, shard, grad)
     state = optimizer.state[weight]
     state.update({name: value.coalesce() for name, value in state.items() if getattr(value, "is_sparse", False)})

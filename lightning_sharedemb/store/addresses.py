@@ -21,8 +21,6 @@ class Addresses(ABC):
     """Whether negative addresses are free to stand for padding, and for holes among sums."""
     starts: tuple[int, ...]
     """For each table, the ``start`` of its ``IdRange``."""
-    firsts: tuple[int, ...]
-    """For each table, the address of row 0 of this rank's shard."""
 
     @abstractmethod
     def locate(self, ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> Tensor:
@@ -41,6 +39,14 @@ class Addresses(ABC):
         """The rows of a gradient with the table's shape that some of its addresses stand for."""
 
     @abstractmethod
+    def of_rows(self, table: int, rows: Tensor) -> Tensor:
+        """For rows of this rank's shard, as a gradient numbers them."""
+
+    @abstractmethod
+    def rows(self, table: int, addresses: Tensor) -> Tensor:
+        """The inverse of :meth:`of_rows`."""
+
+    @abstractmethod
     def tables(self, addresses: Tensor) -> Tensor:
         """The table of each, or -1 for a hole."""
 
@@ -51,38 +57,46 @@ class Addresses(ABC):
 
 
 class RowAddresses(Addresses):
-    """Each rank has ``stride`` rows, and an address is a row's number when those of all ranks are laid end to end.
+    """An address is a row's number when the tables are laid end to end, each in the order of its ids.
 
-    A table's shard is a slice of them, which has the same start on every rank.
+    The ranks own the addresses in turn, so each table starts at one that belongs to the owner of its id 0.
     """
 
     has_holes = True
 
-    def __init__(self, specs: Sequence[TableSpec], starts: Sequence[int], stride: int, control: Control) -> None:
+    def __init__(self, specs: Sequence[TableSpec], starts: Sequence[int], control: Control) -> None:
         self.starts = tuple(starts)
-        self.firsts = tuple(control.rank * stride + start for start in starts)
-        self.stride = stride
         self._row_maps = [spec.row_map for spec in specs]
-        self._ranks = control.size
+        self._rank, self._ranks = control.rank, control.size
+
+    def first(self, table: int, owner: int) -> int:
+        """The address of row 0 of an owner's shard."""
+        return self.starts[table] + self._row_maps[table].ids_of(owner).start
 
     @override
     def locate(self, ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> Tensor:
-        return kernels.locate(ids, ranges, self._ranks, self.stride, check)
+        return kernels.locate(ids, ranges, check)
 
     @override
     def unique(self, addresses: Tensor) -> Unique:
-        return kernels.unique(addresses, self._ranks, self.stride)
+        return kernels.unique(addresses, self._ranks)
 
     @override
     def of_ids(self, table: int, ids: Tensor) -> Tensor:
-        row_map = self._row_maps[table]
-        return row_map.owners(ids) * self.stride + self.starts[table] + row_map.rows(ids)
+        return ids + self.starts[table]
 
     @override
     def ids(self, table: int, addresses: Tensor) -> Tensor:
-        return self._row_maps[table].ids(addresses // self.stride, addresses % self.stride - self.starts[table])
+        return addresses - self.starts[table]
+
+    @override
+    def of_rows(self, table: int, rows: Tensor) -> Tensor:
+        return rows * self._ranks + self.first(table, self._rank)
+
+    @override
+    def rows(self, table: int, addresses: Tensor) -> Tensor:
+        return (addresses - self.starts[table]) // self._ranks
 
     @override
     def tables(self, addresses: Tensor) -> Tensor:
-        later_starts = constant(self.starts[1:], torch.int64, addresses.device)
-        return torch.bucketize(addresses % self.stride, later_starts, right=True).masked_fill_(addresses < 0, -1)
+        return torch.bucketize(addresses, constant(self.starts, torch.int64, addresses.device), right=True) - 1

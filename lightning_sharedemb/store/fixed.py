@@ -16,25 +16,31 @@ from lightning_sharedemb.store.addresses import RowAddresses
 from lightning_sharedemb.store.kernel_memory import KernelMemory
 from lightning_sharedemb.store.spec import TableSpec
 from lightning_sharedemb.store.store import Column, Rule, Store, TableUpdate, read_rows
-from lightning_sharedemb.transport.mapping import round_up
 from lightning_sharedemb.transport.transport import RowMemory, Transport
 
 REBUILD = "It belongs to a table of another size, or to other ranks. Build a new optimizer, or resize its state too."
 
 
 class FixedStore(Store):
-    """The shards of its tables lie one after another, in one matrix from the transport. Its columns are tensors."""
+    """Its tables lie one after another in one matrix from the transport, each in id order. Its columns are tensors.
+
+    A rank that cannot read the others' rows has only its own, with no gaps between them.
+    """
+
+    addresses: RowAddresses
 
     def __init__(self, specs: Sequence[TableSpec], transport: Transport, memory: RowMemory, starts: Sequence[int]):
-        self._stride = len(memory.own)
-        addresses = RowAddresses(specs, starts, self._stride, transport.control)
+        addresses = RowAddresses(specs, starts, transport.control)
         super().__init__(specs, transport, addresses, memory.own.device, is_readable=memory.everyone is not None)
         self.reads_in_place = self.is_readable
         self._source = memory.own if memory.everyone is None else memory.everyone
         self._memory = memory
         self._kernel_memory = KernelMemory(memory.own)
-        rank = self.control.rank
-        self._shards = [_own_slice(memory.own, start, spec.rows_of(rank)) for spec, start in zip(specs, starts)]
+        rank, ranks = self.control.rank, self.control.size
+        self._shards = [
+            _apart(memory.own, addresses.first(table, rank) // ranks, spec.rows_of(rank))
+            for table, spec in enumerate(specs)
+        ]
         self._targets: dict[int, tuple[tuple[Column, ...], Target]] = {}
         """Each table as a kernel takes it, with the columns that this was made from."""
 
@@ -43,13 +49,12 @@ class FixedStore(Store):
     @classmethod
     @override
     def allocate(cls, specs: Sequence[TableSpec], transport: Transport, rows: Tensor | None) -> Self:
-        *starts, stride = accumulate((spec.row_map.height for spec in specs), initial=0)
+        *tops, height = accumulate(map(_height, specs), initial=0)
+        starts = [top * spec.row_map.ranks + spec.row_map.shift for top, spec in zip(tops, specs)]
         if rows is not None:
             buffers.collapse(rows)
-            return cls(specs, transport, RowMemory(rows, rows), starts)
-        if not transport.is_local:
-            stride = round_up(stride, buffers.CACHE_LINE)  # no two ranks share a line
-        memory = transport.allocate(stride, specs[0].width, specs[0].storage_dtype or specs[0].dtype)
+            return cls(specs, transport, RowMemory(rows, rows, rows), starts)
+        memory = transport.allocate(height, specs[0].width, specs[0].storage_dtype or specs[0].dtype)
         return cls(specs, transport, memory, starts)
 
     @override
@@ -58,8 +63,7 @@ class FixedStore(Store):
         first = specs[0]
         is_in_place = self.transport.name == transport.name and self.device == transport.storage_device
         is_alike = self.dtype == first.dtype and self.no_rows.dtype == (first.storage_dtype or first.dtype)
-        used = round_up(sum(spec.row_map.height for spec in specs), buffers.CACHE_LINE)
-        return is_in_place and is_alike and 2 * used >= self._stride
+        return is_in_place and is_alike and 2 * sum(map(_height, specs)) >= len(self._memory.own)
 
     @override
     def kept(self, tables: Sequence[int], specs: Sequence[TableSpec], transport: Transport) -> Self:
@@ -83,7 +87,7 @@ class FixedStore(Store):
 
     @override
     def rows_at(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
-        return kernels.gather(self._source, addresses, 0 if self.is_readable else self.control.rank * self._stride)
+        return kernels.gather(self._source, addresses, 1 if self.is_readable else self.control.size)
 
     @override
     def read(self, addresses: Tensor, bags: Bags | None) -> tuple[Tensor, Pooling | None]:
@@ -91,7 +95,7 @@ class FixedStore(Store):
 
     @override
     def look_up(self, ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> tuple[Tensor, Tensor]:
-        return kernels.look_up(self._source, ids, ranges, self.control.size, self._stride, check, self.dtype)
+        return kernels.look_up(self._source, ids, ranges, check, self.dtype)
 
     # Updates
 
@@ -141,8 +145,15 @@ class FixedStore(Store):
         self.wait_for_kernels()
         if owner == self.control.rank:
             return self._shards[table]
-        start = owner * self._stride + self.addresses.starts[table]
-        return self._source[start : start + self.specs[table].rows_of(owner)]
+        return self._source[self.addresses.first(table, owner) :: self.control.size][: self.specs[table].rows_of(owner)]
+
+    @override
+    def whole(self, table: int, is_lent: bool = False) -> Tensor | None:
+        memory = self._memory.lent if is_lent else self._memory.everyone
+        if memory is None:
+            return None
+        self.wait_for_kernels()
+        return _apart(memory, self.addresses.starts[table], self.specs[table].row_map.count)
 
     @override
     def editing(self, table: int) -> AbstractContextManager[Tensor]:
@@ -155,7 +166,7 @@ class FixedStore(Store):
             return known[1]
         with torch_compat.without_subclass_dispatch():
             columns = tuple([column.detach() for column in update.columns if isinstance(column, Tensor)])
-        target = Target(self.addresses.firsts[table], self._shards[table], columns)
+        target = Target(self.addresses.first(table, self.control.rank), self._shards[table], columns, self.control.size)
         self._targets[table] = update.columns, target
         return target
 
@@ -167,7 +178,13 @@ class FixedStore(Store):
         return torch.sparse_coo_tensor(indices, values[is_own], shape, check_invariants=True)
 
 
-def _own_slice(memory: Tensor, start: int, rows: int) -> Tensor:
+def _height(spec: TableSpec) -> int:
+    """The rows that a table takes on each rank."""
+    row_map = spec.row_map
+    return -(-(row_map.shift + row_map.count) // row_map.ranks)
+
+
+def _apart(memory: Tensor, start: int, rows: int) -> Tensor:
     """Some rows, with a storage of their own, so that saving or pickling them does not take along the rest."""
     if rows == len(memory):
         return memory

@@ -151,7 +151,17 @@ class Store(ABC):
 
     @abstractmethod
     def shard(self, table: int, owner: int) -> Tensor:
-        """An owner's rows as they are stored, only to be read. Unless the store is readable, that is this rank."""
+        """An owner's rows as they are stored, only to be read. Unless the store is readable, that is this rank.
+
+        Other owners' rows may lie between them.
+        """
+
+    def whole(self, table: int, is_lent: bool = False) -> Tensor | None:
+        """The very memory of all rows, in id order and only to be read, if this rank has that.
+
+        If it ``is_lent`` to code that is not ours, and other ranks share it, the system refuses any write to it.
+        """
+        return None
 
     @abstractmethod
     def editing(self, table: int) -> AbstractContextManager[Tensor]:

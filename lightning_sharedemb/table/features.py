@@ -43,7 +43,7 @@ class Feature(NamedTuple):
     def id_range(self, end: int) -> IdRange:
         table = self.table
         padding = -1 if self.padding_idx is None else self.padding_idx % table.count
-        return IdRange(end, table.count, table.group.store.addresses.starts[table.number], table.row_map.shift, padding)
+        return IdRange(end, table.count, table.group.store.addresses.starts[table.number], padding)
 
 
 class Input(NamedTuple):

@@ -113,8 +113,8 @@ class GroupGradient:
         addresses = self._store.addresses
         if self._joined is not None:
             with_holes = self._joined.addresses if addresses.has_holes else None
-            return kernels.squared_norms(with_holes, self._joined.values, addresses.firsts)
-        norms = torch.zeros(len(addresses.firsts), dtype=torch.float64, device=self._device)
+            return kernels.squared_norms(with_holes, self._joined.values, addresses.starts)
+        norms = torch.zeros(len(addresses.starts), dtype=torch.float64, device=self._device)
         for table in self._arrived:
             norms[table] = kernels.squared_norms(None, self._separate[table].values().contiguous())[0]
         return norms
@@ -136,17 +136,17 @@ class GroupGradient:
         if self._joined is not None:
             yield self._joined.addresses, self._joined.values
             return
-        device, dtype = self._device, wide(self._store.dtype)
+        device, dtype, addresses = self._device, wide(self._store.dtype), self._store.addresses
         all_addresses, all_values = [], []
         for table in self._arrived:
-            own, first = self._separate[table], self._store.addresses.firsts[table]
+            own = self._separate[table]
             if own.has_every_row:
                 values = own.values().to(device, dtype)
-                yield torch.arange(first, first + len(values), device=device), values
+                yield addresses.of_rows(table, torch.arange(len(values), device=device)), values
             elif self._is_sparse:
                 rows, values = own.own()
                 assert rows is not None
-                all_addresses.append(rows + first)
+                all_addresses.append(addresses.of_rows(table, rows))
                 all_values.append(values)
         if all_values:
             values = all_values[0] if len(all_values) == 1 else torch.cat(all_values)
@@ -230,10 +230,10 @@ class GroupGradient:
         """Add each table's part of the joined sum to its own gradient. On a GPU this waits for the device."""
         if self._joined is None:
             return
-        store, firsts = self._store, self._store.addresses.firsts
+        store = self._store
         addresses, values, tables, _ = self._joined
         places = store.addresses.tables(addresses) + 1  # 0 for a hole
-        holes, *counts = self._errors.read(torch.bincount(places, minlength=1 + len(firsts)))
+        holes, *counts = self._errors.read(torch.bincount(places, minlength=1 + len(store.specs)))
         self._joined = None
         if max(counts) < len(addresses):
             order = places.argsort(stable=True)[holes:]
@@ -241,7 +241,7 @@ class GroupGradient:
         parts = list(zip(addresses.split(counts), values.split(counts)))
         for table in tables:
             own_addresses, own_values = parts[table]
-            rows = (own_addresses - firsts[table]).to(store.device)
+            rows = store.addresses.rows(table, own_addresses).to(store.device)
             self._separate_one(table).add(rows, own_values.to(store.device, store.dtype))
 
     def _separate_one(self, table: int) -> ShardGradient:

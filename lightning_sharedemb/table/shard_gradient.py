@@ -102,7 +102,7 @@ class ShardGradient:
             return values if control.size == 1 else ById(control, purpose, values, spec.row_map).whole()
         if rows is None:
             rows = torch.arange(len(values), device=values.device)
-        ids = torch.cat(gather(control, purpose.where, addresses.ids(self.table, rows + addresses.firsts[self.table])))
+        ids = torch.cat(gather(control, purpose.where, addresses.ids(self.table, addresses.of_rows(self.table, rows))))
         values = torch.cat(gather(control, purpose.where, values))
         order = ids.argsort()
         whole = sparse_rows(spec.shape, ids[order], values[order])

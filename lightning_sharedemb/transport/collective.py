@@ -39,8 +39,8 @@ class Collective(Transport):
         self._server = Server.of(control)
 
     @override
-    def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
-        return RowMemory(buffers.allocate((stride, width), dtype, self.device))
+    def allocate(self, height: int, width: int, dtype: torch.dtype) -> RowMemory:
+        return RowMemory(buffers.allocate((height, width), dtype, self.device))
 
     @override
     def serve(self, store: Served) -> int:

@@ -62,26 +62,26 @@ class SharedFile:
     def resize(self, size: int) -> None:
         os.ftruncate(self.descriptor, size)
 
-    def map(self, size: int, private_in_forks: bool = False, offset: int = 0) -> Tensor:
+    def map(self, size: int, private_in_forks: bool = False, offset: int = 0, is_writable: bool = True) -> Tensor:
         """``size`` bytes from ``offset`` on, at an address that huge pages can back.
 
         With ``private_in_forks``, what a forked process such as a DataLoader worker writes there stays its own.
         """
         reserved = anonymous_mapping(size + HUGE_PAGE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
         address = round_up(np.frombuffer(reserved, np.uint8).ctypes.data, HUGE_PAGE)
-        self._map_at(address, offset, size, mmap.MAP_SHARED)
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if is_writable else 0)
+        self._map_at(address, offset, size, protection, mmap.MAP_SHARED)
         view = (ctypes.c_uint8 * size).from_address(address)
         vars(view)["reserved"] = reserved  # unmaps the range when the last tensor on it is dropped
         if private_in_forks:
-            vars(view)["make_private"] = partial(self._map_at, address, offset, size, mmap.MAP_PRIVATE)
+            vars(view)["make_private"] = partial(self._map_at, address, offset, size, protection, mmap.MAP_PRIVATE)
             _private_in_forks[address] = view
         return torch.frombuffer(view, dtype=torch.uint8)
 
-    def _map_at(self, address: int, offset: int, size: int, sharing: int) -> None:
+    def _map_at(self, address: int, offset: int, size: int, protection: int, sharing: int) -> None:
         call = ctypes.CDLL(None, use_errno=True).mmap
         call.restype = ctypes.c_void_p
         call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-        protection = mmap.PROT_READ | mmap.PROT_WRITE
         if call(address, size, protection, sharing | _MAP_FIXED, self.descriptor, offset) != address:
             raise OSError(ctypes.get_errno(), f"Could not map {size} bytes of shared memory")
 

@@ -18,7 +18,7 @@ from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.transport.board import Board
 from lightning_sharedemb.transport.heap import MIN_BYTES, Heap
-from lightning_sharedemb.transport.mapping import SharedArena, SharedFile, map_on_all_ranks, use_huge_pages
+from lightning_sharedemb.transport.mapping import SharedArena, SharedFile, use_huge_pages
 from lightning_sharedemb.transport.segments import FileSegments, Segments
 from lightning_sharedemb.transport.transport import Deliveries, RowMemory, RowSums, Transport, as_one
 
@@ -46,13 +46,16 @@ class SharedMemory(Transport):
         self.heap = Heap(self._heaps[control.rank])
 
     @override
-    def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
-        size = self.control.size * stride * width * dtype.itemsize
-        everyone = map_on_all_ranks(self.control, size).view(dtype).view(-1, width)
-        first = self.control.rank * stride
-        own = everyone[first : first + stride]
-        use_huge_pages(own.view(-1).view(torch.uint8))
-        return RowMemory(own, everyone)
+    def allocate(self, height: int, width: int, dtype: torch.dtype) -> RowMemory:
+        control = self.control
+        share = height * width * dtype.itemsize
+        file = SharedFile.of_rank(control, 0)
+        file.resize(control.size * share)
+        memory, read_only = file.map(control.size * share), file.map(control.size * share, is_writable=False)
+        use_huge_pages(memory[control.rank * share :][:share])
+        control.barrier(Point.ALLOCATION)  # since that has written among the other ranks' rows
+        everyone = memory.view(dtype).view(-1, width)
+        return RowMemory(everyone[control.rank :: control.size], everyone, read_only.view(dtype).view(-1, width))
 
     @override
     def segments(self) -> dict[int, Segments]:

@@ -39,11 +39,13 @@ Deliveries = Mapping[int, Sequence[RowSums]]
 
 
 class RowMemory(NamedTuple):
-    """A matrix of one size on each rank."""
+    """A matrix whose rows the ranks own in turn."""
 
     own: Tensor
     everyone: Tensor | None = None
-    """Those of all ranks, end to end, where this rank can read them directly."""
+    """All of it, where this rank can read it directly. Its ``own`` rows then lie among the others'."""
+    lent: Tensor | None = None
+    """The same rows, for code that is not ours. Where several ranks would each make a write, they are read-only."""
 
 
 class Served(Protocol):
@@ -84,8 +86,8 @@ class Transport(ABC):
         self.storage_device = torch.device("cpu") if name == "shared_memory" else device
 
     @abstractmethod
-    def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
-        """Room for ``stride`` rows on each rank. Every rank calls it."""
+    def allocate(self, height: int, width: int, dtype: torch.dtype) -> RowMemory:
+        """Room for ``height`` rows on each rank. Every rank calls it."""
 
     def segments(self) -> dict[int, Segments]:
         """Host memory that grows, for this rank and for any other whose memory it can read. Every rank calls it."""
@@ -152,12 +154,12 @@ class Alone(Transport):
     is_local = True
 
     @override
-    def allocate(self, stride: int, width: int, dtype: torch.dtype) -> RowMemory:
+    def allocate(self, height: int, width: int, dtype: torch.dtype) -> RowMemory:
         if self.storage_device == self.device:
-            rows = buffers.allocate((stride, width), dtype, self.device)
+            rows = buffers.allocate((height, width), dtype, self.device)
         else:
-            rows = buffers.allocate_pages((stride, width), dtype)
-        return RowMemory(rows, rows)
+            rows = buffers.allocate_pages((height, width), dtype)
+        return RowMemory(rows, rows, rows)
 
     @override
     def deliver(self, where: Where, outgoing: Deliveries, header: Any) -> tuple[Deliveries, Any]:

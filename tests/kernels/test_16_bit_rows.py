@@ -60,9 +60,9 @@ def subtract(table, grad, rounding, addresses=None, firsts=(0,)):
 @each_wide
 def test_every_bit_pattern_widens_as_torchs_cast_does(device, storage, dtype):
     source, ids = every_value(storage).view(32, -1).to(device), torch.arange(32, device=device)
-    expected, whole = source.cpu().to(dtype), (IdRange(1, 32, 0, 0, -1),)
+    expected, whole = source.cpu().to(dtype), (IdRange(1, 32, 0, -1),)
     assert same_bits(kernels.gather(source, ids, dtype=dtype), expected)
-    assert same_bits(kernels.look_up(source, ids, whole, 1, 32, new_check(device), dtype)[1], expected)
+    assert same_bits(kernels.look_up(source, ids, whole, new_check(device), dtype)[1], expected)
     assert same_bits(kernels.pool(source, ids, Bags(32, None, None, False), dtype)[0] + 0, expected + 0)
     assert torch.equal(kernels.gather(source, ids).view(torch.int16), source.view(torch.int16))
 
@@ -72,9 +72,9 @@ def test_every_bit_pattern_widens_as_torchs_cast_does(device, storage, dtype):
 @each_shape
 def test_gather_and_look_up_convert_16_bit_rows_as_torch_does(device, storage, dtype, n, width):
     source, ids = torch.randn(50, width).to(device, storage), torch.randint(50, (n,), device=device)
-    addresses, rows = kernels.look_up(source, ids, (IdRange(1, 50, 0, 0, 4),), 1, 50, new_check(device), dtype)
+    addresses, rows = kernels.look_up(source, ids, (IdRange(1, 50, 0, 4),), new_check(device), dtype)
     assert torch.equal(addresses, with_padding(ids))
-    for out in (rows, kernels.gather(source, addresses, dtype=dtype), kernels.gather(source, ids + 9, 9, dtype)):
+    for out in (rows, kernels.gather(source, addresses, dtype=dtype), kernels.gather(source, ids * 3 + 2, 3, dtype)):
         assert same_bits(out, source[ids].to(dtype)) and out._base is None
 
 

@@ -109,15 +109,13 @@ def with_padding(addresses, row=4):
     return torch.where(addresses == row, ~addresses, addresses)
 
 
-@pytest.mark.parametrize("owners", [1, 2, 7])
 @pytest.mark.parametrize("periods", [0, 1, 30])
-def test_locate_gives_each_id_its_owners_row_and_marks_padding(device, owners, periods):
-    ranges = IdRange(3, 2**40, 0, 0, -1), IdRange(3, 9, 5, 0, -1), IdRange(8, 4, 2**40, owners - 1, 2)
+def test_locate_gives_each_id_its_address_and_marks_padding(device, periods):
+    ranges = IdRange(3, 2**40, 0, -1), IdRange(3, 9, 5, -1), IdRange(8, 4, 2**40, 2)
     large, small = torch.randint(2**40, (periods, 3)), torch.randint(4, (periods, 5))
-    of_small = (small + owners - 1) % owners * 2**41 + 2**40 + small // owners
-    expected = torch.cat([large % owners * 2**41 + large // owners, torch.where(small == 2, ~of_small, of_small)], 1)
+    expected = torch.cat([large, torch.where(small == 2, ~(2**40 + small), 2**40 + small)], 1)
     ids, check = torch.cat([large, small], 1).flatten().to(device), new_check(device)
-    assert torch.equal(kernels.locate(ids, ranges, owners, 2**41, check).cpu(), expected.flatten())
+    assert torch.equal(kernels.locate(ids, ranges, check).cpu(), expected.flatten())
     assert not check.record.any()
 
 
@@ -128,10 +126,10 @@ def test_a_bad_id_is_reported_once_with_its_feature_and_reads_no_bad_memory(devi
         torch.randint(50, (1000,), device=device),
         new_check(device),
     )
-    ranges, ids[place] = (IdRange(600, 50, 0, 0, -1), IdRange(1000, 50, 50, 0, -1)), bad
-    addresses, rows = kernels.look_up(source, ids, ranges, 1, 100, check)
+    ranges, ids[place] = (IdRange(600, 50, 0, -1), IdRange(1000, 50, 50, -1)), bad
+    addresses, rows = kernels.look_up(source, ids, ranges, check)
     assert (addresses < 0).nonzero().tolist() == [[place]] and torch.equal(rows[place], source[0])
-    kernels.locate(torch.full_like(ids, 77), ranges, 1, 100, Check(check.record, 8))
+    kernels.locate(torch.full_like(ids, 77), ranges, Check(check.record, 8))
     assert check.record.tolist() == [7, place >= 600, bad]
 
 
@@ -160,34 +158,34 @@ def test_bad_offsets_are_reported_and_reach_no_bad_memory(device, offsets):
     assert pooled[0].tolist() == [2, 2, 2]
 
 
-def check_unique(addresses, owners, stride):
-    found, inverse, counts = kernels.unique(addresses, owners, stride)
+def check_unique(addresses, owners):
+    found, inverse, counts = kernels.unique(addresses, owners)
     found = found[: counts.sum()]
     assert torch.equal(found.sort().values, addresses.unique())
-    assert torch.equal(torch.maximum(found, ~found) // stride, torch.repeat_interleave(counts))
+    assert torch.equal(torch.maximum(found, ~found) % owners, torch.repeat_interleave(counts))
     assert len(counts) == owners and torch.equal(inverse < 0, addresses < 0)
     assert torch.equal(found[torch.maximum(inverse, ~inverse)], addresses)
 
 
 @pytest.mark.parametrize("owners", [1, 2, 5])
-@pytest.mark.parametrize(("n", "stride"), [(0, 5), (1, 1), (40, 3), (520, 400), (300, 2**45)])
-def test_unique_lists_each_address_once_by_owner(device, owners, n, stride):
-    addresses = torch.randint(owners * stride, (n,), device=device)
-    check_unique(addresses, owners, stride)
-    check_unique(torch.where(torch.rand(n, device=device) < 0.2, ~addresses, addresses), owners, stride)
+@pytest.mark.parametrize(("n", "height"), [(0, 5), (1, 1), (40, 3), (520, 400), (300, 2**45)])
+def test_unique_lists_each_address_once_by_owner(device, owners, n, height):
+    addresses = torch.randint(owners * height, (n,), device=device)
+    check_unique(addresses, owners)
+    check_unique(torch.where(torch.rand(n, device=device) < 0.2, ~addresses, addresses), owners)
 
 
 def test_unique_tells_apart_addresses_that_share_their_low_bits(device):
-    check_unique(torch.arange(512, device=device).repeat(2) << 32, 2, 2**40)
+    check_unique(torch.arange(512, device=device).repeat(2) << 32, 2)
 
 
 @each_dtype
 @each_shape
 def test_gather_and_look_up_copy_the_rows_into_a_fresh_tensor(device, dtype, n, width):
     source, ids = torch.randn(50, width).to(device, dtype), torch.randint(50, (n,), device=device)
-    addresses, looked_up = kernels.look_up(source, ids, (IdRange(1, 50, 0, 0, 4),), 1, 50, new_check(device))
+    addresses, looked_up = kernels.look_up(source, ids, (IdRange(1, 50, 0, 4),), new_check(device))
     assert torch.equal(addresses, with_padding(ids))
-    for out in (looked_up, kernels.gather(source, addresses), kernels.gather(source, ids + 9, first=9)):
+    for out in (looked_up, kernels.gather(source, addresses), kernels.gather(source, ids * 3 + 2, step=3)):
         assert out.dtype == dtype and torch.equal(out, source[ids]) and out._base is None
 
 
@@ -318,6 +316,19 @@ def update(name, table, state, rows, grad, **settings):
     kernels.update(formula, rows, grad.to(wide(grad.dtype)), [target], new_check(rows.device).record)
 
 
+@pytest.mark.parametrize("name", ["sgd", "rowwise_adagrad", "amsgrad"])
+def test_an_update_of_one_owners_rows_spares_those_between_them(device, name):
+    table, grad = torch.randn(31, 5, device=device), torch.randn(4, 5, device=device)
+    state, rows = torch.rand(3, 10, 5, device=device), torch.tensor([9, 0, 4, -1], device=device)
+    expected, expected_state, shard = table.clone(), state.clone(), table[1::3].clone()
+    update(name, shard, expected_state, rows, grad)
+    expected[1::3] = shard
+    formula, (target, rates) = target_of(name, table[1::3], state)
+    targets = [(Target(1, target.rows, target.state, step=3), rates)]
+    kernels.update(formula, 3 * rows + 1, grad, targets, new_check(device).record)
+    assert torch.equal(table, expected) and torch.equal(state, expected_state)
+
+
 class PlainRowwiseAdagrad:
     def __init__(self, params, lr, weight_decay, maximize):
         (self.weight,), self.lr, self.weight_decay, self.sign = params, lr, weight_decay, -1 if maximize else 1
@@ -403,7 +414,7 @@ def test_kernels_take_inference_tensors(device):
         source, ids = torch.randn(9, 64, device=device), torch.randint(9, (600,), device=device)
         inside = kernels.gather(source, ids)
     assert torch.equal(kernels.gather(source, ids).mul_(2), inside * 2)
-    check_unique(ids, 2, 9)
+    check_unique(ids, 2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is mapped but never touched")
@@ -420,8 +431,8 @@ def test_kernels_reach_elements_past_two_to_the_31(device):
     values = eighths(3, width, dtype=torch.float32, device=device).abs() + 1
     huge[rows] = values
     assert torch.equal(kernels.gather(huge, rows), values)
-    whole = (IdRange(1, height, 0, 0, -1),)
-    assert torch.equal(kernels.look_up(huge, rows, whole, 1, height, new_check(device))[1], values)
+    whole = (IdRange(1, height, 0, -1),)
+    assert torch.equal(kernels.look_up(huge, rows, whole, new_check(device))[1], values)
     assert torch.equal(kernels.pool(huge, rows, Bags(1, None, None, False))[0][0], values.sum(0))
 
     out, far_apart = torch.empty_like(values), huge[:: 2**24]

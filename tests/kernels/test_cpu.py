@@ -79,7 +79,7 @@ def test_numba_serves_16_bit_rows(monkeypatch, storage):
     table, ids, check = torch.ones(4, 3, dtype=storage), torch.arange(4), new_check("cpu")
     kernels.gather(table, ids)
     for dtype in (torch.float32, torch.float64):
-        _, rows = kernels.look_up(table, ids, (IdRange(1, 4, 0, 0, -1),), 1, 4, check, dtype)
+        _, rows = kernels.look_up(table, ids, (IdRange(1, 4, 0, -1),), check, dtype)
         kernels.pool(table, ids, Bags(2, None, None, True), dtype)
         targets = [(Target(0, table, (rows.square(),)), Rates(0.1))]
         kernels.update(Formula.ADAGRAD, ids, rows, targets, check.record, Rounding((5,), (0,), 1))
@@ -106,7 +106,7 @@ def test_callers_on_several_threads_do_not_mix(use_threads):
 
     def looks_up_correctly(seed):
         ids = torch.randint(500, (1000 + seed,), generator=torch.Generator().manual_seed(seed))
-        rows, inverse, counts = kernels.unique(ids, 1, 500)
+        rows, inverse, counts = kernels.unique(ids, 1)
         return torch.equal(kernels.gather(kernels.gather(table, rows[: counts[0]]), inverse), table[ids])
 
     with ThreadPoolExecutor(4) as callers:
@@ -167,7 +167,7 @@ def test_the_version_follows_the_dtype_the_device_and_the_variable(monkeypatch):
     assert dispatch.backend(torch.zeros(1)) is reference
     choose(monkeypatch, "fast")
     with pytest.raises(ValueError, match=r"LIGHTNING_SHAREDEMB_KERNELS is 'fast'.*auto, reference, triton"):
-        kernels.unique(torch.arange(3), 1, 3)
+        kernels.unique(torch.arange(3), 1)
 
 
 def chosen_in_runs():

@@ -46,9 +46,9 @@ def test_kernels_and_whole_steps_pass_their_tests_under_the_interpreter():
 
 
 def call_every_kernel(table, ids, check):
-    ranges, bag_ranges = (IdRange(2, 4, 0, 0, -1), IdRange(4, 4, 0, 0, 1)), (BagRange(0, 4, 0, 4, 0, 4),)
-    kernels.look_up(table, ids, ranges, 1, 4, check)
-    kernels.unique(kernels.locate(ids, ranges, 3, 4, check), 3, 4)
+    ranges, bag_ranges = (IdRange(2, 4, 0, -1), IdRange(4, 4, 0, 1)), (BagRange(0, 4, 0, 4, 0, 4),)
+    kernels.look_up(table, ids, ranges, check)
+    kernels.unique(kernels.locate(ids, ranges, check), 3)
     kernels.gather(table, ids)
     kernels.pool(table, ids, Bags(2, None, None, True))
     bounds = kernels.bound_bags(ids, ids, bag_ranges, check)
@@ -64,8 +64,8 @@ def call_every_kernel(table, ids, check):
 
 def call_every_converting_kernel(table, ids, check):
     wide = table.float()
-    kernels.look_up(table, ids, (IdRange(1, 4, 0, 0, -1),), 1, 4, check, torch.float32)
-    kernels.gather(table, ids, 0, torch.float32)
+    kernels.look_up(table, ids, (IdRange(1, 4, 0, -1),), check, torch.float32)
+    kernels.gather(table, ids, 1, torch.float32)
     kernels.pool(table, ids, Bags(2, None, wide[:, 0].contiguous(), False), torch.float32)
     for name in OPTIMIZERS:
         formula, target = target_of(name, table, [wide] * 3)
@@ -162,7 +162,7 @@ def test_a_million_ids_race_for_slots_and_rows(gpu, owners, zipf):
     for _ in range(5):
         draws = torch.rand(n, device=gpu, dtype=torch.float64)
         ids = (limit**draws if zipf else limit * draws).long()
-        check_unique(ids := with_padding(ids), owners, -(-limit // owners))
+        check_unique(ids := with_padding(ids), owners)
     source, offsets = torch.zeros(limit, 64, device=gpu), random_offsets(n, gpu)
     for rows, pooling in [(n, None), (len(offsets) - 1, kernels.pool(source, ids, bags_of(offsets))[1])]:
         terms = [Term(n, eighths(rows, 64, dtype=torch.float32, device=gpu), 0.5, pooling)]
@@ -192,7 +192,7 @@ def test_deterministic_mode_repeats_every_bit(gpu):
     ids, grad = torch.randint(1000, (200_000,), device=gpu), torch.randn(200_000, 64, device=gpu)
 
     def step():
-        found, inverse, counts = kernels.unique(ids, 2, 500)
+        found, inverse, counts = kernels.unique(ids, 2)
         sums = grad.new_empty(int(counts.sum()), 64)
         kernels.sum_rows(sums, inverse, [Term(len(ids), grad, 0.5)])
         addresses, sums = kernels.coalesce(

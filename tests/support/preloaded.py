@@ -21,9 +21,9 @@ from tests.support import compiling
 
 def load_the_usual_kernels():
     table, ids, check = torch.ones(4, 4), torch.arange(4), Check(torch.zeros(3, dtype=torch.int64), 1)
-    ranges = (IdRange(4, 4, 0, 0, -1),)
-    kernels.look_up(table, ids, ranges, 1, 4, check)
-    kernels.unique(kernels.locate(ids, ranges, 2, 4, check), 2, 4)
+    ranges = (IdRange(4, 4, 0, -1),)
+    kernels.look_up(table, ids, ranges, check)
+    kernels.unique(kernels.locate(ids, ranges, check), 2)
     kernels.gather(table, ids)
     kernels.pool(table, ids, Bags(4, kernels.bound_bags(ids, ids, (BagRange(0, 4, 0, 4, 0, 4),), check), None, True))
     kernels.sum_rows(torch.empty_like(table), ids, [Term(4, table)])

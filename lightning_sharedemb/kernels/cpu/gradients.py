@@ -38,7 +38,7 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
 
 
 def coalesce(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
-    found, inverse, counts = unique(addresses, 1, 1)
+    found, inverse, counts = unique(addresses, 1)
     grad = terms[0].grad
     count = int(counts)
     sums = buffers.empty((count, grad.shape[1]), grad.dtype, "cpu")

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import BagRange, Check, IdRange, Unique
-from lightning_sharedemb.kernels.cpu.jit import Memory, integers, jit, pointer, prefetch, report, row_of
+from lightning_sharedemb.kernels.cpu.jit import Memory, divide, integers, jit, pointer, prefetch, report, row_of
 from lightning_sharedemb.kernels.cpu.launch import matrix, memory
 
 _MAX_ADDRESSES = 1 << 31  # The hash table's entries have 32 bits, so that more of it stays in the cache.
@@ -18,10 +18,10 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HASH_AHEAD = 16
 
 
-def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check) -> Tensor:
+def locate(ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> Tensor:
     out = buffers.empty(ids.shape, torch.int64, "cpu")
     record = memory(check.record)
-    _locate(out.data_ptr(), memory(ids), ids.numel(), matrix(ranges), owners, stride, record, check.number)
+    _locate(out.data_ptr(), memory(ids), ids.numel(), matrix(ranges), record, check.number)
     return out
 
 
@@ -31,27 +31,17 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return out
 
 
-def unique(addresses: Tensor, owners: int, stride: int) -> Unique:
+def unique(addresses: Tensor, owners: int) -> Unique:
     n = addresses.numel()
     if n >= _MAX_ADDRESSES:
-        return reference.unique(addresses, owners, stride)
+        return reference.unique(addresses, owners)
     found, inverse = buffers.empty((n,), torch.int64, "cpu"), buffers.empty((n,), torch.int64, "cpu")
-    counts = _unique(found.data_ptr(), inverse.data_ptr(), memory(addresses), n, owners, stride)
+    counts = _unique(found.data_ptr(), inverse.data_ptr(), memory(addresses), n, owners)
     return Unique(found, inverse, torch.from_numpy(counts))
 
 
 @jit
-def _divide(value: int, divisor: int) -> int:
-    """`value // divisor` for values below 2 ** 52. In a loop it is several times as fast as an integer division."""
-    quotient = int(value * (1.0 / divisor))
-    rest = value - quotient * divisor
-    return quotient + (rest >= divisor) - (rest < 0)
-
-
-@jit
-def _locate(
-    out_at: Memory, ids_at: Memory, n: int, ranges: np.ndarray, owners: int, stride: int, record_at: Memory, number: int
-) -> None:
+def _locate(out_at: Memory, ids_at: Memory, n: int, ranges: np.ndarray, record_at: Memory, number: int) -> None:
     out, ids, own = integers(out_at), integers(ids_at), integers(np.int64(ranges.ctypes.data))
     feature, period = 0, 0
     end = n if len(ranges) == 1 else own[0]
@@ -60,17 +50,13 @@ def _locate(
             feature += 1
             if feature == len(ranges):
                 feature, period = 0, end
-            end = period + own[5 * feature]
-        key, table_rows, start = ids[i], own[5 * feature + 1], own[5 * feature + 2]
-        shift, padding = own[5 * feature + 3], own[5 * feature + 4]
+            end = period + own[4 * feature]
+        key, table_rows, start, padding = ids[i], own[4 * feature + 1], own[4 * feature + 2], own[4 * feature + 3]
         if not 0 <= key < table_rows:
             report(record_at, number, feature, key)
             out[i] = -1
             continue
-        row = _divide(key, owners)
-        owner = key - row * owners + shift
-        address = (owner - owners * (owner >= owners)) * stride + start + row
-        out[i] = ~address if key == padding else address
+        out[i] = ~(start + key) if key == padding else start + key
 
 
 @jit
@@ -95,13 +81,13 @@ def _bound_bags(
 
 
 @jit
-def _unique(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int, owners: int, stride: int) -> np.ndarray:
+def _unique(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int, owners: int) -> np.ndarray:
     total = number_keys(found_at, inverse_at, keys_at, n)
     if owners == 1:
         return np.full(1, total)
     found, owner_of = integers(found_at), np.empty(total, np.uint32)
     for k in range(total):
-        owner_of[k] = _divide(row_of(found[k]), stride)
+        owner_of[k] = row_of(found[k]) - owners * divide(row_of(found[k]), owners)
     return group_by_owner(found_at, inverse_at, n, owner_of, owners)
 
 

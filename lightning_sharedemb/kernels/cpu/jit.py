@@ -114,3 +114,13 @@ def prefetch(typing_context: Any, base: types.Type, start: types.Type, count: ty
             builder.call(hint, [builder.inttoptr(line, byte_pointer), i32(0), i32(2), i32(1)])  # into the L2 cache
 
     return types.void(base, types.int64, types.int64), emit
+
+
+@jit
+def divide(value: int, divisor: int) -> int:
+    """`value // divisor` for values below 2 ** 52. In a loop it is several times as fast as an integer division."""
+    if divisor == 1:
+        return value
+    quotient = int(value * (1.0 / divisor))
+    rest = value - quotient * divisor
+    return quotient + (rest >= divisor) - (rest < 0)

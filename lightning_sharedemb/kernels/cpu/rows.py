@@ -10,24 +10,35 @@ from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels.arguments import Bags, Check, IdRange, Pooling
 from lightning_sharedemb.kernels.cpu.formats import widen
 from lightning_sharedemb.kernels.cpu.ids import locate
-from lightning_sharedemb.kernels.cpu.jit import Memory, Real, cast, integers, jit, lookahead, pointer, prefetch, row_of
+from lightning_sharedemb.kernels.cpu.jit import (
+    Memory,
+    Real,
+    cast,
+    divide,
+    integers,
+    jit,
+    lookahead,
+    pointer,
+    prefetch,
+    row_of,
+)
 from lightning_sharedemb.kernels.cpu.launch import ZEROS, launch, memory
 
 _AVERAGE_BLOCK = 256
 
 
 def look_up(
-    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check, dtype: torch.dtype
+    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], check: Check, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    addresses = locate(ids, ranges, owners, stride, check)
-    return addresses, gather(source, addresses, 0, dtype)
+    addresses = locate(ids, ranges, check)
+    return addresses, gather(source, addresses, 1, dtype)
 
 
-def gather(source: Tensor, addresses: Tensor, first: int, dtype: torch.dtype) -> Tensor:
+def gather(source: Tensor, addresses: Tensor, step: int, dtype: torch.dtype) -> Tensor:
     n, width = addresses.numel(), source.shape[1]
     out = buffers.empty((n, width), dtype, "cpu")
     stored = ZEROS[source.dtype], memory(source, source.dtype)
-    launch(_gather, n * width, (out,), (addresses,), *stored, n, width, first, keep=source)
+    launch(_gather, n * width, (out,), (addresses,), *stored, n, width, step, keep=source)
     return out
 
 
@@ -58,14 +69,14 @@ def _gather(
     source_at: Memory,
     n: int,
     width: int,
-    first: int,
+    step: int,
 ) -> None:
     out, source, addresses = pointer(out_at, zero), pointer(source_at, stored), integers(addresses_at)
     ahead = lookahead(width)
     for i in range(n * part // parts, n * (part + 1) // parts):
         if i + ahead < n:
-            prefetch(source, (row_of(addresses[i + ahead]) - first) * width, width)
-        row = (row_of(addresses[i]) - first) * width
+            prefetch(source, divide(row_of(addresses[i + ahead]), step) * width, width)
+        row = divide(row_of(addresses[i]), step) * width
         for d in range(width):
             out[i * width + d] = widen(source[row + d], zero)
 

@@ -13,6 +13,7 @@ from lightning_sharedemb.kernels.cpu.jit import (
     Pointer,
     Real,
     cast,
+    divide,
     find_tables,
     integers,
     jit,
@@ -37,7 +38,7 @@ def update(
     rates = matrix([rates for _, rates in targets], np.float64)
     first, _ = targets[0]
     rows = first.rows
-    memory(rows, grad.dtype if rounding is None else rows.dtype)  # only to refuse rows that the kernel would misread
+    memory(rows[:1], grad.dtype if rounding is None else rows.dtype)  # only to refuse rows that it would misread
     keys = salts = overflow = None
     if rounding is not None:
         keys, overflow = rounding.keys, rounding.overflow
@@ -49,6 +50,8 @@ def update(
         rates,
         salts,
         *grad.shape,
+        rows.stride(0),
+        first.step,
         grad.itemsize,
         _LARGEST[rows.dtype],
     )
@@ -72,10 +75,14 @@ def _update(
     salts: np.ndarray | None,
     n: int,
     width: int,
+    pitch: int,
+    step: int,
     itemsize: int,
     largest: float,
 ) -> None:
     """The rows of a chunk are found first, so that they can be fetched ahead of their turn.
+
+    A shard's rows lie `pitch` numbers apart, and their addresses `step`.
 
     For 16-bit rows, `salts` has each target's salt, first id and id step, and the formula works on a wide copy of the
     row. Where it is None, numba compiles none of that.
@@ -84,6 +91,7 @@ def _update(
         return
     addresses, ahead, stop = integers(addresses_at), lookahead(width), n * (part + 1) // parts
     state_width = 1 if formula == _ROWWISE_ADAGRAD else width
+    widths = width, pitch, state_width
     found, tables, firsts = np.empty((_CHUNK_ROWS, 3), np.int64), np.empty(_CHUNK_ROWS, np.int64), targets[:, 0].copy()
     if salts is not None:
         wide_row = np.full(width, zero)
@@ -92,22 +100,22 @@ def _update(
         find_tables(tables, firsts, addresses_at + 8 * first, min(_CHUNK_ROWS, stop - first))
         for i in range(first, min(first + _CHUNK_ROWS, stop)):
             table = tables[i - first]
-            found[count, 0], found[count, 1], found[count, 2] = i, table, addresses[i] - targets[table, 0]
+            found[count, 0], found[count, 1], found[count, 2] = i, table, divide(addresses[i] - targets[table, 0], step)
             count += (targets[table, 0] <= addresses[i]) & (addresses[i] < targets[table, 1])
         for k in range(count):
             if salts is None:
                 if k + ahead < count:
-                    _prefetch_row(targets, found[k + ahead, 1], found[k + ahead, 2], width, state_width, stored, zero)
+                    _prefetch_row(targets, found[k + ahead, 1], found[k + ahead, 2], widths, stored, zero)
             elif k % _BURST == 0:
                 for later in range(k + ahead, min(k + ahead + _BURST, count)):
-                    _prefetch_row(targets, found[later, 1], found[later, 2], width, state_width, stored, zero)
+                    _prefetch_row(targets, found[later, 1], found[later, 2], widths, stored, zero)
             i, table, row = found[k, 0], found[k, 1], found[k, 2]
             grad = pointer(grad_at + i * width * itemsize, zero)
             if salts is None:
-                weight = pointer(targets[table, 2] + row * width * itemsize, zero)
+                weight = pointer(targets[table, 2] + row * pitch * itemsize, zero)
             else:
                 weight = pointer(wide_row.ctypes.data, zero)
-                narrow_row = pointer(targets[table, 2] + row * width * 2, stored)
+                narrow_row = pointer(targets[table, 2] + row * pitch * 2, stored)
                 for d in range(width):
                     weight[d] = widen(narrow_row[d], zero)
             skipped = row * state_width * itemsize
@@ -167,9 +175,10 @@ def _saturate(weight: Pointer, width: int, largest: Real) -> bool:
 
 @jit
 def _prefetch_row(
-    targets: np.ndarray, table: int, row: int, width: int, state_width: int, stored: Real, zero: Real
+    targets: np.ndarray, table: int, row: int, widths: tuple[int, int, int], stored: Real, zero: Real
 ) -> None:
-    prefetch(pointer(targets[table, 2], stored), row * width, width)
+    width, pitch, state_width = widths
+    prefetch(pointer(targets[table, 2], stored), row * pitch, width)
     for column in range(3, 6):
         if targets[table, column]:
             prefetch(pointer(targets[table, column], zero), row * state_width, state_width)

@@ -25,17 +25,17 @@ def hash_bits(n: int) -> int:
     return (2 * n).bit_length()
 
 
-def unique(addresses: Tensor, owners: int, stride: int) -> Unique:
+def unique(addresses: Tensor, owners: int) -> Unique:
     n = addresses.numel()
     if n == 0:
         return Unique(addresses, addresses, addresses.new_zeros(owners))
     if not can_hash(addresses):
-        return reference.unique(addresses, owners, stride)
+        return reference.unique(addresses, owners)
     bits = hash_bits(n)
     counts = addresses.new_zeros(owners + (1 << bits) // 2)  # The hash table follows, so one launch clears both.
     found, inverse, places = (torch.empty_like(addresses) for _ in range(3))
-    launch(_count, n, BLOCK, counts, inverse, places, addresses, n, bits, stride, owners, BLOCK)
-    launch(_place, n, BLOCK, counts, inverse, places, addresses, found, n, stride, owners, BLOCK)
+    launch(_count, n, BLOCK, counts, inverse, places, addresses, n, bits, owners, BLOCK)
+    launch(_place, n, BLOCK, counts, inverse, places, addresses, found, n, owners, BLOCK)
     return Unique(found, inverse, counts[:owners])
 
 
@@ -71,14 +71,13 @@ def _count(
     addresses: Pointer,
     n: tl.int64,
     bits: tl.int32,
-    stride: tl.int64,
     OWNERS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Leave each position's representative in `inverse`, and give each representative a place among its owner's."""
     i = span(BLOCK)
     stands_for = representative((counts + OWNERS).to(tl.pointer_type(tl.int32)), bits, addresses, i, i < n)
-    owner_of, place = row_of(tl.load(addresses + i, i < n, other=0)) // stride, i * 0
+    owner_of, place = row_of(tl.load(addresses + i, i < n, other=0)) % OWNERS, i * 0
     for owner in range(OWNERS):
         new = ((stands_for == i) & (owner_of == owner)).to(tl.int32)
         start = tl.atomic_add(counts + owner, tl.sum(new).to(tl.int64), sem="relaxed")
@@ -95,14 +94,13 @@ def _place(
     addresses: Pointer,
     found: Pointer,
     n: tl.int64,
-    stride: tl.int64,
     OWNERS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Now that each owner's count is known, turn places among an owner's into places in `found`."""
     i = span(BLOCK)
     address, stands_for = tl.load(addresses + i, i < n, other=0), tl.load(inverse + i, i < n, other=-1)
-    owner_of, place = row_of(address) // stride, tl.load(places + stands_for, i < n, other=0)
+    owner_of, place = row_of(address) % OWNERS, tl.load(places + stands_for, i < n, other=0)
     for owner in range(OWNERS - 1):
         place += tl.where(owner_of > owner, tl.load(counts + owner), 0)
     tl.store(found + place, address, stands_for == i)

@@ -27,17 +27,17 @@ _BAG_TILE = 512
 _COPY_TILE = 2048
 
 
-def locate(ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check) -> Tensor:
-    return _locate_into(None, None, ids, ranges, owners, stride, check, width=0, height=_BLOCK, columns=1)
+def locate(ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> Tensor:
+    return _locate_into(None, None, ids, ranges, check, width=0, height=_BLOCK, columns=1)
 
 
 def look_up(
-    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], owners: int, stride: int, check: Check, dtype: torch.dtype
+    source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], check: Check, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     width = source.shape[1]
     out = ids.new_empty((ids.numel(), width), dtype=dtype)
     height, columns = tile(width, _COPY_TILE)
-    addresses = _locate_into(out, source, ids, ranges, owners, stride, check, width, height, columns)
+    addresses = _locate_into(out, source, ids, ranges, check, width, height, columns)
     return addresses, out
 
 
@@ -50,11 +50,11 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return out
 
 
-def gather(source: Tensor, addresses: Tensor, first: int, dtype: torch.dtype) -> Tensor:
+def gather(source: Tensor, addresses: Tensor, step: int, dtype: torch.dtype) -> Tensor:
     n, width = addresses.numel(), source.shape[1]
     out = addresses.new_empty((n, width), dtype=dtype)
     height, columns = tile(width, _COPY_TILE)
-    launch(_gather, n, height, out, source, addresses, n, first, width, height, columns)
+    launch(_gather, n, height, out, source, addresses, n, step, width, height, columns)
     return out
 
 
@@ -72,8 +72,6 @@ def _locate_into(
     source: Tensor | None,
     ids: Tensor,
     ranges: tuple[IdRange, ...],
-    owners: int,
-    stride: int,
     check: Check,
     width: int,
     height: int,
@@ -84,8 +82,8 @@ def _locate_into(
     n = ids.numel()
     entries = len(ranges)
     tensors = addresses, out, source, ids, _by_first_position(ranges, ids.device), check.record
-    scalars = check.number, n, ranges[-1].end, entries, stride
-    constants = owners, bits_for(entries), width, height, columns
+    scalars = check.number, n, ranges[-1].end, entries
+    constants = bits_for(entries), width, height, columns
     launch(_locate, n, height, *tensors, *scalars, *constants)
     return addresses
 
@@ -109,8 +107,6 @@ def _locate(
     n: tl.int64,
     period: tl.int64,
     entries: tl.int32,
-    stride: tl.int64,
-    OWNERS: tl.constexpr,
     BITS: tl.constexpr,
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -118,12 +114,12 @@ def _locate(
 ) -> None:
     """Write the addresses, and with a `source` the rows too."""
     i = span(HEIGHT)
-    feature = last_not_above(ranges, entries, i % period, 5, BITS)
-    key, own = tl.load(ids + i, i < n, other=0), ranges + feature * 5
+    feature = last_not_above(ranges, entries, i % period, 4, BITS)
+    key, own = tl.load(ids + i, i < n, other=0), ranges + feature * 4
     bad = (i < n) & ((key < 0) | (key >= tl.load(own + 1)))
     report(record, number, bad, feature, key, HEIGHT)
-    address = (key + tl.load(own + 3)) % OWNERS * stride + tl.load(own + 2) + key // OWNERS
-    address = tl.where(bad, -1, tl.where(key == tl.load(own + 4), -1 - address, address))
+    address = tl.load(own + 2) + key
+    address = tl.where(bad, -1, tl.where(key == tl.load(own + 3), -1 - address, address))
     tl.store(addresses + i, address, i < n)
     if source is not None:
         for left in range(0, WIDTH, COLUMNS):
@@ -171,13 +167,13 @@ def _gather(
     source: Pointer,
     addresses: Pointer,
     n: tl.int64,
-    first: tl.int64,
+    STEP: tl.constexpr,
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     i = span(HEIGHT)[:, None]
-    row = row_of(tl.load(addresses + i, i < n, other=0)) - first
+    row = row_of(tl.load(addresses + i, i < n, other=0)) // STEP
     for left in range(0, WIDTH, COLUMNS):
         column = left + tl.arange(0, COLUMNS)[None, :]
         mask = (i < n) & (column < WIDTH)

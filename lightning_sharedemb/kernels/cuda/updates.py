@@ -47,7 +47,7 @@ def update(
         salts = constant(by_target, torch.int64, device)
     tensors = addresses, grad, rows, like_state, pointers, rates, record, salts, keys, overflow
     aligned = all(target.is_aligned for target, _ in targets)
-    constants = int(formula), bits_for(entries), width, height, columns, aligned
+    constants = int(formula), bits_for(entries), first.step, rows.stride(0), width, height, columns, aligned
     launch(_update, n, height, *tensors, id_step, n, entries, *constants)
 
 
@@ -74,18 +74,23 @@ def _update(
     entries: tl.int32,
     FORMULA: tl.constexpr,
     BITS: tl.constexpr,
+    STEP: tl.constexpr,
+    PITCH: tl.constexpr,
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """For rows that are rounded stochastically, `salts` has each target's salt and first id."""
+    """For rows that are rounded stochastically, `salts` has each target's salt and first id.
+
+    A shard's rows lie `PITCH` numbers apart, and their addresses `STEP`.
+    """
     i = span(HEIGHT)[:, None]
     address = tl.load(addresses + i, i < n, other=-1)
     table = last_not_above(targets, entries, address, 6, BITS)
     target, rates = targets + table * 6, all_rates + table * 7
-    row = address - tl.load(target)
-    wanted = (row >= 0) & (address < tl.load(target + 1)) & (tl.load(record + i * 0) == 0)
+    row = (address - tl.load(target)) // STEP
+    wanted = (address >= tl.load(target)) & (address < tl.load(target + 1)) & (tl.load(record + i * 0) == 0)
     weights = pointers_to(like_rows, tl.load(target + 2), ALIGNED)
     state = pointers_to(like_state, tl.load(target + 3), ALIGNED)
     lr, eps = tl.load(rates), tl.load(rates + 3)
@@ -100,7 +105,7 @@ def _update(
         for left in range(0, WIDTH, COLUMNS):
             column = left + tl.arange(0, COLUMNS)[None, :]
             mask = wanted & (column < WIDTH)
-            g = _gradient(read(grads + i * WIDTH + column, mask), read(weights + row * WIDTH + column, mask), rates)
+            g = _gradient(read(grads + i * WIDTH + column, mask), read(weights + row * PITCH + column, mask), rates)
             squares += g * g
         mean = tl.div_rn(tl.sum(squares, 1)[:, None], tl.full([HEIGHT, 1], WIDTH, tl.float32))
         row_sum = read(state + row, wanted) + mean
@@ -108,7 +113,8 @@ def _update(
     for left in range(0, WIDTH, COLUMNS):
         column = left + tl.arange(0, COLUMNS)[None, :]
         at, mask = row * WIDTH + column, wanted & (column < WIDTH)
-        weight = read(weights + at, mask)
+        stored = weights + row * PITCH + column
+        weight = read(stored, mask)
         g = _gradient(read(grads + i * WIDTH + column, mask), weight, rates)
         if FORMULA == _SGD:
             change = g
@@ -134,9 +140,9 @@ def _update(
             stepped, is_beyond = saturated(stepped, like_rows)
             tl.store(overflow + at * 0, address + column * 0, mask & is_beyond)
         if salts is not None:
-            tl.store(weights + at, narrow(stepped, like_rows, seed, column), mask)
+            tl.store(stored, narrow(stepped, like_rows, seed, column), mask)
         else:
-            tl.store(weights + at, stepped, mask)
+            tl.store(stored, stepped, mask)
 
     if FORMULA == _ROWWISE_ADAGRAD:
         tl.debug_barrier()  # Several warps read each sum, and all must have done so before one overwrites it.

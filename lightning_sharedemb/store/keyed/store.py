@@ -45,7 +45,7 @@ class KeyAddresses(Addresses):
     """The addresses of one keyed table, which are its keys."""
 
     has_holes = False
-    starts = firsts = (0,)
+    starts = (0,)
 
     def __init__(self, name: str, ranks: int) -> None:
         self._name = name
@@ -67,6 +67,14 @@ class KeyAddresses(Addresses):
     @override
     def ids(self, table: int, addresses: Tensor) -> NoReturn:
         refuse_gradient(self._name)
+
+    @override
+    def of_rows(self, table: int, rows: Tensor) -> Tensor:
+        return rows
+
+    @override
+    def rows(self, table: int, addresses: Tensor) -> Tensor:
+        return addresses
 
     @override
     def tables(self, addresses: Tensor) -> Tensor:
