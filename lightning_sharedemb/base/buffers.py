@@ -29,6 +29,7 @@ MAX_POOL_BLOCKS = 128
 _LINUX = sys.platform == "linux"
 _LIBC: Any = ctypes.CDLL(None) if _LINUX else None
 _COPY_ELEMENTS = 1 << 22
+_MADV_DONTNEED = 4
 _MADV_REMOVE = 9
 _MADV_DONTFORK = 10
 _MADV_DOFORK = 11
@@ -124,6 +125,11 @@ def collapse(tensor: Tensor) -> None:
 def discard(tensor: Tensor) -> None:
     """Give the whole pages of a shared mapping back to the system. They then read as zeros."""
     _madvise(tensor.data_ptr(), tensor.nbytes, _MADV_REMOVE)
+
+
+def give_back(tensor: Tensor) -> None:
+    """Free the memory of a tensor from :func:`allocate_pages`, and keep its address. Its values are lost."""
+    _madvise(tensor.data_ptr(), tensor.nbytes, _MADV_DONTNEED)
 
 
 def release() -> None:

@@ -7,11 +7,12 @@ import pkgutil
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.base.required import missing_from_object, refuse_missing
@@ -64,6 +65,16 @@ _make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
 _indices = _find("torch:Tensor._indices")
 _values = _find("torch:Tensor._values")
 _is_all_zeros = _find("torch:Tensor._is_zerotensor")
+_set_storage = _find("torch:_functionalize_unsafe_set")
+share_storage = _find("torch:_C._is_alias_of")
+forbid_writes = _find("torch:_C._set_throw_on_mutable_data_ptr")
+"""Make torch raise where an operator asks for a tensor's memory in order to change it. It marks the storage."""
+_parse_key = _find("torch:_C._dispatch_key_parse")
+_Excluding = _find("torch:_C._ExcludeDispatchKeyGuard")
+_KeySet = _find("torch:_C.DispatchKeySet")
+_TRAP = "DeferredInit"
+"""A dispatch key that torch leaves to others, for tensors that get their memory later. It comes before autograd."""
+_fallbacks = torch.library.Library("_", "IMPL")
 _Jagged = _find("torch.nested._internal.nested_tensor:NestedTensor")
 _GRAD: Any = Tensor.grad
 _DATA: Any = Tensor.data
@@ -71,13 +82,61 @@ _BACKWARD_HOOKS = _name(Tensor, "_backward_hooks")
 _ACCUMULATION_HOOKS = _name(Tensor, "_post_accumulate_grad_hooks")
 
 
-def make_wrapper(cls: type[Tensor], size: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype) -> Any:
+def make_wrapper(
+    cls: type[Tensor],
+    size: Sequence[int],
+    stride: Sequence[int] | None,
+    offset: int | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    layout: torch.layout = torch.strided,
+) -> Any:
     """A tensor without memory, whose ``__torch_dispatch__`` answers for all else, even its device.
 
     To torch it is of the ``meta`` kind, so that ``ordinary.data = wrapper`` is an error and not a null pointer.
     """
-    meta = torch.device("meta")
-    return _make_wrapper(cls, size, stride, offset, dtype=dtype, device=meta, dispatch_device=True)
+    autocast = _keys("AutocastCUDA" if device.type == "cuda" else "AutocastCPU")
+    options = {"dtype": dtype, "layout": layout, "dispatch_device": True, "_extra_dispatch_keys": autocast}
+    wrapper = _make_wrapper(cls, size, stride, offset, device=torch.device("meta"), **options)
+    forbid_writes(wrapper)
+    return wrapper
+
+
+def set_trapped_data(tensor: Tensor, shape: Sequence[int], like: Tensor, memory: Tensor | None = None) -> None:
+    """Give a tensor a shape, and ``memory`` or none. Any operator that gets it then goes to :func:`on_trapped`.
+
+    That is ``__torch_dispatch__`` for a tensor that exists already, which torch offers only to new ones.
+    """
+    with torch.inference_mode(False):
+        options = {"dtype": like.dtype, "device": like.device, "_extra_dispatch_keys": _keys(_TRAP)}
+        data = _make_wrapper(_Blank, shape, **options)
+    if memory is None:
+        forbid_writes(data)
+    else:
+        _set_storage(data, memory)
+    set_data(tensor, data)
+
+
+def on_trapped(handler: Callable[..., Any]) -> None:
+    """It is called as ``handler(operator, *args, **kwargs)``. A process has only one."""
+    _fallbacks.fallback(handler, _TRAP)
+
+
+def untrapped() -> AbstractContextManager[None]:
+    return _Excluding(_keys(_TRAP))
+
+
+@cache
+def _keys(name: str) -> Any:
+    return _KeySet(_parse_key(name))
+
+
+class _Blank(Tensor):
+    """torch makes a tensor without memory only for a class that has this method."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
 
 
 def go_before_jagged(cls: type[Tensor]) -> None:
@@ -94,7 +153,7 @@ def go_before_jagged(cls: type[Tensor]) -> None:
 
 def set_data(tensor: Tensor, data: Tensor) -> None:
     """torch's own ``tensor.data = data``, for a subclass that overrides it."""
-    with without_subclass_dispatch():
+    with without_subclass_dispatch(), untrapped():
         _DATA.__set__(tensor, data)
 
 
@@ -134,6 +193,13 @@ def memory_holds_values(tensor: Tensor) -> bool:
 def accumulation_hooks(tensor: Tensor) -> int:
     """How many run once its gradient is in ``.grad``."""
     return len(getattr(tensor, _ACCUMULATION_HOOKS) or ())
+
+
+def run_first(tensor: Tensor, hook: RemovableHandle) -> None:
+    """Put a post-accumulate hook before all others. torch takes them in the order in which they were inserted."""
+    hooks = getattr(tensor, _ACCUMULATION_HOOKS)
+    for key in [key for key in hooks if key != hook.id]:
+        hooks[key] = hooks.pop(key)
 
 
 def gradient_hooks(tensor: Tensor) -> int:

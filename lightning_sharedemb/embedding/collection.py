@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import members
 from lightning_sharedemb.embedding.members import AnyEmbedding, Name
-from lightning_sharedemb.table.features import MODES, Feature, Input, check_input
+from lightning_sharedemb.table.features import MODES, Feature, Input, check_input, flattened, is_jagged, like_ids
 from lightning_sharedemb.table.lookup import look_up_columns, look_up_each
 
 
@@ -125,10 +125,18 @@ class EmbeddingCollection(nn.Module):
         features = {}
         inputs = []
         rows = {}
+        jagged = {}
         for name, argument in arguments.items():
             table = self._table(name)
             mode = self._mode(name, table)
             given = _input_of(name, table, mode, argument)
+            if is_jagged(given.ids):
+                jagged[name] = given.ids, mode is not None
+                given = flattened(given, mode is not None)
+                if mode is not None and not getattr(table, "include_last_offset", False):
+                    assert given.offsets is not None
+                    given = given._replace(offsets=given.offsets[:-1], include_last_offset=False)
+            check_input(given, mode, f"the feature {name!r}")
             if feature := members.sharded_feature(name, table, mode):
                 features[name] = feature
                 inputs.append(given)
@@ -138,6 +146,7 @@ class EmbeddingCollection(nn.Module):
             rows.update(zip(features, look_up_each(list(features.values()), inputs)))
         if len(features) < len(arguments):
             members.raise_for_all_ranks()
+        rows.update({name: like_ids(rows[name], *layout) for name, layout in jagged.items()})
         return {name: rows[name] for name in arguments}
 
     def _look_up_joined(self, argument: Any) -> Tensor:
@@ -199,9 +208,7 @@ def _input_of(name: Name, table: AnyEmbedding, mode: str | None, argument: Any) 
         if weights is not None:
             weights = weights.unsqueeze(-1)
     include_last_offset = offsets is not None and getattr(table, "include_last_offset", False)
-    given = Input(ids, offsets, weights, include_last_offset)
-    check_input(given, mode, f"the feature {name!r}")
-    return given
+    return Input(ids, offsets, weights, include_last_offset)
 
 
 def _is_weights(value: object) -> bool:

@@ -13,7 +13,7 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.collection import EmbeddingCollection
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.members import AnyEmbedding
-from lightning_sharedemb.embedding.module import SharedEmbedding
+from lightning_sharedemb.embedding.module import SharedEmbedding, has_borrowed_memory
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.precision import Precision
@@ -102,8 +102,9 @@ def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None
         if not embedding.plain or is_kept or not named.isdisjoint(embedding.paths):
             if obstacle:
                 remedy = "Leave it out of `shard`" if embedding.plain else "Use a plain nn.Embedding"
+                tie = " To tie two layers, give both the same parameter." if "is tied" in obstacle else ""
                 raise ValueError(
-                    f"'{embedding.name}' cannot be sharded: {obstacle}. {remedy}, and it stays replicated."
+                    f"'{embedding.name}' cannot be sharded: {obstacle}. {remedy}, and it stays replicated.{tie}"
                 )
         elif shard is not None:
             embedding.why_whole = "not in `shard`"
@@ -180,8 +181,6 @@ def _obstacle(embedding: Embedding) -> str | None:
     for module in embedding.modules:
         if "weight" not in torch_compat.own_parameters(module):
             return "its weight is parametrized"
-        if module.scale_grad_by_freq:
-            return "it sets scale_grad_by_freq"
     if type(embedding.weight) not in (nn.Parameter, TableWeight):
         return f"its weight is a {type(embedding.weight).__name__}"
     if not embedding.weight.is_floating_point() or embedding.weight.numel() == 0:
@@ -209,7 +208,8 @@ def _storage_tie(embedding: Embedding, holders: Sequence[_ModuleTensor]) -> str 
     weight = embedding.weight
     for path, module, other in holders:
         if other is not weight and weight.requires_grad and _overlap(weight, other):
-            if embedding.plain or not isinstance(module, EMBEDDINGS):
+            own = [*embedding.own_modules[:1], *([module] if isinstance(module, OWN_EMBEDDINGS) else [])]
+            if embedding.plain or not isinstance(module, EMBEDDINGS) or not all(map(has_borrowed_memory, own)):
                 return f"its weight is tied to {path}, with which it shares memory"
             weight.data = weight.data.clone()  # two tables that start from one tensor
     return None

@@ -29,6 +29,7 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
     table = weight.table
     table.claim(embedding.name, embedding.plain, embedding.sparse, control, embedding.is_collected, precision)
     table.lazy = embedding.lazy
+    weight.show_rows()
     guarded = [module for module in embedding.modules if isinstance(module, SharedEmbedding)]
     try:
         for each in guarded:
@@ -45,6 +46,8 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
     finally:
         if (rows := table.release()) is not None:
             weight.become_whole(rows)
+        else:
+            weight.show_rows()
         for each in guarded:
             outside_runs.guard(each)
 
@@ -57,6 +60,25 @@ def hand_back(weight: Tensor) -> None:
     if table.plain and weight.sharded and not table.stays_sharded:
         storage.before_change([table])
         weight.become_whole(whole.gather(table, Point.RETURN))
+
+
+def refuse_lost_tie(table: Table, root: nn.Module) -> None:
+    """Before training: whether ``weight.data = x`` was meant to share memory with another of the model's tensors."""
+    assert table.assigned is not None
+    memory, others = table.assigned(), []
+    if isinstance(memory, Table):
+        others = [] if memory is table else [memory.name]
+    elif memory is not None:
+        tensors = (*root.named_parameters(), *root.named_buffers())
+        plain = [(name, each) for name, each in tensors if type(each) in (Tensor, nn.Parameter) and not each.is_sparse]
+        others = [name for name, each in plain if each.untyped_storage() is memory]
+    if others:
+        raise RuntimeError(
+            f"`.data` of '{table.name}' was assigned from '{others[0]}'. In torch that ties the two, but a sharded"
+            " table shares no memory, so training would part them. To tie them, give both layers the same parameter"
+            " before the run. To copy the values, use `copy_`."
+        )
+    table.assigned = None
 
 
 def _forward(

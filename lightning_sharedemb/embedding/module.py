@@ -1,9 +1,11 @@
 """The embedding module that users build."""
 
 import os
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
@@ -21,13 +23,15 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.initializer import FileRows, Initializer, block_rows
 from lightning_sharedemb.store.precision import check_range, checked_storage_dtype, narrowed, round_to_nearest
 from lightning_sharedemb.table import whole
-from lightning_sharedemb.table.features import Input, bags_of_jagged, is_jagged
+from lightning_sharedemb.table.features import Input, flattened, in_any_layout, is_jagged
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.table.table import Table
-from lightning_sharedemb.weight.functional import bag_of_unique_rows
+from lightning_sharedemb.weight.functional import bag_of_unique_rows, of_unique_rows
 from lightning_sharedemb.weight.weight import TableWeight
 
 _LOAD_AT_ONCE_BYTES = 256_000_000
+_first_memory: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+"""The address of the tensor that ``from_pretrained`` was given."""
 
 
 class SharedEmbedding(nn.Embedding, TableModule):
@@ -49,6 +53,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
         dtype: The type of the rows, their gradient and their optimizer state.
         max_norm: As in ``nn.Embedding``, a row that is looked up is first shrunk to this norm if it is longer.
         norm_type: The order of that norm.
+        scale_grad_by_freq: As in ``nn.Embedding``, an id's gradient is divided by its count in that call on that rank.
         growable: Whether it loads and resumes from a table with fewer rows, which become its first ones.
         storage_dtype: ``torch.bfloat16`` or ``torch.float16``, to store the rows in 16 bits from a run's start on.
             Updates then round stochastically, and all else stays in ``dtype``.
@@ -73,6 +78,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
         dtype: torch.dtype | None = None,
         max_norm: float | None = None,
         norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
         growable: bool = False,
         storage_dtype: torch.dtype | None = None,
     ) -> None:
@@ -87,7 +93,9 @@ class SharedEmbedding(nn.Embedding, TableModule):
         check_function("init", init)
         check_function("optimizer", optimizer)
         shape_only = torch.empty(num_embeddings, embedding_dim, device="meta")
-        super().__init__(num_embeddings, embedding_dim, padding_idx, max_norm, norm_type, _weight=shape_only)
+        super().__init__(
+            num_embeddings, embedding_dim, padding_idx, max_norm, norm_type, scale_grad_by_freq, _weight=shape_only
+        )
         self.sparse = sparse  # type: ignore[assignment]  # see __setattr__
         self.init = init
         self.optimizer = optimizer
@@ -112,6 +120,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
         dtype = table.weight.dtype
         if table.storage_dtype is None:
             table.weight = nn.Parameter(values.to(dtype), requires_grad=not freeze)
+            _first_memory[table] = table.weight.data_ptr()
         else:
             table.weight = TableWeight.of_values(narrowed(values, table.storage_dtype), dtype, not freeze)
         return table
@@ -151,6 +160,10 @@ class SharedEmbedding(nn.Embedding, TableModule):
         weight = self.weight
         if isinstance(weight, TableWeight) and weight.table.first_values is None and is_plain_lookup(self):
             return look_up_one(weight.feature(self.padding_idx), Input(input))
+        if self.scale_grad_by_freq and self.sparse and not self._sharded:  # which torch has only for dense gradients
+            return in_any_layout(
+                lambda given: of_unique_rows(partial(_rows, self), given.ids, True), Input(input), False
+            )
         return super().forward(input)
 
     @torch.compiler.disable
@@ -373,9 +386,19 @@ def _with_dtype(arguments: dict[str, Any], of_source: torch.dtype) -> dict[str, 
     return {"dtype": of_source, **arguments}
 
 
+def has_borrowed_memory(module: nn.Module) -> bool:
+    """Whether its weight still lies in the tensor that it started from, which others may have started from too."""
+    return module in _first_memory and _first_memory[module] == module.get_parameter("weight").data_ptr()
+
+
 def is_plain_lookup(module: nn.Module) -> bool:
     """Whether a call can go straight to the kernels. Any other takes torch's path, on which the weight decides."""
     return module.max_norm is None and not module.scale_grad_by_freq and not torch_compat.inside_transform()
+
+
+def _rows(table: nn.Embedding, ids: Tensor) -> Tensor:
+    """Of unique ids, with a sparse gradient."""
+    return F.embedding(ids, table.weight, table.padding_idx, table.max_norm, table.norm_type, sparse=True)
 
 
 def bag(
@@ -388,15 +411,16 @@ def bag(
     include_last_offset: bool = False,
 ) -> Tensor:
     if is_jagged(ids):  # whose own dispatch would pass over a sharded weight's
-        ids, offsets, per_sample_weights, include_last_offset = bags_of_jagged(ids, per_sample_weights)
+        ids, offsets, per_sample_weights, include_last_offset = flattened(Input(ids, offsets, per_sample_weights), True)
     options: dict[str, Any] = {
         "offsets": offsets,
         "per_sample_weights": per_sample_weights,
         "mode": mode,
         "include_last_offset": include_last_offset,
+        "scale_grad_by_freq": table.scale_grad_by_freq,
     }
     is_sharded = isinstance(table.weight, TableWeight) and table.weight.sharded
-    if mode == "max" and table.sparse and not is_sharded:  # torch has no sparse "max"
-        return bag_of_unique_rows(table, ids, table.padding_idx, **options)
+    if (mode == "max" or table.scale_grad_by_freq) and table.sparse and not is_sharded:  # torch has neither sparse
+        return bag_of_unique_rows(partial(_rows, table), ids, table.padding_idx, **options)
     options |= {"max_norm": table.max_norm, "norm_type": table.norm_type}
     return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=table.sparse, **options)

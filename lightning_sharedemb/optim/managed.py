@@ -1,7 +1,8 @@
 """Decide which optimizer steps each table, and each parameter that several models hold."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +10,6 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_sharedemb.base import warn
-from lightning_sharedemb.optim import state_shard
 from lightning_sharedemb.optim.formulas import (
     PARAMETER_LISTS,
     Settings,
@@ -22,17 +22,21 @@ from lightning_sharedemb.optim.formulas import (
 from lightning_sharedemb.optim.probe import StateLayout, probe, probe_shared
 from lightning_sharedemb.optim.snapshot import Snapshot
 from lightning_sharedemb.optim.trial import Candidate, toy_shape
+from lightning_sharedemb.optim.whole_state import WholeState
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.table.table import Table
 
 
-class ManagedTable(NamedTuple):
+@dataclass(eq=False)
+class ManagedTable:
     """A table in one of an optimizer's parameter groups."""
 
     weight: Tensor
     group_index: int
     table: Table
     state: StateLayout
+    _shown: WholeState | None = None
+    """Other ranks may still be reading it after this one has loaded another."""
 
     def steps_densely(self, optimizer: Optimizer, settings: Settings) -> bool:
         """Whether its optimizer gets a dense gradient even from a step that has only looked rows up."""
@@ -41,13 +45,21 @@ class ManagedTable(NamedTuple):
         return not self.table.lazy and self.state.takes_dense and needs_every_row(optimizer, settings)
 
     @contextmanager
-    def plain_state(self, optimizer: Optimizer) -> Iterator[None]:
-        """Its columns are ordinary tensors in the block, and after it they refuse to pass for the whole."""
-        state_shard.unmark(optimizer.state.get(self.weight, {}))
+    def plain_state(self, optimizer: Optimizer) -> Iterator[WholeState]:
+        """Its columns are this rank's rows in the block, and after it users see them whole. Every rank calls it."""
+        state = optimizer.state[self.weight]
+        if not isinstance(state, WholeState):
+            state = optimizer.state[self.weight] = WholeState(state)
+        state.open()
         try:
-            yield
+            yield state
         finally:
-            state_shard.mark(optimizer.state.get(self.weight, {}), self.state.is_column, self.table.count)
+            if (replaced := optimizer.state[self.weight]) is not state:  # by the optimizer's own step
+                state.clear()
+                state.update(replaced)
+                optimizer.state[self.weight] = state
+            state.close(self.table, self.state.is_column)
+            self._shown = state
 
 
 class SharedParameter(NamedTuple):
@@ -171,6 +183,17 @@ class _Holder(NamedTuple):
     def describe(self, keys: Sequence[str]) -> str:
         settings = ", ".join(f"{key}={self.settings()[key]}" for key in keys)
         return f"{self.managed} {type(self.managed.optimizer).__name__}({settings})"
+
+
+@contextmanager
+def plain_states(optimizers: Sequence[ManagedOptimizer]) -> Iterator[None]:
+    """``plain_state`` for all that have any. What users have put there whole stays so."""
+    with ExitStack() as stack:
+        for managed in optimizers:
+            for each in managed.tables:
+                if isinstance(managed.optimizer.state.get(each.weight), WholeState):
+                    stack.enter_context(each.plain_state(managed.optimizer))
+        yield
 
 
 def assign(

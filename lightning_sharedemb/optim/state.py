@@ -1,4 +1,4 @@
-"""Optimizer state, between each rank's rows and the whole tensors of a checkpoint."""
+"""Optimizer state, between each rank's rows and the whole tensors of a checkpoint or a user."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,15 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.optim.formulas import known_class, settings_of
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.probe import fresh_state
-from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.optim.whole_state import WholeState
 from lightning_sharedemb.store.fixed import REBUILD
-from lightning_sharedemb.store.store import Column, StoredColumn
+from lightning_sharedemb.store.store import Column
 from lightning_sharedemb.table.table import Table
-from lightning_sharedemb.transport.sharded import ById, Purpose, SparseRows
 
 State = dict[str, Any]
 
@@ -37,7 +35,6 @@ def column(state: State, name: str, table: Table, shape: tuple[int, ...], fill: 
 def localize(optimizer: Optimizer, managed: ManagedTable, from_file: bool = False) -> None:
     """Keep this rank's rows of each column, beside the shard. Only a file must hold every column whole."""
     table, store = managed.table, managed.table.store
-    state = optimizer.state[managed.weight]
     settings = settings_of(optimizer.param_groups[managed.group_index])
     fills = defaultdict(float, sum=settings.get("initial_accumulator_value", 0))
     saved_rows = None
@@ -45,48 +42,30 @@ def localize(optimizer: Optimizer, managed: ManagedTable, from_file: bool = Fals
         saved_rows = table.count if table.grown_from is None else table.grown_from
         if table.grown_from is not None:
             fills |= fresh_state(optimizer, settings, table.sparse)
-    with managed.plain_state(optimizer):
+    with managed.plain_state(optimizer) as state:
         for name, value in state.items():
             if managed.state.is_column(name, value):
                 state[name] = store.adopt(table.number, name, value, fills[name], saved_rows)
             elif isinstance(value, Tensor) and (from_file or store.device.type == "cpu"):
                 state[name] = value.to(store.device if value.dim() else "cpu", copy=from_file)
+    state.is_edited = False
 
 
 def localize_loaded(managed: ManagedOptimizer) -> None:
     """If the user has loaded whole state. A store may need to read other ranks' shards for that."""
     optimizer = managed.optimizer
     for each in managed.tables:
-        for name, value in optimizer.state.get(each.weight, {}).items():
-            is_plain_column = type(value) is Tensor and each.state.is_column(name, value)
-            if is_plain_column and len(value) not in (0, len(each.table.local_rows)):
-                localize(optimizer, each)
-                break
+        state = optimizer.state.get(each.weight)
+        if state and (not isinstance(state, WholeState) or state.is_edited):
+            localize(optimizer, each)
 
 
 def saved_state(managed: ManagedOptimizer) -> dict[str, Any]:
-    """The optimizer's ``state_dict``, with sharded values in place of columns. Every rank calls it."""
+    """The optimizer's ``state_dict``, with views in place of columns. Every rank calls it."""
     with managed.groups_as_built():
         saved = managed.optimizer.state_dict()
-        numbers = _numbers(managed, saved)
-    for each in managed.tables:
-        if state := saved["state"].get(numbers[each.weight]):
-            with torch_compat.without_subclass_dispatch():
-                saved["state"][numbers[each.weight]] = {name: _saved(each, name, state[name]) for name in state}
-    return saved
-
-
-def _saved(managed: ManagedTable, name: str, value: Any) -> Any:
-    """A tensor that is not this rank's part of a table's rows stays as it is, such as whole state from the user."""
-    table = managed.table
-    if isinstance(value, StoredColumn):
-        return table.store.blocks(table.number, Point.CHECKPOINT, name, value)
-    if not (table.count and managed.state.is_column(name, value) and len(value) == len(table.local_rows)):
-        return value
-    purpose = Purpose(Point.CHECKPOINT, table.name, name)
-    if not value.is_sparse:
-        return ById(table.control, purpose, value, table.row_map)
-    return value if table.control.size == 1 else SparseRows.of(table.control, purpose, value.detach(), table.row_map)
+    states = saved["state"].items()
+    return {**saved, "state": {key: dict(each) if isinstance(each, WholeState) else each for key, each in states}}
 
 
 def load_state(managed: ManagedOptimizer, saved: dict[str, Any], rank: int, holds: Callable[[Tensor], bool]) -> None:

@@ -27,7 +27,8 @@ from lightning_sharedemb.optim.formulas import (
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.probe import watched
 from lightning_sharedemb.optim.snapshot import Snapshot
-from lightning_sharedemb.optim.state import State, column
+from lightning_sharedemb.optim.state import column
+from lightning_sharedemb.optim.whole_state import WholeState
 from lightning_sharedemb.store.precision import store_update
 from lightning_sharedemb.store.store import Column, Rule, TableUpdate
 from lightning_sharedemb.table.group import TableGroup
@@ -40,7 +41,7 @@ class PreparedTable:
     So it serves until the user, or the loading of a checkpoint, puts other tensors there.
     """
 
-    def __init__(self, table: Table, state: State, step: Fused) -> None:
+    def __init__(self, table: Table, state: WholeState, step: Fused) -> None:
         self.table = table
         self.formula = step.formula
         shape = () if step.formula is Formula.ROWWISE_ADAGRAD else (table.width,)
@@ -54,13 +55,12 @@ class PreparedTable:
         self._state = state
         self._entries = [(name, state[name], _memory_of(state[name])) for name in names]
 
-    def is_current(self, state: State, step: Fused) -> bool:
+    def is_current(self, state: object, step: Fused) -> bool:
         if state is not self._state or step.formula is not self.formula:
             return False
-        with torch_compat.without_subclass_dispatch():
-            for name, value, memory in self._entries:
-                if (memory and value.data_ptr() != memory) or state.get(name) is not value:
-                    return False
+        for name, value, memory in self._entries:
+            if (memory and value.data_ptr() != memory) or self._state.raw(name) is not value:
+                return False
         return True
 
     def count(self, change: int) -> float:
@@ -71,8 +71,8 @@ class PreparedTable:
             return count
         if self.formula is Formula.SGD:
             return 1
-        count = int(self._state.get("step", 0)) + change
-        self._state["step"] = count
+        count = int(self._state.raw("step") or 0) + change
+        self._state.set_raw("step", count)
         return count
 
 
@@ -100,13 +100,13 @@ class Update:
         rates: dict[tuple[int, float], Rates] = {}
         snapshot = managed.take_snapshot()
         for each in managed.tables:
-            weight, index, table, _ = each
+            weight, index, table = each.weight, each.group_index, each.table
             if not table.has_gradient:
                 with torch_compat.without_subclass_dispatch():
                     if weight.requires_grad:
                         self._passed.append(table)
                 continue
-            table.version += 1
+            table.count_change()
             if table.precision:
                 self._narrow[table.group] = None
             step = fused[index]
@@ -116,10 +116,9 @@ class Update:
                 own = partial(_own_step, managed, each, settings[index])
                 self._own_steps.append(partial(_step_from, snapshot, optimizer.param_groups[index], own))
                 continue
-            state = optimizer.state[weight]
             prepared = self._prepared.get(table)
-            if prepared is None or not prepared.is_current(state, step):
-                with each.plain_state(optimizer):
+            if prepared is None or not prepared.is_current(optimizer.state[weight], step):
+                with each.plain_state(optimizer) as state:
                     prepared = PreparedTable(table, state, step)
                 self._prepared[table] = prepared
             count = prepared.count(+1)
@@ -133,7 +132,7 @@ class Update:
 
     def launch(self) -> None:
         for table in self._passed:
-            table.store.pass_step(table.number, table.group.errors.record)
+            table.pass_step()
         for own in self._own_steps:
             own()
         alike: dict[tuple[TableGroup, Formula], list[TableUpdate]] = defaultdict(list)
@@ -216,8 +215,8 @@ def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings:
         state.update({name: value.to_dense() for name, value in state.items() if getattr(value, "is_sparse", False)})
         grad = values if rows is None else _dense(table, shard, rows, values)
         takes_gaps = known_class(optimizer) and not settings.get("fused")
-        with watched(optimizer, table), nullcontext(shard) if takes_gaps else gaps.closed(shard) as rows:
-            return own_step(optimizer, settings, weight, rows, grad)
+        with watched(optimizer, table), nullcontext(shard) if takes_gaps else gaps.closed(shard) as stepped:
+            return own_step(optimizer, settings, weight, stepped, grad)
     if rows is None:
         rows = torch.arange(len(values), device=values.device)
     if known_class(optimizer) is SGD and settings["weight_decay"]:  # which torch refuses on sparse gradients

@@ -208,6 +208,15 @@ class Control:
         """With a server, every rank joins every round of headers, and answers lookups from wherever it waits."""
         self._server, self._has_subgroups = server, has_subgroups
 
+    def serve_from_now_on(self, server: LookupServer) -> None:
+        """Every rank calls it, between the same two meetings."""
+        self._server = server
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the other ranks answer a request from wherever they wait."""
+        return self._server is not None
+
     def request_rows(self, request: Any) -> None:
         """Start a round in which every rank's server answers ``request``. Call it in :meth:`uninterrupted`."""
         self._round(Point.LOOKUP, {meetings.LOOKUP: (1, 0, self.rank, request)}, self.everyone)
@@ -218,6 +227,13 @@ class Control:
         with self.uninterrupted():
             arrived, _, _, _ = self._round(where, {key: (1, 0, self.rank, None)}, self.everyone)[key]
         return arrived == self.size
+
+    def answer_others(self, where: Where) -> None:
+        """Stay until no rank is asking for rows, before a wait that would answer nobody. Others need not call it."""
+        headers: Headers = {(str(where), 0): (1, 0, self.rank, None)}
+        with self.uninterrupted():
+            while self._server and meetings.LOOKUP in self._round(where, headers, self.everyone):
+                pass
 
     # Settings
 

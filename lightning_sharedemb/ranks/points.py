@@ -68,6 +68,7 @@ class Point(StrEnum):
     SAVE = "trainer.save_checkpoint()"
     STATE = "a checkpoint or the end of the run"
     CHECKPOINT = "a checkpoint"
+    OTHER_CHECKPOINT = "torch.distributed.checkpoint"
     LOAD = "the loading of a checkpoint"
     CHECKPOINT_PATHS = "the paths of the checkpoints"
     CLEAN_UP = "the clean-up after an error"

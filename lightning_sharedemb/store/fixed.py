@@ -117,7 +117,7 @@ class FixedStore(Store):
         if values.is_sparse:
             own = values if is_local else self._sparse_share(spec, values)
             return own.to(self.device, dtype).coalesce()
-        if is_local and values.dtype == self.dtype and self._kernel_memory.includes(values):
+        if is_local and type(values) is Tensor and values.dtype == self.dtype and self._kernel_memory.includes(values):
             return values
         own = values if is_local else spec.row_map.share(self.control.rank, values)
         column = self._kernel_memory.empty((held, *own.shape[1:]), dtype)

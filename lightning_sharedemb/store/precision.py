@@ -10,6 +10,8 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.kernels import rounding
 
 _BLOCK_ELEMENTS = 1 << 18
+_SMALL_CHANGE = 1 / 16
+"""Of a row's norm."""
 _METADATA = "rounding"
 
 
@@ -102,10 +104,15 @@ def store_update(shard: Tensor, values: Tensor, ids: range, salt: int) -> bool:
 
 
 def keep_small_changes(old: Tensor, new: Tensor, ids: Tensor, salt: int) -> Tensor:
-    """``new`` in the 16 bits of ``old``. It is rounded to nearest, but stochastically where that would give ``old``."""
+    """``new`` in the 16 bits of ``old``. It is rounded to nearest, but stochastically where the change is small.
+
+    Rounding to nearest would undo such a change or skew it, in the same way at each step of a moving average.
+    """
     nearest = new.to(old.dtype)
     by_chance = rounding.round_rows(rounding.saturated(new, old.dtype)[0], ids, salt, old.dtype)
-    return torch.where(nearest == old, by_chance, nearest)
+    wide = old.to(new.dtype)
+    is_small = (new - wide).norm(dim=1, keepdim=True) < _SMALL_CHANGE * wide.norm(dim=1, keepdim=True)
+    return torch.where((nearest == old) | is_small, by_chance, nearest)
 
 
 def _block_rows(rows: Tensor) -> int:

@@ -1,7 +1,7 @@
 """The interface of a store. Nothing outside a store knows where its rows live."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Self
 
@@ -18,10 +18,18 @@ from lightning_sharedemb.transport.sharded import ById, Purpose, Sharded
 from lightning_sharedemb.transport.transport import Answer, Transport
 
 
-class StoredColumn:
-    """The base of optimizer state that only its store can read."""
+class StoredColumn(ABC):
+    """Optimizer state that only its store can read."""
 
     shape: tuple[int, ...]
+
+    @abstractmethod
+    def blocks(self, point: Point, name: str) -> Sharded:
+        """That of all ranks. One rank can take its ``whole`` alone."""
+
+    @abstractmethod
+    def writer(self, whole: Tensor) -> Callable[[], None]:
+        """A function that gives this rank's rows their values in ``whole``, once the ranks have met for a write."""
 
 
 Column = Tensor | StoredColumn
@@ -167,8 +175,8 @@ class Store(ABC):
     def editing(self, table: int) -> AbstractContextManager[Tensor]:
         """This rank's shard, to be changed in the block. There, :meth:`shard` shows the changes at once."""
 
-    def blocks(self, table: int, point: Point, name: str = "", column: StoredColumn | None = None) -> Sharded:
-        """The whole table, or all ranks' ``column`` of that ``name``. A store with such columns overrides this."""
+    def blocks(self, table: int, point: Point, name: str = "") -> Sharded:
+        """The whole table, which errors call by ``name`` besides its own."""
         control, spec = self.control, self.specs[table]
         shards = [self.shard(table, owner) for owner in control.everyone] if self.is_readable else None
         own = self.shard(table, control.rank) if shards is None else shards[control.rank]

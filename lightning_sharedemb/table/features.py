@@ -1,6 +1,6 @@
 """What a lookup is asked for, and the errors for bad input."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +64,10 @@ def check_input(given: Input, mode: str | None, where: object) -> None:
             + remedy_for(ids)
         )
     if ids.is_nested:
-        raise TypeError(f"{where} got nested ids. Pass their `values()`, and for bags their `offsets()[:-1]`.")
+        raise TypeError(
+            f"{where} cannot take these nested ids. Build them with layout=torch.jagged, and"
+            " give a collection a mapping."
+        )
     if mode is None:
         return
     if mode not in MODES:
@@ -91,6 +94,32 @@ def bags_of_jagged(ids: Any, weights: Any) -> Input:
     """Each entry of a jagged nested tensor is a bag."""
     ids = ids.contiguous()
     return Input(ids.values(), ids.offsets(), None if weights is None else weights.contiguous().values(), True)
+
+
+def in_any_layout(look_up: Callable[[Input], Tensor], given: Input, is_pooled: bool) -> Tensor:
+    """Call a lookup that takes only ordinary ids. Jagged ones give jagged rows, or a pooled row for each entry."""
+    if not is_jagged(given.ids):
+        return look_up(given)
+    return like_ids(look_up(flattened(given, is_pooled)), given.ids, is_pooled)
+
+
+def flattened(given: Input, is_pooled: bool) -> Input:
+    """An input with jagged ids, as one with ordinary ids."""
+    ids: Any = given.ids
+    if given.offsets is not None:
+        raise ValueError("Jagged ids have their own offsets. Leave `offsets` out.")
+    if given.weights is not None and not is_jagged(given.weights):
+        raise ValueError("Jagged ids need jagged per_sample_weights. Build those with the offsets of the ids.")
+    if not (is_pooled or ids.is_contiguous()):
+        raise ValueError("Jagged ids must be contiguous, as in torch. Pass `ids.contiguous()`.")
+    return bags_of_jagged(ids, given.weights) if is_pooled else Input(ids.values())
+
+
+def like_ids(rows: Tensor, ids: Any, is_pooled: bool) -> Tensor:
+    """The result for jagged ``ids``, from that of their :func:`flattened` form."""
+    if is_pooled:
+        return rows
+    return torch.nested.nested_tensor_from_jagged(rows, ids.offsets())
 
 
 def bad_id(where: object, value: int, count: int, is_sharded: bool = True) -> IndexError:

@@ -170,6 +170,10 @@ class GroupGradient:
     def has_arrived(self, table: int) -> bool:
         return table in self._arrived
 
+    def has_values(self, table: int) -> bool:
+        """Whether a backward pass has given it a gradient, which has been neither cleared nor zeroed."""
+        return self.outgoing.has_rows(table) or (self.has_arrived(table) and not self.is_zeroed(table))
+
     def is_incomplete(self, table: int) -> bool:
         """Whether some rank may have a part that has not been exchanged."""
         return not self.at_batch_end and (self.is_behind or self.outgoing.has(table))
@@ -199,9 +203,21 @@ class GroupGradient:
         if table in self._arrived and self._separate[table].whole is None:  # else some ranks would keep their share
             self._store.control.barrier(Point.WHOLE_GRADIENT.of(repr(self._store.specs[table].name)))
         self.clear([table])
+        self.keep_whole(table, whole)
+
+    def keep_whole(self, table: int, whole: Tensor) -> None:
+        """As under DDP, this rank has a whole gradient of its own, which the exchange averages."""
+        self._split()
         self._separate[table] = ShardGradient(self._store, table, is_dense=not (whole.is_sparse and self._is_sparse))
         self._separate[table].whole = whole
         self._arrived.add(table)
+
+    def take_back_whole(self, table: int) -> Tensor | None:
+        """The whole gradient, if this rank has that and nothing else. The table then has none."""
+        if table not in self._separate or self._separate[table].whole is None or self.outgoing.has(table):
+            return None
+        self._arrived.discard(table)
+        return self._separate.pop(table).whole
 
     def catch_up(self, table: int) -> None:
         """Before a use of the table's gradient, bring in what has accumulated on the ranks. Every rank calls it."""

@@ -128,6 +128,7 @@ def collecting(table: Table, weight: Tensor) -> Iterator[None]:
     """When a backward pass ends, record what it has put in ``.grad`` for the owners."""
     with unfrozen(weight):
         hook = weight.register_post_accumulate_grad_hook(partial(_collect_later, table))
+    torch_compat.run_first(weight, hook)
     try:
         yield
     finally:
@@ -147,7 +148,7 @@ def _destination(feature: Feature) -> Destination:
 
 def _edge(weight: Tensor | None) -> GradientEdge:
     assert weight is not None
-    with torch_compat.without_subclass_dispatch(), torch.enable_grad():
+    with torch_compat.without_subclass_dispatch(), torch_compat.untrapped(), torch.enable_grad():
         return torch.autograd.graph.get_gradient_edge(weight)
 
 
@@ -158,15 +159,40 @@ def _sum(earlier: Tensor | None, grad: Tensor) -> Tensor:
     return grad + earlier if earlier.is_sparse else earlier + grad
 
 
+@torch.compiler.disable
 def _collect_later(table: Table, weight: Tensor) -> None:
-    if torch_compat.get_grad(weight) is not None:
-        torch_compat.after_backward(partial(_collect, table, weight))
+    """The user's post-accumulate hooks come next. They must find the gradient of earlier passes in ``.grad`` too."""
+    grad, gradient = torch_compat.get_grad(weight), table.gradient
+    if grad is None:
+        return
+    torch_compat.after_backward(partial(_collect, table, weight))
+    if gradient is None or not gradient.is_wanted() or not _has_accumulation_hooks(weight):
+        return
+    if (earlier := gradient.take_back_whole(table.number)) is not None:
+        torch_compat.set_grad(weight, _sum(earlier, grad))
+    elif gradient.has_values(table.number):
+        torch_compat.set_grad(weight, None)
+        raise RuntimeError(
+            f"A post-accumulate hook on '{table.name}' would see only part of its gradient, since earlier backward"
+            " passes have sent theirs to the owners of the rows. Register the hook before the step's first backward."
+            " Under `placement`, or under manual optimization with `optimizer=`, a step can have only one."
+        )
 
 
 @torch.compiler.disable
 def _collect(table: Table, weight: Tensor) -> None:
-    grad = torch_compat.get_grad(weight)
-    if grad is not None:
-        torch_compat.set_grad(weight, None)
+    grad, gradient = torch_compat.get_grad(weight), table.gradient
+    if grad is None:
+        return
+    torch_compat.set_grad(weight, None)
+    can_keep = gradient is not None and gradient.is_wanted() and not (gradient.at_batch_end or table.control.is_placed)
+    if gradient is not None and can_keep and _has_accumulation_hooks(weight):
+        gradient.keep_whole(table.number, grad.detach())
+    else:
         ids, values = entries(grad.detach())
         record(table, ids, values, is_dense=not grad.is_sparse)
+
+
+def _has_accumulation_hooks(weight: Tensor) -> bool:
+    with torch_compat.without_subclass_dispatch():
+        return torch_compat.accumulation_hooks(weight) > 1

@@ -22,8 +22,8 @@ from lightning_sharedemb.table.features import (
     Input,
     bad_id,
     bad_offsets,
-    bags_of_jagged,
     check_input,
+    in_any_layout,
     is_jagged,
 )
 from lightning_sharedemb.transport.transport import Request
@@ -32,7 +32,7 @@ from lightning_sharedemb.transport.transport import Request
 def look_up_one(feature: Feature, given: Input) -> Tensor:
     """``F.embedding``, or with a mode ``F.embedding_bag``."""
     if is_jagged(given.ids):
-        return _look_up_jagged(feature, given)
+        return in_any_layout(partial(look_up_one, feature), given, feature.mode is not None)
     check_input(given, feature.mode, feature)
     if feature.mode is None:  # the most common call
         group, n = feature.table.group, given.ids.numel()
@@ -44,13 +44,6 @@ def look_up_one(feature: Feature, given: Input) -> Tensor:
     if feature.mode is None and given.ids.dim() != 1:
         rows = torch_compat.reshaped(rows, (*given.ids.shape, feature.table.width))
     return converted(rows, given.ids.device, feature.dtype)
-
-
-def _look_up_jagged(feature: Feature, given: Input) -> Tensor:
-    bags = bags_of_jagged(given.ids, given.weights)
-    if feature.mode is not None:
-        return look_up_one(feature, bags)
-    return torch.nested.nested_tensor_from_jagged(look_up_one(feature, Input(bags.ids)), bags.offsets)
 
 
 def look_up_each(features: Sequence[Feature], inputs: Sequence[Input]) -> list[Tensor]:

@@ -70,6 +70,11 @@ class OutgoingGradient:
     def has(self, table: int) -> bool:
         return table in self._scorings or any(table in each.tables for each in self._added + self._sums)
 
+    def has_rows(self, table: int) -> bool:
+        """Unlike :meth:`has`, it passes over what only marks a gradient as zero."""
+        sums = self._added + self._sums
+        return table in self._scorings or any(table in each.tables and len(each.addresses) for each in sums)
+
     def drop(self, tables: Collection[int]) -> None:
         self.coalesce()
         self.dense.difference_update(tables)

@@ -1,6 +1,6 @@
 """A table whose rows are not in one ordinary tensor: not made yet, or sharded over the ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
@@ -20,6 +20,7 @@ from lightning_sharedemb.store.store import Store
 from lightning_sharedemb.table.gradient import GroupGradient
 from lightning_sharedemb.table.group import TableGroup
 from lightning_sharedemb.table.limit import Renormalized
+from lightning_sharedemb.table.mirror import Mirror
 from lightning_sharedemb.table.origin import Home, Origin
 from lightning_sharedemb.transport.copies import room_for_copy
 from lightning_sharedemb.transport.row_map import RowMap
@@ -77,6 +78,16 @@ class Table:
         """The rows of the smaller table that it has been loaded from in this run."""
         self.version = 0
         """How often the sharded rows have been changed."""
+        self.mirrors: dict[Hashable, Mirror] = {}
+        """Of its rows and its optimizer state, in each dtype and on each device that somebody has wanted."""
+        self.columns_made = 0
+        """It numbers the columns of its optimizer state, alike on all ranks."""
+        self.is_restoring = False
+        """Whether first values come from the Trainer's checkpoint, which nobody changes, so that they need no copy."""
+        self.assignments = 0
+        """How often ``weight.data`` has been assigned."""
+        self.assigned: Callable[[], object] | None = None
+        """Gives the table or the storage that it was last assigned from, while torch would still share that memory."""
         self._has_warned = False
         self._home: Home | None = None
 
@@ -112,12 +123,14 @@ class Table:
         self.state = TableState.CLAIMED
         self.grown_from = None
         self.precision = precision
+        self.is_restoring = True
+        self.drop_mirrors()
 
     def start_with(self, saved: Tensor) -> None:
         """Take the rows of a smaller table. Unless its first values are still to be drawn, the caller writes them."""
         self.grown_from = len(saved)
         if isinstance(self.first_values, Initializer):
-            self.first_values = replace(self.first_values, saved_rows=saved.detach())
+            self.first_values = replace(self.first_values, saved_rows=self._to_keep(saved))
 
     def spec(self, dtype: torch.dtype) -> TableSpec:
         """If its weight has that ``dtype``."""
@@ -178,6 +191,7 @@ class Table:
         """End the run. Returns all rows, if this process has them. Those in 16 bits stay, since more may not fit."""
         self.state = TableState.PENDING if self.last_group is None else TableState.KEPT
         self.renormalized = None
+        self.drop_mirrors()
         if self.precision is not None:
             return None
         if isinstance(self.first_values, Values):  # the run ended before it allocated
@@ -197,6 +211,7 @@ class Table:
     def drop_rows(self) -> None:
         """The weight has become an ordinary parameter. Optimizer state may still follow the row map."""
         self.last_group = self.first_values = None
+        self.drop_mirrors()
         self.state = TableState.PENDING
 
     # Its shard
@@ -248,30 +263,30 @@ class Table:
         where = Point.WRITE.of(repr(self.name))
         is_scored = gradient is not None and self.number in gradient.outgoing.scored_tables()
         with control.uninterrupted():
-            own = {change: -control.rank}  # so that the meeting keeps the lowest rank of each
-            changes, is_scored = transport.fence(where, (own, is_scored))
-            if len(changes) > 1:
-                first, second, *_ = sorted(changes, key=changes.get, reverse=True)
-                raise RuntimeError(
-                    f"The ranks make different writes to '{self.name}': rank 0 has {first}, and rank"
-                    f" {-changes[second]} has {second}. The table was not changed.\nMake the same write on every rank."
-                    " If the ids or values come from a batch, first gather them from all ranks. If they are random,"
-                    " call `seed_everything`, or broadcast them."
-                )
+            changes, is_scored = transport.fence(where, ({change: -control.rank}, is_scored))
+            refuse_different_writes(repr(self.name), changes)
             if is_scored and gradient is not None:
                 gradient.resolve_scorings(self.number)
                 transport.fence(where)
-            self.version += 1
+            self.count_change()
             with transport.changing():
                 with group.store.editing(self.number) as shard:
                     yield shard
                 transport.fence(where)
 
+    def count_change(self) -> None:
+        self.version += 1
+        self.drop_mirrors()
+
+    def drop_mirrors(self) -> None:
+        for mirror in self.mirrors.values():
+            mirror.drop()
+
     # The whole table
 
     def start_from_whole(self, values: Tensor) -> None:
         """While a run is set up: take the whole table's values, which every rank passes."""
-        self.first_values = Values(values.detach().expand(self.count, self.width), on_every_rank=True)
+        self.first_values = Values(self._to_keep(values).expand(self.count, self.width), on_every_rank=True)
 
     def fill_with_first_values(self, whole: Tensor) -> None:
         if isinstance(self.first_values, Values):
@@ -290,7 +305,7 @@ class Table:
         whole = self.room_for("Reading, during set-up,", (self.count, self.width), dtype, torch.device("cpu"), remedy)
         self.fill_with_first_values(whole)
         whole = broadcast(self.control, Point.FIRST_VALUES.of(repr(self.name)), whole, 0, self.control.everyone)
-        self.start_from_whole(whole)
+        self.first_values = Values(whole, on_every_rank=True)
         return whole
 
     def room_for(
@@ -310,6 +325,10 @@ class Table:
 
     # What another kind of table says otherwise
 
+    def pass_step(self) -> None:
+        """Its optimizer has stepped, and no rank had a gradient for it."""
+        self.store.pass_step(self.number, self.group.errors.record)
+
     def check_own_step(self, optimizer: str) -> None:
         """Raise if an optimizer that no kernel stands in for cannot run its own step on the shard."""
 
@@ -325,6 +344,13 @@ class Table:
     def cannot_trace(self) -> Exception:
         return RuntimeError(f"'{self.name}' is sharded, so it cannot be traced. Trace `to_plain(model)`.")
 
+    def _to_keep(self, values: Tensor) -> Tensor:
+        if self.is_restoring or values.dim() < 2:
+            return values.detach() if self.is_restoring else values.detach().clone()
+        remedy = "Write to it in `on_fit_start` or later, when it is sharded."
+        room = self.room_for("Writing, during set-up,", values.shape, values.dtype, values.device, remedy)
+        return room.copy_(values.detach())
+
     def _origin(self) -> Origin:
         return Origin.of(self.first_values, self.control.rank, has_shard=self.last_group is not None)
 
@@ -333,3 +359,15 @@ class Table:
 
     def _no_rows_yet(self) -> RuntimeError:
         return RuntimeError(f"'{self.name}' has no rows while the run is set up. Use it in `on_fit_start` or later.")
+
+
+def refuse_different_writes(what: str, changes: Mapping[str, int]) -> None:
+    """Each rank has brought ``{change: -rank}`` to a meeting, which keeps the lowest rank of each description."""
+    if len(changes) > 1:
+        first, second, *_ = sorted(changes, key=changes.__getitem__, reverse=True)
+        raise RuntimeError(
+            f"The ranks make different writes to {what}: rank 0 has {first}, and rank"
+            f" {-changes[second]} has {second}. The table was not changed.\nMake the same write on every rank."
+            " If the ids or values come from a batch, first gather them from all ranks. If they are random,"
+            " call `seed_everything`, or broadcast them."
+        )

@@ -85,7 +85,7 @@ def open_transport(name: str, control: Control, device: torch.device, automatic:
     if control.size == 1 and (automatic or name == "shared_memory"):
         return Alone(name, control, device)
     server = Server.of(control)
-    with control.uninterrupted():
-        (any_served,) = control.agree(Point.SET_UP, name == "collective" or bool(server.stores))
+    with control.uninterrupted():  # A server draws all ranks into every meeting, which would hold up placed models.
+        (any_served,) = control.agree(Point.SET_UP, name == "collective" or not is_split or bool(server.stores))
         control.prepare_meetings(server if any_served else None, is_split)
     return Collective(control, device) if name == "collective" else SharedMemory(control, device)

@@ -12,7 +12,8 @@ _LINGER_SECONDS = 8.0
 
 def answer_until_all_exit(control: Control) -> None:
     """A rank that has finished its script still holds rows that the others may look up."""
-    held = list(Server.of(control).stores.values())  # the script's models may be garbage by now
+    server = Server.of(control)
+    held = [*server.stores.values(), *server.columns.values()]  # the script's models may be garbage by now
     if hasattr(sys, "last_value") or Control.current is not control or not held:
         return
     # The others may instead be waiting for this rank in a call that we cannot see. That must fail, as if it had exited.

@@ -18,6 +18,7 @@ from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.dense import DenseGradients
+from lightning_sharedemb.transport.server import Server
 from lightning_sharedemb.transport.transport import Transport
 
 from .base import compat
@@ -128,6 +129,7 @@ class Run:
 
     def set_up(self) -> None:
         tables, root = self.claim(), self.trainer.lightning_module
+        tables.end_restoring()
         self.progress.resumed_path = self.trainer.ckpt_path
         self.trainer.precision_plugin.convert_module(root)
         self._move_to_device()
@@ -206,6 +208,8 @@ class Run:
         if not failed:
             if tables:
                 tables.hand_back()
+            if self.control.size > 1:
+                self.control.serve_from_now_on(Server.of(self.control))
             return
         with suppress(Exception):
             with self.control.impatient(_CLEAN_UP_SECONDS):

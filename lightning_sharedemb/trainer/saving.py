@@ -19,8 +19,6 @@ from lightning_sharedemb.files.paths import PathLike
 from lightning_sharedemb.files.replacing import explaining_full_target, replacing
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.table import whole
-from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.sharded import Orders, Sharded, SparseRows
 from lightning_sharedemb.weight.views.view import TableView
 from lightning_sharedemb.weight.weight import TableWeight
@@ -29,9 +27,8 @@ from lightning_sharedemb.weight.weight import TableWeight
 def holders(state: Any) -> Control | None:
     """The ranks that the tables in a state are sharded over. A Trainer that has not run yet does not know them."""
     for value in torch_compat.leaves(state.get("state_dict", {})):
-        holder = value.table if isinstance(value, TableView) else value
-        if isinstance(holder, Table | Sharded) and holder.control.size > 1:
-            return holder.control
+        if isinstance(value, TableView) and value.is_whole_source and value.matrix.table.control.size > 1:
+            return value.matrix.table.control
     return None
 
 
@@ -79,7 +76,7 @@ class _Outline:
         self.tensors: list[Sharded] = []
         self._control = control
         self._is_owner = control.rank == owner
-        self._seen: dict[Hashable, Sharded | Tensor] = {}
+        self._seen: dict[Hashable, Any] = {}
         self._orders: Orders = {}
         self._state = _replaced(state, self._outline_of)
         control.barrier(Point.CHECKPOINT)
@@ -91,19 +88,21 @@ class _Outline:
     def _outline_of(self, value: Any) -> Any:
         if isinstance(value, TableWeight) and value.sharded:
             value = value.detach()
-        if isinstance(value, TableView):
-            if (table := value.table) is None:
-                return value.ordinary("a checkpoint") if self._is_owner else None
-            if table not in self._seen:
-                self._seen[table] = self._add(whole.blocks(table, Point.CHECKPOINT, "weight"))
-            return self._seen[table]
-        if isinstance(value, Sharded):
-            if value.source not in self._seen:
-                self._seen[value.source] = self._add(value)
-            return self._seen[value.source]
-        if isinstance(value, SparseRows):
-            return value._replace(ids=self._outline_of(value.ids), values=self._outline_of(value.values))
-        return value
+        if not isinstance(value, TableView):
+            return value
+        key = (value.source.table, value.source.key) if value.is_whole_source else None
+        if key in self._seen:
+            return self._seen[key]
+        blocks = value.source.blocks() if key else None
+        if blocks is None:
+            return value.ordinary("a checkpoint") if self._is_owner else None
+        if isinstance(blocks, SparseRows):
+            self._seen[key] = blocks._replace(ids=self._add(blocks.ids), values=self._add(blocks.values))  # type: ignore[arg-type]
+        else:
+            if blocks.source not in self._seen:  # A keyed table gives new views under each of its names.
+                self._seen[blocks.source] = self._add(blocks)
+            self._seen[key] = self._seen[blocks.source]
+        return self._seen[key]
 
     def _add(self, value: Sharded) -> Sharded | Tensor:
         """Ranks whose hooks have left other tensors in the state, or the same in another order, find out here."""

@@ -16,7 +16,7 @@ from typing_extensions import override
 
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.files.checkpoint.format import KEY, format_of
-from lightning_sharedemb.optim.managed import ManagedOptimizer
+from lightning_sharedemb.optim.managed import ManagedOptimizer, plain_states
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Placement
@@ -243,7 +243,10 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         run = self.last_run
         if run is not None:
             run.stop(self._failed)
-        with suppress(NotImplementedError) if self._failed else nullcontext():  # a model on meta cannot go to the CPU
+        with (
+            suppress(NotImplementedError) if self._failed else nullcontext(),  # a model on meta cannot go to the CPU
+            plain_states(run.optimizers if run else ()),  # so that each rank moves only its own rows there
+        ):
             super(pl.strategies.DDPStrategy, self).teardown()
         if run is not None:
             run.release(self._failed)
@@ -290,7 +293,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.run.claim().check_weights()
+        self.run.claim().check_weights(self.run.trainer.lightning_module)
         absent = self.run.models.absent_from_lone
         step = (lambda: None) if self.control.rank in absent else partial(super().training_step, *args, **kwargs)
         with self.control.without(absent):

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_sharedemb.base.torch_compat import own_parameters
 from lightning_sharedemb.embedding.discovery import Embedding
-from lightning_sharedemb.embedding.lending import claimed, hand_back
+from lightning_sharedemb.embedding.lending import claimed, hand_back, refuse_lost_tie
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table import allocation, max_norm
@@ -102,8 +102,14 @@ class Tables:
             for number, table in enumerate(tables):  # one by one, so that each frees its whole values before the next
                 table.move_into(group, number, origins[table.name])
             group.open(is_training, at_batch_end=manual and first.has_own_optimizer)
+        for weight in self.still_sharded():
+            weight.show_rows()
 
-    def check_weights(self) -> None:
+    def end_restoring(self) -> None:
+        for table in self.by_weight.values():
+            table.is_restoring = False
+
+    def check_weights(self, root: nn.Module) -> None:
         """A module that has been given another weight would go on without its table, and without being trained."""
         for module, weight in self._plain_modules:
             if own_parameters(module).get("weight") is not weight and all(p is not weight for p in module.parameters()):
@@ -111,6 +117,9 @@ class Tables:
                     f"The weight of '{self.by_weight[weight].name}' was replaced during the run, so it would no longer"
                     " be trained. Assign it before the run, or copy new values in with `weight.copy_` on every rank."
                 )
+        for table in self.by_weight.values():
+            if table.assigned is not None:
+                refuse_lost_tie(table, root)
 
     def answer_max_norm(self) -> None:
         """Every rank calls it when it has run its batches, since those that have more may need its rows shrunk."""
@@ -131,7 +140,7 @@ class Tables:
             group.close()
         self.groups = {}
 
-    def still_sharded(self) -> list[Tensor]:
+    def still_sharded(self) -> list[TableWeight]:
         return [weight for weight in self.by_weight if isinstance(weight, TableWeight) and weight.sharded]
 
     def hand_back(self) -> None:

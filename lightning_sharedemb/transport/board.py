@@ -70,6 +70,12 @@ class Board:
         finally:
             self._changing_thread = None
 
+    def wait_for_others(self) -> None:
+        """Until every rank has finished as many changes as this one."""
+        own = self._changes[self._control.rank]
+        self._control.waiting.for_ranks(Point.UPDATE_END, lambda: (self._changes < own).nonzero()[0].tolist())
+        self._order_memory()
+
     def read(self, read_rows: Callable[[], T]) -> T:
         """Call a function that reads rows, once no rank is changing any. If one began meanwhile, call it again."""
         if self._changing_thread == threading.get_ident():

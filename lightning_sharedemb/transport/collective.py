@@ -44,7 +44,9 @@ class Collective(Transport):
 
     @override
     def serve(self, store: Served) -> int:
-        return self._server.add(store)
+        key = self._server.new_key()
+        self._server.stores[key] = store
+        return key
 
     @override
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:

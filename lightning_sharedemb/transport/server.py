@@ -4,8 +4,8 @@ That goes in rounds. A rank that wants something says so in its header. Every ot
 meets the rest, so ranks may look up different tables, in any order, or nothing at all.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
 
 import torch
@@ -26,11 +26,11 @@ from lightning_sharedemb.transport.all_to_all import (
 )
 from lightning_sharedemb.transport.messages import Message
 from lightning_sharedemb.transport.tensors import bytes_per_row
-from lightning_sharedemb.transport.transport import Answer, Request, Served
+from lightning_sharedemb.transport.transport import Answer, Asked, Request, Served
 
 _Slot = tuple[int, int, int]
 """A request's store, its place in the call, and the bytes of a row. Requests of one slot are answered together."""
-_Questions = dict[int, tuple[int, Answer]]
+_Questions = dict[int, tuple[Hashable, Answer]]
 """For each rank that has a question, its store and the function that answers it."""
 
 
@@ -49,6 +49,8 @@ class Server:
 
     def __init__(self, control: Control) -> None:
         self.stores: WeakValueDictionary[int, Served] = WeakValueDictionary()
+        self.columns: WeakValueDictionary[Hashable, Asked] = WeakValueDictionary()
+        """Optimizer state, which only its owner can read on any transport."""
         self._control = proxy(control)  # which is its key above
         self._next_key = 0
         self._requests: dict[_Slot, _Wanted] = {}
@@ -59,11 +61,10 @@ class Server:
     def of(cls, control: Control) -> "Server":
         return cls._of_control.setdefault(control, cls(control))
 
-    def add(self, store: Served) -> int:
-        """Returns its key. Every rank calls it."""
+    def new_key(self) -> int:
+        """Every rank calls it."""
         key = self._control.combine(Point.ALLOCATION, self._next_key)
         self._next_key = key + 1
-        self.stores[key] = store
         return key
 
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:
@@ -81,7 +82,7 @@ class Server:
                 self._requests = {}
         return [wanted.rows for wanted in own.values()]
 
-    def ask(self, store: Served, answer: Answer, questions: Sequence[Message]) -> list[Message]:
+    def ask(self, store: Asked, answer: Answer, questions: Sequence[Message]) -> list[Message]:
         """Each owner's answer to its question, on the device of the questions."""
         control, device = self._control, questions[0][0].device
         with control.uninterrupted():
@@ -130,8 +131,11 @@ class Server:
             answers[rank] = answer(store, control.rank, [tensor.to(store.no_rows.device) for tensor in question])
         self._answers = messages.swap(control, Point.SCORING, answers, device)
 
-    def _store(self, key: int) -> Served:
-        store = self.stores.get(key)
+    def _store(self, key: Any) -> Any:
+        store = self.stores.get(key) or self.columns.get(key)
         if store is None:
-            raise RuntimeError("A rank looked up a table that this one has dropped. Keep the model on every rank.")
+            raise RuntimeError(
+                "A rank read a table or its optimizer state, which this one has dropped. Keep the model"
+                " and the optimizer on every rank."
+            )
         return store

@@ -6,7 +6,7 @@ It is how rows leave a store, for a checkpoint, a vector file or a whole copy.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -41,11 +41,7 @@ class Purpose(NamedTuple):
 
 
 class Sharded(ABC):
-    """A tensor of which this rank has the ``local`` rows. A block is some consecutive rows of the whole.
-
-    It stands in a checkpoint until that is written. If a hook copies it, or calls one of a tensor's methods on it, it
-    is read into memory.
-    """
+    """A tensor of which this rank has the ``local`` rows. A block is some consecutive rows of the whole."""
 
     shape: tuple[int, ...]
     """It is known after :meth:`prepare`."""
@@ -97,18 +93,9 @@ class Sharded(ABC):
         assert whole is not None
         return whole
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        if name.endswith("_"):
-            raise RuntimeError(
-                f"`{name}` would change a copy, and not the checkpoint. Assign a new tensor to the entry."
-            )
-        return getattr(self.whole(), name)
-
-    @override
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.whole().__reduce_ex__(protocol)
+    def row_count(self) -> int:
+        """Any rank may call it alone."""
+        return self.shape[0]
 
     @property
     def nbytes(self) -> int:

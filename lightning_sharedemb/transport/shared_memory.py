@@ -20,7 +20,8 @@ from lightning_sharedemb.transport.board import Board
 from lightning_sharedemb.transport.heap import MIN_BYTES, Heap
 from lightning_sharedemb.transport.mapping import SharedArena, SharedFile, use_huge_pages
 from lightning_sharedemb.transport.segments import FileSegments, Segments
-from lightning_sharedemb.transport.transport import Deliveries, RowMemory, RowSums, Transport, as_one
+from lightning_sharedemb.transport.server import Server
+from lightning_sharedemb.transport.transport import Deliveries, RowMemory, RowSums, Served, Transport, as_one
 
 T = TypeVar("T")
 
@@ -63,6 +64,10 @@ class SharedMemory(Transport):
         return {owner: FileSegments(file, owner, self.control.size) for owner in self.control.everyone}
 
     @override
+    def serve(self, store: Served) -> int:
+        return Server.of(self.control).new_key()
+
+    @override
     def read(self, read_rows: Callable[[], T]) -> T:
         return self._board.read(read_rows)
 
@@ -72,6 +77,7 @@ class SharedMemory(Transport):
         with super().changing(), self._board.changing():
             yield
             self._wait_for_device()
+        self._board.wait_for_others()  # since compiled extensions read the rows without a look at the board
 
     @override
     def deliver(self, where: Where, outgoing: Deliveries, header: Any) -> tuple[Deliveries, Any]:

@@ -1,7 +1,7 @@
 """What a transport does, and the one that a lone rank needs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -48,11 +48,19 @@ class RowMemory(NamedTuple):
     """The same rows, for code that is not ours. Where several ranks would each make a write, they are read-only."""
 
 
-class Served(Protocol):
+class Asked(Protocol):
+    """Something that other ranks put questions to. Those arrive on the device of ``no_rows``."""
+
+    no_rows: Tensor
+
+    @property
+    def key(self) -> Hashable: ...
+
+
+class Served(Asked, Protocol):
     """A store, as far as other ranks ask it for rows."""
 
     key: int
-    no_rows: Tensor
 
     def rows_at(self, addresses: Tensor, counts: Sequence[int]) -> Tensor: ...
 
@@ -94,7 +102,7 @@ class Transport(ABC):
         return {self.control.rank: segments.private()}
 
     def serve(self, store: Served) -> int:
-        """Answer other ranks from a store, and return the key by which they ask for it. Every rank calls it."""
+        """Answer other ranks from a store that they cannot read, and return its key. Every rank calls it."""
         return 0
 
     def fetch(self, requests: Sequence[Request]) -> list[Tensor]:

@@ -9,13 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sharedemb.table import max_norm
-from lightning_sharedemb.table.features import Feature, Input, check_input
+from lightning_sharedemb.table.features import Feature, Input, check_input, in_any_layout
 from lightning_sharedemb.table.limit import Limit
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.weight.views import storage
 from lightning_sharedemb.weight.views.geometry import place_of
-
-_POOLING = ("offsets", "per_sample_weights", "mode", "include_last_offset")
 
 
 def look_up(make_feature: Callable[..., Feature], ids: Tensor, pooled: bool, **options: Any) -> Tensor:
@@ -25,22 +23,30 @@ def look_up(make_feature: Callable[..., Feature], ids: Tensor, pooled: bool, **o
         limit = Limit(options["max_norm"], options["norm_type"])
     mode = options["mode"] if pooled else None
     feature = make_feature(options["padding_idx"], mode, limit=limit)
-    if options["scale_grad_by_freq"]:
-        raise RuntimeError(
-            f"{feature} is sharded, and scale_grad_by_freq would count each id in one rank's batch only. Leave it off."
-        )
     given = Input(ids)
     if pooled:
         given = Input(ids, options["offsets"], options["per_sample_weights"], options["include_last_offset"])
-    if limit is None:
+    if limit is None and not options["scale_grad_by_freq"]:
         return look_up_one(feature, given)
+    read = partial(_look_up_unique, feature._replace(mode=None), limit)
+    return in_any_layout(partial(_through_unique_rows, feature, read, options["scale_grad_by_freq"]), given, pooled)
+
+
+def _through_unique_rows(feature: Feature, read: Callable[[Tensor], Tensor], is_scaled: bool, given: Input) -> Tensor:
+    """Let torch work on a small dense copy of the rows in use. It counts the ids of this call."""
     check_input(given, feature.mode, feature)
-    read = partial(_look_up_limited, feature._replace(mode=None), limit)
-    if pooled:
-        padding = None if feature.padding_idx is None else feature.padding_idx % feature.table.count
-        return bag_of_unique_rows(read, ids, padding, **{name: options[name] for name in _POOLING})
+    if feature.mode is None:
+        return of_unique_rows(read, given.ids, is_scaled)
+    padding = None if feature.padding_idx is None else feature.padding_idx % feature.table.count
+    options = {"offsets": given.offsets, "per_sample_weights": given.weights, "scale_grad_by_freq": is_scaled}
+    return bag_of_unique_rows(
+        read, given.ids, padding, mode=feature.mode, include_last_offset=given.include_last_offset, **options
+    )
+
+
+def of_unique_rows(look_up: Callable[[Tensor], Tensor], ids: Tensor, scale_grad_by_freq: bool) -> Tensor:
     unique, inverse = ids.unique(return_inverse=True)
-    return F.embedding(inverse, read(unique))
+    return F.embedding(inverse, look_up(unique), scale_grad_by_freq=scale_grad_by_freq)
 
 
 def bag_of_unique_rows(
@@ -52,8 +58,10 @@ def bag_of_unique_rows(
     return F.embedding_bag(inverse.to(ids.dtype), look_up(unique), padding_idx=padding, **options)
 
 
-def _look_up_limited(feature: Feature, limit: Limit, ids: Tensor) -> Tensor:
+def _look_up_unique(feature: Feature, limit: Limit | None, ids: Tensor) -> Tensor:
     """The rows of unique ids. As in torch, the gradient passes through the shrinking unchanged."""
+    if limit is None:
+        return look_up_one(feature, Input(ids))
     storage.before_change([feature.table])
     rows = look_up_one(feature, Input(ids))
     limit.shrink(rows.data, torch.arange(len(ids), device=rows.device))

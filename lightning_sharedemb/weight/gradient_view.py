@@ -11,7 +11,7 @@ from typing_extensions import override
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table.gradient import GroupGradient
-from lightning_sharedemb.table.shard_gradient import ShardGradient, sparse_rows
+from lightning_sharedemb.table.shard_gradient import ShardGradient
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.weight import metadata
 
@@ -25,7 +25,7 @@ _FOREACH = ("_foreach_zero_", "_foreach_mul_", "_foreach_clamp_min_", "_foreach_
 
 
 class GradientView(Tensor):
-    """The ``weight.grad`` of a sharded table: a tensor with the table's shape, and no values.
+    """The ``weight.grad`` of a sharded table: a tensor with the table's shape, and no memory.
 
     Norms, scaling and clamping run on the shards. For any other use the ranks gather the gradient, and from then on
     this stands for that tensor.
@@ -33,6 +33,7 @@ class GradientView(Tensor):
 
     table: Table
     gradient: ShardGradient
+    home: torch.device
 
     @classmethod
     @override
@@ -57,8 +58,10 @@ class GradientView(Tensor):
     @override
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For what gets past ``__torch_function__``, as ``torch.tensor(grad)`` does."""
+        if operator is torch.ops.prim.device.default:
+            return args[0].home
         if operator.__name__.startswith(("sparse_dim", "dense_dim")):
-            return super().__torch_dispatch__(operator, types, args, kwargs or {})
+            return 1 if args[0].is_sparse else 2 * operator.__name__.startswith("dense_dim")
         args, kwargs = torch_compat.map_only(cls, lambda view: view._whole(operator.__name__), (args, kwargs or {}))
         return operator(*args, **kwargs)
 
@@ -184,12 +187,9 @@ def shown(table: Table, group: GroupGradient, like: Tensor) -> Tensor:
     elif not group.is_incomplete(table.number) and not table.control.is_placed:
         return gradient.whole
     shape = torch.Size((table.count, table.width))
-    if gradient.is_dense:
-        empty = metadata.placeholder(shape, like)
-    else:
-        empty = sparse_rows(shape, like.new_empty(0, dtype=torch.int64), like.new_empty(0, table.width))
-    view = torch_compat.make_subclass(GradientView, empty, False)
-    view.table, view.gradient = table, gradient
+    layout = torch.strided if gradient.is_dense else torch.sparse_coo
+    view = torch_compat.make_wrapper(GradientView, shape, None, None, like.dtype, like.device, layout)
+    view.table, view.gradient, view.home = table, gradient, like.device
     return view
 
 

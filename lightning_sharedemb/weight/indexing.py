@@ -12,6 +12,7 @@ from lightning_sharedemb.table import graph
 from lightning_sharedemb.table.features import ID_DTYPES, Feature, Input
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.weight.views.geometry import as_tensor
+from lightning_sharedemb.weight.views.source import TableRows
 from lightning_sharedemb.weight.views.view import TableView
 
 
@@ -22,7 +23,7 @@ def view_of(feature: Feature, ids: range | None = None) -> TableView:
     with torch_compat.outside_transforms():
         if feature.trainable and torch.is_grad_enabled():
             return _ReadThroughView.apply(weight, feature, ids)
-        return TableView.of_table(feature.table, feature.dtype, weight.device, ids)
+        return TableView.of_source(TableRows(feature.table), feature.dtype, weight.device, ids)
 
 
 def get_item(feature: Feature, index: Any) -> Tensor:
@@ -60,7 +61,7 @@ class _ReadThroughView(torch.autograd.Function):
     @override
     def forward(ctx: Any, weight: Tensor, feature: Feature, ids: range | None) -> Tensor:
         ctx.feature, ctx.ids = feature, ids
-        return TableView.of_table(feature.table, feature.dtype, weight.device, ids)
+        return TableView.of_source(TableRows(feature.table), feature.dtype, weight.device, ids)
 
     @staticmethod
     @override

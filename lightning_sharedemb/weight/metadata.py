@@ -3,9 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from lightning_sharedemb.base import torch_compat
 
 NAMES = {
@@ -21,12 +18,6 @@ NAMES = {
 CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type"}
 
 
-def placeholder(shape: Sequence[int], like: Tensor) -> Tensor:
-    """One NaN in any shape. Compiled code that bypasses ``__torch_function__`` cannot take it for real values."""
-    with torch.inference_mode(False):
-        return torch.full((1,), torch.nan, dtype=like.dtype, device=like.device).expand(*shape)
-
-
 def name_of(func: Any) -> str:
     """Of a function, a method or a property."""
     if func.__name__ in ("__get__", "__set__"):
@@ -35,9 +26,7 @@ def name_of(func: Any) -> str:
 
 
 def answer(func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    with torch_compat.without_subclass_dispatch():
-        if name == "is_contiguous" and args[0].layout is torch.strided:
-            args = torch.empty(args[0].shape, device="meta"), *args[1:]
+    with torch_compat.without_subclass_dispatch(), torch_compat.untrapped():
         if func is torch_compat.shallow_copy_check:  # whether Module.to may assign to `.data`
             return not args[1].is_meta
-        return func(*args, **kwargs)
+        return name != "is_shared" and func(*args, **kwargs)

@@ -1,5 +1,7 @@
 """The ``.weight`` of a table whose rows are not in one ordinary tensor."""
 
+import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -19,6 +21,7 @@ from lightning_sharedemb.table.table import Table, TableState
 from lightning_sharedemb.weight import functional, gradient_view, indexing, metadata
 from lightning_sharedemb.weight.views import storage
 from lightning_sharedemb.weight.views.matrix import LazyMatrix
+from lightning_sharedemb.weight.views.source import TableRows
 from lightning_sharedemb.weight.views.view import TableView
 from lightning_sharedemb.weight.views.writing import cannot_reshape
 
@@ -26,10 +29,11 @@ _FILLS = ("zeros_like", "empty_like", "ones_like", "full_like")
 
 
 class TableWeight(nn.Parameter):
-    """A parameter with the table's shape, dtype and device, and no memory.
+    """A parameter with the table's shape, dtype and device. Its memory is the rows if this rank sees all, or else none.
 
     Before a run, any use of its values allocates the rows and turns this very object into an ordinary parameter. While
-    the table is sharded, rows by index are a lookup, and any other use gets a :class:`TableView` in its place.
+    the table is sharded, rows by index are a lookup, and any other use gets a :class:`TableView` in its place. An
+    operator that has got past ``__torch_function__`` is trapped, and brought back there.
     """
 
     table: Table
@@ -50,7 +54,7 @@ class TableWeight(nn.Parameter):
         if not isinstance(parameter, cls):
             table = Table(parameter.shape[0], parameter.shape[1], Values(parameter.data))
             parameter.grad = None
-            parameter.data = metadata.placeholder(parameter.shape, parameter)
+            torch_compat.set_trapped_data(parameter, parameter.shape, parameter)
             parameter.__class__ = cls
             vars(parameter)["table"] = table
         assert isinstance(parameter, cls)
@@ -61,13 +65,26 @@ class TableWeight(nn.Parameter):
         table = self.table
         values = values.to(self.device, self.dtype)
         storage.before_change([table])
-        for each in storage.following([table]):
+        for each in self._storages():
             each.become_whole(values.to(each.matrix.device, each.matrix.dtype).contiguous())
         table.drop_rows()
         del self.table
         parameter: Tensor = self
         parameter.__class__ = nn.Parameter
-        parameter.data = values
+        torch_compat.set_data(parameter, values)
+
+    def show_rows(self, like: Tensor | None = None, is_hidden: bool = False) -> None:
+        """Take the rows for memory if this rank sees them all, in this dtype and on this device or those of ``like``.
+
+        Call it whenever they have moved. Only compiled extensions read that memory, since operators are trapped.
+        """
+        like = self._empty() if like is None else like
+        table, rows = self.table, None
+        if not is_hidden and table.last_group is not None and table.state is not TableState.CLAIMED:
+            rows = table.store.whole(table.number, is_lent=True)
+        if rows is not None and (rows.dtype, rows.device) != (like.dtype, like.device):
+            rows = None
+        torch_compat.set_trapped_data(self, self.shape, like, rows)
 
     def materialize(self, values: Tensor | None = None) -> Tensor:
         """Allocate all rows in this process, with ``values`` or else the table's first values."""
@@ -100,6 +117,8 @@ class TableWeight(nn.Parameter):
         name: str | int | None = None,
         limit: Limit | None = None,
     ) -> Feature:
+        if limit is not None:  # The rows in memory are shrunk only later.
+            self.show_rows(is_hidden=True)
         if self.table.renormalized is not None:
             max_norm.apply_before_use(self.table, limit)
         return self._feature(padding_idx, mode, name)
@@ -148,18 +167,20 @@ class TableWeight(nn.Parameter):
     def data(self, value: Tensor) -> None:
         table = self.table
         if self._has_same_rows(value):  # how Module.to changes dtype and device
-            torch_compat.set_data(self, metadata.placeholder(self.shape, value))
+            self.show_rows(torch.empty(0, dtype=value.dtype, device=value.device))
             return
         if value.shape != self.shape and table.in_run:
             raise cannot_reshape(table, f"assigning {tuple(value.shape)} to `.data`")
-        for old in storage.following([table]):
-            if old.is_table:  # as in torch, a view from before keeps the old values
-                old.compute("keeping a view from before `.data` was assigned")
-        if value.shape == self.shape:
+        value = value.detach()
+        for old in self._storages():  # as in torch, a view from before keeps the old values
+            old.compute("keeping a view from before `.data` was assigned")
+        if value.shape == self.shape and (self.sharded or isinstance(value, TableView)):
             with torch.no_grad():
                 self.copy_(value)
+            table.assignments += 1
+            table.assigned = _memory_of(value)
             return
-        value = value.ordinary("`.data`") if isinstance(value, TableView) else value.detach()
+        value = value.ordinary("`.data`") if isinstance(value, TableView) else value
         if self.sharded:
             storage.before_change([table])
             with table.changing(f"`.data` of shape {tuple(value.shape)}"):
@@ -171,7 +192,7 @@ class TableWeight(nn.Parameter):
         if not self.sharded:
             return self.materialize().detach()
         with torch_compat.outside_transforms():
-            return TableView.of_table(self.table, self.dtype, self.device)
+            return TableView.of_source(TableRows(self.table), self.dtype, self.device)
 
     @override
     def __repr__(self) -> str:  # type: ignore[override]
@@ -240,7 +261,7 @@ class TableWeight(nn.Parameter):
         result = func(*args, **kwargs)
         for key, view in views.items():
             if result is view:
-                if isinstance(view, TableView) and view.table is None:
+                if isinstance(view, TableView) and not view.is_whole_source:
                     raise cannot_reshape(weights[key].table, f"`{name}`")
                 return weights[key]
         return result
@@ -266,10 +287,10 @@ class TableWeight(nn.Parameter):
             return self
         if name == "copy_" and not self.sharded and rest and not (self.requires_grad and torch.is_grad_enabled()):
             return self.materialize(rest[0])
-        if name in _FILLS and self.table.state is TableState.CLAIMED:
-            value = (rest[0] if rest else kwargs["fill_value"]) if name == "full_like" else int(name == "ones_like")
-            # It is optimizer state, which takes no memory until each rank copies its own rows.
-            return torch.full((), value, dtype=kwargs.get("dtype") or self.dtype).expand(self.shape)
+        if name in _FILLS and self.table.state is TableState.CLAIMED and _is_called_by_optimizer():
+            row = func(self._empty().new_empty(1, self.table.width), *rest, **kwargs).detach()
+            # Its state takes no memory until each rank copies its own rows.
+            return TableView.of_result(LazyMatrix(self.table, lambda ids: row.repeat(len(ids), 1), frozenset()))
         if name == "__getitem__" and self._can_look_up():
             return indexing.get_item(self.feature(), *rest)
         if name == "index_select" and self._can_look_up():
@@ -289,7 +310,7 @@ class TableWeight(nn.Parameter):
         if like.is_meta:
             return like.new_empty(self.shape)
         if self.sharded and not (torch.is_grad_enabled() and self.requires_grad):
-            return TableView.of_result(LazyMatrix.of_table(self.table, like.dtype, like.device))
+            return TableView.of_result(LazyMatrix.of_source(TableRows(self.table), like.dtype, like.device))
         first = self.table.first_values
         has_own_rows = isinstance(first, Values) and isinstance(first.tensor, TableView) and like.dtype == self.dtype
         if first and (self.initializer or has_own_rows) and not torch.is_grad_enabled():
@@ -314,17 +335,55 @@ class TableWeight(nn.Parameter):
         if isinstance(other, TableWeight):
             first = self.table.first_values
             return other is self or (first is not None and first is other.table.first_values)
-        return isinstance(other, TableView) and other.is_form_of(self.table)
+        return isinstance(other, TableView) and other.is_form_of(TableRows(self.table))
 
     def _empty(self) -> Tensor:
         with torch_compat.without_subclass_dispatch():
-            return self.new_empty(0)
+            return torch.empty(0, dtype=self.dtype, device=self.device)
+
+    def _storages(self) -> list[storage.LazyStorage]:
+        """Those of the views that users have of it."""
+        following = storage.following([self.table])
+        return [each for each in following if each.is_source and isinstance(each.matrix.source, TableRows)]
 
     @classmethod
     def _of(cls, table: Table, like: Tensor, requires_grad: bool) -> Self:
-        weight = torch_compat.make_subclass(cls, metadata.placeholder((table.count, table.width), like), requires_grad)
+        with torch.inference_mode(False):
+            weight = torch_compat.make_subclass(
+                cls, torch.empty(0, dtype=like.dtype, device=like.device), requires_grad
+            )
+        torch_compat.set_trapped_data(weight, (table.count, table.width), like)
         weight.table = table
         return weight
 
 
+def _memory_of(value: Tensor) -> Callable[[], object] | None:
+    """For ``Table.assigned``. It keeps nothing alive."""
+    if not isinstance(value, TableView):
+        return weakref.ref(value.untyped_storage())
+    if not value.backing.is_source:
+        return None
+    reference, assignments = weakref.ref(value.matrix.table), value.matrix.table.assignments
+    return lambda: table if (table := reference()) and table.assignments == assignments else None
+
+
+def _is_called_by_optimizer() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), torch.optim.Optimizer):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _trapped(operator: torch_compat.Operator, *args: Any, **kwargs: Any) -> Any:
+    """``torch.tensor(weight)``, a compiled extension and a few others call operators without ``__torch_function__``."""
+    weights = [leaf for leaf in torch_compat.leaves((args, kwargs)) if isinstance(leaf, TableWeight)]
+    if not weights or operator.overloadpacket.__name__ == torch_compat.shallow_copy_check.__name__:
+        raise RuntimeError(
+            "No other tensor can share the memory of a table's weight, which may be spread over the ranks. To tie two"
+            " layers, give both the same parameter, as in `head.weight = table.weight`. For a copy, use `clone()`."
+        )
+    return weights[0]._use_values(operator, str(operator), args, kwargs)
+
+
 torch_compat.go_before_jagged(TableWeight)
+torch_compat.on_trapped(_trapped)

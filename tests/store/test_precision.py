@@ -175,7 +175,7 @@ def fit_in_memory_of(free, storage, optimizer=None):
         patch.setattr(checks, "available_bytes", lambda device: free)
         table = SharedEmbedding(1000, 64, storage_dtype=storage, optimizer=optimizer)
         quiet_trainer(2).fit(Tiny(table, training_step=lambda self, batch, _: self.embed(batch).sum()), IDS)
-    return table.weight.table.rows.untyped_storage().nbytes()
+    return table.weight.table.rows.nbytes
 
 
 def test_the_memory_check_counts_16_bits(ranks):
@@ -286,6 +286,30 @@ def test_small_changes_by_hand_add_up_in_16_bit_rows(ranks):
     (alone,) = ranks(1).run(nudge_by_hand, 1)
     assert abs(alone.mean() - (1 - 100 * 2**-13)) < 5e-4
     assert torch.equal(ranks(2).run(nudge_by_hand, 2)[0], alone)
+
+
+AVERAGES = (
+    lambda slow, fast: slow.lerp_(fast, 0.01),
+    lambda slow, fast: slow.mul_(0.99).add_(fast, alpha=0.01),
+    lambda slow, fast: slow.copy_(0.99 * slow + 0.01 * fast),
+)
+
+
+def average_by_hand():
+    torch.manual_seed(0)
+    model = Scored(validation_step=lambda *_: None)
+    rows = [torch.full((20, 64), value) for value in (1.25, 1.0, 1.0, 1.0)]
+    model.tables = nn.ModuleList(SharedEmbedding.from_pretrained(each, storage_dtype=BF16) for each in rows)
+    quiet_trainer(2).validate(model, IDS, verbose=False)
+    fast, *slow = model.tables
+    for _ in range(60):
+        for table, average in zip(slow, AVERAGES):
+            average(table.weight.data, fast.weight.data)
+    return [float(table.full_tensor().mean()) for table in slow]
+
+
+def test_a_moving_average_by_hand_does_not_lag_in_16_bit_rows(ranks):
+    assert ranks(2).run(average_by_hand)[0] == pytest.approx([1.25 - 0.25 * 0.99**60] * 3, abs=3e-3)
 
 
 def use_the_weight():

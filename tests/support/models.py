@@ -15,7 +15,7 @@ from lightning_sharedemb.table import shard_gradient
 from lightning_sharedemb.table import table as table_file
 from lightning_sharedemb.transport import sharded
 from lightning_sharedemb.transport.copies import room_for_copy
-from lightning_sharedemb.weight.views import matrix
+from lightning_sharedemb.weight.views import matrix, source
 from tests.support.scenario import Loader
 
 IDS = Loader(*(torch.tensor(ids) for ids in ([0, 1, 1, 7], [2, 3, 0, 0], [9, 8, 1, 4], [5, 5, 5, 6])))
@@ -34,7 +34,7 @@ def split_ids(size):
 @contextmanager
 def largest_copy():
     """Make small tables count as large. Notes the most rows that are copied at once, and how many views fetch."""
-    sizes, look_up = {"copied": 0, "fetched": 0}, matrix.look_up_one
+    sizes, look_up = {"copied": 0, "fetched": 0}, source.look_up_one
 
     def noting_room(use, name, shape, *rest):
         sizes["copied"] = max(sizes["copied"], shape[0])
@@ -45,7 +45,8 @@ def largest_copy():
         return look_up(feature, given)
 
     with ExitStack() as stack:
-        stack.enter_context(patched(matrix, BLOCK_ELEMENTS=100, look_up_one=noting_look_up))
+        stack.enter_context(patched(matrix, BLOCK_ELEMENTS=100))
+        stack.enter_context(patched(source, look_up_one=noting_look_up))
         for module in (table_file, shard_gradient, sharded):
             stack.enter_context(patched(module, room_for_copy=noting_room))
         yield sizes

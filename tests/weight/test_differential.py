@@ -231,7 +231,7 @@ class Lockstep(L.LightningModule):
         optimizer = torch.optim.SGD(self.theirs.both.parameters(), lr=0.1)
         for step in self.program:
             done.append(step[:2])
-            if self.differs_under_ddp(*step[:2]):
+            if self.is_refused(step[1]):
                 continue
             try:
                 expected = self.theirs.run(*step, optimizer, lambda loss, _: loss.backward())
@@ -256,11 +256,10 @@ class Lockstep(L.LightningModule):
             if self.trainer.strategy.reduce_boolean_decision(bool(self.faults), all=False):
                 return
 
-    def differs_under_ddp(self, kind, code):
-        """After accumulation, a hook on `.grad` sees one rank's part and not the sum."""
+    def is_refused(self, code):
+        """A hook that is registered while a gradient is with the owners is refused, as it would not see that."""
         has_gradient = any(weight.grad is not None for weight in self.theirs.both.parameters())
-        edits_sum = bool(self.theirs.emb.weight._post_accumulate_grad_hooks)
-        return kind in ("backward", "accumulate") and edits_sum and has_gradient
+        return "post_accumulate" in code and has_gradient
 
 
 def fault_of(program, seed, block, strategy, **options):

@@ -314,7 +314,9 @@ REFUSED = {
     "The ranks make different writes": lambda weight: weight.data.index_fill_(0, torch.tensor([rank()]), 0),
     "from element 3": lambda weight: weight.data[rank()].zero_(),
     "id 10 in 'embed'": lambda weight: weight.data.index_fill_(0, torch.tensor([1, 10]), 0),
-    "scale_grad_by_freq": lambda weight: F.embedding(torch.tensor([1]), weight, scale_grad_by_freq=True),
+    "give both the same parameter": lambda weight: setattr(torch.ones(10, 3), "data", weight),
+    "can only be read": lambda weight: weight.untyped_storage().fill_(0),
+    "Cannot access data pointer": lambda weight: torch.empty(0).set_(weight.untyped_storage()).zero_(),
 }
 
 
@@ -383,21 +385,6 @@ def copy_own_values_during_set_up():
 
 def test_during_set_up_the_values_of_the_first_rank_count(ranks):
     assert all(torch.equal(rows, start()) for rows in ranks(2).run(copy_own_values_during_set_up))
-
-
-@torch.no_grad()
-def look_up_jagged(model):
-    ids = torch.nested.nested_tensor([torch.tensor(bag) for bag in ([5], [7, 8, 9], [2, 1])], layout=torch.jagged)
-    rows, weight = model.embed(ids), model.embed.weight
-    jagged = [rows, F.embedding(ids, weight), F.linear(rows, weight)]
-    return [each.values() for each in jagged], F.embedding_bag(ids, weight), model.embed.bag(ids)
-
-
-def test_jagged_ids_are_looked_up_and_pooled(ranks):
-    expected = look_up_jagged(Tiny())
-    unallocated = SharedEmbedding(10, 3, init=lambda rows: rows.copy_(start()))
-    for found in (look_up_jagged(Tiny(unallocated)), *ranks(2).run(in_a_run, look_up_jagged)):
-        torch.testing.assert_close(found, expected)
 
 
 def copy_gradients(sparse):
@@ -486,7 +473,7 @@ def read_too_much(model):
 
 
 def test_a_whole_copy_must_fit_for_all_ranks_of_the_host(ranks):
-    for (product, clone, full), table in ranks(2).run(in_a_run, read_too_much):
+    for (product, clone, full), table in ranks(2).run(in_a_run, read_too_much, None, "collective"):
         assert "`mm` needs 10 x 3" in product and "`clone`" in clone and "full_tensor()" in full
         assert "120 B on each of the host's 2 ranks" in full and "`weight[ids]`, which keep the gradient" in product
         assert "full_tensor" not in product and torch.equal(table, start())

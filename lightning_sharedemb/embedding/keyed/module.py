@@ -20,9 +20,10 @@ from lightning_sharedemb.store.keyed import reading
 from lightning_sharedemb.store.precision import checked_storage_dtype
 from lightning_sharedemb.table import whole
 from lightning_sharedemb.table.features import ID_DTYPES, Input, remedy_for, type_of
-from lightning_sharedemb.table.keyed.state import ALL_NAMES, OPTIONAL_NAME, complete, contents_of, state_of
+from lightning_sharedemb.table.keyed.state import ALL_NAMES, OPTIONAL_NAME, contents_of
 from lightning_sharedemb.table.keyed.table import Options
 from lightning_sharedemb.table.lookup import look_up_one
+from lightning_sharedemb.weight.keyed import state_dict as keyed_state
 from lightning_sharedemb.weight.keyed.weight import KeyedWeight
 
 
@@ -173,7 +174,7 @@ class KeyedEmbedding(TableModule):
 
     @override
     def complete_state(self, state: dict[str, Any], prefix: str) -> None:
-        complete(state, prefix, self.weight.table)
+        keyed_state.complete(state, prefix, self.weight.table)
 
     @override
     def extra_repr(self) -> str:
@@ -202,7 +203,7 @@ class KeyedEmbedding(TableModule):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         with torch_compat.without_parameter(self, "weight"):
             super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: value for name, value in state_of(self.weight.table).items()})
+        destination.update({prefix + name: value for name, value in keyed_state.entries_of(self.weight.table).items()})
 
     @override
     def _load_from_state_dict(
@@ -229,7 +230,7 @@ class KeyedEmbedding(TableModule):
         try:
             if not {"keys", "weight"} <= given.keys():
                 raise ValueError("It needs `keys` and `weight`. For a table that had ids, add `torch.arange(rows)`.")
-            contents = contents_of(table, given)
+            contents = contents_of(table, keyed_state.ordinary(given))
         except ValueError as error:
             error_msgs.append(f"The state of the KeyedEmbedding '{prefix.removesuffix('.')}' does not fit. {error}")
         else:

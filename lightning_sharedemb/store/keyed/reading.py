@@ -35,6 +35,10 @@ class KeyedPart(ByKey):
         super().prepare(orders)
 
     @override
+    def row_count(self) -> int:
+        return sum(counts(self._store, self._status))
+
+    @override
     def whole(self, keys: Tensor | None = None) -> Tensor:
         """Any rank may call it alone. It saves time to pass what :func:`sorted_keys` gives."""
         store = self._store

@@ -1,11 +1,12 @@
 """The store of one keyed table, in host memory."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -82,7 +83,7 @@ class KeyAddresses(Addresses):
 
 
 class KeyedColumn(StoredColumn):
-    """Optimizer state that follows a table's keys. A copy or a pickle of it is a tensor with a row for each key."""
+    """Optimizer state that follows a table's keys. As a whole, it has a row for each key in rising order."""
 
     def __init__(self, store: "KeyedStore", shape: tuple[int, ...], fill: float) -> None:
         self.shape = (0, *shape)
@@ -97,8 +98,26 @@ class KeyedColumn(StoredColumn):
         return self.shard.stored.values(self.attached.field)
 
     @override
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.store.blocks(0, Point.CHECKPOINT, "optimizer state", self).__reduce_ex__(protocol)
+    def blocks(self, point: Point, name: str) -> Sharded:
+        table = self.store.spec.name
+        if self.shard.has_moved:
+            raise RuntimeError(
+                f"A later run has moved '{table}' to another transport or dtype, without this optimizer's"
+                " state. Save the checkpoint before that run, or build a new optimizer."
+            )
+        return KeyedPart(self.store, self.shard, Purpose(point, table, name), Status.STORED, self.attached.field)
+
+    @override
+    def writer(self, whole: Tensor) -> Callable[[], None]:
+        return partial(self.fill, sorted_keys(self.store), whole)
+
+    def fill(self, keys: Tensor, whole: Tensor) -> None:
+        """From a row for each of all ranks' ``keys``."""
+        step, values = chunk_length(self.store.width), self.values()
+        for some_keys, some in zip(keys.split(step), whole.split(step)):
+            is_own = self.shard.owns(some_keys)
+            places = torch.from_numpy(self.shard.stored.find(some_keys[is_own].numpy()))
+            values[places] = some.cpu()[is_own].to(values.dtype)
 
 
 class KeyedStore(Store):
@@ -244,16 +263,8 @@ class KeyedStore(Store):
         return nullcontext(self.own.rows)
 
     @override
-    def blocks(self, table: int, point: Point, name: str = "", column: StoredColumn | None = None) -> Sharded:
-        field = self.own.stored.payload
-        if isinstance(column, KeyedColumn):
-            if column.shard is not self.own or self.own.has_moved:
-                raise RuntimeError(
-                    f"A later run has moved '{self.spec.name}' to another transport or dtype, without this optimizer's"
-                    " state. Save the checkpoint before that run, or build a new optimizer."
-                )
-            field = column.attached.field
-        return KeyedPart(self, self.own, Purpose(point, self.spec.name, name), Status.STORED, field)
+    def blocks(self, table: int, point: Point, name: str = "") -> Sharded:
+        return KeyedPart(self, self.own, Purpose(point, self.spec.name, name), Status.STORED, self.own.stored.payload)
 
     def _reserve(self, status: Status, count: int) -> None:
         self.own.sets[status].reserve(count, self.spec.name, self.control.ranks_on_host)
@@ -271,12 +282,7 @@ class KeyedStore(Store):
                 " the state that was saved with these keys, or build a new optimizer."
             )
         column = KeyedColumn(self, tuple(whole.shape[1:]), fill)
-        step = chunk_length(self.width)
-        values = column.values()
-        for some_keys, some in zip(keys.split(step), whole.split(step)):
-            is_own = self.own.owns(some_keys)
-            places = torch.from_numpy(self.own.stored.find(some_keys[is_own].numpy()))
-            values[places] = some.cpu()[is_own].to(values.dtype)
+        column.fill(keys, whole)
         return column
 
 

@@ -1,19 +1,16 @@
 """A keyed table as plain tensors, which `docs/checkpoints.md` describes."""
 
-import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.keyed.reading import KeyedPart, sorted_keys
 from lightning_sharedemb.store.keyed.shard import OLDEST, Entries, Status
 from lightning_sharedemb.store.keyed.store import KeyedContents
 from lightning_sharedemb.table.keyed.table import KeyedTable
-from lightning_sharedemb.table.whole import is_saving, saving
 from lightning_sharedemb.transport.sharded import Purpose
 
 
@@ -33,57 +30,30 @@ ALL_NAMES = (*NAMES[Status.STORED], *NAMES[Status.WAITING], "seed", "init_std")
 OPTIONAL_NAME = "init_std"
 """Even a strict load does without it, since the first states of format 2 lack it."""
 
-_watches: "weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.finalize[..., Any]]" = weakref.WeakKeyDictionary()
 
-
-def state_of(table: KeyedTable) -> dict[str, Any]:
-    """Any rank may call it alone."""
-    table.refuse_lost_write()
+def parts_of(table: KeyedTable) -> dict[str, KeyedPart]:
+    """The tensors that have a row for each key of some status. Nothing is read yet."""
     store = table.store
-    state: dict[str, Any] = {}
-    for status, keys in store.own.sets.items():
-        rising = None if is_saving.get() else sorted_keys(store, status)
-        for name, field in zip(NAMES[status], (None, keys.payload, keys.entries)):
-            part = KeyedPart(store, store.own, Purpose(Point.CHECKPOINT, table.name, name), status, field)
-            state[name] = part if rising is None else part.whole(rising)
-    if not is_saving.get():
-        _watch(table, state["weight"])
-    state["seed"] = torch.tensor(table.seed, device="cpu")
-    state["init_std"] = torch.tensor(table.options.init_std, dtype=torch.float64, device="cpu")
-    return state
+    return {
+        name: KeyedPart(store, store.own, Purpose(Point.CHECKPOINT, table.name, name), status, field)
+        for status, keys in store.own.sets.items()
+        for name, field in zip(NAMES[status], (None, keys.payload, keys.entries))
+    }
 
 
-def complete(state: dict[str, Any], prefix: str, table: KeyedTable) -> None:
-    """Keep the table's entries together, under ``prefix`` and under any other that a hook has given its rows.
-
-    A hook that picks parameters knows only ``weight``, and one that picks tensors drops every sharded value.
-    """
-    rows = table.store.blocks(0, Point.CHECKPOINT).source
-    names = [name for name, value in state.items() if isinstance(value, KeyedPart) and value.source == rows]
-    for each in dict.fromkeys([prefix, *[name.removesuffix("weight") for name in names if name.endswith("weight")]]):
-        found = {name for name in ALL_NAMES if each + name in state}
-        if "keys" in found and "weight" not in found:  # keys cannot be loaded without their rows
-            for name in found:
-                del state[each + name]
-        elif found and "keys" not in found:
-            with saving():
-                for name, value in state_of(table).items():
-                    state.setdefault(each + name, value)
+def numbers_of(table: KeyedTable) -> dict[str, Tensor]:
+    """The rest of its state."""
+    init_std = torch.tensor(table.options.init_std, dtype=torch.float64, device="cpu")
+    return {"seed": torch.tensor(table.seed, device="cpu"), "init_std": init_std}
 
 
-def _watch(table: KeyedTable, rows: Tensor) -> None:
-    """Notice a write to a copy of the ``rows`` that is dropped before the table changes. It was meant for the table."""
-    with torch.inference_mode(False):
-        counter = rows.detach()
-        counter.data = rows.new_empty(0)  # it still counts the writes, and lets the memory go
-    writes, version, reference = torch_compat.version(counter), table.version, weakref.ref(table)
-
-    def check() -> None:
-        if (table := reference()) and table.version == version and torch_compat.version(counter) != writes:
-            table.has_lost_write = True
-
-    if rows.numel():
-        _watches[rows.untyped_storage()] = weakref.finalize(rows.untyped_storage(), check)
+def state_of(table: KeyedTable) -> dict[str, Tensor]:
+    """A copy. Any rank may call it alone."""
+    parts, state = parts_of(table), dict[str, Tensor]()
+    for status, names in NAMES.items():
+        rising = sorted_keys(table.store, status)
+        state |= {name: parts[name].whole(rising) for name in names}
+    return state | numbers_of(table)
 
 
 def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> KeyedContents:
@@ -94,8 +64,6 @@ def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> KeyedContents:
             found = value.dtype if isinstance(value, Tensor) else type(value).__name__
             wanted = "a tensor" if is_real else "a tensor of int64"
             raise ValueError(f"`{name}` holds {found}. It must be {wanted}.")
-    if type(state["weight"]) is Tensor and (watch := _watches.get(state["weight"].untyped_storage())):
-        watch.detach()
     entries = {status: _checked_entries(state, status, table.width) for status in NAMES}
     options = table.options._replace(init_std=float(state.get("init_std", table.options.init_std)))
     options.check()

@@ -43,8 +43,6 @@ class KeyedTable(Table):
         super().__init__(0, options.width, None)
         self.options = options
         self.seed = seed
-        self.has_lost_write = False
-        """Whether a copy of its rows has been changed, and then dropped without being loaded."""
         self._first_dtype = dtype
         self._loaded: KeyedContents | None = None
         """What has been loaded while a run is set up."""
@@ -68,7 +66,6 @@ class KeyedTable(Table):
     def load(self, contents: KeyedContents) -> None:
         """While the table is sharded, every rank calls it. Keys that stay keep their optimizer state."""
         check_range(contents.entries[Status.STORED].payload, self.options.storage_dtype)
-        self.has_lost_write = False
         if self.state is TableState.CLAIMED:
             self._loaded = contents
             return
@@ -85,13 +82,11 @@ class KeyedTable(Table):
             store.assign(contents)
             self._draw_from(store, contents.seed, contents.init_std)
 
-    def refuse_lost_write(self) -> None:
-        if self.has_lost_write:
-            self.has_lost_write = False
-            raise RuntimeError(
-                f"A write into the `state_dict()` of a KeyedEmbedding has not reached '{self.name}', since that state"
-                " is a copy. Pass it to `load_state_dict` afterwards. To leave the table as it is, write to a clone."
-            )
+    @override
+    def pass_step(self) -> None:
+        """Its keys age, and some may leave."""
+        self.count_change()
+        super().pass_step()
 
     @override
     def spec(self, dtype: torch.dtype) -> KeyedSpec:
@@ -120,6 +115,7 @@ class KeyedTable(Table):
             store.reserve_for(contents)
             store.assign(contents)
             store.loaded_keys = entries[Status.STORED].keys
+            self.count_change()
         elif has_moved:
             for status in Status:
                 chunks = iter(()) if earlier is None else earlier.own.entries(status)

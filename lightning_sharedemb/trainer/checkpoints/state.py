@@ -18,7 +18,7 @@ from lightning_sharedemb.optim.state import saved_state
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.precision import narrowed
-from lightning_sharedemb.transport.sharded import Sharded, SparseRows
+from lightning_sharedemb.weight.views.view import TableView
 
 from ..base import compat
 from ..base.framework import fabric, move_data_to_device, pl
@@ -52,7 +52,7 @@ def read_safely(path: Any, weights_only: bool | None, control: Control | None = 
 
 
 def optimizer_state(managed: ManagedOptimizer, control: Control) -> dict[str, Any]:
-    """An optimizer's state as its model's first rank has it, with sharded values for columns. Every rank calls it."""
+    """An optimizer's state as its model's first rank has it, with views for columns. Every rank calls it."""
     if managed.shards_its_state:
         return _consolidated(managed.optimizer, control)
     saved, source = saved_state(managed), managed.ranks[0]
@@ -61,7 +61,7 @@ def optimizer_state(managed: ManagedOptimizer, control: Control) -> dict[str, An
     shards = {
         number: state
         for number, state in saved["state"].items()
-        if any(isinstance(value, Sharded | SparseRows) for value in state.values())
+        if any(isinstance(value, TableView) for value in state.values())
     }
     sent = {}
     if control.rank == source:

@@ -15,7 +15,6 @@ from lightning_sharedemb.store import fingerprint
 from lightning_sharedemb.table import allocation
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
-from lightning_sharedemb.weight import metadata
 from lightning_sharedemb.weight.weight import TableWeight
 
 from ..base import compat
@@ -76,7 +75,7 @@ def _shard(embeddings: Sequence[Embedding], transport: Transport) -> None:
     check_memory(control, transport.storage_device, sum(shares))
     for embedding in embeddings:
         weight = embedding.weight
-        torch_compat.replace_memory(weight, metadata.placeholder(weight.shape, weight.new_empty(0, device="cpu")))
+        torch_compat.replace_memory(weight, weight.new_empty(1, device="cpu").expand(weight.shape))
         table = TableWeight.take_over(weight).table
         table.claim(embedding.name, embedding.plain, embedding.sparse, control, embedding.is_collected)
         table.stays_sharded = True

@@ -10,7 +10,6 @@ from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.store.keyed.store import refuse_gradient
-from lightning_sharedemb.table.features import Feature
 from lightning_sharedemb.table.keyed import state
 from lightning_sharedemb.table.keyed.table import KeyedTable, Options
 from lightning_sharedemb.weight import metadata
@@ -39,11 +38,6 @@ class KeyedWeight(TableWeight):
     def unpickled(cls, options: Options, data: bytes, like: Tensor, requires_grad: bool) -> Self:
         return cls.restored(options, torch.load(io.BytesIO(data), weights_only=True), like, requires_grad)
 
-    @override
-    def feature(self, *args: Any, **kwargs: Any) -> Feature:
-        self.table.refuse_lost_write()
-        return super().feature(*args, **kwargs)
-
     @property
     @override
     def data(self) -> Tensor:
@@ -53,7 +47,11 @@ class KeyedWeight(TableWeight):
     def data(self, value: Tensor) -> None:
         if value.shape != self.shape:  # else Module.to is changing the dtype or the device
             self._refuse("assigning `.data`")
-        torch_compat.set_data(self, metadata.placeholder(self.shape, value))
+        torch_compat.set_trapped_data(self, self.shape, value)
+
+    @override
+    def show_rows(self, like: Tensor | None = None, is_hidden: bool = False) -> None:
+        """It has none."""
 
     @override
     def detach(self) -> NoReturn:

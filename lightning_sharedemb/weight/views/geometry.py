@@ -102,3 +102,12 @@ def places_among(ids: range, wanted: range) -> range:
         return range(0)
     step = found[1] - found[0] if len(found) > 1 else len(ids)
     return range(found[0], len(ids), step)
+
+
+def own_slice(own: range, ids: Ids) -> slice | None:
+    """Where the ids are among a rank's ``own``, if all are."""
+    if not len(ids):
+        return slice(0)
+    if not isinstance(ids, range) or ids[0] not in own or (len(ids) > 1 and ids.step % own.step):
+        return None
+    return slice(own.index(ids[0]), own.index(ids[-1]) + 1, max(ids.step // own.step, 1))

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.weight.views.geometry import Geometry, Ids, as_slice, rows_at
 from lightning_sharedemb.weight.views.matrix import LazyMatrix
+from lightning_sharedemb.weight.views.source import Source
 from lightning_sharedemb.weight.views.storage import LazyStorage
 
 
@@ -19,13 +20,19 @@ class LazyTensor(Tensor):
 
     @classmethod
     def make(cls, backing: Any, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> Self:
-        view = torch_compat.make_wrapper(cls, *geometry, dtype)
+        view = torch_compat.make_wrapper(cls, *geometry, dtype, device)
         view.backing, view.home = backing, device
         return view
 
     @property
     def matrix(self) -> LazyMatrix:
         return self.backing.matrix
+
+    @property
+    def source(self) -> Source:
+        """For a view whose storage is one."""
+        assert self.matrix.source is not None
+        return self.matrix.source
 
     @property
     def geometry(self) -> Geometry:
@@ -44,7 +51,7 @@ class LazyTensor(Tensor):
     def is_everything(self) -> bool:
         """Whether it is the matrix, with its rows and columns in their order."""
         in_order = sorted(self.stride(), reverse=True) == list(self.stride())
-        return self.ids == range(self.matrix.table.count) and self.geometry.fills_rows(self.matrix.width) and in_order
+        return self.ids == self.matrix.all_ids and self.geometry.fills_rows(self.matrix.width) and in_order
 
     def ids_at(self, places: Ids) -> Ids:
         ids = self.ids
@@ -55,15 +62,22 @@ class LazyTensor(Tensor):
         """Itself, or an ordinary tensor if its storage has become one."""
         return self if self.backing.whole is None else self.geometry.in_storage(self.backing.whole)
 
-    def read(self, use: str, may_alias: bool = True) -> Tensor:
-        """The values, in an ordinary tensor. Only the rows that it covers are fetched."""
-        backing, matrix, table, ids = self.backing, self.matrix, self.matrix.table, self.ids
-        aliases = may_alias and len(self.span if ids is None else ids) == table.count
-        if backing.whole is not None or (aliases and not backing.is_table):
+    def read(self, use: str, may_alias: bool = True, is_repeated: bool = False) -> Tensor:
+        """The values, in an ordinary tensor. Only the rows that it covers are fetched.
+
+        If such a read ``is_repeated``, as that of a tied layer is, all rows are fetched only once for each version.
+        """
+        backing, matrix, ids = self.backing, self.matrix, self.ids
+        if backing.whole is not None:
+            return self.geometry.in_storage(backing.whole)
+        rows = len(self.span if ids is None else ids)
+        if may_alias and matrix.source is not None:
+            memory = matrix.mirrored(use) if is_repeated and rows == matrix.shape[0] else matrix.at_hand()
+            if memory is not None:
+                matrix.table.warn_of_large_read(use, rows * matrix.width * self.itemsize)
+                return self.geometry.in_storage(memory)
+        if may_alias and rows == matrix.shape[0] and not backing.is_source:
             return self.geometry.in_storage(backing.compute(use))
-        if aliases and table.control.size == 1:
-            table.warn_of_large_read(use, table.count * table.width * self.itemsize)
-            return self.geometry.in_storage(matrix.block(self.span))
         if ids is not None:
             return self.geometry.in_rows(matrix.read(ids, use))
         return self.geometry.in_storage(matrix.read(self.span, use), self.span.start * matrix.width)

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.table import max_norm
-from lightning_sharedemb.table.features import Feature, Input
-from lightning_sharedemb.table.lookup import look_up_one
+from lightning_sharedemb.table.mirror import Mirror
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.sharded import ById, Purpose
-from lightning_sharedemb.weight.views.geometry import Ids, as_slice, as_tensor, rows_at
+from lightning_sharedemb.weight.views.geometry import Ids, as_slice, own_slice, rows_at
+from lightning_sharedemb.weight.views.source import Source
 
 BLOCK_ELEMENTS = 1 << 20
 """Rows are read and written in blocks of this size. A result of one block is never worth deferring."""
@@ -22,27 +21,32 @@ BLOCK_ELEMENTS = 1 << 20
 class LazyMatrix:
     """A matrix with a row for each id of ``table``. ``compute`` gives the rows of some ids when they are read.
 
-    Its values follow those of the tables in ``sources``, and depend on ``operands``, which may differ between ranks.
+    Its values follow those of the tables in ``follows``, and depend on ``operands``, which may differ between ranks.
     """
 
     def __init__(
-        self, table: Table, compute: Callable[[Ids], Tensor], sources: frozenset[Table], operands: Sequence[object] = ()
+        self, table: Table, compute: Callable[[Ids], Tensor], follows: frozenset[Table], operands: Sequence[object] = ()
     ) -> None:
         sample = compute(range(0))
         self.table = table
-        self.sources = sources
+        self.follows = follows
         self.operands = operands
         self.shape = (table.count, *sample.shape[1:])
         self.width = sample.shape[1:].numel()
         self.dtype, self.device = sample.dtype, sample.device
-        self.equals_table = False
+        self.source: Source | None = None
+        """If it has just the values of one, in any dtype and on any device."""
         self._compute = compute
 
     @classmethod
-    def of_table(cls, table: Table, dtype: torch.dtype, device: torch.device) -> Self:
-        matrix = cls(table, partial(_table_rows, table, dtype, device), frozenset([table]))
-        matrix.equals_table = True
+    def of_source(cls, source: Source, dtype: torch.dtype, device: torch.device) -> Self:
+        matrix = cls(source.table, partial(_rows_of_source, source, dtype, device), frozenset([source.table]))
+        matrix.source, matrix.shape = source, source.shape
         return matrix
+
+    @property
+    def all_ids(self) -> range:
+        return range(self.shape[0])
 
     def block(self, ids: Ids) -> Tensor:
         """Some rows. They may be the very memory of a shard."""
@@ -51,9 +55,32 @@ class LazyMatrix:
     def read(self, ids: Ids, use: str) -> Tensor:
         """Any number of rows, in a new tensor. ``use`` names the operation for an error or a warning."""
         rows = self.table.room_for(use, (len(ids), self.width), self.dtype, self.device)
-        for places in map(as_slice, blocks(range(len(ids)), self.table.width)):
-            rows[places] = self.block(ids[places])
-        return rows
+        if (memory := self.at_hand()) is not None:
+            return rows.copy_(rows_at(memory, ids).reshape(rows.shape))
+        return self._fetch_into(rows, ids)
+
+    def at_hand(self, is_lent: bool = False) -> Tensor | None:
+        """All rows, contiguous and only to be read, if that takes neither a copy nor another rank."""
+        if self.source is None:
+            return None
+        rows = self.source.in_place(is_lent)
+        if rows is not None and (rows.dtype, rows.device) == (self.dtype, self.device):
+            return rows
+        mirror = self.table.mirrors.get((self.source.key, self.dtype, self.device))
+        if mirror is None or mirror.values is None or not self.source.is_settled:
+            return None
+        return mirror.lend() if is_lent else mirror.values
+
+    def mirrored(self, use: str, is_lent: bool = False) -> Tensor:
+        """As :meth:`at_hand`, for a source. What it has to fetch stays at hand until the table changes."""
+        assert self.source is not None
+        if (rows := self.at_hand(is_lent)) is not None:
+            return rows
+        mirror = self.table.mirrors.setdefault((self.source.key, self.dtype, self.device), Mirror())
+        mirror.drop()
+        room = self.table.room_for(use, (self.shape[0], self.width), self.dtype, self.device)
+        rows = mirror.fill(room, partial(self._fetch_into, ids=self.all_ids))
+        return mirror.lend() if is_lent else rows
 
     def sharded_copy(self, use: str) -> "LazyMatrix":
         """A copy of which each rank keeps its own rows. To read any others, all ranks must come together."""
@@ -65,20 +92,15 @@ class LazyMatrix:
             return ById(table.control, Purpose(Point.OLD_VALUES, table.name), shard, table.row_map).whole().to(shard)
 
         def compute(ids: Ids) -> Tensor:
-            own = own_slice(table, ids)
+            own = own_slice(table.local_rows, ids)
             return rows_at(whole(), ids) if own is None else shard[own]
 
         return LazyMatrix(table, compute, frozenset())
 
-
-def own_slice(table: Table, ids: Ids) -> slice | None:
-    """Where the ids are in this rank's shard, if all are."""
-    own = table.local_rows
-    if not len(ids):
-        return slice(0)
-    if not isinstance(ids, range) or ids[0] not in own or (len(ids) > 1 and ids.step % own.step):
-        return None
-    return slice(own.index(ids[0]), own.index(ids[-1]) + 1, max(ids.step // own.step, 1))
+    def _fetch_into(self, rows: Tensor, ids: Ids) -> Tensor:
+        for places in map(as_slice, blocks(range(len(ids)), self.table.width)):
+            rows[places] = self.block(ids[places])
+        return rows
 
 
 def blocks(places: range, width: int) -> Iterator[range]:
@@ -89,17 +111,7 @@ def blocks(places: range, width: int) -> Iterator[range]:
         yield places[start:] if start == starts[-1] else places[start : start + step]
 
 
-def _table_rows(table: Table, dtype: torch.dtype, device: torch.device, ids: Ids) -> Tensor:
+def _rows_of_source(source: Source, dtype: torch.dtype, device: torch.device, ids: Ids) -> Tensor:
     if not len(ids):
-        return torch.empty(0, table.width, dtype=dtype, device=device)
-    if table.first_values is not None:
-        return rows_at(table.whole_first_values(), ids).to(device, dtype)
-    pending = max_norm.seen_alone(table)
-    if pending is None:
-        max_norm.apply_before_use(table)
-    read_dtype = dtype if pending is None else table.store.dtype
-    if (own := own_slice(table, ids)) is None:
-        rows = look_up_one(Feature(table, read_dtype), Input(as_tensor(ids, device)))
-    else:
-        rows = table.rows[own].to(device, read_dtype)
-    return rows if pending is None else pending.shrunk(rows, as_tensor(ids, device)).to(dtype)
+        return torch.empty(0, *source.shape[1:], dtype=dtype, device=device)
+    return source.rows(ids, dtype, device)

@@ -25,6 +25,8 @@ _INDEXED = {
 }
 _GIVE_ALL_ROWS = {"index_copy", "index_add", "index_fill", "index_reduce", "index_put", "_index_put_impl"}
 """Only in place can these do without the rows that the index does not name."""
+_OF_LAYERS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_addmm_activation", "_to_copy"}
+_TORCH = ("aten", "prims", "c10d")
 
 
 class Call(NamedTuple):
@@ -49,7 +51,7 @@ class Call(NamedTuple):
 
     @property
     def use(self) -> str:
-        return f"`{self.name}`"
+        return f"`{self.operator.name() if self.is_foreign else self.name}`"
 
     @property
     def first(self) -> Any:
@@ -83,6 +85,16 @@ class Call(NamedTuple):
     def returns_one_tensor(self) -> bool:
         kinds = [str(result.type) for result in torch_compat.schema(self.operator).returns]
         return kinds == ["Tensor"] or (self.name.startswith("_foreach_") and len(kinds) == 1)
+
+    @property
+    def is_of_a_layer(self) -> bool:
+        """Whether a linear layer reads its weight with it, under autocast too."""
+        return self.name in _OF_LAYERS
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is another library's, so that only its schema tells what it does with its arguments."""
+        return self.operator.namespace not in _TORCH
 
     @property
     def is_random(self) -> bool:

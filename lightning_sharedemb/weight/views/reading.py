@@ -1,5 +1,6 @@
 """Operations that read a table. None of them needs another rank to make the same call."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -31,7 +32,34 @@ def read(call: Call) -> Any:
         call, ids = indexed
         rows = first.geometry.in_rows(first.matrix.read(ids, call.use))
         call = call.with_each(LazyTensor, lambda view: rows if view is first else view)
-    return call.with_each(LazyTensor, lambda view: view.read(call.use)).run()
+    operands = {id(view): view.read(call.use, is_repeated=call.is_of_a_layer) for view in call.all(LazyTensor)}
+    result = call.with_each(LazyTensor, lambda view: operands[id(view)]).run()
+    return torch_compat.map_only(Tensor, partial(_apart_from, operands.values()), result)
+
+
+def foreign(call: Call) -> Any:
+    """Another library's operator gets rows that are in place, or a result. It may keep them, or their address."""
+
+    def memory(view: LazyTensor) -> Tensor:
+        rows = view.source.in_place(is_lent=True) if view.backing.is_source else view.backing.compute(call.use)
+        if rows is None or (rows.dtype, rows.device) != (view.dtype, view.home):
+            raise RuntimeError(
+                f"{call.use} is not one of torch's own operators, so it needs memory, which this tensor of the sharded"
+                f" '{view.matrix.table.name}' does not have here. Pass it a `clone()`, or only the rows that it needs."
+            )
+        return view.geometry.in_storage(rows)
+
+    return call.with_each(LazyTensor, memory).run()
+
+
+def _apart_from(operands: Iterable[Tensor], result: Tensor) -> Tensor:
+    """A few operators return their argument's memory without saying so, and a write to the result must not reach it."""
+    is_plain = result.layout is torch.strided and not result.is_nested
+    return (
+        result
+        if is_plain and not any(torch_compat.share_storage(result, each) for each in operands)
+        else result.clone()
+    )
 
 
 def by_unique_rows(call: Call) -> tuple[Call, Ids] | None:
@@ -71,12 +99,24 @@ def deferred(call: Call) -> LazyMatrix | None:
             return operand.dim() == dimensions and operand.ids == range(table.count) == range(operand.matrix.shape[0])
         return fits(operand, table.count, dimensions) and operand.numel() <= max(table.count, matrix.BLOCK_ELEMENTS)
 
-    is_large = table.count * table.width > matrix.BLOCK_ELEMENTS
+    # A write into 16-bit rows must be able to tell whether its values were computed from those rows.
+    is_large = table.count * table.width > (0 if table.precision else matrix.BLOCK_ELEMENTS)
     if not (is_large and call.keeps_rows_apart(dimensions) and all(map(suits, call.all(Tensor)))):
         return None
     kept = call.with_each(Tensor, _as_it_is_now)
-    sources = frozenset().union(*[view.matrix.sources for view in views])
-    result = LazyMatrix(table, partial(_rows_of_result, kept, dimensions), sources, operands_of(kept))
+    follows = frozenset().union(*[view.matrix.follows for view in views])
+    result = LazyMatrix(table, partial(_rows_of_result, kept, dimensions), follows, operands_of(kept))
+    first = views[0]
+    if call.name == "_to_copy" and first.is_everything and first.shape == first.matrix.shape:  # as autocast makes
+        source = first.matrix.source
+        if (
+            source is not None
+            and table.first_values is None
+            and first.dtype == source.dtype
+            and result.dtype.is_floating_point
+            and result.device.type != "meta"
+        ):
+            return LazyMatrix.of_source(source, result.dtype, result.device)
     return result if result.width else None
 
 

@@ -1,7 +1,8 @@
-"""The tensor that users get for ``weight.data``, ``weight.T``, ``weight[2:5]`` and the like."""
+"""The tensor that users get for ``weight.data``, ``weight.T``, optimizer state, a state dict's entries and the like."""
 
 import copy
 import weakref
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
@@ -13,20 +14,23 @@ from typing_extensions import override
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.base.torch_compat import Operator
+from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.weight.views import reading, writing
 from lightning_sharedemb.weight.views.geometry import Geometry
 from lightning_sharedemb.weight.views.lazy import LazyTensor
+from lightning_sharedemb.weight.views.lending import ReadOnlyStorage
 from lightning_sharedemb.weight.views.matrix import LazyMatrix
 from lightning_sharedemb.weight.views.operators import Call
+from lightning_sharedemb.weight.views.source import Source
 from lightning_sharedemb.weight.views.storage import LazyStorage
 
-_of_tables: "weakref.WeakValueDictionary[tuple[Table, torch.dtype, torch.device], LazyStorage]"
-_of_tables = weakref.WeakValueDictionary()
+_of_sources: "weakref.WeakValueDictionary[tuple[Table, Hashable, torch.dtype, torch.device], LazyStorage]"
+_of_sources = weakref.WeakValueDictionary()
 
 
 class TableView(LazyTensor):
-    """A tensor that stands for a sharded table, a part of one, or a result that has not been computed yet.
+    """A tensor that stands for a :class:`Source`, a part of one, or a result that has not been computed yet.
 
     It has a shape and strides, and no memory. Every operator on it ends here, below autograd. A view operator gives
     another view, a read fetches rows, and a write goes to the owners of the rows.
@@ -37,17 +41,19 @@ class TableView(LazyTensor):
     __torch_function__ = torch_compat.no_torch_function  # type: ignore[assignment]
 
     @classmethod
-    def of_table(cls, table: Table, dtype: torch.dtype, device: torch.device, ids: range | None = None) -> "TableView":
-        """All rows, or some. The views of one table share their storage, and their count of changes."""
-        backing = _of_tables.get((table, dtype, device))
-        if backing is None or not backing.is_table:
-            backing = cls._tracked(LazyMatrix.of_table(table, dtype, device), is_table=True)
-            _of_tables[table, dtype, device] = backing
-        return cls._on(backing, None if ids is None else Geometry.of_rows(ids, table.width))
+    def of_source(
+        cls, source: Source, dtype: torch.dtype, device: torch.device, ids: range | None = None
+    ) -> "TableView":
+        """All rows, or some. The views of one source share their storage, and their count of changes."""
+        key = source.table, source.key, dtype, device
+        backing = _of_sources.get(key)
+        if backing is None or not backing.is_source:
+            backing = _of_sources[key] = cls._tracked(LazyMatrix.of_source(source, dtype, device), is_source=True)
+        return cls._on(backing, None if ids is None else Geometry.of_rows(ids, source.shape[1]))
 
     @classmethod
     def of_result(cls, matrix: LazyMatrix, geometry: Geometry | None = None) -> "TableView":
-        return cls._on(cls._tracked(matrix, is_table=False), geometry)
+        return cls._on(cls._tracked(matrix, is_source=False), geometry)
 
     @classmethod
     def sharded_copies(cls) -> AbstractContextManager[None]:
@@ -55,19 +61,19 @@ class TableView(LazyTensor):
         return patched(cls, copies_stay_sharded=True)
 
     @property
-    def table(self) -> Table | None:
-        """The table, if this is all of one."""
-        return self.matrix.table if self.backing.is_table and self.is_form_of(self.matrix.table) else None
+    def is_whole_source(self) -> bool:
+        return self.backing.is_source and self.is_form_of(self.source)
 
-    def is_form_of(self, table: Table) -> bool:
-        """Whether this is all of the table, in any dtype and on any device."""
-        shows_table = self.backing.whole is None and self.matrix.equals_table and self.matrix.table is table
-        return shows_table and self.is_everything and self.dim() == 2
+    def is_form_of(self, source: Source) -> bool:
+        """Whether this is all of the source, in any dtype and on any device."""
+        own = self.matrix.source if self.backing.whole is None else None
+        shows_source = own is not None and own.table is source.table and own.key == source.key
+        return shows_source and self.is_everything and self.shape == source.shape
 
     @torch.no_grad()
     def ordinary(self, use: str) -> Tensor:
-        """The values in an ordinary tensor, which for a table is a copy."""
-        return self.read(use, may_alias=not self.backing.is_table)
+        """The values in an ordinary tensor, which for a source is a copy."""
+        return self.read(use, may_alias=not self.backing.is_source)
 
     # What torch does without an operator
 
@@ -86,7 +92,10 @@ class TableView(LazyTensor):
 
     @override
     def numpy(self, *, force: bool = False) -> Any:
-        array = self.ordinary("`numpy`").detach().requires_grad_(self.requires_grad).numpy(force=force)
+        rows = self.matrix.source.in_place(is_lent=True) if self.matrix.source and self.backing.is_source else None
+        is_in_place = rows is not None and (rows.dtype, rows.device) == (self.dtype, self.home)
+        values = self.geometry.in_storage(rows) if rows is not None and is_in_place else self.ordinary("`numpy`")
+        array = values.detach().requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = not self._is_copy
         return array
 
@@ -96,11 +105,12 @@ class TableView(LazyTensor):
 
     @override
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._lasting("`untyped_storage`").untyped_storage()
+        rows = self.backing.lent("`untyped_storage`")
+        return ReadOnlyStorage.of(rows) if self.backing.is_source else rows.untyped_storage()
 
     @override
     def data_ptr(self) -> int:
-        return self._lasting("`data_ptr`").data_ptr()
+        return self.geometry.in_storage(self.backing.lent("`data_ptr`")).data_ptr()
 
     @override
     def share_memory_(self) -> Self:
@@ -112,21 +122,38 @@ class TableView(LazyTensor):
 
     @override
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.backing.is_table:
+        if self.backing.is_source:
             raise BufferError(f"'{self.matrix.table.name}' is sharded, and has no memory to lend. Clone it.")
         return self.ordinary("DLPack").__dlpack__(*args, **kwargs)
 
     @override
     def __reduce_ex__(self, protocol: Any) -> Any:
         use = "pickling or torch.save"
-        values = self._lasting(use) if self.table else self.ordinary(use)
+        values = self._lasting(use) if self.is_whole_source else self.ordinary(use)
         return values.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __copy__(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
+    def __create_write_items__(self, name: str, _: object) -> list[Any]:
+        """``torch.distributed.checkpoint`` reads later, while other ranks wait where they answer no lookups."""
+        from torch.distributed.checkpoint import metadata, planner
+
+        self.backing.lent(f"`{Point.OTHER_CHECKPOINT}`")
+        self.matrix.table.control.answer_others(Point.OTHER_CHECKPOINT)
+        chunk = metadata.ChunkStorageMetadata(torch.Size([0] * self.dim()), self.shape)
+        data = planner.TensorWriteData(chunk, metadata.TensorProperties(self.dtype), self.shape)
+        return [
+            planner.WriteItem(
+                metadata.MetadataIndex(name, chunk.offsets), planner.WriteItemType.TENSOR, tensor_data=data
+            )
+        ]
 
     @override
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if not self.backing.is_table:
+        if not self.backing.is_source:
             values = copy.deepcopy(self.ordinary("`deepcopy`"), memo)
-        elif self.table:  # tied weights stay tied
+        elif self.is_whole_source:  # tied weights stay tied
             if id(self.backing) not in memo:
                 memo[id(self.backing)] = self.detach().clone()
             values = memo[id(self.backing)]
@@ -148,7 +175,8 @@ class TableView(LazyTensor):
 
     @classmethod
     @override
-    def __torch_dispatch__(cls, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator is torch.ops.prim.device.default:
             return args[0].home
         kwargs = kwargs or {}
@@ -170,7 +198,7 @@ class TableView(LazyTensor):
         def wrap(result: Tensor) -> Tensor:
             backing = self.backing
             if result.dtype != self.dtype:
-                backing = LazyStorage(self.matrix, backing.memory("`view`").view(-1).view(result.dtype))
+                backing = LazyStorage(self.matrix, backing.copy("`view`").view(-1).view(result.dtype))
                 backing.is_read_only = self._is_copy
             return self.make(backing, Geometry.of(result), result.dtype, self.home)
 
@@ -193,15 +221,15 @@ class TableView(LazyTensor):
     @property
     def _is_copy(self) -> bool:
         """Whether the memory that it hands out is a copy, so that a write to that would be lost."""
-        return self.backing.is_table or self.backing.is_read_only
+        return self.backing.is_source or self.backing.is_read_only
 
     @torch.no_grad()
     def _lasting(self, use: str) -> Tensor:
-        return self.geometry.in_storage(self.backing.memory(use))
+        return self.geometry.in_storage(self.backing.copy(use))
 
     @classmethod
-    def _tracked(cls, matrix: LazyMatrix, is_table: bool) -> LazyStorage:
-        backing = LazyStorage(matrix, is_table=is_table)
+    def _tracked(cls, matrix: LazyMatrix, is_source: bool) -> LazyStorage:
+        backing = LazyStorage(matrix, is_source=is_source)
         with torch.inference_mode(False):
             geometry = Geometry.of(torch.empty(matrix.shape, device="meta"))
             backing.track(cls.make(None, geometry, matrix.dtype, matrix.device))
@@ -231,6 +259,8 @@ def _run(call: Call) -> Any:
         result = call.run()
     elif written:
         result = _change(call, may_defer)
+    elif call.is_foreign:
+        result = reading.foreign(call)
     elif call.name == "clone" and TableView.copies_stay_sharded and call.first.is_everything:
         result = TableView.of_result(call.first.matrix.sharded_copy(call.use), call.first.geometry)
     elif may_defer and call.name != "clone" and call.returns_one_tensor and (matrix := reading.deferred(call)):
@@ -258,9 +288,14 @@ def _collective(call: Call) -> Any:
 
 def _check_writable(view: TableView, call: Call) -> None:
     name = view.matrix.table.name
+    if call.is_foreign and view.backing.is_source:
+        raise RuntimeError(
+            f"{call.use} is not one of torch's own operators, so it cannot change the sharded '{name}'. Let it change a"
+            " `clone()`, and `copy_` that back on every rank."
+        )
     if view.backing.is_read_only:
         raise RuntimeError(f"{call.use} would change a copy, since '{name}' is sharded. Write in the table's dtype.")
-    if view.backing.is_table and view.requires_grad and torch.is_grad_enabled():
+    if view.backing.is_source and view.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
             f"a leaf Variable that requires grad, '{name}', is being used in the in-place operation {call.use}."
             " Make the write in `torch.no_grad()`."
@@ -270,7 +305,7 @@ def _check_writable(view: TableView, call: Call) -> None:
 def _change(call: Call, may_defer: bool) -> Any:
     """A result that is changed in place stays deferred if it can, and is computed otherwise."""
     written = call.written()
-    results = [each for each in written if isinstance(each, TableView) and not each.backing.is_table]
+    results = [each for each in written if isinstance(each, TableView) and not each.backing.is_source]
     changes_all = len(written) == len(results) == 1 and results[0] is call.first and call.first.is_everything
     if may_defer and changes_all and (matrix := reading.deferred(call)):
         call.first.backing.matrix = matrix
@@ -280,4 +315,6 @@ def _change(call: Call, may_defer: bool) -> Any:
     call = call.with_each(TableView, TableView.resolved)
     if any(isinstance(each, TableView) for each in call.written()):
         return writing.write(call)
-    return call.with_each(TableView, lambda view: view.read(call.use)).run()
+    return (
+        reading.foreign(call) if call.is_foreign else call.with_each(TableView, lambda view: view.read(call.use)).run()
+    )

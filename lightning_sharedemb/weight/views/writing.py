@@ -13,10 +13,11 @@ from lightning_sharedemb.store import fingerprint, precision
 from lightning_sharedemb.table import max_norm
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.weight.views import reading, storage
-from lightning_sharedemb.weight.views.geometry import Geometry, Ids, as_slice, as_tensor, places_among
+from lightning_sharedemb.weight.views.geometry import Geometry, Ids, as_slice, as_tensor, own_slice, places_among
 from lightning_sharedemb.weight.views.lazy import LazyTensor, fits, part_of
-from lightning_sharedemb.weight.views.matrix import LazyMatrix, blocks, own_slice
+from lightning_sharedemb.weight.views.matrix import LazyMatrix, blocks
 from lightning_sharedemb.weight.views.operators import Call, aten
+from lightning_sharedemb.weight.views.source import Source
 
 _INITIALIZERS = {"trunc_normal_", "reset_parameters", "initialize_weights"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "addmm", "addr", "index_add", "scatter_add"}
@@ -28,10 +29,10 @@ def write(call: Call) -> None:
     for target in targets:
         _check(target.matrix.table, call.use)
     for view in call.all(LazyTensor):
-        for table in sorted(view.matrix.sources, key=lambda table: table.name):
+        for table in sorted(view.matrix.follows, key=lambda table: table.name):
             max_norm.apply_together(table, Point.WRITE.of(repr(table.name)))
-    if any(target.matrix.table.first_values is not None for target in targets):
-        _write_first_values(call, targets)
+    if any(target.source.takes_whole for target in targets):
+        _write_whole(call, targets)
         return
     call = _as_masked_fill(call) or _over_whole_rows(call) or call
     target, *others = call.written()
@@ -110,27 +111,27 @@ def _goes_by_rows(call: Call, target: LazyTensor) -> bool:
 
 def _write_by_rows(call: Call, target: LazyTensor) -> None:
     """An operand that has the same rows, of any table, is read as it is needed."""
-    table = target.matrix.table
-    change = _describe(call, target)
+    source, table = target.source, target.matrix.table
+    change, is_arithmetic = _describe(call, target), _is_arithmetic(call, table)
 
     def prepared(view: LazyTensor) -> Tensor:
         return view if view.ids == target.ids and view.dim() == target.dim() else view.read(call.use, may_alias=False)
 
     call = call.with_each(LazyTensor, prepared)
     _run_on_block(call, target, range(0), target.matrix.block(range(0)))  # every rank raises what torch would
-    if table.precision is not None and target.dtype != table.precision.dtype:
+    if source.precision is not None and target.dtype != source.precision.dtype:
         _try_in_16_bits(call, target)
 
     # A deferred operand that follows the table keeps its values, at the cost of a shard, unless it becomes the table.
     operands = {view.backing for view in call.all(LazyTensor)}
-    results = [each for each in storage.following([table]) if each in operands and not each.is_table]
+    results = [each for each in storage.following([table]) if each in operands and not each.is_source]
     becomes_table = _copies_everything(call, target)
     storage.before_change([table], spared=results)
     for each in () if becomes_table else results:
         each.matrix = each.matrix.sharded_copy(call.use)
-    _store(call, table, change, _changed_blocks(call, target))
+    _store(source, change, _changed_blocks(call, target), is_arithmetic)
     for each in results if becomes_table else ():
-        each.matrix = LazyMatrix.of_table(table, target.dtype, target.home)
+        each.matrix = LazyMatrix.of_source(source, target.dtype, target.home)
 
 
 def _changed_blocks(call: Call, target: LazyTensor) -> Iterator[tuple[Ids, Tensor]]:
@@ -144,7 +145,7 @@ def _changed_blocks(call: Call, target: LazyTensor) -> Iterator[tuple[Ids, Tenso
         some = ids[as_slice(places)]
         own = as_slice(places_among(some, table.local_rows))
         if call.is_random:
-            block = torch.empty(len(some), table.width, dtype=matrix.dtype, device=matrix.device)
+            block = torch.empty(len(some), matrix.width, dtype=matrix.dtype, device=matrix.device)
             block[own] = matrix.block(some[own])
         else:
             block = matrix.block(some)
@@ -165,7 +166,7 @@ def _try_in_16_bits(call: Call, target: LazyTensor) -> None:
         if generator := call.arguments.get("generator"):
             stack.callback(generator.set_state, generator.get_state())
         stack.enter_context(torch.random.fork_rng([target.home] if target.home.type == "cuda" else [], call.is_random))
-        _check_range(target.matrix.table, (block for _, block in _changed_blocks(call, target)))
+        _check_range(target.source, (block for _, block in _changed_blocks(call, target)))
 
 
 def _copies_everything(call: Call, target: LazyTensor) -> bool:
@@ -173,7 +174,7 @@ def _copies_everything(call: Call, target: LazyTensor) -> bool:
     if call.family != "copy" or not (source.is_everything and target.is_everything):
         return False
     kinds = {(each.shape, each.dtype, each.home) for each in (source, target)}
-    return len(kinds) == 1 and target.dtype == target.matrix.table.store.no_rows.dtype
+    return len(kinds) == 1 and target.dtype == target.source.dtype
 
 
 # On copies of the rows
@@ -184,19 +185,18 @@ def _write_copies(call: Call, ids: Mapping[LazyTensor, Ids]) -> None:
     for target, rows in _changed_copies(call, ids).items():
         change = _describe(call, target, ids[target])
         storage.before_change([target.matrix.table])
-        _store(call, target.matrix.table, change, [(ids[target], rows)])
+        _store(target.source, change, [(ids[target], rows)], _is_arithmetic(call, target.matrix.table))
 
 
-def _write_first_values(call: Call, targets: list[LazyTensor]) -> None:
-    """While a run is set up, the table has no shards."""
+def _write_whole(call: Call, targets: list[LazyTensor]) -> None:
     storage.before_change([each.matrix.table for each in targets])
-    if call.name == "copy_" and call.first.is_everything and call.first.dim() == 2:  # which needs no memory
-        source = call.arguments["src"]
+    if call.name == "copy_" and call.first.is_everything and call.first.shape == call.first.source.shape:
+        source = call.arguments["src"]  # The old values are not needed.
         values = {call.first: source.read(call.use, may_alias=False) if isinstance(source, LazyTensor) else source}
     else:
-        values = _changed_copies(call, {each: range(each.matrix.table.count) for each in targets})
+        values = _changed_copies(call, {each: each.matrix.all_ids for each in targets})
     for target, whole in values.items():
-        target.matrix.table.start_from_whole(whole)
+        target.source.replace(whole)
 
 
 def _changed_copies(call: Call, ids: Mapping[LazyTensor, Ids]) -> dict[LazyTensor, Tensor]:
@@ -216,18 +216,25 @@ def _changed_copies(call: Call, ids: Mapping[LazyTensor, Ids]) -> dict[LazyTenso
         if isinstance(ids.get(target), range) and changed.shape != target.shape:
             raise cannot_reshape(target.matrix.table, call.use)
     for target, rows in copies.items():
-        _check_range(target.matrix.table, [rows])
+        _check_range(target.source, [rows])
     return copies
 
 
 # Into the shard
 
 
-def _check_range(table: Table, changed: Iterable[Tensor]) -> None:
-    if table.precision is not None:
-        with table.control.together():
+def _check_range(source: Source, changed: Iterable[Tensor]) -> None:
+    if source.precision is not None:
+        with source.table.control.together():
             for rows in changed:
-                precision.check_range(rows, table.precision.dtype, table.name)
+                precision.check_range(rows, source.precision.dtype, source.table.name)
+
+
+def _is_arithmetic(call: Call, table: Table) -> bool:
+    """Whether the new values are computed from the table's old ones."""
+    if call.family == "copy":
+        return any(view.matrix.source is None and table in view.matrix.follows for view in call.all(LazyTensor))
+    return call.family in _ARITHMETIC or bool(call.arguments.get("accumulate"))
 
 
 def _describe(call: Call, target: LazyTensor, ids: Ids | None = None) -> str:
@@ -243,14 +250,15 @@ def _describe(call: Call, target: LazyTensor, ids: Ids | None = None) -> str:
     return f"{change} with values whose checksum is {fingerprint.of_values(reading.operands_of(call)):08x}"
 
 
-def _store(call: Call, table: Table, change: str, changed: Iterable[tuple[Ids, Tensor]]) -> None:
+def _store(source: Source, change: str, changed: Iterable[tuple[Ids, Tensor]], is_arithmetic: bool) -> None:
     """Keep those of the changed rows that this rank owns."""
-    with table.changing(change) as shard:
+    table = source.table
+    with source.changing(change) as shard:
         salt = None
-        if table.precision is not None and (call.family in _ARITHMETIC or call.arguments.get("accumulate")):
-            salt = table.precision.count_update()  # as in an update of 16-bit rows, small changes must add up
+        if source.precision is not None and is_arithmetic:
+            salt = source.precision.count_update()  # as in an update of 16-bit rows, small changes must add up
         for ids, block in changed:
-            places: slice | Tensor | None = own_slice(table, ids)
+            places: slice | Tensor | None = own_slice(table.local_rows, ids)
             if places is None:
                 ids = as_tensor(ids, block.device)
                 is_own = table.row_map.owners(ids) == table.control.rank

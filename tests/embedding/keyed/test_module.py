@@ -29,7 +29,7 @@ from lightning_sharedemb import (
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.store.keyed import key_set
 from tests.queries.test_search import by_sorting, draw_rows
-from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, split_ids
+from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, split_ids, start
 from tests.support.oracle import reference
 from tests.support.ranks import Ranks, until_the_task_ends
 from tests.support.scenario import KEYS, MAKERS, Case, Loader, Model, Table, Use, assert_same, quiet_trainer
@@ -516,26 +516,40 @@ def test_a_table_that_outgrows_memory_leaves_the_last_checkpoint_whole(ranks, tr
     assert Tiny.load_from_checkpoint(tmp_path / "last.ckpt", embed=keyed()).embed.keys().tolist() == [0, 1, 2, 3, 7]
 
 
-def test_a_write_into_a_state_must_be_loaded_before_the_table_is_used():
-    table, keys = KeyedEmbedding(3).requires_grad_(False), torch.tensor([4, 9])
-    table.load_state_dict({"keys": keys, "weight": torch.ones(2, 3)}, strict=False)
-    for use in (partial(table, keys), table.state_dict):
-        table.state_dict()["weight"][1].mul_(2)
-        with pytest.raises(RuntimeError, match="load_state_dict"):
-            use()
-    state = table.state_dict()
-    state["weight"].mul_(3)
-    table.load_state_dict(state)
-    assert (table(keys) == 3).all()
-    state = table.state_dict()
-    state["weight"].zero_()
-    KeyedEmbedding(3).load_state_dict(state)
-    copy.deepcopy(table.state_dict())["weight"].zero_()
-    assert (table(keys) == 3).all()
+def write_into_the_state(size, transport, folder):
+    import torch.distributed.checkpoint as dcp
+
+    def halve(self, *_):
+        for value in self.embed.state_dict().values():
+            if value.dim() == 2:
+                value.mul_(0.5)[1] = 7
+
+    model, keys = Tiny(holding(torch.arange(10), start()), on_train_batch_end=halve), torch.arange(10)
+    quiet_trainer(size, {"transport": transport}).fit(model, IDS)
+    trained = model.embed(keys).detach()
+    dcp.save(model.state_dict(), checkpoint_id=folder, no_dist=size == 1)
+    old = model.state_dict()
+    quiet_trainer(size, {"transport": transport}).fit(model, IDS)
+    with pytest.raises(RuntimeError, match=r"would be lost.*load_state_dict"):
+        old["embed.weight"].zero_()
+    assert torch.equal(old["embed.weight"], trained) and not torch.equal(model.embed(keys), trained)
+    dcp.load(model.state_dict(), checkpoint_id=folder, no_dist=size == 1)
+    copy.deepcopy(model.state_dict())["embed.weight"].zero_()
+    return {"embed": model.embed(keys).detach()}
 
 
-def test_a_hook_cannot_change_a_stand_in_in_place(tmp_path):
+def test_a_write_into_a_state_dict_changes_the_table_or_raises(ranks, transport, tmp_path):
+    model = Tiny(plain())
+    for batch in IDS:
+        by_hand([[batch]], model)
+        model.embed.weight.data.mul_(0.5)[1] = 7
+    expected = {"embed": model.embed.weight.detach()}
+    assert_same(ranks(2).run(write_into_the_state, 2, transport, tmp_path), expected)
+
+
+def test_a_write_in_a_checkpoints_hook_changes_the_table_as_in_torch(tmp_path):
     model = Tiny(KeyedEmbedding(3), on_save_checkpoint=lambda self, saved: saved["state_dict"]["embed.weight"].zero_())
     (trainer := quiet_trainer(1)).fit(model, IDS)
-    with pytest.raises(RuntimeError, match="would change a copy"):
-        trainer.save_checkpoint(tmp_path / "zeroed.ckpt")
+    trainer.save_checkpoint(tmp_path / "zeroed.ckpt")
+    saved = torch.load(tmp_path / "zeroed.ckpt")["state_dict"]["embed.weight"]
+    assert saved.shape == (10, 3) and not saved.any() and not model.embed(torch.arange(10)).any()
