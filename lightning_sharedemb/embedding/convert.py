@@ -98,9 +98,8 @@ def _detach_from_run(module: nn.Embedding | nn.EmbeddingBag) -> None:
 
 
 def _turn_into_embedding(module: SharedEmbedding) -> None:
-    """Change its class to ``nn.Embedding``. Of our methods it keeps ``bag``. It is sparse only if it was lazy."""
-    module.sparse = module.sparse and module.lazy
-    del module.init, module.optimizer, module.lazy, module.growable, module.row_precision
+    """Change its class to ``nn.Embedding``. Of our methods it keeps ``bag``."""
+    del module.init, module.optimizer, module.may_be_sparse, module.growable, module.row_precision
     outside_runs.lift(module)
     plain: nn.Embedding = module
     plain.__class__ = nn.Embedding

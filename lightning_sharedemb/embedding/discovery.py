@@ -13,7 +13,7 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.collection import EmbeddingCollection
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.members import AnyEmbedding
-from lightning_sharedemb.embedding.module import SharedEmbedding, has_borrowed_memory
+from lightning_sharedemb.embedding.module import SharedEmbedding, has_borrowed_memory, has_sparse_gradient
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.precision import Precision
@@ -48,12 +48,12 @@ class Embedding:
 
     @property
     def sparse(self) -> bool:
-        return all(module.sparse for module in self.modules)
+        return all(map(has_sparse_gradient, self.modules))
 
     @property
     def lazy(self) -> bool:
         """Whether every module was given ``sparse=True``. As in torch, one dense use makes the gradient dense."""
-        return self.sparse and all(module.lazy for module in self.modules if isinstance(module, SharedEmbedding))
+        return all(module.sparse for module in self.modules)
 
     @property
     def plain(self) -> bool:

@@ -10,7 +10,7 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import Forward
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
-from lightning_sharedemb.embedding.module import SharedEmbedding, is_plain_lookup
+from lightning_sharedemb.embedding.module import SharedEmbedding, has_sparse_gradient, is_plain_lookup
 from lightning_sharedemb.kernels.arguments import BagRange, IdRange
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.table.errors import DeviceErrors, is_asynchronous
@@ -75,7 +75,8 @@ def _call(table: AnyEmbedding, mode: str | None, given: Input) -> Tensor:
         return table(ids, offsets, weights)
     options: dict[str, Any] = {"offsets": offsets, "per_sample_weights": weights, "mode": mode}
     if _only_reads_rows(table) and "forward" not in vars(table) and mode != "max":  # torch has no sparse "max"
-        return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=table.sparse, **options)
+        sparse = has_sparse_gradient(table)
+        return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=sparse, **options)
     n = ids.numel()
     places = torch.arange(n, device=ids.device).view_as(ids)
     if table.padding_idx is not None:

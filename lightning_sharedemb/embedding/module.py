@@ -63,8 +63,8 @@ class SharedEmbedding(nn.Embedding, TableModule):
     torch.Size([1, 3, 8])
     """
 
-    lazy: bool
-    """Whether it was given ``sparse=True``. The attribute ``sparse`` is torch's: the layout of a gradient."""
+    may_be_sparse: bool
+    """Whether it was not given ``sparse=False``. Other code reads ``sparse``, which is false by default as in torch."""
 
     def __init__(
         self,
@@ -160,11 +160,12 @@ class SharedEmbedding(nn.Embedding, TableModule):
         weight = self.weight
         if isinstance(weight, TableWeight) and weight.table.first_values is None and is_plain_lookup(self):
             return look_up_one(weight.feature(self.padding_idx), Input(input))
-        if self.scale_grad_by_freq and self.sparse and not self._sharded:  # which torch has only for dense gradients
+        if self.scale_grad_by_freq and self.may_be_sparse and not self._sharded:  # torch scales only dense gradients
             return in_any_layout(
                 lambda given: of_unique_rows(partial(_rows, self), given.ids, True), Input(input), False
             )
-        return super().forward(input)
+        options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.may_be_sparse
+        return F.embedding(input, weight, *options)
 
     @torch.compiler.disable
     def bag(
@@ -279,10 +280,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
 
     @override
     def extra_repr(self) -> str:
-        text = super().extra_repr().removesuffix(", sparse=True")
-        if self.lazy or not self.sparse:
-            text += f", sparse={self.sparse}"
-        return text + self._storage_repr()
+        return super().extra_repr() + ("" if self.may_be_sparse else ", sparse=False") + self._storage_repr()
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError("A SharedEmbedding cannot be scripted. Script the copy that `to_plain(model)` gives.")
@@ -290,8 +288,8 @@ class SharedEmbedding(nn.Embedding, TableModule):
     @override
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "sparse":
-            self.lazy = bool(value)
-            value = value is None or bool(value)
+            self.may_be_sparse = value is None or bool(value)
+            value = bool(value)
         if name == "qconfig" and value is not None:
             warn.on_first_rank(
                 "torch's quantization passes over a SharedEmbedding. Quantize the copy that `to_plain(model)` gives."
@@ -314,7 +312,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
 
     @override
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"lazy": state["sparse"], **state})  # In 0.2.0, every sparse table was lazy.
+        super().__setstate__({"may_be_sparse": state["sparse"], **state})  # 0.2.0 had only `sparse`.
         outside_runs.guard(self)
 
     @override
@@ -391,6 +389,11 @@ def has_borrowed_memory(module: nn.Module) -> bool:
     return module in _first_memory and _first_memory[module] == module.get_parameter("weight").data_ptr()
 
 
+def has_sparse_gradient(module: nn.Module) -> bool:
+    """Whether the lookups of an embedding module of any kind give one."""
+    return module.may_be_sparse if isinstance(module, SharedEmbedding) else bool(module.sparse)
+
+
 def is_plain_lookup(module: nn.Module) -> bool:
     """Whether a call can go straight to the kernels. Any other takes torch's path, on which the weight decides."""
     return module.max_norm is None and not module.scale_grad_by_freq and not torch_compat.inside_transform()
@@ -420,7 +423,8 @@ def bag(
         "scale_grad_by_freq": table.scale_grad_by_freq,
     }
     is_sharded = isinstance(table.weight, TableWeight) and table.weight.sharded
-    if (mode == "max" or table.scale_grad_by_freq) and table.sparse and not is_sharded:  # torch has neither sparse
+    sparse = has_sparse_gradient(table)
+    if (mode == "max" or table.scale_grad_by_freq) and sparse and not is_sharded:  # torch has neither sparse
         return bag_of_unique_rows(partial(_rows, table), ids, table.padding_idx, **options)
     options |= {"max_norm": table.max_norm, "norm_type": table.norm_type}
-    return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=table.sparse, **options)
+    return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=sparse, **options)

@@ -22,7 +22,7 @@ def guard(module: nn.Module) -> None:
     weight = torch_compat.own_parameters(module).get("weight")
     if weight is None or (isinstance(weight, TableWeight) and weight.table.in_run):
         return
-    if not module.lazy and module.sparse:
+    if module.may_be_sparse and not module.sparse:
         vars(weight)[_NEVER_LAZY] = True
     if module.optimizer is not None and not weight.is_inference():
         with unfrozen(weight):

@@ -86,7 +86,7 @@ def test_bad_arguments_to_a_table_or_to_rowwise_adagrad_are_refused(error, match
 
 def test_from_pretrained_is_frozen_and_sparse():
     table = SharedEmbedding.from_pretrained(start(), padding_idx=2)
-    assert table.sparse and not table.weight.requires_grad and torch.equal(table.full_tensor(), start())
+    assert table.may_be_sparse and not table.weight.requires_grad and torch.equal(table.full_tensor(), start())
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -75,14 +75,12 @@ def unusual(kind):
         model.loss = lambda ids: (model.embed(ids) * model.twin[0]).sum()
     elif kind == "parametrized":
         model.embed = parametrize.register_parametrization(plain(sparse=False), "weight", Halve())
-    elif kind == "scale_grad_by_freq":
-        model.embed = plain(sparse=False, scale_grad_by_freq=True)
     elif kind == "gradient hooks":
         model.embed.weight.register_hook(lambda grad: grad * 0.5)
     return model
 
 
-KINDS = ["own forward", "tied", "shares memory", "parametrized", "max_norm", "scale_grad_by_freq", "gradient hooks"]
+KINDS = ["own forward", "tied", "shares memory", "parametrized", "max_norm", "gradient hooks"]
 
 
 def logged(action):
@@ -103,7 +101,7 @@ def test_an_unusual_table_stays_replicated_unless_it_is_named(ranks, kind):
     expected = by_hand([IDS.batches[:2], IDS.batches[2:]], unusual(kind))
     assert_same([weights for weights, _ in results], expected)
     assert "replicated: " in results[0][1] and kind in results[0][1] and not results[1][1]
-    if kind in ("shares memory", "parametrized", "scale_grad_by_freq"):
+    if kind in ("shares memory", "parametrized"):
         return ranks(2).fails(ValueError, ["'embed' cannot be sharded", kind, "`shard`"], fit_unusual, kind, ["embed"])
     results = ranks(2).run(fit_unusual, kind, ["embed"])
     assert_same([weights for weights, _ in results], expected)

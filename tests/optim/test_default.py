@@ -195,6 +195,7 @@ def test_a_table_shows_and_copies_what_it_was_given():
     for sparse, shown in [(None, ""), (True, ", sparse=True"), (False, ", sparse=False")]:
         table = SharedEmbedding(4, 2)
         table.sparse = sparse
+        assert table.sparse is bool(sparse)  # which peft passes to `F.embedding` for a changed copy of the weight
         assert repr(pickle.loads(pickle.dumps(table))) == f"SharedEmbedding(4, 2{shown})"
         assert repr(to_plain(table)) == repr(nn.Embedding(4, 2, sparse=bool(sparse)))
         table(torch.tensor([1])).sum().backward()
