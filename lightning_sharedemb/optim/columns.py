@@ -15,10 +15,10 @@ from lightning_sharedemb.transport.messages import Message
 from lightning_sharedemb.transport.server import Server
 from lightning_sharedemb.transport.sharded import ById, Purpose, Sharded, SparseRows
 from lightning_sharedemb.weight.views.geometry import Ids, as_tensor, own_slice
-from lightning_sharedemb.weight.views.source import CopiedRows, Source
+from lightning_sharedemb.weight.views.source import CopiedRows, RowSource
 
 
-class ColumnRows(Source):
+class ColumnRows(RowSource):
     """A column whose ``shard`` is a tensor. Only its owner can read that, and answers the others from any meeting."""
 
     def __init__(self, table: Table, name: str, shard: Tensor) -> None:

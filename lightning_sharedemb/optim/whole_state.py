@@ -11,7 +11,7 @@ from typing_extensions import override
 from lightning_sharedemb.optim.columns import ColumnRows, copied
 from lightning_sharedemb.store.store import StoredColumn
 from lightning_sharedemb.table.table import Table
-from lightning_sharedemb.weight.views.source import CopiedRows, Source
+from lightning_sharedemb.weight.views.source import CopiedRows, RowSource
 from lightning_sharedemb.weight.views.view import TableView
 
 
@@ -69,7 +69,9 @@ class WholeState(dict[str, Any]):
         if source is None:
             return value
         device = source.shard.device if isinstance(source, ColumnRows) else torch.device("cpu")
-        return TableView.of_source(source, source.dtype, device)
+        view = TableView.of_source(source, source.dtype, device)
+        view.is_entry = True
+        return view
 
     @override
     def __setitem__(self, name: str, value: Any) -> None:
@@ -101,7 +103,7 @@ class WholeState(dict[str, Any]):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return OrderedDict, (), None, None, iter(self.items())
 
-    def _source(self, name: str) -> Source | None:
+    def _source(self, name: str) -> RowSource | None:
         value, table = self.raw(name), self._table
         if self._is_open or table is None:
             return None

@@ -153,7 +153,8 @@ class FixedStore(Store):
         if memory is None:
             return None
         self.wait_for_kernels()
-        return _apart(memory, self.addresses.starts[table], self.specs[table].row_map.count)
+        rows = _apart(memory, self.addresses.starts[table], self.specs[table].row_map.count)
+        return torch.from_dlpack(rows) if is_lent else rows
 
     @override
     def editing(self, table: int) -> AbstractContextManager[Tensor]:

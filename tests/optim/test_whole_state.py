@@ -40,6 +40,8 @@ def edit_state(self, _, __, index):
         optimizer.state[weight][name] *= 0.9
         if index == 1:
             optimizer.state[weight][name] = column.flip(0) * 2
+        if index == 3:
+            optimizer.state[weight][name].data = column + 1
         self.seen += [column[3].clone(), column.sum()]
     if index == 2:
         optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))

@@ -56,6 +56,7 @@ def test_the_constructors_of_tensors_give_the_values(ranks, size, transport):
         assert all(torch.equal(each, rows) for each in found)
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:torch.asarray")
 def test_the_constructors_of_tensors_allocate_a_new_table():
     for copy in COPIES:
         assert (copy(SharedEmbedding(4, 2, init=nn.init.ones_).weight) == 1).all()

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.weight.views.geometry import Geometry, Ids, as_slice, rows_at
 from lightning_sharedemb.weight.views.matrix import LazyMatrix
-from lightning_sharedemb.weight.views.source import Source
+from lightning_sharedemb.weight.views.source import RowSource
 from lightning_sharedemb.weight.views.storage import LazyStorage
 
 
@@ -29,7 +29,7 @@ class LazyTensor(Tensor):
         return self.backing.matrix
 
     @property
-    def source(self) -> Source:
+    def source(self) -> RowSource:
         """For a view whose storage is one."""
         assert self.matrix.source is not None
         return self.matrix.source

@@ -12,7 +12,7 @@ from lightning_sharedemb.table.mirror import Mirror
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.sharded import ById, Purpose
 from lightning_sharedemb.weight.views.geometry import Ids, as_slice, own_slice, rows_at
-from lightning_sharedemb.weight.views.source import Source
+from lightning_sharedemb.weight.views.source import RowSource
 
 BLOCK_ELEMENTS = 1 << 20
 """Rows are read and written in blocks of this size. A result of one block is never worth deferring."""
@@ -34,12 +34,12 @@ class LazyMatrix:
         self.shape = (table.count, *sample.shape[1:])
         self.width = sample.shape[1:].numel()
         self.dtype, self.device = sample.dtype, sample.device
-        self.source: Source | None = None
+        self.source: RowSource | None = None
         """If it has just the values of one, in any dtype and on any device."""
         self._compute = compute
 
     @classmethod
-    def of_source(cls, source: Source, dtype: torch.dtype, device: torch.device) -> Self:
+    def of_source(cls, source: RowSource, dtype: torch.dtype, device: torch.device) -> Self:
         matrix = cls(source.table, partial(_rows_of_source, source, dtype, device), frozenset([source.table]))
         matrix.source, matrix.shape = source, source.shape
         return matrix
@@ -111,7 +111,7 @@ def blocks(places: range, width: int) -> Iterator[range]:
         yield places[start:] if start == starts[-1] else places[start : start + step]
 
 
-def _rows_of_source(source: Source, dtype: torch.dtype, device: torch.device, ids: Ids) -> Tensor:
+def _rows_of_source(source: RowSource, dtype: torch.dtype, device: torch.device, ids: Ids) -> Tensor:
     if not len(ids):
         return torch.empty(0, *source.shape[1:], dtype=dtype, device=device)
     return source.rows(ids, dtype, device)

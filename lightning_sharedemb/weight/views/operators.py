@@ -26,7 +26,7 @@ _INDEXED = {
 _GIVE_ALL_ROWS = {"index_copy", "index_add", "index_fill", "index_reduce", "index_put", "_index_put_impl"}
 """Only in place can these do without the rows that the index does not name."""
 _OF_LAYERS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_addmm_activation", "_to_copy"}
-_TORCH = ("aten", "prims", "c10d")
+_TORCH = ("aten", "prims", "c10d", "torch_nn")
 
 
 class Call(NamedTuple):

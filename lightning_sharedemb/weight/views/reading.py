@@ -32,7 +32,7 @@ def read(call: Call) -> Any:
         call, ids = indexed
         rows = first.geometry.in_rows(first.matrix.read(ids, call.use))
         call = call.with_each(LazyTensor, lambda view: rows if view is first else view)
-    operands = {id(view): view.read(call.use, is_repeated=call.is_of_a_layer) for view in call.all(LazyTensor)}
+    operands = {id(view): _operand(view, call) for view in call.all(LazyTensor)}
     result = call.with_each(LazyTensor, lambda view: operands[id(view)]).run()
     return torch_compat.map_only(Tensor, partial(_apart_from, operands.values()), result)
 
@@ -50,6 +50,12 @@ def foreign(call: Call) -> Any:
         return view.geometry.in_storage(rows)
 
     return call.with_each(LazyTensor, memory).run()
+
+
+def _operand(view: LazyTensor, call: Call) -> Tensor:
+    """Autograd is above this, but some kernels ask whether it records, and only then keep what backward needs."""
+    values = view.read(call.use, is_repeated=call.is_of_a_layer)
+    return values.requires_grad_() if view.requires_grad and torch.is_grad_enabled() else values
 
 
 def _apart_from(operands: Iterable[Tensor], result: Tensor) -> Tensor:

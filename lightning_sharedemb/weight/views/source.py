@@ -18,7 +18,7 @@ from lightning_sharedemb.transport.sharded import Sharded, SparseRows
 from lightning_sharedemb.weight.views.geometry import Ids, as_tensor, own_slice, rows_at
 
 
-class Source(ABC):
+class RowSource(ABC):
     """Values of some ``shape`` that belong to a ``table``, and change when it is stepped."""
 
     def __init__(self, table: Table, shape: tuple[int, ...], key: Hashable) -> None:
@@ -67,7 +67,7 @@ class Source(ABC):
         raise NotImplementedError
 
 
-class TableRows(Source):
+class TableRows(RowSource):
     """The weight of a table that has a row for each id."""
 
     def __init__(self, table: Table) -> None:
@@ -133,7 +133,7 @@ class TableRows(Source):
         return self.table.changing(change)
 
 
-class CopiedRows(Source):
+class CopiedRows(RowSource):
     """Values of one moment, whose rows come and go with the table's keys. They are read whole, and only once.
 
     A write gives them all to ``write``, provided that the table has not changed in another way since that moment.

@@ -22,7 +22,7 @@ from lightning_sharedemb.weight.views.lazy import LazyTensor
 from lightning_sharedemb.weight.views.lending import ReadOnlyStorage
 from lightning_sharedemb.weight.views.matrix import LazyMatrix
 from lightning_sharedemb.weight.views.operators import Call
-from lightning_sharedemb.weight.views.source import Source
+from lightning_sharedemb.weight.views.source import RowSource
 from lightning_sharedemb.weight.views.storage import LazyStorage
 
 _of_sources: "weakref.WeakValueDictionary[tuple[Table, Hashable, torch.dtype, torch.device], LazyStorage]"
@@ -30,7 +30,7 @@ _of_sources = weakref.WeakValueDictionary()
 
 
 class TableView(LazyTensor):
-    """A tensor that stands for a :class:`Source`, a part of one, or a result that has not been computed yet.
+    """A tensor that stands for a :class:`RowSource`, a part of one, or a result that has not been computed yet.
 
     It has a shape and strides, and no memory. Every operator on it ends here, below autograd. A view operator gives
     another view, a read fetches rows, and a write goes to the owners of the rows.
@@ -38,11 +38,14 @@ class TableView(LazyTensor):
 
     copies_stay_sharded: ClassVar[bool] = False
 
+    is_entry = False
+    """Whether it stands for the very tensor that an optimizer holds, so that a change of shape or memory must count."""
+
     __torch_function__ = torch_compat.no_torch_function  # type: ignore[assignment]
 
     @classmethod
     def of_source(
-        cls, source: Source, dtype: torch.dtype, device: torch.device, ids: range | None = None
+        cls, source: RowSource, dtype: torch.dtype, device: torch.device, ids: range | None = None
     ) -> "TableView":
         """All rows, or some. The views of one source share their storage, and their count of changes."""
         key = source.table, source.key, dtype, device
@@ -64,7 +67,7 @@ class TableView(LazyTensor):
     def is_whole_source(self) -> bool:
         return self.backing.is_source and self.is_form_of(self.source)
 
-    def is_form_of(self, source: Source) -> bool:
+    def is_form_of(self, source: RowSource) -> bool:
         """Whether this is all of the source, in any dtype and on any device."""
         own = self.matrix.source if self.backing.whole is None else None
         shows_source = own is not None and own.table is source.table and own.key == source.key
@@ -85,7 +88,9 @@ class TableView(LazyTensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         value = value.detach()
-        if isinstance(value, TableView):
+        if self.is_entry and (value.shape, value.dtype) == (self.shape, self.dtype):
+            self.copy_(value)
+        elif isinstance(value, TableView):
             self._point_to(value.backing, value.geometry, value)
         else:
             self._point_to(LazyStorage(self.matrix, value), Geometry.of(value)._replace(offset=0), value)
@@ -214,6 +219,11 @@ class TableView(LazyTensor):
         return self
 
     def _point_to(self, backing: LazyStorage, geometry: Geometry, like: Tensor) -> None:
+        if self.is_entry:
+            raise RuntimeError(
+                f"The optimizer's state for the sharded '{self.matrix.table.name}' cannot get another shape or dtype in"
+                " place. Assign a new tensor to its entry in `optimizer.state`."
+            )
         with torch.inference_mode(self.is_inference()):
             torch_compat.set_data(self, self.make(backing, geometry, like.dtype, like.device))
         self.backing, self.home = backing, like.device

@@ -17,7 +17,7 @@ from lightning_sharedemb.weight.views.geometry import Geometry, Ids, as_slice, a
 from lightning_sharedemb.weight.views.lazy import LazyTensor, fits, part_of
 from lightning_sharedemb.weight.views.matrix import LazyMatrix, blocks
 from lightning_sharedemb.weight.views.operators import Call, aten
-from lightning_sharedemb.weight.views.source import Source
+from lightning_sharedemb.weight.views.source import RowSource
 
 _INITIALIZERS = {"trunc_normal_", "reset_parameters", "initialize_weights"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "lerp", "addcmul", "addcdiv", "addmm", "addr", "index_add", "scatter_add"}
@@ -223,7 +223,7 @@ def _changed_copies(call: Call, ids: Mapping[LazyTensor, Ids]) -> dict[LazyTenso
 # Into the shard
 
 
-def _check_range(source: Source, changed: Iterable[Tensor]) -> None:
+def _check_range(source: RowSource, changed: Iterable[Tensor]) -> None:
     if source.precision is not None:
         with source.table.control.together():
             for rows in changed:
@@ -250,7 +250,7 @@ def _describe(call: Call, target: LazyTensor, ids: Ids | None = None) -> str:
     return f"{change} with values whose checksum is {fingerprint.of_values(reading.operands_of(call)):08x}"
 
 
-def _store(source: Source, change: str, changed: Iterable[tuple[Ids, Tensor]], is_arithmetic: bool) -> None:
+def _store(source: RowSource, change: str, changed: Iterable[tuple[Ids, Tensor]], is_arithmetic: bool) -> None:
     """Keep those of the changed rows that this rank owns."""
     table = source.table
     with source.changing(change) as shard:
