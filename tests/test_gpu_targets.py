@@ -26,7 +26,7 @@ def test_make_test_gpu_lists_every_file_with_gpu_tests():
 
 
 def test_gpu_tests_and_benchmarks_import_only_the_promised_packages():
-    others = "tests/conftest.py", "tests/support/preloaded.py", "benchmarks/gpu.py", "benchmarks/kernels.py"
+    others = "tests/conftest.py", "tests/support/preloaded.py", "benchmarks/gpu.py", "benchmarks/kernel_times.py"
     files, packages = [ROOT / name for name in (*GPU_TESTS, *others)], set()
     for path in files:  # which grows
         for name in imported_by(path):

@@ -1,6 +1,9 @@
 """Hugging Face models with a tied head, in tiny configurations. Nothing is downloaded."""
 
+from itertools import product
+
 import lightning as L
+import peft
 import pytest
 import torch
 import transformers
@@ -33,7 +36,7 @@ class Tuning(L.LightningModule):
         return self.net(input_ids=ids, labels=ids).loss
 
     def on_train_end(self):
-        self.was_sharded = type(self.net.get_input_embeddings().weight) is not nn.Parameter
+        self.was_sharded = any(type(each) is not nn.Parameter for each in self.parameters())
         if self.global_rank == 0:
             self.net.save_pretrained(self.folder)
 
@@ -77,3 +80,42 @@ def resize_after_a_run(size, folder):
 
 def test_a_table_that_stayed_sharded_can_be_resized(ranks, tmp_path):
     assert_same(ranks(2).run(resize_after_a_run, 2, tmp_path), ranks(1).run(resize_after_a_run, 1, tmp_path)[0], 1e-7)
+
+
+ADAPTERS = {
+    "lora": {"target_modules": ["c_attn"]},
+    "lora on the table": {"target_modules": ["wte"]},
+    "modules_to_save": {"target_modules": ["c_attn"], "modules_to_save": ["wte"], "ensure_weight_tying": True},
+    "the head to save": {"target_modules": ["c_attn"], "modules_to_save": ["lm_head"]},
+    "trainable tokens": {"target_modules": ["c_attn"], "trainable_token_indices": [1, 8]},
+}
+
+
+def adapt_and_merge(transport, folder):
+    """The logits after training, merging and loading, for a plain table and for one that stays sharded."""
+    size, ids, logits = 2 if transport else 1, torch.arange(10)[None], {}
+    for number, (name, is_kept) in enumerate(product(ADAPTERS, (False, True))):
+        model = Tuning("GPT2LMHeadModel", folder / f"adapter{number}")
+        if is_kept and transport:
+            values = model.net.get_input_embeddings().weight
+            model.net.set_input_embeddings(SharedEmbedding.from_pretrained(values, freeze=False))
+            model.net.tie_weights()
+        torch.manual_seed(0)
+        model.net = peft.get_peft_model(model.net, peft.LoraConfig(task_type="CAUSAL_LM", **ADAPTERS[name]))
+        trainer = quiet_trainer(size, {"transport": transport, "shard": ["*wte*"]} if transport else "auto")
+        trainer.fit(model, split_ids(size))
+        assert model.was_sharded == bool(transport)
+        with torch.no_grad():
+            found = [model.net(ids).logits, (merged := model.net.merge_and_unload())(ids).logits]
+            if trainer.is_global_zero:
+                merged.save_pretrained(folder / f"merged{number}")
+            trainer.strategy.barrier()
+            found.append(transformers.GPT2LMHeadModel.from_pretrained(folder / f"merged{number}")(ids).logits)
+        logits[f"{name}, {is_kept}"] = torch.stack(found)
+    return logits
+
+
+def test_peft_trains_merges_and_saves_a_tied_model_as_in_one_process(ranks, tmp_path):
+    (expected,) = ranks(1).run(adapt_and_merge, None, tmp_path / "one")
+    for transport in ("shared_memory", "collective"):
+        assert_same(ranks(2).run(adapt_and_merge, transport, tmp_path / transport), expected, 1e-7)

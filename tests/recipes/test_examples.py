@@ -252,22 +252,30 @@ def test_daily_refuses_a_bad_file_before_training(exits, tmp_path, text, message
     assert status == 2 and message in printed.splitlines()[-1]
 
 
-def test_hugging_face_models_learn_and_are_saved_with_one_table(launch, tmp_path):
+@pytest.mark.parametrize("new_tokens", [[], ["dull", "superb"]])
+def test_hugging_face_models_learn_and_are_saved_with_one_table(launch, tmp_path, new_tokens):
     write_sentences(tmp_path, 200)
-    vocabulary = {word: n for n, word in enumerate(["<end>", "dull", "superb", *(f"w{n}" for n in range(30))])}
+    known = ["<end>", *(f"w{n}" for n in range(30)), *([] if new_tokens else ["dull", "superb"])]
+    vocabulary = {word: n for n, word in enumerate(known)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(tmp_path / "tiny")
-    config = transformers.GPT2Config(vocab_size=33, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=len(known), n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
     transformers.set_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
     files = sorted((tmp_path / "rt-polaritydata").iterdir())
     options = ["--encoding", "latin-1", "--lr", 0.01, "--steps", 80, "--output", tmp_path / "out"]
-    scores = last_line(launch("hugging_face", tmp_path / "tiny", *files, *options))
-    assert scores["loss"] < scores["loss_before"] - 1 and scores["accuracy"] > 0.9
+    options += ["--new-tokens", *new_tokens] if new_tokens else []
+    scores = last_line(output := launch("hugging_face", tmp_path / "tiny", *files, *options))
+    assert scores["loss"] < scores["loss_before"] - (0.1 if new_tokens else 1) and scores["accuracy"] > 0.9
+    assert "Step 80: " in output
     language = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "language")
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out" / "classifier")
-    assert language.lm_head.weight.equal(classifier.get_input_embeddings().weight)
+    assert (
+        language.lm_head.weight.equal(classifier.get_input_embeddings().weight) and len(language.lm_head.weight) == 33
+    )
 
 
 @pytest.mark.parametrize(
