@@ -45,6 +45,7 @@ bench: $(SETUP)
 	$(RUN) benchmarks/accumulation.py
 	$(RUN) benchmarks/whole_weight.py
 	$(RUN) benchmarks/output_layer.py
+	$(RUN) benchmarks/language_model.py
 	$(RUN) benchmarks/search.py
 	$(RUN) benchmarks/keyed.py speed
 	$(RUN) benchmarks/cluster.py traffic
@@ -58,7 +59,7 @@ test-simulated-gpu: build/simulated_gpu.so
 
 bench-gpu: $(SETUP)
 	$(RUN) benchmarks/gpu.py
-	$(RUN) benchmarks/kernels.py --device cuda
+	$(RUN) benchmarks/kernel_times.py --device cuda
 
 build/simulated_gpu.so: TORCH = $(shell $(RUN) -c "import torch; print(torch.__path__[0])")
 build/simulated_gpu.so: $(wildcard tests/simulated_gpu/*.cpp tests/simulated_gpu/*.h) $(SETUP)

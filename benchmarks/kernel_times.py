@@ -1,6 +1,6 @@
 """Time each kernel, and their chain beside torch's sparse embedding with Adagrad, in one process.
 
-    python benchmarks/kernels.py [--device cuda] [--ids 3600] [--width 16] [--threads 2] [--16-bit]
+    python benchmarks/kernel_times.py [--device cuda] [--ids 3600] [--width 16] [--threads 2] [--16-bit]
 
 Times are medians of wall-clock time, so they include Python and, on a GPU, launches. Batches rotate, so that rows don't
 stay in the cache. "GB/s" counts the bytes that a kernel must read and write, a repeated row only once, and "of copy"
