@@ -296,7 +296,7 @@ class Step:
             received, header = transport.deliver(where, outgoing, header)
             changes, self.models_with_loss, unusual, renormalized = header
             for place in sorted(unusual):
-                tables.groups[place].add_scorings(unusual[place].scored)
+                tables.groups[place].add_to_every_row(unusual[place])
             norms = None
             with control.committed() if transport.sums_on_device else nullcontext():
                 self._dense.average(changes)

@@ -10,7 +10,7 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels.reference import wide
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.store import Store
-from lightning_sharedemb.table import scoring
+from lightning_sharedemb.table import full_gradient, scoring
 from lightning_sharedemb.table.coalescing import Coalescer, RowGradients
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.outgoing import OutgoingGradient
@@ -27,6 +27,8 @@ class UnusualTables(NamedTuple):
     """User code has gathered or assigned the gradient."""
     scored: set[int]
     """``cross_entropy`` has scored samples against it."""
+    full: set[int]
+    """A use of all rows has given it a gradient of its own shape."""
 
 
 class GroupGradient:
@@ -73,17 +75,21 @@ class GroupGradient:
             if (whole := own.take_whole()) is not None:
                 outgoing.add_rows(table, *entries(whole), 1 / self._store.control.size, own.is_dense)
                 resent.add(table)
-        dense, outgoing.dense = outgoing.dense, set()  # a scored table is dense too
+        dense, outgoing.dense = outgoing.dense, set()
         self.is_behind = False
-        return outgoing.take(), UnusualTables(dense, resent, outgoing.scored_tables()) if dense or resent else None
+        unusual = UnusualTables(dense, resent, outgoing.scored_tables(), outgoing.full_tables())
+        return outgoing.take(), unusual if any(unusual) else None
 
-    def add_scorings(self, tables: set[int]) -> None:
-        """Compute this rank's part of what all ranks have scored in ``cross_entropy``. Every rank calls it."""
-        for table in sorted(tables):
+    def add_to_every_row(self, unusual: UnusualTables) -> None:
+        """Get this rank's part of all ranks' scorings and full gradients. Every rank calls it."""
+        for table in sorted(unusual.scored | unusual.full):
             with self._store.control.together():
                 grad = self.of(table).every_row()
             self._arrived.add(table)
-            scoring.deliver(self._store, table, self.outgoing.take_scorings(table), grad)
+            if table in unusual.scored:
+                scoring.deliver(self._store, table, self.outgoing.take_scorings(table), grad)
+            if table in unusual.full:
+                full_gradient.deliver(self._store, table, self.outgoing.take_full(table), grad)
 
     def add(self, received: Sequence[RowSums]) -> None:
         """Add what the ranks have sent. The result never lies in a send buffer."""

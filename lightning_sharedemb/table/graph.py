@@ -185,12 +185,14 @@ def _collect(table: Table, weight: Tensor) -> None:
     if grad is None:
         return
     torch_compat.set_grad(weight, None)
-    can_keep = gradient is not None and gradient.is_wanted() and not (gradient.at_batch_end or table.control.is_placed)
-    if gradient is not None and can_keep and _has_accumulation_hooks(weight):
+    if gradient is None or not gradient.is_wanted():
+        return
+    if _has_accumulation_hooks(weight) and not (gradient.at_batch_end or table.control.is_placed):
         gradient.keep_whole(table.number, grad.detach())
+    elif grad.is_sparse:
+        record(table, *entries(grad.detach()), is_dense=False)
     else:
-        ids, values = entries(grad.detach())
-        record(table, ids, values, is_dense=not grad.is_sparse)
+        gradient.outgoing.add_full(table.number, grad.detach(), gradient.outgoing.scale / len(table.control.running))
 
 
 def _has_accumulation_hooks(weight: Tensor) -> bool:

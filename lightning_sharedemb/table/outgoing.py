@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.kernels.arguments import Term
+from lightning_sharedemb.kernels.reference import wide
 from lightning_sharedemb.table.coalescing import PILE_BYTES, Coalescer, RowGradients
 from lightning_sharedemb.table.scoring import Scoring
 from lightning_sharedemb.transport.transport import RowSums
@@ -32,6 +33,8 @@ class OutgoingGradient:
         self._added: list[RowGradients] = []
         self._sums: list[RowSums] = []
         self._scorings: dict[int, list[Scoring]] = {}
+        self._full: dict[int, Tensor] = {}
+        """Gradients that have the shape of their table."""
 
     def add(self, gradients: RowGradients, is_dense: bool) -> None:
         if gradients.terms:
@@ -68,21 +71,37 @@ class OutgoingGradient:
         return sums
 
     def has(self, table: int) -> bool:
-        return table in self._scorings or any(table in each.tables for each in self._added + self._sums)
+        return self._covers(table) or any(table in each.tables for each in self._added + self._sums)
 
     def has_rows(self, table: int) -> bool:
         """Unlike :meth:`has`, it passes over what only marks a gradient as zero."""
         sums = self._added + self._sums
-        return table in self._scorings or any(table in each.tables and len(each.addresses) for each in sums)
+        return self._covers(table) or any(table in each.tables and len(each.addresses) for each in sums)
 
     def drop(self, tables: Collection[int]) -> None:
         self.coalesce()
         self.dense.difference_update(tables)
         self._scorings = {table: some for table, some in self._scorings.items() if table not in tables}
+        self._full = {table: full for table, full in self._full.items() if table not in tables}
         remaining = (self._coalescer.without(sums, tables) for sums in self._sums)
         self._sums = [sums for sums in remaining if sums is not None]
 
-    # The output layer
+    # Gradients for every row
+
+    def add_full(self, table: int, grad: Tensor, scale: float) -> None:
+        """It takes ``grad`` over, and may change it."""
+        grad = grad.to(wide(self._store.dtype))
+        if table in self._full:
+            self._full[table].add_(grad, alpha=scale)
+        else:
+            self._full[table] = grad.mul_(scale)
+        self.dense.add(table)
+
+    def full_tables(self) -> set[int]:
+        return set(self._full)
+
+    def take_full(self, table: int) -> Tensor | None:
+        return self._full.pop(table, None)
 
     def add_scorings(self, table: int, scorings: Iterable[Scoring]) -> None:
         """Samples that were scored against every row. Their owners will compute the gradient."""
@@ -103,3 +122,6 @@ class OutgoingGradient:
 
     def take_scorings(self, table: int) -> list[Scoring]:
         return self._scorings.pop(table, [])
+
+    def _covers(self, table: int) -> bool:
+        return table in self._scorings or table in self._full

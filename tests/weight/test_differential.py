@@ -12,6 +12,7 @@ from torch import nn
 
 from lightning_sharedemb import EmbeddingCollection, SharedEmbedding
 from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.table import full_gradient
 from lightning_sharedemb.weight.views import matrix
 from tests.support.scenario import Loader, quiet_trainer
 from tests.support.sweeps import SOAK, covering
@@ -265,7 +266,7 @@ class Lockstep(L.LightningModule):
 def fault_of(program, seed, block, strategy, **options):
     trainer = quiet_trainer(strategy={**strategy, "shard": ["*"]}, **options)
     model = Lockstep(seed, trainer.num_nodes * trainer.strategy.num_processes, program, trainer.strategy.root_device)
-    with patched(matrix, BLOCK_ELEMENTS=block):
+    with patched(matrix, BLOCK_ELEMENTS=block), patched(full_gradient, _ELEMENTS_IN_FLIGHT=block):
         trainer.fit(model, Loader(0))
     return "".join(model.faults)
 
