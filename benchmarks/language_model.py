@@ -1,13 +1,15 @@
 """A causal language model whose head is tied to its table, on 2 ranks beside DDP. Linux only.
 
-Each contender starts its own processes. A time is the median of a round's steps. Memory is the peak of the two ranks'
-proportional set sizes together, which counts shared pages once, less that before the model was loaded.
+A time is the median of a round's steps. For memory, each contender starts its own processes. The figure is the peak of
+the two ranks' proportional set sizes together, which counts shared pages once, less that before the model was loaded.
+It leaves out the cache of mapped files.
 """
 
 import argparse
-import json
+import gc
+import os
+import re
 import statistics
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -15,7 +17,6 @@ from typing import Any
 
 import harness
 import lightning as L
-import psutil
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
@@ -25,6 +26,7 @@ from lightning_sharedemb import SharedEmbedding, SharedEmbeddingStrategy
 
 WORK = ("generate", "train", "cross_entropy")
 SEQUENCES, TOKENS, NEW_TOKENS = 8, 64, 20
+Case = tuple[str, str]  # the work, and DDP or our transport
 
 
 class Model(L.LightningModule):
@@ -52,42 +54,59 @@ class Model(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=5e-5)
 
 
-def watch_memory(peak: list[int], processes: list[psutil.Process]) -> None:
-    while True:
-        peak.append(sum(process.memory_full_info().pss for process in processes))
-        time.sleep(0.05)
-
-
-def run(name: str, work: str, contender: str, steps: int, measures_memory: bool, result: Path) -> None:
+def milliseconds(name: str, case: Case, steps: int) -> float:
+    work, contender = case
+    gc.collect()
     logging.disable_progress_bar()
     torch.manual_seed(harness.rank())
-    ids: list[Any] = [None, None]
-    torch.distributed.all_gather_object(ids, psutil.Process().pid)
-    sizes: list[int] = []
-    if measures_memory and harness.rank() == 0:
-        threading.Thread(target=watch_memory, args=(sizes, list(map(psutil.Process, ids))), daemon=True).start()
-        time.sleep(0.2)
-    harness.barrier()
-    model = Model(name, work == "cross_entropy" and contender != "ddp")
+    model = Model(name, work == "cross_entropy")
     path = next(path for path, module in model.named_modules() if module is model.net.get_input_embeddings())
     strategy = "ddp" if contender == "ddp" else SharedEmbeddingStrategy(shard=[path], transport=contender)
-    batches = list(torch.randint(model.net.config.vocab_size, (steps, SEQUENCES, TOKENS)))
+    batches = harness.Batches(list(torch.randint(model.net.config.vocab_size, (steps, SEQUENCES, TOKENS))))
     clock = harness.Clock()
     trainer = harness.trainer(devices=2, strategy=strategy, callbacks=[clock])
     if work == "generate":
-        trainer.validate(model, harness.Batches(batches), verbose=False)
-        milliseconds = 1e3 * statistics.median(model.seconds[1:])
-    else:
-        trainer.fit(model, harness.Batches(batches))
-        milliseconds = statistics.median(clock.milliseconds(warm_up=1))
+        trainer.validate(model, batches, verbose=False)
+        return 1e3 * statistics.median(model.seconds[1:])
+    trainer.fit(model, batches)
+    return statistics.median(clock.milliseconds(warm_up=1))
+
+
+def peer_of(case: Case) -> Case:
+    """DDP has no `cross_entropy`, so its plain step is the peer of that too."""
+    return "generate" if case[0] == "generate" else "train", "ddp"
+
+
+def print_times(name: str, cases: list[Case], rounds: int, steps: int) -> None:
+    times = [{case: milliseconds(name, case, steps) for case in cases} for _ in range(rounds)]
+    for case in cases if harness.rank() == 0 and times else ():
+        ratios = harness.spread([each[case] / each[peer_of(case)] for each in times])
+        print(f"{', '.join(case)}: {statistics.median(each[case] for each in times):.0f} ms, {ratios} of DDP's time")
+
+
+def print_memory(name: str, case: Case) -> None:
+    processes: list[Any] = [None, None]
+    torch.distributed.all_gather_object(processes, os.getpid())
+    sizes = [megabytes(processes)]
+
+    def watch() -> None:
+        while not finished.wait(0.05):
+            sizes.append(megabytes(processes))
+
+    finished = threading.Event()
     if harness.rank() == 0:
-        result.write_text(json.dumps((max(sizes) - sizes[0]) / 1e6 if measures_memory else milliseconds))
+        threading.Thread(target=watch, daemon=True).start()
+    harness.barrier()
+    milliseconds(name, case, steps=3)
+    finished.set()
+    if harness.rank() == 0:
+        print(f"{', '.join(case)}: {max(sizes) - sizes[0]:.0f} MB", flush=True)
+    harness.barrier()
 
 
-def measure(*arguments: Any) -> float:
-    with tempfile.NamedTemporaryFile() as file:
-        harness.launch(run, 2, *arguments, Path(file.name))
-        return json.loads(Path(file.name).read_text())
+def megabytes(processes: list[int]) -> float:
+    text = "".join(Path(f"/proc/{process}/smaps_rollup").read_text() for process in processes)
+    return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text))) * 1024 / 1e6
 
 
 def main() -> None:
@@ -95,24 +114,15 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--work", choices=WORK, nargs="+", default=WORK)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=5)
     args = parser.parse_args()
-    print(f"{args.model}, {SEQUENCES} x {TOKENS} tokens on each of 2 ranks, AdamW; {harness.hardware()}")
-    # DDP has no `cross_entropy`, so its plain step is the peer of both.
-    cases = [(work, name) for work in args.work for name in harness.TRANSPORTS]
-    peers = {work: ("generate" if work == "generate" else "train", "ddp") for work in args.work}
-    times: dict[tuple[str, str], list[float]] = {case: [] for case in sorted({*cases, *peers.values()})}
-    for _ in range(args.rounds):
-        for case, found in times.items():
-            found.append(measure(args.model, *case, args.steps, False))
-    memory = {case: measure(args.model, *case, 3, True) for case in times if case[0] != "generate"}
-    for case, found in times.items():
-        peer = peers.get(case[0], case)
-        ratios = [own / theirs for own, theirs in zip(found, times[peer])]
-        line = f"{', '.join(case)}: {statistics.median(found):.0f} ms, {harness.spread(ratios)} of DDP's time"
-        if case in memory:
-            line += f"; {memory[case]:.0f} MB, {memory[case] / memory[peer]:.2f} of DDP's"
-        print(line, flush=True)
+    print(f"{args.model}, {SEQUENCES} x {TOKENS} tokens on each of 2 ranks, AdamW; {harness.hardware()}", flush=True)
+    ours = [(work, name) for work in args.work for name in harness.TRANSPORTS]
+    cases = sorted({*ours, *map(peer_of, ours)})
+    harness.launch(print_times, 2, args.model, cases, args.rounds, args.steps)
+    for case in cases:
+        if case[0] != "generate":
+            harness.launch(print_memory, 2, args.model, case)
 
 
 if __name__ == "__main__":
