@@ -1,5 +1,6 @@
 """The small decisions that ranks take together: barriers, flags and Python values."""
 
+import functools
 import os
 import pickle
 import re
@@ -84,6 +85,7 @@ class Control:
                 current.waiting.watch.stop()
                 current.wire.close()
             current = cls.current = cls(rank, size, groups, wire)
+            _meet_before_barriers()
         current.waiting.seconds = timeout.total_seconds()
         return current
 
@@ -351,6 +353,20 @@ class Control:
             if isinstance(cls.current.wire, UnixWire):  # gloo does not say which sockets are its own
                 cls.current.wire.forget()
         cls.current = cls.active = None
+
+
+@functools.cache
+def _meet_before_barriers() -> None:
+    """Scripts wait at torch's barrier while rank 0 saves, and could not answer its requests for rows from there."""
+    original = dist.ProcessGroup.barrier
+
+    def barrier(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        control = Control.current
+        if control is not None and control.is_served and group is control.groups.default:
+            control.barrier(Point.TORCH_BARRIER)
+        return original(group, *args, **kwargs)
+
+    dist.ProcessGroup.barrier = barrier  # type: ignore[method-assign, assignment]
 
 
 if hasattr(os, "register_at_fork"):

@@ -47,6 +47,7 @@ class Point(StrEnum):
     UPDATE_END = "the end of the update"
 
     BARRIER = "a barrier"
+    TORCH_BARRIER = "torch.distributed.barrier()"
     DECISION = "a decision of all ranks"
     BROADCAST = "broadcast()"
     BROADCAST_OBJECT = "strategy.broadcast()"

@@ -326,7 +326,7 @@ def raw_call_after_unequal_lookups():
     def step(self, batch, _):
         if rank() == 0:
             self.embed(batch)
-        dist.barrier()
+        dist.all_reduce(torch.ones(1))
 
     quiet_trainer(2, {"transport": "collective", "timeout": timedelta(seconds=3)}).fit(Tiny(training_step=step), IDS)
 
