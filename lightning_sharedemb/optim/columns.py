@@ -9,13 +9,14 @@ from typing_extensions import override
 
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store import fingerprint
-from lightning_sharedemb.store.store import StoredColumn
+from lightning_sharedemb.store.store import Column, StoredColumn
 from lightning_sharedemb.table.table import Table, refuse_different_writes
 from lightning_sharedemb.transport.messages import Message
 from lightning_sharedemb.transport.server import Server
 from lightning_sharedemb.transport.sharded import ById, Purpose, Sharded, SparseRows
 from lightning_sharedemb.weight.views.geometry import Ids, as_tensor, own_slice
 from lightning_sharedemb.weight.views.source import CopiedRows, RowSource
+from lightning_sharedemb.weight.views.view import TableView
 
 
 class ColumnRows(RowSource):
@@ -85,6 +86,12 @@ class ColumnRows(RowSource):
     def _wait_for_kernels(self) -> None:
         if self.table.last_group is not None:
             self.table.store.wait_for_kernels()
+
+
+def own_shard(value: Column, table: Table) -> Column:
+    """For a view of one of the table's columns, the very shard. So its views go on following it, as in torch."""
+    source = value.source if isinstance(value, TableView) and value.is_whole_source else None
+    return source.shard if isinstance(source, ColumnRows) and source.table is table else value
 
 
 def copied(table: Table, name: str, column: StoredColumn) -> CopiedRows:

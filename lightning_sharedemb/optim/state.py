@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_sharedemb.optim.columns import own_shard
 from lightning_sharedemb.optim.formulas import known_class, settings_of
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable
 from lightning_sharedemb.optim.probe import fresh_state
@@ -45,7 +46,7 @@ def localize(optimizer: Optimizer, managed: ManagedTable, from_file: bool = Fals
     with managed.plain_state(optimizer) as state:
         for name, value in state.items():
             if managed.state.is_column(name, value):
-                state[name] = store.adopt(table.number, name, value, fills[name], saved_rows)
+                state[name] = store.adopt(table.number, name, own_shard(value, table), fills[name], saved_rows)
             elif isinstance(value, Tensor) and (from_file or store.device.type == "cpu"):
                 state[name] = value.to(store.device if value.dim() else "cpu", copy=from_file)
     state.is_edited = False

@@ -89,12 +89,11 @@ class OutgoingGradient:
     # Gradients for every row
 
     def add_full(self, table: int, grad: Tensor, scale: float) -> None:
-        """It takes ``grad`` over, and may change it."""
-        grad = grad.to(wide(self._store.dtype))
+        """It keeps a copy, because ``grad`` may share memory with another parameter's."""
         if table in self._full:
             self._full[table].add_(grad, alpha=scale)
         else:
-            self._full[table] = grad.mul_(scale)
+            self._full[table] = grad.to(wide(self._store.dtype), copy=True).mul_(scale)
         self.dense.add(table)
 
     def full_tables(self) -> set[int]:

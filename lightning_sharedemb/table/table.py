@@ -184,6 +184,7 @@ class Table:
         self.last_group, self.number = group, number
         self.first_values = None
         self.state = TableState.SHARDED
+        self.drop_mirrors()  # of its first values, which may have changed since
 
     # Out of a run
 

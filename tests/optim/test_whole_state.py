@@ -80,6 +80,29 @@ def test_state_is_read_and_written_by_id_in_a_run_and_after_it(ranks, transport,
             torch.testing.assert_close(found, expected)
 
 
+def hold_state(size, strategy):
+    def at_end(self, _, __, index):
+        optimizer = self.trainer.optimizers[0]
+        if index == 0:
+            self.held = optimizer.state[self.embed.weight]["exp_avg"]
+            optimizer.load_state_dict(optimizer.state_dict())
+        if index == 2:
+            self.held.zero_()
+        if rank() == 0:
+            self.held.sum()
+        if size > 1:
+            torch.distributed.barrier()  # from which the other rank must answer
+
+    model = model_for("adamw", dense(), on_train_batch_end=at_end)
+    quiet_trainer(size, strategy).fit(model, IDS)
+    return model.weights()
+
+
+def test_state_that_is_held_follows_the_optimizer_through_a_load_of_itself(ranks, transport):
+    (expected,) = ranks(1).run(hold_state, 1, "auto")
+    assert_same(ranks(2).run(hold_state, 2, {"transport": transport, "shard": ["*"]}), expected)
+
+
 def sparse_momentum(size):
     def at_end(self, _, __, index):
         buffer = self.trainer.optimizers[0].state[self.embed.weight]["momentum_buffer"]

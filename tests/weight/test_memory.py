@@ -183,6 +183,42 @@ def test_tensors_that_are_made_or_copied_during_set_up_are_their_own(ranks):
     assert_same(ranks(2).run(use_during_set_up, 2), ranks(1).run(use_during_set_up, 1)[0])
 
 
+def tied_with_a_twin(size):
+    """Autograd gives `twin` and the weight gradients that share memory."""
+
+    def loss(self, ids):
+        return F.cross_entropy(self.embed(ids) @ (self.embed.weight.T + self.twin.T), ids)
+
+    def configure_optimizers(self):
+        self.embed.weight.data_ptr()  # which copies the first values
+        self.embed.weight.data.mul_(3)
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    model = Tiny(shared() if size > 1 else plain(sparse=False), loss=loss, configure_optimizers=configure_optimizers)
+    model.twin = nn.Parameter(torch.zeros(10, 3))
+    quiet_trainer(size, {"transport": "collective"} if size > 1 else "auto").fit(model, IDS)
+    return {**model.weights(), "twin": model.twin.detach()}
+
+
+def test_a_tied_layer_gets_no_old_copy_and_changes_no_other_gradient(ranks):
+    assert_same(ranks(2).run(tied_with_a_twin, 2), ranks(1).run(tied_with_a_twin, 1)[0])
+
+
+def write_to_results(model):
+    with patched(matrix, BLOCK_ELEMENTS=4):
+        copy, doubled = model.embed.weight.detach().to("cpu", copy=True), model.embed.weight.detach() * 2
+        torch.from_dlpack(copy).zero_()
+        doubled[2:].numpy()[:] = 1
+        return copy.sum().item(), doubled.clone()
+
+
+@LAYOUTS
+def test_a_deferred_result_lends_memory_of_its_own(ranks, size, transport):
+    for (((total, doubled), rows),) in ranks(size).run(during, size, transport, "on_train_start", write_to_results):
+        assert total == 0 and torch.equal(rows, start())
+        assert torch.equal(doubled, torch.cat([2 * rows[:2], torch.ones(8, 3)]))
+
+
 def compiled_average(transport):
     blend = torch.compile(lambda slow, fast: slow.lerp_(fast, 0.5), backend="aot_eager")
     model = Tiny(on_train_batch_end=lambda self, *_: blend(self.slow.weight.data, self.embed.weight.data))

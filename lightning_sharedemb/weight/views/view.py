@@ -75,8 +75,10 @@ class TableView(LazyTensor):
 
     @torch.no_grad()
     def ordinary(self, use: str) -> Tensor:
-        """The values in an ordinary tensor, which for a source is a copy."""
-        return self.read(use, may_alias=not self.backing.is_source)
+        """The values in an ordinary tensor, which for a source is a copy, and for a result is its memory."""
+        if not self.backing.is_source:
+            self.backing.compute(use)
+        return self.read(use, may_alias=False)
 
     # What torch does without an operator
 
@@ -101,12 +103,13 @@ class TableView(LazyTensor):
         is_in_place = rows is not None and (rows.dtype, rows.device) == (self.dtype, self.home)
         values = self.geometry.in_storage(rows) if rows is not None and is_in_place else self.ordinary("`numpy`")
         array = values.detach().requires_grad_(self.requires_grad).numpy(force=force)
-        array.flags.writeable = not self._is_copy
+        if self._is_copy:
+            array.flags.writeable = False
         return array
 
     @override
     def tolist(self) -> Any:
-        return self.ordinary("`tolist`").tolist()
+        return self.read("`tolist`").tolist()
 
     @override
     def untyped_storage(self) -> torch.UntypedStorage:
@@ -169,7 +172,7 @@ class TableView(LazyTensor):
     @override
     def __repr__(self) -> str:  # type: ignore[override]
         if self.backing.whole is not None or self.numel() <= 1000:
-            return repr(self.ordinary("printing"))
+            return repr(self.read("printing").detach())
         return f"TableView(shape={tuple(self.shape)}, {self.dtype}, of '{self.matrix.table.name}')"
 
     @override
