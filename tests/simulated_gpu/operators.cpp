@@ -69,7 +69,8 @@ class Crossing {
       if (original.is_alias_of(storage)) return host;
     }
     auto release = [](void* context) { delete static_cast<c10::Storage*>(context); };
-    c10::DataPtr memory(storage.mutable_data(), new c10::Storage(storage), release, c10::kCPU);
+    void* data = storage.data() ? storage.mutable_data() : nullptr;  // A tensor without memory can still be viewed.
+    c10::DataPtr memory(data, new c10::Storage(storage), release, c10::kCPU);
     c10::Storage host({}, storage.nbytes(), std::move(memory), c10::GetDefaultCPUAllocator(), true);
     storages_.emplace_back(storage, host);
     return host;
