@@ -134,8 +134,7 @@ def update(
     """Step the rows at unique `addresses` in place, unless `record` holds a report.
 
     The state of the targets has the dtype of their rows. Addresses outside them are passed over, and no other owner's
-    may lie within them. `grad` is
-    contiguous, and has the dtype that `sum_rows` gives for such rows.
+    may lie within them. `grad` is contiguous, and has the dtype that `sum_rows` gives for such rows.
 
     With `rounding`, the rows are bfloat16 or float16, and the state has one dtype of its own for all targets. The step
     is computed in the dtype of `grad`, and each new row is stored as `rounding.round_rows` gives it.

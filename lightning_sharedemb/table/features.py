@@ -90,12 +90,6 @@ def is_jagged(ids: object) -> bool:
     return isinstance(ids, Tensor) and ids.layout is torch.jagged
 
 
-def bags_of_jagged(ids: Any, weights: Any) -> Input:
-    """Each entry of a jagged nested tensor is a bag."""
-    ids = ids.contiguous()
-    return Input(ids.values(), ids.offsets(), None if weights is None else weights.contiguous().values(), True)
-
-
 def in_any_layout(look_up: Callable[[Input], Tensor], given: Input, is_pooled: bool) -> Tensor:
     """Call a lookup that takes only ordinary ids. Jagged ones give jagged rows, or a pooled row for each entry."""
     if not is_jagged(given.ids):
@@ -104,15 +98,19 @@ def in_any_layout(look_up: Callable[[Input], Tensor], given: Input, is_pooled: b
 
 
 def flattened(given: Input, is_pooled: bool) -> Input:
-    """An input with jagged ids, as one with ordinary ids."""
+    """An input with jagged ids, as one with ordinary ids. If it ``is_pooled``, each of their entries is a bag."""
     ids: Any = given.ids
+    weights: Any = given.weights
     if given.offsets is not None:
         raise ValueError("Jagged ids have their own offsets. Leave `offsets` out.")
-    if given.weights is not None and not is_jagged(given.weights):
+    if weights is not None and not is_jagged(weights):
         raise ValueError("Jagged ids need jagged per_sample_weights. Build those with the offsets of the ids.")
     if not (is_pooled or ids.is_contiguous()):
         raise ValueError("Jagged ids must be contiguous, as in torch. Pass `ids.contiguous()`.")
-    return bags_of_jagged(ids, given.weights) if is_pooled else Input(ids.values())
+    if not is_pooled:
+        return Input(ids.values())
+    ids = ids.contiguous()
+    return Input(ids.values(), ids.offsets(), None if weights is None else weights.contiguous().values(), True)
 
 
 def like_ids(rows: Tensor, ids: Any, is_pooled: bool) -> Tensor:

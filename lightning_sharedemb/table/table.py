@@ -346,8 +346,10 @@ class Table:
         return RuntimeError(f"'{self.name}' is sharded, so it cannot be traced. Trace `to_plain(model)`.")
 
     def _to_keep(self, values: Tensor) -> Tensor:
-        if self.is_restoring or values.dim() < 2:
-            return values.detach() if self.is_restoring else values.detach().clone()
+        if self.is_restoring:
+            return values.detach()
+        if values.dim() < 2:
+            return values.detach().clone()
         remedy = "Write to it in `on_fit_start` or later, when it is sharded."
         room = self.room_for("Writing, during set-up,", values.shape, values.dtype, values.device, remedy)
         return room.copy_(values.detach())

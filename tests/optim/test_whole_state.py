@@ -6,8 +6,8 @@ import io
 import pytest
 import torch
 
-from lightning_sharedemb import JointModule, KeyedEmbedding
-from tests.support.models import IDS, Tiny, largest_copy, plain, rank, shared, start
+from lightning_sharedemb import JointModule
+from tests.support.models import IDS, Tiny, keyed, largest_copy, plain, rank, shared
 from tests.support.ranks import Ranks
 from tests.support.scenario import OPTIMIZERS, assert_same, quiet_trainer
 
@@ -22,12 +22,6 @@ def columns(optimizer, weight):
 def saved(value):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
-def keyed():
-    table = KeyedEmbedding(3)
-    table.load_state_dict({"keys": torch.arange(10), "weight": start()}, strict=False)
-    return table
 
 
 def edit_state(self, _, __, index):

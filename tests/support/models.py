@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_sharedemb import SharedEmbedding
+from lightning_sharedemb import KeyedEmbedding, SharedEmbedding
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.table import shard_gradient
 from lightning_sharedemb.table import table as table_file
@@ -62,6 +62,12 @@ def shared(**options):
 
 def plain(**options):
     return nn.Embedding.from_pretrained(start(), freeze=False, **{"sparse": True, **options})
+
+
+def keyed():
+    table = KeyedEmbedding(3)
+    table.load_state_dict({"keys": torch.arange(10), "weight": start()}, strict=False)
+    return table
 
 
 def whole(table):

@@ -6,16 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_sharedemb import EmbeddingCollection, KeyedEmbedding, SharedEmbedding
-from tests.support.models import IDS, Tiny, by_hand, plain, rank, shared, split_ids, start
+from tests.support.models import IDS, Tiny, by_hand, keyed, plain, rank, shared, split_ids, start
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
 HISTORIES = [[[5], [7, 8, 9], [2, 1]], [[0, 0, 3, 4], [6]], [[9, 1], [], [1, 1, 2]], [[3], [4, 5]]]
-
-
-def keyed():
-    table = KeyedEmbedding(3)
-    table.load_state_dict({"keys": torch.arange(10), "weight": start()}, strict=False)
-    return table
 
 
 def jagged(histories, dtype=torch.int64):

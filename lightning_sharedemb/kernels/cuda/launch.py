@@ -13,9 +13,7 @@ Tile: TypeAlias = tl.tensor
 Pointer: TypeAlias = tl.tensor
 
 # Triton would compile again for each count that is 1 or a multiple of 16, and counts change with every batch.
-jit = functools.partial(
-    triton.jit, do_not_specialize=["n", "bits", "entries", "number", "period", "first", "size", "stride", "id_step"]
-)
+jit = functools.partial(triton.jit, do_not_specialize=["n", "bits", "entries", "number", "period", "size", "id_step"])
 
 
 def launch(kernel: Any, items: int, per_program: int, first: Tensor, *args: object, warps: int = 4) -> None:

@@ -59,12 +59,16 @@ class LazyMatrix:
             return rows.copy_(rows_at(memory, ids).reshape(rows.shape))
         return self._fetch_into(rows, ids)
 
+    def in_place(self, is_lent: bool = False) -> Tensor | None:
+        """All rows of its source, if this rank has their memory in this dtype and on this device."""
+        rows = None if self.source is None else self.source.in_place(is_lent)
+        return rows if rows is not None and (rows.dtype, rows.device) == (self.dtype, self.device) else None
+
     def at_hand(self, is_lent: bool = False) -> Tensor | None:
         """All rows, contiguous and only to be read, if that takes neither a copy nor another rank."""
         if self.source is None:
             return None
-        rows = self.source.in_place(is_lent)
-        if rows is not None and (rows.dtype, rows.device) == (self.dtype, self.device):
+        if (rows := self.in_place(is_lent)) is not None:
             return rows
         mirror = self.table.mirrors.get((self.source.key, self.dtype, self.device))
         if mirror is None or mirror.values is None or not self.source.is_settled:

@@ -41,8 +41,8 @@ def foreign(call: Call) -> Any:
     """Another library's operator gets rows that are in place, or a result. It may keep them, or their address."""
 
     def memory(view: LazyTensor) -> Tensor:
-        rows = view.source.in_place(is_lent=True) if view.backing.is_source else view.backing.compute(call.use)
-        if rows is None or (rows.dtype, rows.device) != (view.dtype, view.home):
+        rows = view.matrix.in_place(is_lent=True) if view.backing.is_source else view.backing.compute(call.use)
+        if rows is None:
             raise RuntimeError(
                 f"{call.use} is not one of torch's own operators, so it needs memory, which this tensor of the sharded"
                 f" '{view.matrix.table.name}' does not have here. Pass it a `clone()`, or only the rows that it needs."

@@ -99,9 +99,8 @@ class TableView(LazyTensor):
 
     @override
     def numpy(self, *, force: bool = False) -> Any:
-        rows = self.matrix.source.in_place(is_lent=True) if self.matrix.source and self.backing.is_source else None
-        is_in_place = rows is not None and (rows.dtype, rows.device) == (self.dtype, self.home)
-        values = self.geometry.in_storage(rows) if rows is not None and is_in_place else self.ordinary("`numpy`")
+        rows = self.matrix.in_place(is_lent=True) if self.backing.is_source else None
+        values = self.ordinary("`numpy`") if rows is None else self.geometry.in_storage(rows)
         array = values.detach().requires_grad_(self.requires_grad).numpy(force=force)
         if self._is_copy:
             array.flags.writeable = False
