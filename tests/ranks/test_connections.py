@@ -202,7 +202,7 @@ def wait_for_a_rank_that_has_ended(in_a_new_group):
     leaving._LINGER_SECONDS, group = 0.1, dist.new_group() if in_a_new_group else None
     if rank() == 0:
         with pytest.raises(RuntimeError):
-            dist.barrier(group)
+            dist.barrier(group) if in_a_new_group else dist.all_reduce(torch.ones(1))
     leaving.answer_until_all_exit(Control.current)
 
 
@@ -210,3 +210,17 @@ def wait_for_a_rank_that_has_ended(in_a_new_group):
 def test_a_rank_whose_script_has_ended_does_not_leave_the_users_collectives_waiting(in_a_new_group):
     with Ranks(2) as own:
         own.run(wait_for_a_rank_that_has_ended, in_a_new_group, seconds=30)
+
+
+def barrier_after_the_other_has_ended():
+    quiet_trainer(2, {"transport": "collective"}).fit(model := Tiny(), IDS)
+    if rank() == 0:
+        with pytest.raises(RuntimeError, match=r"out of step.*torch.distributed.barrier"):
+            dist.barrier()
+    else:
+        leaving.answer_until_all_exit(model.embed.weight.table.control)
+
+
+def test_torchs_barrier_names_a_rank_whose_script_has_ended():
+    with Ranks(2) as own:
+        own.run(barrier_after_the_other_has_ended, seconds=30)
