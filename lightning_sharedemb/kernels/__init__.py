@@ -14,6 +14,7 @@ No kernel returns a Python number, and the Triton versions never make the host w
 
 import functools
 import importlib
+import itertools
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -37,6 +38,9 @@ from lightning_sharedemb.kernels.dispatch import backend
 from lightning_sharedemb.kernels.rounding import STORAGE_DTYPES
 
 _MOST_BY_INSERTION = 1024
+_BLOCK_ON_CPU = 1 << 23
+_BLOCK_ON_GPU = 1 << 26
+"""How many numbers one launch of a step on every row covers."""
 
 
 @functools.cache
@@ -130,11 +134,13 @@ def update(
     targets: Targets,
     record: Tensor,
     rounding: Rounding | None = None,
+    places: Tensor | None = None,
 ) -> None:
     """Step the rows at unique `addresses` in place, unless `record` holds a report.
 
     The state of the targets has the dtype of their rows. Addresses outside them are passed over, and no other owner's
-    may lie within them. `grad` is contiguous, and has the dtype that `sum_rows` gives for such rows.
+    may lie within them. `grad` is contiguous, and has the dtype that `sum_rows` gives for such rows. It has a row for
+    each address, unless `places` gives each one's row in it, or -1 for a gradient of zero.
 
     With `rounding`, the rows are bfloat16 or float16, and the state has one dtype of its own for all targets. The step
     is computed in the dtype of `grad`, and each new row is stored as `rounding.round_rows` gives it.
@@ -146,7 +152,23 @@ def update(
         version = backend(addresses, first.rows, grad.dtype)
     else:
         version = reference
-    version.update(formula, addresses, grad, targets, record, rounding)
+    version.update(formula, addresses, grad, targets, record, rounding, places)
+
+
+def update_every_row(
+    formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor, rounding: Rounding | None
+) -> None:
+    """As `update`, but all other rows of the targets step too, with a gradient of zero that is never built."""
+    (first, _), (last, _) = targets[0], targets[-1]
+    device, step, end = addresses.device, first.step, last.pointers[1]
+    size = max(1, (_BLOCK_ON_CPU if addresses.is_cpu else _BLOCK_ON_GPU) // grad.shape[1])
+    numbers = torch.arange(len(addresses), device=device)
+    rows = (addresses - first.first) // step  # which is negative for a hole
+    for top, start in zip(itertools.count(0, size), range(first.first, end, size * step)):
+        block = torch.arange(start, min(start + size * step, end), step, device=device)
+        places = block.new_full((len(block) + 2,), -1)  # Its two ends take the addresses of other blocks.
+        places[(rows - (top - 1)).clamp_(0, len(block) + 1)] = numbers
+        update(formula, block, grad, targets, record, rounding, places[1:-1])
 
 
 def average(vectors: Sequence[Tensor]) -> None:

@@ -100,6 +100,10 @@ class Formula(IntEnum):
     """``m`` and ``v`` move towards ``g`` and ``g * g``, then ``row = row * shrink - lr * m / (sqrt(v) + eps)``."""
     AMSGRAD = 4
     """As Adam, but a third column keeps the largest ``v`` so far, and stands in for it."""
+    MOMENTUM = 5
+    """``buffer = rate1 * buffer + g``, then ``row -= lr * buffer``."""
+    NESTEROV = 6
+    """The same buffer, then ``row -= lr * (g + rate1 * buffer)``."""
 
 
 class Rates(NamedTuple):
@@ -110,7 +114,7 @@ class Rates(NamedTuple):
     sign: float = 1.0
     eps: float = 0.0
     rate1: float = 0.0
-    """``1 - beta1``, which a float32 kernel could not work out exactly."""
+    """The momentum, or for Adam ``1 - beta1``, which a float32 kernel could not work out exactly."""
     rate2: float = 0.0
     shrink: float = 1.0
 

@@ -146,23 +146,31 @@ def check_finite(norms: Tensor, check: Check) -> None:
 
 
 def update(
-    formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor, rounding: Rounding | None
+    formula: Formula,
+    addresses: Tensor,
+    grad: Tensor,
+    targets: Targets,
+    record: Tensor,
+    rounding: Rounding | None,
+    places: Tensor | None,
 ) -> None:
     if record[0]:
         return
+    if places is not None:
+        grad = functional.pad(grad, (0, 0, 0, 1))[places]
     addresses, order = addresses.sort()
     edges = torch.tensor([target.pointers[:2] for target, _ in targets], device=order.device)
     for number, (start, stop) in enumerate(torch.searchsorted(addresses, edges).tolist()):
         target, rates = targets[number]
-        places = order[start:stop]
+        own = order[start:stop]
         rows = ((addresses[start:stop] - target.first) // target.step).to(target.rows.device)
-        weight, *state = _stepped(formula, rows, grad[places].to(rows.device), target, rates)
+        weight, *state = _stepped(formula, rows, grad[own].to(rows.device), target, rates)
         if rounding is not None and rounding.overflow is not None:
             weight, has_overflowed = saturated(weight, target.rows.dtype)
             if has_overflowed.any():
                 rounding.overflow.copy_(target.first + rows[has_overflowed][0] * target.step)
         if rounding is not None:
-            weight = round_rows(weight, _ids(rounding, number, rows, places), rounding.salts[number], target.rows.dtype)
+            weight = round_rows(weight, _ids(rounding, number, rows, own), rounding.salts[number], target.rows.dtype)
         for column, values in zip((target.rows, *target.state), (weight, *state)):
             column.index_copy_(0, rows, values.to(column.dtype))
 
@@ -218,6 +226,9 @@ def _stepped(formula: Formula, rows: Tensor, grad: Tensor, target: Target, rates
         change = g / (state[0].addcmul_(g, g).sqrt() + rates.eps)
     elif formula is Formula.ROWWISE_ADAGRAD:
         change = g / (state[0].add_(g.square().mean(1)).sqrt() + rates.eps)[:, None]
+    elif formula in (Formula.MOMENTUM, Formula.NESTEROV):
+        buffer = state[0].mul_(rates.rate1).add_(g)
+        change = buffer if formula is Formula.MOMENTUM else g.add(buffer, alpha=rates.rate1)
     else:
         state[0].add_(g - state[0], alpha=rates.rate1)
         state[1].add_(g * g - state[1], alpha=rates.rate2)

@@ -64,10 +64,13 @@ def _step(kernels: ModuleType, device: torch.device, table: Tensor, state: Tenso
     norms = kernels.squared_norms(touched, sums, (0, half))
     kernels.check_finite(norms, check)
     targets = [
-        (Target(0, table[:half], (state[:half],)), Rates(lr=0.5)),
-        (Target(half, table[half:], (state[half:],)), Rates(lr=1.5)),
+        (Target(0, table[:half], (state[:half],)), Rates(lr=0.5, rate1=0.5)),
+        (Target(half, table[half:], (state[half:],)), Rates(lr=1.5, rate1=0.25)),
     ]
-    kernels.update(Formula.ADAGRAD, touched, sums, targets, check.record, None)
+    kernels.update(Formula.ADAGRAD, touched, sums, targets, check.record, None, None)
+    every_row = torch.arange(_ROWS, device=device)
+    places = (every_row % 3 - 1) * every_row
+    kernels.update(Formula.NESTEROV, every_row, rows, targets, check.record, None, places.clamp(min=-1))
 
     too_small = IdRange(end=1, table_rows=7, start=0, padding=-1)
     kernels.locate(ids + 2, (too_small,), check)
@@ -86,6 +89,6 @@ def _rounded_step(kernels: ModuleType, device: torch.device, table: Tensor, ones
 
     targets = [(Target(0, table, ()), Rates(1 / 8)), (Target(_ROWS, ones, ()), Rates(1 / 512))]
     rounding = Rounding(salts=(-(2**62), 2**40), first_ids=(1, 2**33), id_step=3, overflow=ids.new_full((1,), -1))
-    kernels.update(Formula.SGD, torch.cat([ids, ids + _ROWS]), rows.repeat(2, 1), targets, check.record, rounding)
+    kernels.update(Formula.SGD, torch.cat([ids, ids + _ROWS]), rows.repeat(2, 1), targets, check.record, rounding, None)
     results = {"widened rows": rows, "fetched rows": fetched, "bags": pooled}
     return {**results, "rounded rows": table, "rounded small steps": ones}

@@ -54,9 +54,12 @@ def general_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
-def fused_step(optimizer: Optimizer, settings: Settings) -> Fused | None:
+def fused_step(optimizer: Optimizer, settings: Settings, is_dense: bool) -> Fused | None:
+    """``is_dense`` says whether the result must be that of a dense gradient."""
     known = known_class(optimizer)
-    return None if known is None else _FUSED[known]({**optimizer.defaults, **settings})
+    if known is None or (known is SGD and settings["momentum"] and not is_dense):  # torch then keeps a sparse buffer
+        return None
+    return _FUSED[known]({**optimizer.defaults, **settings})
 
 
 def is_lazy(optimizer: Optimizer, settings: Settings) -> bool:
@@ -76,7 +79,7 @@ def describe(optimizer: Optimizer, settings: Settings, is_dense: bool) -> str:
         how = "dense"
     elif is_lazy(optimizer, settings):
         how = "lazy"
-    elif fused_step(optimizer, settings):
+    elif fused_step(optimizer, settings, is_dense):
         how = "fused"
     else:
         how = "own step"
@@ -145,10 +148,15 @@ def _package_of(function: Any) -> str:
 
 
 def _sgd(settings: Settings) -> Fused | None:
-    if settings["momentum"]:  # which moves the rows that were not touched too
+    momentum = float(settings["momentum"])
+    rates = Rates(float(settings["lr"]), float(settings["weight_decay"]), sign_of(settings), rate1=momentum)
+    if not momentum:
+        return Fused(Formula.SGD, lambda step: rates)
+    if settings["dampening"]:  # which makes the first step differ from the others
         return None
-    rates = Rates(float(settings["lr"]), float(settings["weight_decay"]), sign_of(settings))
-    return Fused(Formula.SGD, lambda step: rates)
+    return Fused(
+        Formula.NESTEROV if settings["nesterov"] else Formula.MOMENTUM, lambda step: rates, ("momentum_buffer",)
+    )
 
 
 def _adagrad(formula: Formula, settings: Settings) -> Fused:

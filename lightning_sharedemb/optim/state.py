@@ -27,6 +27,8 @@ def column(state: State, name: str, table: Table, shape: tuple[int, ...], fill: 
         return state[name]
     if found.shape:
         state[name] = table.store.adopt(table.number, name, found, fill)
+    if getattr(state[name], "is_sparse", False):  # as momentum is, after steps on a sparse gradient
+        state[name] = table.store.adopt(table.number, name, state[name].to_dense(), fill)
     if not found.shape or tuple(found.shape[1:]) != shape:  # the kernels check no bounds
         wanted = len(table.local_rows), *shape
         raise ValueError(f"The optimizer's {name!r} has shape {tuple(found.shape)}, not {wanted}. {REBUILD}")

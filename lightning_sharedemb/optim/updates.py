@@ -17,7 +17,6 @@ from lightning_sharedemb.optim.formulas import (
     Fused,
     Settings,
     fused_step,
-    is_lazy,
     known_class,
     name_of,
     needs_every_row,
@@ -46,6 +45,7 @@ class PreparedTable:
         self.formula = step.formula
         shape = () if step.formula is Formula.ROWWISE_ADAGRAD else (table.width,)
         self.columns = tuple([column(state, name, table, shape, step.first_value) for name in step.columns])
+        self._is_counted = step.count_type is not None
         self._count: np.ndarray | None = None
         names = list(step.columns)
         if step.count_type is Tensor:  # NumPy changes one number several times as fast
@@ -69,7 +69,7 @@ class PreparedTable:
             count = self._count.item() + change
             self._count[()] = count
             return count
-        if self.formula is Formula.SGD:
+        if not self._is_counted:
             return 1
         count = int(self._state.raw("step") or 0) + change
         self._state.set_raw("step", count)
@@ -85,7 +85,8 @@ class Update:
     def __init__(self, prepared: dict[Table, PreparedTable]) -> None:
         """``prepared`` lasts from one update to the next."""
         self._prepared = prepared
-        self._steps: list[tuple[PreparedTable, Rates]] = []
+        self._steps: list[tuple[PreparedTable, Rates, bool]] = []
+        """With whether every row moves."""
         self._own_steps: list[Callable[[], None]] = []
         self._passed: list[Table] = []
         """Those that are not frozen, and have no gradient."""
@@ -95,8 +96,7 @@ class Update:
     def add(self, managed: ManagedOptimizer, settings: dict[int, Settings]) -> None:
         """Step whatever the optimizer manages and has a gradient, with the ``settings`` of each parameter group."""
         optimizer = managed.optimizer
-        fused = {index: fused_step(optimizer, some) for index, some in settings.items()}
-        lazy = {index: is_lazy(optimizer, some) for index, some in settings.items()}
+        fused: dict[tuple[int, bool], tuple[Fused | None, bool]] = {}
         rates: dict[tuple[int, float], Rates] = {}
         snapshot = managed.take_snapshot()
         for each in managed.tables:
@@ -109,8 +109,11 @@ class Update:
             table.count_change()
             if table.precision:
                 self._narrow[table.group] = None
-            step = fused[index]
-            if step is None or _kernel_misses_rows(table, lazy[index]):
+            if (key := (index, is_dense := _counts_as_dense(table))) not in fused:
+                some = settings[index]
+                fused[key] = fused_step(optimizer, some, is_dense), is_dense and needs_every_row(optimizer, some)
+            step, every_row = fused[key]
+            if step is None:
                 table.check_own_step(name_of(optimizer, settings[index]))
                 table.group.errors.raise_reported()  # only a store's update holds back after an error
                 own = partial(_own_step, managed, each, settings[index])
@@ -124,7 +127,7 @@ class Update:
             count = prepared.count(+1)
             if (index, count) not in rates:
                 rates[index, count] = step.rates(count)
-            self._steps.append((prepared, rates[index, count]))
+            self._steps.append((prepared, rates[index, count], every_row))
         for parameter, index in managed.shared:
             if parameter.grad is not None:
                 own = partial(own_step, optimizer, settings[index], parameter, parameter.detach(), parameter.grad)
@@ -133,22 +136,24 @@ class Update:
     def launch(self) -> None:
         for table in self._passed:
             table.pass_step()
-        for own in self._own_steps:
-            own()
-        alike: dict[tuple[TableGroup, Formula], list[TableUpdate]] = defaultdict(list)
-        for prepared, rates in sorted(self._steps, key=lambda step: step[0].table.number):
+        for step in self._own_steps:
+            step()
+        alike: dict[tuple[TableGroup, Formula, bool], dict[int, TableUpdate]] = defaultdict(dict)
+        for prepared, rates, every_row in self._steps:
             table = prepared.table
             salt = table.precision.count_update() if table.precision else None
-            alike[table.group, prepared.formula].append(TableUpdate(table.number, prepared.columns, rates, salt))
-        for (group, formula), updates in alike.items():
+            update = TableUpdate(table.number, prepared.columns, rates, salt)
+            alike[table.group, prepared.formula, every_row][table.number] = update
+        for (group, formula, every_row), updates in alike.items():
             assert group.gradient is not None
-            rule = Rule(formula, updates, group.errors.record, group.overflow)
-            for addresses, sums in group.gradient.for_update():
+            for tables, addresses, sums, has_every_row in group.gradient.for_update(updates):
+                own = [updates[table] for table in sorted(tables)]
+                rule = Rule(formula, own, group.errors.record, group.overflow, every_row and not has_every_row)
                 group.store.update(addresses, sums, rule)
 
     def undo_counts(self) -> None:
         """For when the kernels turn out to have done nothing."""
-        for prepared, _ in self._steps:
+        for prepared, *_ in self._steps:
             prepared.count(-1)
             if prepared.table.precision:
                 prepared.table.precision.take_back_update()
@@ -164,15 +169,8 @@ def _memory_of(column: Column) -> int:
     return column.data_ptr() if isinstance(column, Tensor) else 0
 
 
-def _kernel_misses_rows(table: Table, is_lazy: bool) -> bool:
-    """A kernel steps only the rows that the gradient lists. Where it lists all, it spares torch's temporary tensors."""
-    if table.gradient is not None and table.gradient.has_every_row(table.number):
-        return False
-    return not table.sparse or (is_lazy and _counts_as_dense(table))
-
-
 def _counts_as_dense(table: Table) -> bool:
-    """Whether the step must be torch's own on a dense gradient, which may move the rows that were not touched too."""
+    """Whether the step must be that of a dense gradient, which may move the rows that were not touched too."""
     return not table.lazy or (table.gradient is not None and table.gradient.is_dense(table.number))
 
 

@@ -136,7 +136,8 @@ class FixedStore(Store):
             first_ids = tuple([self.specs[each.table].row_map.ids_of(self.control.rank).start for each in tables])
             rounding = Rounding(salts, first_ids, self.control.size, overflow=rule.overflow)
         targets = [(self._target(each), each.rates) for each in tables]
-        kernels.update(rule.formula, addresses, sums, targets, rule.record, rounding)
+        update = kernels.update_every_row if rule.every_row else kernels.update
+        update(rule.formula, addresses, sums, targets, rule.record, rounding)
 
     # Whole shards
 

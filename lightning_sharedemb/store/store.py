@@ -56,6 +56,8 @@ class Rule(NamedTuple):
     """While it holds a report of bad input, the update does nothing."""
     overflow: Tensor
     """It gets the address of a 16-bit row that the update has taken beyond their range."""
+    every_row: bool = False
+    """Whether the rows that have no gradient step too, with one of zero. A keyed table's never do."""
 
 
 class Store(ABC):

@@ -31,11 +31,20 @@ class UnusualTables(NamedTuple):
     """A use of all rows has given it a gradient of its own shape."""
 
 
+class UpdateSums(NamedTuple):
+    """The gradient of some tables, at unique addresses. Holes and other tables' addresses may be among them."""
+
+    tables: Collection[int]
+    addresses: Tensor
+    values: Tensor
+    has_every_row: bool = False
+
+
 class GroupGradient:
     """The gradient of a group's tables, on the rank that owns the rows.
 
     It is one sum for all tables, until somebody reads a ``weight.grad``. Then that is split, and each table has its
-    own :class:`ShardGradient`. The sum of dense tables is split at once. Tables are given by their number in the store.
+    own :class:`ShardGradient`. Tables are given by their number in the store.
     """
 
     def __init__(self, store: Store, errors: DeviceErrors, is_wanted: Callable[[], bool], at_batch_end: bool) -> None:
@@ -102,7 +111,7 @@ class GroupGradient:
             self._joined = self._coalescer.in_any_order(RowGradients.of(parts))
         self._arrived |= self._joined.tables
         rows = len(self._joined.addresses)
-        if self._separate or not self._is_sparse:
+        if self._separate:
             self._split()
             rows = sum(len(self._separate[table].values()) for table in self._arrived)
         self._store.reserve(rows)
@@ -137,26 +146,25 @@ class GroupGradient:
             numbers = numbers[self._store.addresses.tables(addresses), None]
         operation(values, numbers.to(values.dtype))
 
-    def for_update(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Unique addresses, with holes, and their values. A table that has every row comes apart, to spare a copy."""
+    def for_update(self, tables: Collection[int]) -> Iterator[UpdateSums]:
+        """The gradient of some tables that have one. A table that has every row comes apart, to spare a copy."""
         if self._joined is not None:
-            yield self._joined.addresses, self._joined.values
+            yield UpdateSums(tables, self._joined.addresses, self._joined.values)
             return
         device, dtype, addresses = self._device, wide(self._store.dtype), self._store.addresses
-        all_addresses, all_values = [], []
-        for table in self._arrived:
-            own = self._separate[table]
-            if own.has_every_row:
-                values = own.values().to(device, dtype)
-                yield addresses.of_rows(table, torch.arange(len(values), device=device)), values
-            elif self._is_sparse:
-                rows, values = own.own()
-                assert rows is not None
+        joined, all_addresses, all_values = set(), [], []
+        for table in tables:
+            rows, values = self._separate[table].own()
+            if rows is None:
+                every_row = addresses.of_rows(table, torch.arange(len(values), device=device))
+                yield UpdateSums({table}, every_row, values.to(device, dtype).contiguous(), has_every_row=True)
+            else:
+                joined.add(table)
                 all_addresses.append(addresses.of_rows(table, rows))
                 all_values.append(values)
-        if all_values:
+        if joined:
             values = all_values[0] if len(all_values) == 1 else torch.cat(all_values)
-            yield torch.cat(all_addresses).to(device), values.to(device, dtype).contiguous()
+            yield UpdateSums(joined, torch.cat(all_addresses).to(device), values.to(device, dtype).contiguous())
 
     def clear(self, tables: Collection[int]) -> None:
         if not self.at_batch_end:
@@ -190,9 +198,6 @@ class GroupGradient:
     def is_dense(self, table: int) -> bool:
         """Whether the gradient that has arrived would be dense in one process."""
         return table in self._separate and self._separate[table].is_dense
-
-    def has_every_row(self, table: int) -> bool:
-        return table in self._separate and self._separate[table].has_every_row
 
     def of(self, table: int) -> ShardGradient:
         """For a table whose gradient exists."""

@@ -46,7 +46,6 @@ class ShardGradient:
     def every_row(self) -> Tensor:
         """This rank's rows as a dense tensor, to add to. From now on, a sparse gradient has every row too."""
         self._fill_in()
-        self.has_every_row = True
         self.is_zeroed = False
         return self._values
 
@@ -116,8 +115,6 @@ class ShardGradient:
         store = self._store
         self._rows = torch.empty(0, dtype=torch.int64, device=store.device)
         self._values = torch.empty(0, store.width, dtype=store.dtype, device=store.device)
-        self.has_every_row = False
-        """Whether :meth:`every_row` has made it dense."""
 
     def _fill_in(self) -> None:
         if self._rows is not None:

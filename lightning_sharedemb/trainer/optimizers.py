@@ -182,7 +182,7 @@ class Optimizers:
 
 def _update_plan(managed: ManagedOptimizer, each: ManagedTable, settings: Settings) -> UpdatePlan:
     is_dense = each.steps_densely(managed.optimizer, settings)
-    has_formula = fused_step(managed.optimizer, settings) is not None
+    has_formula = fused_step(managed.optimizer, settings, is_dense) is not None
     return UpdatePlan(
         how=describe(managed.optimizer, settings, is_dense),
         model=managed.model,

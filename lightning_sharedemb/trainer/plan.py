@@ -30,7 +30,7 @@ class UpdatePlan(NamedTuple):
     is_fused: bool = True
     """Whether a kernel has the optimizer's formula."""
     is_dense: bool = False
-    """Whether each step goes through every row, with a dense gradient. That of a frozen table does not."""
+    """Whether each step has the result of a dense gradient. That of a frozen table does not."""
 
 
 @dataclass(frozen=True)
@@ -70,20 +70,23 @@ class TablePlan:
         return self.width * (self.storage_dtype or self.dtype).itemsize
 
     @property
-    def steps_densely(self) -> bool:
-        return self.update is not None and (self.update.is_dense or not self.sparse)
+    def has_dense_gradient(self) -> bool:
+        """Whether each step builds one. A kernel needs none."""
+        if self.update is None or self.row_map is None:
+            return self.update is not None and not self.sparse
+        return not self.update.is_fused and (self.update.is_dense or not self.sparse)
 
     @property
     def could_be_lazy(self) -> bool:
-        """Whether ``sparse=True`` would turn its dense update into a fused one."""
+        """Whether ``sparse=True`` would spare its fused update the rows that are not in use."""
         return self.sparse and self.update is not None and self.update.is_dense and self.update.is_fused
 
     @property
     def steps_in_a_copy(self) -> bool:
         """Whether its optimizer's own step needs all of a 16-bit shard in ``dtype``."""
-        if self.storage_dtype is None or self.update is None or self.is_keyed:
-            return False
-        return self.steps_densely or not self.update.is_fused
+        return (
+            self.storage_dtype is not None and self.update is not None and not (self.update.is_fused or self.is_keyed)
+        )
 
     def copy_bytes(self, rank: int) -> int:
         return self._rows(rank) * self.width * self.dtype.itemsize if self.steps_in_a_copy else 0
@@ -95,7 +98,7 @@ class TablePlan:
         """The optimizer's state, and the gradient if that is dense."""
         if self.update is None:
             return 0
-        numbers = self.update.state_per_row + (self.width if self.steps_densely else 0)
+        numbers = self.update.state_per_row + (self.width if self.has_dense_gradient else 0)
         return self._rows(rank) * numbers * self.dtype.itemsize
 
     def _rows(self, rank: int) -> int:

@@ -170,7 +170,7 @@ def _warn_of_copies(plan: Plan) -> None:
         if table.sparse and table.steps_in_a_copy:
             rank_zero_warn(
                 f"'{table.name}' has 16-bit rows and an optimizer that is not fused, so each step copies the whole"
-                " shard, which takes more time and memory than no storage_dtype would. Use SGD without momentum,"
-                " Adagrad, RowWiseAdagrad or SparseAdam. Adam, AdamW and weight decay are fused under sparse=True."
+                " shard, which takes more time and memory than no storage_dtype would. Use SGD, Adagrad,"
+                " RowWiseAdagrad, SparseAdam, Adam or AdamW. Under sparse=True, momentum is not fused."
             )
             return

@@ -141,18 +141,18 @@ def test_the_summary_gives_each_tables_users_optimizer_memory_and_layout(ranks):
     assert lines[first + 1 : first + 6] == [
         "embedding size used by optimizer per rank layout",
         "a.embed 10 x 3 a, b Adagrad (fused), its own 120 B sharded",
-        "a.tags 10 x 3 a, b AdamW (dense) of a 240 B sharded",
+        "a.tags 10 x 3 a, b AdamW (dense) of a 180 B sharded",
         "a.big 100,000 x 8 a AdamW (lazy) of a 4.8 MB sharded",
         "b.small 10 x 3 b SGD of b 240 B replicated: dense, and used by one model",
     ]
     chosen = {line.split()[0]: line for line in ranks(2).run(summarize, ["b.small"])[0].splitlines() if line.strip()}
     assert "sharded" in chosen["b.small"] and "sharded" in chosen["a.embed"] and "not in `shard`" in chosen["a.tags"]
-    assert " 480 B " in chosen["a.tags"]  # rows, gradient and AdamW's state, all twice what they were when sharded
+    assert " 480 B " in chosen["a.tags"]  # all rows, with their gradient and AdamW's state
 
 
 def test_the_summary_says_when_a_large_table_would_gain_from_lazy_updates(ranks):
     default, lazy, dense = (ranks(2).run(summarize, None, sparse)[0] for sparse in (None, True, False))
-    assert "a.big 100,000 x 8 a AdamW (dense) of a 6.4 MB sharded" in " ".join(default.split())
+    assert "a.big 100,000 x 8 a AdamW (dense) of a 4.8 MB sharded" in " ".join(default.split())
     assert "moves every row of a.big," in default and "sparse=True" in default
     assert "sparse=True" not in lazy + dense + ranks(2).run(summarize, None, None, trainable=False)[0]
 

@@ -150,7 +150,7 @@ def test_an_update_is_that_of_a_wide_table_and_then_rounded(device, storage, dty
     by_reference = table.clone()
     for version, tensors in [(reference, (by_reference, state.clone())), (kernels, (table, state))]:
         formula, target = target_of(name, *tensors, **settings)
-        version.update(formula, rows, grad, [target], new_check(device).record, Rounding((SALT,), (1,), 2))
+        version.update(formula, rows, grad, [target], new_check(device).record, Rounding((SALT,), (1,), 2), None)
 
     torch.testing.assert_close(state, wide_state)
     if device == "cpu":  # A GPU's compiler may fuse other operations in each variant.

@@ -302,6 +302,8 @@ def target_of(name, table, state, first=0, *, lr=0.1, step=1, weight_decay=0.0, 
         return Formula.ADAGRAD, (Target(first, table, (state[0],)), rates)
     if name == "rowwise_adagrad":
         return Formula.ROWWISE_ADAGRAD, (Target(first, table, (state[0].view(-1)[: len(table)],)), rates)
+    if name in ("momentum", "nesterov"):
+        return Formula[name.upper()], (Target(first, table, (state[0],)), rates._replace(rate1=0.75))
     root = (1 - 0.99**step) ** 0.5
     rates = Rates(lr * root / (1 - 0.9**step), weight_decay, sign, 1e-3 * root, 1 - 0.9, 1 - 0.99)
     if name == "adamw":
@@ -329,6 +331,27 @@ def test_an_update_of_one_owners_rows_spares_those_between_them(device, name):
     assert torch.equal(table, expected) and torch.equal(state, expected_state)
 
 
+@pytest.mark.parametrize("name", ["nesterov", "rowwise_adagrad", "adamw"])
+@pytest.mark.parametrize("touched", [[], [40, -1, 7, 4, 58, 25, -9, 1]])
+def test_an_update_of_every_row_is_one_with_a_dense_gradient(device, monkeypatch, name, touched):
+    """Two tables of one of three owners, in blocks of three rows. Others lie before, between and after them."""
+    monkeypatch.setattr(kernels, "_BLOCK_ON_CPU", 15)
+    monkeypatch.setattr(kernels, "_BLOCK_ON_GPU", 15)
+    addresses, grad = torch.tensor(touched, dtype=torch.int64), torch.randn(len(touched), 5)
+    dense = torch.zeros(60, 5).index_copy(0, addresses[addresses >= 0], grad[addresses >= 0]).to(device)
+    table, state = torch.randn(60, 5, device=device), torch.rand(2, 3, 7, 5, device=device)
+    expected, expected_state, targets = table.clone(), state.clone(), []
+    for number, first in enumerate([4, 34]):
+        own, settings = slice(first, first + 21, 3), {"lr": 0.5**number, "weight_decay": 0.25}
+        shard = expected[own].clone()
+        update(name, shard, expected_state[number], torch.arange(7, device=device), dense[own].clone(), **settings)
+        expected[own] = shard
+        formula, (target, rates) = target_of(name, table[own], state[number], **settings)
+        targets.append((Target(first, target.rows, target.state, step=3), rates))
+    kernels.update_every_row(formula, addresses.to(device), grad.to(device), targets, new_check(device).record, None)
+    torch.testing.assert_close((table, state), (expected, expected_state))
+
+
 class PlainRowwiseAdagrad:
     def __init__(self, params, lr, weight_decay, maximize):
         (self.weight,), self.lr, self.weight_decay, self.sign = params, lr, weight_decay, -1 if maximize else 1
@@ -343,6 +366,8 @@ class PlainRowwiseAdagrad:
 ADAM = {"betas": (0.9, 0.99), "eps": 1e-3}
 OPTIMIZERS = {
     "sgd": (torch.optim.SGD, {}),
+    "momentum": (torch.optim.SGD, {"momentum": 0.75}),
+    "nesterov": (torch.optim.SGD, {"momentum": 0.75, "nesterov": True}),
     "adagrad": (torch.optim.Adagrad, {"eps": 1e-3}),
     "rowwise_adagrad": (PlainRowwiseAdagrad, {}),
     "adam": (torch.optim.Adam, ADAM),

@@ -12,7 +12,7 @@ import torch
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import dispatch, reference
-from lightning_sharedemb.kernels.arguments import BagRange, Bags, IdRange, Rounding, Term
+from lightning_sharedemb.kernels.arguments import BagRange, Bags, Formula, IdRange, Rounding, Term
 from tests.kernels.test_contracts import (
     ON_GPU,
     OPTIMIZERS,
@@ -60,6 +60,7 @@ def call_every_kernel(table, ids, check):
     kernels.squared_norms(None, table)
     for name in OPTIMIZERS:
         update(name, table, [table] * 3, ids, table)
+    kernels.update_every_row(Formula.SGD, ids, sums, [target_of("sgd", table, ())[1]], check.record, None)
 
 
 def call_every_converting_kernel(table, ids, check):
@@ -132,8 +133,8 @@ def test_16_bit_rows_have_a_trial_of_their_own(monkeypatch, storage):
     from lightning_sharedemb.kernels import cpu, cuda
 
     def update_with_other_bits(*arguments):
-        *others, rounding = arguments
-        cpu.update(*others, rounding and rounding._replace(id_step=1))
+        *others, rounding, places = arguments
+        cpu.update(*others, rounding and rounding._replace(id_step=1), places)
 
     for name in kernels_of(cuda):
         monkeypatch.setattr(cuda, name, getattr(cpu, name))

@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 
-from lightning_sharedemb import EmbeddingCollection, JointModule, RowWiseAdagrad, SharedEmbedding, to_plain
+from lightning_sharedemb import EmbeddingCollection, JointModule, RowWiseAdagrad, SharedEmbedding, kernels, to_plain
 from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.optim import updates
+from lightning_sharedemb.table.gradient import GroupGradient
 from lightning_sharedemb.transport import copies
 from tests.support.models import IDS, Tiny, by_hand, plain, shared, start, whole
 from tests.support.scenario import OPTIMIZERS, Loader, assert_same, quiet_trainer
@@ -183,12 +185,31 @@ def test_a_checkpoint_resumes_with_another_sparse(ranks, tmp_path, name, first, 
 
 
 def test_a_dense_gradient_that_no_longer_fits_is_refused():
-    model = stepped_by(OPTIMIZERS["sgd"], shared(), **change_settings(weight_decay=0.1))
+    model = stepped_by(OPTIMIZERS["sgd"], shared(), **change_settings(momentum=0.9, dampening=0.1))
     with (
         patched(copies, _UNCHECKED_BYTES=0, available_bytes=lambda device: 100),
         pytest.raises(MemoryError, match=r"(?s)A step on every row.*sparse=True"),
     ):
         quiet_trainer().fit(model, IDS)
+
+
+def fit_without_own_steps(make, sparse, transport):
+    model = stepped_by(make, shared(sparse=sparse))
+    with patched(updates, _step_rows=None), patched(GroupGradient, _split=None), patched(kernels, _BLOCK_ON_CPU=6):
+        quiet_trainer(2, {"transport": transport}).fit(model, IDS)
+    return model.weights()
+
+
+@pytest.mark.parametrize("sparse", [None, False])
+def test_a_step_on_every_row_takes_the_sparse_sums(ranks, transport, sparse):
+    for make in (
+        ADAMW,
+        partial(optim.Adam, lr=0.1, weight_decay=0.1, amsgrad=True),
+        partial(optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1),
+        partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, maximize=True),
+    ):
+        expected = by_hand([[ids] for ids in IDS], stepped_by(make, dense()))
+        assert_same(ranks(2).run(fit_without_own_steps, make, sparse, transport), expected)
 
 
 def test_a_table_shows_and_copies_what_it_was_given():

@@ -184,7 +184,7 @@ def test_the_memory_check_counts_16_bits(ranks):
 
 
 def test_the_copy_for_an_optimizers_own_step_is_counted_and_warned_of(ranks):
-    momentum = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+    momentum = partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.1)
     ranks(2).fails(MemoryError, "896,000 bytes", fit_in_memory_of, 400_000, BF16, momentum)
     with pytest.warns(UserWarning, match=r"'embed' has 16-bit rows and an optimizer that is not fused"):
         quiet_trainer().fit(Tiny(shared(storage_dtype=BF16, optimizer=momentum)), IDS)

@@ -245,7 +245,7 @@ def too_big(transport, rows, optimizer, free):
 def test_a_table_that_cannot_fit_is_refused_before_allocation(ranks, transport):
     remedies = ["is available", "RowWiseAdagrad"]
     ranks(2).fails(MemoryError, ["need 51.2 TB", *remedies], too_big, transport, 10**11, torch.optim.Adagrad, None)
-    ranks(2).fails(MemoryError, ["1,024,000 bytes", *remedies], too_big, transport, 1000, torch.optim.Adam, 600_000)
+    ranks(2).fails(MemoryError, ["768,000 bytes", *remedies], too_big, transport, 1000, torch.optim.Adam, 600_000)
     ranks(2).run(too_big, transport, 1000, torch.optim.Adagrad, 600_000)
 
 

@@ -34,7 +34,9 @@ def test_tables_of_one_width_dtype_and_update_form_a_group(change, together):
 
 
 def test_a_plan_counts_each_ranks_memory_and_prints_as_the_summary():
-    dense = replace(WORDS, name="dense", sparse=False, row_map=RowMap(10, 3, 1))
+    dense = replace(
+        WORDS, name="dense", sparse=False, row_map=RowMap(10, 3, 1), update=ADAGRAD._replace(is_fused=False)
+    )
     whole = TablePlan("whole", 5, 2, torch.float32, ("tag",), why_whole="it sets max_norm")
     plan = make_plan(PLACEMENT, "collective", [WORDS, whole, dense, replace(WORDS, name="more")])
     assert [plan.bytes_to_allocate(rank) for rank in range(3)] == [32 * (16 + 9), 32 * (12 + 12), 32 * (12 + 9)]

@@ -24,7 +24,7 @@ from lightning_sharedemb.kernels.cpu.jit import (
 )
 from lightning_sharedemb.kernels.cpu.launch import ZEROS, launch, matrix, memory
 
-_SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD = map(int, Formula)
+_SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD, _MOMENTUM, _NESTEROV = map(int, Formula)
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in ZEROS}
 _CHUNK_ROWS = 4096
 _BURST = 16
@@ -32,7 +32,13 @@ _BURST = 16
 
 
 def update(
-    formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor, rounding: Rounding | None
+    formula: Formula,
+    addresses: Tensor,
+    grad: Tensor,
+    targets: Targets,
+    record: Tensor,
+    rounding: Rounding | None,
+    places: Tensor | None,
 ) -> None:
     pointers = matrix([target.pointers for target, _ in targets])
     rates = matrix([rates for _, rates in targets], np.float64)
@@ -49,13 +55,15 @@ def update(
         pointers,
         rates,
         salts,
-        *grad.shape,
+        len(addresses),
+        grad.shape[1],
         rows.stride(0),
         first.step,
         grad.itemsize,
         _LARGEST[rows.dtype],
     )
-    launch(_update, grad.numel(), (grad,), (addresses, record, keys, overflow), *arguments, keep=targets)
+    elements = len(addresses) * grad.shape[1]
+    launch(_update, elements, (grad,), (addresses, places, record, keys, overflow), *arguments, keep=targets)
 
 
 @jit
@@ -65,6 +73,7 @@ def _update(
     zero: Real,
     grad_at: Memory,
     addresses_at: Memory,
+    places_at: Memory,
     record_at: Memory,
     keys_at: Memory,
     overflow_at: Memory,
@@ -93,6 +102,7 @@ def _update(
     state_width = 1 if formula == _ROWWISE_ADAGRAD else width
     widths = width, pitch, state_width
     found, tables, firsts = np.empty((_CHUNK_ROWS, 3), np.int64), np.empty(_CHUNK_ROWS, np.int64), targets[:, 0].copy()
+    places, zeros = integers(places_at), np.full(width, zero)
     if salts is not None:
         wide_row = np.full(width, zero)
     for first in range(n * part // parts, stop, _CHUNK_ROWS):
@@ -110,7 +120,8 @@ def _update(
                 for later in range(k + ahead, min(k + ahead + _BURST, count)):
                     _prefetch_row(targets, found[later, 1], found[later, 2], widths, stored, zero)
             i, table, row = found[k, 0], found[k, 1], found[k, 2]
-            grad = pointer(grad_at + i * width * itemsize, zero)
+            place = places[i] if places_at else i
+            grad = pointer(grad_at + place * width * itemsize if place >= 0 else np.int64(zeros.ctypes.data), zero)
             if salts is None:
                 weight = pointer(targets[table, 2] + row * pitch * itemsize, zero)
             else:
@@ -136,6 +147,13 @@ def _update(
                 rate = lr / (math.sqrt(state[0]) + eps)
                 for d in range(width):
                     weight[d] -= rate * _gradient(grad[d], weight[d], decay, sign)
+            elif formula in (_MOMENTUM, _NESTEROV):
+                momentum = cast(rates[table, 4], zero)
+                for d in range(width):
+                    g = _gradient(grad[d], weight[d], decay, sign)
+                    buffer = state[d] * momentum + g
+                    state[d] = buffer
+                    weight[d] -= lr * (buffer if formula == _MOMENTUM else g + momentum * buffer)
             else:
                 second = pointer(targets[table, 4] + skipped, zero)
                 rate1, rate2 = cast(rates[table, 4], zero), cast(rates[table, 5], zero)

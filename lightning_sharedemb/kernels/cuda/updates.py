@@ -21,13 +21,21 @@ from lightning_sharedemb.kernels.cuda.launch import (
     tile,
 )
 
-_SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD = (tl.constexpr(int(formula)) for formula in Formula)
+_SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD, _MOMENTUM, _NESTEROV = (
+    tl.constexpr(int(formula)) for formula in Formula
+)
 
 
 def update(
-    formula: Formula, addresses: Tensor, grad: Tensor, targets: Targets, record: Tensor, rounding: Rounding | None
+    formula: Formula,
+    addresses: Tensor,
+    grad: Tensor,
+    targets: Targets,
+    record: Tensor,
+    rounding: Rounding | None,
+    places: Tensor | None,
 ) -> None:
-    n, width = grad.shape
+    n, width = len(addresses), grad.shape[1]
     entries = len(targets)
     device = grad.device
     pointers = constant(tuple([target.pointers for target, _ in targets]), torch.int64, device)
@@ -45,7 +53,7 @@ def update(
         id_step = rounding.id_step
         by_target = tuple([(rounding.salts[t], rounding.first_ids[t]) for t in range(entries)])
         salts = constant(by_target, torch.int64, device)
-    tensors = addresses, grad, rows, like_state, pointers, rates, record, salts, keys, overflow
+    tensors = addresses, places, grad, rows, like_state, pointers, rates, record, salts, keys, overflow
     aligned = all(target.is_aligned for target, _ in targets)
     constants = int(formula), bits_for(entries), first.step, rows.stride(0), width, height, columns, aligned
     launch(_update, n, height, *tensors, id_step, n, entries, *constants)
@@ -60,6 +68,7 @@ def _gradient(grad: Tile, weight: Tile, rates: Tile) -> Tile:
 @jit
 def _update(
     addresses: Pointer,
+    places: Pointer,
     grads: Pointer,
     like_rows: Pointer,
     like_state: Pointer,
@@ -93,6 +102,7 @@ def _update(
     wanted = (address >= tl.load(target)) & (address < tl.load(target + 1)) & (tl.load(record + i * 0) == 0)
     weights = pointers_to(like_rows, tl.load(target + 2), ALIGNED)
     state = pointers_to(like_state, tl.load(target + 3), ALIGNED)
+    place = i if places is None else tl.load(places + i, i < n, other=-1)
     lr, eps = tl.load(rates), tl.load(rates + 3)
     if salts is not None:
         row_id = tl.load(salts + table * 2 + 1) + row * id_step
@@ -105,7 +115,8 @@ def _update(
         for left in range(0, WIDTH, COLUMNS):
             column = left + tl.arange(0, COLUMNS)[None, :]
             mask = wanted & (column < WIDTH)
-            g = _gradient(read(grads + i * WIDTH + column, mask), read(weights + row * PITCH + column, mask), rates)
+            grad = read(grads + place * WIDTH + column, mask & (place >= 0))
+            g = _gradient(grad, read(weights + row * PITCH + column, mask), rates)
             squares += g * g
         mean = tl.div_rn(tl.sum(squares, 1)[:, None], tl.full([HEIGHT, 1], WIDTH, tl.float32))
         row_sum = read(state + row, wanted) + mean
@@ -115,7 +126,7 @@ def _update(
         at, mask = row * WIDTH + column, wanted & (column < WIDTH)
         stored = weights + row * PITCH + column
         weight = read(stored, mask)
-        g = _gradient(read(grads + i * WIDTH + column, mask), weight, rates)
+        g = _gradient(read(grads + place * WIDTH + column, mask & (place >= 0)), weight, rates)
         if FORMULA == _SGD:
             change = g
         elif FORMULA == _ADAGRAD:
@@ -124,6 +135,11 @@ def _update(
             change = tl.div_rn(g, tl.sqrt_rn(total) + eps)
         elif FORMULA == _ROWWISE_ADAGRAD:
             change = tl.div_rn(g, tl.sqrt_rn(row_sum) + eps)
+        elif FORMULA >= _MOMENTUM:
+            change = read(state + at, mask) * tl.load(rates + 4) + g
+            tl.store(state + at, change, mask)
+            if FORMULA == _NESTEROV:
+                change = g + tl.load(rates + 4) * change
         else:
             second = pointers_to(like_state, tl.load(target + 4), ALIGNED) + at
             m, v = read(state + at, mask), read(second, mask)
