@@ -44,7 +44,7 @@ def unfrozen(parameter: Tensor) -> Iterator[None]:
 
 
 class Forward:
-    """A module's ``forward`` during a run: ``around(original, *args, **kwargs)``, which ``torch.compile`` leaves alone.
+    """A module's ``forward`` during a run: ``around(original, *args, **kwargs)``. ``torch.compile`` gets the original.
 
     A copy or a pickle of the module gets the ordinary ``forward`` of that copy.
     """
@@ -52,11 +52,12 @@ class Forward:
     def __init__(self, module: nn.Module, around: Callable[..., Any]) -> None:
         self._module = module
         self._original = module.forward
-        self._around = around
+        self._around = torch.compiler.disable(around)
         self.wraps_class_method = "forward" not in vars(module)
 
-    @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._original(*args, **kwargs)
         return self._around(self._original, *args, **kwargs)
 
     @override

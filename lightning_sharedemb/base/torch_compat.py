@@ -221,8 +221,21 @@ after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback
 """From inside a backward pass: call a function when the pass ends."""
 _backward_pass_number = _find("torch:_C._current_graph_task_id")
 _will_execute = _find("torch:_C._will_engine_execute_node")
+_tracing_context = _find("torch._guards:TracingContext.try_get")
+_skip_frames = _find("torch._dynamo.eval_frame:skip_code")
 _is_fake = _find("torch._subclasses.fake_tensor:is_fake")
 _NeedsValues = _find("torch._subclasses.fake_tensor:DataDependentOutputException")
+
+
+def only_inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``torch.compile`` traces the function as a part of its caller, and never gives it a graph of its own."""
+    _skip_frames(function.__code__)
+    return function
+
+
+def is_tracing() -> bool:
+    """For code that ``torch.compile`` calls on real tensors in order to describe them."""
+    return _tracing_context() is not None
 
 
 def inside_backward() -> bool:

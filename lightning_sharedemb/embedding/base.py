@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from typing_extensions import override
 from lightning_sharedemb.files import vectors
 from lightning_sharedemb.store.precision import Precision
 from lightning_sharedemb.transport.sharded import Sharded
+
+T = TypeVar("T")
 
 
 class TableModule(nn.Module):
@@ -46,6 +48,12 @@ class TableModule(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.row_precision:
             self.row_precision.save(destination, prefix)
+
+
+@torch.compiler.disable
+def uncompiled(function: Callable[..., T], *arguments: Any) -> T:
+    """A call that ``torch.compile`` leaves out of its graph."""
+    return function(*arguments)
 
 
 def check_function(name: str, function: object) -> None:

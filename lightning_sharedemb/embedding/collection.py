@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import members
+from lightning_sharedemb.embedding.base import uncompiled
 from lightning_sharedemb.embedding.members import AnyEmbedding, Name
 from lightning_sharedemb.table.features import MODES, Feature, Input, check_input, flattened, is_jagged, like_ids
 from lightning_sharedemb.table.lookup import look_up_columns, look_up_each
@@ -69,9 +70,9 @@ class EmbeddingCollection(nn.Module):
         In a mapping, a pooled feature takes ``(samples, bag)`` ids or a tuple of 1-D ids and offsets. One tensor is
         ``(samples, features)`` or ``(samples, features, bag)``. A tuple may end in per-sample weights.
         """
-        if any(map(members.may_be_sharded, self.children())):
-            return self._look_up_uncompiled(ids)
-        return self._look_up(ids)
+        if torch.compiler.is_compiling() and all(map(members.can_be_traced, self.children())):
+            return self._look_up(ids)
+        return uncompiled(self._look_up, ids)
 
     def __getitem__(self, name: Name) -> AnyEmbedding:
         """The table of a feature."""
@@ -111,10 +112,6 @@ class EmbeddingCollection(nn.Module):
 
     def _mode(self, name: Name, table: AnyEmbedding) -> str | None:
         return table.mode if isinstance(table, nn.EmbeddingBag) else self._pooling.get(name)
-
-    @torch.compiler.disable
-    def _look_up_uncompiled(self, ids: Any) -> Any:
-        return self._look_up(ids)
 
     def _look_up(self, ids: Any) -> Any:
         if isinstance(ids, Mapping):

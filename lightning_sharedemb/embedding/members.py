@@ -10,7 +10,7 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import Forward
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
-from lightning_sharedemb.embedding.module import SharedEmbedding, has_sparse_gradient, is_plain_lookup
+from lightning_sharedemb.embedding.module import SharedEmbedding, can_trace, has_sparse_gradient, is_plain_lookup
 from lightning_sharedemb.kernels.arguments import BagRange, IdRange
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.table.errors import DeviceErrors, is_asynchronous
@@ -24,9 +24,10 @@ Name = str | int
 _KNOWN_FORWARDS = (nn.Embedding.forward, nn.EmbeddingBag.forward, SharedEmbedding.forward, KeyedEmbedding.forward)
 
 
-def may_be_sharded(table: nn.Module) -> bool:
-    """It does not touch the weight, so a compiler can trace it."""
-    return isinstance(table, SharedEmbedding | KeyedEmbedding) or hasattr(table, "local_rows")
+def can_be_traced(table: nn.Module) -> bool:
+    """Whether a compiler can keep a collection's lookups in this table in its graph."""
+    is_ours = isinstance(table, SharedEmbedding | KeyedEmbedding) or hasattr(table, "local_rows")
+    return not is_ours or can_trace(table)
 
 
 def sharded_feature(name: Name, table: AnyEmbedding, mode: str | None) -> Feature | None:

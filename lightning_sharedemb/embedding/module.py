@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat, warn
 from lightning_sharedemb.embedding import outside_runs
-from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, unsupported_dtype
+from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, uncompiled, unsupported_dtype
 from lightning_sharedemb.files import vectors
 from lightning_sharedemb.queries import search
 from lightning_sharedemb.queries.cross_entropy import cross_entropy
@@ -27,7 +27,7 @@ from lightning_sharedemb.table.features import Input, flattened, in_any_layout, 
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.weight.functional import bag_of_unique_rows, of_unique_rows
-from lightning_sharedemb.weight.weight import TableWeight
+from lightning_sharedemb.weight.weight import TableWeight, is_traceable
 
 _LOAD_AT_ONCE_BYTES = 256_000_000
 _first_memory: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
@@ -154,9 +154,11 @@ class SharedEmbedding(nn.Embedding, TableModule):
             weight.materialize()
         return table
 
-    @torch.compiler.disable
     @override
     def forward(self, input: Tensor) -> Tensor:
+        return self._rows(input) if can_trace(self) else uncompiled(self._rows, input)
+
+    def _rows(self, input: Tensor) -> Tensor:
         weight = self.weight
         if isinstance(weight, TableWeight) and weight.table.first_values is None and is_plain_lookup(self):
             return look_up_one(weight.feature(self.padding_idx), Input(input))
@@ -167,7 +169,6 @@ class SharedEmbedding(nn.Embedding, TableModule):
         options = self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.may_be_sparse
         return F.embedding(input, weight, *options)
 
-    @torch.compiler.disable
     def bag(
         self,
         ids: Tensor,
@@ -178,7 +179,8 @@ class SharedEmbedding(nn.Embedding, TableModule):
         include_last_offset: bool = False,
     ) -> Tensor:
         """Pool the rows of ``ids``, as ``nn.EmbeddingBag`` does."""
-        return bag(self, ids, offsets, per_sample_weights, mode=mode, include_last_offset=include_last_offset)
+        pool = partial(bag, self, ids, offsets, per_sample_weights, mode=mode, include_last_offset=include_last_offset)
+        return pool() if can_trace(self) else uncompiled(pool)
 
     @torch.compiler.disable
     def cross_entropy(
@@ -392,6 +394,16 @@ def has_borrowed_memory(module: nn.Module) -> bool:
 def has_sparse_gradient(module: nn.Module) -> bool:
     """Whether the lookups of an embedding module of any kind give one."""
     return module.may_be_sparse if isinstance(module, SharedEmbedding) else bool(module.sparse)
+
+
+def can_trace(module: nn.Module) -> bool:
+    """Whether ``torch.compile`` is at work, and can keep the module's lookups in its graph."""
+    if not (torch.compiler.is_dynamo_compiling() and is_plain_lookup(module)):
+        return False
+    weight = module.weight
+    if isinstance(weight, TableWeight):
+        return is_traceable(weight)
+    return not (has_sparse_gradient(module) and weight.requires_grad and torch.is_grad_enabled())
 
 
 def is_plain_lookup(module: nn.Module) -> bool:

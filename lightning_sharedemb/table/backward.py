@@ -50,12 +50,15 @@ class RecordGradient(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if len(grads) == 1:  # Several features have a copy of their weights, and may each have their own backward pass.
             _ = ctx.saved_tensors  # As in torch, this raises if the weights were changed in place.
-        return _send(ctx.trace, grads, ctx.next_functions[0][0]), None, None, None
+        return send(ctx.trace, grads, ctx.next_functions[0][0]), None, None, None
 
 
 @torch.compiler.disable
-def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node) -> Tensor | None:
-    """Record what goes to the owners. Returns the gradient of the leaf, if autograd must see one."""
+def send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node | None) -> Tensor | None:
+    """Record what goes to the owners. Returns the gradient of the leaf, if autograd must see one.
+
+    A compiled lookup has no ``accumulator``. Its gradients are summed at once, since the graph reuses their memory.
+    """
     if all(grad is None for grad in grads):
         return None
     group, features, gradient = trace.group, trace.features, trace.group.gradient
@@ -70,13 +73,13 @@ def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node) -> Te
     else:
         assert grads[0] is not None
         gradients = _of_all(trace, grads[0], scale)
-    if len(features) == 1:
+    if len(features) == 1 and accumulator is not None:
         destination = graph.destination(features[0], accumulator)
         if destination is graph.Destination.TENSOR:
             return _as_tensor(features[0], gradients)
         if destination is graph.Destination.NOWHERE:
             return None
-    elif others := graph.detours(features):
+    elif others := graph.detours(features, is_compiled=accumulator is None):
         for number, (feature, destination) in others.items():
             if destination is graph.Destination.TENSOR and number in gradients.tables:
                 graph.deliver(feature, _as_tensor(feature, gradients))
@@ -87,7 +90,10 @@ def _send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node) -> Te
         )
     if gradients.tables and gradient is not None and gradient.is_wanted():
         gradient.outgoing.add(gradients, features[0].is_dense)
-        gradient.outgoing.coalesce_after_backward()
+        if accumulator is None:
+            gradient.outgoing.coalesce()
+        else:
+            gradient.outgoing.coalesce_after_backward()
     return None
 
 

@@ -1,6 +1,6 @@
 """The inputs of a lookup, laid out as the kernels take them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,34 @@ class Batch(NamedTuple):
     """Empty unless the bags may differ in size."""
 
 
+def batches_of(features: Sequence[Feature], inputs: Sequence[Input]) -> tuple[list[Batch], list[list[int]]]:
+    """As few as will do for features that each have their own input, and the places of each one's features."""
+    alike: dict[Hashable, list[int]] = {}
+    for place, (feature, given) in enumerate(zip(features, inputs)):
+        kind = feature.table.group, feature.mode, feature.trainable, given.weights is None, given.ids.is_cpu
+        is_apart = feature.has_hooks or torch_pools(feature.mode, given.weights)
+        alike.setdefault(place if is_apart else kind, []).append(place)
+    all_places = list(alike.values())
+    return [batch_of([features[n] for n in places], [inputs[n] for n in places]) for places in all_places], all_places
+
+
+def batch_of_columns(features: Sequence[Feature], ids: Tensor, weights: Tensor | None) -> Batch | None:
+    """For ``(samples, features, bag)`` ids and one output, if one kernel can read them all."""
+    kinds = {(each.table.group, each.mode, each.trainable, each.dtype, each.has_hooks) for each in features}
+    first = features[0]
+    if len(kinds) > 1 or first.has_hooks or torch_pools(first.mode, weights):
+        return None
+    if weights is not None and first.mode != "sum":
+        return None
+    group = first.table.group
+    device = group.device_for(ids)
+    samples, columns, size = ids.shape
+    id_ranges = tuple([feature.id_range(size * (column + 1)) for column, feature in enumerate(features)])
+    if weights is not None:
+        weights = joined([weights], device, group.store.dtype)
+    return Batch(group, features, (Output(ids.numel(), samples * columns),), joined([ids], device), id_ranges, weights)
+
+
 def batch_of(features: Sequence[Feature], inputs: Sequence[Input]) -> Batch:
     """Features that each have their own input, and get their own output."""
     group = features[0].table.group
@@ -60,6 +88,11 @@ def batch_of(features: Sequence[Feature], inputs: Sequence[Input]) -> Batch:
         all_offsets = [given.offsets for given in inputs if given.offsets is not None]
         batch = batch._replace(offsets=joined(all_offsets or [batch.ids[:0]], device), bag_ranges=tuple(bag_ranges))
     return batch
+
+
+def torch_pools(mode: str | None, weights: Tensor | None) -> bool:
+    """Whether the pooling needs a gradient that our kernels do not give."""
+    return mode == "max" or (weights is not None and weights.requires_grad and torch.is_grad_enabled())
 
 
 def joined(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

@@ -54,12 +54,16 @@ def destination(feature: Feature, accumulator: Node) -> Destination:
         return _destination(feature)
 
 
-def detours(features: Sequence[Feature]) -> dict[int, tuple[Feature, Destination]]:
-    """From inside a backward pass, for uses whose leaf is an anchor: the tables that do not just go to the owners."""
+def detours(features: Sequence[Feature], is_compiled: bool) -> dict[int, tuple[Feature, Destination]]:
+    """From inside a backward pass, for uses whose leaf is an anchor: the tables that do not just go to the owners.
+
+    A compiled backward runs whatever the pass is for, so it must ask whether that reaches each table's own anchor.
+    """
     others: dict[int, tuple[Feature, Destination]] = {}
     with torch_compat.without_subclass_dispatch():
         for feature in features:
-            if _partial_passes and feature.table not in _partial_passes[-1].tables:
+            is_unreached = is_compiled and torch_compat.receives_gradient(feature.table.anchor_accumulator) is False
+            if is_unreached or (_partial_passes and feature.table not in _partial_passes[-1].tables):
                 destination = Destination.NOWHERE
             elif _partial_passes and _partial_passes[-1].found is not None:
                 destination = Destination.TENSOR
@@ -88,6 +92,7 @@ def differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     inputs = args[1] if captures else kwargs["inputs"]
     tables = [leaf.table if isinstance(leaf, kind) else None for leaf in inputs]
     anchors = {table.last_group.anchor for table in tables if table and table.last_group}
+    anchors |= {table.anchor for table in tables if table and table.anchor is not None}
     edges = [*torch_compat.map_only(kind, _edge, list(inputs)), *anchors]
     request = _PartialBackward({table for table in tables if table}, found={} if captures else None)
     _partial_passes.append(request)

@@ -88,6 +88,11 @@ class Table:
         """How often ``weight.data`` has been assigned."""
         self.assigned: Callable[[], object] | None = None
         """Gives the table or the storage that it was last assigned from, while torch would still share that memory."""
+        self.anchor: Tensor | None = None
+        """It stands for the table in a compiled graph, once a run has given it rows."""
+        self.anchor_accumulator: torch.autograd.graph.Node | None = None
+        self.has_had_hooks = False
+        """Whether its weight has been given a gradient hook. ``torch.compile`` would not notice a new one there."""
         self._has_warned = False
         self._home: Home | None = None
 

@@ -104,6 +104,7 @@ class Tables:
             group.open(is_training, at_batch_end=manual and first.has_own_optimizer)
         for weight in self.still_sharded():
             weight.show_rows()
+            weight.make_traceable()
 
     def end_restoring(self) -> None:
         for table in self.by_weight.values():

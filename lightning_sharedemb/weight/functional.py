@@ -1,6 +1,7 @@
 """``F.embedding`` and ``F.embedding_bag`` on a sharded weight."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,15 @@ from lightning_sharedemb.table.limit import Limit
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.weight.views import storage
 from lightning_sharedemb.weight.views.geometry import place_of
+
+_OF_EMBEDDING = {name: each.default for name, each in inspect.signature(F.embedding).parameters.items()}
+_OF_BAG = {name: each.default for name, each in inspect.signature(F.embedding_bag).parameters.items()}
+
+
+def options_of(func: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments by name. Unlike the functions themselves, ``torch.compile`` passes them on as they were given."""
+    defaults = _OF_EMBEDDING if func is F.embedding else _OF_BAG
+    return {**defaults, **dict(zip(defaults, args)), **kwargs}
 
 
 def look_up(make_feature: Callable[..., Feature], ids: Tensor, pooled: bool, **options: Any) -> Tensor:

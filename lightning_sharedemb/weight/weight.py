@@ -8,13 +8,14 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.queries.cross_entropy import linear_cross_entropy
 from lightning_sharedemb.store.first_values import Values
 from lightning_sharedemb.store.initializer import Initializer
-from lightning_sharedemb.table import graph, max_norm
+from lightning_sharedemb.table import compiled, graph, max_norm
 from lightning_sharedemb.table.features import Feature
 from lightning_sharedemb.table.limit import Limit
 from lightning_sharedemb.table.table import Table, TableState
@@ -86,6 +87,13 @@ class TableWeight(nn.Parameter):
             rows = None
         torch_compat.set_trapped_data(self, self.shape, like, rows)
 
+    def make_traceable(self) -> None:
+        """Let ``torch.compile`` keep its lookups in the graph. Call it once it has its rows."""
+        table = self.table
+        table.anchor = compiled.anchor_for(self.feature, table.store.dtype, table.group.device)
+        with torch.inference_mode(False), torch.enable_grad():
+            table.anchor_accumulator = torch.autograd.graph.get_gradient_edge(table.anchor).node
+
     def materialize(self, values: Tensor | None = None) -> Tensor:
         """Allocate all rows in this process, with ``values`` or else the table's first values."""
         table = self.table
@@ -117,6 +125,9 @@ class TableWeight(nn.Parameter):
         name: str | int | None = None,
         limit: Limit | None = None,
     ) -> Feature:
+        if is_dynamo_compiling():  # The operator comes here again.
+            with torch_compat.without_subclass_dispatch():
+                return Feature(self.table, self.dtype, None, self.requires_grad, padding_idx, mode, name)
         if limit is not None:  # The rows in memory are shrunk only later.
             self.show_rows(is_hidden=True)
         if self.table.renormalized is not None:
@@ -136,7 +147,7 @@ class TableWeight(nn.Parameter):
     def grad(self) -> Tensor | None:
         """During backward it is this rank's own, as under DDP."""
         gradient = self.table.gradient
-        if gradient is not None and gradient.is_hidden:
+        if (gradient is not None and gradient.is_hidden) or torch_compat.is_tracing():
             return None
         local = torch_compat.get_grad(self)
         if local is not None or gradient is None or not gradient.exists(self.table.number):
@@ -222,14 +233,29 @@ class TableWeight(nn.Parameter):
 
     @classmethod
     @override
-    @torch.compiler.disable
+    @torch_compat.only_inlined
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_dynamo_compiling() and func in (F.embedding, F.embedding_bag):
+            options = functional.options_of(func, args, kwargs)
+            weight, ids = options.pop("weight"), options.pop("input")
+            if is_traceable(weight) and options["max_norm"] is None and not options["scale_grad_by_freq"]:
+                return functional.look_up(weight.feature, ids, func is F.embedding_bag, **options)
+        return cls._call(func, args, kwargs)
+
+    @classmethod
+    @torch.compiler.disable
+    def _call(cls, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = metadata.name_of(func)
         if name in metadata.NAMES:
-            return metadata.answer(func, name, args, kwargs)
+            result = metadata.answer(func, name, args, kwargs)
+            if name.startswith("register_"):
+                args[0].table.has_had_hooks |= args[0]._feature().has_hooks
+            return result
+        if name == "untyped_storage" and torch_compat.is_tracing():  # which must fetch and allocate nothing
+            return torch.UntypedStorage(args[0].nbytes, device="meta")
         if func in (torch.autograd.grad, torch.autograd.backward):
             return graph.differentiate(func, args, kwargs, TableWeight)
         return cls._use_values(func, name, args, kwargs)
@@ -355,6 +381,14 @@ class TableWeight(nn.Parameter):
         torch_compat.set_trapped_data(weight, (table.count, table.width), like)
         weight.table = table
         return weight
+
+
+def is_traceable(weight: object) -> bool:
+    """Whether ``torch.compile`` is tracing this call, and can keep a lookup in that weight in its graph."""
+    if not (is_dynamo_compiling() and isinstance(weight, TableWeight)):
+        return False
+    table = weight.table
+    return table.anchor is not None and table.first_values is None and not table.has_had_hooks
 
 
 def _memory_of(value: Tensor) -> Callable[[], object] | None:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, unsupported_dtype
+from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, uncompiled, unsupported_dtype
+from lightning_sharedemb.embedding.module import can_trace
 from lightning_sharedemb.files import vectors
 from lightning_sharedemb.queries import search
 from lightning_sharedemb.queries.keyed.search import nearest
@@ -102,14 +103,11 @@ class KeyedEmbedding(TableModule):
     def evict_after(self) -> int | None:
         return self.weight.table.options.evict_after
 
-    @torch.compiler.disable
     @override
     def forward(self, keys: Tensor) -> Tensor:
         """The rows of ``keys``, which may have any shape."""
-        _check_keys(keys)
-        return look_up_one(self.weight.feature(), Input(keys))
+        return self._look_up(None, Input(keys)) if can_trace(self) else uncompiled(self._look_up, None, Input(keys))
 
-    @torch.compiler.disable
     def bag(
         self,
         keys: Tensor,
@@ -120,8 +118,11 @@ class KeyedEmbedding(TableModule):
         include_last_offset: bool = False,
     ) -> Tensor:
         """Pool the rows of ``keys``, as ``nn.EmbeddingBag`` does."""
-        _check_keys(keys)
         given = Input(keys, offsets, per_sample_weights, include_last_offset)
+        return self._look_up(mode, given) if can_trace(self) else uncompiled(self._look_up, mode, given)
+
+    def _look_up(self, mode: str | None, given: Input) -> Tensor:
+        _check_keys(given.ids)
         return look_up_one(self.weight.feature(mode=mode), given)
 
     def keys(self) -> Tensor:
