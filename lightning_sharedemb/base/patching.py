@@ -1,13 +1,10 @@
 """Temporary changes to objects that we do not own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from typing_extensions import override
+from torch import Tensor
 
 
 @contextmanager
@@ -41,25 +38,3 @@ def unfrozen(parameter: Tensor) -> Iterator[None]:
         yield
     finally:
         parameter.requires_grad_(trainable)
-
-
-class Forward:
-    """A module's ``forward`` during a run: ``around(original, *args, **kwargs)``. ``torch.compile`` gets the original.
-
-    A copy or a pickle of the module gets the ordinary ``forward`` of that copy.
-    """
-
-    def __init__(self, module: nn.Module, around: Callable[..., Any]) -> None:
-        self._module = module
-        self._original = module.forward
-        self._around = torch.compiler.disable(around)
-        self.wraps_class_method = "forward" not in vars(module)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return self._original(*args, **kwargs)
-        return self._around(self._original, *args, **kwargs)
-
-    @override
-    def __reduce__(self) -> Any:
-        return partial, (type(self._module).forward, self._module) if self.wraps_class_method else (self._original,)

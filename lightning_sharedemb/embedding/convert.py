@@ -93,8 +93,6 @@ def _detach_from_run(module: nn.Embedding | nn.EmbeddingBag) -> None:
     if isinstance(module.weight, TableWeight):
         module.weight.materialize()
     vars(module).pop("local_rows", None)
-    if getattr(module.forward, "func", None) is type(module).forward:  # what a run's own `forward` is copied as
-        del module.forward
 
 
 def _turn_into_embedding(module: SharedEmbedding) -> None:

@@ -1,21 +1,16 @@
 """Lend embeddings to a run, and get them back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_sharedemb.base.patching import Forward, patched
 from lightning_sharedemb.embedding import outside_runs
-from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS, Embedding, has_own_forward
-from lightning_sharedemb.embedding.module import SharedEmbedding, is_plain_lookup
+from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS, Embedding
+from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table import graph, whole
-from lightning_sharedemb.table.features import Input
-from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.weight.views import storage
 from lightning_sharedemb.weight.weight import TableWeight
@@ -38,8 +33,6 @@ def claimed(embedding: Embedding, control: Control) -> Iterator[Table]:
             stack.enter_context(graph.collecting(table, weight))
             for module in embedding.modules:
                 if not isinstance(module, OWN_EMBEDDINGS):
-                    around = partial(_forward, module, weight, has_own_forward(module))
-                    stack.enter_context(patched(module, forward=Forward(module, around)))
                     vars(module)["local_rows"] = table.local_rows
                     stack.callback(delattr, module, "local_rows")
             yield table
@@ -79,19 +72,3 @@ def refuse_lost_tie(table: Table, root: nn.Module) -> None:
             " before the run. To copy the values, use `copy_`."
         )
     table.assigned = None
-
-
-def _forward(
-    module: nn.Embedding | nn.EmbeddingBag,
-    weight: TableWeight,
-    is_own: bool,
-    original: Callable[..., Tensor],
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    """A plain module's ``forward`` during a run. The usual calls skip torch's dispatch, which would end here too."""
-    is_usual = not (is_own or kwargs) and len(args) == 1 and is_plain_lookup(module)
-    if not is_usual or module.weight is not weight or weight.table.first_values is not None:
-        return original(*args, **kwargs)
-    mode = module.mode if isinstance(module, nn.EmbeddingBag) else None
-    return look_up_one(weight.feature(module.padding_idx, mode), Input(args[0]))

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.base.patching import Forward
 from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding, can_trace, has_sparse_gradient, is_plain_lookup
 from lightning_sharedemb.kernels.arguments import BagRange, IdRange
@@ -63,7 +62,7 @@ def raise_for_all_ranks() -> None:
 
 
 def _only_reads_rows(table: AnyEmbedding) -> bool:
-    if "forward" in vars(table) and not (isinstance(table.forward, Forward) and table.forward.wraps_class_method):
+    if "forward" in vars(table):
         return False
     return type(table).forward in _KNOWN_FORWARDS and is_plain_lookup(table) and not torch_compat.has_call_hooks(table)
 
@@ -75,7 +74,7 @@ def _call(table: AnyEmbedding, mode: str | None, given: Input) -> Tensor:
     if isinstance(table, nn.EmbeddingBag):
         return table(ids, offsets, weights)
     options: dict[str, Any] = {"offsets": offsets, "per_sample_weights": weights, "mode": mode}
-    if _only_reads_rows(table) and "forward" not in vars(table) and mode != "max":  # torch has no sparse "max"
+    if _only_reads_rows(table) and mode != "max":  # torch has no sparse "max"
         sparse = has_sparse_gradient(table)
         return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=sparse, **options)
     n = ids.numel()

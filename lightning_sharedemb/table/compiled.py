@@ -113,19 +113,19 @@ def _text(uses: Sequence[tuple[Feature, str | None, bool]]) -> str:
 
 
 def _pooled(rows: Tensor, feature: Feature, given: Input) -> Tensor:
-    """The operator has checked the offsets."""
+    """The operator has checked the offsets. With ``padding_idx``, torch's function would fix the number of ids."""
     ids, offsets, weights, include_last_offset = given
-    n = ids.numel()
-    places = torch.arange(n, device=ids.device).view(ids.shape)
-    if feature.padding_idx is not None:
-        places = places.masked_fill(ids == feature.padding_idx % feature.table.count, -1)
-    padding_and_rows = F.pad(rows, (0, 0, 1, 0))
-    options: dict[str, Any] = {
-        "mode": feature.mode,
-        "per_sample_weights": weights,
-        "include_last_offset": include_last_offset,
-    }
-    return F.embedding_bag(places + 1, padding_and_rows, offsets, padding_idx=0, **options)
+    places = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+    options: dict[str, Any] = {"offsets": offsets, "include_last_offset": include_last_offset}
+    if feature.padding_idx is None:
+        return F.embedding_bag(places, rows, mode=str(feature.mode), per_sample_weights=weights, **options)
+    is_padding = (ids == feature.padding_idx % feature.table.count).reshape(-1, 1)
+    if weights is not None:
+        return F.embedding_bag(
+            places, rows.masked_fill(is_padding, 0), mode="sum", per_sample_weights=weights, **options
+        )
+    counts = F.embedding_bag(places, (~is_padding).to(rows.dtype), mode="sum", **options)
+    return F.embedding_bag(places, rows.masked_fill(is_padding, -torch.inf), mode="max", **options).where(counts > 0, 0)
 
 
 @torch.compiler.allow_in_graph

@@ -13,7 +13,7 @@ from lightning_sharedemb import EmbeddingCollection, KeyedEmbedding, SharedEmbed
 from tests.support.models import IDS, Tiny, plain, rank, shared, start
 from tests.support.scenario import Loader, assert_same, quiet_trainer
 
-SIZES = [3, 4, 2, 5, 6]
+SIZES = [5, 4, 2, 3, 6]
 NAMES = ("shared", "plain", "bags", "narrow", "frozen", "keyed", "unused")
 
 
@@ -106,7 +106,7 @@ def in_one_process(size, uses):
         (sum(model.loss(batch_of(samples, each)) for each in range(size)) / size).backward()
         optimizer.step()
         config["scheduler"].step()
-    return model.weights() | {"score": model.loss(batch_of(3, 0)).detach()}
+    return model.weights() | {"score": model.loss(batch_of(7, 0)).detach()}
 
 
 @torch._dynamo.config.patch(recompile_limit=2)  # one graph for training, and one for validation
@@ -117,7 +117,7 @@ def train_compiled(size, transport, backend, uses, models=1):
         model = Uses(is_ours=True, uses=uses)
         model.loss = partial(loss, model)
         trainer = quiet_trainer(size, {"transport": transport, "shard": ["*"]}, num_sanity_val_steps=0)
-        trainer.fit(model, Loader(*(batch_of(samples, rank()) for samples in SIZES)), Loader(batch_of(3, 0)))
+        trainer.fit(model, Loader(*(batch_of(samples, rank()) for samples in SIZES)), Loader(batch_of(7, 0)))
     torch.compiler.reset()
     return model.weights() | {"score": model.score.clone()}
 
@@ -144,7 +144,7 @@ def test_every_kind_of_lookup_trains_under_inductor(ranks, transport):
 
 def fit_tiny(change, strategy):
     torch.compiler.reset()
-    model = Tiny(plain(sparse=False) if strategy == "auto" else shared())
+    model = Tiny(plain(sparse=False) if strategy == "auto" else shared(sparse=False))
     if strategy != "auto":
         model.loss = torch.compile(model.loss, backend="aot_eager")
     change(model)
@@ -154,7 +154,7 @@ def fit_tiny(change, strategy):
 
 
 def for_some_inputs(model):
-    def training_step(ids, _):
+    def training_step(ids, batch_idx):
         model.seen.append(torch.autograd.grad(model.loss(ids), model.head.weight)[0])
         model.seen.append(torch.autograd.grad(model.loss(ids), model.embed.weight)[0].to_dense())
         return model.loss(ids)
@@ -169,7 +169,7 @@ def frozen_for_a_step(model):
 def hooked_later(model):
     def on_train_batch_start(_, index):
         if index == 2:
-            model.embed.weight.register_hook(lambda grad: grad.to_dense().clamp(-0.1, 0.1))
+            model.embed.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
 
     model.on_train_batch_start = on_train_batch_start
     model.forward = lambda ids: model.head(model.embed(ids) + model.embed(ids.flip(0)))
@@ -188,7 +188,7 @@ def test_a_compiled_lookup_follows_what_autograd_is_asked(ranks, change):
 
 
 def with_a_bad_id(model):
-    model.training_step = lambda ids, _: model.loss(ids + 5)
+    model.training_step = lambda ids, batch_idx: model.loss(ids + 5)
 
 
 def test_a_compiled_lookup_names_a_bad_id(ranks):
