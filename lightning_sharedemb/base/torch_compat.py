@@ -223,6 +223,7 @@ _backward_pass_number = _find("torch:_C._current_graph_task_id")
 _will_execute = _find("torch:_C._will_engine_execute_node")
 _tracing_context = _find("torch._guards:TracingContext.try_get")
 _skip_frames = _find("torch._dynamo.eval_frame:skip_code")
+_jit_is_tracing = _find("torch:_C._is_tracing")
 _is_fake = _find("torch._subclasses.fake_tensor:is_fake")
 _NeedsValues = _find("torch._subclasses.fake_tensor:DataDependentOutputException")
 
@@ -231,6 +232,11 @@ def only_inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """``torch.compile`` traces the function as a part of its caller, and never gives it a graph of its own."""
     _skip_frames(function.__code__)
     return function
+
+
+def is_watched() -> bool:
+    """Whether a profiler is running, or TorchScript's tracer."""
+    return profiler_is_running() or _jit_is_tracing()
 
 
 def is_tracing() -> bool:

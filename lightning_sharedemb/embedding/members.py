@@ -33,7 +33,9 @@ def sharded_feature(name: Name, table: AnyEmbedding, mode: str | None) -> Featur
     """The feature, if its table is sharded and a call of its module would do no more than read rows."""
     weight = torch_compat.own_parameters(table).get("weight")
     if isinstance(weight, TableWeight) and weight.table.first_values is None and _only_reads_rows(table):
-        return weight.feature(table.padding_idx, mode, name)
+        if torch.compiler.is_dynamo_compiling():
+            return weight.feature(table.padding_idx, mode, name)
+        return weight.bound(table.padding_idx, mode, name).feature
     return None
 
 

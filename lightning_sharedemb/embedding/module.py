@@ -161,7 +161,9 @@ class SharedEmbedding(nn.Embedding, TableModule):
     def _rows(self, input: Tensor) -> Tensor:
         weight = self.weight
         if isinstance(weight, TableWeight) and weight.table.first_values is None and is_plain_lookup(self):
-            return look_up_one(weight.feature(self.padding_idx), Input(input))
+            if torch.compiler.is_dynamo_compiling():
+                return look_up_one(weight.feature(self.padding_idx), Input(input))
+            return weight.bound(self.padding_idx)(input)
         if self.scale_grad_by_freq and self.may_be_sparse and not self._sharded:  # torch scales only dense gradients
             return in_any_layout(
                 lambda given: of_unique_rows(partial(_rows, self), given.ids, True), Input(input), False

@@ -74,7 +74,7 @@ class Lookup:
         """A row for each of the ``fetched`` addresses. Without those it is the result, if one kernel has made that."""
         self._bounds: Tensor | None = None
 
-        explain = partial(_bad_id, batch.features)
+        explain = partial(explain_id, batch.features)
         if store.reads_in_place and batch.features[0].mode is None:
             self.addresses, self.rows = errors.checked(explain, device, store.look_up, batch.ids, batch.id_ranges)
         else:
@@ -137,7 +137,7 @@ class Lookup:
         )
 
 
-def _bad_id(features: Sequence[Feature], place: int, value: int) -> Exception:
+def explain_id(features: Sequence[Feature], place: int, value: int) -> Exception:
     return bad_id(features[place], value, features[place].table.count)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,6 +89,8 @@ class Table:
         """How often ``weight.data`` has been assigned."""
         self.assigned: Callable[[], object] | None = None
         """Gives the table or the storage that it was last assigned from, while torch would still share that memory."""
+        self.lookups: dict[Hashable, Any] = {}
+        """A ``BoundLookup`` for each way in which this run has looked it up, until its weight changes in any way."""
         self.anchor: Tensor | None = None
         """It stands for the table in a compiled graph, once a run has given it rows."""
         self.anchor_accumulator: torch.autograd.graph.Node | None = None
@@ -197,6 +200,7 @@ class Table:
         """End the run. Returns all rows, if this process has them. Those in 16 bits stay, since more may not fit."""
         self.state = TableState.PENDING if self.last_group is None else TableState.KEPT
         self.renormalized = None
+        self.lookups = {}
         self.drop_mirrors()
         if self.precision is not None:
             return None

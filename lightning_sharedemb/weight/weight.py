@@ -16,6 +16,7 @@ from lightning_sharedemb.queries.cross_entropy import linear_cross_entropy
 from lightning_sharedemb.store.first_values import Values
 from lightning_sharedemb.store.initializer import Initializer
 from lightning_sharedemb.table import compiled, graph, max_norm
+from lightning_sharedemb.table.bound import BoundLookup
 from lightning_sharedemb.table.features import Feature
 from lightning_sharedemb.table.limit import Limit
 from lightning_sharedemb.table.table import Table, TableState
@@ -27,6 +28,7 @@ from lightning_sharedemb.weight.views.view import TableView
 from lightning_sharedemb.weight.views.writing import cannot_reshape
 
 _FILLS = ("zeros_like", "empty_like", "ones_like", "full_like")
+_CHANGES_TO_AUTOGRAD = {"__set__", "requires_grad_", "register_hook", "register_post_accumulate_grad_hook"}
 
 
 class TableWeight(nn.Parameter):
@@ -81,6 +83,7 @@ class TableWeight(nn.Parameter):
         """
         like = self._empty() if like is None else like
         table, rows = self.table, None
+        table.lookups = {}
         if not is_hidden and table.last_group is not None and table.state is not TableState.CLAIMED:
             rows = table.store.whole(table.number, is_lent=True)
         if rows is not None and (rows.dtype, rows.device) != (like.dtype, like.device):
@@ -133,6 +136,18 @@ class TableWeight(nn.Parameter):
         if self.table.renormalized is not None:
             max_norm.apply_before_use(self.table, limit)
         return self._feature(padding_idx, mode, name)
+
+    def bound(
+        self, padding_idx: int | None = None, mode: str | None = None, name: str | int | None = None
+    ) -> BoundLookup:
+        """The lookup of a :meth:`feature` without a limit. A run keeps it, unless the weight is frozen."""
+        table = self.table
+        lookup = table.lookups.get((padding_idx, mode, name))
+        if lookup is None or table.renormalized is not None:
+            lookup = BoundLookup(self.feature(padding_idx, mode, name))
+            if table.state is TableState.SHARDED and lookup.feature.trainable:
+                table.lookups[padding_idx, mode, name] = lookup
+        return lookup
 
     def _feature(
         self, padding_idx: int | None = None, mode: str | None = None, name: str | int | None = None
@@ -241,17 +256,22 @@ class TableWeight(nn.Parameter):
         if is_dynamo_compiling() and func in (F.embedding, F.embedding_bag):
             options = functional.options_of(func, args, kwargs)
             weight, ids = options.pop("weight"), options.pop("input")
-            if is_traceable(weight) and options["max_norm"] is None and not options["scale_grad_by_freq"]:
+            is_usual = options["max_norm"] is None and not options["scale_grad_by_freq"]
+            if is_usual and is_traceable(weight) and weight._can_look_up():
                 return functional.look_up(weight.feature, ids, func is F.embedding_bag, **options)
         return cls._call(func, args, kwargs)
 
     @classmethod
     @torch.compiler.disable
     def _call(cls, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        is_lookup = func is F.embedding or func is F.embedding_bag
+        if is_lookup and isinstance(args[1], cls) and args[1]._can_look_up(has_limit=kwargs["max_norm"] is not None):
+            return args[1]._look_up(args[0], func is F.embedding_bag, kwargs)
         name = metadata.name_of(func)
         if name in metadata.NAMES:
             result = metadata.answer(func, name, args, kwargs)
-            if name.startswith("register_"):
+            if func.__name__ in _CHANGES_TO_AUTOGRAD:
+                args[0].table.lookups = {}
                 args[0].table.has_had_hooks |= args[0]._feature().has_hooks
             return result
         if name == "untyped_storage" and torch_compat.is_tracing():  # which must fetch and allocate nothing
@@ -262,10 +282,7 @@ class TableWeight(nn.Parameter):
 
     @classmethod
     def _use_values(cls, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A call that is neither about the weight's metadata nor a backward pass."""
-        is_lookup = func in (F.embedding, F.embedding_bag) and isinstance(args[1], cls)
-        if is_lookup and args[1]._can_look_up(has_limit=kwargs["max_norm"] is not None):
-            return functional.look_up(args[1].feature, args[0], func is F.embedding_bag, **kwargs)
+        """A call that is neither a lookup, nor about the weight's metadata, nor a backward pass."""
         if name == "linear_cross_entropy" and isinstance(args[1], cls) and args[1]._can_look_up():
             result = linear_cross_entropy(args[1].feature(), args[0], args[2], **kwargs)
         elif args and isinstance(args[0], cls):
@@ -291,6 +308,12 @@ class TableWeight(nn.Parameter):
                     raise cannot_reshape(weights[key].table, f"`{name}`")
                 return weights[key]
         return result
+
+    def _look_up(self, ids: Tensor, pooled: bool, options: dict[str, Any]) -> Tensor:
+        has_more = pooled and not (options["offsets"] is None and options["per_sample_weights"] is None)
+        if has_more or options["max_norm"] is not None or options["scale_grad_by_freq"]:
+            return functional.look_up(self.feature, ids, pooled, **options)
+        return self.bound(options["padding_idx"], options["mode"] if pooled else None)(ids)
 
     def _assign_gradient(self, value: Tensor) -> None:
         table = self.table
@@ -353,9 +376,12 @@ class TableWeight(nn.Parameter):
         return indexing.view_of(self._feature() if max_norm.seen_alone(self.table) else self.feature())
 
     def _can_look_up(self, has_limit: bool = False) -> bool:
-        if not has_limit and max_norm.seen_alone(self.table):  # a view knows how to shrink those rows
-            return False
-        return self.sharded and self.table.first_values is None and not torch_compat.inside_transform()
+        table = self.table
+        if table.renormalized is not None and not has_limit and max_norm.seen_alone(table):
+            return False  # A view knows how to shrink those rows.
+        return (
+            table.state is not TableState.PENDING and table.first_values is None and not torch_compat.inside_transform()
+        )
 
     def _has_same_rows(self, other: Tensor) -> bool:
         if isinstance(other, TableWeight):

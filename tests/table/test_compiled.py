@@ -93,8 +93,9 @@ class Uses(L.LightningModule):
 
     def weights(self):
         ids = torch.arange(10)
-        return {name: F.embedding(ids, getattr(self, name).weight).detach() for name in NAMES} | {
-            "gate": self.gate.detach()
+        return {name: getattr(self, name)(ids).detach() for name in NAMES if name != "bags"} | {
+            "bags": self.bags.weight.detach(),
+            "gate": self.gate.detach(),
         }
 
 

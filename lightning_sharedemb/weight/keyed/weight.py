@@ -93,6 +93,11 @@ class KeyedWeight(TableWeight):
         return weight if result is empty else result
 
     @override
+    def _can_look_up(self, has_limit: bool = False) -> bool:
+        """Only its module does."""
+        return False
+
+    @override
     def _assign_gradient(self, value: Tensor) -> NoReturn:
         refuse_gradient(self.table.name)
 
