@@ -41,6 +41,7 @@ CASES = [
     replace(BASE, optimizer="SGD", rows=20_000_000),
     replace(BASE, ranks=1),
     replace(SMALL, ranks=1),
+    replace(BASE, optimizer="AdamW", steps=8),
 ]
 COLUMNS = ["ours", *harness.TRANSPORTS, "DDP", "TorchRec", "one process", "ceiling"]
 Times = dict[str, dict[str, list[float]]]
@@ -51,7 +52,7 @@ def contenders(work: Work) -> list[str]:
         return ["ours", "one process", "ceiling"]
     if work.calls in ("columns", "stacked"):  # these are set against one table
         return [*harness.TRANSPORTS, "one process", "ceiling"]
-    torchrec = workload.HAS_TORCHREC and work.optimizer != "SparseAdam"  # it has none on the CPU
+    torchrec = workload.HAS_TORCHREC and work.optimizer in ("Adagrad", "SGD")  # it has no others on the CPU
     offered = workload.SHARDINGS[work.pooled :]  # nor does it split bags by rows there
     shardings = [f"TorchRec {sharding}" for sharding in offered if torchrec]
     return [*harness.TRANSPORTS, "DDP", *shardings, "one process", "ceiling"]

@@ -21,6 +21,7 @@ HAS_TORCHREC = importlib.util.find_spec("torchrec") is not None
 OPTIMIZERS: dict[str, tuple[Any, dict[str, float]]] = {
     "Adagrad": (torch.optim.Adagrad, {"lr": 0.01, "eps": 1e-3}),
     "SGD": (torch.optim.SGD, {"lr": 0.01}),
+    "AdamW": (torch.optim.AdamW, {"lr": 0.01, "eps": 1e-3}),
     "SparseAdam": (torch.optim.SparseAdam, {"lr": 0.01, "eps": 1e-3}),
 }
 
@@ -48,6 +49,10 @@ class Work:
             [self.optimizer] + ["pooled"] * self.pooled + [f"{self.tables} tables, {self.calls}"] * (self.tables > 1)
         )
         return ", ".join(parts + [f"{self.ranks} rank{'s' * (self.ranks > 1)}"] * (self.ranks != 2))
+
+    @property
+    def sparse(self) -> bool:
+        return self.optimizer != "AdamW"
 
     def batches(self, rank: int, device: str = "cpu") -> list[tuple[Tensor, Tensor]]:
         generator, rows = torch.Generator().manual_seed(rank), self.rows // self.tables
@@ -106,8 +111,8 @@ class Plain(Regression):
     def table(self, rows: int) -> nn.Module:
         first_values(values := torch.empty(rows, self.work.width))
         if self.work.pooled:
-            return nn.EmbeddingBag.from_pretrained(values, freeze=False, mode="sum", sparse=True)
-        return nn.Embedding.from_pretrained(values, freeze=False, sparse=True)
+            return nn.EmbeddingBag.from_pretrained(values, freeze=False, mode="sum", sparse=self.work.sparse)
+        return nn.Embedding.from_pretrained(values, freeze=False, sparse=self.work.sparse)
 
     def look_up(self, ids: Tensor) -> list[Tensor]:
         if self.work.calls == "stacked":
@@ -132,7 +137,7 @@ class Ours(Plain):
     """One table that is never whole."""
 
     def table(self, rows: int) -> nn.Module:
-        return SharedEmbedding(rows, self.work.width, sparse=True, init=first_values)
+        return SharedEmbedding(rows, self.work.width, sparse=self.work.sparse or None, init=first_values)
 
     def look_up(self, ids: Tensor) -> list[Tensor]:
         (table,) = self.tables
