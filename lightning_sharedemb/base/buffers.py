@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
 CACHE_LINE = 64
 HUGE_PAGE = 2 << 20
 MIN_POOLED_BYTES = 128 << 10
@@ -45,7 +46,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) 
     """
     size = math.prod(shape) * dtype.itemsize
     if size < MIN_POOLED_BYTES or not _LINUX or torch.device(device).type != "cpu":
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty(size=shape, dtype=dtype, device=device)
     if size > MAX_POOL_BYTES:
         return allocate(shape, dtype, device)
     # Unlike view(), resize_() leaves a tensor that autograd lets a custom Function's caller modify in place.

@@ -37,7 +37,7 @@ def _name(sample: object, name: str) -> str:
 def _reader(sample: object, name: str) -> Callable[[Any], Any]:
     """A function that reads such an attribute."""
     _name(sample, name)
-    return lambda owner: getattr(owner, name)
+    return lambda owner: getattr(owner, name)  # torch.compile cannot trace an attrgetter
 
 
 # Tensors
@@ -204,7 +204,7 @@ def run_first(tensor: Tensor, hook: RemovableHandle) -> None:
 
 def gradient_hooks(tensor: Tensor) -> int:
     """How many it has. A subclass must be asked in ``without_subclass_dispatch``."""
-    return len(getattr(tensor, _BACKWARD_HOOKS) or ()) + accumulation_hooks(tensor)
+    return len(getattr(tensor, _BACKWARD_HOOKS) or ()) + len(getattr(tensor, _ACCUMULATION_HOOKS) or ())
 
 
 # Operators, autograd and the compiler
@@ -219,7 +219,7 @@ inside_transform = _find("torch:_C._are_functorch_transforms_active")
 outside_transforms = _find("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
 """From inside a backward pass: call a function when the pass ends."""
-_backward_pass_number = _find("torch:_C._current_graph_task_id")
+backward_pass_number = _find("torch:_C._current_graph_task_id")
 _will_execute = _find("torch:_C._will_engine_execute_node")
 _tracing_context = _find("torch._guards:TracingContext.try_get")
 _skip_frames = _find("torch._dynamo.eval_frame:skip_code")
@@ -234,6 +234,11 @@ def only_inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` without the Python that serves ``setup_context`` and the transforms of ``torch.func``."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def is_watched() -> bool:
     """Whether a profiler is running, or TorchScript's tracer."""
     return profiler_is_running() or _jit_is_tracing()
@@ -245,7 +250,7 @@ def is_tracing() -> bool:
 
 
 def inside_backward() -> bool:
-    return _backward_pass_number() != -1
+    return backward_pass_number() != -1
 
 
 def receives_gradient(accumulator: Any) -> bool | None:

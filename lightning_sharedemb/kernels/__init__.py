@@ -29,6 +29,7 @@ from lightning_sharedemb.kernels.arguments import (
     Formula,
     IdRange,
     Pooling,
+    Reader,
     Rounding,
     Targets,
     Term,
@@ -63,6 +64,14 @@ def look_up(
     """The addresses from `locate`, and the rows that `gather` gives for them."""
     dtype = dtype or source.dtype
     return _copying_backend(ids, source, dtype).look_up(source, ids, ranges, check, dtype)
+
+
+def reader(source: Tensor, ranges: tuple[IdRange, ...], dtype: torch.dtype, device: torch.device) -> Reader:
+    """`look_up` as a function of the ids, which are on `device`, and the check. It serves while `source` stays put."""
+    version = _copying_backend(torch.empty(0, dtype=torch.int64, device=device), source, dtype)
+    if hasattr(version, "BoundReader"):
+        return version.BoundReader(source, ranges, dtype)
+    return lambda ids, check: version.look_up(source, ids, ranges, check, dtype)
 
 
 def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:

@@ -5,7 +5,7 @@ An *address* is a row's number when a store's tables are laid end to end, each i
 out and no gradient reaches.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -24,6 +24,10 @@ class Check(NamedTuple):
 
     record: Tensor
     number: int
+
+
+Reader = Callable[[Tensor, Check], tuple[Tensor, Tensor]]
+"""From ids to their addresses and their rows."""
 
 
 class IdRange(NamedTuple):
@@ -145,6 +149,7 @@ class Target:
         self.first = first
         self.step = step
         self.rows = rows
+        self.sample = rows[:1]
         self.state = state
         columns = [column.data_ptr() for column in state]
         unused = [0] * (3 - len(state))

@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.base import buffers, torch_compat
-from lightning_sharedemb.kernels.arguments import Bags, Check, IdRange, Pooling, Rounding, Target
+from lightning_sharedemb.kernels.arguments import Bags, IdRange, Pooling, Reader, Rounding, Target
 from lightning_sharedemb.store.addresses import RowAddresses
 from lightning_sharedemb.store.kernel_memory import KernelMemory
 from lightning_sharedemb.store.spec import TableSpec
@@ -94,8 +94,8 @@ class FixedStore(Store):
         return read_rows(self._source, addresses, bags, self.dtype)
 
     @override
-    def look_up(self, ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> tuple[Tensor, Tensor]:
-        return kernels.look_up(self._source, ids, ranges, check, self.dtype)
+    def reader(self, ranges: tuple[IdRange, ...], device: torch.device) -> Reader:
+        return kernels.reader(self._source, ranges, self.dtype, device)
 
     # Updates
 
@@ -127,7 +127,7 @@ class FixedStore(Store):
 
     @override
     def update(self, addresses: Tensor, sums: Tensor, rule: Rule) -> None:
-        tables = [each for each in rule.tables if len(self._shards[each.table])]
+        tables = [each for each in rule.tables if self._shards[each.table].numel()]
         if not tables:
             return
         rounding = None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.kernels.arguments import Bags, Check, Formula, IdRange, Pooling, Rates
+from lightning_sharedemb.kernels.arguments import Bags, Check, Formula, IdRange, Pooling, Rates, Reader
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.addresses import Addresses
 from lightning_sharedemb.store.spec import TableSpec
@@ -129,10 +129,14 @@ class Store(ABC):
         """What :func:`read_rows` gives, for any owner's addresses, with repeats and padding."""
         raise NotImplementedError
 
-    def look_up(self, ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> tuple[Tensor, Tensor]:
-        """The addresses of some ids, and what :meth:`read` gives for them. One kernel may do both."""
-        addresses = self.addresses.locate(ids, ranges, check)
-        return addresses, self.read(addresses, None)[0]
+    def reader(self, ranges: tuple[IdRange, ...], device: torch.device) -> Reader:
+        """It gives the addresses of some ids on ``device``, and what :meth:`read` gives for them."""
+
+        def look_up(ids: Tensor, check: Check) -> tuple[Tensor, Tensor]:
+            addresses = self.addresses.locate(ids, ranges, check)
+            return addresses, self.read(addresses, None)[0]
+
+        return look_up
 
     # Updates
 

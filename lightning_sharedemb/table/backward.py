@@ -59,7 +59,7 @@ def send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node | None)
 
     A compiled lookup has no ``accumulator``. Its gradients are summed at once, since the graph reuses their memory.
     """
-    if all(grad is None for grad in grads):
+    if grads[0] is None and all(grad is None for grad in grads):
         return None
     group, features, gradient = trace.group, trace.features, trace.group.gradient
     if gradient is None and features[0].table.last_group not in (None, group):  # which has other addresses

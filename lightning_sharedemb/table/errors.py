@@ -1,5 +1,6 @@
 """Errors that kernels find: bad ids, bad offsets and gradients that are not finite."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -48,6 +49,8 @@ class DeviceErrors:
         self._checks_before_update = 0
         self._explanations: dict[int, Explain] = {}
         self._copies: list[_RecordCopy] = []
+        self._clean: dict[torch.device, list[Check]] = defaultdict(list)
+        """Records without a report, which no thread is using."""
 
     def checked(self, explain: Explain, device: torch.device, kernel: Callable[..., T], *arguments: Any) -> T:
         """Call a kernel on ``device`` whose last argument is a `Check`."""
@@ -55,11 +58,17 @@ class DeviceErrors:
             self._checks += 1
             self._explanations[self._checks] = explain
             return kernel(*arguments, Check(self.record, self._checks))
-        record = torch.zeros(3, dtype=torch.int64, device=device)
-        result = kernel(*arguments, Check(record, 1))
-        found, item, value = record.tolist()
+        clean = self._clean[device]
+        try:
+            check = clean.pop()
+        except IndexError:
+            with torch.inference_mode(False):
+                check = Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
+        result = kernel(*arguments, check)
+        found, item, value = check.record.tolist()
         if found:
             raise explain(item, value)
+        clean.append(check)
         return result
 
     def start_postponing(self) -> None:
@@ -89,8 +98,7 @@ class DeviceErrors:
 
     def copy_record(self, undo: Callable[[], None] | None = None) -> None:
         """Send the record to the host without waiting. ``undo`` is called if the last update has done nothing."""
-        is_new = not self._copies or self._copies[-1].last_check < self._checks
-        if self._explanations and (undo or is_new):
+        if self._explanations and (undo or not self._copies or self._copies[-1].last_check < self._checks):
             record = self.record.to("cpu", non_blocking=True, copy=True)
             arrived = torch.cuda.current_stream(self.device).record_event() if self.record.is_cuda else None
             self._copies.append(_RecordCopy(record, arrived, self._checks, undo))

@@ -1,6 +1,7 @@
 """A group's gradient on the rank that ran backward, until it goes to the owners of the rows."""
 
 from collections.abc import Collection, Iterable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -31,6 +32,8 @@ class OutgoingGradient:
         self._coalescer = coalescer
         self._store = coalescer.store
         self._added: list[RowGradients] = []
+        self._awaited_pass: int | None = None
+        """The backward pass at whose end those will be coalesced."""
         self._sums: list[RowSums] = []
         self._scorings: dict[int, list[Scoring]] = {}
         self._full: dict[int, Tensor] = {}
@@ -48,14 +51,16 @@ class OutgoingGradient:
         self.add(RowGradients(store.addresses.of_ids(table, ids.to(device)), [term], frozenset([table])), is_dense)
 
     def coalesce_after_backward(self) -> None:
-        torch_compat.after_backward(self.coalesce)
+        if self._awaited_pass != (number := torch_compat.backward_pass_number()):
+            torch_compat.after_backward(self.coalesce)
+            self._awaited_pass = number
 
     def coalesce(self) -> None:
-        added, self._added = self._added, []
+        added, self._added, self._awaited_pass = self._added, [], None
         if not added:
             return
         coalescer = self._coalescer
-        with Stage.COALESCE.range(), torch.no_grad():
+        with Stage.COALESCE.range(), torch.no_grad() if torch.is_grad_enabled() else nullcontext():
             if self._store.transport.is_local:
                 self._sums.append(coalescer.in_any_order(RowGradients.join(added)))
             elif coalescer.errors.is_asynchronous and all(each.fetched for each in added):  # spares counting again
@@ -79,8 +84,10 @@ class OutgoingGradient:
         return self._covers(table) or any(table in each.tables and len(each.addresses) for each in sums)
 
     def drop(self, tables: Collection[int]) -> None:
-        self.coalesce()
         self.dense.difference_update(tables)
+        if not (self._added or self._sums or self._scorings or self._full):
+            return
+        self.coalesce()
         self._scorings = {table: some for table, some in self._scorings.items() if table not in tables}
         self._full = {table: full for table, full in self._full.items() if table not in tables}
         remaining = (self._coalescer.without(sums, tables) for sums in self._sums)

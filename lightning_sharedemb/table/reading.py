@@ -28,7 +28,7 @@ def read(batches: Sequence[Batch], finish: Callable[["Lookup"], T]) -> list[T]:
     group = batches[0].group
     group.control.refuse_fork(Point.LOOKUP)
     with Stage.LOOKUP.range():
-        return group.transport.read(partial(_read_now, batches, finish))
+        return group.transport.read(_read_now, batches, finish)
 
 
 def _read_now(batches: Sequence[Batch], finish: Callable[["Lookup"], T]) -> list[T]:
@@ -76,7 +76,9 @@ class Lookup:
 
         explain = partial(explain_id, batch.features)
         if store.reads_in_place and batch.features[0].mode is None:
-            self.addresses, self.rows = errors.checked(explain, device, store.look_up, batch.ids, batch.id_ranges)
+            self.addresses, self.rows = errors.checked(
+                explain, device, store.reader(batch.id_ranges, device), batch.ids
+            )
         else:
             self.addresses = errors.checked(explain, device, store.addresses.locate, batch.ids, batch.id_ranges)
         if batch.bag_ranges:

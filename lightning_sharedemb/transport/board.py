@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -76,17 +76,17 @@ class Board:
         self._control.waiting.for_ranks(Point.UPDATE_END, lambda: (self._changes < own).nonzero()[0].tolist())
         self._order_memory()
 
-    def read(self, read_rows: Callable[[], T]) -> T:
+    def read(self, read_rows: Callable[..., T], *arguments: Any) -> T:
         """Call a function that reads rows, once no rank is changing any. If one began meanwhile, call it again."""
         if self._changing_thread == threading.get_ident():
-            return read_rows()
+            return read_rows(*arguments)
         while True:
             before = self._own_changes
             if self._changes.tobytes() != before:
                 self._control.waiting.for_ranks(Point.UPDATE_END, self._not_yet_changed)
                 before = self._own_changes
             self._order_memory()
-            rows = read_rows()
+            rows = read_rows(*arguments)
             self._order_memory()
             if self._changes.tobytes() == before:
                 return rows

@@ -68,8 +68,8 @@ class SharedMemory(Transport):
         return Server.of(self.control).new_key()
 
     @override
-    def read(self, read_rows: Callable[[], T]) -> T:
-        return self._board.read(read_rows)
+    def read(self, read_rows: Callable[..., T], *arguments: Any) -> T:
+        return self._board.read(read_rows, *arguments)
 
     @override
     @contextmanager

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -120,10 +120,10 @@ class Transport(ABC):
 
         return self.read(answer_all)
 
-    def read(self, read_rows: Callable[[], T]) -> T:
+    def read(self, read_rows: Callable[..., T], *arguments: Any) -> T:
         """Call a function that reads rows directly, at a time when no owner is changing them."""
         with self.control.waiting.lock:
-            return read_rows()
+            return read_rows(*arguments)
 
     def changing(self) -> AbstractContextManager[None]:
         """The ranks have just met at a :meth:`fence`, and each changes its rows in the block."""
@@ -168,6 +168,11 @@ class Alone(Transport):
         else:
             rows = buffers.allocate_pages((height, width), dtype)
         return RowMemory(rows, rows, rows)
+
+    @override
+    def changing(self) -> AbstractContextManager[None]:
+        """Its callers are ``uninterrupted``, and no other rank depends on the outcome."""
+        return nullcontext()
 
     @override
     def deliver(self, where: Where, outgoing: Deliveries, header: Any) -> tuple[Deliveries, Any]:

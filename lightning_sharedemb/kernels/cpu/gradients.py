@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import LARGEST_SQUARE, Check, Term
-from lightning_sharedemb.kernels.cpu.ids import unique
+from lightning_sharedemb.kernels.cpu.ids import MAX_ADDRESSES, number_keys
 from lightning_sharedemb.kernels.cpu.jit import (
     Memory,
     Pointer,
@@ -24,7 +24,7 @@ from lightning_sharedemb.kernels.cpu.jit import (
     pointer,
     prefetch,
 )
-from lightning_sharedemb.kernels.cpu.launch import launch, matrix
+from lightning_sharedemb.kernels.cpu.launch import launch, matrix, memory
 from lightning_sharedemb.kernels.terms import describe
 
 _CHUNK_ROWS = 4096
@@ -38,24 +38,26 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
 
 
 def coalesce(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
-    found, inverse, counts = unique(addresses, 1)
-    grad = terms[0].grad
-    count = int(counts)
-    sums = buffers.empty((count, grad.shape[1]), grad.dtype, "cpu")
+    n, grad = addresses.numel(), terms[0].grad
+    if n >= MAX_ADDRESSES:
+        return reference.coalesce(addresses, terms)
+    found, inverse = buffers.empty((n,), torch.int64, buffers.CPU), buffers.empty((n,), torch.int64, buffers.CPU)
+    count = number_keys(found.data_ptr(), inverse.data_ptr(), memory(addresses), n)
+    sums = buffers.empty((count, grad.shape[1]), grad.dtype, buffers.CPU)
     sum_rows(sums, inverse, terms)
-    return found.resize_(count), sums
+    return found if count == n else found.resize_(count), sums
 
 
 def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...]) -> Tensor:
     # Chunks of a fixed size make the order of additions the same on any number of threads.
     n, width = values.shape
     sums = np.zeros((-(-n // _CHUNK_ROWS), len(firsts)))
-    launch(_squared_norms, n * width // 4, (values,), (addresses,), sums, np.array(firsts), n, width)
-    return torch.from_numpy(sums.sum(0))
+    launch(_squared_norms, n * width // 4, (values,), (addresses,), sums, np.array(firsts, np.int64), n, width)
+    return torch.from_numpy(sums[0] if len(sums) == 1 else sums.sum(0))
 
 
 def check_finite(norms: Tensor, check: Check) -> None:
-    if not np.isfinite(norms.numpy()).all():
+    if not all(map(math.isfinite, norms.tolist())):
         reference.check_finite(norms, check)
 
 

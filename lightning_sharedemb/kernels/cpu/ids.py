@@ -13,15 +13,19 @@ from lightning_sharedemb.kernels.arguments import BagRange, Check, IdRange, Uniq
 from lightning_sharedemb.kernels.cpu.jit import Memory, divide, integers, jit, pointer, prefetch, report, row_of
 from lightning_sharedemb.kernels.cpu.launch import matrix, memory
 
-_MAX_ADDRESSES = 1 << 31  # The hash table's entries have 32 bits, so that more of it stays in the cache.
+MAX_ADDRESSES = 1 << 31  # The hash table's entries have 32 bits, so that more of it stays in the cache.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HASH_AHEAD = 16
 
 
 def locate(ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> Tensor:
-    out = buffers.empty(ids.shape, torch.int64, "cpu")
-    record = memory(check.record)
-    _locate(out.data_ptr(), memory(ids), ids.numel(), matrix(ranges), record, check.number)
+    return locate_in(ids, matrix(ranges), check)
+
+
+def locate_in(ids: Tensor, ranges: np.ndarray, check: Check) -> Tensor:
+    n = ids.numel()
+    out = buffers.empty((n,), torch.int64, buffers.CPU)
+    _locate(out.data_ptr(), memory(ids), n, ranges, check.record.data_ptr(), check.number)
     return out
 
 
@@ -33,7 +37,7 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
 
 def unique(addresses: Tensor, owners: int) -> Unique:
     n = addresses.numel()
-    if n >= _MAX_ADDRESSES:
+    if n >= MAX_ADDRESSES:
         return reference.unique(addresses, owners)
     found, inverse = buffers.empty((n,), torch.int64, "cpu"), buffers.empty((n,), torch.int64, "cpu")
     counts = _unique(found.data_ptr(), inverse.data_ptr(), memory(addresses), n, owners)

@@ -56,17 +56,28 @@ def launch(
     `keep` holds the tensors that the kernel reaches through its scalars.
     """
     dtype = reals[0].dtype
-    args = (ZEROS[dtype], *[memory(tensor, dtype) for tensor in reals], *map(memory, integers), *scalars)
-    parts = min(elements // MIN_ELEMENTS_PER_THREAD, torch.get_num_threads(), MAX_THREADS)
-    if parts <= 1 or not threading.main_thread().is_alive():  # executors stop with the main thread
+    args: list[object] = [ZEROS[dtype]]
+    for tensor in reals:
+        args.append(0 if tensor is None else memory(tensor, dtype))
+    for tensor in integers:
+        args.append(0 if tensor is None else memory(tensor))
+    run(kernel, elements, (*args, *scalars), (reals, integers, keep))
+
+
+def run(kernel: Callable[..., None], elements: int, args: Sequence[object], keep: object) -> None:
+    """Run `kernel(part, parts, *args)` for each part. `keep` holds the tensors whose memory is among the `args`."""
+    parts = elements // MIN_ELEMENTS_PER_THREAD
+    if parts > 1:  # Executors stop with the main thread.
+        parts = min(parts, torch.get_num_threads(), MAX_THREADS) if threading.main_thread().is_alive() else 1
+    if parts <= 1:
         kernel(0, 1, *args)
         return
 
-    def run(part: int, keep_alive: object) -> None:
+    def run_part(part: int, keep_alive: object) -> None:
         kernel(part, parts, *args)
 
     # The tasks hold the tensors, in case a KeyboardInterrupt unwinds the caller first.
-    others = [_workers.submit(run, part, (reals, integers, keep)) for part in range(1, parts)]
+    others = [_workers.submit(run_part, part, keep) for part in range(1, parts)]
     try:
         kernel(0, parts, *args)
     finally:

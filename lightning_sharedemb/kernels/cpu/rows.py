@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels.arguments import Bags, Check, IdRange, Pooling
 from lightning_sharedemb.kernels.cpu.formats import widen
-from lightning_sharedemb.kernels.cpu.ids import locate
+from lightning_sharedemb.kernels.cpu.ids import locate_in
 from lightning_sharedemb.kernels.cpu.jit import (
     Memory,
     Real,
@@ -22,16 +22,30 @@ from lightning_sharedemb.kernels.cpu.jit import (
     prefetch,
     row_of,
 )
-from lightning_sharedemb.kernels.cpu.launch import ZEROS, launch, memory
+from lightning_sharedemb.kernels.cpu.launch import ZEROS, launch, matrix, memory, run
 
 _AVERAGE_BLOCK = 256
+
+
+class BoundReader:
+    """`look_up` with its arguments worked out once, but for the ids."""
+
+    def __init__(self, source: Tensor, ranges: tuple[IdRange, ...], dtype: torch.dtype) -> None:
+        self._source, self._ranges, self._dtype, self._width = source, matrix(ranges), dtype, source.shape[1]
+        self._zero, self._stored = ZEROS[dtype], (ZEROS[source.dtype], memory(source, source.dtype))
+
+    def __call__(self, ids: Tensor, check: Check) -> tuple[Tensor, Tensor]:
+        addresses, n, width = locate_in(ids, self._ranges, check), ids.numel(), self._width
+        out = buffers.empty((n, width), self._dtype, buffers.CPU)
+        args = self._zero, out.data_ptr(), addresses.data_ptr(), *self._stored, n, width, 1
+        run(_gather, n * width, args, (out, addresses, self._source))
+        return addresses, out
 
 
 def look_up(
     source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], check: Check, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    addresses = locate(ids, ranges, check)
-    return addresses, gather(source, addresses, 1, dtype)
+    return BoundReader(source, ranges, dtype)(ids, check)
 
 
 def gather(source: Tensor, addresses: Tensor, step: int, dtype: torch.dtype) -> Tensor:

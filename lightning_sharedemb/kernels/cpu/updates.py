@@ -44,7 +44,8 @@ def update(
     rates = matrix([rates for _, rates in targets], np.float64)
     first, _ = targets[0]
     rows = first.rows
-    memory(rows[:1], grad.dtype if rounding is None else rows.dtype)  # only to refuse rows that it would misread
+    memory(first.sample, grad.dtype if rounding is None else rows.dtype)  # only to refuse rows that it would misread
+    n, width = addresses.numel(), grad.shape[1]
     keys = salts = overflow = None
     if rounding is not None:
         keys, overflow = rounding.keys, rounding.overflow
@@ -55,15 +56,14 @@ def update(
         pointers,
         rates,
         salts,
-        len(addresses),
-        grad.shape[1],
+        n,
+        width,
         rows.stride(0),
         first.step,
         grad.itemsize,
         _LARGEST[rows.dtype],
     )
-    elements = len(addresses) * grad.shape[1]
-    launch(_update, elements, (grad,), (addresses, places, record, keys, overflow), *arguments, keep=targets)
+    launch(_update, n * width, (grad,), (addresses, places, record, keys, overflow), *arguments, keep=targets)
 
 
 @jit
