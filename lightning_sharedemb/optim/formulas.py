@@ -35,7 +35,10 @@ class Fused(NamedTuple):
 
 
 def settings_of(group: dict[str, Any]) -> Settings:
-    return {key: value for key, value in group.items() if key not in PARAMETER_LISTS}
+    settings = dict(group)
+    for key in PARAMETER_LISTS:
+        settings.pop(key, None)
+    return settings
 
 
 def known_class(optimizer: Optimizer) -> type[Optimizer] | None:

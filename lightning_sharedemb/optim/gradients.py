@@ -1,7 +1,7 @@
 """The gradients of all of a run's tables, with one vector for their norms."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from lightning_sharedemb.table.gradient import GroupGradient, UnusualTables
 from lightning_sharedemb.table.group import TableGroup
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Deliveries, Transport
+
+T = TypeVar("T")
 
 
 class RunGradients:
@@ -102,13 +104,12 @@ class RunGradients:
         for gradient, numbers in by_group(tables).items():
             gradient.clear(numbers)
 
-    @contextmanager
-    def hidden(self) -> Iterator[None]:
-        """In the block, the tables show no gradient."""
+    def while_hidden(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call a function to which the tables show no gradient."""
         try:
             for gradient in self.groups:
                 gradient.is_hidden = True
-            yield
+            return function(*args, **kwargs)
         finally:
             for gradient in self.groups:
                 gradient.is_hidden = False

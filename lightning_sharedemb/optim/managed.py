@@ -82,6 +82,7 @@ class ManagedOptimizer:
         self.ranks = ranks
         self.tables: list[ManagedTable] = []
         self.shared: list[SharedParameter] = []
+        self._managed_groups: set[int] = set()
         self._before_step: Snapshot | None = None
         self._as_built: dict[int, dict[str, Any]] = {}
         """The lists of the groups that lost a parameter to another optimizer."""
@@ -110,8 +111,7 @@ class ManagedOptimizer:
 
     def settings(self) -> dict[int, Settings]:
         """Of the groups that hold a table or a shared parameter, by their index."""
-        indices = {managed.group_index for managed in self.tables} | {shared.group_index for shared in self.shared}
-        return {index: settings_of(self.optimizer.param_groups[index]) for index in indices}
+        return {index: settings_of(self.optimizer.param_groups[index]) for index in self._managed_groups}
 
     def begin_step(self) -> None:
         """Its ``step`` is about to run for the parameters that it does not manage."""
@@ -148,6 +148,7 @@ class ManagedOptimizer:
                     if not self.shared or self.shared[-1].group_index != index:
                         probe_shared(candidate)
                     self.shared.append(SharedParameter(parameter, index))
+        self._managed_groups = {each.group_index for each in self.tables} | {each.group_index for each in self.shared}
 
     def give_up(self, group_index: int, parameter: Tensor) -> None:
         group = self.optimizer.param_groups[group_index]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -94,6 +94,7 @@ class Step:
         needs_norms = tolerates_overflow or placed_hooks or errors.is_asynchronous or transport.is_local
         self._norms_can_wait = is_automatic and not needs_norms
         """Whether the meeting before the update carries them, which spares the exchange one."""
+        self._is_alone = transport.is_local and not dense.has_custom_sync
         self._prepared: dict[Table, PreparedTable] = {}
         self._never_zeroed: list[Table] = []
         self._is_in_batch = False
@@ -107,7 +108,7 @@ class Step:
         self._is_collecting = False
         self._orders: dict[ManagedOptimizer, _UpdateOrder] = defaultdict(_UpdateOrder)
         self._after_update: list[Callable[[], None]] = []
-        self._held_signals: ExitStack | None = None
+        self._held_signals: AbstractContextManager[None] | None = None
         for gradient in tables.groups:
             gradient.exchange_early = partial(self._exchange, Point.WHOLE_GRADIENT)
 
@@ -200,33 +201,26 @@ class Step:
         if self._is_updating or self._control.is_placed:
             yield
             return
-        with ExitStack() as stack:
-            stack.enter_context(self._control.uninterrupted())
-            where = Point.UPDATE.of(f"optimizers {list(map(self.optimizers.index, optimizers[:3]))}")
-            if any(managed.manages_any for managed in optimizers):
-                self._read_before_update()
-            own_norms, self._own_norms = self._own_norms, None
-            header = None if own_norms is None else own_norms.numpy(), has_hooks
-            norms, hooks_may_read = self._meet_before_update(where, header)
-            if norms is not None:
-                self._take_norms(torch.from_numpy(norms))
-            self._errors.mark_update()
-            self.count()
+        try:
+            with self._control.uninterrupted():
+                hooks_may_read = self._begin_update(optimizers, has_hooks)
+                self._is_updating = True
+                self._is_fenced = not (hooks_may_read or self._placed_hooks)
+                if not hooks_may_read:
+                    yield
+                    self.is_unfinished = self._is_in_batch  # before a signal can act
             if hooks_may_read:
-                stack.close()
-            self._is_updating = True
-            self._is_fenced = not (hooks_may_read or self._placed_hooks)
-            try:
                 yield
-            finally:
-                self._is_updating = self._is_fenced = False
-            self.is_unfinished = self._is_in_batch
+                self.is_unfinished = self._is_in_batch
+        finally:
+            self._is_updating = self._is_fenced = False
 
     def count(self) -> None:
         """The step takes place, or a GradScaler has skipped it. Either way, counts and schedulers must follow."""
         if self._is_in_batch and self._held_signals is None:
-            self._held_signals = ExitStack()
-            self._held_signals.enter_context(interrupts.held())
+            held = interrupts.held()
+            held.__enter__()
+            self._held_signals = held
         self.is_unfinished = True
         self._on_step()
 
@@ -260,7 +254,8 @@ class Step:
             had_loss = managed.model in self.models_with_loss
             if had_loss or (managed.belongs_to_table and managed.tables[0].table.has_gradient):
                 moved.add(managed)
-        self.tables.clear(self._never_zeroed)
+        if self._never_zeroed:
+            self.tables.clear(self._never_zeroed)
         self.models_with_loss = set()
         self._orders.clear()
         self._errors.copy_record()
@@ -277,16 +272,41 @@ class Step:
     def let_signals_act(self) -> None:
         held, self._held_signals = self._held_signals, None
         if held is not None:
-            held.close()
+            held.__exit__(None, None, None)
 
     def _expect_exchange(self, of_tables: bool, of_dense: bool) -> None:
         for gradient in self.tables.groups:
             gradient.outgoing.leaves_soon = of_tables and not gradient.at_batch_end
-        self._dense.expect_exchange(of_dense)
+        if not self._is_alone:
+            self._dense.expect_exchange(of_dense)
 
     def _exchange(self, where: Where, at_batch_end: bool = False) -> None:
+        with Stage.EXCHANGE.range():
+            if self._is_alone:
+                self._exchange_alone(at_batch_end)
+            else:
+                self._exchange_with_others(where, at_batch_end)
+
+    def _exchange_alone(self, at_batch_end: bool) -> None:
+        """A lone rank owns every row, so its sums have arrived."""
+        tables = self.tables
+        self._errors.raise_from_copies()
+        outgoing, unusual = tables.take_outgoing(at_batch_end)
+        for place, some in unusual.items():
+            tables.groups[place].add_to_every_row(some)
+        for place, sums in outgoing.items():
+            tables.groups[place].add(sums)
+        norms = tables.own_squared_norms() if outgoing or unusual else None
+        for place, some in unusual.items():
+            tables.groups[place].follow(some)
+        if renormalized := max_norm.pending_among(tables.tables):
+            max_norm.apply_named(tables.tables, renormalized)
+        if norms is not None:
+            self._take_norms(norms)
+
+    def _exchange_with_others(self, where: Where, at_batch_end: bool) -> None:
         control, transport, tables = self._control, self._transport, self.tables
-        with Stage.EXCHANGE.range(), torch.no_grad(), control.uninterrupted():
+        with torch.no_grad(), control.uninterrupted():
             self._send_norms()
             self._errors.raise_from_copies()
             self._dense.equalize_renormalized()
@@ -328,6 +348,23 @@ class Step:
         if not self._tolerates_overflow:
             self.tables.refuse_not_finite()
 
+    def _begin_update(self, optimizers: Sequence[ManagedOptimizer], has_hooks: bool) -> bool:
+        """Returns whether any rank has hooks."""
+        for managed in optimizers:
+            if managed.manages_any:
+                self._read_before_update()
+                break
+        if not self._transport.is_local:
+            where = Point.UPDATE.of(f"optimizers {list(map(self.optimizers.index, optimizers[:3]))}")
+            own_norms, self._own_norms = self._own_norms, None
+            header = None if own_norms is None else own_norms.numpy(), has_hooks
+            norms, has_hooks = self._meet_before_update(where, header)
+            if norms is not None:
+                self._take_norms(torch.from_numpy(norms))
+        self._errors.mark_update()
+        self.count()
+        return has_hooks
+
     def _read_before_update(self) -> None:
         """What needs other ranks' shards as they are now."""
         for managed in self.optimizers:
@@ -348,7 +385,7 @@ class Step:
         orders, self._orders = self._orders, defaultdict(_UpdateOrder)
         actions, self._after_update = self._after_update, []
         if orders or self._placed_hooks:
-            with Stage.UPDATE.range(), torch.no_grad(), self._control.uninterrupted():
+            with Stage.UPDATE.range(), torch.no_grad(), self._uninterrupted_update():
                 if not self._is_fenced:
                     self._read_before_update()
                     orders = self._agree_on(orders)
@@ -364,6 +401,9 @@ class Step:
             self._wait_for_kernels()  # Hooks may read optimizer state that a GPU is writing to host memory.
         for action in actions:
             action()
+
+    def _uninterrupted_update(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._is_fenced else self._control.uninterrupted()
 
     def _agree_on(self, orders: dict[ManagedOptimizer, _UpdateOrder]) -> dict[ManagedOptimizer, _UpdateOrder]:
         """The first rank of each model says how to update, since the other ranks do not see what its hooks do."""

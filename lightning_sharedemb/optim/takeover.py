@@ -103,7 +103,7 @@ class Takeover:
         return loss
 
     def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
-        with torch.enable_grad():
+        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
             loss = None if closure is None else closure()
         self._prepare()
         return loss
@@ -119,8 +119,7 @@ class Takeover:
         try:
             for parameter, _ in shared:
                 parameter.grad = None
-            with self._step.tables.hidden():
-                self._original(**options)
+            self._step.tables.while_hidden(self._original, **options)
         finally:
             for parameter, grad in shared:
                 parameter.grad = grad

@@ -253,11 +253,9 @@ class Control:
         """Set `running` and `subject` for the block."""
         return patched(self, running=ranks, subject=subject)
 
-    @contextmanager
-    def without(self, absent: Ranks) -> Iterator[None]:
+    def without(self, absent: Ranks) -> AbstractContextManager[None]:
         """Set `absent` for the block. Those ranks pass on the others' messages from wherever they wait."""
-        with patched(self, absent=absent), self._refusing_direct_collectives() if absent else nullcontext():
-            yield
+        return self._without(absent) if absent or self.absent else nullcontext()
 
     # Failures
 
@@ -288,6 +286,11 @@ class Control:
         if isinstance(group, tuple):
             return group
         return self.groups.adopt(group)
+
+    @contextmanager
+    def _without(self, absent: Ranks) -> Iterator[None]:
+        with patched(self, absent=absent), self._refusing_direct_collectives() if absent else nullcontext():
+            yield
 
     def _refusing_direct_collectives(self) -> AbstractContextManager[None]:
         """A call of ``torch.distributed`` would wait for an absent rank until the timeout."""

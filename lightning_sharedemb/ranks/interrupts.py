@@ -4,7 +4,7 @@ import signal
 import time
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from threading import current_thread, main_thread
+from threading import current_thread, get_ident, main_thread
 from types import FrameType
 
 from lightning_sharedemb.ranks import signal_compat
@@ -42,9 +42,13 @@ class _Holding:
             release()
 
 
+_HOLDING = _Holding()
+_NOT_HOLDING = nullcontext()
+
+
 def held() -> AbstractContextManager[None]:
     """Python's signal handlers run after the block. Those of a DataLoader, for a worker that dies, are among them."""
-    return _Holding() if current_thread() is main_thread() else nullcontext()
+    return _HOLDING if get_ident() == main_thread().ident else _NOT_HOLDING
 
 
 def release() -> None:
@@ -56,7 +60,8 @@ def release() -> None:
             number, (handler, stand_in) = _replaced.popitem()
             if signal_compat.get_handler(number) is stand_in:
                 signal_compat.set_handler(number, handler)
-        _deliver(0)
+        if _waiting:
+            _deliver(0)
 
 
 def is_waiting(number: int) -> bool:

@@ -3,6 +3,7 @@
 import _signal
 import signal
 from collections.abc import Callable
+from itertools import compress
 from types import FrameType
 
 Handler = Callable[[int, FrameType | None], object]
@@ -15,5 +16,5 @@ set_handler = _signal.signal
 
 def python_handlers() -> list[tuple[int, Handler]]:
     """The number and the handler of each signal that is handled in Python."""
-    handlers = zip(_NUMBERS, map(get_handler, _NUMBERS))
-    return [(number, handler) for number, handler in handlers if callable(handler)]
+    handlers = list(map(get_handler, _NUMBERS))
+    return list(compress(zip(_NUMBERS, handlers), map(callable, handlers)))

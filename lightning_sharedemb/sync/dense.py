@@ -78,6 +78,10 @@ class DenseGradients:
         for renormalizer in self._renormalizers:
             renormalizer()
 
+    @property
+    def has_custom_sync(self) -> bool:
+        return self._custom is not None
+
     def is_held_here(self, parameter: Tensor) -> bool:
         return self._control.rank in self.holders.get(parameter, self._control.everyone)
 

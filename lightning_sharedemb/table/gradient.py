@@ -89,6 +89,7 @@ class GroupGradient:
         unusual = UnusualTables(dense, resent, outgoing.scored_tables(), outgoing.full_tables())
         return outgoing.take(), unusual if any(unusual) else None
 
+    @torch.no_grad()
     def add_to_every_row(self, unusual: UnusualTables) -> None:
         """Get this rank's part of all ranks' scorings and full gradients. Every rank calls it."""
         for table in sorted(unusual.scored | unusual.full):
@@ -110,12 +111,13 @@ class GroupGradient:
         else:
             self._joined = self._coalescer.in_any_order(RowGradients.of(parts))
         self._arrived |= self._joined.tables
-        rows = len(self._joined.addresses)
+        rows = self._joined.addresses.numel()
         if self._separate:
             self._split()
             rows = sum(len(self._separate[table].values()) for table in self._arrived)
         self._store.reserve(rows)
 
+    @torch.no_grad()
     def follow(self, unusual: UnusualTables) -> None:
         """Give each gradient the form that it had on any rank before the exchange. Every rank calls it."""
         for table in unusual.dense:

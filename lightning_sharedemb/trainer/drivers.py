@@ -132,8 +132,8 @@ class Driver(ABC):
     def _after_batch(self, original: Callable[..., None], fetcher: Any) -> None:
         """The callbacks have updated their averages. The ranks meet to agree on whether to go on."""
         self.step.end()
-        piled_up = self._agreement.meet(Point.BATCH_END, self.step.tables.piled_up_scorings())
-        self.step.tables.resolve_scorings(piled_up)
+        if piled_up := self._agreement.meet(Point.BATCH_END, self.step.tables.piled_up_scorings()):
+            self.step.tables.resolve_scorings(piled_up)
         original(fetcher)
 
     def _updating(self, optimizers: Sequence[ManagedOptimizer]) -> AbstractContextManager[None]:
@@ -173,8 +173,7 @@ class Driver(ABC):
         """The scaler unscales the dense gradients, and we the tables. An overflow on any rank is one on all."""
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         tables = [parameter.table for parameter in parameters if isinstance(parameter, TableWeight)]
-        with self.step.tables.hidden():
-            flags = original(optimizer, factor, flag, allow_fp16)
+        flags = self.step.tables.while_hidden(original, optimizer, factor, flag, allow_fp16)
         self.step.tables.scale(tables, factor)
         flags[flag.device] = flags.get(flag.device, flag) + self.step.overflow(tables).to(flag.device)
         return flags

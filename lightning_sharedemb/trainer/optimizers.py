@@ -47,7 +47,10 @@ class Optimizers:
         return [managed for managed in self.managed if managed.belongs_to_table]
 
     def find(self, optimizer: Optimizer) -> ManagedOptimizer | None:
-        return next((managed for managed in self.managed if managed.optimizer is optimizer), None)
+        for managed in self.managed:
+            if managed.optimizer is optimizer:
+                return managed
+        return None
 
     def configure(self) -> None:
         """Build every optimizer on every rank, so that schedulers run everywhere. State stays with a model's ranks."""

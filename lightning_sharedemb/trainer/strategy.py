@@ -293,12 +293,13 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.run.claim().check_weights(self.run.trainer.lightning_module)
-        absent = self.run.models.absent_from_lone
-        step = (lambda: None) if self.control.rank in absent else partial(super().training_step, *args, **kwargs)
-        with self.control.without(absent):
-            output = self.run.driver.training_step(step)
-        self.run.uneven.end_step()
+        run = self.run
+        run.claim().check_weights(run.trainer.lightning_module)
+        absent = run.models.absent_from_lone
+        step = (lambda: None) if run.control.rank in absent else partial(super().training_step, *args, **kwargs)
+        with run.control.without(absent):
+            output = run.driver.training_step(step)
+        run.uneven.end_step()
         return output
 
     @override

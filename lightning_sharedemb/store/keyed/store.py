@@ -267,7 +267,8 @@ class KeyedStore(Store):
         return KeyedPart(self, self.own, Purpose(point, self.spec.name, name), Status.STORED, self.own.stored.payload)
 
     def _reserve(self, status: Status, count: int) -> None:
-        self.own.sets[status].reserve(count, self.spec.name, self.control.ranks_on_host)
+        with self.control.uninterrupted():
+            self.own.sets[status].reserve(count, self.spec.name, self.control.ranks_on_host)
 
     def _end_step(self) -> None:
         self.loaded_keys = None
