@@ -21,6 +21,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import (
     BagRange,
@@ -82,18 +83,24 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return backend(addresses).bound_bags(addresses, offsets, ranges, check)
 
 
-def unique(addresses: Tensor, owners: int) -> Unique:
-    """The unique addresses, grouped by owner. A row as padding counts apart from the same row as itself."""
-    return backend(addresses).unique(addresses, owners)
+def unique(addresses: Tensor, owners: int, last: int = 0) -> Unique:
+    """The unique addresses, grouped by owner. A row as padding counts apart from the same row as itself.
+
+    The owners follow each other in rising order, but `last` comes at the end.
+    """
+    return backend(addresses).unique(addresses, owners, last)
 
 
 def gather(source: Tensor, addresses: Tensor, step: int = 1, dtype: torch.dtype | None = None) -> Tensor:
-    """The rows, as a fresh tensor that is not a view. That of an address is `source[address // step]`.
+    """What `gather_into` gives, as a fresh tensor that is not a view. It has `dtype`, by default that of `source`."""
+    out = buffers.empty((addresses.numel(), source.shape[1]), dtype or source.dtype, addresses.device)
+    gather_into(out, source, addresses, step)
+    return out
 
-    They have `dtype`, by default that of `source`. Only the rows that are read are converted.
-    """
-    dtype = dtype or source.dtype
-    return _copying_backend(addresses, source, dtype).gather(source, addresses, step, dtype)
+
+def gather_into(out: Tensor, source: Tensor, addresses: Tensor, step: int = 1) -> None:
+    """The row of an address is `source[address // step]`. Only the rows that are read are converted."""
+    _copying_backend(addresses, source, out.dtype).gather_into(out, source, addresses, step)
 
 
 def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype | None = None) -> tuple[Tensor, Pooling]:

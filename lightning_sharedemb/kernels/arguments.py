@@ -84,7 +84,7 @@ class Unique(NamedTuple):
     """The unique addresses of a batch."""
 
     addresses: Tensor
-    """Owner 0's first, in any order within an owner. Entries past the sum of ``counts`` are undefined."""
+    """Owner by owner, in any order within an owner. Entries past the sum of ``counts`` are undefined."""
     inverse: Tensor
     """For each address of the batch, its index in ``addresses``, or the complement of that for padding."""
     counts: Tensor

@@ -43,7 +43,9 @@ def look_up(
     source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], check: Check, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     addresses = locate(ids, ranges, check)
-    return addresses, gather(source, addresses, 1, dtype)
+    out = buffers.empty((addresses.numel(), source.shape[1]), dtype, addresses.device)
+    gather_into(out, source, addresses, 1)
+    return addresses, out
 
 
 def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...], check: Check) -> Tensor:
@@ -65,18 +67,21 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return torch.cat(bounds)
 
 
-def unique(addresses: Tensor, owners: int) -> Unique:
+def unique(addresses: Tensor, owners: int, last: int) -> Unique:
     found, inverse = torch.unique(addresses, return_inverse=True)
-    owner_of, order = (_rows(found) % owners).sort(stable=True)
-    counts = torch.searchsorted(owner_of, torch.arange(owners + 1, device=found.device)).diff()
+    owner_of = _rows(found) % owners
+    order = owner_of.masked_fill(owner_of == last, owners).argsort(stable=True)
+    counts = owner_of.new_zeros(owners).index_add_(0, owner_of, torch.ones_like(owner_of))
     inverse = order.argsort()[inverse]
     return Unique(found[order], torch.where(addresses < 0, ~inverse, inverse), counts)
 
 
-def gather(source: Tensor, addresses: Tensor, step: int, dtype: torch.dtype) -> Tensor:
-    out = buffers.empty((addresses.numel(), source.shape[1]), source.dtype, source.device)
-    torch.index_select(source, 0, (_rows(addresses) // step).to(source.device), out=out)
-    return out.to(addresses.device).to(dtype)
+def gather_into(out: Tensor, source: Tensor, addresses: Tensor, step: int) -> None:
+    rows = (_rows(addresses) // step).to(source.device)
+    if (out.dtype, out.device) == (source.dtype, source.device):
+        torch.index_select(source, 0, rows, out=out)
+    else:
+        out.copy_(source.index_select(0, rows))
 
 
 def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Pooling]:
@@ -98,7 +103,8 @@ def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> t
         return addresses.new_zeros(bags.number, source.shape[1], dtype=dtype), Pooling(bag_of, factors)
     rows = addresses[kept]
     if dtype != source.dtype:  # The rows that are read make a table of their own, in the wide type.
-        source = gather(source, rows, 1, wide(dtype))
+        stored, source = source, torch.empty(len(rows), source.shape[1], dtype=wide(dtype), device=device)
+        gather_into(source, stored, rows, 1)
         rows = torch.arange(len(rows), device=device)
     out = functional.embedding_bag(
         rows.to(source.device),

@@ -56,9 +56,10 @@ def _step(kernels: ModuleType, device: torch.device, table: Tensor, state: Tenso
     bag_range = BagRange(first_bag=0, bags=5, first_id=0, ids=_IDS, first_offset=0, offsets=5)
     bounds = kernels.bound_bags(addresses, offsets, (bag_range,), check)
     pooled, pooling = kernels.pool(table, addresses, Bags(5, bounds, weights=None, mean=True), table.dtype)
-    unique, inverse, counts = kernels.unique(addresses, 2)
-    unique_rows = kernels.gather(table, unique[: int(counts.sum())], 1, table.dtype)
-    fetched = kernels.gather(unique_rows, inverse, 1, table.dtype)
+    unique, inverse, counts = kernels.unique(addresses, 2, 0)
+    unique_rows, fetched = torch.empty_like(rows[: int(counts.sum())]), torch.empty_like(rows)
+    kernels.gather_into(unique_rows, table, unique[: len(unique_rows)], 1)
+    kernels.gather_into(fetched, unique_rows, inverse, 1)
 
     touched, sums = kernels.coalesce(addresses.repeat(2), [Term(_IDS, rows, 0.01), Term(_IDS, pooled, 0.5, pooling)])
     norms = kernels.squared_norms(touched, sums, (0, half))
@@ -84,7 +85,7 @@ def _rounded_step(kernels: ModuleType, device: torch.device, table: Tensor, ones
     check = Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
     id_range = IdRange(end=1, table_rows=_ROWS, start=0, padding=-1)
     addresses, rows = kernels.look_up(table, ids, (id_range,), check, torch.float32)
-    fetched = kernels.gather(table, addresses, 1, torch.float32)
+    kernels.gather_into(fetched := torch.empty_like(rows), table, addresses, 1)
     pooled, _ = kernels.pool(table, addresses, Bags(_ROWS // 2, bounds=None, weights=None, mean=True), torch.float32)
 
     targets = [(Target(0, table, ()), Rates(1 / 8)), (Target(_ROWS, ones, ()), Rates(1 / 512))]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.optim import clipping
+from lightning_sharedemb.optim.ahead import SumsAhead
 from lightning_sharedemb.optim.formulas import Settings
 from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
@@ -40,6 +41,8 @@ class ExchangeHeader(NamedTuple):
     """By the place of their group."""
     renormalized: set[str]
     """The tables that have been read with ``max_norm``."""
+    had_time: bool
+    """Whether the sums could have travelled during backward."""
 
     def merge(self, other: "ExchangeHeader") -> "ExchangeHeader":
         return ExchangeHeader(
@@ -47,6 +50,7 @@ class ExchangeHeader(NamedTuple):
             self.models_with_loss | other.models_with_loss,
             merge(self.unusual, other.unusual) if other.unusual else self.unusual,
             self.renormalized | other.renormalized,
+            self.had_time or other.had_time,
         )
 
 
@@ -95,6 +99,8 @@ class Step:
         self._norms_can_wait = is_automatic and not needs_norms
         """Whether the meeting before the update carries them, which spares the exchange one."""
         self._is_alone = transport.is_local and not dense.has_custom_sync
+        may_overlap = transport.overlaps_backward and not placed_hooks  # A meeting would hold up placed models.
+        self._ahead = SumsAhead(tables.groups, transport, dense) if may_overlap else None
         self._prepared: dict[Table, PreparedTable] = {}
         self._never_zeroed: list[Table] = []
         self._is_in_batch = False
@@ -143,6 +149,8 @@ class Step:
         self.accumulate()
         if then_exchange:  # The exchange reads it, before any weight steps and while the device runs backward.
             self._errors.copy_record()
+        if self._ahead:
+            self._ahead.begin_pass()
         try:
             self._expect_exchange(of_tables=then_exchange, of_dense=then_exchange and is_plain)
             run_backward()
@@ -312,9 +320,12 @@ class Step:
             self._dense.equalize_renormalized()
             changes = self._dense.changes()
             outgoing, unusual = tables.take_outgoing(at_batch_end)
-            header = ExchangeHeader(changes, self.models_with_loss, unusual, max_norm.pending_among(tables.tables))
+            renormalized, had_time = max_norm.pending_among(tables.tables), bool(self._ahead and self._ahead.had_time)
+            header = ExchangeHeader(changes, self.models_with_loss, unusual, renormalized, had_time)
             received, header = transport.deliver(where, outgoing, header)
-            changes, self.models_with_loss, unusual, renormalized = header
+            changes, self.models_with_loss, unusual, renormalized, had_time = header
+            if self._ahead:
+                self._ahead.is_wanted = had_time
             for place in sorted(unusual):
                 tables.groups[place].add_to_every_row(unusual[place])
             norms = None

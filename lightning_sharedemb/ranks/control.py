@@ -225,10 +225,14 @@ class Control:
 
     def are_all_at(self, where: Where) -> bool:
         """Whether the next round finds every rank at this call. Others need not make it, given a server."""
+        return self.try_to_combine(where, None)[0]
+
+    def try_to_combine(self, where: Where, value: Any) -> tuple[bool, Any]:
+        """What :meth:`are_all_at` gives, and the merged value of those who are."""
         key = str(where), 0
         with self.uninterrupted():
-            arrived, _, _, _ = self._round(where, {key: (1, 0, self.rank, None)}, self.everyone)[key]
-        return arrived == self.size
+            arrived, _, _, merged = self._round(where, {key: (1, 0, self.rank, value)}, self.everyone)[key]
+        return arrived == self.size, merged
 
     def answer_others(self, where: Where) -> None:
         """Stay until no rank is asking for rows, before a wait that would answer nobody. Others need not call it."""

@@ -35,6 +35,7 @@ class Point(StrEnum):
     ROWS = "an exchange of rows"
     SCORING = "the scoring"
     EXCHANGE = "the gradient exchange"
+    SUMS_AHEAD = "the sending of gradients during backward"
     DENSE_SUM = "the sum of dense gradients"
     DENSE_SUM_END = "the end of the sum of dense gradients"
     SPARSE_SUM = "the sum of a sparse gradient"

@@ -28,7 +28,7 @@ class Addresses(ABC):
 
     @abstractmethod
     def unique(self, addresses: Tensor) -> Unique:
-        """The unique ones, grouped by owner."""
+        """The unique ones, in the order of ``transport.shares``."""
 
     @abstractmethod
     def of_ids(self, table: int, ids: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class RowAddresses(Addresses):
 
     @override
     def unique(self, addresses: Tensor) -> Unique:
-        return kernels.unique(addresses, self._ranks)
+        return kernels.unique(addresses, self._ranks, self._rank)
 
     @override
     def of_ids(self, table: int, ids: Tensor) -> Tensor:

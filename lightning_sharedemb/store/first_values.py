@@ -11,6 +11,7 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.initializer import Initializer, block_rows
 from lightning_sharedemb.store.precision import check_range
 from lightning_sharedemb.store.spec import TableSpec
+from lightning_sharedemb.transport import shares
 from lightning_sharedemb.transport.transport import RowSums, Transport
 
 
@@ -62,12 +63,12 @@ class ShardFiller:
         if block is not None:
             check_range(block, self._spec.storage_dtype, self._spec.name)
             rows = row_map.rows(torch.arange(start, start + len(block), device=transport.device))
-            rows_by_owner = [row_map.share(owner, rows, start) for owner in self._control.everyone]
-            counts = [len(some) for some in rows_by_owner]
-            values = transport.outbox(block.shape, shard.dtype)
-            for owner, target in enumerate(values.split(counts)):
-                target.copy_(row_map.share(owner, block, start))
-            outgoing.append(RowSums(torch.cat(rows_by_owner), values, frozenset(), counts))
+            counts = [len(row_map.share(owner, rows, start)) for owner in self._control.everyone]
+            addresses, values = torch.empty_like(rows), transport.outbox(block.shape, shard.dtype)
+            for owner, span in enumerate(shares.spans(counts, self._control.rank)):
+                addresses[span] = row_map.share(owner, rows, start)
+                values[span] = row_map.share(owner, block, start)
+            outgoing.append(RowSums(addresses, values, frozenset(), counts))
         where = Point.FIRST_VALUES.of(repr(self._spec.name))
         received, _ = transport.deliver(where, {0: outgoing}, None)
         for part in received.get(0, ()):

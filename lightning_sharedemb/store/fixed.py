@@ -86,8 +86,8 @@ class FixedStore(Store):
     # Lookups
 
     @override
-    def rows_at(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
-        return kernels.gather(self._source, addresses, 1 if self.is_readable else self.control.size)
+    def read_into(self, out: Tensor, addresses: Tensor, counts: Sequence[int]) -> None:
+        kernels.gather_into(out, self._source, addresses, 1 if self.is_readable else self.control.size)
 
     @override
     def read(self, addresses: Tensor, bags: Bags | None) -> tuple[Tensor, Pooling | None]:

@@ -119,8 +119,8 @@ class Store(ABC):
     # Lookups
 
     @abstractmethod
-    def rows_at(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
-        """A copy of the rows as they are stored. The first ``counts[0]`` addresses are rank 0's, and so on.
+    def read_into(self, out: Tensor, addresses: Tensor, counts: Sequence[int]) -> None:
+        """Copy the rows as they are stored. Each rank has its count of the addresses, in the order of ``shares``.
 
         Unless the store is readable, all are this rank's.
         """

@@ -94,6 +94,10 @@ class DenseGradients:
         """Whether the gradients of the next backward pass may set out as soon as they exist."""
         self._overlap.expect_exchange(expected)
 
+    def awaits_gradients(self) -> bool:
+        """Whether this backward pass has yet to reach a bucket that it will send."""
+        return self._overlap.awaits_gradients()
+
     def changes(self) -> Changes | None:
         if self._control.size == 1 and not self._custom:
             return None

@@ -133,6 +133,9 @@ class Overlap:
             # A slow rank is waited for here, since no signal would end a wait on the thread of a GPU's backward.
             self._is_expecting = self._control.are_all_at(Point.BACKWARD)
 
+    def awaits_gradients(self) -> bool:
+        return self._is_expecting and self._sent < len(self._buckets)
+
     def progress(self) -> tuple[int, set[int]]:
         """How many buckets this rank has sent, and the parameters whose gradient has changed since."""
         sent = self._buckets[: self._sent]

@@ -94,6 +94,8 @@ def send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node | None)
             gradient.outgoing.coalesce()
         else:
             gradient.outgoing.coalesce_after_backward()
+        if gradient.outgoing.after_lookup is not None:
+            gradient.outgoing.after_lookup()
     return None
 
 

@@ -1,6 +1,6 @@
 """A group's gradient on the rank that ran backward, until it goes to the owners of the rows."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext
 
 import torch
@@ -29,6 +29,8 @@ class OutgoingGradient:
         """Whether the next exchange is about to take the sums, which then go straight into a send buffer."""
         self.dense: set[int] = set()
         """The tables whose gradient would be dense in one process."""
+        self.after_lookup: Callable[[], None] | None = None
+        """Called once a lookup's backward has added its gradient."""
         self._coalescer = coalescer
         self._store = coalescer.store
         self._added: list[RowGradients] = []
@@ -70,9 +72,12 @@ class OutgoingGradient:
             if not self.leaves_soon and coalescer.is_piled_up(self._sums):
                 self._sums = [coalescer.by_owner(RowGradients.of(self._sums))]
 
-    def take(self) -> list[RowSums]:
+    def sums(self) -> list[RowSums]:
         self.coalesce()
-        sums, self._sums = self._sums, []
+        return self._sums
+
+    def take(self) -> list[RowSums]:
+        sums, self._sums = self.sums(), []
         return sums
 
     def has(self, table: int) -> bool:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sharedemb import kernels
+from lightning_sharedemb.base import buffers
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Pooling
 from lightning_sharedemb.ranks.points import Point
@@ -51,7 +52,9 @@ def _fetch(lookups: Sequence["Lookup"]) -> None:
             counts = list(islice(all_counts, len(unique.counts)))
             lookup.fetched = FetchedRows(unique.addresses[: sum(counts)], unique.inverse, counts)
             if store.is_readable:
-                lookup.rows = store.rows_at(lookup.fetched.addresses, counts)
+                addresses = lookup.fetched.addresses
+                lookup.rows = buffers.empty((len(addresses), store.width), store.no_rows.dtype, addresses.device)
+                store.read_into(lookup.rows, addresses, counts)
             else:
                 waiting.append(lookup)
                 requests.append(Request(store, lookup.fetched.addresses, counts))

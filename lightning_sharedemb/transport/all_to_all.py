@@ -18,6 +18,7 @@ from lightning_sharedemb.base import buffers
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.ranks.waiting import Waiting
+from lightning_sharedemb.transport import shares
 from lightning_sharedemb.transport.tensors import bytes_per_row
 
 K = TypeVar("K", bound=Hashable)
@@ -39,6 +40,22 @@ class Sizes(NamedTuple):
     received: list[int]
     most: int
     """The most rows between any two ranks. All ranks agree on it."""
+
+    def travelling(self, rank: int) -> "Sizes":
+        """Without the rows that ``rank`` has for itself."""
+        return Sizes(shares.travelling(self.sent, rank), shares.travelling(self.received, rank), self.most)
+
+
+class Flight(NamedTuple):
+    """An all-to-all that all ranks have started."""
+
+    group: dist.ProcessGroup
+    work: "dist.Work"
+    target: Tensor
+
+    def wait(self, control: Control) -> None:
+        """Call it in ``committed``."""
+        control.finish(Point.ROWS, self.group, self.work, self.target)
 
 
 def announce(control: Control, sent: Sequence[int]) -> Announcement:
@@ -88,10 +105,16 @@ def room_for(rows: int, like: Tensor) -> Tensor:
 
 def all_to_all(control: Control, source: Tensor, target: Tensor, sizes: Sizes) -> None:
     """Both tensors have their rows in the order of the ranks. Call it in ``committed``."""
+    if flight := start_all_to_all(control, source, target, sizes):
+        flight.wait(control)
+
+
+def start_all_to_all(control: Control, source: Tensor, target: Tensor, sizes: Sizes) -> Flight | None:
+    """Returns what must be waited for, unless the rows have arrived already."""
     row_bytes = bytes_per_row(source)
     if not (source.is_cpu and sizes.most * row_bytes <= _SMALL_BYTES and control.can_swap):
-        control.run(Point.ROWS, dist.all_to_all_single, target, source, sizes.received, sizes.sent)
-        return
+        group = control.groups.private(control.everyone, target.device)
+        return Flight(group, dist.all_to_all_single(target, source, sizes.received, sizes.sent, group, True), target)
     # For so few bytes, gloo's threads take several times longer to hand over than a Unix socket takes to deliver.
     leaving = source.view(-1).view(torch.uint8).numpy()
     arriving = target.view(-1).view(torch.uint8).numpy().data
@@ -100,6 +123,7 @@ def all_to_all(control: Control, source: Tensor, target: Tensor, sizes: Sizes) -
     parts = own | control.swap(Point.ROWS, parts)
     for rank, span in enumerate(_spans(sizes.received, row_bytes)):
         arriving[span] = parts[rank]
+    return None
 
 
 def _spans(counts: Sequence[int], row_bytes: int) -> list[slice]:

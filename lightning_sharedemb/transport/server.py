@@ -23,6 +23,7 @@ from lightning_sharedemb.transport.all_to_all import (
     announce,
     find_sizes,
     room_for,
+    start_all_to_all,
 )
 from lightning_sharedemb.transport.messages import Message
 from lightning_sharedemb.transport.tensors import bytes_per_row
@@ -105,21 +106,29 @@ class Server:
         control, own = self._control, self._requests
         sizes = find_sizes(control, announced, {slot: wanted.counts for slot, wanted in own.items()})
         size = sum([most * row_bytes for (_, _, row_bytes), (most, _) in announced.items()])
-        prepared, reserved = [], []
+        prepared = []
         with allocating(control, "rows", size) as sending:
-            for slot, (sent, received, _) in sizes.items():
-                store = self._store(slot[0])
-                asked = buffers.empty((sum(received),), torch.int64, store.no_rows.device)
-                wanted = own.get(slot) or _Wanted(asked[:0], sent, room_for(0, store.no_rows))
-                prepared.append((store, asked, wanted))
-                reserved.append(room_for(len(asked), store.no_rows))  # until rows_at allocates for itself
+            for slot, with_own in sizes.items():
+                store, travelling = self._store(slot[0]), with_own.travelling(control.rank)
+                asked = buffers.empty((sum(travelling.received),), torch.int64, store.no_rows.device)
+                wanted = own.get(slot) or _Wanted(asked[:0], with_own.sent, room_for(0, store.no_rows))
+                prepared.append((store, travelling, asked, room_for(len(asked), store.no_rows), wanted))
             with sending:
-                for (store, asked, wanted), (sent, received, most) in zip(prepared, sizes.values()):
-                    all_to_all(control, wanted.addresses, asked, Sizes(sent, received, most))
-                    del reserved[0]
-                    counts = [0] * control.size
-                    counts[control.rank] = len(asked)
-                    all_to_all(control, store.rows_at(asked, counts), wanted.rows, Sizes(received, sent, most))
+                for store, (sent, received, most), asked, answers, wanted in prepared:
+                    others = sum(sent)
+                    all_to_all(control, wanted.addresses[:others], asked, Sizes(sent, received, most))
+                    self._read(store, answers, asked)
+                    flight = start_all_to_all(control, answers, wanted.rows[:others], Sizes(received, sent, most))
+                    try:
+                        self._read(store, wanted.rows[others:], wanted.addresses[others:])  # while the others travel
+                    finally:
+                        if flight:
+                            flight.wait(control)
+
+    def _read(self, store: Served, out: Tensor, addresses: Tensor) -> None:
+        counts = [0] * self._control.size
+        counts[self._control.rank] = len(addresses)
+        store.read_into(out, addresses, counts)
 
     def _answer(self, questions: _Questions) -> None:
         """Work out each rank's question on the rows here, and receive the answers to our own."""

@@ -4,7 +4,6 @@ import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +15,7 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point, Where
+from lightning_sharedemb.transport import shares
 from lightning_sharedemb.transport.board import Board
 from lightning_sharedemb.transport.heap import MIN_BYTES, Heap
 from lightning_sharedemb.transport.mapping import SharedArena, SharedFile, use_huge_pages
@@ -86,8 +86,7 @@ class SharedMemory(Transport):
             for addresses, values, tables, counts in some:
                 addresses_at = self._post(addresses)
                 values_at = self._post(values)
-                bounds = [0, *accumulate(counts or ())]
-                labels.append((group, tables, values.shape[1], values.dtype, addresses_at, values_at, bounds))
+                labels.append((group, tables, values.shape[1], values.dtype, addresses_at, values_at, counts))
         self._describe(self._board.labels, labels)
         has_any, header = self.control.combine(where, (bool(labels), header))
         if not has_any:
@@ -95,9 +94,8 @@ class SharedMemory(Transport):
         received: dict[int, list[RowSums]] = {}
         for rank, send_buffer in enumerate(self._send_buffers):
             for label in self._described(self._board.labels, rank):
-                group, tables, width, dtype, addresses_at, values_at, bounds = label
-                start = bounds[self.control.rank]
-                rows = bounds[self.control.rank + 1] - start
+                group, tables, width, dtype, addresses_at, values_at, counts = label
+                start, rows = shares.spans(counts, rank)[self.control.rank].start, counts[self.control.rank]
                 addresses = send_buffer.view(addresses_at + start * torch.int64.itemsize, (rows,), torch.int64)
                 values = send_buffer.view(values_at + start * width * dtype.itemsize, (rows, width), dtype)
                 sums = RowSums(addresses.to(self.device), values.to(self.device), tables)
@@ -163,10 +161,10 @@ class SharedMemory(Transport):
         for vector, offsets in zip(vectors, zip(*posted)):
             start = len(vector) * place // len(ranks)
             stop = len(vector) * (place + 1) // len(ranks)
-            shares = []
+            parts = []
             for rank, offset in zip(ranks, offsets):
-                shares.append(self._heaps[rank].view(offset + start * vector.itemsize, (stop - start,), vector.dtype))
-            kernels.average(shares)
+                parts.append(self._heaps[rank].view(offset + start * vector.itemsize, (stop - start,), vector.dtype))
+            kernels.average(parts)
         board.fence(Point.DENSE_SUM_END, ranks)
         for vector, mean in zip(vectors, shared):
             if mean is not vector:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import buffers
+from lightning_sharedemb.transport import shares
 from lightning_sharedemb.transport.all_to_all import Sizes
 
 
 class Part(NamedTuple):
-    """Rows of one ``shape``. Each of this rank's ``own`` tensors comes with its count of rows for each rank in turn."""
+    """Rows of one ``shape``. Each of this rank's ``own`` tensors comes with each rank's count of rows."""
 
     shape: tuple[int, ...]
     sizes: Sizes
@@ -29,11 +30,14 @@ class Shipment(NamedTuple):
 
 
 def pack(rank: int, parts: Sequence[Part], dtype: torch.dtype, device: torch.device) -> Shipment:
-    """A lone tensor goes as it is. Several are copied into one vector, except for what the rank has for itself."""
+    """A lone tensor goes as it is, and several are copied into one vector. The rank's own share stays where it is."""
     if len(parts) == 1 and len(parts[0].own) == 1:
-        ((shape, sizes, ((source, _),)),) = parts
+        ((shape, sizes, ((rows, _),)),) = parts
+        sizes = sizes.travelling(rank)
+        leaves = sum(sizes.sent)
         target = buffers.empty((sum(sizes.received), *shape), dtype, device)
-        return Shipment(source, target, sizes, [[target]])
+        below = sum(sizes.received[:rank])
+        return Shipment(rows[:leaves], target, sizes, [[target[:below], rows[leaves:], target[below:]]])
 
     widths = np.array([[torch.Size(part.shape).numel()] for part in parts])
     sent = widths * [part.sizes.sent for part in parts]  # in elements, by part and rank
@@ -47,7 +51,7 @@ def pack(rank: int, parts: Sequence[Part], dtype: torch.dtype, device: torch.dev
     pieces = target.split_with_sizes(received.T.ravel().tolist())
     arrived, split = [], []
     for number, part in enumerate(parts):
-        own = [tensor.split_with_sizes(counts or ()) for tensor, counts in part.own]
+        own = [[tensor[span] for span in shares.spans(counts or (), rank)] for tensor, counts in part.own]
         by_sender = [piece.view(-1, *part.shape) for piece in pieces[number :: len(parts)]]
         by_sender[rank : rank + 1] = [by_receiver[rank] for by_receiver in own]
         arrived.append(by_sender)

@@ -31,7 +31,7 @@ class RowSums(NamedTuple):
     tables: frozenset[int]
     """The tables that it is the gradient of, by their number in the group, even if it has none of their rows."""
     counts: list[int] | None = None
-    """While it is on its way to the owners: the first ``counts[0]`` entries go to rank 0, and so on."""
+    """While it is on its way to the owners: how many entries go to each rank, in the order of ``shares``."""
 
 
 Deliveries = Mapping[int, Sequence[RowSums]]
@@ -62,11 +62,11 @@ class Served(Asked, Protocol):
 
     key: int
 
-    def rows_at(self, addresses: Tensor, counts: Sequence[int]) -> Tensor: ...
+    def read_into(self, out: Tensor, addresses: Tensor, counts: Sequence[int]) -> None: ...
 
 
 class Request(NamedTuple):
-    """Unique addresses to read. The first ``counts[0]`` are rank 0's, and so on."""
+    """Unique addresses to read, with each owner's count. They are in the order of ``shares``."""
 
     store: Served
     addresses: Tensor
@@ -83,7 +83,7 @@ class Transport(ABC):
     sums_on_device = False
     """Whether :meth:`add_up` is a collective, so that the host does not wait to read its numbers."""
     overlaps_backward = False
-    """Whether dense gradients should set out during backward."""
+    """Whether gradients should set out during backward."""
     heap: Heap | None = None
     """Where dense gradients are quickest to average, if that is not ordinary memory."""
 
@@ -132,6 +132,12 @@ class Transport(ABC):
     @abstractmethod
     def deliver(self, where: Where, outgoing: Deliveries, header: Any) -> tuple[Deliveries, Any]:
         """Meet, and take sums to their owners. Returns this rank's part, even if empty, and the merged ``header``."""
+
+    def send_ahead(self, outgoing: Deliveries) -> None:  # noqa: B027
+        """During backward, start what :meth:`deliver` is likely to get next. Other ranks need not call it.
+
+        It only saves time: unless every rank then delivers these very sums, all are sent again.
+        """
 
     @abstractmethod
     def average(self, vectors: Sequence[Tensor], ranks: Ranks) -> None:

@@ -159,10 +159,12 @@ def test_bad_offsets_are_reported_and_reach_no_bad_memory(device, offsets):
 
 
 def check_unique(addresses, owners):
-    found, inverse, counts = kernels.unique(addresses, owners)
+    last = len(addresses) // 8 % owners
+    found, inverse, counts = kernels.unique(addresses, owners, last)
     found = found[: counts.sum()]
     assert torch.equal(found.sort().values, addresses.unique())
-    assert torch.equal(torch.maximum(found, ~found) % owners, torch.repeat_interleave(counts))
+    in_turn = sorted(torch.repeat_interleave(counts).tolist(), key=lambda owner: owner == last)
+    assert (torch.maximum(found, ~found) % owners).tolist() == in_turn
     assert len(counts) == owners and torch.equal(inverse < 0, addresses < 0)
     assert torch.equal(found[torch.maximum(inverse, ~inverse)], addresses)
 

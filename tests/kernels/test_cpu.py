@@ -74,7 +74,7 @@ def test_rounding_does_not_depend_on_threads_or_chunks(use_threads, storage, thr
 
 @pytest.mark.parametrize("storage", rounding.STORAGE_DTYPES, ids=str)
 def test_numba_serves_16_bit_rows(monkeypatch, storage):
-    for name in ("look_up", "gather", "pool", "update"):
+    for name in ("look_up", "gather_into", "pool", "update"):
         monkeypatch.delattr(reference, name)
     table, ids, check = torch.ones(4, 3, dtype=storage), torch.arange(4), new_check("cpu")
     kernels.gather(table, ids)

@@ -33,11 +33,11 @@ class CachedStore(Store):
     def allocate(cls, specs, transport, rows):
         return cls(specs, transport)
 
-    def rows_at(self, addresses, counts):
-        rows = self.main.rows_at(addresses, counts)
+    def read_into(self, out, addresses, counts):
+        self.main.read_into(out, addresses, counts)
         cached = self.in_cache(torch.where(addresses < 0, ~addresses, addresses))
-        rows[cached >= 0] = self.cache.rows_at(cached[cached >= 0], counts)
-        return rows
+        self.cache.read_into(rows := out[cached >= 0], cached[cached >= 0], counts)
+        out[cached >= 0] = rows
 
     def column(self, table, shape, fill):
         return self.main.column(table, shape, fill)

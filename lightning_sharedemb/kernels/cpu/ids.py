@@ -35,12 +35,12 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return out
 
 
-def unique(addresses: Tensor, owners: int) -> Unique:
+def unique(addresses: Tensor, owners: int, last: int) -> Unique:
     n = addresses.numel()
     if n >= MAX_ADDRESSES:
-        return reference.unique(addresses, owners)
+        return reference.unique(addresses, owners, last)
     found, inverse = buffers.empty((n,), torch.int64, "cpu"), buffers.empty((n,), torch.int64, "cpu")
-    counts = _unique(found.data_ptr(), inverse.data_ptr(), memory(addresses), n, owners)
+    counts = _unique(found.data_ptr(), inverse.data_ptr(), memory(addresses), n, owners, last)
     return Unique(found, inverse, torch.from_numpy(counts))
 
 
@@ -85,14 +85,14 @@ def _bound_bags(
 
 
 @jit
-def _unique(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int, owners: int) -> np.ndarray:
+def _unique(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int, owners: int, last: int) -> np.ndarray:
     total = number_keys(found_at, inverse_at, keys_at, n)
     if owners == 1:
         return np.full(1, total)
     found, owner_of = integers(found_at), np.empty(total, np.uint32)
     for k in range(total):
         owner_of[k] = row_of(found[k]) - owners * divide(row_of(found[k]), owners)
-    return group_by_owner(found_at, inverse_at, n, owner_of, owners)
+    return group_by_owner(found_at, inverse_at, n, owner_of, owners, last)
 
 
 @jit
@@ -122,14 +122,21 @@ def number_keys(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int) -
 
 
 @jit
-def group_by_owner(found_at: Memory, inverse_at: Memory, n: int, places: np.ndarray, owners: int) -> np.ndarray:
-    """Counting-sort `found` by the owners in `places`, which it overwrites. Renumber `inverse`. Return the counts."""
+def group_by_owner(
+    found_at: Memory, inverse_at: Memory, n: int, places: np.ndarray, owners: int, last: int
+) -> np.ndarray:
+    """Counting-sort `found` by the owners in `places`, with `last` at the end. Renumber `inverse`. Return the counts.
+
+    It overwrites `places`.
+    """
     found, inverse, total = integers(found_at), integers(inverse_at), len(places)
     unsorted, counts = np.empty(total, np.int64), np.zeros(owners, np.int64)
     for k in range(total):
         unsorted[k] = found[k]
         counts[places[k]] += 1
     cursors = np.cumsum(counts) - counts
+    cursors[last + 1 :] -= counts[last]
+    cursors[last] = total - counts[last]
     for k in range(total):
         place = cursors[places[k]]
         cursors[places[k]] = place + 1

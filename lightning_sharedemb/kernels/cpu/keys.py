@@ -40,12 +40,12 @@ def owners(keys: np.ndarray, ranks: int) -> np.ndarray:
 
 
 @jit
-def unique(keys: np.ndarray, ranks: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The unique keys grouped by owner, each key's place among them, and how many each owner has."""
+def unique(keys: np.ndarray, ranks: int, last: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The unique keys by owner, with `last` at the end; each key's place among them; how many each owner has."""
     found, inverse = np.empty(len(keys), np.int64), keys.astype(np.int64)
     found_at, inverse_at = np.int64(found.ctypes.data), np.int64(inverse.ctypes.data)
     found = found[: number_keys(found_at, inverse_at, inverse_at, len(keys))]
-    counts = group_by_owner(found_at, inverse_at, len(keys), owners(found, ranks).astype(np.uint32), ranks)
+    counts = group_by_owner(found_at, inverse_at, len(keys), owners(found, ranks).astype(np.uint32), ranks, last)
     for i in range(len(keys)):
         inverse[i] = row_of(inverse[i])  # A negative key is no padding.
     return found, inverse, counts

@@ -48,12 +48,10 @@ def look_up(
     return BoundReader(source, ranges, dtype)(ids, check)
 
 
-def gather(source: Tensor, addresses: Tensor, step: int, dtype: torch.dtype) -> Tensor:
+def gather_into(out: Tensor, source: Tensor, addresses: Tensor, step: int) -> None:
     n, width = addresses.numel(), source.shape[1]
-    out = buffers.empty((n, width), dtype, "cpu")
     stored = ZEROS[source.dtype], memory(source, source.dtype)
     launch(_gather, n * width, (out,), (addresses,), *stored, n, width, step, keep=source)
-    return out
 
 
 def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Pooling]:

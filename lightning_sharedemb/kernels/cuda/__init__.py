@@ -7,5 +7,5 @@ results depend on the order of atomics give way to the reference when torch is a
 # ruff: noqa: F401
 from lightning_sharedemb.kernels.cuda.gradients import check_finite, coalesce, squared_norms, sum_rows
 from lightning_sharedemb.kernels.cuda.hashing import unique
-from lightning_sharedemb.kernels.cuda.rows import bound_bags, gather, locate, look_up, pool
+from lightning_sharedemb.kernels.cuda.rows import bound_bags, gather_into, locate, look_up, pool
 from lightning_sharedemb.kernels.cuda.updates import update

@@ -25,17 +25,17 @@ def hash_bits(n: int) -> int:
     return (2 * n).bit_length()
 
 
-def unique(addresses: Tensor, owners: int) -> Unique:
+def unique(addresses: Tensor, owners: int, last: int) -> Unique:
     n = addresses.numel()
     if n == 0:
         return Unique(addresses, addresses, addresses.new_zeros(owners))
     if not can_hash(addresses):
-        return reference.unique(addresses, owners)
+        return reference.unique(addresses, owners, last)
     bits = hash_bits(n)
     counts = addresses.new_zeros(owners + (1 << bits) // 2)  # The hash table follows, so one launch clears both.
     found, inverse, places = (torch.empty_like(addresses) for _ in range(3))
     launch(_count, n, BLOCK, counts, inverse, places, addresses, n, bits, owners, BLOCK)
-    launch(_place, n, BLOCK, counts, inverse, places, addresses, found, n, owners, BLOCK)
+    launch(_place, n, BLOCK, counts, inverse, places, addresses, found, n, owners, last, BLOCK)
     return Unique(found, inverse, counts[:owners])
 
 
@@ -95,13 +95,15 @@ def _place(
     found: Pointer,
     n: tl.int64,
     OWNERS: tl.constexpr,
+    LAST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Now that each owner's count is known, turn places among an owner's into places in `found`."""
     i = span(BLOCK)
     address, stands_for = tl.load(addresses + i, i < n, other=0), tl.load(inverse + i, i < n, other=-1)
     owner_of, place = row_of(address) % OWNERS, tl.load(places + stands_for, i < n, other=0)
-    for owner in range(OWNERS - 1):
-        place += tl.where(owner_of > owner, tl.load(counts + owner), 0)
+    for owner in range(OWNERS):
+        is_ahead = ((owner_of > owner) | (owner_of == LAST)) & (owner != LAST)
+        place += tl.where(is_ahead, tl.load(counts + owner), 0)
     tl.store(found + place, address, stands_for == i)
     tl.store(inverse + i, place ^ (address >> 63), i < n)

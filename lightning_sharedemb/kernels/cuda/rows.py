@@ -50,12 +50,10 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return out
 
 
-def gather(source: Tensor, addresses: Tensor, step: int, dtype: torch.dtype) -> Tensor:
+def gather_into(out: Tensor, source: Tensor, addresses: Tensor, step: int) -> None:
     n, width = addresses.numel(), source.shape[1]
-    out = addresses.new_empty((n, width), dtype=dtype)
     height, columns = tile(width, _COPY_TILE)
     launch(_gather, n, height, out, source, addresses, n, step, width, height, columns)
-    return out
 
 
 def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Pooling]:

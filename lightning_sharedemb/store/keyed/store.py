@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import NamedTuple, NoReturn, Self
 
 import torch
@@ -15,6 +14,7 @@ from typing_extensions import override
 from lightning_sharedemb import kernels
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels.arguments import Check, IdRange, Rounding, Target, Unique
+from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.addresses import Addresses
 from lightning_sharedemb.store.keyed.key_set import cannot_map
@@ -22,6 +22,7 @@ from lightning_sharedemb.store.keyed.reading import KeyedPart, sorted_keys
 from lightning_sharedemb.store.keyed.shard import Entries, FirstValues, KeyedShard, Status, chunk_length
 from lightning_sharedemb.store.spec import TableSpec
 from lightning_sharedemb.store.store import Column, Rule, Store, StoredColumn
+from lightning_sharedemb.transport import shares
 from lightning_sharedemb.transport.sharded import Purpose, Sharded
 from lightning_sharedemb.transport.transport import Transport
 
@@ -48,9 +49,9 @@ class KeyAddresses(Addresses):
     has_holes = False
     starts = (0,)
 
-    def __init__(self, name: str, ranks: int) -> None:
+    def __init__(self, name: str, control: Control) -> None:
         self._name = name
-        self._ranks = ranks
+        self._rank, self._ranks = control.rank, control.size
 
     @override
     def locate(self, ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> Tensor:
@@ -58,7 +59,7 @@ class KeyAddresses(Addresses):
 
     @override
     def unique(self, addresses: Tensor) -> Unique:
-        found = kernels.on_keys().unique(addresses.cpu().numpy(), self._ranks)
+        found = kernels.on_keys().unique(addresses.cpu().numpy(), self._ranks, self._rank)
         return Unique(*[torch.from_numpy(part).to(addresses.device) for part in found])
 
     @override
@@ -130,7 +131,9 @@ class KeyedStore(Store):
         (spec,) = specs
         assert isinstance(spec, KeyedSpec)
         ranks = transport.control.size
-        super().__init__(specs, transport, KeyAddresses(spec.name, ranks), torch.device("cpu"), len(shards) == ranks)
+        super().__init__(
+            specs, transport, KeyAddresses(spec.name, transport.control), torch.device("cpu"), len(shards) == ranks
+        )
         self.spec = spec
         self.shards = shards
         self.own = shards[self.control.rank]
@@ -191,16 +194,16 @@ class KeyedStore(Store):
     # Lookups
 
     @override
-    def rows_at(self, addresses: Tensor, counts: Sequence[int]) -> Tensor:
+    def read_into(self, out: Tensor, addresses: Tensor, counts: Sequence[int]) -> None:
         keys = addresses.cpu().numpy()
-        out = buffers.empty((len(keys), self.width), self.no_rows.dtype, "cpu")
+        rows = out if out.is_cpu else buffers.empty(out.shape, out.dtype, "cpu")
         try:
-            for owner, (start, stop) in enumerate(pairwise(accumulate(counts, initial=0))):
-                if start < stop:
-                    self.shards[owner].read(out[start:stop], keys[start:stop], self.first_values)
+            for owner, span in enumerate(shares.spans(counts, self.control.rank)):
+                if counts[owner]:
+                    self.shards[owner].read(rows[span], keys[span], self.first_values)
         except MemoryError as error:
             raise cannot_map(self.spec.name) from error
-        return out.to(addresses.device)
+        out.copy_(rows)
 
     # Updates
 
