@@ -24,6 +24,9 @@ Memory: TypeAlias = int
 Pointer: TypeAlias = Any
 Real: TypeAlias = Any
 
+PAGE_BURST = 128
+"""For how many rows a kernel calls `find_page` in one loop."""
+
 
 def jit(function: Callable[..., Any], fastmath: set[str] | bool = False) -> Any:
     """Compile on the first call, and cache on disk if there is somewhere to write, and room."""
@@ -104,16 +107,30 @@ def prefetch(typing_context: Any, base: types.Type, start: types.Type, count: ty
     """`prefetch(base, start, count)`: start loading `base[start : start + count]`. It never faults."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> None:
-        byte_pointer, i32, i64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
-        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, i32, i32, i32])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        i64 = ir.IntType(64)
         first = builder.ptrtoint(builder.gep(args[0], [args[1]]), i64)
         stop = builder.add(first, builder.mul(args[2], i64(base.dtype.bitwidth // 8)))
         first = builder.and_(first, i64(-CACHE_LINE))
         with cgutils.for_range_slice(builder, first, stop, i64(CACHE_LINE)) as (line, _):
-            builder.call(hint, [builder.inttoptr(line, byte_pointer), i32(0), i32(2), i32(1)])  # into the L2 cache
+            _prefetch_line(builder, line)
 
     return types.void(base, types.int64, types.int64), emit
+
+
+@intrinsic
+def find_page(typing_context: Any, memory: types.Type) -> Any:
+    """`find_page(memory)`: start loading one cache line, for the sake of its page's entry in the TLB.
+
+    A core overlaps the TLB misses of a short loop of these, but not those of rows that have much work between them.
+    """
+    return types.void(types.int64), lambda context, builder, signature, args: _prefetch_line(builder, args[0])
+
+
+def _prefetch_line(builder: ir.IRBuilder, memory: ir.Value) -> None:
+    byte_pointer, i32 = ir.IntType(8).as_pointer(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [byte_pointer, i32, i32, i32])
+    hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(hint, [builder.inttoptr(memory, byte_pointer), i32(0), i32(2), i32(1)])  # into the L2 cache
 
 
 @jit

@@ -9,11 +9,13 @@ from torch import Tensor
 from lightning_sharedemb.kernels.arguments import Formula, Rounding, Targets
 from lightning_sharedemb.kernels.cpu.formats import round_row, widen
 from lightning_sharedemb.kernels.cpu.jit import (
+    PAGE_BURST,
     Memory,
     Pointer,
     Real,
     cast,
     divide,
+    find_page,
     find_tables,
     integers,
     jit,
@@ -27,8 +29,6 @@ from lightning_sharedemb.kernels.cpu.launch import ZEROS, launch, matrix, memory
 _SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD, _MOMENTUM, _NESTEROV = map(int, Formula)
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in ZEROS}
 _CHUNK_ROWS = 4096
-_BURST = 16
-"""How many 16-bit rows are prefetched together. Rounding would keep their TLB misses too far apart to overlap."""
 
 
 def update(
@@ -101,6 +101,7 @@ def _update(
     addresses, ahead, stop = integers(addresses_at), lookahead(width), n * (part + 1) // parts
     state_width = 1 if formula == _ROWWISE_ADAGRAD else width
     widths = width, pitch, state_width
+    stored_itemsize, columns = itemsize if salts is None else 2, np.count_nonzero(targets[0, 3:])
     found, tables, firsts = np.empty((_CHUNK_ROWS, 3), np.int64), np.empty(_CHUNK_ROWS, np.int64), targets[:, 0].copy()
     places, zeros = integers(places_at), np.full(width, zero)
     if salts is not None:
@@ -113,12 +114,14 @@ def _update(
             found[count, 0], found[count, 1], found[count, 2] = i, table, divide(addresses[i] - targets[table, 0], step)
             count += (targets[table, 0] <= addresses[i]) & (addresses[i] < targets[table, 1])
         for k in range(count):
-            if salts is None:
-                if k + ahead < count:
-                    _prefetch_row(targets, found[k + ahead, 1], found[k + ahead, 2], widths, stored, zero)
-            elif k % _BURST == 0:
-                for later in range(k + ahead, min(k + ahead + _BURST, count)):
-                    _prefetch_row(targets, found[later, 1], found[later, 2], widths, stored, zero)
+            if k % PAGE_BURST == 0:
+                for later in range(k + ahead, min(k + ahead + PAGE_BURST, count)):
+                    table, row = np.uint64(found[np.uint64(later), 1]), found[np.uint64(later), 2]
+                    find_page(targets[table, 2] + row * pitch * stored_itemsize)
+                    for column in range(3, 3 + columns):
+                        find_page(targets[table, np.uint64(column)] + row * state_width * itemsize)
+            if k + ahead < count:
+                _prefetch_row(targets, found[k + ahead, 1], found[k + ahead, 2], widths, stored, zero)
             i, table, row = found[k, 0], found[k, 1], found[k, 2]
             place = places[i] if places_at else i
             grad = pointer(grad_at + place * width * itemsize if place >= 0 else np.int64(zeros.ctypes.data), zero)
@@ -126,7 +129,7 @@ def _update(
                 weight = pointer(targets[table, 2] + row * pitch * itemsize, zero)
             else:
                 weight = pointer(wide_row.ctypes.data, zero)
-                narrow_row = pointer(targets[table, 2] + row * pitch * 2, stored)
+                narrow_row = pointer(targets[table, 2] + row * pitch * stored_itemsize, stored)
                 for d in range(width):
                     weight[d] = widen(narrow_row[d], zero)
             skipped = row * state_width * itemsize
