@@ -1,12 +1,12 @@
 """A feature's lookup, bound to all that stays the same from call to call."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.kernels.arguments import Bags, Pooling
+from lightning_sharedemb.kernels.arguments import Bags, Pooling, Reader
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table.backward import RecordGradient, Trace
 from lightning_sharedemb.table.batch import Output
@@ -32,8 +32,6 @@ class BoundLookup:
         self._ranges = (feature.id_range(1),)
         self._explain = partial(explain_id, self._features)
         self._is_usual = group.store.reads_in_place and feature.mode != "max" and feature.dtype is group.store.dtype
-        if self._is_usual and feature.mode is None:
-            self._reader = group.store.reader(self._ranges, group.device)
 
     def __call__(self, ids: Tensor) -> Tensor:
         feature, group = self.feature, self._group
@@ -56,6 +54,10 @@ class BoundLookup:
         if pooling is None and flat is not ids:
             return torch_compat.reshaped(rows, (*ids.shape, self._store.width))
         return rows
+
+    @cached_property
+    def _reader(self) -> Reader:
+        return self._store.reader(self._ranges, self._device)
 
     def _pool(self, ids: Tensor, bags: int) -> tuple[Tensor, Tensor, Pooling | None]:
         store, checked = self._store, self._group.errors.checked
