@@ -1,8 +1,8 @@
 """Lookups in the graph of ``torch.compile``: one operator reads the rows, and another records their gradient.
 
 A graph holds only tensors and constants. So a table enters it as its *anchor*, a tensor of one number whose storage
-knows the table, and the lookup's trace reaches backward on the storage of a *ticket*. The second operator returns the
-anchors' gradient, so that no compiler drops it.
+knows the table, and the lookup's trace reaches backward on the storage of a *ticket*. The second operator returns an
+anchor's gradient, so that no compiler drops it.
 """
 
 import ast
@@ -53,11 +53,11 @@ class _Ticket(NamedTuple):
     """If the outputs of several traces were put side by side."""
 
 
-def anchor_for(make_feature: Callable[..., Feature], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """``make_feature`` is a method of the table's weight. The anchor does not keep that alive."""
+def anchor_for(bind: Callable[..., Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """``bind`` is the weight's method that gives a ``BoundLookup``. The anchor does not keep the weight alive."""
     with torch.inference_mode(False):
         anchor = torch.zeros(1, dtype=dtype, device=device, requires_grad=True)
-    vars(anchor.untyped_storage())["make_feature"] = weakref.WeakMethod(make_feature)
+    vars(anchor.untyped_storage())["bind"] = weakref.WeakMethod(bind)
     return anchor
 
 
@@ -142,13 +142,14 @@ class _Record(torch.autograd.Function):
         *rows, ticket = torch.ops.sharedemb.look_up(anchors, *arguments)
         ctx.set_materialize_grads(False)  # An output that is not used gives no gradient, which differs from zeros.
         ctx.save_for_backward(ticket)
-        ctx.anchors = len(anchors)
         return tuple(rows)
 
     @staticmethod
     @override
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *[torch.ops.sharedemb.record(ctx.saved_tensors[0], grads, next(_calls))] * ctx.anchors
+        returned: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        returned[ctx.needs_input_grad.index(True)] = torch.ops.sharedemb.record(*ctx.saved_tensors, grads, next(_calls))
+        return tuple(returned)
 
 
 # The operators
@@ -199,7 +200,7 @@ def _look_up(
 ) -> list[Tensor]:
     all_options, shapes = _options_in(text), _shapes(ids, offsets, text, as_columns)
     known = [vars(anchor.untyped_storage()) for anchor in anchors]
-    features = [each["make_feature"]()(*options[1:4]) for each, options in zip(known, all_options)]
+    features = [each["bind"]()(*options[1:4]).feature for each, options in zip(known, all_options)]
     widths = []
     if as_columns and (batch := batch_of_columns(features, ids[0], weights[0])):
         batches, places = [batch], [[0]]
@@ -215,9 +216,8 @@ def _look_up(
     found: dict[int, Tensor] = {}
     traces = []
     for some, (parts, trace) in zip(places, read(batches, Lookup.traced)):
-        found.update(
-            zip(some, parts if len(parts) == 1 or widths else map(Tensor.clone, parts))
-        )  # none may share memory
+        are_apart = len(parts) == 1 or widths  # No outputs of an operator may share memory.
+        found.update(zip(some, parts if are_apart else map(Tensor.clone, parts)))
         traces.append(trace)
     rows = [found[place] for place in range(len(found))]
     if widths:

@@ -93,7 +93,7 @@ class TableWeight(nn.Parameter):
     def make_traceable(self) -> None:
         """Let ``torch.compile`` keep its lookups in the graph. Call it once it has its rows."""
         table = self.table
-        table.anchor = compiled.anchor_for(self.feature, table.store.dtype, table.group.device)
+        table.anchor = compiled.anchor_for(self.bound, table.store.dtype, table.group.device)
         with torch.inference_mode(False), torch.enable_grad():
             table.anchor_accumulator = torch.autograd.graph.get_gradient_edge(table.anchor).node
 
