@@ -25,7 +25,7 @@ class SumsAhead:
         for gradient in groups:
             gradient.outgoing.after_lookup = self._count
 
-    def begin_pass(self) -> None:
+    def count_anew(self) -> None:
         self._lookups, self._most_lookups = 0, max(self._most_lookups, self._lookups)
 
     def _count(self) -> None:

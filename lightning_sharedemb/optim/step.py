@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.optim import clipping
-from lightning_sharedemb.optim.ahead import SumsAhead
+from lightning_sharedemb.optim.exchange import Exchange
 from lightning_sharedemb.optim.formulas import Settings
 from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
@@ -21,37 +21,12 @@ from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.state import localize_loaded
 from lightning_sharedemb.optim.updates import PreparedTable, Update
 from lightning_sharedemb.ranks import interrupts
-from lightning_sharedemb.ranks.meetings import merge
 from lightning_sharedemb.ranks.points import Point, Where
-from lightning_sharedemb.sync.dense import Changes, DenseGradients
-from lightning_sharedemb.table import max_norm
+from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.table.errors import DeviceErrors
-from lightning_sharedemb.table.gradient import UnusualTables
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
 from lightning_sharedemb.weight.views import storage
-
-
-class ExchangeHeader(NamedTuple):
-    """What the ranks tell each other at the meeting of an exchange."""
-
-    dense: Changes | None
-    models_with_loss: set[str]
-    unusual: dict[int, UnusualTables]
-    """By the place of their group."""
-    renormalized: set[str]
-    """The tables that have been read with ``max_norm``."""
-    had_time: bool
-    """Whether the sums could have travelled during backward."""
-
-    def merge(self, other: "ExchangeHeader") -> "ExchangeHeader":
-        return ExchangeHeader(
-            merge(self.dense, other.dense),
-            self.models_with_loss | other.models_with_loss,
-            merge(self.unusual, other.unusual) if other.unusual else self.unusual,
-            self.renormalized | other.renormalized,
-            self.had_time or other.had_time,
-        )
 
 
 @dataclass
@@ -83,8 +58,6 @@ class Step:
         """With ``tolerates_overflow``, a gradient that is not finite is left to a GradScaler."""
         self.tables = tables
         self.optimizers: Sequence[ManagedOptimizer] = ()
-        self.models_with_loss: set[str] = set()
-        """In this step: on this rank, and after the exchange on any."""
         self.is_unfinished = False
         """Whether some weights may have stepped while others, Lightning's count or the schedulers have not."""
         self._transport = transport
@@ -94,20 +67,14 @@ class Step:
         self._wait_for_kernels = wait_for_kernels
         self._on_step = on_step
         self._placed_hooks = placed_hooks
-        self._tolerates_overflow = tolerates_overflow
-        needs_norms = tolerates_overflow or placed_hooks or errors.is_asynchronous or transport.is_local
-        self._norms_can_wait = is_automatic and not needs_norms
-        """Whether the meeting before the update carries them, which spares the exchange one."""
-        self._is_alone = transport.is_local and not dense.has_custom_sync
-        may_overlap = transport.overlaps_backward and not placed_hooks  # A meeting would hold up placed models.
-        self._ahead = SumsAhead(tables.groups, transport, dense) if may_overlap else None
+        self._exchange = Exchange(
+            transport, tables, dense, errors, bool(placed_hooks), tolerates_overflow, is_automatic
+        )
         self._prepared: dict[Table, PreparedTable] = {}
         self._never_zeroed: list[Table] = []
         self._is_in_batch = False
         self._is_accumulating = False
         """Whether this rank may have gradients that the others have not seen."""
-        self._own_norms: Tensor | None = None
-        """Squared, from the exchange until the ranks add them up."""
         self._is_updating = False
         self._is_fenced = False
         """Whether the ranks have met for an update, and none can have read rows since."""
@@ -116,7 +83,11 @@ class Step:
         self._after_update: list[Callable[[], None]] = []
         self._held_signals: AbstractContextManager[None] | None = None
         for gradient in tables.groups:
-            gradient.exchange_early = partial(self._exchange, Point.WHOLE_GRADIENT)
+            gradient.exchange_early = partial(self._exchange.run, Point.WHOLE_GRADIENT)
+
+    @property
+    def models_with_loss(self) -> set[str]:
+        return self._exchange.models_with_loss
 
     def manage(self, optimizers: Sequence[ManagedOptimizer]) -> None:
         self.optimizers = optimizers
@@ -134,7 +105,7 @@ class Step:
             self._placed_hooks.follow_freezing()
 
     def accumulate(self) -> None:
-        self._send_norms()
+        self._exchange.send_norms()
         self._is_accumulating = True
 
     def record_losses(self, models: Iterable[str]) -> None:
@@ -149,13 +120,11 @@ class Step:
         self.accumulate()
         if then_exchange:  # The exchange reads it, before any weight steps and while the device runs backward.
             self._errors.copy_record()
-        if self._ahead:
-            self._ahead.begin_pass()
         try:
-            self._expect_exchange(of_tables=then_exchange, of_dense=then_exchange and is_plain)
+            self._exchange.expect(of_tables=then_exchange, of_dense=then_exchange and is_plain)
             run_backward()
         finally:
-            self._expect_exchange(of_tables=False, of_dense=False)
+            self._exchange.expect(of_tables=False, of_dense=False)
         if then_exchange:
             self.exchange()
         else:
@@ -168,7 +137,7 @@ class Step:
         """Take table gradients to their owners and average dense ones, unless that has been done."""
         if not self._is_accumulating:
             return
-        self._exchange(Point.EXCHANGE.of(self._control.subject), at_batch_end)
+        self._exchange.run(Point.EXCHANGE.of(self._control.subject), at_batch_end)
         self._is_accumulating = False
         if self._placed_hooks:
             self.tables.show_norms()
@@ -256,7 +225,7 @@ class Step:
 
     def finish(self) -> set[ManagedOptimizer]:
         """Drop the table gradients that no model's ``zero_grad`` will. Returns the optimizers that had work."""
-        self._send_norms()
+        self._exchange.send_norms()
         moved = set()
         for managed in self.optimizers:
             had_loss = managed.model in self.models_with_loss
@@ -264,7 +233,7 @@ class Step:
                 moved.add(managed)
         if self._never_zeroed:
             self.tables.clear(self._never_zeroed)
-        self.models_with_loss = set()
+        self._exchange.models_with_loss = set()
         self._orders.clear()
         self._errors.copy_record()
         return moved
@@ -282,83 +251,6 @@ class Step:
         if held is not None:
             held.__exit__(None, None, None)
 
-    def _expect_exchange(self, of_tables: bool, of_dense: bool) -> None:
-        for gradient in self.tables.groups:
-            gradient.outgoing.leaves_soon = of_tables and not gradient.at_batch_end
-        if not self._is_alone:
-            self._dense.expect_exchange(of_dense)
-
-    def _exchange(self, where: Where, at_batch_end: bool = False) -> None:
-        with Stage.EXCHANGE.range():
-            if self._is_alone:
-                self._exchange_alone(at_batch_end)
-            else:
-                self._exchange_with_others(where, at_batch_end)
-
-    def _exchange_alone(self, at_batch_end: bool) -> None:
-        """A lone rank owns every row, so its sums have arrived."""
-        tables = self.tables
-        self._errors.raise_from_copies()
-        outgoing, unusual = tables.take_outgoing(at_batch_end)
-        for place, some in unusual.items():
-            tables.groups[place].add_to_every_row(some)
-        for place, sums in outgoing.items():
-            tables.groups[place].add(sums)
-        norms = tables.own_squared_norms() if outgoing or unusual else None
-        for place, some in unusual.items():
-            tables.groups[place].follow(some)
-        if renormalized := max_norm.pending_among(tables.tables):
-            max_norm.apply_named(tables.tables, renormalized)
-        if norms is not None:
-            self._take_norms(norms)
-
-    def _exchange_with_others(self, where: Where, at_batch_end: bool) -> None:
-        control, transport, tables = self._control, self._transport, self.tables
-        with torch.no_grad(), control.uninterrupted():
-            self._send_norms()
-            self._errors.raise_from_copies()
-            self._dense.equalize_renormalized()
-            changes = self._dense.changes()
-            outgoing, unusual = tables.take_outgoing(at_batch_end)
-            renormalized, had_time = max_norm.pending_among(tables.tables), bool(self._ahead and self._ahead.had_time)
-            header = ExchangeHeader(changes, self.models_with_loss, unusual, renormalized, had_time)
-            received, header = transport.deliver(where, outgoing, header)
-            changes, self.models_with_loss, unusual, renormalized, had_time = header
-            if self._ahead:
-                self._ahead.is_wanted = had_time
-            for place in sorted(unusual):
-                tables.groups[place].add_to_every_row(unusual[place])
-            norms = None
-            with control.committed() if transport.sums_on_device else nullcontext():
-                self._dense.average(changes)
-                for place, sums in received.items():
-                    tables.groups[place].add(sums)
-                if received or unusual or (changes and (changes.dense or changes.sparse)):
-                    if self._norms_can_wait:
-                        self._own_norms = tables.own_squared_norms()
-                    else:
-                        norms = tables.add_up(tables.own_squared_norms(), not self._dense.needs_meetings(changes))
-            self._dense.plan(changes)
-            for place in sorted(unusual):
-                tables.groups[place].follow(unusual[place])
-            if renormalized:
-                max_norm.apply_named(tables.tables, renormalized)
-            if norms is not None:
-                self._take_norms(norms)
-
-    def _send_norms(self) -> None:
-        """For norms that no update has carried."""
-        if self._own_norms is not None:
-            own, self._own_norms = self._own_norms, None
-            self._take_norms(self.tables.add_up(own))
-
-    def _take_norms(self, summed: Tensor) -> None:
-        """The ranks have met since the exchange, so nobody reads the send buffers any more."""
-        self._transport.recycle()
-        self.tables.squared_norms = summed
-        if not self._tolerates_overflow:
-            self.tables.refuse_not_finite()
-
     def _begin_update(self, optimizers: Sequence[ManagedOptimizer], has_hooks: bool) -> bool:
         """Returns whether any rank has hooks."""
         for managed in optimizers:
@@ -367,11 +259,9 @@ class Step:
                 break
         if not self._transport.is_local:
             where = Point.UPDATE.of(f"optimizers {list(map(self.optimizers.index, optimizers[:3]))}")
-            own_norms, self._own_norms = self._own_norms, None
-            header = None if own_norms is None else own_norms.numpy(), has_hooks
-            norms, has_hooks = self._meet_before_update(where, header)
+            norms, has_hooks = self._meet_before_update(where, (self._exchange.hand_over_norms(), has_hooks))
             if norms is not None:
-                self._take_norms(torch.from_numpy(norms))
+                self._exchange.take_norms(torch.from_numpy(norms))
         self._errors.mark_update()
         self.count()
         return has_hooks
