@@ -42,6 +42,8 @@ test-newest: build/python-3.13/bin/python
 bench: $(SETUP)
 	$(RUN) benchmarks/compare.py
 	$(RUN) benchmarks/release.py e60b014
+	$(RUN) benchmarks/gpu.py --device cpu
+	$(RUN) benchmarks/compiled.py
 	$(RUN) benchmarks/accumulation.py
 	$(RUN) benchmarks/whole_weight.py
 	$(RUN) benchmarks/output_layer.py
