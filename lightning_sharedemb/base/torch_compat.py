@@ -395,6 +395,7 @@ def without_step_hooks(optimizer: Any) -> Iterator[None]:
 
 _world = _find("torch.distributed.distributed_c10d:_world")
 _groups_of = _reader(_world, "pg_map")
+collectives_so_far = _find("torch.distributed:ProcessGroup._get_sequence_number_for_group")
 _active_ddp = _find("torch.nn.parallel:DistributedDataParallel._get_active_ddp_module")
 
 

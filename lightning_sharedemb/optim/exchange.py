@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base.profiling import Stage
-from lightning_sharedemb.optim.ahead import SumsAhead
+from lightning_sharedemb.optim.ahead import LastPass, SumsAhead
 from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.ranks.meetings import merge
 from lightning_sharedemb.ranks.points import Where
@@ -28,8 +28,7 @@ class ExchangeHeader(NamedTuple):
     """By the place of their group."""
     renormalized: set[str]
     """The tables that have been read with ``max_norm``."""
-    had_time: bool
-    """Whether the sums could have travelled during backward."""
+    last_pass: LastPass | None
 
     def merge(self, other: "ExchangeHeader") -> "ExchangeHeader":
         return ExchangeHeader(
@@ -37,7 +36,7 @@ class ExchangeHeader(NamedTuple):
             self.models_with_loss | other.models_with_loss,
             merge(self.unusual, other.unusual) if other.unusual else self.unusual,
             self.renormalized | other.renormalized,
-            self.had_time or other.had_time,
+            merge(self.last_pass, other.last_pass),
         )
 
 
@@ -71,14 +70,16 @@ class Exchange:
         self._own_norms: Tensor | None = None
         """Squared, from the exchange until the ranks add them up."""
 
-    def expect(self, of_tables: bool, of_dense: bool) -> None:
-        """Before and after a backward pass: whether an exchange of its gradients comes next."""
-        for gradient in self._tables.groups:
-            gradient.outgoing.leaves_soon = of_tables and not gradient.at_batch_end
-        if not self._is_alone:
-            self._dense.expect_exchange(of_dense)
+    def before_backward(self, of_tables: bool, of_dense: bool) -> None:
+        """The flags say whether an exchange of those gradients comes next."""
+        self._expect(of_tables, of_dense)
         if self._ahead:
-            self._ahead.count_anew()
+            self._ahead.begin_pass()
+
+    def after_backward(self) -> None:
+        self._expect(of_tables=False, of_dense=False)
+        if self._ahead:
+            self._ahead.end_pass()
 
     def run(self, where: Where, at_batch_end: bool = False) -> None:
         with Stage.EXCHANGE.range():
@@ -106,6 +107,12 @@ class Exchange:
         if not self._tolerates_overflow:
             self._tables.refuse_not_finite()
 
+    def _expect(self, of_tables: bool, of_dense: bool) -> None:
+        for gradient in self._tables.groups:
+            gradient.outgoing.leaves_soon = of_tables and not gradient.at_batch_end
+        if not self._is_alone:
+            self._dense.expect_exchange(of_dense)
+
     def _alone(self, at_batch_end: bool) -> None:
         """A lone rank owns every row, so its sums have arrived."""
         tables = self._tables
@@ -125,12 +132,13 @@ class Exchange:
         dense.equalize_renormalized()
         changes = dense.changes()
         outgoing, unusual = tables.take_outgoing(at_batch_end)
-        renormalized, had_time = max_norm.pending_among(tables.tables), bool(self._ahead and self._ahead.had_time)
-        header = ExchangeHeader(changes, self.models_with_loss, unusual, renormalized, had_time)
+        renormalized = max_norm.pending_among(tables.tables)
+        last_pass = self._ahead.report() if self._ahead else None
+        header = ExchangeHeader(changes, self.models_with_loss, unusual, renormalized, last_pass)
         received, header = transport.deliver(where, outgoing, header)
-        changes, self.models_with_loss, unusual, renormalized, had_time = header
-        if self._ahead:
-            self._ahead.is_wanted = had_time
+        changes, self.models_with_loss, unusual, renormalized, last_pass = header
+        if self._ahead and last_pass:
+            self._ahead.follow(last_pass)
         for place in sorted(unusual):
             tables.groups[place].add_to_every_row(unusual[place])
         norms = None

@@ -121,10 +121,10 @@ class Step:
         if then_exchange:  # The exchange reads it, before any weight steps and while the device runs backward.
             self._errors.copy_record()
         try:
-            self._exchange.expect(of_tables=then_exchange, of_dense=then_exchange and is_plain)
+            self._exchange.before_backward(of_tables=then_exchange, of_dense=then_exchange and is_plain)
             run_backward()
         finally:
-            self._exchange.expect(of_tables=False, of_dense=False)
+            self._exchange.after_backward()
         if then_exchange:
             self.exchange()
         else:

@@ -44,6 +44,7 @@ class Groups:
         self._everyone = tuple(range(size))
         self._own_on_device: Any = None
         self._subgroups: dict[Ranks, Any] = {}
+        self._made: weakref.WeakSet[Any] = weakref.WeakSet([own] if own else [])
         self._of_this_run = {self._everyone}
         """The ranks whose group has this run's backend and timeout."""
         _alive.update(torch_compat.process_groups())
@@ -83,7 +84,16 @@ class Groups:
         new_group = _new_on_gloo if self.device.type == "cpu" else dist.new_group
         group = new_group(list(ranks), self.timeout)
         _alive.update(torch_compat.process_groups())
+        if isinstance(group, dist.ProcessGroup):
+            self._made.add(group)
         return group
+
+    def count_direct_calls(self) -> int | None:
+        """The collectives so far on groups that are not ours, unless a backend does not count them."""
+        with suppress(RuntimeError):
+            others = [group for group in torch_compat.process_groups() if group not in self._made]
+            return sum(map(torch_compat.collectives_so_far, others))
+        return None
 
     def public(self, ranks: Ranks) -> Any:
         """For collectives that the user's code makes."""

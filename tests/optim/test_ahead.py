@@ -28,9 +28,12 @@ class BottomFirst(Tiny):
         hidden = self.bottom(self.embed(ids[1]) if odd == "one more lookup" else torch.ones(8, 3))
         if odd == "error":
             hidden.register_hook(lambda _: 1 / 0)
+        if self.odd == "a direct call" and dist.is_initialized():
+            hidden.register_hook(lambda _: dist.all_reduce(torch.ones(1)))
         hidden = hidden + self.embed(ids[0])
-        if odd != "one lookup less":
-            hidden = hidden * self.embed(ids[1])
+        rows = self.embed(ids[1])
+        if odd not in ("one lookup less", "a direct call"):
+            hidden = hidden * rows
         if odd == "the whole table":
             hidden = hidden + self.embed.weight.mean()
         return self.head(hidden).tanh().mean()
@@ -76,9 +79,9 @@ def test_sums_leave_once_and_before_the_rest_of_backward(ranks, size, accumulate
         assert seen[accumulate - 1] == ["bottom", "sums"] and seen[-1] == ["sums", "bottom"]
 
 
-@pytest.mark.parametrize("odd", ["one more lookup", "one lookup less", "no loss", "the whole table"])
+@pytest.mark.parametrize("odd", ["one more lookup", "one lookup less", "no loss", "the whole table", "a direct call"])
 def test_a_rank_that_does_otherwise_changes_no_result(ranks, odd):
-    assert_same([weights for weights, _ in ranks(3).run(fit, 3, odd)], in_one_process(3, odd))
+    assert_same([weights for weights, _ in ranks(3).run(fit, 3, odd, seconds=30)], in_one_process(3, odd))
 
 
 def test_ranks_recover_from_an_error_with_sums_on_their_way(ranks):
