@@ -57,10 +57,12 @@ def general_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
-def fused_step(optimizer: Optimizer, settings: Settings, is_dense: bool) -> Fused | None:
-    """``is_dense`` says whether the result must be that of a dense gradient."""
+def fused_step(optimizer: Optimizer, settings: Settings, is_dense: bool, dtype: torch.dtype) -> Fused | None:
+    """``is_dense`` says whether the result must be that of a dense gradient, in a table of that ``dtype``."""
     known = known_class(optimizer)
     if known is None or (known is SGD and settings["momentum"] and not is_dense):  # torch then keeps a sparse buffer
+        return None
+    if is_dense and dtype.itemsize < 4 and needs_every_row(optimizer, settings):  # torch rounds after each operation
         return None
     return _FUSED[known]({**optimizer.defaults, **settings})
 
@@ -77,12 +79,12 @@ def needs_every_row(optimizer: Optimizer, settings: Settings) -> bool:
     return known is None or is_lazy(optimizer, settings) or (known is SGD and bool(settings["momentum"]))
 
 
-def describe(optimizer: Optimizer, settings: Settings, is_dense: bool) -> str:
+def describe(optimizer: Optimizer, settings: Settings, is_dense: bool, is_fused: bool) -> str:
     if is_dense:
         how = "dense"
     elif is_lazy(optimizer, settings):
         how = "lazy"
-    elif fused_step(optimizer, settings, is_dense):
+    elif is_fused:
         how = "fused"
     else:
         how = "own step"

@@ -134,10 +134,8 @@ class ManagedOptimizer:
             for parameter in dict.fromkeys(group["params"]):
                 candidate = Candidate(self.optimizer, index, parameter, self.belongs_to_table, self.ranks != everyone)
                 if table := tables.get(parameter):
-                    if (
-                        parameter.requires_grad
-                        and fused_step(self.optimizer, settings_of(group), not table.lazy) is None
-                    ):
+                    is_fused = fused_step(self.optimizer, settings_of(group), not table.lazy, parameter.dtype)
+                    if parameter.requires_grad and not is_fused:
                         table.check_own_step(name_of(self.optimizer, settings_of(group)))
                     kind = table.sparse, table.lazy, is_known or toy_shape(parameter)
                     if kind not in layouts:

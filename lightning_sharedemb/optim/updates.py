@@ -96,7 +96,7 @@ class Update:
     def add(self, managed: ManagedOptimizer, settings: dict[int, Settings]) -> None:
         """Step whatever the optimizer manages and has a gradient, with the ``settings`` of each parameter group."""
         optimizer = managed.optimizer
-        fused: dict[tuple[int, bool], tuple[Fused | None, bool]] = {}
+        fused: dict[tuple[int, bool, torch.dtype], tuple[Fused | None, bool]] = {}
         rates: dict[tuple[int, float], Rates] = {}
         snapshot = managed.take_snapshot()
         for each in managed.tables:
@@ -107,11 +107,13 @@ class Update:
                         self._passed.append(table)
                 continue
             table.count_change()
+            group = table.group
             if table.precision:
-                self._narrow[table.group] = None
-            if (key := (index, is_dense := _counts_as_dense(table))) not in fused:
+                self._narrow[group] = None
+            if (key := (index, is_dense := _counts_as_dense(table), group.store.dtype)) not in fused:
                 some = settings[index]
-                fused[key] = fused_step(optimizer, some, is_dense), is_dense and needs_every_row(optimizer, some)
+                step = fused_step(optimizer, some, is_dense, group.store.dtype)
+                fused[key] = step, is_dense and needs_every_row(optimizer, some)
             step, every_row = fused[key]
             if step is None:
                 table.check_own_step(name_of(optimizer, settings[index]))
@@ -171,7 +173,7 @@ def _memory_of(column: Column) -> int:
 
 def _counts_as_dense(table: Table) -> bool:
     """Whether the step must be that of a dense gradient, which may move the rows that were not touched too."""
-    return not table.lazy or (table.gradient is not None and table.gradient.is_dense(table.number))
+    return not table.lazy or ((gradient := table.gradient) is not None and gradient.is_dense(table.number))
 
 
 def _step_from(snapshot: Snapshot | None, parameter_group: Settings, step: Callable[[], Settings]) -> None:

@@ -55,9 +55,8 @@ class WholeState(dict[str, Any]):
         self._table, self._columns, self._is_open, self._copies = table, columns, False, {}
         self._shown = {name: column.shard for name, column in columns.items()}
 
-    def raw(self, name: str) -> Any:
-        """The entry as a step has it, or ``None``."""
-        return super().get(name)
+    raw: Callable[..., Any] = dict.get
+    """The entry of a name as a step has it, or ``None``."""
 
     def set_raw(self, name: str, value: Any) -> None:
         super().__setitem__(name, value)

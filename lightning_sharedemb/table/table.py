@@ -286,7 +286,8 @@ class Table:
 
     def count_change(self) -> None:
         self.version += 1
-        self.drop_mirrors()
+        if self.mirrors:
+            self.drop_mirrors()
 
     def drop_mirrors(self) -> None:
         for mirror in self.mirrors.values():

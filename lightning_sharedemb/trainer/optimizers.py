@@ -185,9 +185,9 @@ class Optimizers:
 
 def _update_plan(managed: ManagedOptimizer, each: ManagedTable, settings: Settings) -> UpdatePlan:
     is_dense = each.steps_densely(managed.optimizer, settings)
-    has_formula = fused_step(managed.optimizer, settings, is_dense) is not None
+    has_formula = fused_step(managed.optimizer, settings, is_dense, each.weight.dtype) is not None
     return UpdatePlan(
-        how=describe(managed.optimizer, settings, is_dense),
+        how=describe(managed.optimizer, settings, is_dense, has_formula),
         model=managed.model,
         state_per_row=each.state.numbers_per_row(each.table.width),
         is_fused=has_formula,

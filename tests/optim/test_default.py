@@ -212,6 +212,14 @@ def test_a_step_on_every_row_takes_the_sparse_sums(ranks, transport, sparse):
         assert_same(ranks(2).run(fit_without_own_steps, make, sparse, transport), expected)
 
 
+def test_a_half_precision_table_rounds_a_dense_step_as_torch_does():
+    ours, theirs = stepped_by(ADAMW, shared()), stepped_by(ADAMW, dense())
+    batches = Loader(*torch.arange(10).view(5, 2))  # Repeated ids would be summed in float32.
+    quiet_trainer(precision="bf16-true").fit(ours, batches)
+    quiet_trainer(strategy="auto", precision="bf16-true").fit(theirs, batches)
+    assert torch.equal(ours.embed.weight, theirs.embed.weight)
+
+
 def test_a_table_shows_and_copies_what_it_was_given():
     for sparse, shown in [(None, ""), (True, ", sparse=True"), (False, ", sparse=False")]:
         table = SharedEmbedding(4, 2)
