@@ -404,7 +404,7 @@ def can_trace(module: nn.Module) -> bool:
         return False
     weight = module.weight
     if isinstance(weight, TableWeight):
-        return is_traceable(weight)
+        return is_traceable(weight, module.padding_idx)
     return not (has_sparse_gradient(module) and weight.requires_grad and torch.is_grad_enabled())
 
 

@@ -74,6 +74,7 @@ class Takeover:
             return self._original(**kwargs)
         return self._original(evaluate, **kwargs)
 
+    @torch.compiler.disable
     def _step_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As in torch, the pre-hooks come before the closure, and the post-hooks see everything updated."""
         optimizer = self._managed.optimizer

@@ -82,7 +82,7 @@ def send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node | None)
     elif others := graph.detours(features, is_compiled=accumulator is None):
         for number, (feature, destination) in others.items():
             if destination is graph.Destination.TENSOR and number in gradients.tables:
-                graph.deliver(feature, _as_tensor(feature, gradients))
+                graph.deliver(feature, _as_tensor(feature, gradients), is_compiled=accumulator is None)
         gradients = RowGradients(
             group.store.addresses.without(gradients.addresses, others),
             gradients.terms,

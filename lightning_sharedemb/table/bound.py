@@ -31,7 +31,8 @@ class BoundLookup:
         self._group, self._store, self._control, self._device = group, group.store, group.control, group.device
         self._ranges = (feature.id_range(1),)
         self._explain = partial(explain_id, self._features)
-        self._is_usual = group.store.reads_in_place and feature.mode != "max" and feature.dtype is group.store.dtype
+        has_kernel = feature.mode in (None, "sum", "mean")
+        self._is_usual = has_kernel and group.store.reads_in_place and feature.dtype is group.store.dtype
 
     def __call__(self, ids: Tensor) -> Tensor:
         feature, group = self.feature, self._group

@@ -8,6 +8,7 @@ anchor's gradient, so that no compiler drops it.
 import ast
 import functools
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -107,9 +108,13 @@ def _anchor_of(feature: Feature) -> Tensor:
 
 def _text(uses: Sequence[tuple[Feature, str | None, bool]]) -> str:
     """The options of each feature, with a mode and ``include_last_offset``, in a form that an operator can take."""
-    return "".join(
-        [f"({each.table.width}, {each.padding_idx}, {mode!r}, {each.name!r}, {last})," for each, mode, last in uses]
-    )
+    text = ""
+    for feature, mode, include_last_offset in uses:
+        width, padding_idx = operator.index(feature.table.width), feature.padding_idx  # which fixes a symbolic number
+        padding_idx = None if padding_idx is None else operator.index(padding_idx)
+        name = feature.name if feature.name is None or type(feature.name) is int else str(feature.name)
+        text += f"({width}, {padding_idx}, {mode!r}, {name!r}, {bool(include_last_offset)}),"
+    return text
 
 
 def _pooled(rows: Tensor, feature: Feature, given: Input) -> Tensor:
@@ -222,6 +227,9 @@ def _look_up(
     rows = [found[place] for place in range(len(found))]
     if widths:
         rows = [torch.cat(rows, 1)]
+    for place, options in enumerate(all_options):
+        if options.mode == "max" and len(rows[place]) < shapes[place][0]:  # Keys past the last bag are not read.
+            rows[place] = F.pad(rows[place], (0, 0, 0, shapes[place][0] - len(rows[place])))
     ticket = anchors[0].new_empty(1, dtype=torch.int64)
     vars(ticket.untyped_storage())["lookup"] = _Ticket(traces, places, widths)
     results = [
@@ -248,11 +256,11 @@ def _record(ticket: Tensor, grads: list[Tensor | None], call: int) -> Tensor:
         grads = list(grads[0].split(lookup.joined_widths, 1))
     for trace, places in zip(lookup.traces, lookup.places):
         store = trace.group.store
-        own = [grads[place] for place in places]
-        own = [
-            None if grad is None else converted(grad.reshape(-1, store.width), trace.addresses.device, store.dtype)
-            for grad in own
-        ]
+        own: list[Tensor | None] = []
+        for place, output in zip(places, trace.outputs):
+            if (grad := grads[place]) is not None:
+                grad = converted(grad.reshape(-1, store.width)[: output.rows], trace.addresses.device, store.dtype)
+            own.append(grad)
         backward.send(trace, own, None)
     return _fake_record(ticket, grads, call)
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -38,9 +39,20 @@ class _PartialBackward(NamedTuple):
     tables: set[Table]
     found: dict[Table, Tensor] | None
     """For ``autograd.grad``: what has come through an anchor."""
+    creates_graph: bool
+
+
+class _ForLateHooks(dict[Table, tuple[Feature, Tensor]]):
+    """What has come through anchors in one backward pass, for weights that were given a hook after the forward."""
+
+    def deliver(self) -> None:
+        for feature, grad in self.values():
+            torch.autograd.backward([_edge(feature.weight)], [grad])
 
 
 _partial_passes: list[_PartialBackward] = []
+_for_late_hooks: WeakValueDictionary[int, _ForLateHooks] = WeakValueDictionary()
+"""By the number of the pass, which holds each until it ends."""
 
 
 def destination(feature: Feature, accumulator: Node) -> Destination:
@@ -74,13 +86,26 @@ def detours(features: Sequence[Feature], is_compiled: bool) -> dict[int, tuple[F
     return others
 
 
-def deliver(feature: Feature, grad: Tensor) -> None:
+def deliver(feature: Feature, grad: Tensor, is_compiled: bool) -> None:
     """Past an anchor: to ``autograd.grad``, or to a hook that was registered after the forward."""
-    found = _partial_passes[-1].found if _partial_passes else None
-    if found is not None:
-        found[feature.table] = _sum(found.get(feature.table), grad)
-    else:
-        torch.autograd.backward([_edge(feature.weight)], [grad])
+    table, request = feature.table, _partial_passes[-1] if _partial_passes else None
+    if request is not None and request.found is not None:
+        if is_compiled and request.creates_graph:
+            raise RuntimeError(
+                f"The gradient of '{table.name}' cannot be differentiated again, since torch.compile has no double"
+                " backward. Leave create_graph=True out, or look the rows up outside the compiled function."
+            )
+        request.found[table] = _sum(request.found.get(table), grad)
+        return
+    if request is None and torch_compat.receives_gradient(_edge(feature.weight).node):
+        raise RuntimeError(
+            f"A hook on '{table.name}' would see its gradient in two parts, since it was registered after the lookup."
+            " Register it before the forward pass."
+        )
+    if (parts := _for_late_hooks.get(number := torch_compat.backward_pass_number())) is None:
+        parts = _for_late_hooks[number] = _ForLateHooks()
+        torch_compat.after_backward(parts.deliver)
+    parts[table] = feature, _sum(parts[table][1] if table in parts else None, grad)
 
 
 def differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], kind: type[Any]) -> Any:
@@ -94,7 +119,7 @@ def differentiate(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
     anchors = {table.last_group.anchor for table in tables if table and table.last_group}
     anchors |= {table.anchor for table in tables if table and table.anchor is not None}
     edges = [*torch_compat.map_only(kind, _edge, list(inputs)), *anchors]
-    request = _PartialBackward({table for table in tables if table}, found={} if captures else None)
+    request = _PartialBackward(set(filter(None, tables)), {} if captures else None, bool(kwargs.get("create_graph")))
     _partial_passes.append(request)
     try:
         if request.found is None:

@@ -152,6 +152,8 @@ class TableWeight(nn.Parameter):
     def _feature(
         self, padding_idx: int | None = None, mode: str | None = None, name: str | int | None = None
     ) -> Feature:
+        if padding_idx is not None and not -self.table.count <= padding_idx < self.table.count:
+            raise IndexError(f"padding_idx is {padding_idx}, and '{self.table.name}' has {self.table.count} rows.")
         with torch_compat.without_subclass_dispatch():
             return Feature(
                 self.table, self.dtype, self, self.requires_grad, padding_idx, mode, name, graph.has_hooks(self)
@@ -257,8 +259,9 @@ class TableWeight(nn.Parameter):
             options = functional.options_of(func, args, kwargs)
             weight, ids = options.pop("weight"), options.pop("input")
             is_usual = options["max_norm"] is None and not options["scale_grad_by_freq"]
-            if is_usual and is_traceable(weight) and weight._can_look_up():
+            if is_usual and is_traceable(weight, options["padding_idx"]) and weight._can_look_up():
                 return functional.look_up(weight.feature, ids, func is F.embedding_bag, **options)
+            args, kwargs = (ids, weight), options
         return cls._call(func, args, kwargs)
 
     @classmethod
@@ -409,9 +412,11 @@ class TableWeight(nn.Parameter):
         return weight
 
 
-def is_traceable(weight: object) -> bool:
+def is_traceable(weight: object, padding_idx: object) -> bool:
     """Whether ``torch.compile`` is tracing this call, and can keep a lookup in that weight in its graph."""
     if not (is_dynamo_compiling() and isinstance(weight, TableWeight)):
+        return False
+    if not (padding_idx is None or isinstance(padding_idx, int)):  # It takes one of NumPy's for a tensor.
         return False
     table = weight.table
     return table.anchor is not None and table.first_values is None and not table.has_had_hooks

@@ -176,13 +176,43 @@ def hooked_later(model):
     model.forward = lambda ids: model.head(model.embed(ids) + model.embed(ids.flip(0)))
 
 
+def hooked_after_forward(model):
+    model.forward = lambda ids: model.head(model.embed(ids) + model.embed(ids.flip(0)))
+
+    def training_step(ids, batch_idx):
+        loss = model.loss(ids)
+        if not batch_idx:
+            model.embed.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+        return loss
+
+    model.training_step = training_step
+
+
+def with_a_weight_as_argument(model):
+    def loss(ids, weight, padding_idx):
+        return F.embedding(ids, weight, padding_idx).sin().mean()
+
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="eager")
+    model.training_step = lambda ids, batch_idx: compiled(ids, model.embed.weight, 1)
+
+
 def gradient_read_in_a_graph(model):
     norm = lambda: model.embed.weight.grad.norm() * 2  # noqa: E731
     norm = torch.compile(norm, backend="eager")
     model.on_after_backward = lambda: model.seen.append(norm())
 
 
-@pytest.mark.parametrize("change", [for_some_inputs, frozen_for_a_step, hooked_later, gradient_read_in_a_graph])
+@pytest.mark.parametrize(
+    "change",
+    [
+        for_some_inputs,
+        frozen_for_a_step,
+        hooked_later,
+        hooked_after_forward,
+        with_a_weight_as_argument,
+        gradient_read_in_a_graph,
+    ],
+)
 def test_a_compiled_lookup_follows_what_autograd_is_asked(ranks, change):
     (expected,) = ranks(1).run(fit_tiny, change, "auto")
     assert_same(ranks(2).run(fit_tiny, change, {"transport": "collective"}), expected)
@@ -192,5 +222,38 @@ def with_a_bad_id(model):
     model.training_step = lambda ids, batch_idx: model.loss(ids + 5)
 
 
-def test_a_compiled_lookup_names_a_bad_id(ranks):
-    ranks(2).fails(IndexError, ["looked up id 12", "'embed'"], fit_tiny, with_a_bad_id, {})
+def with_a_penalty(model):
+    model.training_step = lambda ids, batch_idx: torch.autograd.grad(
+        model.loss(ids), model.embed.weight, create_graph=True
+    )
+
+
+def hooked_after_two_kinds_of_use(model):
+    def training_step(ids, batch_idx):
+        loss = model.loss(ids) + model.embed(ids).sum()
+        model.embed.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+        return loss
+
+    model.training_step = training_step
+
+
+def with_a_bad_mode(model):
+    model.training_step = lambda ids, batch_idx: F.embedding_bag(ids[None], model.embed.weight, mode="avg").sum()
+
+
+def with_bad_padding(model):
+    model.training_step = lambda ids, batch_idx: F.embedding(ids, model.embed.weight, padding_idx=13).sum()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        (with_a_bad_id, IndexError, ["looked up id 12", "'embed'"]),
+        (with_a_penalty, RuntimeError, "no double backward"),
+        (hooked_after_two_kinds_of_use, RuntimeError, "in two parts"),
+        (with_a_bad_mode, ValueError, "not 'avg'"),
+        (with_bad_padding, IndexError, "padding_idx is 13"),
+    ],
+)
+def test_what_a_lookup_cannot_do_is_refused(ranks, change, error, words):
+    ranks(2).fails(error, words, fit_tiny, change, {})
