@@ -235,6 +235,7 @@ class KeyedEmbedding(TableModule):
         except ValueError as error:
             error_msgs.append(f"The state of the KeyedEmbedding '{prefix.removesuffix('.')}' does not fit. {error}")
         else:
+            table.widen_for_loading(self.weight.dtype)
             table.load(contents)
             if self.row_precision:
                 self.row_precision.load(local_metadata)

@@ -63,6 +63,11 @@ class KeyedTable(Table):
     def store(self) -> KeyedStore:
         return _store_of(self.group)
 
+    def widen_for_loading(self, dtype: torch.dtype) -> None:
+        """Before :meth:`load`, which replaces all keys. The module may have been given a wider ``dtype``."""
+        if self.state is TableState.PENDING and dtype.itemsize > self.store.dtype.itemsize:
+            self._make_lone_group(dtype, None)
+
     def load(self, contents: KeyedContents) -> None:
         """While the table is sharded, every rank calls it. Keys that stay keep their optimizer state."""
         check_range(contents.entries[Status.STORED].payload, self.options.storage_dtype)

@@ -140,6 +140,12 @@ def test_a_loaded_state_replaces_all_keys_and_leaves_earlier_copies_alone():
     assert table.double()(KEYS).dtype == torch.float64
 
 
+def test_a_table_that_was_made_wider_loads_every_digit():
+    table, rows = KeyedEmbedding(3).double(), torch.rand(4, 3, dtype=torch.float64)
+    table.load_state_dict({"keys": torch.arange(4), "weight": rows}, strict=False)
+    assert torch.equal(table(torch.arange(4)), rows) and torch.equal(table.state_dict()["weight"], rows)
+
+
 def test_a_table_that_loads_a_state_has_its_first_values_whatever_its_own_init_std():
     saved, served = keyed(init_std=0.3), KeyedEmbedding(3)
     served.load_state_dict(saved.state_dict())
