@@ -177,7 +177,7 @@ def _shapes(
         elif options.mode == "max":
             shapes.append((some.numel(), options.width))
         else:
-            bags = some.shape[0] if starts is None else starts.shape[0] - options.include_last_offset
+            bags = some.shape[0] if starts is None else starts.shape[0] - int(options.include_last_offset)
             shapes.append((bags, options.width))
     return shapes
 
