@@ -38,13 +38,14 @@ def launch(function: Callable[..., None], ranks: int, *arguments: Any, seconds: 
 
 def _rank(rank: int, ranks: int, port: int, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
-    faulthandler.enable()  # a crash then shows which contender was running
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     if ranks > 1:
         dist.init_process_group("gloo", rank=rank, world_size=ranks, timeout=timedelta(minutes=20))
     function(*arguments)
+    if ranks > 1:  # A thread of gloo's that lets go of a tensor while Python exits would abort the process.
+        dist.destroy_process_group()
 
 
 def rank() -> int:
@@ -74,6 +75,11 @@ class Clock(L.Callback):
 
     def __init__(self) -> None:
         self.marks: list[float] = []
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        """Let a crash show which contender was running. Lightning resets the signal handlers after each fit."""
+        faulthandler.disable()
+        faulthandler.enable()
 
     def on_train_batch_start(self, trainer: L.Trainer, module: L.LightningModule, *_: Any) -> None:
         if module.device.type == "cuda":
