@@ -93,6 +93,7 @@ class TableWeight(nn.Parameter):
     def make_traceable(self) -> None:
         """Let ``torch.compile`` keep its lookups in the graph. Call it once it has its rows."""
         table = self.table
+        table.has_had_hooks |= self._feature().has_hooks
         table.anchor = compiled.anchor_for(self.bound, table.store.dtype, table.group.device)
         with torch.inference_mode(False), torch.enable_grad():
             table.anchor_accumulator = torch.autograd.graph.get_gradient_edge(table.anchor).node

@@ -176,6 +176,11 @@ def hooked_later(model):
     model.forward = lambda ids: model.head(model.embed(ids) + model.embed(ids.flip(0)))
 
 
+def hooked_before_the_run(model):
+    model.embed.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    model.training_step = lambda ids, batch_idx: model.loss(ids) + model.embed(ids).sum()
+
+
 def hooked_after_forward(model):
     model.forward = lambda ids: model.head(model.embed(ids) + model.embed(ids.flip(0)))
 
@@ -208,6 +213,7 @@ def gradient_read_in_a_graph(model):
         for_some_inputs,
         frozen_for_a_step,
         hooked_later,
+        hooked_before_the_run,
         hooked_after_forward,
         with_a_weight_as_argument,
         gradient_read_in_a_graph,

@@ -121,14 +121,15 @@ def adversarial(self, weight, ids):
     weight.data = before
 
 
-def in_a_collection(step):
+def in_a_collection(step, and_by_itself=True):
     """`step(self, weight, loss)`, for a loss that reads the table and another in one lookup."""
 
     def collect(self, stage):
         self.both = EmbeddingCollection([self.embed, shared() if isinstance(self.embed, SharedEmbedding) else plain()])
 
     def run(self, weight, ids):
-        step(self, weight, self.both(torch.stack([ids, 9 - ids], 1)).prod(1).mean() + self.loss(ids))
+        other = self.loss(ids) if and_by_itself else self.both(torch.stack([ids // 2, ids], 1)).square().mean()
+        step(self, weight, self.both(torch.stack([ids, 9 - ids], 1)).prod(1).mean() + other)
 
     return manual(run) | {"setup": collect}
 
@@ -175,7 +176,7 @@ IDIOMS = {
     "inputs": manual(only_some_inputs),
     "frozen after forward": manual(frozen_after_forward),
     "assigned gradient": manual(assigned_by_each_rank),
-    "collection, late hook": in_a_collection(hook_after_forward),
+    "collection, late hook": in_a_collection(hook_after_forward, and_by_itself=False),
     "collection, inputs": in_a_collection(one_table_then_the_other),
     "collection, grad": in_a_collection(lambda _, w, loss: setattr(w, "grad", torch.autograd.grad(loss, w)[0])),
     "plain backward": manual(plain_backward_then_edit),
