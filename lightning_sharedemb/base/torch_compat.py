@@ -204,7 +204,7 @@ def run_first(tensor: Tensor, hook: RemovableHandle) -> None:
 
 def gradient_hooks(tensor: Tensor) -> int:
     """How many it has. A subclass must be asked in ``without_subclass_dispatch``."""
-    return len(getattr(tensor, _BACKWARD_HOOKS) or ()) + len(getattr(tensor, _ACCUMULATION_HOOKS) or ())
+    return len(getattr(tensor, _BACKWARD_HOOKS) or ()) + accumulation_hooks(tensor)
 
 
 # Operators, autograd and the compiler

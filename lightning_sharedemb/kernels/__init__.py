@@ -63,8 +63,7 @@ def look_up(
     source: Tensor, ids: Tensor, ranges: tuple[IdRange, ...], check: Check, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """The addresses from `locate`, and the rows that `gather` gives for them."""
-    dtype = dtype or source.dtype
-    return _copying_backend(ids, source, dtype).look_up(source, ids, ranges, check, dtype)
+    return reader(source, ranges, dtype or source.dtype, ids.device)(ids, check)
 
 
 def reader(source: Tensor, ranges: tuple[IdRange, ...], dtype: torch.dtype, device: torch.device) -> Reader:

@@ -59,9 +59,12 @@ class _Delivery(NamedTuple):
             for flight in self.flights:
                 flight.wait(control)
         except BaseException:
-            for flight in self.flights:
-                groups.abandon(flight.group, flight.work)
+            self.abandon()
             raise
+
+    def abandon(self) -> None:
+        for flight in self.flights:
+            groups.abandon(flight.group, flight.work)
 
 
 class Collective(Transport):
@@ -184,8 +187,8 @@ class Collective(Transport):
     def _abandon(self, _: bool) -> None:
         """After a failure, or at the end of the run. What all ranks have started ends by itself."""
         ahead, self._ahead = self._ahead, None
-        for flight in ahead.flights if ahead else ():
-            groups.abandon(flight.group, flight.work)
+        if ahead is not None:
+            ahead.abandon()
 
 
 def _sums_on(device: torch.device) -> bool:

@@ -25,7 +25,7 @@ def locate(ids: Tensor, ranges: tuple[IdRange, ...], check: Check) -> Tensor:
 def locate_in(ids: Tensor, ranges: np.ndarray, check: Check) -> Tensor:
     n = ids.numel()
     out = buffers.empty((n,), torch.int64, buffers.CPU)
-    _locate(out.data_ptr(), memory(ids), n, ranges, check.record.data_ptr(), check.number)
+    _locate(out.data_ptr(), memory(ids), n, ranges, memory(check.record), check.number)
     return out
 
 

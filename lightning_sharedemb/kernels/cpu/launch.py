@@ -56,12 +56,8 @@ def launch(
     `keep` holds the tensors that the kernel reaches through its scalars.
     """
     dtype = reals[0].dtype
-    args: list[object] = [ZEROS[dtype]]
-    for tensor in reals:
-        args.append(0 if tensor is None else memory(tensor, dtype))
-    for tensor in integers:
-        args.append(0 if tensor is None else memory(tensor))
-    run(kernel, elements, (*args, *scalars), (reals, integers, keep))
+    args = (ZEROS[dtype], *[memory(tensor, dtype) for tensor in reals], *map(memory, integers), *scalars)
+    run(kernel, elements, args, (reals, integers, keep))
 
 
 def run(kernel: Callable[..., None], elements: int, args: Sequence[object], keep: object) -> None:
