@@ -1,4 +1,4 @@
-"""The Triton kernels without a GPU: run by the interpreter, and compiled for an H100. With one: at full size."""
+"""The Triton kernels without a GPU: interpreted, and compiled for sm_80 and sm_90. With one: at full size."""
 
 import inspect
 import os
@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from lightning_sharedemb import kernels
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.kernels import dispatch, reference
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Formula, IdRange, Rounding, Term
+from tests.kernels.pretended_driver import pretended_driver
 from tests.kernels.test_contracts import (
     ON_GPU,
     OPTIMIZERS,
@@ -26,6 +28,7 @@ from tests.kernels.test_contracts import (
     update,
     with_padding,
 )
+from tests.support.sweeps import SOAK
 
 triton = pytest.importorskip("triton")
 
@@ -74,45 +77,53 @@ def call_every_converting_kernel(table, ids, check):
         kernels.update(formula, ids, wide, [target], check.record, rounding)
 
 
+@pytest.fixture
+def compiling(monkeypatch):
+    """Triton compiles for `compiling.capability`, and its launches are only noted."""
+    from lightning_sharedemb.kernels import cuda
+
+    monkeypatch.setattr(dispatch, "_choose", lambda *_: cuda)
+    with pretended_driver() as driver:
+        yield driver
+
+
 @pytest.mark.parametrize(
-    ("call", "count", "dtype", "width"),
+    ("call", "count", "dtype", "width", "capability"),
     [
-        (call_every_kernel, 10, torch.float32, 64),
-        (call_every_kernel, 10, torch.bfloat16, 1100),
-        (call_every_converting_kernel, 4, torch.bfloat16, 64),
-        (call_every_converting_kernel, 4, torch.float16, 1100),
+        (call_every_kernel, 10, torch.float32, 64, 90),
+        (call_every_kernel, 10, torch.bfloat16, 1100, 80),
+        (call_every_converting_kernel, 4, torch.bfloat16, 64, 80),
+        (call_every_converting_kernel, 4, torch.float16, 1100, 90),
     ],
     ids=["float32", "bfloat16", "stored in bfloat16", "stored in float16"],
 )
-def test_every_kernel_compiles_for_sm_90(monkeypatch, call, count, dtype, width):
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+def test_every_kernel_compiles(compiling, call, count, dtype, width, capability):
+    for compiling.capability in (80, 90) if SOAK else (capability,):
+        call(torch.zeros(4, width, dtype=dtype), torch.arange(4), new_check("cpu"))
+    assert len({each.binary.name for each in compiling.launches}) == count
+    for each in compiling.launches:
+        assert each.binary.asm["cubin"]
+        assert ".approx" not in each.binary.asm["ptx"] and "div.full" not in each.binary.asm["ptx"]
 
-    from lightning_sharedemb.kernels import cuda
 
-    names = {torch.int64: "*i64", torch.float32: "*fp32", torch.float64: "*fp64"}
-    names |= {torch.bfloat16: "*bf16", torch.float16: "*fp16"}
-    compiled = set()
+def test_a_direct_launch_is_the_one_that_triton_would_make(compiling):
+    """Whatever was launched before: with counts of 1 and of 16, and with memory that is not aligned."""
+    from lightning_sharedemb.kernels.cuda.launch import Kernel
 
-    def compile_instead(kernel, items, per_program, *args, warps=4):
-        signature, constants = {}, {}
-        for parameter, value in zip(kernel.params, args, strict=True):
-            if parameter.is_constexpr or value is None:
-                signature[parameter.name], constants[parameter.name] = "constexpr", value
-            else:
-                signature[parameter.name] = parameter.annotation_type or names[value.dtype]
-        source = ASTSource(kernel, signature, constants)
-        binary = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": warps})
-        assert binary.asm["cubin"]
-        assert ".approx" not in binary.asm["ptx"] and "div.full" not in binary.asm["ptx"]
-        compiled.add(kernel.__name__)
+    def by_triton(kernel, programs, device, args, warps, stages):
+        kernel.source[(programs,)](*args, num_warps=warps, num_stages=stages)
 
-    for module in (cuda.hashing, cuda.gradients, cuda.rows, cuda.updates):
-        monkeypatch.setattr(module, "launch", compile_instead)
-    monkeypatch.setattr(dispatch, "_choose", lambda *_: cuda)
-
-    call(torch.zeros(4, width, dtype=dtype), torch.arange(4), new_check("cpu"))
-    assert len(compiled) == count
+    memory, ids = torch.zeros(4000), torch.arange(50)
+    calls = []
+    for n, shift, dtype in [(16, 0, torch.float32), (1, 0, torch.float32), (33, 1, torch.float32), (5, 0, torch.half)]:
+        source, out = memory.to(dtype)[shift:][: 50 * 64].view(50, 64), torch.empty(n, 64, dtype=dtype)
+        calls.append((out, source, ids[n % 2 :][:n]))
+    for how in (nullcontext(), patched(Kernel, run=by_triton)):
+        with how:
+            for arguments in calls:
+                kernels.gather_into(*arguments)
+    assert compiling.launches[:4] == compiling.launches[4:]
+    assert len({each.binary for each in compiling.launches}) == 3
 
 
 @pytest.mark.parametrize(

@@ -11,18 +11,8 @@ from lightning_sharedemb.base.buffers import constant
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import Check, Term
 from lightning_sharedemb.kernels.cuda.hashing import BLOCK, can_hash, hash_bits, representative
-from lightning_sharedemb.kernels.cuda.launch import (
-    Pointer,
-    bits_for,
-    jit,
-    last_not_above,
-    launch,
-    pointers_to,
-    read,
-    report,
-    span,
-    tile,
-)
+from lightning_sharedemb.kernels.cuda.launch import Pointer, kernel, launch
+from lightning_sharedemb.kernels.cuda.tiles import bits_for, last_not_above, pointers_to, read, report, span, tile
 from lightning_sharedemb.kernels.terms import describe
 
 _TABLES_AT_ONCE = 32
@@ -95,7 +85,7 @@ def _by_first_block(
     return constant(tuple(rows), torch.int64, device), blocks, aligned
 
 
-@jit
+@kernel("out")
 def _sum_rows(
     out: Pointer,
     index: Pointer,
@@ -139,7 +129,7 @@ def _sum_rows(
         tl.atomic_add(out + row[:, None] * WIDTH + column, values, mask, sem="relaxed")
 
 
-@jit
+@kernel("values")
 def _squared_norms(
     norms: Pointer,
     addresses: Pointer,
@@ -170,7 +160,7 @@ def _squared_norms(
         tl.atomic_add(norms + table, of_table, (table < entries) & (of_table != 0), sem="relaxed")
 
 
-@jit
+@kernel()
 def _check_finite(norms: Pointer, record: Pointer, number: tl.int64, n: tl.int64, BLOCK: tl.constexpr) -> None:
     i = span(BLOCK)
     report(record, number, ~(tl.load(norms + i, i < n, other=0) < float("inf")), i, i, BLOCK)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import Unique
-from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile, jit, launch, row_of, span
+from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile, kernel, launch
+from lightning_sharedemb.kernels.cuda.tiles import row_of, span
 
 BLOCK = 128
 """One address for each thread."""
@@ -63,7 +64,7 @@ def representative(slots: Pointer, bits: tl.int32, addresses: Pointer, i: Tile, 
     return result
 
 
-@jit
+@kernel()
 def _count(
     counts: Pointer,
     inverse: Pointer,
@@ -86,7 +87,7 @@ def _count(
     tl.store(inverse + i, stands_for, i < n)
 
 
-@jit
+@kernel()
 def _place(
     counts: Pointer,
     inverse: Pointer,

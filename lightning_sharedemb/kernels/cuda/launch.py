@@ -1,104 +1,72 @@
-"""Launching Triton kernels, and the tiles that they work on."""
+"""Launching Triton kernels.
 
-import functools
+`kernel[grid](...)` works out at each call which compiled variant its arguments need, which takes several times as long
+as the launch. Here few things tell variants apart, so a launch looks its own up and calls it directly.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 # Triton evaluates annotations, and accepts only its own types. Those of scalars fix their width.
 Tile: TypeAlias = tl.tensor
 Pointer: TypeAlias = tl.tensor
 
-# Triton would compile again for each count that is 1 or a multiple of 16, and counts change with every batch.
-jit = functools.partial(triton.jit, do_not_specialize=["n", "bits", "entries", "number", "period", "size", "id_step"])
+IS_INTERPRETED = triton.knobs.runtime.interpret
 
 
-def launch(kernel: Any, items: int, per_program: int, first: Tensor, *args: object, warps: int = 4) -> None:
+class Kernel:
+    """A function whose parameters are pointers, then scalars, then constants. The first pointer is never ``None``.
+
+    It is compiled for the constants, for the dtype of each pointer, and for whether each of the pointers that are named
+    in ``rows`` is a multiple of 16 bytes. Triton would also compile again for each count that is 1 or a multiple of 16.
+    """
+
+    def __init__(self, function: Callable[..., None], rows: tuple[str, ...]) -> None:
+        parameters = inspect.signature(function).parameters
+        names, kinds = list(parameters), [each.annotation for each in parameters.values()]
+        self.name = function.__name__
+        self._pointers = sum(kind is Pointer for kind in kinds)
+        self._first_constant = sum(kind is not tl.constexpr for kind in kinds)
+        self._rows = [names.index(name) for name in rows]
+        unspecialized = [name for name in names[: self._first_constant] if name not in rows]
+        self.source = triton.jit(function, do_not_specialize=unspecialized)
+        self._compiled: dict[Hashable, Any] = {}
+
+    def variant(self, args: tuple[Any, ...]) -> Hashable:
+        dtypes = [None if each is None else each.dtype for each in args[: self._pointers]]
+        alignments = [args[place] is None or args[place].data_ptr() % 16 == 0 for place in self._rows]
+        return *dtypes, *alignments, *args[self._first_constant :]
+
+    def run(self, programs: int, device: int, args: tuple[Any, ...], warps: int, stages: int) -> None:
+        """On the current device, which has the index ``device``."""
+        if IS_INTERPRETED:
+            self.source[(programs,)](*args)
+            return
+        key = device, warps, stages, self.variant(args)
+        if (compiled := self._compiled.get(key)) is None:
+            compiled = self._compiled[key] = self.source.warmup(*args, grid=(1,), num_warps=warps, num_stages=stages)
+        stream = triton.runtime.driver.active.get_current_stream(device)
+        start = compiled.run  # which loads the function first
+        start(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
+
+
+def kernel(*rows: str) -> Callable[[Callable[..., None]], Kernel]:
+    """Makes a `Kernel`. ``rows`` names the pointers that gain from reading or writing 16 bytes at a time."""
+    return lambda function: Kernel(function, rows)
+
+
+def launch(function: Kernel, items: int, per_program: int, *args: Any, warps: int = 4, stages: int = 3) -> None:
     """Run enough programs for `items`, on the device of the first argument, which need not be the current one."""
     if not items:
         return
-    run = kernel[(-(-items // per_program),)]
-    if first.is_cuda and first.get_device() != torch.cuda.current_device():
-        with torch.cuda.device(first.device):
-            run(first, *args, num_warps=warps)
+    programs, device = -(-items // per_program), args[0].get_device()
+    if device < 0 or device == torch.cuda.current_device():
+        function.run(programs, device, args, warps, stages)
     else:
-        run(first, *args, num_warps=warps)
-
-
-@functools.cache
-def tile(width: int, elements: int = 1024) -> tuple[int, int]:
-    """The rows and columns, both powers of two, of a tile. Kernels loop over the columns of wider rows."""
-    columns = min(triton.next_power_of_2(max(width, 1)), elements)
-    return elements // columns, columns
-
-
-@triton.jit
-def span(size: tl.constexpr) -> Tile:
-    """This program's `size` items, in 64 bits."""
-    return tl.program_id(0).to(tl.int64) * size + tl.arange(0, size)
-
-
-@triton.jit
-def to_float32(values: Tile) -> Tile:
-    if values.dtype == tl.bfloat16:  # The interpreter's own cast is wrong for subnormals.
-        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    return values.to(tl.float32)
-
-
-@triton.jit
-def read(pointers: Tile, mask: Tile) -> Tile:
-    return to_float32(tl.load(pointers, mask, other=0))
-
-
-@triton.jit
-def copy(out: Tile, source: Tile, mask: Tile) -> None:
-    """Copy values to pointers of their own type, or of float32."""
-    values = tl.load(source, mask)
-    if out.dtype != source.dtype:
-        values = to_float32(values)
-    tl.store(out, values, mask)
-
-
-@triton.jit
-def pointers_to(like: Pointer, memory: Tile, ALIGNED: tl.constexpr) -> Tile:
-    """A column of pointers from a column of integers. Only those known to be aligned are read 16 bytes at a time."""
-    pointers = memory.to(like.dtype)
-    if ALIGNED:
-        pointers = tl.multiple_of(pointers, [16, 16])
-    return pointers
-
-
-@triton.jit
-def row_of(address: Tile) -> Tile:
-    """The row that an address stands for, as itself or as padding."""
-    return address ^ (address >> 63)
-
-
-@triton.jit
-def last_not_above(matrix: Pointer, entries: tl.int32, value: Tile, COLUMNS: tl.constexpr, BITS: tl.constexpr) -> Tile:
-    """The last row of `matrix` whose rising first column does not pass `value`, else 0. `BITS` bits number the rows."""
-    low = value * 0
-    for bit in tl.static_range(BITS):
-        probe = low + (1 << (BITS - 1 - bit))
-        passed = tl.load(matrix + probe * COLUMNS, probe < entries, other=0) <= value
-        low = tl.where(passed & (probe < entries), probe, low)
-    return low
-
-
-@triton.jit
-def report(record: Pointer, number: tl.int64, bad: Tile, items: Tile, values: Tile, BLOCK: tl.constexpr) -> None:
-    """Fill in the record of a `Check` with one of the `bad` entries, unless there is none or the record is taken."""
-    lane = tl.arange(0, BLOCK)
-    chosen = tl.min(tl.where(bad, lane, BLOCK))
-    if chosen < BLOCK:
-        item, value = tl.sum(tl.where(lane == chosen, items, 0)), tl.sum(tl.where(lane == chosen, values, 0))
-        if tl.atomic_cas(record, tl.zeros([], tl.int64), number.to(tl.int64)) == 0:
-            tl.store(record + 1, item)
-            tl.store(record + 2, value)
-
-
-def bits_for(entries: int) -> int:
-    return (entries - 1).bit_length()
+        with torch.cuda.device(device):
+            function.run(programs, device, args, warps, stages)

@@ -8,19 +8,8 @@ from torch import Tensor
 
 from lightning_sharedemb.base.buffers import constant
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, IdRange, Pooling
-from lightning_sharedemb.kernels.cuda.launch import (
-    Pointer,
-    bits_for,
-    copy,
-    jit,
-    last_not_above,
-    launch,
-    read,
-    report,
-    row_of,
-    span,
-    tile,
-)
+from lightning_sharedemb.kernels.cuda.launch import Pointer, kernel, launch
+from lightning_sharedemb.kernels.cuda.tiles import bits_for, copy, last_not_above, read, report, row_of, span, tile
 
 _BLOCK = 256
 _BAG_TILE = 512
@@ -93,7 +82,7 @@ def _by_first_position(ranges: tuple[IdRange, ...], device: torch.device) -> Ten
     return constant(tuple((first, *each[1:]) for first, each in zip(firsts, ranges)), torch.int64, device)
 
 
-@jit
+@kernel("out", "source")
 def _locate(
     addresses: Pointer,
     out: Pointer,
@@ -126,7 +115,7 @@ def _locate(
             copy(out + i[:, None] * WIDTH + column, source + row_of(address)[:, None] * WIDTH + column, mask)
 
 
-@jit
+@kernel()
 def _bound_bags(
     out: Pointer,
     addresses: Pointer,
@@ -159,7 +148,7 @@ def _bound_bags(
         tl.store(addresses + first_id + stop + left_over, -1, left_over >= 0)
 
 
-@jit
+@kernel("out", "source")
 def _gather(
     out: Pointer,
     source: Pointer,
@@ -178,7 +167,7 @@ def _gather(
         copy(out + i * WIDTH + column, source + row * WIDTH + column, mask)
 
 
-@jit
+@kernel("out", "source")
 def _pool(
     out: Pointer,
     source: Pointer,

@@ -8,18 +8,8 @@ from torch import Tensor
 from lightning_sharedemb.base.buffers import constant
 from lightning_sharedemb.kernels.arguments import Formula, Rounding, Targets
 from lightning_sharedemb.kernels.cuda.formats import narrow, row_seed, saturated
-from lightning_sharedemb.kernels.cuda.launch import (
-    Pointer,
-    Tile,
-    bits_for,
-    jit,
-    last_not_above,
-    launch,
-    pointers_to,
-    read,
-    span,
-    tile,
-)
+from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile, kernel, launch
+from lightning_sharedemb.kernels.cuda.tiles import bits_for, last_not_above, pointers_to, read, span, tile
 
 _SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _AMSGRAD, _MOMENTUM, _NESTEROV = (
     tl.constexpr(int(formula)) for formula in Formula
@@ -39,9 +29,10 @@ def update(
     entries = len(targets)
     device = grad.device
     pointers = constant(tuple([target.pointers for target, _ in targets]), torch.int64, device)
-    rates = constant(tuple([rates for _, rates in targets]), torch.float32, device)
+    first, common = targets[0]
+    all_rates = tuple([rates for _, rates in targets])
+    rates = None if all_rates.count(common) == entries else constant(all_rates, torch.float32, device)
     height, columns = tile(width)
-    first, _ = targets[0]
     rows = first.rows
     if rounding is None:
         like_state = rows
@@ -56,16 +47,16 @@ def update(
     tensors = addresses, places, grad, rows, like_state, pointers, rates, record, salts, keys, overflow
     aligned = all(target.is_aligned for target, _ in targets)
     constants = int(formula), bits_for(entries), first.step, rows.stride(0), width, height, columns, aligned
-    launch(_update, n, height, *tensors, id_step, n, entries, *constants)
+    launch(_update, n, height, *tensors, id_step, n, entries, *map(float, common), *constants)
 
 
 @triton.jit
-def _gradient(grad: Tile, weight: Tile, rates: Tile) -> Tile:
-    decay, g = tl.load(rates + 1), tl.load(rates + 2) * grad
+def _gradient(grad: Tile, weight: Tile, decay: Tile, sign: Tile) -> Tile:
+    g = grad * sign
     return tl.where(decay != 0, g + decay * weight, g)  # An infinite weight times 0 is NaN.
 
 
-@jit
+@kernel("grads")
 def _update(
     addresses: Pointer,
     places: Pointer,
@@ -81,6 +72,13 @@ def _update(
     id_step: tl.int64,
     n: tl.int64,
     entries: tl.int32,
+    lr: tl.float32,
+    decay: tl.float32,
+    sign: tl.float32,
+    eps: tl.float32,
+    rate1: tl.float32,
+    rate2: tl.float32,
+    shrink: tl.float32,
     FORMULA: tl.constexpr,
     BITS: tl.constexpr,
     STEP: tl.constexpr,
@@ -90,20 +88,24 @@ def _update(
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """For rows that are rounded stochastically, `salts` has each target's salt and first id.
+    """Rates that all targets share come as scalars, so that a change of them needs no copy to the device.
 
-    A shard's rows lie `PITCH` numbers apart, and their addresses `STEP`.
+    For rows that are rounded stochastically, `salts` has each target's salt and first id. A shard's rows lie `PITCH`
+    numbers apart, and their addresses `STEP`.
     """
     i = span(HEIGHT)[:, None]
     address = tl.load(addresses + i, i < n, other=-1)
     table = last_not_above(targets, entries, address, 6, BITS)
-    target, rates = targets + table * 6, all_rates + table * 7
+    target = targets + table * 6
     row = (address - tl.load(target)) // STEP
     wanted = (address >= tl.load(target)) & (address < tl.load(target + 1)) & (tl.load(record + i * 0) == 0)
     weights = pointers_to(like_rows, tl.load(target + 2), ALIGNED)
     state = pointers_to(like_state, tl.load(target + 3), ALIGNED)
     place = i if places is None else tl.load(places + i, i < n, other=-1)
-    lr, eps = tl.load(rates), tl.load(rates + 3)
+    if all_rates is not None:
+        rates = all_rates + table * 7
+        lr, decay, sign, eps = tl.load(rates), tl.load(rates + 1), tl.load(rates + 2), tl.load(rates + 3)
+        rate1, rate2, shrink = tl.load(rates + 4), tl.load(rates + 5), tl.load(rates + 6)
     if salts is not None:
         row_id = tl.load(salts + table * 2 + 1) + row * id_step
         if keys is not None:
@@ -116,7 +118,7 @@ def _update(
             column = left + tl.arange(0, COLUMNS)[None, :]
             mask = wanted & (column < WIDTH)
             grad = read(grads + place * WIDTH + column, mask & (place >= 0))
-            g = _gradient(grad, read(weights + row * PITCH + column, mask), rates)
+            g = _gradient(grad, read(weights + row * PITCH + column, mask), decay, sign)
             squares += g * g
         mean = tl.div_rn(tl.sum(squares, 1)[:, None], tl.full([HEIGHT, 1], WIDTH, tl.float32))
         row_sum = read(state + row, wanted) + mean
@@ -126,7 +128,7 @@ def _update(
         at, mask = row * WIDTH + column, wanted & (column < WIDTH)
         stored = weights + row * PITCH + column
         weight = read(stored, mask)
-        g = _gradient(read(grads + place * WIDTH + column, mask & (place >= 0)), weight, rates)
+        g = _gradient(read(grads + place * WIDTH + column, mask & (place >= 0)), weight, decay, sign)
         if FORMULA == _SGD:
             change = g
         elif FORMULA == _ADAGRAD:
@@ -136,22 +138,22 @@ def _update(
         elif FORMULA == _ROWWISE_ADAGRAD:
             change = tl.div_rn(g, tl.sqrt_rn(row_sum) + eps)
         elif FORMULA >= _MOMENTUM:
-            change = read(state + at, mask) * tl.load(rates + 4) + g
+            change = read(state + at, mask) * rate1 + g
             tl.store(state + at, change, mask)
             if FORMULA == _NESTEROV:
-                change = g + tl.load(rates + 4) * change
+                change = g + change * rate1
         else:
             second = pointers_to(like_state, tl.load(target + 4), ALIGNED) + at
             m, v = read(state + at, mask), read(second, mask)
-            m, v = m + (g - m) * tl.load(rates + 4), v + (g * g - v) * tl.load(rates + 5)
+            m, v = m + (g - m) * rate1, v + (g * g - v) * rate2
             tl.store(state + at, m, mask)
             tl.store(second, v, mask)
             if FORMULA == _AMSGRAD:
                 peak = pointers_to(like_state, tl.load(target + 5), ALIGNED) + at
                 v = tl.maximum(v, read(peak, mask), propagate_nan=tl.PropagateNan.ALL)
                 tl.store(peak, v, mask)
-            weight, change = weight * tl.load(rates + 6), tl.div_rn(m, tl.sqrt_rn(v) + eps)
-        stepped = weight - lr * change
+            weight, change = weight * shrink, tl.div_rn(m, tl.sqrt_rn(v) + eps)
+        stepped = weight - change * lr
         if overflow is not None:
             stepped, is_beyond = saturated(stepped, like_rows)
             tl.store(overflow + at * 0, address + column * 0, mask & is_beyond)
