@@ -6,7 +6,6 @@ which takes longer than filling them. Huge pages also spare random row accesses 
 
 import ctypes
 import errno
-import functools
 import math
 import mmap
 import os
@@ -106,16 +105,6 @@ def copy_rows(target: Tensor, source: Tensor) -> Tensor:
     for block, values in zip(target.split(rows), source.split(rows)):
         block.copy_(values)
     return target
-
-
-@functools.lru_cache(1024)
-def constant(numbers: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A small read-only vector or matrix. It reaches a GPU without a wait, and only once while it stays in use."""
-    with torch.inference_mode(False):
-        on_host = torch.tensor(numbers, dtype=dtype, device="cpu")
-        if device.type == "cuda":
-            return on_host.pin_memory().to(device, non_blocking=True)
-        return on_host
 
 
 def collapse(tensor: Tensor) -> None:

@@ -64,7 +64,8 @@ map_only = _find("torch.utils._pytree:tree_map_only")
 _make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
 _indices = _find("torch:Tensor._indices")
 _values = _find("torch:Tensor._values")
-_is_all_zeros = _find("torch:Tensor._is_zerotensor")
+is_all_zeros = _find("torch:Tensor._is_zerotensor")
+"""Whether it is one of autograd's zeros, which have no memory."""
 _set_storage = _find("torch:_functionalize_unsafe_set")
 share_storage = _find("torch:_C._is_alias_of")
 forbid_writes = _find("torch:_C._set_throw_on_mutable_data_ptr")
@@ -187,7 +188,7 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 def memory_holds_values(tensor: Tensor) -> bool:
     """False where torch keeps a negation, a conjugate or all zeros as a flag. Autograd makes each, and slices them."""
-    return not (tensor.is_neg() or tensor.is_conj() or _is_all_zeros(tensor))
+    return not (tensor.is_neg() or tensor.is_conj() or is_all_zeros(tensor))
 
 
 def accumulation_hooks(tensor: Tensor) -> int:

@@ -121,12 +121,13 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
     backend(inverse, terms[0].grad).sum_rows(out, inverse, terms)
 
 
-def coalesce(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
-    """The unique addresses and their `sum_rows`, in fresh memory.
+def coalesce(addresses: Tensor, terms: Sequence[Term], rows: int | None = None) -> tuple[Tensor, Tensor]:
+    """The unique addresses and their `sum_rows`, in fresh memory. They refer to at most so many `rows`.
 
-    Entries with a negative address are holes. Leaving them in spares a GPU the counting.
+    Entries with a negative address are holes, whose sums are undefined. They spare the host a wait for a GPU's count.
     """
-    return backend(addresses, terms[0].grad).coalesce(addresses, terms)
+    most = addresses.numel() if rows is None else min(rows, addresses.numel())
+    return backend(addresses, terms[0].grad).coalesce(addresses, terms, most)
 
 
 def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...] = (0,)) -> Tensor:
@@ -140,6 +141,11 @@ def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, .
 def check_finite(norms: Tensor, check: Check) -> None:
     """Report the position of a norm that is not finite."""
     backend(check.record).check_finite(norms, check)
+
+
+def check_sums(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...], check: Check) -> None:
+    """`check_finite` of the `squared_norms`, for when nothing else needs those. On a GPU that is one launch."""
+    backend(values, values).check_sums(addresses, values, firsts, check)
 
 
 def update(

@@ -128,7 +128,7 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
     out.copy_(sums[1:])
 
 
-def coalesce(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
+def coalesce(addresses: Tensor, terms: Sequence[Term], most: int) -> tuple[Tensor, Tensor]:
     found, inverse = torch.unique(addresses, return_inverse=True)
     grad = terms[0].grad
     sums = buffers.empty((len(found), grad.shape[1]), wide(grad.dtype), grad.device)
@@ -144,6 +144,10 @@ def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, .
         return squares.sum()[None]
     after = torch.bucketize(addresses, torch.tensor(firsts, device=values.device), right=True)
     return squares.new_zeros(1 + len(firsts)).index_add_(0, after, squares)[1:]
+
+
+def check_sums(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...], check: Check) -> None:
+    check_finite(squared_norms(addresses, values, firsts), check)
 
 
 def check_finite(norms: Tensor, check: Check) -> None:

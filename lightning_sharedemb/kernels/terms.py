@@ -8,11 +8,13 @@ from torch import Tensor
 from lightning_sharedemb.base import buffers, torch_compat
 from lightning_sharedemb.kernels.arguments import Term
 
+Matrix = tuple[tuple[int, ...], ...]
+
 
 class Described(NamedTuple):
     """The terms that have any ids, as numbers that a compiled kernel can take."""
 
-    pointers: tuple[tuple[int, ...], ...]
+    pointers: Matrix
     """The first id and the number of ids; the gradient's memory, rows and stride; the pooling; the first bag."""
     scales: tuple[float, ...]
     grads: list[Tensor]

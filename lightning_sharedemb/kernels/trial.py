@@ -61,7 +61,9 @@ def _step(kernels: ModuleType, device: torch.device, table: Tensor, state: Tenso
     kernels.gather_into(unique_rows, table, unique[: len(unique_rows)], 1)
     kernels.gather_into(fetched, unique_rows, inverse, 1)
 
-    touched, sums = kernels.coalesce(addresses.repeat(2), [Term(_IDS, rows, 0.01), Term(_IDS, pooled, 0.5, pooling)])
+    touched, sums = kernels.coalesce(
+        addresses.repeat(2), [Term(_IDS, rows, 0.01), Term(_IDS, pooled, 0.5, pooling)], _ROWS
+    )
     norms = kernels.squared_norms(touched, sums, (0, half))
     kernels.check_finite(norms, check)
     targets = [

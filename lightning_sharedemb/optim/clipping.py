@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.base.buffers import constant
+from lightning_sharedemb.base.streams import constant
 from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.ranks.placement import Ranks

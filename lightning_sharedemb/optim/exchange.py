@@ -122,8 +122,11 @@ class Exchange:
             tables.groups[place].add_to_every_row(some)
         for place, sums in outgoing.items():
             tables.groups[place].add(sums)
-        norms = tables.own_squared_norms() if outgoing or unusual else None
-        self._finish(unusual, max_norm.pending_among(tables.tables), norms)
+        self._finish(unusual, max_norm.pending_among(tables.tables), None)
+        if (outgoing or unusual) and self._tolerates_overflow:
+            self.take_norms(tables.own_squared_norms())
+        elif outgoing or unusual:
+            tables.refuse_own_not_finite()
 
     def _with_others(self, where: Where, at_batch_end: bool) -> None:
         transport, tables, dense = self._transport, self._tables, self._dense

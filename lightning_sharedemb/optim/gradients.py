@@ -1,13 +1,14 @@
 """The gradients of all of a run's tables, with one vector for their norms."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.base.buffers import constant
+from lightning_sharedemb.base.streams import constant
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.gradient import GroupGradient, UnusualTables
@@ -26,10 +27,11 @@ class RunGradients:
     ) -> None:
         self.tables = [table for tables in groups.values() for table in tables]
         self.squared_norms = torch.zeros(len(self.tables), dtype=torch.float64, device=transport.device)
-        """Of the whole gradients, as the ranks last agreed on them."""
+        """Of the whole gradients, as the ranks last agreed on them. A lone rank takes them only if it needs them."""
         self.groups = [group.gradient for group in groups if group.gradient is not None]
         """The gradient of each. Between ranks, a group is given by its place here."""
         self._sizes = [len(tables) for tables in groups.values()]
+        self._explanations = [partial(_not_finite, tables) for tables in groups.values()]
         self._transport = transport
         self._errors = errors
 
@@ -85,7 +87,13 @@ class RunGradients:
 
     def refuse_not_finite(self) -> None:
         if self.groups:
-            self._errors.checked(self._not_finite, self._transport.device, kernels.check_finite, self.squared_norms)
+            explain = partial(_not_finite, self.tables)
+            self._errors.checked(explain, self._transport.device, kernels.check_finite, self.squared_norms)
+
+    def refuse_own_not_finite(self) -> None:
+        """For a lone rank, which needs no norms for that."""
+        for gradient, explain in zip(self.groups, self._explanations):
+            self._errors.checked(explain, self._transport.device, gradient.check_finite)
 
     def overflow(self, tables: Iterable[Table]) -> Tensor:
         """Whether the gradient of any of ``tables`` was not finite."""
@@ -124,11 +132,12 @@ class RunGradients:
                 if gradient in chosen:
                     gradient.edit(operation, own_numbers, chosen[gradient])
 
-    def _not_finite(self, place: int, _: int) -> Exception:
-        return RuntimeError(
-            f"The gradient of '{self.tables[place].name}' is not finite. The table was not changed.\n"
-            "Look for NaN or infinity in the loss and the data, or lower the learning rate."
-        )
+
+def _not_finite(tables: Sequence[Table], place: int, _: int) -> Exception:
+    return RuntimeError(
+        f"The gradient of '{tables[place].name}' is not finite. The table was not changed.\n"
+        "Look for NaN or infinity in the loss and the data, or lower the learning rate."
+    )
 
 
 def by_group(tables: Iterable[Table]) -> dict[GroupGradient, set[int]]:

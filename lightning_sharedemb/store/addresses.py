@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.base.buffers import constant
+from lightning_sharedemb.base.streams import constant
 from lightning_sharedemb.kernels.arguments import Check, IdRange, Unique
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.store.spec import TableSpec

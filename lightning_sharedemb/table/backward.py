@@ -11,7 +11,7 @@ from typing_extensions import override
 from lightning_sharedemb.kernels.arguments import Pooling, Term
 from lightning_sharedemb.table import graph
 from lightning_sharedemb.table.batch import Output
-from lightning_sharedemb.table.coalescing import FetchedRows, RowGradients
+from lightning_sharedemb.table.coalescing import CountedRows, FetchedRows, RowGradients
 from lightning_sharedemb.table.features import Feature
 from lightning_sharedemb.table.group import TableGroup
 from lightning_sharedemb.table.shard_gradient import sparse_rows
@@ -25,9 +25,17 @@ class Trace(NamedTuple):
     outputs: Sequence[Output]
     addresses: Tensor
     pooling: Pooling | None
-    fetched: FetchedRows | None
+    fetched: FetchedRows | CountedRows | None
     ranks: int
     """A model's loss is the mean over its ranks."""
+
+    def before_backward(self) -> "Trace":
+        """For a lookup that is likely to get a gradient."""
+        gradient = self.group.gradient
+        if gradient is None or not self.group.errors.is_asynchronous or self.fetched or not gradient.is_wanted():
+            return self
+        counted = gradient.coalescer.count_ahead(self.addresses)
+        return self if counted is None else self._replace(fetched=counted)
 
 
 class RecordGradient(torch.autograd.Function):

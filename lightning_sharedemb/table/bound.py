@@ -51,7 +51,7 @@ class BoundLookup:
         if feature.trainable and torch.is_grad_enabled():
             outputs = (Output(flat.numel(), flat.numel() if pooling is None else ids.shape[0]),)
             trace = Trace(group, self._features, outputs, addresses, pooling, None, len(self._control.running))
-            (rows,) = _record(feature.weight, None, trace, (rows,))
+            (rows,) = _record(feature.weight, None, trace.before_backward(), (rows,))
         if pooling is None and flat is not ids:
             return torch_compat.reshaped(rows, (*ids.shape, self._store.width))
         return rows

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.base import buffers
-from lightning_sharedemb.kernels.arguments import Term
+from lightning_sharedemb.base import buffers, streams
+from lightning_sharedemb.kernels.arguments import Term, Unique
 from lightning_sharedemb.kernels.reference import wide
 from lightning_sharedemb.store.store import Store
 from lightning_sharedemb.table.errors import DeviceErrors
@@ -16,6 +16,8 @@ from lightning_sharedemb.transport.transport import RowSums
 
 PILE_BYTES = 4 << 20
 _PILE_BYTES_ON_GPU = 256 << 20  # There it takes a wait to count the rows.
+_COUNTED_BYTES = 64 << 20
+"""Sums that might take more are worth the launches that count their rows ahead."""
 
 
 class FetchedRows(NamedTuple):
@@ -26,13 +28,25 @@ class FetchedRows(NamedTuple):
     counts: list[int]
 
 
+class CountedRows(NamedTuple):
+    """The unique addresses of a lookup on a GPU, whose count is on its way to the host."""
+
+    unique: Unique
+    counts: streams.HostCopy
+
+    def arrived(self) -> FetchedRows:
+        """It waits only for the lookup. The device has the rest of forward to run meanwhile, and backward."""
+        counts = self.counts.numbers()
+        return FetchedRows(self.unique.addresses[: sum(counts)], self.unique.inverse, counts)
+
+
 class RowGradients(NamedTuple):
     """Addresses, which may repeat, and a gradient for each. It is what backward records of a lookup."""
 
     addresses: Tensor
     terms: Sequence[Term]
     tables: frozenset[int]
-    fetched: FetchedRows | None = None
+    fetched: FetchedRows | CountedRows | None = None
 
     @classmethod
     def of(cls, some: Sequence[RowSums]) -> "RowGradients":
@@ -53,12 +67,23 @@ class Coalescer:
     def __init__(self, store: Store, errors: DeviceErrors) -> None:
         self.store = store
         self.errors = errors
+        self._rows = sum(spec.rows_of(store.control.rank) for spec in store.specs)
+        self._most_uncounted = _COUNTED_BYTES // max(1, store.width * wide(store.dtype).itemsize)
+        can_count = errors.is_asynchronous and store.transport.is_local and store.addresses.has_holes
+        self._may_count = can_count and self._rows > self._most_uncounted
+
+    def count_ahead(self, addresses: Tensor) -> CountedRows | None:
+        """In a large lookup on a lone GPU, so that its sums need no room for holes. Other ranks count as they send."""
+        if not self._may_count or addresses.numel() <= self._most_uncounted:
+            return None
+        unique = self.store.addresses.unique(addresses)
+        return CountedRows(unique, streams.HostCopy(unique.counts))
 
     def in_any_order(self, gradients: RowGradients) -> RowSums:
-        """They are not counted if holes can spare that."""
+        """For rows that this rank owns. They are not counted if holes can spare that."""
         if not self.store.addresses.has_holes:
             return self.by_owner(gradients)
-        return RowSums(*kernels.coalesce(gradients.addresses, gradients.terms), gradients.tables)
+        return RowSums(*kernels.coalesce(gradients.addresses, gradients.terms, self._rows), gradients.tables)
 
     def by_owner(self, gradients: RowGradients, into_outbox: bool = False) -> RowSums:
         """In the order of the owners, and in no more memory than that takes."""
@@ -67,6 +92,8 @@ class Coalescer:
             found, inverse, counted = store.addresses.unique(gradients.addresses)
             counts = self.errors.read(counted)
             addresses = found[: sum(counts)].clone()
+        elif isinstance(gradients.fetched, CountedRows):
+            addresses, inverse, counts = gradients.fetched.arrived()
         else:
             addresses, inverse, counts = gradients.fetched
         shape, dtype = (len(addresses), store.width), wide(store.dtype)

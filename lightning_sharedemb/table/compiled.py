@@ -223,7 +223,7 @@ def _look_up(
     for some, (parts, trace) in zip(places, read(batches, Lookup.traced)):
         are_apart = len(parts) == 1 or widths  # No outputs of an operator may share memory.
         found.update(zip(some, parts if are_apart else map(Tensor.clone, parts)))
-        traces.append(trace)
+        traces.append(trace.before_backward() if trace.features[0].trainable else trace)
     rows = [found[place] for place in range(len(found))]
     if widths:
         rows = [torch.cat(rows, 1)]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from lightning_sharedemb.base import streams
 from lightning_sharedemb.kernels.arguments import Check
 
 T = TypeVar("T")
@@ -22,8 +23,7 @@ def is_asynchronous(device: torch.device) -> bool:
 class _RecordCopy(NamedTuple):
     """A copy of the record that is on its way to the host."""
 
-    record: Tensor
-    arrived: torch.cuda.Event | None
+    record: streams.HostCopy
     last_check: int
     undo: Callable[[], None] | None
 
@@ -49,6 +49,8 @@ class DeviceErrors:
         self._checks_before_update = 0
         self._explanations: dict[int, Explain] = {}
         self._copies: list[_RecordCopy] = []
+        self._streams: set[torch.Stream | None] = set()
+        """Those of the checks since the record was last read."""
         self._clean: dict[torch.device, list[Check]] = defaultdict(list)
         """Records without a report, which no thread is using."""
 
@@ -57,6 +59,7 @@ class DeviceErrors:
         if DeviceErrors.postponing is self and device == self.device:
             self._checks += 1
             self._explanations[self._checks] = explain
+            self._streams.add(streams.current(device))
             return kernel(*arguments, Check(self.record, self._checks))
         clean = self._clean[device]
         try:
@@ -83,6 +86,7 @@ class DeviceErrors:
         """Wait for an int64 vector. An error that has been reported comes with it, and is raised."""
         if not self._explanations:
             return vector.tolist()
+        self._wait_for_checks()
         found, item, value, *numbers = torch.cat([self.record, vector]).tolist()
         self._raise_if(found, item, value)
         self._explanations = {}
@@ -99,19 +103,23 @@ class DeviceErrors:
     def copy_record(self, undo: Callable[[], None] | None = None) -> None:
         """Send the record to the host without waiting. ``undo`` is called if the last update has done nothing."""
         if self._explanations and (undo or not self._copies or self._copies[-1].last_check < self._checks):
-            record = self.record.to("cpu", non_blocking=True, copy=True)
-            arrived = torch.cuda.current_stream(self.device).record_event() if self.record.is_cuda else None
-            self._copies.append(_RecordCopy(record, arrived, self._checks, undo))
+            self._wait_for_checks()
+            self._copies.append(_RecordCopy(streams.HostCopy(self.record), self._checks, undo))
 
     def raise_from_copies(self) -> None:
         """Raise an error from before the last copy. The device has newer work queued, so it does not run dry."""
         if self._copies:
             last = self._copies[-1]
-            if last.arrived is not None:
-                last.arrived.synchronize()
-            self._raise_if(*last.record.tolist())
+            self._raise_if(*last.record.numbers())
             self._explanations = {n: explain for n, explain in self._explanations.items() if n > last.last_check}
             self._copies = []
+
+    def _wait_for_checks(self) -> None:
+        """On the device. So an update, which comes later, does not overtake a lookup on another stream either."""
+        own = streams.current(self.device)
+        while self._streams:
+            if (other := self._streams.pop()) != own and own and other:
+                streams.hand_over(other, own)
 
     def _raise_if(self, found: int, item: int, value: int) -> None:
         if not found:

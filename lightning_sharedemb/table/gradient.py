@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
+from lightning_sharedemb.kernels.arguments import Check
 from lightning_sharedemb.kernels.reference import wide
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.store import Store
@@ -48,8 +49,8 @@ class GroupGradient:
     """
 
     def __init__(self, store: Store, errors: DeviceErrors, is_wanted: Callable[[], bool], at_batch_end: bool) -> None:
-        self._coalescer = Coalescer(store, errors)
-        self.outgoing = OutgoingGradient(self._coalescer)
+        self.coalescer = Coalescer(store, errors)
+        self.outgoing = OutgoingGradient(self.coalescer)
         self.is_wanted = is_wanted
         """Whether backward should record gradients now. In evaluation nothing would ever collect them."""
         self.at_batch_end = at_batch_end
@@ -106,10 +107,10 @@ class GroupGradient:
         parts = list(received) if self._joined is None else [*received, self._joined]
         if self._store.transport.is_local and len(parts) == 1:
             self._joined = parts[0]
-        elif self._joined is not None and self._coalescer.is_piled_up(parts):  # holes must not pile up
-            self._joined = self._coalescer.by_owner(RowGradients.of(parts))
+        elif self._joined is not None and self.coalescer.is_piled_up(parts):  # holes must not pile up
+            self._joined = self.coalescer.by_owner(RowGradients.of(parts))
         else:
-            self._joined = self._coalescer.in_any_order(RowGradients.of(parts))
+            self._joined = self.coalescer.in_any_order(RowGradients.of(parts))
         self._arrived |= self._joined.tables
         rows = self._joined.addresses.numel()
         if self._separate:
@@ -135,6 +136,15 @@ class GroupGradient:
         for table in self._arrived:
             norms[table] = kernels.squared_norms(None, self._separate[table].values().contiguous())[0]
         return norms
+
+    def check_finite(self, check: Check) -> None:
+        """Report a table whose gradient is not finite on this rank."""
+        addresses = self._store.addresses
+        if self._joined is not None:
+            with_holes = self._joined.addresses if addresses.has_holes else None
+            kernels.check_sums(with_holes, self._joined.values, addresses.starts, check)
+        elif self._arrived:
+            kernels.check_finite(self.squared_norms(), check)
 
     def edit(self, operation: Callable[[Tensor, Tensor], object], numbers: Tensor, tables: Collection[int]) -> None:
         """Call ``operation(values, number)`` with each table's number. Outside ``tables`` it must change nothing."""
@@ -172,7 +182,7 @@ class GroupGradient:
         if not self.at_batch_end:
             self.outgoing.drop(tables)
         if self._joined is not None:
-            self._joined = self._coalescer.without(self._joined, tables)
+            self._joined = self.coalescer.without(self._joined, tables)
         self._arrived.difference_update(tables)
         for table in self._separate.keys() & tables:
             del self._separate[table]

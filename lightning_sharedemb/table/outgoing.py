@@ -6,11 +6,11 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base import streams, torch_compat
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.kernels.arguments import Term
 from lightning_sharedemb.kernels.reference import wide
-from lightning_sharedemb.table.coalescing import PILE_BYTES, Coalescer, RowGradients
+from lightning_sharedemb.table.coalescing import PILE_BYTES, Coalescer, CountedRows, RowGradients
 from lightning_sharedemb.table.scoring import Scoring
 from lightning_sharedemb.transport.transport import RowSums
 
@@ -40,8 +40,11 @@ class OutgoingGradient:
         self._scorings: dict[int, list[Scoring]] = {}
         self._full: dict[int, Tensor] = {}
         """Gradients that have the shape of their table."""
+        self._stream = streams.current(self._store.transport.device)
+        """The one that has last used all this, on a GPU."""
 
     def add(self, gradients: RowGradients, is_dense: bool) -> None:
+        self._follow_stream()
         if gradients.terms:
             self._added.append(gradients)
         if is_dense:
@@ -58,13 +61,16 @@ class OutgoingGradient:
             self._awaited_pass = number
 
     def coalesce(self) -> None:
+        self._follow_stream()
         added, self._added, self._awaited_pass = self._added, [], None
         if not added:
             return
         coalescer = self._coalescer
         with Stage.COALESCE.range(), torch.no_grad() if torch.is_grad_enabled() else nullcontext():
             if self._store.transport.is_local:
-                self._sums.append(coalescer.in_any_order(RowGradients.join(added)))
+                self._sums += [coalescer.by_owner(each) for each in added if isinstance(each.fetched, CountedRows)]
+                if others := [each for each in added if not isinstance(each.fetched, CountedRows)]:
+                    self._sums.append(coalescer.in_any_order(RowGradients.join(others)))
             elif coalescer.errors.is_asynchronous and all(each.fetched for each in added):  # spares counting again
                 self._sums += [coalescer.by_owner(each, self.leaves_soon) for each in added]
             else:
@@ -102,6 +108,7 @@ class OutgoingGradient:
 
     def add_full(self, table: int, grad: Tensor, scale: float) -> None:
         """It keeps a copy, because ``grad`` may share memory with another parameter's."""
+        self._follow_stream()
         if table in self._full:
             self._full[table].add_(grad, alpha=scale)
         else:
@@ -112,10 +119,12 @@ class OutgoingGradient:
         return set(self._full)
 
     def take_full(self, table: int) -> Tensor | None:
+        self._follow_stream()
         return self._full.pop(table, None)
 
     def add_scorings(self, table: int, scorings: Iterable[Scoring]) -> None:
         """Samples that were scored against every row. Their owners will compute the gradient."""
+        self._follow_stream()
         self._scorings.setdefault(table, []).extend(scorings)
         self.dense.add(table)
 
@@ -132,7 +141,15 @@ class OutgoingGradient:
         return tables
 
     def take_scorings(self, table: int) -> list[Scoring]:
+        self._follow_stream()
         return self._scorings.pop(table, [])
+
+    def _follow_stream(self) -> None:
+        """Autograd runs a lookup's backward on the stream of its forward, and the end of a pass on the caller's."""
+        if self._stream is not None and (stream := streams.current(self._store.transport.device)) != self._stream:
+            assert stream is not None
+            streams.hand_over(self._stream, stream, (self._added, self._sums, self._scorings, self._full))
+            self._stream = stream
 
     def _covers(self, table: int) -> bool:
         return table in self._scorings or table in self._full

@@ -115,7 +115,8 @@ class Lookup:
         parts, trace = self.traced()
         if first.trainable and torch.is_grad_enabled():
             leaf = first.weight if len(batch.features) == 1 else batch.group.anchor
-            parts = RecordGradient.apply(leaf, None if trace.pooling is None else batch.weights, trace, parts)
+            weights = None if trace.pooling is None else batch.weights
+            parts = RecordGradient.apply(leaf, weights, trace.before_backward(), parts)
         if first.mode is None or trace.pooling is not None:
             return parts
         index = self.addresses if self.fetched is None else self.fetched.inverse

@@ -119,5 +119,5 @@ def readers(optimizer, size):
 def test_a_step_reads_nothing_back_but_one_count_for_each_lookup_on_nccl(interpreters, optimizer):
     for found in interpreters.run(interpreted, readers, optimizer, interpreters.size):
         # These read host memory: a copy from the step before, and the counts that other ranks have sent.
-        waits = [name for name in found if name not in ("raise_from_copies", "find_sizes")]
+        waits = [name for name in found if name not in ("numbers", "find_sizes")]
         assert found and waits == ["read"] * 4 * 4 * (interpreters.size > 1)

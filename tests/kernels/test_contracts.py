@@ -242,9 +242,21 @@ def test_sum_rows_and_coalesce_are_the_backward_of_lookups(device, dtype, n, wid
     torch.testing.assert_close(memory[1:-1][used], expected[used])
     assert memory[0].isnan().all() and memory[-1].isnan().all()
 
-    found, sums = kernels.coalesce(addresses, terms)
-    assert torch.equal(found[found >= 0].sort().values, used)
-    torch.testing.assert_close(sums[found >= 0], expected[found[found >= 0]])
+    for rows in (None, len(used)):
+        found, sums = kernels.coalesce(addresses, terms, rows)
+        assert torch.equal(found[found >= 0].sort().values, used)
+        torch.testing.assert_close(sums[found >= 0], expected[found[found >= 0]])
+    assert len(sums) <= len(used) + 1  # The reference keeps a hole for the padding.
+
+
+def test_the_sums_of_unique_addresses_lie_side_by_side(device):
+    addresses, grad = (
+        torch.randint(40, (700,), device=device) * 2**33,
+        eighths(700, 3, dtype=torch.float32, device=device),
+    )
+    found, sums = kernels.coalesce(addresses, [Term(700, grad)])
+    assert (found[:40] >= 0).all() and (found[40:] < 0).all()
+    assert torch.equal(sums[:40], (found[:40, None] == addresses).float() @ grad)
 
 
 def test_sum_rows_reads_any_strides(device):
@@ -287,12 +299,16 @@ def test_a_norm_is_finite_only_if_its_tables_values_are(device):
     addresses = torch.arange(9, device=device)
     for bad in (3e38, torch.inf, -torch.inf, torch.nan):
         for place in (0, 150, 296):
-            values, check = torch.ones(9, 33, device=device), new_check(device)
+            values, check, direct = torch.ones(9, 33, device=device), new_check(device), new_check(device)
             values.view(-1)[place] = bad
             norms = kernels.squared_norms(addresses, values, (0, 3, 6))
             kernels.check_finite(norms, check)
             assert norms.isfinite().tolist() == [bad == 3e38 or table != place // 99 for table in range(3)]
             assert check.record.tolist()[:2] == ([0, 0] if bad == 3e38 else [7, place // 99])
+            kernels.check_sums(addresses.masked_fill(addresses == place // 33, -1), values, (0, 3, 6), direct)
+            assert not direct.record.any()
+            kernels.check_sums(addresses, values, (0, 3, 6), direct)
+            assert torch.equal(direct.record, check.record)
 
 
 def target_of(name, table, state, first=0, *, lr=0.1, step=1, weight_decay=0.0, sign=1):

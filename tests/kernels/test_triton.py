@@ -60,6 +60,7 @@ def call_every_kernel(table, ids, check):
     kernels.sum_rows(torch.empty_like(table, dtype=torch.float32), ids, terms)
     addresses, sums = kernels.coalesce(ids, terms)
     kernels.check_finite(kernels.squared_norms(addresses, sums, (0, 2)), check)
+    kernels.check_sums(addresses, sums, (0, 2), check)
     kernels.squared_norms(None, table)
     for name in OPTIMIZERS:
         update(name, table, [table] * 3, ids, table)
@@ -90,8 +91,8 @@ def compiling(monkeypatch):
 @pytest.mark.parametrize(
     ("call", "count", "dtype", "width", "capability"),
     [
-        (call_every_kernel, 10, torch.float32, 64, 90),
-        (call_every_kernel, 10, torch.bfloat16, 1100, 80),
+        (call_every_kernel, 11, torch.float32, 64, 90),
+        (call_every_kernel, 11, torch.bfloat16, 1100, 80),
         (call_every_converting_kernel, 4, torch.bfloat16, 64, 80),
         (call_every_converting_kernel, 4, torch.float16, 1100, 90),
     ],

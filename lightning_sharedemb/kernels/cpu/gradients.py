@@ -37,10 +37,10 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
         launch(_sum_rows, inverse.numel() * out.shape[1], (out,), (inverse,), *arguments, keep=described)
 
 
-def coalesce(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
+def coalesce(addresses: Tensor, terms: Sequence[Term], most: int) -> tuple[Tensor, Tensor]:
     n, grad = addresses.numel(), terms[0].grad
     if n >= MAX_ADDRESSES:
-        return reference.coalesce(addresses, terms)
+        return reference.coalesce(addresses, terms, most)
     found, inverse = buffers.empty((n,), torch.int64, buffers.CPU), buffers.empty((n,), torch.int64, buffers.CPU)
     count = number_keys(found.data_ptr(), inverse.data_ptr(), memory(addresses), n)
     sums = buffers.empty((count, grad.shape[1]), grad.dtype, buffers.CPU)
@@ -54,6 +54,10 @@ def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, .
     sums = np.zeros((-(-n // _CHUNK_ROWS), len(firsts)))
     launch(_squared_norms, n * width // 4, (values,), (addresses,), sums, np.array(firsts, np.int64), n, width)
     return torch.from_numpy(sums[0] if len(sums) == 1 else sums.sum(0))
+
+
+def check_sums(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...], check: Check) -> None:
+    check_finite(squared_norms(addresses, values, firsts), check)
 
 
 def check_finite(norms: Tensor, check: Check) -> None:

@@ -7,13 +7,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from lightning_sharedemb.base.buffers import constant
+from lightning_sharedemb.base.streams import constant
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import Check, Term
 from lightning_sharedemb.kernels.cuda.hashing import BLOCK, can_hash, hash_bits, representative
 from lightning_sharedemb.kernels.cuda.launch import Pointer, kernel, launch
 from lightning_sharedemb.kernels.cuda.tiles import bits_for, last_not_above, pointers_to, read, report, span, tile
-from lightning_sharedemb.kernels.terms import describe
+from lightning_sharedemb.kernels.terms import Matrix, describe
 
 _TABLES_AT_ONCE = 32
 
@@ -22,53 +22,67 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
     if torch.are_deterministic_algorithms_enabled():
         reference.sum_rows(out, inverse, terms)
     elif out.numel() and inverse.numel():
-        _add_terms(out.zero_(), inverse, None, terms, 0)
+        _add_terms(out.zero_(), inverse, None, None, terms)
 
 
-def coalesce(addresses: Tensor, terms: Sequence[Term]) -> tuple[Tensor, Tensor]:
+def coalesce(addresses: Tensor, terms: Sequence[Term], most: int) -> tuple[Tensor, Tensor]:
+    """The sums lie side by side at the start. Their count stays on the device, so holes follow them up to `most`."""
     n, width = addresses.numel(), terms[0].grad.shape[1]
-    if n == 0:
-        return addresses.new_empty(0), addresses.new_empty((0, width), dtype=torch.float32)
-    if not can_hash(addresses):
-        return reference.coalesce(addresses, terms)
-    bits = hash_bits(n)
-    # The hash table follows the sums, so one launch clears both.
-    sums = addresses.new_zeros((n + (1 << bits) // width + 1, width), dtype=torch.float32)
-    found = torch.empty_like(addresses)
-    _add_terms(sums, addresses, found, terms, bits)
-    return found, sums[:n]
+    if most and not can_hash(addresses):
+        return reference.coalesce(addresses, terms, most)
+    found, sums = addresses.new_empty(most), addresses.new_empty((most, width), dtype=torch.float32)
+    if most:
+        bits = hash_bits(n)
+        count = addresses.new_zeros(1 + (1 << bits), dtype=torch.int32)  # The hash table follows: one launch for both.
+        links = addresses.new_empty(n, dtype=torch.int32)
+        launch(_number, n, BLOCK, sums, found, count, links, addresses, n, bits, width, BLOCK, tile(width, 32)[1])
+        _add_terms(sums, links, found, count, terms)
+    return found, sums
 
 
 def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...]) -> Tensor:
     if torch.are_deterministic_algorithms_enabled():
         return reference.squared_norms(addresses, values, firsts)
-    n, width = values.shape
-    entries = len(firsts)
-    norms = values.new_zeros(entries, dtype=torch.float64)
-    bits = bits_for(entries)
-    arguments = norms, addresses, values, constant(firsts, torch.int64, values.device), n, entries, bits
-    launch(_squared_norms, n, BLOCK, *arguments, min(1 << bits, _TABLES_AT_ONCE), width, BLOCK, tile(width, 32)[1])
+    norms = values.new_zeros(len(firsts), dtype=torch.float64)
+    _square(addresses, values, firsts, norms, None, 0)
     return norms
+
+
+def check_sums(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...], check: Check) -> None:
+    _square(addresses, values, firsts, None, *check)
 
 
 def check_finite(norms: Tensor, check: Check) -> None:
     launch(_check_finite, norms.numel(), BLOCK, norms, *check, norms.numel(), BLOCK)
 
 
-def _add_terms(out: Tensor, index: Tensor, found: Tensor | None, terms: Sequence[Term], bits: int) -> None:
+def _square(
+    addresses: Tensor | None,
+    values: Tensor,
+    firsts: tuple[int, ...],
+    norms: Tensor | None,
+    record: Tensor | None,
+    number: int,
+) -> None:
+    (n, width), entries = values.shape, len(firsts)
+    bits = bits_for(entries)
+    arguments = values, addresses, constant(firsts, torch.int64, values.device), norms, record, number, n, entries
+    launch(
+        _squared_norms, n, BLOCK, *arguments, bits, min(1 << bits, _TABLES_AT_ONCE), width, BLOCK, tile(width, 32)[1]
+    )
+
+
+def _add_terms(out: Tensor, index: Tensor, found: Tensor | None, count: Tensor | None, terms: Sequence[Term]) -> None:
     described = describe(terms)
-    matrix, blocks, aligned = _by_first_block(described.pointers, described.grads[0].itemsize, out.device)
-    scales = constant(described.scales, torch.float32, out.device)
-    entries = len(described.scales)
-    width = out.shape[1]
-    arguments = out, index, found, described.grads[0], matrix, scales, index.numel(), entries, bits
+    rows, blocks, aligned = _by_first_block(described.pointers, described.grads[0].itemsize)
+    matrix, scales = constant(rows, torch.int64, out.device), constant(described.scales, torch.float32, out.device)
+    (height, width), entries = out.shape, len(rows)
+    arguments = out, index, found, count, described.grads[0], matrix, scales, height, entries
     launch(_sum_rows, blocks, 1, *arguments, bits_for(entries), width, BLOCK, tile(width, 32)[1], aligned)
 
 
 @functools.lru_cache(256)
-def _by_first_block(
-    pointers: tuple[tuple[int, ...], ...], itemsize: int, device: torch.device
-) -> tuple[Tensor, int, bool]:
+def _by_first_block(pointers: Matrix, itemsize: int) -> tuple[Matrix, int, bool]:
     """The terms, each led by the number of the first program that works on it, and the number of programs.
 
     Also whether every row of their gradients starts on a multiple of 16 bytes.
@@ -82,7 +96,39 @@ def _by_first_block(
         blocks += -(-ids // BLOCK)
         if memory % 16 or stride * itemsize % 16:
             aligned = False
-    return constant(tuple(rows), torch.int64, device), blocks, aligned
+    return tuple(rows), blocks, aligned
+
+
+@kernel("sums")
+def _number(
+    sums: Pointer,
+    found: Pointer,
+    count: Pointer,
+    links: Pointer,
+    addresses: Pointer,
+    n: tl.int64,
+    bits: tl.int32,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Give each unique address a row of `found` and of `sums`, which is cleared.
+
+    The link of its representative is that row. The other positions get `-2 - representative`, which is -1 for padding.
+    """
+    i = span(BLOCK)
+    address = tl.load(addresses + i, i < n, other=-1)
+    stands_for = representative(count + 1, bits, addresses, i, address >= 0)
+    is_new = stands_for == i
+    new = tl.sum(is_new.to(tl.int32))
+    start = tl.atomic_add(count, new, sem="relaxed").to(tl.int64)
+    row = start + tl.cumsum(is_new.to(tl.int32), 0) - 1
+    tl.store(found + row, address, is_new)
+    tl.store(links + i, tl.where(is_new, row, -2 - stands_for), i < n)
+    place = tl.arange(0, BLOCK)[:, None]
+    for left in range(0, WIDTH, COLUMNS):
+        column = left + tl.arange(0, COLUMNS)[None, :]
+        tl.store(sums + (start + place) * WIDTH + column, 0.0, (place < new) & (column < WIDTH))
 
 
 @kernel("out")
@@ -90,29 +136,28 @@ def _sum_rows(
     out: Pointer,
     index: Pointer,
     found: Pointer,
+    count: Pointer,
     like: Pointer,
     terms: Pointer,
     scales: Pointer,
-    n: tl.int64,
+    height: tl.int64,
     entries: tl.int32,
-    bits: tl.int32,
     BITS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """`index` has each id's row of `out`. With `found` it has addresses, and each goes to its representative's row."""
+    """`index` has each id's row of `out`. With `found` it has links, and entries past the `count` become holes."""
     block = tl.program_id(0).to(tl.int64)
     number = last_not_above(terms, entries, block, 9, BITS)
     term = terms + number * 9
     k = (block - tl.load(term)) * BLOCK + tl.arange(0, BLOCK)
     i, inside = tl.load(term + 1) + k, k < tl.load(term + 2)
-    row = tl.load(index + i, inside, other=-1)
+    row = tl.load(index + i, inside, other=-1).to(tl.int64)
     if found is not None:
-        stands_for = representative((out + n * WIDTH).to(tl.pointer_type(tl.int32)), bits, index, i, row >= 0)
-        tl.store(found + i, tl.where(stands_for == i, row, -1), inside)
-        row = stands_for
+        row = tl.where(row < -1, tl.load(index - 2 - row, row < -1, other=-1), row)
+        tl.store(found + i, -1, inside & (i >= tl.load(count)) & (i < height))
 
     bags, factors = tl.load(term + 6), tl.load(term + 7)
     pooled = tl.where(row >= 0, bags, 0) != 0
@@ -131,10 +176,12 @@ def _sum_rows(
 
 @kernel("values")
 def _squared_norms(
-    norms: Pointer,
-    addresses: Pointer,
     values: Pointer,
+    addresses: Pointer,
     firsts: Pointer,
+    norms: Pointer,
+    record: Pointer,
+    number: tl.int64,
     n: tl.int64,
     entries: tl.int32,
     BITS: tl.constexpr,
@@ -143,7 +190,10 @@ def _squared_norms(
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A block sums its rows by table first, since an atomic for each row would queue on the few norms."""
+    """Add to `norms`, or else report to `record`.
+
+    A block sums its rows by table first, since an atomic for each row would queue on the few norms.
+    """
     i = span(BLOCK)
     address = tl.where(i < n, i, -1)
     if addresses is not None:
@@ -154,10 +204,13 @@ def _squared_norms(
         wide = read(values + i[:, None] * WIDTH + column, (address[:, None] >= 0) & (column < WIDTH)).to(tl.float64)
         squares += wide * wide
     of_row, table_of = tl.sum(squares, 1), last_not_above(firsts, entries, address, 1, BITS)
-    for first_table in range(0, 1 << BITS, TABLES):
-        table = first_table + tl.arange(0, TABLES)
-        of_table = tl.sum(tl.where(table_of[:, None] == table[None, :], of_row[:, None], 0), 0)
-        tl.atomic_add(norms + table, of_table, (table < entries) & (of_table != 0), sem="relaxed")
+    if norms is None:
+        report(record, number, ~(of_row < float("inf")), table_of, table_of, BLOCK)
+    else:
+        for first_table in range(0, 1 << BITS, TABLES):
+            table = first_table + tl.arange(0, TABLES)
+            of_table = tl.sum(tl.where(table_of[:, None] == table[None, :], of_row[:, None], 0), 0)
+            tl.atomic_add(norms + table, of_table, (table < entries) & (of_table != 0), sem="relaxed")
 
 
 @kernel()

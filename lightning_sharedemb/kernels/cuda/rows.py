@@ -6,10 +6,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from lightning_sharedemb.base.buffers import constant
+from lightning_sharedemb.base.streams import constant
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, IdRange, Pooling
 from lightning_sharedemb.kernels.cuda.launch import Pointer, kernel, launch
 from lightning_sharedemb.kernels.cuda.tiles import bits_for, copy, last_not_above, read, report, row_of, span, tile
+from lightning_sharedemb.kernels.terms import Matrix
 
 _BLOCK = 256
 _BAG_TILE = 512
@@ -68,7 +69,7 @@ def _locate_into(
     addresses = torch.empty_like(ids)
     n = ids.numel()
     entries = len(ranges)
-    tensors = addresses, out, source, ids, _by_first_position(ranges, ids.device), check.record
+    tensors = addresses, out, source, ids, constant(_by_first_position(ranges), torch.int64, ids.device), check.record
     scalars = check.number, n, ranges[-1].end, entries
     constants = bits_for(entries), width, height, columns
     launch(_locate, n, height, *tensors, *scalars, *constants)
@@ -76,10 +77,10 @@ def _locate_into(
 
 
 @functools.lru_cache(1024)
-def _by_first_position(ranges: tuple[IdRange, ...], device: torch.device) -> Tensor:
+def _by_first_position(ranges: tuple[IdRange, ...]) -> Matrix:
     """The ranges, with where each one starts in place of where it ends."""
     firsts = [0] + [each.end for each in ranges]
-    return constant(tuple((first, *each[1:]) for first, each in zip(firsts, ranges)), torch.int64, device)
+    return tuple((first, *each[1:]) for first, each in zip(firsts, ranges))
 
 
 @kernel("out", "source")

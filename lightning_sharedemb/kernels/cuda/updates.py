@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_sharedemb.base.buffers import constant
+from lightning_sharedemb.base.streams import constant
 from lightning_sharedemb.kernels.arguments import Formula, Rounding, Targets
 from lightning_sharedemb.kernels.cuda.formats import narrow, row_seed, saturated
 from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile, kernel, launch
