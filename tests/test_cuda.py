@@ -18,7 +18,6 @@ from torch.utils.data import DataLoader
 
 from lightning_sharedemb import JointModule, SharedEmbedding, to_plain
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.sync import overlap
 from tests.embedding.test_collection import check_in_a_run
 from tests.kernels.interpreted_steps import FUSED, fit_everything
@@ -306,10 +305,6 @@ def test_sync_batchnorm_uses_the_statistics_of_the_joined_batch(layout):
 def test_every_way_to_call_batch_norm_is_synchronized(layout):
     ranks, case = layout
     check_ways(ranks, list(WAYS), [[4], [3, 1], [2, 1, 1]][case.size - 1], **on_gpu(case))
-
-
-def test_triton_kernels_are_the_default_on_a_gpu():
-    assert dispatch.backend(torch.ones(1, device="cuda")).__name__.endswith("cuda")
 
 
 def placed_tensor_rate(options):

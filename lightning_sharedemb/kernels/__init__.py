@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import buffers
-from lightning_sharedemb.kernels import reference
+from lightning_sharedemb.kernels import ranking, reference, softmax
 from lightning_sharedemb.kernels.arguments import (
     BagRange,
     Bags,
@@ -38,6 +38,7 @@ from lightning_sharedemb.kernels.arguments import (
 )
 from lightning_sharedemb.kernels.dispatch import backend
 from lightning_sharedemb.kernels.rounding import STORAGE_DTYPES
+from lightning_sharedemb.kernels.softmax import LogitGradient, Samples, Summary
 
 _MOST_BY_INSERTION = 1024
 _BLOCK_ON_CPU = 1 << 23
@@ -197,16 +198,41 @@ def average(vectors: Sequence[Tensor]) -> None:
     backend(vectors[0]).average(vectors)
 
 
+def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
+    """What a softmax needs of the `rows`, which may have any device, dtype and strides.
+
+    `with_rows` adds what the gradient of `hidden` needs, which spares backward a pass over the rows.
+    """
+    return _softmax_backend(samples).summarize(rows, samples, with_rows)
+
+
+def add_gradients(
+    rows: Tensor, samples: Samples, logit_gradient: LogitGradient, of_rows: Tensor | None, of_bias: Tensor | None
+) -> None:
+    """Add a softmax's gradients of the rows and of the bias to `of_rows` and `of_bias`, where those are given.
+
+    They are float32 or wider, and `of_rows` may be on the device of the rows.
+    """
+    _softmax_backend(samples).add_gradients(rows, samples, logit_gradient, of_rows, of_bias)
+
+
 def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
     """Merge the `scores`, of the rows from `first` on by queries, into each query's falling `best` and `found`.
 
-    All are contiguous. NaN is passed over, and of equal scores the earlier stays ahead. A GPU takes the reference, and
-    the host waits for it.
+    All are contiguous. Of equal scores the earlier stays ahead. NaN is passed over, or on a GPU counts as infinity.
     """
-    if scores.is_cpu and best.shape[1] <= _MOST_BY_INSERTION:
+    if not scores.is_cpu:
+        ranking.keep_best(best, found, scores, first)
+    elif best.shape[1] <= _MOST_BY_INSERTION:
         backend(scores).keep_best(best, found, scores, first)
     else:
         reference.keep_best(best, found, scores, first)
+
+
+def _softmax_backend(samples: Samples) -> ModuleType:
+    """Its work is in matrix products, so it has no numba version."""
+    version = backend(samples.targets, samples.hidden)
+    return version if hasattr(version, "summarize") else softmax
 
 
 def _copying_backend(index: Tensor, rows: Tensor, dtype: torch.dtype) -> ModuleType:

@@ -2,8 +2,8 @@
 
 The environment variable `LIGHTNING_SHAREDEMB_KERNELS` picks it:
 
-- `auto`, the default: numba on the CPU. On CUDA, Triton where it works, else the reference.
-- `triton`: numba on the CPU and Triton on CUDA.
+- `auto`, the default: numba on the CPU. On CUDA, Triton where it passes its trial, else the reference.
+- `triton`: numba on the CPU and Triton on CUDA, without a trial.
 - `reference`: torch ops everywhere. They also serve the devices and dtypes that the others don't.
 
 numba computes in float32 and float64, and Triton in float32.
@@ -17,7 +17,6 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.base import warn
 from lightning_sharedemb.kernels import reference, trial
 from lightning_sharedemb.kernels.rounding import STORAGE_DTYPES
 
@@ -37,7 +36,7 @@ def backend(index: Tensor, rows: Tensor | None = None, dtype: torch.dtype | None
     if dtype is None or dtype == rows.dtype:
         return _choose(chosen(), index.device, rows.dtype)
     if rows.dtype in STORAGE_DTYPES and dtype in _WIDE_DTYPES:
-        return _choose(chosen(), index.device, dtype, rows.dtype)
+        return _choose(chosen(), index.device, dtype)
     return reference
 
 
@@ -48,7 +47,7 @@ def chosen() -> str:
 
 
 @functools.cache
-def _choose(choice: str, device: torch.device, dtype: torch.dtype, storage: torch.dtype | None = None) -> ModuleType:
+def _choose(choice: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
     """Import numba or Triton only once a tensor needs it: each takes a noticeable time, and Triton is optional."""
     if choice not in _CHOICES:
         raise ValueError(f"{VARIABLE} is {choice!r}. Set it to one of {', '.join(_CHOICES)}, or leave it unset.")
@@ -56,28 +55,23 @@ def _choose(choice: str, device: torch.device, dtype: torch.dtype, storage: torc
         return reference
     if device.type == "cpu" and dtype in _CPU_DTYPES:
         return importlib.import_module("lightning_sharedemb.kernels.cpu")
-    if device.type == "cuda" and dtype in _CUDA_DTYPES and (choice == "triton" or _passes_trials(device, storage)):
-        if importlib.util.find_spec("triton") is None:
-            raise ImportError(f"{VARIABLE} is 'triton', but Triton is not installed. Install it or unset the variable.")
-        return importlib.import_module("lightning_sharedemb.kernels.cuda")
-    return reference
-
-
-def _passes_trials(device: torch.device, storage: torch.dtype | None) -> bool:
-    """16-bit rows have a trial of their own, so that their kernels are compiled only for those who use them."""
-    return triton_works(device) and (storage is None or triton_works(device, storage=storage))
+    if device.type != "cuda" or dtype not in _CUDA_DTYPES:
+        return reference
+    if choice == "auto":
+        return importlib.import_module("lightning_sharedemb.kernels.cuda.tried") if triton_works(device) else reference
+    if importlib.util.find_spec("triton") is None:
+        raise ImportError(f"{VARIABLE} is 'triton', but Triton is not installed. Install it or unset the variable.")
+    return importlib.import_module("lightning_sharedemb.kernels.cuda")
 
 
 @functools.cache
-def triton_works(device: torch.device, on_host: bool = False, storage: torch.dtype | None = None) -> bool:
-    """Try a step on a tiny table, on the device or in host memory. Triton also needs a C compiler, which we do not."""
+def triton_works(device: torch.device) -> bool:
+    """Whether it can launch anything. It needs a C compiler for that, which we do not."""
     if importlib.util.find_spec("triton") is None:
         return False
-    try:
-        kernels = importlib.import_module("lightning_sharedemb.kernels.cuda")
-        trial.compare_with_reference(kernels, device, on_host, storage)
-    except Exception as error:
-        remedy = f"Set {VARIABLE}=reference to silence this."
-        warn.on_first_rank(f"Triton failed ({error}), so slower torch ops are used. {remedy}")
-        return False
-    return True
+    return trial.passes(lambda: address_on(device, torch.empty(1, device=device)))
+
+
+def address_on(device: torch.device, memory: Tensor) -> int:
+    """Where Triton's kernels find a tensor of that device, or one in pinned host memory. It waits for the device."""
+    return int(importlib.import_module("lightning_sharedemb.kernels.cuda").address_of(memory, device))

@@ -1,4 +1,4 @@
-"""A softmax over some rows and its gradients, one block of logits at a time. Torch ops serve every device.
+"""A softmax over some rows and its gradients, one block of logits at a time, in torch ops for any device.
 
 A sample's target is kept apart from the rest of the rows. Its probability minus one would otherwise lose all digits in
 half precision, where that probability is near one.
@@ -55,7 +55,7 @@ class LogitGradient(NamedTuple):
     """A row that is not the target gets its mass times this."""
     of_target: Tensor
     of_all: Tensor
-    """Every row gets this besides, from label smoothing."""
+    """Every row gets this besides, from label smoothing. Without that it is empty."""
 
 
 class _ScoredRows(NamedTuple):
@@ -70,7 +70,6 @@ class _ScoredRows(NamedTuple):
 
 
 def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
-    """`with_rows` adds what the gradient of `hidden` needs, which spares backward a pass over the rows."""
     n, width = samples.hidden.shape
     like = samples.hidden.new_empty(0, dtype=wide(samples.hidden.dtype))
     top = like.new_full((n,), torch.finfo(like.dtype).min)  # and not -inf, which a bias may make of a whole block
@@ -97,20 +96,22 @@ def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
 
 def merge(parts: list[Summary]) -> Summary:
     """The summary of all the parts' rows."""
+    if len(parts) == 1:
+        return parts[0]
     tops, rests, rest_rows, *sums = map(torch.stack, zip(*parts))
+    return Summary(*merge_rests(tops, rests, rest_rows), *[each.sum(0) for each in sums])
+
+
+def merge_rests(tops: Tensor, rests: Tensor, rest_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Those fields of a summary, from those of its parts, which are stacked. It overwrites the last two."""
     top = tops.amax(0)
     shrinking = _exp_(tops - top)
-    sums = [rests.mul_(shrinking), rest_rows.mul_(shrinking[..., None]), *sums]
-    return Summary(top, *[each.sum(0) for each in sums])
+    return top, rests.mul_(shrinking).sum(0), rest_rows.mul_(shrinking[..., None]).sum(0)
 
 
 def add_gradients(
     rows: Tensor, samples: Samples, logit_gradient: LogitGradient, of_rows: Tensor | None, of_bias: Tensor | None
 ) -> None:
-    """Add the gradients of the rows and of the bias to `of_rows` and `of_bias`, where those are given.
-
-    They are float32 or wider, and `of_rows` may be on the device of the rows.
-    """
     hidden = samples.hidden.to(logit_gradient.top.dtype)
     scaled = (hidden * logit_gradient.of_mass[:, None]).to(_product_dtype(samples.hidden.dtype))
     for block in _blocks(rows, samples):
@@ -119,13 +120,19 @@ def add_gradients(
             _add_product(of_rows[block.span], masses.T, scaled)
         if of_bias is not None:
             of_bias[block.span].addmv_(masses.T, logit_gradient.of_mass)
-    aiming = (samples.targets >= 0).nonzero()[:, 0]
-    targets = samples.targets[aiming]
-    of_target = logit_gradient.of_target[aiming]
+    if len(rows):
+        add_without_masses(samples, logit_gradient, of_rows, of_bias)
+
+
+def add_without_masses(
+    samples: Samples, logit_gradient: LogitGradient, of_rows: Tensor | None, of_bias: Tensor | None
+) -> None:
+    """The parts of `add_gradients` that need no logits: those of the targets and of label smoothing."""
+    targets, of_target = samples.targets.clamp(min=0), logit_gradient.of_target.masked_fill(samples.targets < 0, 0)
     if of_rows is not None:
-        of_rows.index_add_(0, targets.to(of_rows.device), (hidden[aiming] * of_target[:, None]).to(of_rows))
-        if logit_gradient.of_all.any():
-            of_rows += (logit_gradient.of_all @ hidden).to(of_rows)
+        of_rows.index_add_(0, targets.to(of_rows.device), (samples.hidden * of_target[:, None]).to(of_rows))
+        if len(logit_gradient.of_all):
+            of_rows += (logit_gradient.of_all @ samples.hidden.to(of_target.dtype)).to(of_rows)
     if of_bias is not None:
         of_bias.index_add_(0, targets, of_target).add_(logit_gradient.of_all.sum())
 

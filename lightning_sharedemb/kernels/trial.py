@@ -1,97 +1,112 @@
-"""Check a version of the kernels on a tiny table, before it is trusted with a user's."""
+"""Check a version of a kernel on a tiny table, before it is trusted with a user's."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.base import buffers
+from lightning_sharedemb.base import buffers, warn
 from lightning_sharedemb.kernels import reference
-from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, Formula, IdRange, Rates, Rounding, Target, Term
+from lightning_sharedemb.kernels.arguments import Check
 
-_ROWS = 12
-_WIDTH = 8
-_IDS = 300
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+_SAME_BITS = 0.9
 
 
-def compare_with_reference(
-    kernels: ModuleType, device: torch.device, on_host: bool = False, storage: torch.dtype | None = None
-) -> None:
-    """Raise if a step differs. It draws no random numbers, and leaves the caller's modes as they are.
+class RowFormat(NamedTuple):
+    """How a table's rows are stored."""
 
-    With `storage`, it tries the kernels that convert rows of that 16-bit dtype.
-    """
-    step = _step if storage is None else _rounded_step
-    tolerance = 1e-4 if storage is None else 0.0
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        first = torch.linspace(-1, 1, 2 * _ROWS * _WIDTH, dtype=torch.float32, device="cpu").view(2, _ROWS, _WIDTH)
-        first[1] = 1  # so `first` has a table, and then ones
-        first = first.to(storage or first.dtype)
-        expected = step(reference, first.device, *first.clone())
-        with ExitStack() as stack:
-            if on_host:
-                memory = buffers.allocate_pages(first.shape, first.dtype).copy_(first)
-                stack.enter_context(buffers.pinned(memory))
-            else:
-                memory = first.to(device)
-            found = {name: value.cpu() for name, value in step(kernels, device, *memory).items()}  # which waits
-    for name, value in expected.items():
-        if not torch.allclose(found[name], value, rtol=tolerance, atol=tolerance):
+    width: int
+    dtype: torch.dtype
+    on_host: bool
+    """Whether a GPU reaches them across the bus."""
+
+
+class Outcome(NamedTuple):
+    """One result of a trial."""
+
+    values: Tensor
+    tolerance: float | None = None
+    """As a share of the largest value. By default it follows from the dtype."""
+    is_rounded: bool = False
+    """Whether it was rounded stochastically. Then nearly all values must be the same, and not only near."""
+
+
+class Inputs:
+    """Makes a trial's tensors. Each version gets the same, and torch's own generators are left alone."""
+
+    def __init__(self, device: torch.device, pins: ExitStack) -> None:
+        self.device = device
+        self._pins = pins
+        self._generator = torch.Generator().manual_seed(0)
+
+    def integers(self, n: int, end: int) -> Tensor:
+        return torch.randint(end, (n,), generator=self._generator, device="cpu").to(self.device)
+
+    def eighths(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """From -1 to 1. Their sums and products are exact in any order."""
+        return (self.integers(torch.Size(shape).numel(), 17).view(shape) - 8).to(dtype) / 8
+
+    def stored(self, values: Tensor, on_host: bool) -> Tensor:
+        if not on_host or self.device.type == "cpu" or not values.numel():
+            return values
+        memory = buffers.allocate_pages(values.shape, values.dtype).copy_(values)
+        self._pins.enter_context(buffers.pinned(memory))
+        self._pins.callback(self.wait)
+        return memory
+
+    def table(self, rows: int, like: RowFormat) -> Tensor:
+        return self.stored(self.eighths(rows, like.width, dtype=like.dtype), like.on_host)
+
+    def check(self) -> Check:
+        return Check(torch.zeros(3, dtype=torch.int64, device=self.device), 1)
+
+    def wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+
+Trial = Callable[..., dict[str, Tensor | Outcome]]
+"""From a version of the kernels, `Inputs` and the settings of a variant to some results, by name."""
+
+
+def compare_with_reference(trial: Trial, version: ModuleType, device: torch.device, *variant: Any) -> None:
+    """Raise if the version gives another result. It leaves the caller's modes as they are."""
+    expected = _outcomes(trial, reference, torch.device("cpu"), variant)
+    for name, found in _outcomes(trial, version, device, variant).items():
+        if not _agrees(found.values, expected[name]):
             raise ArithmeticError(f"its {name} differ from torch's")
 
 
-def _step(kernels: ModuleType, device: torch.device, table: Tensor, state: Tensor) -> dict[str, Tensor]:
-    """Every kernel once, for two tables with padding."""
-    half = _ROWS // 2
-    ids = torch.arange(_IDS, device=device) ** 2 % 11 % half
-    check = Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
-    ranges = (
-        IdRange(end=1, table_rows=half, start=0, padding=1),
-        IdRange(end=2, table_rows=half, start=half, padding=-1),
-    )
-    addresses, rows = kernels.look_up(table, ids, ranges, check, table.dtype)
-
-    offsets = torch.arange(5, device=device) ** 3
-    bag_range = BagRange(first_bag=0, bags=5, first_id=0, ids=_IDS, first_offset=0, offsets=5)
-    bounds = kernels.bound_bags(addresses, offsets, (bag_range,), check)
-    pooled, pooling = kernels.pool(table, addresses, Bags(5, bounds, weights=None, mean=True), table.dtype)
-    unique, inverse, counts = kernels.unique(addresses, 2, 0)
-    unique_rows, fetched = torch.empty_like(rows[: int(counts.sum())]), torch.empty_like(rows)
-    kernels.gather_into(unique_rows, table, unique[: len(unique_rows)], 1)
-    kernels.gather_into(fetched, unique_rows, inverse, 1)
-
-    touched, sums = kernels.coalesce(
-        addresses.repeat(2), [Term(_IDS, rows, 0.01), Term(_IDS, pooled, 0.5, pooling)], _ROWS
-    )
-    norms = kernels.squared_norms(touched, sums, (0, half))
-    kernels.check_finite(norms, check)
-    targets = [
-        (Target(0, table[:half], (state[:half],)), Rates(lr=0.5, rate1=0.5)),
-        (Target(half, table[half:], (state[half:],)), Rates(lr=1.5, rate1=0.25)),
-    ]
-    kernels.update(Formula.ADAGRAD, touched, sums, targets, check.record, None, None)
-    every_row = torch.arange(_ROWS, device=device)
-    places = (every_row % 3 - 1) * every_row
-    kernels.update(Formula.NESTEROV, every_row, rows, targets, check.record, None, places.clamp(min=-1))
-
-    too_small = IdRange(end=1, table_rows=7, start=0, padding=-1)
-    kernels.locate(ids + 2, (too_small,), check)
-    results = {"rows": rows, "bags": pooled, "fetched rows": fetched, "norms": norms}
-    return {**results, "updated rows": table, "sums of squares": state, "reports of a bad id": check.record}
+def passes(attempt: Callable[[], object]) -> bool:
+    """It warns if not. A lack of memory is raised, since it says nothing about the kernel."""
+    try:
+        attempt()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        remedy = "Set LIGHTNING_SHAREDEMB_KERNELS=reference to silence this."
+        warn.on_first_rank(f"A Triton kernel failed ({error}), so slower torch ops are used. {remedy}")
+        return False
+    return True
 
 
-def _rounded_step(kernels: ModuleType, device: torch.device, table: Tensor, ones: Tensor) -> dict[str, Tensor]:
-    """Every kernel that converts 16-bit rows. The arithmetic is exact, so all versions give the same bits."""
-    ids = torch.arange(_ROWS, device=device) * 5 % _ROWS
-    check = Check(torch.zeros(3, dtype=torch.int64, device=device), 1)
-    id_range = IdRange(end=1, table_rows=_ROWS, start=0, padding=-1)
-    addresses, rows = kernels.look_up(table, ids, (id_range,), check, torch.float32)
-    kernels.gather_into(fetched := torch.empty_like(rows), table, addresses, 1)
-    pooled, _ = kernels.pool(table, addresses, Bags(_ROWS // 2, bounds=None, weights=None, mean=True), torch.float32)
+def _outcomes(trial: Trial, version: ModuleType, device: torch.device, variant: tuple[Any, ...]) -> dict[str, Outcome]:
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False), ExitStack() as pins:
+        results = trial(version, inputs := Inputs(device, pins), *variant)
+        inputs.wait()
+        outcomes = {name: each if isinstance(each, Outcome) else Outcome(each) for name, each in results.items()}
+        return {name: each._replace(values=each.values.to("cpu", copy=True)) for name, each in outcomes.items()}
 
-    targets = [(Target(0, table, ()), Rates(1 / 8)), (Target(_ROWS, ones, ()), Rates(1 / 512))]
-    rounding = Rounding(salts=(-(2**62), 2**40), first_ids=(1, 2**33), id_step=3, overflow=ids.new_full((1,), -1))
-    kernels.update(Formula.SGD, torch.cat([ids, ids + _ROWS]), rows.repeat(2, 1), targets, check.record, rounding, None)
-    results = {"widened rows": rows, "fetched rows": fetched, "bags": pooled}
-    return {**results, "rounded rows": table, "rounded small steps": ones}
+
+def _agrees(found: Tensor, expected: Outcome) -> bool:
+    values = expected.values
+    if found.shape != values.shape or not values.is_floating_point() or not values.numel():
+        return torch.equal(found, values)
+    if expected.is_rounded and (found == values).sum() < _SAME_BITS * values.numel():
+        return False
+    tolerance = expected.tolerance or _TOLERANCES[values.dtype]
+    return bool((found.double() - values.double()).abs().max() <= tolerance * values.double().abs().max())

@@ -6,11 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_sharedemb import kernels
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.kernels.arguments import IdRange
 from lightning_sharedemb.queries.loss import Losses
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.features import Feature
 
 _REDUCTIONS = ("mean", "sum", "none")
+_WORTH_A_WAIT = 1 << 38
+"""Samples times rows times width. With less work, a lone GPU trains on ignored samples too, and spares their count."""
 
 
 def cross_entropy(
@@ -37,25 +43,29 @@ def cross_entropy(
         )
         return loss.view(targets.shape) if reduction == "none" else loss
 
-    kept = (ids != ignore_index).nonzero()[:, 0]
-    samples = samples.index_select(0, kept)
-    ids = ids[kept]
-    bad = ids[(ids < 0) | (ids >= len(weight))]
-    if len(bad):
-        raise IndexError(
-            f"cross_entropy got the target {int(bad[0])}, but {name} has rows 0 to {len(weight) - 1}. Check that"
-            f" the vocabulary and num_embeddings agree, and mark padding with ignore_index ({ignore_index})."
-        )
     device = weight.device if feature is None else feature.table.group.device_for(hidden)
+    is_ignored, kept = ids == ignore_index, None
+    # A postponed error holds back only this rank's update, so with other ranks it cannot wait.
+    errors = DeviceErrors.postponing if Control.active and Control.active.size == 1 else None
+    if errors and samples.numel() * len(weight) < _WORTH_A_WAIT:
+        samples, ids = samples.masked_fill(is_ignored[:, None], 0), ids.masked_fill(is_ignored, 0)
+    else:
+        kept = (~is_ignored).nonzero()[:, 0]
+        samples, ids = samples.index_select(0, kept), ids[kept]
+    ids = _checked(errors or DeviceErrors(device), ids.to(device), name, len(weight), ignore_index)
     bias = torch.empty(0, dtype=dtype, device=device) if bias is None else bias.to(device, dtype)
-    arguments = samples.to(device, dtype), ids.to(device), bias, label_smoothing, feature, torch.is_grad_enabled()
+    arguments = samples.to(device, dtype), ids, bias, label_smoothing, feature, torch.is_grad_enabled()
     with torch.autocast(device.type, enabled=False):
         losses = Losses.apply(weight, *arguments).to(hidden.device)
 
+    if kept is None:
+        losses = losses.masked_fill(is_ignored, 0)
+    else:
+        losses = losses.new_zeros(len(is_ignored)).index_copy(0, kept, losses)
     if reduction == "none":
-        loss = losses.new_zeros(targets.numel()).index_copy(0, kept, losses).view(targets.shape)
+        loss = losses.view(targets.shape)
     elif reduction == "mean":
-        loss = losses.mean()
+        loss = losses.sum() / (~is_ignored).sum()
     else:
         loss = losses.sum()
     return loss if is_mixed else loss.to(dtype)
@@ -82,6 +92,19 @@ def linear_cross_entropy(feature: Feature, hidden: Tensor, target: Tensor, **opt
         return losses * weights
     total = (losses * weights).sum()
     return total if reduction == "sum" else total / weights.sum()
+
+
+def _checked(errors: DeviceErrors, targets: Tensor, name: str, count: int, ignore_index: int) -> Tensor:
+    """Until a postponed error is raised, a bad target counts as 0."""
+
+    def explain(_: int, target: int) -> Exception:
+        return IndexError(
+            f"cross_entropy got the target {target}, but {name} has rows 0 to {count - 1}. Check that the vocabulary"
+            f" and num_embeddings agree, and mark padding with ignore_index ({ignore_index})."
+        )
+
+    id_range = IdRange(end=1, table_rows=count, start=0, padding=-1)
+    return errors.checked(explain, targets.device, kernels.locate, targets.contiguous(), (id_range,)).clamp_(min=0)
 
 
 def _check_samples(name: str, weight: Tensor, hidden: Tensor, targets: Tensor) -> None:

@@ -15,7 +15,7 @@ from lightning_sharedemb.table.table import Table
 
 
 class Losses(torch.autograd.Function):
-    """The cross-entropy of each of a matrix of samples, none of them ignored, against all rows of ``weight``.
+    """The cross-entropy of each of a matrix of samples against all rows of ``weight``.
 
     ``feature`` is that of a sharded weight, and else ``None``. ``bias`` may be empty. Backward computes the gradients
     of ``hidden`` and ``bias``. For a sharded weight it only records the samples.
@@ -77,7 +77,8 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Te
 
     total = _total_mass(summary)
     of_mass, of_target = grad / total, grad * (smoothing - summary.rest / total)
-    logit_gradient = LogitGradient(summary.top, of_mass, of_target, grad * (-smoothing / len(weight)))
+    of_all = grad * (-smoothing / len(weight)) if smoothing else grad.new_empty(0)
+    logit_gradient = LogitGradient(summary.top, of_mass, of_target, of_all)
     of_hidden = _of_hidden(summary, logit_gradient) if wants_hidden else None
     of_bias = total.new_zeros(len(weight)) if wants_bias else None
     of_rows = None
@@ -96,7 +97,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Te
 def _of_hidden(summary: Summary, logit_gradient: LogitGradient) -> Tensor:
     grad = logit_gradient.of_mass[:, None] * summary.rest_rows
     grad.addcmul_(logit_gradient.of_target[:, None], summary.target_rows)
-    return grad.addr_(logit_gradient.of_all, summary.row_sum)
+    return grad.addr_(logit_gradient.of_all, summary.row_sum) if len(logit_gradient.of_all) else grad
 
 
 def _record(table: Table, samples: Samples, logit_gradient: LogitGradient, ranks: int) -> None:

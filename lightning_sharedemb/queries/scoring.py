@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import softmax
 from lightning_sharedemb.kernels.softmax import LogitGradient, Samples, Summary
 from lightning_sharedemb.queries import owners
@@ -42,6 +43,8 @@ def summarize(rows: Table | Tensor, samples: Samples, with_rows: bool) -> Summar
     for part in parts(row_map, samples):
         answers = owners.ask(rows, partial(_summarize_shard, with_rows), part.to_owners(row_map))
         summaries.append(softmax.merge([Summary(*answer) for answer in answers]))
+    if len(summaries) == 1:
+        return summaries[0]
     *by_sample, row_sums = zip(*summaries)  # the sum of the rows is the same in every part
     return Summary._make([*map(torch.cat, by_sample), row_sums[0]])
 
@@ -69,7 +72,7 @@ def add_gradients(
 
 
 def _summarize_shard(with_rows: bool, shard: Tensor, row_map: RowMap, owner: int, question: Message) -> Summary:
-    return softmax.summarize(shard, Samples(*question), with_rows)
+    return kernels.summarize(shard, Samples(*question), with_rows)
 
 
 def _gradients_of_shard(
@@ -82,4 +85,4 @@ def _gradients_of_shard(
 
 
 def _add_gradients(shard: Tensor, question: Message, of_rows: Tensor | None, of_bias: Tensor | None) -> None:
-    softmax.add_gradients(shard, Samples(*question[:3]), LogitGradient(*question[3:]), of_rows, of_bias)
+    kernels.add_gradients(shard, Samples(*question[:3]), LogitGradient(*question[3:]), of_rows, of_bias)

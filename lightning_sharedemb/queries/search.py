@@ -21,7 +21,8 @@ Read = Callable[[slice], Tensor]
 
 METRICS = ("cosine", "dot")
 _QUERIES_AT_ONCE = 1024
-_BLOCK_ELEMENTS = 1 << 22
+_BLOCK_ELEMENTS = 1 << 26
+"""A GPU takes longer over so many scores than the host takes to queue the operations on them."""
 _CACHED_ELEMENTS = 1 << 18
 """A CPU scores so few at once that they are still in its cache when they are compared."""
 _TILE = 16

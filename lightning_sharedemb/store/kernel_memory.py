@@ -27,7 +27,7 @@ class KernelMemory:
 
     def open_to(self, device: torch.device, rows: Tensor) -> None:
         """If ``device`` is a GPU that does not hold the ``rows``, let its kernels reach them until :meth:`close`."""
-        if device != self._device and dispatch.chosen() != "reference" and dispatch.triton_works(device, on_host=True):
+        if device != self._device and dispatch.chosen() != "reference" and dispatch.triton_works(device):
             self._pin(rows, device)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -62,7 +62,13 @@ class KernelMemory:
         """If that fails nothing stays pinned, and torch ops serve the store."""
         try:
             self._pins.enter_context(buffers.pinned(memory))
-            self._gpu = gpu
         except torch.cuda.CudaError as error:
-            self.close()
-            warn.on_first_rank(f"A table in host memory could not be pinned ({error}), so its steps are slow.")
+            self._give_up(f"could not be pinned ({error})")
+            return
+        self._gpu = gpu
+        if dispatch.address_on(gpu, memory) != memory.data_ptr():  # An update hands its kernel the host's addresses.
+            self._give_up("has other addresses on this GPU")
+
+    def _give_up(self, reason: str) -> None:
+        self.close()
+        warn.on_first_rank(f"A table in host memory {reason}, so its steps are slow.")

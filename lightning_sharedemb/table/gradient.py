@@ -266,8 +266,14 @@ class GroupGradient:
             self.outgoing.coalesce()
 
     def _split(self) -> None:
-        """Add each table's part of the joined sum to its own gradient. On a GPU this waits for the device."""
+        """Add each table's part of the joined sum to its own gradient.
+
+        On a GPU this waits for the device, unless each of those has every row already, as an output layer's does.
+        """
         if self._joined is None:
+            return
+        if self._errors.is_asynchronous and self._add_to_full_shards(self._joined):
+            self._joined = None
             return
         store = self._store
         addresses, values, tables, _ = self._joined
@@ -282,6 +288,21 @@ class GroupGradient:
             own_addresses, own_values = parts[table]
             rows = store.addresses.rows(table, own_addresses).to(store.device)
             self._separate_one(table).add(rows, own_values.to(store.device, store.dtype))
+
+    def _add_to_full_shards(self, sums: RowSums) -> bool:
+        """Without counting each table's entries: the others add zero, each to another row. Returns whether it could."""
+        store = self._store
+        if store.device != self._device or not store.addresses.has_holes:
+            return False
+        if not all(table in self._separate and self._separate[table].has_every_row for table in sums.tables):
+            return False
+        tables, places = store.addresses.tables(sums.addresses), torch.arange(len(sums.addresses), device=self._device)
+        for table in sums.tables:
+            if height := store.specs[table].rows_of(store.control.rank):
+                is_own = tables == table
+                rows = torch.where(is_own, store.addresses.rows(table, sums.addresses), places % height)
+                self._separate[table].add(rows, sums.values.where(is_own[:, None], 0).to(store.dtype))
+        return True
 
     def _separate_one(self, table: int) -> ShardGradient:
         if table not in self._separate:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_sharedemb import kernels
 from lightning_sharedemb.base.profiling import Stage
-from lightning_sharedemb.kernels import softmax
 from lightning_sharedemb.kernels.reference import wide
 from lightning_sharedemb.kernels.softmax import LogitGradient, Samples
 from lightning_sharedemb.ranks.points import Point
@@ -53,6 +53,6 @@ def deliver(store: Store, table: int, scorings: Sequence[Scoring], grad: Tensor)
             if not received:
                 break
             for message in received.values():
-                softmax.add_gradients(rows, Samples(*message[:3]), LogitGradient(*message[3:]), total, None)
+                kernels.add_gradients(rows, Samples(*message[:3]), LogitGradient(*message[3:]), total, None)
         if total is not grad:
             grad.copy_(total)

@@ -32,6 +32,10 @@ class ShardGradient:
         """The whole gradient while it is on its way through an exchange. Users may still hold it."""
         self._clear()
 
+    @property
+    def has_every_row(self) -> bool:
+        return self._rows is None
+
     def own(self) -> tuple[Tensor | None, Tensor]:
         """Unique rows of this rank's shard, and their values. A dense table has no list, but a value for each row."""
         if self.whole is not None:
@@ -50,7 +54,7 @@ class ShardGradient:
         return self._values
 
     def add(self, rows: Tensor, values: Tensor) -> None:
-        """Unique rows of the shard."""
+        """Rows of the shard, which are unique unless it has every row."""
         self.is_zeroed = False
         own_rows, own_values = self.own()
         if own_rows is None:

@@ -8,7 +8,7 @@ import torch
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.base import buffers
-from lightning_sharedemb.kernels import dispatch, reference, trial
+from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import Bags, Formula, IdRange, Rates, Rounding, Target
 from lightning_sharedemb.kernels.rounding import STORAGE_DTYPES, round_rows, salt
 from tests.kernels.test_contracts import (
@@ -197,12 +197,6 @@ def test_any_int64_is_a_key_and_holes_keep_their_place(device, storage):
     keys = torch.tensor([5, -(2**63), 2**63 - 1, 6, -1, 2**32], device=device)
     subtract(table, grad, Rounding((-(2**63),), (0,), 1, keys), addresses)
     assert same_bits(table, round_rows(-grad, keys, -(2**63), storage)[[2, 5, 1, 4]])
-
-
-@each_storage
-def test_each_version_passes_the_trial_of_16_bit_rows(device, storage):
-    version = dispatch.backend(torch.zeros(1, device=device))
-    trial.compare_with_reference(version, torch.device(device), storage=storage)
 
 
 @each_storage

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.kernels import dispatch, trial
+from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, Formula, IdRange, Rates, Target, Term
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -492,7 +492,3 @@ def test_kernels_reach_elements_past_two_to_the_31(device):
         update(name, shifted[0], state, rows, values)
         update(name, small[0], small[1:], near, values)
         assert torch.equal(shifted[0][rows], small[0])
-
-
-def test_each_version_passes_the_trial(device):
-    trial.compare_with_reference(dispatch.backend(torch.zeros(1, device=device)), torch.device(device))

@@ -1,9 +1,9 @@
 """The Triton kernels without a GPU: interpreted, and compiled for sm_80 and sm_90. With one: at full size."""
 
-import inspect
 import os
 import subprocess
 import sys
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,11 +11,14 @@ import pytest
 import torch
 
 from lightning_sharedemb import kernels
+from lightning_sharedemb.base import buffers
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.kernels import dispatch, reference
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Formula, IdRange, Rounding, Term
+from lightning_sharedemb.kernels.softmax import LogitGradient, Samples
 from tests.kernels.pretended_driver import pretended_driver
 from tests.kernels.test_contracts import (
+    DTYPES,
     ON_GPU,
     OPTIMIZERS,
     bags_of,
@@ -33,14 +36,16 @@ from tests.support.sweeps import SOAK
 triton = pytest.importorskip("triton")
 
 
-def kernels_of(version):
-    return [name for name, _ in inspect.getmembers(version, inspect.isfunction)]
-
-
 @pytest.mark.sweep
 def test_kernels_and_whole_steps_pass_their_tests_under_the_interpreter():
     # Triton reads the variable when it is imported, so this takes a new process.
-    files = "interpreted_steps.py", "test_contracts.py", "test_16_bit_rows.py"
+    files = (
+        "interpreted_steps.py",
+        "test_contracts.py",
+        "test_16_bit_rows.py",
+        "test_softmax.py",
+        "interpreted_trials.py",
+    )
     tests = [Path(__file__).with_name(file) for file in files]
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *tests]
     environment = {**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -76,6 +81,12 @@ def call_every_converting_kernel(table, ids, check):
         formula, target = target_of(name, table, [wide] * 3)
         rounding = Rounding((-5,), (1,), 2, ids if name == "adamw" else None, ids[:1].clone())
         kernels.update(formula, ids, wide, [target], check.record, rounding)
+
+
+def call_the_softmax(table, ids):
+    samples = Samples(table, ids, table[:, 0])
+    top = kernels.summarize(table, samples, with_rows=True).top
+    kernels.add_gradients(table, samples, LogitGradient(top, top, top, top), table.float().clone(), top.clone())
 
 
 @pytest.fixture
@@ -128,36 +139,33 @@ def test_a_direct_launch_is_the_one_that_triton_would_make(compiling):
 
 
 @pytest.mark.parametrize(
-    ("broken", "reason"),
-    [(None, None), (lambda *_: None, "updated rows differ"), (lambda *_: 1 / 0, "division by zero")],
+    ("dtype", "width", "capability"),
+    [
+        (torch.bfloat16, 64, 90),
+        (torch.float16, 256, 80),
+        (torch.float32, 20, 80),
+        (torch.bfloat16, 2048, 90),
+        *(
+            []
+            if not SOAK
+            else [(dtype, width, 90) for dtype in DTYPES if dtype.itemsize < 8 for width in (3, 100, 128, 256)]
+        ),
+    ],
+    ids=str,
 )
-def test_kernels_that_fail_their_trial_give_way_to_the_reference(monkeypatch, broken, reason):
-    from lightning_sharedemb.kernels import cpu, cuda
-
-    for name in kernels_of(cuda):
-        monkeypatch.setattr(cuda, name, broken if broken and name == "update" else getattr(cpu, name))
-    with pytest.warns(UserWarning, match=f"{reason}.*slower torch ops") if broken else nullcontext():
-        assert dispatch.triton_works.__wrapped__(torch.device("cpu")) == (broken is None)
+def test_the_softmax_compiles_and_fits_the_shared_memory(compiling, dtype, width, capability):
+    for compiling.capability in (80, 90) if SOAK else (capability,):
+        call_the_softmax(torch.zeros(4, width, dtype=dtype), torch.arange(4))
+    names = {each.binary.name for each in compiling.launches}
+    assert names == ({"_attend", "_attend_back"} if width * dtype.itemsize <= 512 else {"_soften", "_soften_back"})
 
 
-@pytest.mark.parametrize("storage", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bit_rows_have_a_trial_of_their_own(monkeypatch, storage):
-    from lightning_sharedemb.kernels import cpu, cuda
+def test_a_triton_that_cannot_launch_gives_way_to_the_reference(monkeypatch):
+    from lightning_sharedemb.kernels import cuda
 
-    def update_with_other_bits(*arguments):
-        *others, rounding, places = arguments
-        cpu.update(*others, rounding and rounding._replace(id_step=1), places)
-
-    for name in kernels_of(cuda):
-        monkeypatch.setattr(cuda, name, getattr(cpu, name))
-    try_out, choose_anew, device = dispatch.triton_works.__wrapped__, dispatch._choose.__wrapped__, torch.device("cuda")
-    monkeypatch.setattr(dispatch, "triton_works", lambda _, **options: try_out(torch.device("cpu"), **options))
-    assert choose_anew("auto", device, torch.float32, storage) is cuda
-
-    monkeypatch.setattr(cuda, "update", update_with_other_bits)
-    assert choose_anew("auto", device, torch.float32) is cuda
-    with pytest.warns(UserWarning, match="rounded rows differ"):
-        assert choose_anew("auto", device, torch.float32, storage) is reference
+    monkeypatch.setattr(cuda, "address_of", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="division by zero.*slower torch ops"):
+        assert not dispatch.triton_works.__wrapped__(torch.device("cpu"))
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=ON_GPU)])
@@ -227,7 +235,27 @@ def test_no_kernel_makes_the_host_wait(gpu):
         call_every_kernel(table, ids, check)
         call_every_converting_kernel(table.bfloat16(), ids, check)
         call_every_converting_kernel(table.half(), ids, check)
+        call_the_softmax(table, ids)
+        call_the_softmax(table.repeat(1, 5).half(), ids)
+        kernels.keep_best(table[:, :2].contiguous(), ids.repeat(2).view(4, 2), table.T.contiguous(), 0)
         with pytest.raises(RuntimeError, match="synchronizing"):
             check.record.tolist()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("width", [64, pytest.param(300, marks=pytest.mark.hardware)])
+def test_every_variant_passes_its_trial_by_default(gpu, monkeypatch, width):
+    choose(monkeypatch, "auto")
+    table, ids, check = torch.ones(4, width, device=gpu), torch.arange(4, device=gpu), new_check(gpu)
+    assert dispatch.backend(table).__name__.endswith("cuda.tried")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "A Triton kernel failed")
+        call_every_kernel(table, ids, check)
+        call_every_converting_kernel(table.bfloat16(), ids, check)
+        for dtype in (torch.float32, torch.float16, torch.bfloat16):
+            call_the_softmax(table.to(dtype), ids)
+        with buffers.pinned(on_host := buffers.allocate_pages(table.shape, torch.float16).fill_(1)):
+            assert kernels.gather(on_host, ids, dtype=torch.float32).eq(1).all()
+            update("sgd", on_host, (), ids, table)
+            torch.cuda.synchronize()

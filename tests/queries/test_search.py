@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from lightning_sharedemb import JointModule, SharedEmbedding, kernels
 from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.kernels import ranking
 from lightning_sharedemb.kernels.cpu import launch
 from lightning_sharedemb.queries import search
 from tests.support.models import IDS, Scored, rank, shared, start
@@ -46,7 +47,8 @@ def compare(table, rows, seed):
         "_QUERIES_AT_ONCE": shared_draw.choice([2, 99]),
         "_TILE": shared_draw.choice([1, 16]),
     }
-    with patched(search, **blocks), patched(kernels, _MOST_BY_INSERTION=shared_draw.choice([0, 1024])):
+    way = shared_draw.choice([{}, {"_MOST_BY_INSERTION": 0}, {"keep_best": ranking.keep_best}])
+    with patched(search, **blocks), patched(kernels, **way):
         found = table.nearest(queries, k, metric=metric, exclude=exclude)
     torch.testing.assert_close(found, by_sorting(rows, queries, k, metric, exclude), msg=lambda text: f"{seed}: {text}")
 

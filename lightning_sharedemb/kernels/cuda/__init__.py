@@ -1,11 +1,13 @@
 """The kernels in Triton, for float32, float16 and bfloat16 on CUDA. They compute in float32.
 
-None makes the host wait for the device, and each takes one to three launches however many tables it serves. Those whose
-results depend on the order of atomics give way to the reference when torch is asked for deterministic algorithms.
+None makes the host wait for the device. Apart from the softmax, each takes one to three launches however many tables it
+serves. Those whose results depend on the order of atomics give way to the reference when torch is asked for
+deterministic algorithms.
 """
 
 # ruff: noqa: F401
 from lightning_sharedemb.kernels.cuda.gradients import check_finite, check_sums, coalesce, squared_norms, sum_rows
 from lightning_sharedemb.kernels.cuda.hashing import unique
-from lightning_sharedemb.kernels.cuda.rows import bound_bags, gather_into, locate, look_up, pool
+from lightning_sharedemb.kernels.cuda.rows import address_of, bound_bags, gather_into, locate, look_up, pool
+from lightning_sharedemb.kernels.cuda.softmax import add_gradients, summarize
 from lightning_sharedemb.kernels.cuda.updates import update

@@ -55,6 +55,12 @@ def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> t
     return out, pooling
 
 
+def address_of(memory: Tensor, device: torch.device) -> Tensor:
+    address = torch.empty(1, dtype=torch.int64, device=device)
+    launch(_address_of, 1, 1, address, memory)
+    return address
+
+
 def _locate_into(
     out: Tensor | None,
     source: Tensor | None,
@@ -81,6 +87,11 @@ def _by_first_position(ranges: tuple[IdRange, ...]) -> Matrix:
     """The ranges, with where each one starts in place of where it ends."""
     firsts = [0] + [each.end for each in ranges]
     return tuple((first, *each[1:]) for first, each in zip(firsts, ranges))
+
+
+@kernel()
+def _address_of(out: Pointer, memory: Pointer) -> None:
+    tl.store(out, memory.to(tl.int64))
 
 
 @kernel("out", "source")

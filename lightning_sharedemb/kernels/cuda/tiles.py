@@ -5,7 +5,9 @@ import functools
 import triton
 import triton.language as tl
 
-from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile
+from lightning_sharedemb.kernels.cuda.launch import IS_INTERPRETED, Pointer, Tile
+
+INTERPRETED = tl.constexpr(IS_INTERPRETED)
 
 
 @functools.cache
@@ -26,6 +28,22 @@ def to_float32(values: Tile) -> Tile:
     if values.dtype == tl.bfloat16:  # The interpreter's own cast is wrong for subnormals.
         values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return values.to(tl.float32)
+
+
+@triton.jit
+def rounded(values: Tile, like: Pointer) -> Tile:
+    """float32 values as the nearest of the type that `like` points to."""
+    if INTERPRETED and like.dtype.element_ty == tl.bfloat16:  # The interpreter's own cast truncates.
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = tl.where(values == values, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
+        values = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return values.to(like.dtype.element_ty)
+
+
+@triton.jit
+def exp(values: Tile) -> Tile:
+    """It gives zero for a subnormal result, which takes fewer instructions than `tl.exp`."""
+    return tl.exp2(values * 1.4426950408889634)
 
 
 @triton.jit
