@@ -4,6 +4,7 @@ Each is looked up as this file is imported, and its last line refuses a torch th
 """
 
 import pkgutil
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -227,6 +228,8 @@ _skip_frames = _find("torch._dynamo.eval_frame:skip_code")
 _jit_is_tracing = _find("torch:_C._is_tracing")
 _is_fake = _find("torch._subclasses.fake_tensor:is_fake")
 _NeedsValues = _find("torch._subclasses.fake_tensor:DataDependentOutputException")
+_CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
+"""It is slow to import, so only a test checks this name."""
 
 
 def only_inlined(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -248,6 +251,12 @@ def is_watched() -> bool:
 def is_tracing() -> bool:
     """For code that ``torch.compile`` calls on real tensors in order to describe them."""
     return _tracing_context() is not None
+
+
+def replays_cuda_graphs(device: torch.device) -> bool:
+    """Whether ``torch.compile`` has made any on the device, as it does with ``mode="reduce-overhead"``."""
+    trees = sys.modules.get(_CUDA_GRAPHS) if device.type == "cuda" else None
+    return trees is not None and trees.get_manager(device.index, create_if_none_exists=False) is not None
 
 
 def inside_backward() -> bool:

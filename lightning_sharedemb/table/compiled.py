@@ -3,6 +3,8 @@
 A graph holds only tensors and constants. So a table enters it as its *anchor*, a tensor of one number whose storage
 knows the table, and the lookup's trace reaches backward on the storage of a *ticket*. The second operator returns an
 anchor's gradient, so that no compiler drops it.
+
+Both operators run Python, which the replay of a CUDA graph would leave out. Their tag keeps them between such graphs.
 """
 
 import ast
@@ -28,9 +30,10 @@ from lightning_sharedemb.table.reading import Lookup, read
 _library = torch.library.Library("sharedemb", "DEF")
 _library.define(
     "look_up(Tensor[] anchors, Tensor[] ids, Tensor?[] offsets, Tensor?[] weights, str options, bool as_columns)"
-    " -> Tensor[]"
+    " -> Tensor[]",
+    tags=torch.Tag.cudagraph_unsafe,
 )
-_library.define("record(Tensor ticket, Tensor?[] grads, int call) -> Tensor")
+_library.define("record(Tensor ticket, Tensor?[] grads, int call) -> Tensor", tags=torch.Tag.cudagraph_unsafe)
 _calls = itertools.count()
 
 
@@ -59,7 +62,13 @@ def anchor_for(bind: Callable[..., Any], dtype: torch.dtype, device: torch.devic
     with torch.inference_mode(False):
         anchor = torch.zeros(1, dtype=dtype, device=device, requires_grad=True)
     vars(anchor.untyped_storage())["bind"] = weakref.WeakMethod(bind)
+    anchor.register_post_accumulate_grad_hook(_drop_gradient)
     return anchor
+
+
+def _drop_gradient(anchor: Tensor) -> None:
+    """It means nothing, and may lie in the memory of a CUDA graph, which the next pass could not add to."""
+    anchor.grad = None
 
 
 # What the compiler traces
