@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from tests.support import compiling, sweeps
+from tests.support import compiling, gpu_layouts, sweeps
 from tests.support.ranks import Ranks, settle
 from tests.support.scenario import PATHS
 
@@ -37,6 +37,10 @@ def path_settings(request):
     return PATHS[request.param]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--part", nargs=2, type=int, help="run only the part NUMBER of COUNT, which start at 1")
+
+
 def pytest_configure():
     os.environ["OMP_NUM_THREADS"] = "1"
     settle()
@@ -46,6 +50,8 @@ def pytest_configure():
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     left_out = sweeps.left_out(items)
+    if part := config.getoption("--part"):
+        left_out |= set(items) - set(gpu_layouts.part_of(items, *part))
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]
 

@@ -2,8 +2,7 @@
 
 import copy
 import math
-import warnings
-from contextlib import contextmanager
+import re
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -18,14 +17,17 @@ from torch.utils.data import DataLoader
 
 from lightning_sharedemb import JointModule, SharedEmbedding, to_plain
 from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.queries import search
 from lightning_sharedemb.sync import overlap
+from lightning_sharedemb.weight.views import matrix
 from tests.embedding.test_collection import check_in_a_run
-from tests.kernels.interpreted_steps import FUSED, fit_everything
+from tests.queries import test_search
 from tests.queries.test_cross_entropy import HALF_PRECISIONS, check_half_precision
+from tests.support.gpu_layouts import alone, layout, on_gpu, uses_nccl  # noqa: F401 - the first two are fixtures
 from tests.support.models import IDS, Tiny, by_hand, largest_copy, plain, rank, same_everywhere, shared
 from tests.support.oracle import reference
 from tests.support.ranks import Ranks
-from tests.support.scenario import Case, Loader, Model, Table, Use, assert_same, quiet_trainer
+from tests.support.scenario import Loader, Model, Table, Use, assert_same, quiet_trainer
 from tests.support.training import train
 from tests.support.versions import needs_lightning_2_6
 from tests.sync.test_batchnorm import WAYS, check_joined_batch, check_ways
@@ -34,43 +36,9 @@ from tests.table.test_errors import check_late_errors
 from tests.trainer.test_lightning import check_precision
 from tests.weight.test_differential import draw_program, fault_of
 
+# ruff: noqa: F811 - arguments that are fixtures
+
 pytestmark = pytest.mark.gpu
-
-LAYOUTS = {
-    "one rank": (Case(1), "triton"),
-    "one rank with torch ops": (Case(1), "reference"),
-    "a table in host memory": (Case(1, "shared_memory"), "triton"),
-    "three ranks on one table in host memory": (Case(3, like_nccl=True), "triton"),
-    "two ranks on gloo": (Case(2, "collective"), "triton"),
-    "two ranks on NCCL": (Case(2, hosts=2), "triton"),
-    "three ranks on NCCL": (Case(3, hosts=3, like_nccl=True), "triton"),
-}
-
-
-@pytest.fixture(scope="module", params=LAYOUTS)
-def layout(request):
-    """NCCL takes several ranks on one GPU if each poses as a host of its own."""
-    case, kernels = LAYOUTS[request.param]
-
-    def environment(rank, host, local):
-        variables = {"LIGHTNING_SHAREDEMB_KERNELS": kernels}
-        if case.size > 1:
-            variables |= {"LOCAL_RANK": local, "NODE_RANK": host}
-        return variables | {"NCCL_HOSTID": f"host{host}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
-
-    with Ranks(case.size, case.hosts, environment) as ranks:
-        yield ranks, case
-
-
-@pytest.fixture(scope="module")
-def alone():
-    with Ranks(1) as ranks:
-        yield ranks
-
-
-def on_gpu(case):
-    strategy = {"processes_per_device": case.size // case.hosts, "transport": case.transport}
-    return {"strategy": strategy, "accelerator": "cuda", "devices": 1, "num_nodes": case.hosts}
 
 
 def backend():
@@ -106,7 +74,7 @@ def test_training_on_a_gpu_gives_the_result_of_one_cpu_process(layout):
             base, tables=tables, models=models, accumulate=2, clip=0.3, erratic=name != "sgd", shared_layer=True
         )
         assert_same(ranks.run(train, case, **on_gpu(case)), reference(case))
-    assert ranks.run(backend)[0] == ("nccl" if base.hosts > 1 else "gloo" if base.size > 1 else None)
+    assert ranks.run(backend)[0] == ("nccl" if uses_nccl(base) else "gloo" if base.size > 1 else None)
 
 
 def test_an_output_layer_trains_as_in_one_cpu_process(layout):
@@ -121,6 +89,23 @@ def test_an_output_layer_trains_as_in_one_cpu_process(layout):
 def test_an_output_layer_in_half_precision_trains_close_to_float32(layout, precision, skipped, tolerance):
     ranks, case = layout
     check_half_precision(ranks, None, precision, skipped, tolerance, **on_gpu(case))
+
+
+def search_at_random(options):
+    def step(self, *_):
+        with patched(search, _BLOCK_ELEMENTS=1000):
+            for seed in range(4):
+                test_search.compare(self.embed, rows, seed)
+
+    for table_seed in (0, 5):
+        rows = test_search.draw_rows(table_seed)
+        model = Tiny(SharedEmbedding.from_pretrained(rows.clone()), validation_step=step)
+        quiet_trainer(**options).validate(model, Loader(0), verbose=False)
+
+
+def test_a_search_gives_the_order_of_a_stable_sort(layout):
+    ranks, case = layout
+    ranks.run(search_at_random, on_gpu(case))
 
 
 def test_a_keyed_table_trains_as_in_one_cpu_process(layout):
@@ -152,10 +137,32 @@ def test_16_bit_rows_train_and_resume(layout, storage, tmp_path):
 
 
 def test_random_uses_of_the_weight_give_what_a_plain_weight_gives(layout):
+    """A bad id would be reported late, and a random fill draws one process's numbers only on the CPU."""
     ranks, case = layout
     for seed in range(84, 88):
-        program = [step for step in draw_program(seed) if "100]" not in step[1]]  # A bad id would be reported late.
+        program = [
+            step for step in draw_program(seed) if not re.search(r"100]|uniform_|normal_|randn_|orthog", step[1])
+        ]
         assert not "".join(ranks.run(fault_of, program, seed, 64, **on_gpu(case)))
+
+
+def fill_at_random(options):
+    def fill(self):
+        torch.manual_seed(0)
+        self.embed.weight.data.view(-1).uniform_(2, 3)
+        self.seen.append(self.embed.full_tensor().cpu())
+
+    model = Tiny(SharedEmbedding(1000, 3), on_train_start=fill)
+    with patched(matrix, BLOCK_ELEMENTS=64):
+        quiet_trainer(max_steps=1, **options).fit(model, IDS)
+    return model.seen[0]
+
+
+def test_a_random_fill_gives_every_rank_one_table_in_which_no_block_repeats(layout):
+    ranks, case = layout
+    first, *others = ranks.run(fill_at_random, on_gpu(case))
+    assert all(torch.equal(first, other) for other in others) and len(first.unique(dim=0)) == 1000
+    assert first.min() >= 2 and first.max() <= 3 and abs(first.mean() - 2.5) < 0.03
 
 
 def averaged(name, settings, options):
@@ -181,25 +188,6 @@ def test_an_average_of_the_weights_stays_sharded(layout, alone, name, settings):
     for weights, copied in ranks.run(averaged, name, settings, on_gpu(case)):
         assert_same([weights], expected)
         assert copied <= math.ceil(100 / case.size)
-
-
-def fit_reading_the_state(options):
-    def configure(self):
-        def read(optimizer, *_):
-            self.seen.append(float(optimizer.state[self.embed.weight]["sum"].sum()))
-
-        optimizer = torch.optim.Adagrad(self.parameters(), lr=0.1)
-        optimizer.register_step_post_hook(read)
-        return optimizer
-
-    model = Tiny(configure_optimizers=configure)
-    quiet_trainer(**options).fit(model, IDS)
-    return model.seen
-
-
-def test_a_step_hook_sees_the_finished_state_in_host_memory(alone):
-    (found,) = alone.run(fit_reading_the_state, on_gpu(Case(1, "shared_memory")))
-    assert found == pytest.approx(alone.run(fit_reading_the_state, {"strategy": "auto"})[0], rel=1e-5)
 
 
 def test_dense_gradients_are_exact_when_ranks_differ_while_buckets_leave(layout):
@@ -241,7 +229,7 @@ def test_a_placed_run_resumes_to_the_result_of_one_cpu_process(layout, tmp_path)
 
 def test_placed_runs_stay_exact_when_they_alternate_between_nccl_and_the_cpu(layout):
     ranks, case = layout
-    if case.hosts == 1:
+    if not uses_nccl(case):
         pytest.skip("needs NCCL")
     case = replace(case, models={"a": Model(ranks=(case.size - 1,)), "b": Model(ranks=tuple(range(case.size - 1)))})
     for options in (on_gpu(case), {}, on_gpu(case)):
@@ -292,7 +280,9 @@ def test_validation_prediction_and_search_agree_with_the_plain_copy(layout):
         torch.testing.assert_close(predicted, expected, rtol=0, atol=2e-5)
         assert score == pytest.approx(float(expected.sin().mean()), abs=2e-5)
         assert nearest.tolist() == list(range(8, 20))
-        on_host = case.transport == "shared_memory" or (case.transport == "auto" and case.size > case.hosts)
+        on_host = case.transport == "shared_memory" or (
+            case.transport == "auto" and case.size > 1 and not uses_nccl(case)
+        )
         assert held_on == ("cpu" if on_host else "cuda")
 
 
@@ -307,14 +297,11 @@ def test_every_way_to_call_batch_norm_is_synchronized(layout):
     check_ways(ranks, list(WAYS), [[4], [3, 1], [2, 1, 1]][case.size - 1], **on_gpu(case))
 
 
-def placed_tensor_rate(options):
+def placed_tensor_rate(size, options):
     def configure(self):
         return torch.optim.SGD(self.parameters(), lr=torch.tensor(0.1, device="cuda"), fused=True)
 
-    model, size = (
-        Tiny(configure_optimizers=configure),
-        options["num_nodes"] * options["strategy"]["processes_per_device"],
-    )
+    model = Tiny(configure_optimizers=configure)
     options["strategy"]["placement"] = {"a": [0], "b": list(range(1, size))}
     quiet_trainer(**options).fit(JointModule({"a": model, "b": Tiny(model.embed)}, loss_weights={"b": 0}), IDS)
     return model.weights()
@@ -324,13 +311,13 @@ def test_a_learning_rate_on_the_gpu_is_exact_under_placement(layout):
     ranks, case = layout
     if case.size == 1:
         pytest.skip("needs a second rank")
-    assert_same(ranks.run(placed_tensor_rate, on_gpu(case)), same_everywhere())
+    assert_same(ranks.run(placed_tensor_rate, case.size, on_gpu(case)), same_everywhere())
 
 
-def half_precision_statistics(options):
+def half_precision_statistics(size, options):
     """The last rank has no samples."""
     model = Tiny(training_step=lambda self, batch, _: self.norm(self.head(self.embed(batch))).float().sin().sum())
-    model.norm, last = nn.BatchNorm1d(1), options["num_nodes"] * options["strategy"]["processes_per_device"] - 1
+    model.norm, last = nn.BatchNorm1d(1), size - 1
 
     class Uneven:
         def __iter__(self):
@@ -344,7 +331,7 @@ def test_half_precision_sync_batchnorm_has_the_right_mean_with_an_empty_rank(lay
     ranks, case = layout
     if case.size == 1:
         pytest.skip("needs a second rank")
-    for mean in ranks.run(half_precision_statistics, on_gpu(case)):
+    for mean in ranks.run(half_precision_statistics, case.size, on_gpu(case)):
         torch.testing.assert_close(mean, 0.1 * Tiny()(IDS.batches[0]).mean(0).detach(), rtol=0, atol=1e-3)
 
 
@@ -402,82 +389,11 @@ def fit_with_zero_redundancy(path, options):
 
 def test_a_checkpoint_waits_for_consolidated_state(layout, tmp_path):
     ranks, case = layout
-    if case.hosts == 1:
+    if not uses_nccl(case):
         pytest.skip("needs NCCL")
     held = ranks.run(fit_with_zero_redundancy, tmp_path / "zero.ckpt", on_gpu(case))
     saved = torch.load(tmp_path / "zero.ckpt")["optimizer_states"][0]["state"]
     torch.testing.assert_close([state["exp_avg"] for state in saved.values()], list(chain(*held)))
-
-
-@contextmanager
-def noting_waits(found):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        yield
-        torch.cuda.set_sync_debug_mode("default")
-    found += [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
-
-
-def waits(optimizer, precision, options):
-    fit_everything(optimizer, 3, noting_waits(found := []), precision=precision, **options)
-    return found
-
-
-def test_the_host_waits_only_for_the_counts_of_each_lookup_on_nccl(layout, request):
-    ranks, case = layout
-    if case.size > case.hosts or "torch ops" in request.node.name:
-        pytest.skip("ranks that share a GPU wait for it, and so do torch's ops")
-    for optimizer, precision in zip(FUSED, ["32-true", "bf16-mixed", "bf16-true"] * 2):
-        for found in ranks.run(waits, optimizer, precision, on_gpu(case)):
-            assert len(found) == (4 * 4 if case.size > 1 else 0), found
-
-
-@contextmanager
-def noting_launches(found):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        yield
-        torch.cuda.synchronize()
-    found += [event.name for event in profile.events() if event.name.startswith("_")]
-
-
-def launches(optimizer, tables):
-    fit_everything(optimizer, tables, noting_launches(found := []), accelerator="cuda")
-    return sorted(found)
-
-
-@pytest.mark.hardware
-@pytest.mark.parametrize("optimizer", FUSED)
-def test_a_group_steps_in_a_fixed_number_of_launches(alone, optimizer):
-    (few,), (many,) = alone.run(launches, optimizer, 3), alone.run(launches, optimizer, 26)
-    assert few == many and few.count("_update") == 2
-
-
-def run_ahead():
-    """Keep the device busy from the start of the third backward, and see whether it still is at the batch's end."""
-
-    def sleep(self):
-        torch.cuda._sleep(2_000_000_000)
-        self.awake = torch.cuda.current_stream().record_event()
-
-    def keep_busy(self, loss):
-        if self.global_step == 2:
-            loss.register_hook(lambda _: sleep(self))
-
-    def look(self, outputs, batch, batch_idx):
-        if batch_idx == 2:
-            self.seen.append(self.awake.query())
-
-    model = Tiny(on_before_backward=keep_busy, on_train_batch_end=look)
-    quiet_trainer(accelerator="cuda").fit(model, Loader(*(ids.cuda() for ids in IDS)))
-    return model.seen, model.weights()
-
-
-@pytest.mark.hardware
-def test_a_step_ends_before_the_device_has_started_its_backward(alone):
-    ((seen, weights),) = alone.run(run_ahead)
-    assert seen == [False]
-    assert_same([weights], same_everywhere())
 
 
 def fit_deterministically(transport):

@@ -13,15 +13,18 @@ def current(device: torch.device) -> torch.Stream | None:
     return torch.accelerator.current_stream(device.index) if device.type == "cuda" else None
 
 
-def hand_over(earlier: torch.Stream, later: torch.Stream, held: Any = ()) -> None:
-    """Make ``later`` wait for what ``earlier`` has queued, so that it may use the tensors that are nested in ``held``.
+def take_over(other: torch.Stream | None, held: Any = ()) -> torch.Stream | None:
+    """Let the current stream, which it returns, use what ``other`` has made: the tensors that are nested in ``held``.
 
-    torch would otherwise reuse their memory once they are freed, while ``later`` may not have read it yet.
+    It must wait for them. And once they are freed, torch must not reuse their memory before it has read them.
     """
-    later.wait_stream(earlier)
+    if other is None or (own := torch.accelerator.current_stream(other.device_index)) == other:
+        return other
+    own.wait_stream(other)
     for tensor in torch_compat.leaves(held):
         if isinstance(tensor, Tensor) and tensor.is_cuda and not torch_compat.is_all_zeros(tensor):
-            tensor.record_stream(later)
+            tensor.record_stream(own)
+    return own
 
 
 def constant(numbers: tuple[Any, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -30,9 +30,6 @@ class SumsAhead:
         self._dense = dense
         self._lookups = 0
         self._had_time = False
-        self._direct_calls: int | None = None
-        self._has_direct_calls = False
-        """Whether user code has called ``torch.distributed`` in a pass. A rank there would miss our meeting."""
         self._last_counts: set[int] = set()
         self._expected: int | None = None
         for gradient in groups:
@@ -40,14 +37,10 @@ class SumsAhead:
 
     def begin_pass(self) -> None:
         self._lookups, self._had_time = 0, False
-        self._direct_calls = self._transport.control.groups.count_direct_calls()
 
-    def end_pass(self) -> None:
-        now = self._transport.control.groups.count_direct_calls()
-        self._has_direct_calls |= now is None or now != self._direct_calls
-
-    def report(self) -> LastPass:
-        report = LastPass({self._lookups}, self._had_time, self._has_direct_calls)
+    def report(self, has_direct_calls: bool) -> LastPass:
+        """A rank that is in a direct call of ``torch.distributed`` would miss our meeting."""
+        report = LastPass({self._lookups}, self._had_time, has_direct_calls)
         self._lookups, self._had_time = 0, False
         return report
 

@@ -43,6 +43,8 @@ class ColumnRows(RowSource):
         control, row_map = self.table.control, self.table.row_map
         if (own := own_slice(self.table.local_rows, ids)) is not None:
             return self._own(own).to(device, dtype)
+        if control.size == 1:
+            return self._own(as_tensor(ids, self.no_rows.device)).to(device, dtype)
         if not control.is_served:
             raise RuntimeError(
                 f"Under `placement` on shared memory, no rank can read the optimizer's {self._name!r} for rows of"
@@ -61,6 +63,7 @@ class ColumnRows(RowSource):
     def blocks(self) -> Sharded | SparseRows:
         table = self.table
         purpose = Purpose(Point.CHECKPOINT, table.name, self._name)
+        self._wait_for_kernels()
         if self.shard.is_sparse:
             return SparseRows.of(table.control, purpose, self.shard.detach(), table.row_map)
         return ById(table.control, purpose, self.shard, table.row_map)

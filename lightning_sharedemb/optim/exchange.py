@@ -64,6 +64,9 @@ class Exchange:
         self._is_alone = transport.is_local and not dense.has_custom_sync
         may_overlap = transport.overlaps_backward and not is_split  # A meeting would hold up placed models.
         self._ahead = SumsAhead(tables.groups, transport, dense) if may_overlap else None
+        self._direct_calls: int | None = None
+        self._has_direct_calls = False
+        """Whether user code has called ``torch.distributed`` in a backward pass."""
         needs_norms = tolerates_overflow or is_split or errors.is_asynchronous or transport.is_local
         self._norms_can_wait = is_automatic and not needs_norms
         """Whether the meeting before the update carries them, which spares the exchange one."""
@@ -75,11 +78,14 @@ class Exchange:
         self._expect(of_tables, of_dense)
         if self._ahead:
             self._ahead.begin_pass()
+        if self._transport.overlaps_backward:
+            self._direct_calls = self._transport.control.groups.count_direct_calls()
 
     def after_backward(self) -> None:
         self._expect(of_tables=False, of_dense=False)
-        if self._ahead:
-            self._ahead.end_pass()
+        if self._transport.overlaps_backward:
+            now = self._transport.control.groups.count_direct_calls()
+            self._has_direct_calls |= now is None or now != self._direct_calls
 
     def run(self, where: Where, at_batch_end: bool = False) -> None:
         with Stage.EXCHANGE.range():
@@ -111,7 +117,7 @@ class Exchange:
         for gradient in self._tables.groups:
             gradient.outgoing.leaves_soon = of_tables and not gradient.at_batch_end
         if not self._is_alone:
-            self._dense.expect_exchange(of_dense)
+            self._dense.expect_exchange(of_dense, self._has_direct_calls)
 
     def _alone(self, at_batch_end: bool) -> None:
         """A lone rank owns every row, so its sums have arrived."""
@@ -136,7 +142,7 @@ class Exchange:
         changes = dense.changes()
         outgoing, unusual = tables.take_outgoing(at_batch_end)
         renormalized = max_norm.pending_among(tables.tables)
-        last_pass = self._ahead.report() if self._ahead else None
+        last_pass = self._ahead.report(self._has_direct_calls) if self._ahead else None
         header = ExchangeHeader(changes, self.models_with_loss, unusual, renormalized, last_pass)
         received, header = transport.deliver(where, outgoing, header)
         changes, self.models_with_loss, unusual, renormalized, last_pass = header

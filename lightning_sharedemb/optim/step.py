@@ -49,7 +49,6 @@ class Step:
         tables: RunGradients,
         dense: DenseGradients,
         errors: DeviceErrors,
-        wait_for_kernels: Callable[[], None],
         on_step: Callable[[], None],
         placed_hooks: PlacedHooks | None,
         tolerates_overflow: bool,
@@ -64,7 +63,7 @@ class Step:
         self._control = transport.control
         self._dense = dense
         self._errors = errors
-        self._wait_for_kernels = wait_for_kernels
+        self._is_automatic = is_automatic
         self._on_step = on_step
         self._placed_hooks = placed_hooks
         self._exchange = Exchange(
@@ -125,6 +124,8 @@ class Step:
             run_backward()
         finally:
             self._exchange.after_backward()
+        if not (then_exchange and self._is_automatic):
+            self._dense.outlast_cuda_graphs()
         if then_exchange:
             self.exchange()
         else:
@@ -298,8 +299,6 @@ class Step:
                 self._errors.copy_record(update.undo_counts)
                 update.refuse_overflow()
             self._is_accumulating = False
-        if actions:
-            self._wait_for_kernels()  # Hooks may read optimizer state that a GPU is writing to host memory.
         for action in actions:
             action()
 

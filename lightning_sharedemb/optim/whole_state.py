@@ -44,7 +44,7 @@ class WholeState(dict[str, Any]):
     def close(self, table: Table, is_column: Callable[[str, object], bool]) -> None:
         """Every rank calls it. Views follow a column that a step has replaced."""
         columns: dict[str, ColumnRows] = {}
-        for name, value in super().items() if table.control.size > 1 and table.count else ():
+        for name, value in super().items() if _needs_views(table) else ():
             if type(value) is Tensor and is_column(name, value) and len(value) == len(table.local_rows):
                 known = self._columns.get(name) if table is self._table else None
                 if known is not None and known.shape[1:] == value.shape[1:] and known.dtype == value.dtype:
@@ -113,3 +113,9 @@ class WholeState(dict[str, Any]):
             source = copied(table, name, value)
             self._copies[name] = value, source
         return source
+
+
+def _needs_views(table: Table) -> bool:
+    """A lone rank has all rows. But if a GPU updates them in host memory, each use must first wait for that."""
+    group = table.last_group
+    return table.count > 0 and (table.control.size > 1 or (group is not None and group.store.device != group.device))

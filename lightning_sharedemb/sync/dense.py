@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import unfrozen
@@ -54,6 +55,8 @@ class DenseGradients:
         """The parameters that have had a dense gradient on any rank, and so are likely to get one again."""
         self._changed_late: set[int] = set()
         self._carried: dict[int, Tensor] = {}
+        self._copied = WeakIdKeyDictionary()
+        """The gradients that are known not to lie in a CUDA graph's memory."""
         self._overlap = Overlap(self._control, on_gpu=transport.sums_on_device)
         self._hooks = ExitStack()
         self._renormalizers: list[Renormalizer] = []
@@ -90,13 +93,21 @@ class DenseGradients:
         self._overlap.close()
         self._hooks.close()
 
-    def expect_exchange(self, expected: bool) -> None:
+    def expect_exchange(self, expected: bool, has_direct_calls: bool) -> None:
         """Whether the gradients of the next backward pass may set out as soon as they exist."""
-        self._overlap.expect_exchange(expected)
+        self._overlap.expect_exchange(expected, has_direct_calls)
 
     def awaits_gradients(self) -> bool:
         """Whether this backward pass has yet to reach a bucket that it will send."""
         return self._overlap.awaits_gradients()
+
+    def outlast_cuda_graphs(self) -> None:
+        """After a backward pass that a forward may follow. A CUDA graph takes back its gradients' memory at that."""
+        if torch_compat.replays_cuda_graphs(self._transport.device):
+            for parameter in self.holders:
+                if parameter.grad is not None and parameter.grad not in self._copied:
+                    parameter.grad = parameter.grad.clone()
+                    self._copied[parameter.grad] = None
 
     def changes(self) -> Changes | None:
         if self._control.size == 1 and not self._custom:

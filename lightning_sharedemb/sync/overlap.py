@@ -87,7 +87,8 @@ class Overlap:
     up. So the buckets have a process group to themselves, which a failure aborts.
 
     On a GPU, a bucket sets out early only if all ranks meet to send it. NCCL's kernel spins until they have all joined
-    it, and the host waits for it whenever it loads a kernel or frees memory. NCCL also needs one order on all ranks.
+    it, and the host waits for it whenever it loads a kernel or frees memory. NCCL also needs one order on all ranks,
+    and allows no other group meanwhile: neither that of a placed model, nor one that user code calls directly.
     """
 
     def __init__(self, control: Control, on_gpu: bool) -> None:
@@ -120,7 +121,7 @@ class Overlap:
             self._group = self._open_group()
             self._control.waiting.on_failure.append(self._stop)
 
-    def expect_exchange(self, expected: bool) -> None:
+    def expect_exchange(self, expected: bool, has_direct_calls: bool) -> None:
         """Nothing is sent early if somebody else's hook follows ours, since it is likely to change the gradient."""
         self._is_expecting = expected
         if not expected:
@@ -131,7 +132,9 @@ class Overlap:
                 self._is_expecting = False
         if self._on_gpu and self._is_expecting and self._buckets:
             # A slow rank is waited for here, since no signal would end a wait on the thread of a GPU's backward.
-            self._is_expecting = self._control.are_all_at(Point.BACKWARD)
+            needs_other_groups = has_direct_calls or self._control.running != self._control.everyone
+            are_all_here, needs_other_groups = self._control.try_to_combine(Point.BACKWARD, needs_other_groups)
+            self._is_expecting = are_all_here and not needs_other_groups
 
     def awaits_gradients(self) -> bool:
         return self._is_expecting and self._sent < len(self._buckets)

@@ -116,10 +116,8 @@ class DeviceErrors:
 
     def _wait_for_checks(self) -> None:
         """On the device. So an update, which comes later, does not overtake a lookup on another stream either."""
-        own = streams.current(self.device)
         while self._streams:
-            if (other := self._streams.pop()) != own and own and other:
-                streams.hand_over(other, own)
+            streams.take_over(self._streams.pop())
 
     def _raise_if(self, found: int, item: int, value: int) -> None:
         if not found:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base import streams, torch_compat
 from lightning_sharedemb.base.patching import unfrozen
 from lightning_sharedemb.table.features import Feature
 from lightning_sharedemb.table.shard_gradient import entries
@@ -195,7 +195,7 @@ def _collect_later(table: Table, weight: Tensor) -> None:
     grad, gradient = torch_compat.get_grad(weight), table.gradient
     if grad is None:
         return
-    torch_compat.after_backward(partial(_collect, table, weight))
+    torch_compat.after_backward(partial(_collect, table, weight, streams.current(grad.device)))
     if gradient is None or not gradient.is_wanted() or not _has_accumulation_hooks(weight):
         return
     if (earlier := gradient.take_back_whole(table.number)) is not None:
@@ -210,10 +210,11 @@ def _collect_later(table: Table, weight: Tensor) -> None:
 
 
 @torch.compiler.disable
-def _collect(table: Table, weight: Tensor) -> None:
+def _collect(table: Table, weight: Tensor, made_on: torch.Stream | None) -> None:
     grad, gradient = torch_compat.get_grad(weight), table.gradient
     if grad is None:
         return
+    streams.take_over(made_on, torch_compat.sparse_parts(grad) if grad.is_sparse else grad)
     torch_compat.set_grad(weight, None)
     if gradient is None or not gradient.is_wanted():
         return

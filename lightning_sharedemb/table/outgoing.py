@@ -146,10 +146,8 @@ class OutgoingGradient:
 
     def _follow_stream(self) -> None:
         """Autograd runs a lookup's backward on the stream of its forward, and the end of a pass on the caller's."""
-        if self._stream is not None and (stream := streams.current(self._store.transport.device)) != self._stream:
-            assert stream is not None
-            streams.hand_over(self._stream, stream, (self._added, self._sums, self._scorings, self._full))
-            self._stream = stream
+        if self._stream is not None:
+            self._stream = streams.take_over(self._stream, (self._added, self._sums, self._scorings, self._full))
 
     def _covers(self, table: int) -> bool:
         return table in self._scorings or table in self._full

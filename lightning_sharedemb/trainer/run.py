@@ -327,7 +327,6 @@ class Run:
             gradients,
             self.dense,
             tables.errors,
-            tables.wait_for_kernels,
             self.progress.record_step,
             hooks,
             has_scaler,

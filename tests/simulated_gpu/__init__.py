@@ -3,7 +3,8 @@
 Tensors really have the device "cuda", so torch and Lightning take their CUDA paths, and backward runs on the device's
 thread. Operators run torch's CPU kernels, Triton runs in its interpreter, and gloo stands in for NCCL. What CUDA would
 refuse is refused: mixed devices, kernels that reach outside device or pinned memory, and CPU tensors on NCCL. A host
-that touches pinned memory while queued work uses it gets a segmentation fault.
+that touches pinned memory while queued work uses it gets a segmentation fault. Streams are those of `torch.Stream`, and
+one that uses or frees memory without waiting for another aborts the process.
 
 It does not show races between a kernel's threads, faults of compiled kernels or of NCCL itself, or speed.
 """

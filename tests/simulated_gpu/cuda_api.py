@@ -27,6 +27,7 @@ def install(runtime):
         0, lambda storage: None, lambda storage, place: copy_storage(storage, place) if "cuda" in place else None
     )
     runtime.pin.restype = runtime.unpin.restype = c_bool
+    runtime.allocated_bytes.restype = runtime.most_allocated_bytes.restype = c_int64
 
     def index_of(device):
         return torch.cuda._get_device_index(device, optional=True)
@@ -80,7 +81,11 @@ def install(runtime):
         synchronize=synchronize,
         set_sync_debug_mode=lambda mode: runtime.set_debug_mode(DEBUG_MODES.index(mode)),
         mem_get_info=lambda device=None: (MEMORY, MEMORY),
+        memory_allocated=lambda device=None: runtime.allocated_bytes(),
+        max_memory_allocated=lambda device=None: runtime.most_allocated_bytes(),
+        reset_peak_memory_stats=lambda device=None: runtime.reset_most_allocated(),
         manual_seed_all=lambda seed: runtime.seed(c_uint64(seed)),
         get_rng_state=lambda device=None: torch.zeros(1),
         set_rng_state=lambda state, device=None: None,
     )
+    torch.empty(1).pin_memory()  # torch takes no memory for pinned until it has started CUDA, as this does.

@@ -1,6 +1,7 @@
 """Process groups that call themselves NCCL's and take only CUDA tensors, while gloo does the work."""
 
 import functools
+import weakref
 from unittest.mock import patch
 
 import torch
@@ -9,6 +10,8 @@ from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves
 
 COLLECTIVES = ["allgather", "allreduce", "alltoall_base", "broadcast", "recv", "send"]
+IN_FLIGHT = weakref.WeakKeyDictionary()
+"""The group of each collective that has not been waited for. Two groups at once can deadlock on NCCL."""
 
 
 def install():
@@ -27,6 +30,7 @@ def install():
     c10d._new_process_group_helper = new_nccl_group
     c10d._get_object_coll_device = lambda group=None: "cuda" if dist.get_backend(group) == "nccl" else "cpu"
     torch.cuda.nccl.version = lambda: (2, 28, 0)
+    dist.Work.wait = ending_flight(dist.Work.wait)
     for name in COLLECTIVES:
         setattr(dist.ProcessGroup, name, checked(getattr(dist.ProcessGroup, name)))
 
@@ -40,6 +44,18 @@ def checked(collective):
                     raise RuntimeError("No backend type associated with device type cpu")
                 if isinstance(tensor, torch.Tensor) and not tensor.is_contiguous():
                     raise ValueError("Tensors must be contiguous")
+            if any(other is not group for other in IN_FLIGHT.values()):
+                raise RuntimeError("A collective began while another NCCL group had work that nobody had waited for.")
+            IN_FLIGHT[work := collective(group, *arguments, **options)] = group
+            return work
         return collective(group, *arguments, **options)
+
+    return call
+
+
+def ending_flight(wait):
+    def call(work, *arguments, **options):
+        IN_FLIGHT.pop(work, None)
+        return wait(work, *arguments, **options)
 
     return call

@@ -1,4 +1,5 @@
 // Operators on CUDA tensors. Each runs torch's CPU kernel on the same memory, after the checks that CUDA would make.
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/SparseTensorImpl.h>
 #include <ATen/core/Tensor.h>
@@ -221,11 +222,22 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::Device device = is_copy ? prepare_copy(arguments) : device_of(op, arguments);
   if (must_wait(op, arguments)) synchronize_implicitly();
 
+  auto use = [](const IValue& value, bool writes) {
+    Crossing::each_tensor(value, [&](const Tensor& tensor) {
+      if (tensor.is_cuda() && tensor.has_storage()) use_on_stream(tensor.storage().data(), writes);
+      return tensor;
+    });
+  };
+  bool is_view = schema.hasAnyAliasInfo() && !schema.is_mutable();
+  for (size_t i = 0; i < arguments.size() && !is_view; i++) use(arguments[i], is_written(schema.arguments()[i]));
+
   Crossing crossing(device);
   for (size_t i = 0; i < arguments.size(); i++) {
     const std::string& name = schema.arguments()[i].name();
     if (name == "generator") {
       TORCH_CHECK(arguments[i].isNone(), "Expected a 'cuda' device type for generator but found 'cpu'");
+      // A GPU's generator skips ahead at each call, so a fill in blocks draws other numbers than a whole one.
+      at::Generator(generator()).get<at::CPUGeneratorImpl>()->random();
       (*stack)[first + i] = generator();
     } else {
       (*stack)[first + i] = crossing.to_host(arguments[i]);
@@ -247,11 +259,12 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   // A view is an inference tensor only if its base is one.
   std::optional<c10::InferenceMode> mode;
-  if (schema.hasAnyAliasInfo() && !schema.is_mutable() && arguments[0].isTensor()) {
+  if (is_view && arguments[0].isTensor()) {
     mode.emplace(arguments[0].toTensor().is_inference());
   }
   for (size_t i = first; i < stack->size(); i++) {
     (*stack)[i] = is_copy ? arguments[0] : crossing.to_device((*stack)[i]);
+    if (!is_view) use((*stack)[i], true);
   }
 }
 
@@ -290,6 +303,7 @@ extern "C" void serve_operators() {
   auto& library = *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
+  library.impl("record_stream", [](Tensor& tensor, c10::Stream on) { record_stream(tensor.storage().data(), on.id()); });
   serve("aten", DispatchKey::CUDA, DispatchKey::CPU);
   serve("aten", DispatchKey::SparseCUDA, DispatchKey::SparseCPU);
   struct : c10::WarningHandler {

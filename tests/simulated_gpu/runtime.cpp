@@ -1,6 +1,6 @@
-// Devices, their memory, pinned memory and one stream. Work runs at once, but counts as queued until the host waits.
+// Devices, their memory, pinned memory and streams. Work runs at once, but counts as queued until the host waits.
 // Meanwhile the pinned pages that it uses are protected, so a host that would race with a GPU gets a segmentation
-// fault.
+// fault. Streams that would race with each other abort the process.
 #include "runtime.h"
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -9,9 +9,11 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <sys/mman.h>
 
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 
 namespace simulated {
 namespace {
@@ -21,10 +23,16 @@ constexpr uintptr_t PAGE = 4096;
 constexpr int READ_WRITE = PROT_READ | PROT_WRITE;
 enum DebugMode { SILENT, WARN, ERROR };
 
+// For each stream, a position among all queued work.
+using Clock = std::map<c10::StreamId, int64_t>;
+
 struct Region {
   size_t bytes;
-  int64_t last_read = 0;
+  int64_t last_read = 0;  // These two are for pinned memory, and the rest for a device's.
   int64_t last_write = 0;
+  c10::StreamId allocated_on = 0;
+  Clock uses, writes;
+  std::set<c10::StreamId> recorded;
 };
 using Regions = std::map<uintptr_t, Region>;
 
@@ -33,11 +41,15 @@ auto& lock = *new std::recursive_mutex;
 auto& regions = *new Regions;
 auto& pinned_regions = *new Regions;
 auto& owners = *new std::multimap<void*, c10::DataPtr>;
+auto& waited_for = *new std::map<c10::StreamId, Clock>;
 
 int64_t queued = 0;
 int64_t finished = 0;
 int debug_mode = SILENT;
+int64_t allocated = 0;
+int64_t most_allocated = 0;
 thread_local c10::DeviceIndex current = 0;
+thread_local c10::StreamId stream = 0;
 
 Regions::value_type* find(Regions& among, uintptr_t address, size_t bytes = 1) {
   auto next = among.upper_bound(address);
@@ -62,6 +74,21 @@ void wait_until(int64_t position) {
   std::lock_guard guard(lock);
   finished = std::max(finished, position);
   protect_what_is_in_use();
+}
+
+// All `work` must come before what the stream `later` queues next, apart from that of the `exempt` streams.
+void require_order(const Clock& work, c10::StreamId later, const char* fault, std::set<c10::StreamId> exempt = {}) {
+  for (auto [other, position] : work) {
+    if (other == later || exempt.count(other) || position <= std::max(finished, waited_for[later][other])) continue;
+    std::fprintf(stderr, "The streams %ld and %ld race: %s\n", long(other), long(later), fault);
+    std::abort();
+  }
+}
+
+void use(Region& region, bool writes) {
+  require_order(region.writes, stream, "one uses memory that the other may not have written yet");
+  region.uses[stream] = queued + 1;
+  if (writes) region.writes[stream] = queued + 1;
 }
 
 struct DeviceAllocator : c10::Allocator {
@@ -102,11 +129,32 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   c10::Device exchangeDevice(c10::Device device) const override {
     return {c10::kCUDA, std::exchange(current, device.index())};
   }
-  c10::Stream getStream(c10::Device device) const override { return c10::Stream(c10::Stream::DEFAULT, device); }
-  c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
-  c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
-  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
-  void block(void*, const c10::Stream&) const override {}
+  c10::Stream getStream(c10::Device device) const override { return c10::Stream(c10::Stream::UNSAFE, device, stream); }
+  c10::Stream getDefaultStream(c10::Device device) const override { return c10::Stream(c10::Stream::DEFAULT, device); }
+  c10::Stream getNewStream(c10::Device device, int) const override {
+    static c10::StreamId streams = 0;
+    return c10::Stream(c10::Stream::UNSAFE, device, ++streams);
+  }
+  c10::Stream exchangeStream(c10::Stream next) const override {
+    return c10::Stream(c10::Stream::UNSAFE, next.device(), std::exchange(stream, next.id()));
+  }
+  void record(void** event, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag) const override {
+    std::lock_guard guard(lock);
+    auto* clock = new Clock(waited_for[on.id()]);
+    (*clock)[on.id()] = ++queued;
+    delete static_cast<Clock*>(std::exchange(*event, clock));
+  }
+  void block(void* event, const c10::Stream& on) const override {
+    std::lock_guard guard(lock);
+    Clock& own = waited_for[on.id()];
+    for (auto [other, position] : event ? *static_cast<Clock*>(event) : Clock()) {
+      own[other] = std::max(own[other], position);
+    }
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Clock*>(event); }
+  void recordDataPtrOnStream(const c10::DataPtr& memory, const c10::Stream& on) const override {
+    record_stream(memory.get(), on.id());
+  }
 };
 
 }  // namespace
@@ -127,14 +175,29 @@ c10::DataPtr adopt(c10::DataPtr memory, size_t bytes, c10::Device device) {
   std::lock_guard guard(lock);
   void* start = memory.get();
   if (!start) return {nullptr, device};
-  regions[reinterpret_cast<uintptr_t>(start)] = {bytes};
+  regions[reinterpret_cast<uintptr_t>(start)] = {.bytes = bytes, .allocated_on = stream};
+  most_allocated = std::max(most_allocated, allocated += bytes);
   owners.emplace(start, std::move(memory));
   auto release = [](void* start) {
     std::lock_guard guard(lock);
-    regions.erase(reinterpret_cast<uintptr_t>(start));
+    if (auto node = regions.extract(reinterpret_cast<uintptr_t>(start))) {
+      const Region& region = node.mapped();
+      require_order(region.uses, region.allocated_on, "one may reuse memory that the other still uses", region.recorded);
+      allocated -= region.bytes;
+    }
     owners.extract(start);
   };
   return {start, start, release, device};  // The address is its own context, as on CUDA. Copy-on-write needs that.
+}
+
+void use_on_stream(const void* pointer, bool writes) {
+  std::lock_guard guard(lock);
+  if (auto* entry = find(regions, reinterpret_cast<uintptr_t>(pointer))) use(entry->second, writes);
+}
+
+void record_stream(const void* pointer, c10::StreamId on) {
+  std::lock_guard guard(lock);
+  if (auto* entry = find(regions, reinterpret_cast<uintptr_t>(pointer))) entry->second.recorded.insert(on);
 }
 
 bool is_pinned(const void* pointer) {
@@ -203,6 +266,9 @@ void set_debug_mode(int mode) { debug_mode = mode; }
 int64_t stream_position() { return queued; }
 int64_t finished_position() { return finished; }
 void wait_for(int64_t position) { wait_until(position); }
+int64_t allocated_bytes() { return allocated; }
+int64_t most_allocated_bytes() { return most_allocated; }
+void reset_most_allocated() { most_allocated = allocated; }
 void end_launch() { launched(); }
 
 // Whether it has succeeded. As in CUDA, ranges must not overlap.
@@ -226,10 +292,13 @@ bool unpin(uintptr_t start) {
 // Whether a kernel may access the addresses. Each must lie in a device's memory or in pinned memory.
 bool can_access(const uintptr_t* addresses, size_t count, size_t bytes, bool writes) {
   std::lock_guard guard(lock);
+  Regions::value_type* last = nullptr;
   for (size_t i = 0; i < count; i++) {
     if (find(pinned_regions, addresses[i], bytes)) {
       touch(reinterpret_cast<void*>(addresses[i]), writes);
-    } else if (!find(regions, addresses[i], bytes)) {
+    } else if (auto* entry = find(regions, addresses[i], bytes)) {
+      if (entry != std::exchange(last, entry)) use(entry->second, writes);
+    } else {
       return false;
     }
   }

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Generator.h>
 #include <c10/core/Allocator.h>
+#include <c10/core/Stream.h>
 
 namespace simulated {
 
@@ -12,6 +13,11 @@ const at::Generator& generator();
 
 // Turn host memory into a device's.
 c10::DataPtr adopt(c10::DataPtr memory, size_t bytes, c10::Device device);
+
+// Work on the current stream reads or writes a device's memory.
+void use_on_stream(const void* pointer, bool writes);
+// As Tensor.record_stream: the memory is not reused before that stream has finished with it.
+void record_stream(const void* pointer, c10::StreamId on);
 
 bool is_pinned(const void* pointer);
 

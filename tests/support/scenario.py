@@ -140,6 +140,8 @@ class Case:
     """One of each model's ranks has all the batches, and the others fewer, or none."""
     double: bool = False
     hosts: int = 1
+    gpus: tuple = (0,)
+    """Those of each host, if it runs on GPUs."""
     seed: int = 0
     like_nccl: bool = False
     """See `code_paths`. Without it, a case runs as it would for a user on the CPU."""
