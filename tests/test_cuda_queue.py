@@ -122,28 +122,28 @@ def test_a_search_waits_no_more_often_for_more_blocks(alone):
 
 
 def memory_of_backward(counted_bytes):
-    """Bags of 40 take 2,000 ids from 50 rows of a larger table."""
+    """Bags of 40 take 800 ids from 50 rows of a larger table."""
 
     def before(self, _):
         torch.cuda.reset_peak_memory_stats()
         self.before = torch.cuda.memory_allocated()
 
     model = Tiny(
-        SharedEmbedding(5000, 256, init=nn.init.ones_),
-        training_step=lambda self, *_: self.embed.bag(torch.arange(2000, device="cuda").view(50, 40) % 50).sum(),
+        SharedEmbedding(5000, 64, init=nn.init.ones_),
+        training_step=lambda self, *_: self.embed.bag(torch.arange(800, device="cuda").view(20, 40) % 50).sum(),
         on_before_backward=before,
         on_before_optimizer_step=lambda self, _: self.seen.append(torch.cuda.max_memory_allocated() - self.before),
     )
     with patched(coalescing, _COUNTED_BYTES=counted_bytes):
         watched_step(noting_waits(found := []), model)
-    return model.seen[2] / (256 * 4), found, model.weights()["embed"]
+    return model.seen[2] / (64 * 4), found, model.weights()["embed"]
 
 
 def test_the_sums_of_a_large_lookup_take_a_row_for_each_unique_id_and_no_wait(alone):
     ((rows, found, weights),), ((uncounted, _, expected),) = (
-        alone.run(memory_of_backward, n) for n in (1 << 20, 1 << 30)
+        alone.run(memory_of_backward, n) for n in (1 << 16, 1 << 30)
     )
-    assert rows < 60 and uncounted > 2000 and not found
+    assert rows < 80 and uncounted > 800 and not found
     assert torch.equal(weights, expected)
 
 

@@ -211,7 +211,7 @@ def add_gradients(
 ) -> None:
     """Add a softmax's gradients of the rows and of the bias to `of_rows` and `of_bias`, where those are given.
 
-    They are float32 or wider, and `of_rows` may be on the device of the rows.
+    `of_bias` is float32 or wider. `of_rows` may also have the dtype and the device of the rows.
     """
     _softmax_backend(samples).add_gradients(rows, samples, logit_gradient, of_rows, of_bias)
 

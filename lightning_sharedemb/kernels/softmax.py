@@ -130,7 +130,11 @@ def add_without_masses(
     """The parts of `add_gradients` that need no logits: those of the targets and of label smoothing."""
     targets, of_target = samples.targets.clamp(min=0), logit_gradient.of_target.masked_fill(samples.targets < 0, 0)
     if of_rows is not None:
-        of_rows.index_add_(0, targets.to(of_rows.device), (samples.hidden * of_target[:, None]).to(of_rows))
+        places, values = targets, samples.hidden * of_target[:, None]
+        if of_rows.itemsize < values.itemsize:  # Add up a target's samples first, so that its row is rounded once.
+            places = targets.sort().values
+            values = torch.zeros_like(values).index_add_(0, torch.searchsorted(places, targets), values)
+        of_rows.index_add_(0, places.to(of_rows.device), values.to(of_rows))
         if len(logit_gradient.of_all):
             of_rows += (logit_gradient.of_all @ samples.hidden.to(of_target.dtype)).to(of_rows)
     if of_bias is not None:
@@ -177,7 +181,7 @@ def _exp_(differences: Tensor) -> Tensor:
 def _add_product(total: Tensor, masses: Tensor, vectors: Tensor) -> None:
     dtype = _product_dtype(vectors.dtype)
     if (total.dtype, total.device) == (dtype, masses.device):
-        total.addmm_(masses, vectors.to(dtype))
+        total.addmm_(masses.to(dtype), vectors.to(dtype))
     else:
         total += (masses.to(dtype) @ vectors.to(dtype)).to(total.device)
 

@@ -25,7 +25,7 @@ class RowFormat(NamedTuple):
     """Whether a GPU reaches them across the bus."""
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     """One result of a trial."""
 
     values: Tensor
@@ -69,14 +69,14 @@ class Inputs:
             torch.cuda.current_stream(self.device).synchronize()
 
 
-Trial = Callable[..., dict[str, Tensor | Outcome]]
+Trial = Callable[..., dict[str, Tensor | TrialResult]]
 """From a version of the kernels, `Inputs` and the settings of a variant to some results, by name."""
 
 
 def compare_with_reference(trial: Trial, version: ModuleType, device: torch.device, *variant: Any) -> None:
     """Raise if the version gives another result. It leaves the caller's modes as they are."""
-    expected = _outcomes(trial, reference, torch.device("cpu"), variant)
-    for name, found in _outcomes(trial, version, device, variant).items():
+    expected = _results(trial, reference, torch.device("cpu"), variant)
+    for name, found in _results(trial, version, device, variant).items():
         if not _agrees(found.values, expected[name]):
             raise ArithmeticError(f"its {name} differ from torch's")
 
@@ -94,15 +94,19 @@ def passes(attempt: Callable[[], object]) -> bool:
     return True
 
 
-def _outcomes(trial: Trial, version: ModuleType, device: torch.device, variant: tuple[Any, ...]) -> dict[str, Outcome]:
+def _results(
+    trial: Trial, version: ModuleType, device: torch.device, variant: tuple[Any, ...]
+) -> dict[str, TrialResult]:
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False), ExitStack() as pins:
         results = trial(version, inputs := Inputs(device, pins), *variant)
         inputs.wait()
-        outcomes = {name: each if isinstance(each, Outcome) else Outcome(each) for name, each in results.items()}
-        return {name: each._replace(values=each.values.to("cpu", copy=True)) for name, each in outcomes.items()}
+        described = {
+            name: each if isinstance(each, TrialResult) else TrialResult(each) for name, each in results.items()
+        }
+        return {name: each._replace(values=each.values.to("cpu", copy=True)) for name, each in described.items()}
 
 
-def _agrees(found: Tensor, expected: Outcome) -> bool:
+def _agrees(found: Tensor, expected: TrialResult) -> bool:
     values = expected.values
     if found.shape != values.shape or not values.is_floating_point() or not values.numel():
         return torch.equal(found, values)

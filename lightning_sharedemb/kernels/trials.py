@@ -18,9 +18,9 @@ from lightning_sharedemb.kernels.arguments import (
     Term,
 )
 from lightning_sharedemb.kernels.softmax import LogitGradient, Samples
-from lightning_sharedemb.kernels.trial import Inputs, Outcome, RowFormat
+from lightning_sharedemb.kernels.trial import Inputs, RowFormat, TrialResult
 
-Results = dict[str, Tensor | Outcome]
+Results = dict[str, Tensor | TrialResult]
 
 _IDS = 300
 """More than one program takes."""
@@ -158,7 +158,7 @@ def update(
         )
         rounding = Rounding(tuple(range(-(2**62), tables - 2**62)), (2**33,) * tables, step + 2, keys, overflow)
     version.update(formula, addresses, inputs.eighths(n, width), targets, inputs.check().record, rounding, places)
-    return {"updated rows": Outcome(rows[:, :width], is_rounded=bool(rounds)), "columns of state": state}
+    return {"updated rows": TrialResult(rows[:, :width], is_rounded=bool(rounds)), "columns of state": state}
 
 
 def summarize(
@@ -212,6 +212,6 @@ def _scored(inputs: Inputs, width: int, dtype: torch.dtype, has_bias: bool) -> t
     return inputs.eighths(_SCORED_ROWS, width, dtype=dtype), Samples(hidden, targets, bias)
 
 
-def _of_products(values: Tensor, dtype: torch.dtype) -> Outcome:
+def _of_products(values: Tensor, dtype: torch.dtype) -> TrialResult:
     """Users may let torch multiply float32 with the digits of float16."""
-    return Outcome(values, tolerance=2e-2 if dtype == torch.bfloat16 else 4e-3)
+    return TrialResult(values, tolerance=2e-2 if dtype == torch.bfloat16 else 4e-3)

@@ -18,6 +18,8 @@ from lightning_sharedemb.table.outgoing import OutgoingGradient
 from lightning_sharedemb.table.shard_gradient import ShardGradient, entries
 from lightning_sharedemb.transport.transport import RowSums
 
+_CONVERTED_ELEMENTS = 1 << 24
+
 
 class UnusualTables(NamedTuple):
     """The tables of a group that an exchange must do more for than to add up sums."""
@@ -159,7 +161,10 @@ class GroupGradient:
         operation(values, numbers.to(values.dtype))
 
     def for_update(self, tables: Collection[int]) -> Iterator[UpdateSums]:
-        """The gradient of some tables that have one. A table that has every row comes apart, to spare a copy."""
+        """The gradient of some tables that have one. A table that has every row comes apart, to spare a copy.
+
+        If that must be converted or moved all the same, it comes in blocks.
+        """
         if self._joined is not None:
             yield UpdateSums(tables, self._joined.addresses, self._joined.values)
             return
@@ -169,7 +174,10 @@ class GroupGradient:
             rows, values = self._separate[table].own()
             if rows is None:
                 every_row = addresses.of_rows(table, torch.arange(len(values), device=device))
-                yield UpdateSums({table}, every_row, values.to(device, dtype).contiguous(), has_every_row=True)
+                is_ready = (values.device, values.dtype) == (device, dtype)
+                step = max(1, len(values) if is_ready else _CONVERTED_ELEMENTS // max(1, self._store.width))
+                for some, block in zip(every_row.split(step), values.split(step)):
+                    yield UpdateSums({table}, some, block.to(device, dtype).contiguous(), has_every_row=True)
             else:
                 joined.add(table)
                 all_addresses.append(addresses.of_rows(table, rows))

@@ -46,7 +46,8 @@ def deliver(store: Store, table: int, scorings: Sequence[Scoring], grad: Tensor)
     waiting = list(scorings)
     with Stage.SCORE.range(), control.together(), torch.no_grad(), torch.autocast(device.type, enabled=False):
         rows = store.shard(table, control.rank)
-        total = grad.to(wide(grad.dtype))
+        adds_once = control.size == 1 and len(scorings) == 1
+        total = grad if adds_once else grad.to(wide(grad.dtype))
         while True:
             sent = dict(enumerate(waiting.pop(0).to_owners(spec.row_map))) if waiting else {}
             received = messages.swap(control, where, sent, device)

@@ -90,6 +90,16 @@ def test_the_top_row_of_very_large_logits_gets_all_of_the_gradient(device, small
 
 
 @narrow_and_wide
+def test_a_frequent_targets_gradient_adds_up_in_bfloat16(device, width):
+    """One by one, the sum would stop growing at 256."""
+    hidden, rows = torch.ones(400, width, dtype=torch.bfloat16, device=device), torch.zeros(3, width, device=device)
+    samples, ones = Samples(hidden, torch.arange(400, device=device).clamp(max=1), hidden[0, :0]), hidden[:, 0].float()
+    of_rows = torch.zeros_like(rows, dtype=torch.bfloat16)
+    kernels.add_gradients(rows, samples, LogitGradient(ones * 0, ones / 16, -ones, ones[:0]), of_rows, None)
+    torch.testing.assert_close(of_rows[:, -1].tolist(), [399 / 16 - 1, 1 / 16 - 399, 25], rtol=2**-7, atol=0)
+
+
+@narrow_and_wide
 def test_many_tiny_masses_add_up_in_float16(device, width):
     rows, hidden = torch.zeros(700, width, device=device), torch.zeros(1, width, dtype=torch.float16, device=device)
     rows[0, 0], rows[:, 1], hidden[0, 0] = 19, 200, 1

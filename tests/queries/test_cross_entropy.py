@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from lightning_sharedemb import SharedEmbedding
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.kernels import softmax
-from lightning_sharedemb.queries import scoring
-from lightning_sharedemb.table import outgoing
+from lightning_sharedemb.queries import cross_entropy, scoring
+from lightning_sharedemb.table import gradient, outgoing
 from tests.support.models import IDS, Tiny, by_hand, plain, rank, same_everywhere, shared, split_ids
 from tests.support.scenario import Case, Loader, Model, Table, assert_same, code_paths, quiet_trainer
 from tests.support.training import check
@@ -37,6 +37,7 @@ def small_blocks(elements=12, samples=3):
     with (
         patched(softmax, _CPU_BLOCK_ELEMENTS=elements, _GPU_BLOCK_ELEMENTS=elements),
         patched(scoring, _SAMPLES_ON_CPU=samples, _SAMPLES_ON_GPU=samples),
+        patched(gradient, _CONVERTED_ELEMENTS=elements),
     ):
         yield
 
@@ -376,6 +377,50 @@ def call_with(table, changes):
 def fit_badly(transport, changes):
     model = Tiny(loss=lambda self, ids: call_with(self.embed, changes if rank() == 1 else {}))
     quiet_trainer(2, {"transport": transport}).fit(model, IDS)
+
+
+def fit_with_padding(like_gpu, most_work):
+    """An ignored sample may hold anything. One batch has no other, and the bias rules out the id 0."""
+
+    def step(self, ids, index):
+        hidden, targets = (
+            self.embed(ids) * self.head.weight,
+            (ids % 9 + 1).masked_fill(ids < 2 + 9 * (index == 2), -100),
+        )
+        bias = torch.zeros(10).index_fill(0, torch.tensor(0), -math.inf)
+        loss = score(self.embed, hidden.masked_fill(targets[:, None] < 0, math.nan if is_ours else 0), targets, bias)
+        self.seen.append(loss.detach())
+        return loss
+
+    is_ours = like_gpu is not None
+    model = Tiny(shared() if is_ours else plain(sparse=False), training_step=step)
+    with code_paths(like_gpu=like_gpu), patched(cross_entropy, _WORTH_A_WAIT=most_work):
+        quiet_trainer(strategy={} if is_ours else "auto").fit(model, IDS)
+    return model.weights(), model.seen
+
+
+@pytest.mark.parametrize("most_work", [0, 1 << 20])
+def test_ignored_samples_count_for_nothing_whether_or_not_a_gpu_scores_them(ranks, most_work):
+    expected = ranks(1).run(fit_with_padding, None, 0)
+    torch.testing.assert_close(ranks(1).run(fit_with_padding, True, most_work), expected, equal_nan=True)
+    assert [bool(loss.isnan()) for loss in expected[0][1]] == [False, False, True, False]
+
+
+def fit_to_a_bad_target(size):
+    model = Tiny(
+        training_step=lambda self, ids, index: self.embed.cross_entropy(
+            self.embed(ids), ids + 9 * index * (rank() == 0)
+        )
+    )
+    with code_paths(like_gpu=True), pytest.raises(IndexError, match="target 11, but"):
+        quiet_trainer(size).fit(model, IDS)
+    return model.weights()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_bad_target_on_a_gpu_is_raised_before_any_weight_changes(ranks, size):
+    expected = Tiny(plain(), loss=lambda self, ids: score(self.embed, self.embed(ids), ids))
+    assert_same(ranks(size).run(fit_to_a_bad_target, size), by_hand([IDS.batches[:1]], expected))
 
 
 def test_bad_arguments_to_cross_entropy_on_one_rank_are_an_error_on_all(ranks, transport):

@@ -16,7 +16,7 @@ from lightning_sharedemb import RowWiseAdagrad, SharedEmbeddingStrategy
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import members
 from lightning_sharedemb.sync import dense
-from lightning_sharedemb.table import errors
+from lightning_sharedemb.table import coalescing, errors
 from lightning_sharedemb.transport import all_to_all, collective
 
 
@@ -146,7 +146,7 @@ class Case:
     like_nccl: bool = False
     """See `code_paths`. Without it, a case runs as it would for a user on the CPU."""
     like_gpu: bool = False
-    """Errors are deferred and sums are not counted, as on a GPU."""
+    """Errors are deferred, and sums are counted ahead or not at all, as on a GPU."""
 
     @property
     def dtype(self):
@@ -218,6 +218,7 @@ def code_paths(like_nccl=False, like_gpu=False):
             stack.enter_context(patched(collective, _sums_on=lambda device: True))
             stack.enter_context(patched(dense, _CARRIED_BYTES=-1))
         if like_gpu:
+            stack.enter_context(patched(coalescing, _COUNTED_BYTES=200))
             for module in (errors, members):
                 stack.enter_context(patched(module, is_asynchronous=lambda device: True))
         yield

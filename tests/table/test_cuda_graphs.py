@@ -51,7 +51,8 @@ def on_aot_graphs(pool):
             self.node = node
             return super().run_node(node)
 
-    return aot_autograd(fw_compiler=lambda graph, _: Replaying(graph).run)
+    # A lasting interpreter would hold its results, and autograd would then copy the gradients among them.
+    return aot_autograd(fw_compiler=lambda graph, _: lambda *inputs: Replaying(graph).run(*inputs))
 
 
 @contextmanager
