@@ -67,7 +67,7 @@ test-simulated-gpu: build/simulated_gpu.so
 
 bench-gpu: $(SETUP)
 	$(RUN) benchmarks/gpu.py
-	$(RUN) benchmarks/kernel_times.py --device cuda
+	$(RUN) benchmarks/gpu_queries.py
 
 build/simulated_gpu.so: TORCH = $(shell $(RUN) -c "import torch; print(torch.__path__[0])")
 build/simulated_gpu.so: $(wildcard tests/simulated_gpu/*.cpp tests/simulated_gpu/*.h) $(SETUP)

@@ -9,6 +9,7 @@ import socket
 import statistics
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -88,6 +89,62 @@ class Clock(L.Callback):
 
     def milliseconds(self, warm_up: int = 3) -> list[float]:
         return [(end - start) * 1e3 for start, end in zip(self.marks[warm_up:], self.marks[warm_up + 1 :])]
+
+
+class Span:
+    """Times the steps from the start of one batch to the start of a later one. It waits for a GPU only at those two."""
+
+    def __init__(self, first: int, last: int) -> None:
+        self.first, self.last = first, last
+        self.milliseconds = 0.0
+
+    def start(self) -> None:
+        self._start = time.perf_counter()
+
+    def stop(self) -> None:
+        self.milliseconds = (time.perf_counter() - self._start) / (self.last - self.first) * 1e3
+
+
+class DeviceSpan(Span):
+    """Takes a GPU's busy time, launches and memory instead. Make it before the model, whose memory then counts."""
+
+    def __init__(self, first: int, last: int) -> None:
+        super().__init__(first, last)
+        gc.collect()
+        self._before = torch.cuda.memory_allocated()
+        self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+
+    def start(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
+        self._profile.start()
+
+    def stop(self) -> None:
+        self._profile.stop()
+        self._peak = torch.cuda.max_memory_allocated() - self._before
+
+    def __str__(self) -> str:
+        events = [event for event in self._profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        steps, by_name = self.last - self.first, Counter[str]()
+        for event in events:
+            by_name[event.name.removeprefix("void ")[:28]] += event.time_range.elapsed_us() / steps / 1e3
+        longest = ", ".join(f"{name} {time:.2f}" for name, time in by_name.most_common(4))
+        return (
+            f"{by_name.total():8.2f} ms busy{len(events) / steps:7.0f} launches{self._peak / 1e6:8.0f} MB   {longest}"
+        )
+
+
+def fit_within(span: Span, model: L.LightningModule, batches: Sequence[Any], **options: Any) -> None:
+    """On one device."""
+
+    def mark(trainer: L.Trainer, module: L.LightningModule, batch: Any, index: int) -> None:
+        if index in (span.first, span.last):
+            if module.device.type == "cuda":
+                torch.cuda.synchronize()
+            span.start() if index == span.first else span.stop()
+
+    gc.collect()
+    marks = L.pytorch.callbacks.LambdaCallback(on_train_batch_start=mark)
+    trainer(devices=1, callbacks=[marks], **options).fit(model, Batches(batches))
 
 
 def trainer(**options: Any) -> L.Trainer:

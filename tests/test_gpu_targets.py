@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[1]
 GPU_TESTS = re.search(r"^GPU_TESTS := (.*)$", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
 PROMISED = {"torch", "lightning", "numba", "triton", "pytest", "lightning_sharedemb"}
 THAT_COME_WITH_THEM = {"numpy", "packaging", "tqdm", "torchmetrics"}
+WHERE_INSTALLED = {"fbgemm_gpu", "liger_kernel"}
 
 
 def imported_by(path):
@@ -26,7 +27,7 @@ def test_make_test_gpu_lists_every_file_with_gpu_tests():
 
 
 def test_gpu_tests_and_benchmarks_import_only_the_promised_packages():
-    others = "tests/conftest.py", "tests/support/preloaded.py", "benchmarks/gpu.py", "benchmarks/kernel_times.py"
+    others = "tests/conftest.py", "tests/support/preloaded.py", "benchmarks/gpu.py", "benchmarks/gpu_queries.py"
     files, packages = [ROOT / name for name in (*GPU_TESTS, *others)], set()
     for path in files:  # which grows
         for name in imported_by(path):
@@ -35,4 +36,4 @@ def test_gpu_tests_and_benchmarks_import_only_the_promised_packages():
                 files += [file for file in own if file.exists() and file not in files]
             else:
                 packages.add(name.partition(".")[0])
-    assert packages - sys.stdlib_module_names <= PROMISED | THAT_COME_WITH_THEM
+    assert packages - sys.stdlib_module_names <= PROMISED | THAT_COME_WITH_THEM | WHERE_INSTALLED
