@@ -96,7 +96,7 @@ def test_a_frequent_targets_gradient_adds_up_in_bfloat16(device, width):
     samples, ones = Samples(hidden, torch.arange(400, device=device).clamp(max=1), hidden[0, :0]), hidden[:, 0].float()
     of_rows = torch.zeros_like(rows, dtype=torch.bfloat16)
     kernels.add_gradients(rows, samples, LogitGradient(ones * 0, ones / 16, -ones, ones[:0]), of_rows, None)
-    torch.testing.assert_close(of_rows[:, -1].tolist(), [399 / 16 - 1, 1 / 16 - 399, 25], rtol=2**-7, atol=0)
+    torch.testing.assert_close(of_rows[:, -1].tolist(), [399 / 16 - 1, 1 / 16 - 399, 25.0], rtol=2**-7, atol=0)
 
 
 @narrow_and_wide
