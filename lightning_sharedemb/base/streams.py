@@ -37,7 +37,7 @@ def constant(numbers: tuple[Any, ...], dtype: torch.dtype, device: torch.device)
 
 @functools.lru_cache(1024)
 def _constant(numbers: tuple[Any, ...], dtype: torch.dtype, device: torch.device, _: torch.Stream | None) -> Tensor:
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch_compat.outside_dispatch_modes():
         on_host = torch.tensor(numbers, dtype=dtype, device="cpu")
         if device.type == "cuda":
             return on_host.pin_memory().to(device, non_blocking=True)

@@ -213,6 +213,8 @@ def gradient_hooks(tensor: Tensor) -> int:
 
 Operator: Any = _find("torch._ops:OpOverload")
 DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode")
+outside_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
+"""For work that is done only once. Selective checkpointing would hand its results to the operators of a later call."""
 COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 schema = _reader(torch.ops.aten.view.default, "_schema")
 profiler_is_running = _find("torch.autograd:_profiler_enabled")

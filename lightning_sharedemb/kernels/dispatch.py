@@ -17,7 +17,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.kernels import reference, trial
+from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.rounding import STORAGE_DTYPES
 
 VARIABLE = "LIGHTNING_SHAREDEMB_KERNELS"
@@ -69,7 +69,8 @@ def triton_works(device: torch.device) -> bool:
     """Whether it can launch anything. It needs a C compiler for that, which we do not."""
     if importlib.util.find_spec("triton") is None:
         return False
-    return trial.passes(lambda: address_on(device, torch.empty(1, device=device)))
+    trial = importlib.import_module("lightning_sharedemb.kernels.trial")  # which imports torch's compiler
+    return bool(trial.passes(lambda: address_on(device, torch.empty(1, device=device))))
 
 
 def address_on(device: torch.device, memory: Tensor) -> int:

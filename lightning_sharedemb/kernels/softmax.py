@@ -112,33 +112,19 @@ def merge_rests(tops: Tensor, rests: Tensor, rest_rows: Tensor) -> tuple[Tensor,
 def add_gradients(
     rows: Tensor, samples: Samples, logit_gradient: LogitGradient, of_rows: Tensor | None, of_bias: Tensor | None
 ) -> None:
-    hidden = samples.hidden.to(logit_gradient.top.dtype)
-    scaled = (hidden * logit_gradient.of_mass[:, None]).to(_product_dtype(samples.hidden.dtype))
+    """The parts of a logit's gradient are added before the product, in which a frequent target's nearly cancel."""
+    top, of_mass, of_target, of_all = logit_gradient
+    hidden = samples.hidden.to(_product_dtype(samples.hidden.dtype))
     for block in _blocks(rows, samples):
-        masses = _masses(block, logit_gradient.top)
+        grads = _masses(block, top).mul_(of_mass[:, None])
+        if block.targets is not None:
+            grads[block.targets] = of_target[block.targets[0]]
+        if len(of_all):
+            grads += of_all[:, None]
         if of_rows is not None:
-            _add_product(of_rows[block.span], masses.T, scaled)
+            _add_product(of_rows[block.span], grads.T, hidden)
         if of_bias is not None:
-            of_bias[block.span].addmv_(masses.T, logit_gradient.of_mass)
-    if len(rows):
-        add_without_masses(samples, logit_gradient, of_rows, of_bias)
-
-
-def add_without_masses(
-    samples: Samples, logit_gradient: LogitGradient, of_rows: Tensor | None, of_bias: Tensor | None
-) -> None:
-    """The parts of `add_gradients` that need no logits: those of the targets and of label smoothing."""
-    targets, of_target = samples.targets.clamp(min=0), logit_gradient.of_target.masked_fill(samples.targets < 0, 0)
-    if of_rows is not None:
-        places, values = targets, samples.hidden * of_target[:, None]
-        if of_rows.itemsize < values.itemsize:  # Add up a target's samples first, so that its row is rounded once.
-            places = targets.sort().values
-            values = torch.zeros_like(values).index_add_(0, torch.searchsorted(places, targets), values)
-        of_rows.index_add_(0, places.to(of_rows.device), values.to(of_rows))
-        if len(logit_gradient.of_all):
-            of_rows += (logit_gradient.of_all @ samples.hidden.to(of_target.dtype)).to(of_rows)
-    if of_bias is not None:
-        of_bias.index_add_(0, targets, of_target).add_(logit_gradient.of_all.sum())
+            of_bias[block.span] += grads.sum(0)
 
 
 def _blocks(rows: Tensor, samples: Samples) -> Iterator[_ScoredRows]:

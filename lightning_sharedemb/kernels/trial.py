@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.base import buffers, warn
+from lightning_sharedemb.base import buffers, torch_compat, warn
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import Check
 
@@ -84,7 +84,8 @@ def compare_with_reference(trial: Trial, version: ModuleType, device: torch.devi
 def passes(attempt: Callable[[], object]) -> bool:
     """It warns if not. A lack of memory is raised, since it says nothing about the kernel."""
     try:
-        attempt()
+        with torch_compat.outside_dispatch_modes():
+            attempt()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

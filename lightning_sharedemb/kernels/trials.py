@@ -1,4 +1,7 @@
-"""A trial for each kernel. Its settings are all that the kernel is compiled for, so it tries the code that will run."""
+"""A trial for each kernel. Its settings are what the kernel is compiled for, so it tries the code that will run.
+
+The exception is a batch's own buffer that does not start on a multiple of 16 bytes, which is read in narrower parts.
+"""
 
 from types import ModuleType
 
@@ -133,13 +136,15 @@ def update(
     tables: int,
     step: int,
     pitch: int,
+    is_aligned: bool,
     has_one_rate: bool,
     has_places: bool,
     rounds: tuple[bool, bool] | None,
 ) -> Results:
     """Shards have rows ``pitch`` numbers apart. ``rounds`` says whether a rounding has keys, and an overflow."""
-    height, width = max(4, 4 * _ROWS // tables), like.width
-    rows = inputs.table(tables * height, like._replace(width=max(pitch, width)))
+    height, width = 8 * max(1, 16 // tables), like.width
+    memory = inputs.stored(inputs.eighths(tables * height * max(pitch, width) + 1, dtype=like.dtype), like.on_host)
+    rows = (memory[:-1] if is_aligned else memory[1:]).view(tables * height, -1)
     shape = _COLUMNS.get(formula, 1), tables, height, *(() if formula is Formula.ROWWISE_ADAGRAD else (width,))
     state = inputs.stored(inputs.eighths(*shape, dtype=torch.float32 if rounds else like.dtype) + 2, like.on_host)
     targets = []
@@ -177,6 +182,7 @@ def add_gradients(
     has_bias: bool,
     with_rows: bool,
     with_bias: bool,
+    smooths: bool,
 ) -> Results:
     """Then with logits so large that a row gets no gradient unless both passes round them alike."""
     version, results = softmax if version is reference else version, Results()
@@ -185,10 +191,12 @@ def add_gradients(
         if size > 1:  # All rows are one, so that no two nearly tie. The factor leaves no product exact.
             rows, samples = (
                 rows[:1] * 0.7,
-                Samples(samples.hidden * size / 3, samples.targets * 0 - 1, samples.bias[:1]),
+                Samples(inputs.eighths(_SAMPLES, width) * size / 3, samples.targets * 0 - 1, samples.bias[:1]),
             )
         top = version.summarize(rows, samples, with_rows=True).top
-        logit_gradient = LogitGradient(top, inputs.eighths(_SAMPLES), inputs.eighths(_SAMPLES), top[:0])
+        logit_gradient = LogitGradient(
+            top, inputs.eighths(_SAMPLES), inputs.eighths(_SAMPLES), inputs.eighths(_SAMPLES * smooths) / 8
+        )
         of_rows, of_bias = inputs.eighths(len(rows), width), inputs.eighths(len(rows))
         version.add_gradients(
             rows, samples, logit_gradient, of_rows if with_rows else None, of_bias if with_bias else None
@@ -205,8 +213,10 @@ def _addresses(inputs: Inputs, n: int) -> Tensor:
 
 
 def _scored(inputs: Inputs, width: int, dtype: torch.dtype, has_bias: bool) -> tuple[Tensor, Samples]:
-    """The logits are exact before they are rounded, and lie near enough that many rows have a mass."""
-    hidden = inputs.eighths(_SAMPLES, width, dtype=dtype) * 2.0 ** (2 - width.bit_length() // 2)
+    """A sample has three entries, so a logit's partial sums are exact even where cuBLAS rounds them to bfloat16."""
+    hidden = torch.zeros(_SAMPLES, width, dtype=dtype, device=inputs.device)
+    for _ in range(3):
+        hidden.scatter_(1, inputs.integers(_SAMPLES, width)[:, None], inputs.eighths(_SAMPLES, 1, dtype=dtype))
     bias = inputs.eighths(_SCORED_ROWS if has_bias else 0, dtype=dtype)
     targets = (inputs.integers(_SAMPLES, 2 * _SCORED_ROWS) - _SCORED_ROWS).clamp_(min=-1)
     return inputs.eighths(_SCORED_ROWS, width, dtype=dtype), Samples(hidden, targets, bias)

@@ -4,10 +4,11 @@ import warnings
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import cuda, dispatch, trial
-from lightning_sharedemb.kernels.arguments import Rounding
+from lightning_sharedemb.kernels.arguments import IdRange, Rounding
 from lightning_sharedemb.kernels.cuda import tried
 from lightning_sharedemb.kernels.cuda.launch import Kernel
 from tests.kernels.test_contracts import new_check, target_of, update
@@ -24,7 +25,12 @@ def with_trials(monkeypatch):
         yield
 
 
-CASES = [("all", torch.float32, 12), ("converting", torch.bfloat16, 5), ("softmax", torch.bfloat16, 8)]
+CASES = [
+    ("all", torch.float32, 12),
+    ("unaligned", torch.float16, 3),
+    ("converting", torch.bfloat16, 5),
+    ("softmax", torch.bfloat16, 8),
+]
 if SOAK:
     CASES += [("all", torch.bfloat16, 1), ("all", torch.float16, 1100), ("converting", torch.float16, 64)]
     CASES += [("softmax", dtype, width) for dtype in (torch.float32, torch.float16) for width in (1, 100, 300)]
@@ -47,7 +53,11 @@ def test_no_variant_is_launched_before_a_trial_has_launched_it(monkeypatch, whic
     monkeypatch.setattr(Kernel, "run", noted)
     monkeypatch.setattr(trial, "passes", marked)
     table, ids, state = torch.ones(4, width, dtype=dtype), torch.arange(4), torch.get_rng_state()
-    if which == "softmax":
+    if which == "unaligned":
+        table = torch.ones(5, width, dtype=dtype)[1:]
+        call_the_softmax(table, ids)
+        update("adam", table, [table.clone()] * 2, ids, table.clone())
+    elif which == "softmax":
         call_the_softmax(table, ids)
     else:
         (call_every_kernel if which == "all" else call_every_converting_kernel)(table, ids, new_check("cpu"))
@@ -81,3 +91,19 @@ def test_a_trial_sees_rows_that_were_rounded_with_other_bits(monkeypatch, storag
         kernels.update(
             formula, torch.arange(2), torch.ones(2, 3), [target], torch.zeros(3).long(), Rounding((1,), (0,), 1)
         )
+
+
+def test_a_dispatch_mode_sees_the_same_operators_with_and_without_a_trial():
+    """Selective checkpointing relies on that."""
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen[-1].append(operator)
+            return operator(*args, **kwargs or {})
+
+    seen, table, ids, check = [], torch.ones(4, 3), torch.arange(4), new_check("cpu")
+    for _ in range(2):
+        seen.append([])
+        with Noting():
+            kernels.look_up(table, ids, (IdRange(1, 4, 0, 3),), check)
+    assert seen[0] and seen[0] == seen[1]

@@ -90,13 +90,16 @@ def test_the_top_row_of_very_large_logits_gets_all_of_the_gradient(device, small
 
 
 @narrow_and_wide
-def test_a_frequent_targets_gradient_adds_up_in_bfloat16(device, width):
-    """One by one, the sum would stop growing at 256."""
-    hidden, rows = torch.ones(400, width, dtype=torch.bfloat16, device=device), torch.zeros(3, width, device=device)
-    samples, ones = Samples(hidden, torch.arange(400, device=device).clamp(max=1), hidden[0, :0]), hidden[:, 0].float()
-    of_rows = torch.zeros_like(rows, dtype=torch.bfloat16)
-    kernels.add_gradients(rows, samples, LogitGradient(ones * 0, ones / 16, -ones, ones[:0]), of_rows, None)
-    torch.testing.assert_close(of_rows[:, -1].tolist(), [399 / 16 - 1, 1 / 16 - 399, 25.0], rtol=2**-7, atol=0)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("smoothing", [0, 0.5])
+def test_the_parts_of_a_frequent_targets_gradient_cancel_before_they_are_rounded(device, width, dtype, smoothing):
+    """Four equal rows are the target in turn, but for one more sample. Either part alone overflows float16."""
+    hidden, rows = torch.full((201, width), 15, dtype=dtype, device=device), torch.zeros(4, width, device=device)
+    samples, grad = Samples(hidden, torch.arange(201, device=device) % 4, hidden[0, :0]), hidden[:, 0].float() * 0 + 512
+    factors = grad / 4, grad * (smoothing - 3 / 4), grad[: 201 * bool(smoothing)] * -smoothing / 4
+    of_rows = torch.zeros_like(rows, dtype=dtype)
+    kernels.add_gradients(rows, samples, LogitGradient(grad * 0, *factors), of_rows, None)
+    assert of_rows[:, -1].tolist() == [share * 15 * 128 * (1 - smoothing) for share in (-3, 1, 1, 1)]
 
 
 @narrow_and_wide

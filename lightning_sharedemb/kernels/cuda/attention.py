@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile, kernel, launch
+from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile, kernel, launch, unless_empty
 from lightning_sharedemb.kernels.cuda.tiles import INTERPRETED, exp, read, rounded, to_float32
-from lightning_sharedemb.kernels.softmax import Samples
+from lightning_sharedemb.kernels.softmax import LogitGradient, Samples
 
 _MOST_ROW_BYTES = 512
 _BLOCK_ELEMENTS = 1 << 25
@@ -48,20 +48,21 @@ def start_rest(hidden: Tensor, top: Tensor, count: int, with_rows: bool) -> tupl
 def add_to_rest(rows: Tensor, samples: Samples, tops: Tensor, rests: Tensor, rest_rows: Tensor) -> None:
     (hidden, targets, bias), (parts, n), tiling = samples, tops.shape, _tiling(samples.hidden)
     share = triton.cdiv(triton.cdiv(len(rows), parts), tiling.passing) * tiling.passing
-    pointers = tops, rests, _unless_empty(rest_rows), hidden, rows, _unless_empty(bias), targets
+    pointers = tops, rests, unless_empty(rest_rows), hidden, rows, unless_empty(bias), targets
     arguments = *pointers, n, len(rows), share, rows.shape[1], *tiling[:3]
     launch(_attend, parts * triton.cdiv(n, tiling.held), 1, *arguments, warps=tiling.warps, stages=tiling.stages)
 
 
 def add_to_gradients(
-    rows: Tensor, samples: Samples, top: Tensor, of_mass: Tensor, of_rows: Tensor | None, of_bias: Tensor | None
+    rows: Tensor, samples: Samples, logit_gradient: LogitGradient, of_rows: Tensor | None, of_bias: Tensor | None
 ) -> None:
     (hidden, targets, bias), tiling = samples, _tiling(samples.hidden)
     if hidden.dtype == torch.float32:
         tiling = tiling._replace(held=tiling.passing, passing=tiling.held)
     padding = 0, -len(hidden) % tiling.passing  # so that the kernel needs no mask, and reads several numbers at once
-    by_sample = [functional.pad(vector, padding) for vector in (targets.clamp(-1, len(rows)).int(), top, of_mass)]
-    arguments = rows, hidden, _unless_empty(bias), *by_sample, of_rows, of_bias, len(hidden), *rows.shape, *tiling[:3]
+    vectors = targets.clamp(-1, len(rows)).int(), *logit_gradient
+    by_sample = [functional.pad(vector, padding) if len(vector) else None for vector in vectors]
+    arguments = rows, hidden, unless_empty(bias), *by_sample, of_rows, of_bias, len(hidden), *rows.shape, *tiling[:3]
     launch(_attend_back, len(rows), tiling.held, *arguments, warps=tiling.warps, stages=tiling.stages)
 
 
@@ -73,10 +74,6 @@ def _tiling(hidden: Tensor) -> _Tiling:
     if columns <= 128:
         return _Tiling(128, 64, columns, 8, 3)
     return _Tiling(64, 32, columns, 8, 3)
-
-
-def _unless_empty(tensor: Tensor) -> Tensor | None:
-    return tensor if tensor.numel() else None
 
 
 @triton.jit
@@ -141,7 +138,7 @@ def _attend(
         tl.store(rest_rows + own[:, None] * WIDTH + column, weighted * (1 / boost), is_inside)
 
 
-@kernel("rows", "hidden", "targets", "tops", "of_mass", "of_rows")
+@kernel("rows", "hidden", "targets", "tops", "of_mass", "of_target", "of_all", "of_rows")
 def _attend_back(
     rows: Pointer,
     hidden: Pointer,
@@ -149,6 +146,8 @@ def _attend_back(
     targets: Pointer,
     tops: Pointer,
     of_mass: Pointer,
+    of_target: Pointer,
+    of_all: Pointer,
     of_rows: Pointer,
     of_bias: Pointer,
     n: tl.int32,
@@ -174,7 +173,10 @@ def _attend_back(
         if bias is not None:
             logits += offsets
         masses = exp(tl.minimum(to_float32(rounded(logits, rows)) - tl.load(tops + i)[None, :], 0))
-        grads = tl.where(j[:, None] == tl.load(targets + i)[None, :], 0, masses) * tl.load(of_mass + i)[None, :]
+        is_target = j[:, None] == tl.load(targets + i)[None, :]
+        grads = tl.where(is_target, tl.load(of_target + i)[None, :], masses * tl.load(of_mass + i)[None, :])
+        if of_all is not None:
+            grads += tl.load(of_all + i)[None, :]
         if of_rows is not None:
             total = _product(rounded(grads, rows), samples, total)
         if of_bias is not None:

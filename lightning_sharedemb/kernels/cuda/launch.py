@@ -70,3 +70,8 @@ def launch(function: Kernel, items: int, per_program: int, *args: Any, warps: in
     else:
         with torch.cuda.device(device):
             function.run(programs, device, args, warps, stages)
+
+
+def unless_empty(tensor: torch.Tensor) -> torch.Tensor | None:
+    """For a pointer that a kernel can do without."""
+    return tensor if tensor.numel() else None

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile, kernel, launch
+from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile, kernel, launch, unless_empty
 from lightning_sharedemb.kernels.cuda.tiles import exp, rounded, to_float32
-from lightning_sharedemb.kernels.softmax import Samples
+from lightning_sharedemb.kernels.softmax import LogitGradient, Samples
 
 _BLOCK_ROWS = 8192
 """A program holds one sample's logits for so many rows."""
@@ -28,17 +28,18 @@ def start_rest(hidden: Tensor, top: Tensor, count: int, with_rows: bool) -> tupl
 
 def add_to_rest(rows: Tensor, samples: Samples, tops: Tensor, rests: Tensor, rest_rows: Tensor) -> None:
     logits, factors, sums = _logits(rows, samples), torch.empty_like(tops[0]), rest_rows[0]
-    pointers = logits, samples.targets, tops, rests, factors, sums if sums.numel() else None
+    pointers = logits, samples.targets, tops, rests, factors, unless_empty(sums)
     launch(_soften, len(logits), 1, *pointers, *rows.shape, _BLOCK_ROWS, _COLUMNS, warps=_WARPS)
     if sums.numel():
         sums.addcmul_(logits @ rows, factors[:, None])
 
 
 def add_to_gradients(
-    rows: Tensor, samples: Samples, top: Tensor, of_mass: Tensor, of_rows: Tensor | None, of_bias: Tensor | None
+    rows: Tensor, samples: Samples, logit_gradient: LogitGradient, of_rows: Tensor | None, of_bias: Tensor | None
 ) -> None:
     grads = _logits(rows, samples)
-    launch(_soften_back, len(grads), 1, grads, samples.targets, top, of_mass, len(rows), _BLOCK_ROWS, warps=_WARPS)
+    pointers = grads, samples.targets, *map(unless_empty, logit_gradient)
+    launch(_soften_back, len(grads), 1, *pointers, len(rows), _BLOCK_ROWS, warps=_WARPS)
     if of_rows is not None:
         of_rows += grads.T @ samples.hidden
     if of_bias is not None:
@@ -94,10 +95,20 @@ def _soften(
 
 @kernel("logits")
 def _soften_back(
-    logits: Pointer, targets: Pointer, tops: Pointer, of_mass: Pointer, count: tl.int32, BLOCK: tl.constexpr
+    logits: Pointer,
+    targets: Pointer,
+    tops: Pointer,
+    of_mass: Pointer,
+    of_target: Pointer,
+    of_all: Pointer,
+    count: tl.int32,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Leave the gradients of the logits, with zero for the target."""
+    """Leave the gradients of the logits."""
     i, j = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    at = logits + i * BLOCK + j
-    masses = exp(tl.minimum(_of_rest(at, j, tl.load(targets + i), count) - tl.load(tops + i), 0))
-    tl.store(at, rounded(masses * tl.load(of_mass + i), logits))
+    at, target = logits + i * BLOCK + j, tl.load(targets + i)
+    masses = exp(tl.minimum(_of_rest(at, j, target, count) - tl.load(tops + i), 0))
+    grads = tl.where(j == target, tl.load(of_target + i), masses * tl.load(of_mass + i))
+    if of_all is not None:
+        grads += tl.load(of_all + i)
+    tl.store(at, rounded(grads, logits))

@@ -34,20 +34,23 @@ def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
 def add_gradients(
     rows: Tensor, samples: Samples, logit_gradient: LogitGradient, of_rows: Tensor | None, of_bias: Tensor | None
 ) -> None:
-    if not len(rows) or not len(samples.hidden):
+    if not len(samples.hidden):
         return
-    samples = _packed(samples)
-    top, of_mass = logit_gradient.top.contiguous(), logit_gradient.of_mass.contiguous()
-    way = attention if attention.fits(samples.hidden) else logits
+    samples, logit_gradient = _packed(samples), LogitGradient(*map(Tensor.contiguous, logit_gradient))
+    way, top = attention if attention.fits(samples.hidden) else logits, logit_gradient.top
     for span, some, scored in _blocks(rows, samples, way.block_rows(rows.shape[1])):
         own = None if of_rows is None else of_rows[span]
         room = own
-        if own is not None and not (own.is_contiguous() and (own.device, own.dtype) == (top.device, top.dtype)):
+        if own is not None and not (_is_packed(own) and (own.device, own.dtype) == (top.device, top.dtype)):
             room = top.new_zeros(own.shape)
-        way.add_to_gradients(some, scored, top, of_mass, room, None if of_bias is None else of_bias[span])
+        way.add_to_gradients(some, scored, logit_gradient, room, None if of_bias is None else of_bias[span])
         if own is not None and room is not None and room is not own:
             own += room.to(own.device)
-    softmax.add_without_masses(samples, logit_gradient, of_rows, of_bias)
+
+
+def _is_packed(rows: Tensor) -> bool:
+    """Kernels read such rows many bytes at a time."""
+    return rows.is_contiguous() and rows.data_ptr() % 16 == 0
 
 
 def _packed(samples: Samples) -> Samples:
@@ -68,8 +71,10 @@ def _of_targets(rows: Tensor, samples: Samples) -> tuple[Tensor, Tensor]:
 
 
 def _blocks(rows: Tensor, samples: Samples, step: int) -> Iterator[tuple[slice, Tensor, Samples]]:
-    """Each block's place, its contiguous rows in the dtype of the logits, and the samples as it numbers its rows."""
+    """Each block's place, its packed rows in the dtype of the logits, and the samples as it numbers its rows."""
     hidden, targets, bias = samples
     for start in range(0, len(rows), step):
         span = slice(start, min(start + step, len(rows)))
-        yield span, rows[span].to(hidden).contiguous(), Samples(hidden, targets - start, bias[span])
+        some = rows[span].to(hidden)
+        some = some if _is_packed(some) else some.clone(memory_format=torch.contiguous_format)
+        yield span, some, Samples(hidden, targets - start, bias[span])

@@ -86,9 +86,10 @@ def update(
     places: Tensor | None,
 ) -> None:
     first, rates = targets[0]
+    is_aligned = all(target.is_aligned for target, _ in targets)
     has_one_rate = all(own == rates for _, own in targets)
     rounds = None if rounding is None else (rounding.keys is not None, rounding.overflow is not None)
-    layout = _format(first.rows), _up_to(len(targets)), first.step, first.rows.stride(0)
+    layout = _format(first.rows), _up_to(len(targets)), first.step, first.rows.stride(0), is_aligned
     version = _version(trials.update, addresses, formula, *layout, has_one_rate, places is not None, rounds)
     version.update(formula, addresses, grad, targets, record, rounding, places)
 
@@ -101,7 +102,7 @@ def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
 def add_gradients(
     rows: Tensor, samples: Samples, logit_gradient: LogitGradient, of_rows: Tensor | None, of_bias: Tensor | None
 ) -> None:
-    variant = *_of_samples(samples), of_rows is not None, of_bias is not None
+    variant = *_of_samples(samples), of_rows is not None, of_bias is not None, len(logit_gradient.of_all) > 0
     version = _version(trials.add_gradients, samples.hidden, *variant)
     (softmax if version is reference else version).add_gradients(rows, samples, logit_gradient, of_rows, of_bias)
 
