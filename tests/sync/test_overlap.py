@@ -224,12 +224,12 @@ def test_ranks_recover_from_an_error_in_backward_with_buckets_on_their_way(hosts
 
 
 def places_of_rounds():
-    def record_place(control, where, original=Control.are_all_at):
+    def record_place(control, where, value, original=Control.try_to_combine):
         model.seen.append("in backward" if torch_compat.inside_backward() else "before")
-        return original(control, where)
+        return original(control, where, value)
 
     model = Tiny()
-    with patched(Control, are_all_at=record_place), code_paths(like_nccl=True):
+    with patched(Control, try_to_combine=record_place), code_paths(like_nccl=True):
         quiet_trainer(2, {"transport": "collective"}).fit(model, IDS)
     return model.seen
 
