@@ -33,7 +33,9 @@ CASES = [
 ]
 if SOAK:
     CASES += [("all", torch.bfloat16, 1), ("all", torch.float16, 1100), ("converting", torch.float16, 64)]
-    CASES += [("softmax", dtype, width) for dtype in (torch.float32, torch.float16) for width in (1, 100, 300)]
+    CASES += [
+        ("softmax", dtype, width) for dtype in (torch.float32, torch.float16, torch.bfloat16) for width in (1, 100, 300)
+    ]
 
 
 @pytest.mark.parametrize(("which", "dtype", "width"), CASES, ids=str)

@@ -58,6 +58,13 @@ def at_once(rows, samples, factors):
     return {**dict(zip(softmax.Summary._fields, summary)), "of_rows": grads.T @ hidden, "of_bias": grads.sum(0)}
 
 
+def draw_factors(n, device):
+    """As in a real loss, what label smoothing gives every row is small beside the rest."""
+    factors = eighths(3, n, dtype=torch.float32, device=device)
+    factors[2] /= 32
+    return factors
+
+
 def check(rows, samples, factors, tolerance=None):
     found, tolerance = both_passes(rows, samples, factors), tolerance or TOLERANCES[samples.hidden.dtype]
     for name, expected in at_once(rows, samples, factors).items():
@@ -77,7 +84,7 @@ def test_both_passes_give_what_all_logits_give(device, small_blocks, dtype, has_
     targets[1::3] = -1
     bias = eighths((count + 1) * has_bias, dtype=dtype, device=device)
     bias[: count // 2] = -torch.inf
-    check(rows, Samples(hidden, targets, bias), eighths(3, n, dtype=torch.float32, device=device))
+    check(rows, Samples(hidden, targets, bias), draw_factors(n, device))
 
 
 @narrow_and_wide
@@ -137,7 +144,7 @@ def test_no_samples_or_no_rows_give_nothing(device, width, n, count):
 def test_both_passes_hold_at_full_size(gpu, dtype, n, count, width):
     rows, hidden = (eighths(size, width, dtype=dtype, device=gpu) for size in (count, n))
     samples = Samples(hidden * 2.0 ** (2 - width.bit_length() // 2), torch.randint(count, (n,), device=gpu), rows[:, 0])
-    check(rows, samples, eighths(3, n, dtype=torch.float32, device=gpu))
+    check(rows, samples, draw_factors(n, gpu))
 
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=ON_GPU)])
