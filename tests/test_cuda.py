@@ -27,10 +27,10 @@ from tests.support.gpu_layouts import alone, layout, on_gpu, uses_nccl  # noqa: 
 from tests.support.models import IDS, Tiny, by_hand, largest_copy, plain, rank, same_everywhere, shared
 from tests.support.oracle import reference
 from tests.support.ranks import Ranks
-from tests.support.scenario import Loader, Model, Table, Use, assert_same, quiet_trainer
+from tests.support.scenario import Case, Loader, Model, Table, Use, assert_same, quiet_trainer
 from tests.support.training import train
 from tests.support.versions import needs_lightning_2_6
-from tests.sync.test_batchnorm import WAYS, check_joined_batch, check_ways
+from tests.sync.test_batchnorm import WAYS, check_joined_batch, check_ways, fit_norms
 from tests.sync.test_overlap import TWICE, Uneven, uneven_by_hand
 from tests.table.test_errors import check_late_errors
 from tests.trainer.test_lightning import check_precision
@@ -295,6 +295,29 @@ def test_sync_batchnorm_uses_the_statistics_of_the_joined_batch(layout):
 def test_every_way_to_call_batch_norm_is_synchronized(layout):
     ranks, case = layout
     check_ways(ranks, list(WAYS), [[4], [3, 1], [2, 1, 1]][case.size - 1], **on_gpu(case))
+
+
+def fit_after_other_backward_passes(options):
+    """Autograd numbers its nodes on each thread apart, and runs those with higher numbers first."""
+    leaf = torch.ones(1, device="cuda", requires_grad=True)
+
+    @torch.enable_grad()
+    def make_nodes(*_):
+        for _ in range(2000):
+            leaf.sin()
+
+    if rank() == 0:
+        leaf.register_hook(make_nodes)
+        leaf.sin().backward()
+    else:
+        make_nodes()
+    return fit_norms(["imported by name", "gradient penalty"], [3, 1], **options)
+
+
+def test_second_derivatives_of_batch_norm_run_in_one_order_whatever_each_rank_has_done_before():
+    with Ranks(2) as own:
+        first, second = own.run(fit_after_other_backward_passes, on_gpu(Case(2)))
+    torch.testing.assert_close(first, second)
 
 
 def placed_tensor_rate(size, options):

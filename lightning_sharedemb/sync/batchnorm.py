@@ -24,7 +24,7 @@ def synchronized(root: nn.Module, control: Control) -> Iterator[None]:
     """In the block, every call of ``F.batch_norm`` that trains uses the statistics of the joined batch.
 
     It replaces ``torch.batch_norm``, which ``F.batch_norm`` looks up at each call. So no module changes, no other
-    operation pays, and it holds on the threads of backward too.
+    operation pays, and it holds in backward too.
     """
     with ExitStack() as stack:
         # Its own forward refuses the CPU, and knows nothing of placement.
@@ -33,6 +33,8 @@ def synchronized(root: nn.Module, control: Control) -> Iterator[None]:
             _refuse_scripted(root)
             torch.compiler.reset()  # what has been compiled so far calls the kernel directly
             stack.enter_context(torch_compat.allowing_one_sample())
+            # A GPU's thread numbers the nodes of a second derivative by itself, so ranks might differ in their order.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(patched(torch, batch_norm=_joined_batch_norm(torch.batch_norm, root, control)))
         yield
 
