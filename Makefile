@@ -12,7 +12,6 @@ NEWEST := torch==2.16.0 lightning==2.6.6 pytorch-lightning==2.6.6
 CONDA ?= micromamba
 # Other files of tests import packages that a GPU's image may lack.
 GPU_TESTS := tests/kernels/test_contracts.py tests/kernels/test_16_bit_rows.py tests/kernels/test_softmax.py tests/kernels/test_triton.py tests/test_cuda.py tests/test_cuda_queue.py
-GPU_MARKS ?= gpu
 GPU_JOBS ?= 14
 
 .PHONY: demo test test-versions test-oldest test-newest lint soak bench test-gpu test-simulated-gpu bench-gpu
@@ -59,7 +58,7 @@ test-gpu: $(SETUP)
 	$(MAKE) --jobs=$(GPU_JOBS) --keep-going --output-sync $(addprefix test-gpu-,$(shell seq $(GPU_JOBS)))
 
 test-gpu-%:
-	$(RUN) -m pytest -q -p no:cacheprovider -m "$(GPU_MARKS)" --part $* $(GPU_JOBS) $(GPU_TESTS)
+	$(RUN) -m pytest -q -p no:cacheprovider -m gpu --part $* $(GPU_JOBS) $(GPU_TESTS)
 
 test-simulated-gpu: build/simulated_gpu.so
 	SIMULATED_GPU=$(CURDIR)/$< PYTHONPATH=$(PYTHONPATH):$(CURDIR)/tests/simulated_gpu \

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import buffers
-from lightning_sharedemb.kernels import ranking, reference, softmax
+from lightning_sharedemb.kernels import ranking, reference
 from lightning_sharedemb.kernels.arguments import (
     BagRange,
     Bags,
@@ -203,7 +203,7 @@ def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
 
     `with_rows` adds what the gradient of `hidden` needs, which spares backward a pass over the rows.
     """
-    return _softmax_backend(samples).summarize(rows, samples, with_rows)
+    return backend(samples.targets, samples.hidden).summarize(rows, samples, with_rows)
 
 
 def add_gradients(
@@ -213,7 +213,7 @@ def add_gradients(
 
     `of_bias` is float32 or wider. `of_rows` may also have the dtype and the device of the rows.
     """
-    _softmax_backend(samples).add_gradients(rows, samples, logit_gradient, of_rows, of_bias)
+    backend(samples.targets, samples.hidden).add_gradients(rows, samples, logit_gradient, of_rows, of_bias)
 
 
 def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
@@ -227,12 +227,6 @@ def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
         backend(scores).keep_best(best, found, scores, first)
     else:
         reference.keep_best(best, found, scores, first)
-
-
-def _softmax_backend(samples: Samples) -> ModuleType:
-    """Its work is in matrix products, so it has no numba version."""
-    version = backend(samples.targets, samples.hidden)
-    return version if hasattr(version, "summarize") else softmax
 
 
 def _copying_backend(index: Tensor, rows: Tensor, dtype: torch.dtype) -> ModuleType:

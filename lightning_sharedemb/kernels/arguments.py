@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 LARGEST_SQUARE = 1e290
@@ -160,3 +161,8 @@ class Target:
 
 Targets = Sequence[tuple[Target, Rates]]
 """Each table with its own rates, by rising address."""
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which rows of `dtype` are added up."""
+    return torch.float64 if dtype == torch.float64 else torch.float32

@@ -24,8 +24,10 @@ from lightning_sharedemb.kernels.arguments import (
     Targets,
     Term,
     Unique,
+    wide,
 )
 from lightning_sharedemb.kernels.rounding import round_rows, saturated
+from lightning_sharedemb.kernels.softmax import add_gradients, summarize  # noqa: F401 - a part of this version
 
 _AVERAGE_BLOCK = 1 << 16  # stays in the cache from the sum to the copies
 
@@ -209,11 +211,6 @@ def keep_best(best: Tensor, found: Tensor, scores: Tensor, first: int) -> None:
     all_scores, order = all_scores.sort(dim=1, descending=True, stable=True)
     best[changed] = all_scores[:, :k]
     found[changed] = all_rows.gather(1, order[:, :k])
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which rows of `dtype` are added up."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def _ids(rounding: Rounding, target: int, rows: Tensor, places: Tensor) -> Tensor:

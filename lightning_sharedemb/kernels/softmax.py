@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.kernels.reference import wide
+from lightning_sharedemb.kernels.arguments import wide
 
 _CPU_BLOCK_ELEMENTS = 1 << 18
 """So few logits stay in a core's cache between the operations on them."""

@@ -69,7 +69,8 @@ class Inputs:
             torch.cuda.current_stream(self.device).synchronize()
 
 
-Trial = Callable[..., dict[str, Tensor | TrialResult]]
+Results = dict[str, Tensor | TrialResult]
+Trial = Callable[..., Results]
 """From a version of the kernels, `Inputs` and the settings of a variant to some results, by name."""
 
 

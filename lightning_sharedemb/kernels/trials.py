@@ -8,7 +8,6 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.kernels import reference, softmax
 from lightning_sharedemb.kernels.arguments import (
     BagRange,
     Bags,
@@ -21,9 +20,7 @@ from lightning_sharedemb.kernels.arguments import (
     Term,
 )
 from lightning_sharedemb.kernels.softmax import LogitGradient, Samples
-from lightning_sharedemb.kernels.trial import Inputs, RowFormat, TrialResult
-
-Results = dict[str, Tensor | TrialResult]
+from lightning_sharedemb.kernels.trial import Inputs, Results, RowFormat, TrialResult
 
 _IDS = 300
 """More than one program takes."""
@@ -170,7 +167,7 @@ def summarize(
     version: ModuleType, inputs: Inputs, width: int, dtype: torch.dtype, has_bias: bool, with_rows: bool
 ) -> Results:
     rows, samples = _scored(inputs, width, dtype, has_bias)
-    summary = (softmax if version is reference else version).summarize(rows, samples, with_rows)
+    summary = version.summarize(rows, samples, with_rows)
     return {name: _of_products(values, dtype) for name, values in zip(summary._fields, summary)}
 
 
@@ -185,7 +182,7 @@ def add_gradients(
     smooths: bool,
 ) -> Results:
     """Then with logits so large that a row gets no gradient unless both passes round them alike."""
-    version, results = softmax if version is reference else version, Results()
+    results = Results()
     rows, samples = _scored(inputs, width, dtype, has_bias)
     for size in (1, 1e9) if dtype == torch.float32 else (1,):
         if size > 1:  # All rows are one, so that no two nearly tie. The factor leaves no product exact.

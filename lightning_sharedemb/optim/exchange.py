@@ -128,7 +128,7 @@ class Exchange:
             tables.groups[place].add_to_every_row(some)
         for place, sums in outgoing.items():
             tables.groups[place].add(sums)
-        self._finish(unusual, max_norm.pending_among(tables.tables), None)
+        self._finish(unusual, max_norm.pending_among(tables.tables))
         if (outgoing or unusual) and self._tolerates_overflow:
             self.take_norms(tables.own_squared_norms())
         elif outgoing or unusual:
@@ -161,12 +161,12 @@ class Exchange:
                 else:
                     norms = tables.add_up(tables.own_squared_norms(), not dense.needs_meetings(changes))
         dense.plan(changes)
-        self._finish(unusual, renormalized, norms)
+        self._finish(unusual, renormalized)
+        if norms is not None:
+            self.take_norms(norms)
 
-    def _finish(self, unusual: dict[int, UnusualTables], renormalized: set[str], norms: Tensor | None) -> None:
+    def _finish(self, unusual: dict[int, UnusualTables], renormalized: set[str]) -> None:
         for place in sorted(unusual):
             self._tables.groups[place].follow(unusual[place])
         if renormalized:
             max_norm.apply_named(self._tables.tables, renormalized)
-        if norms is not None:
-            self.take_norms(norms)

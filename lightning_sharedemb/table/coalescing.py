@@ -8,8 +8,7 @@ from torch import Tensor
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.base import buffers, streams
-from lightning_sharedemb.kernels.arguments import Term, Unique
-from lightning_sharedemb.kernels.reference import wide
+from lightning_sharedemb.kernels.arguments import Term, Unique, wide
 from lightning_sharedemb.store.store import Store
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.transport.transport import RowSums

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.kernels.arguments import Check
-from lightning_sharedemb.kernels.reference import wide
+from lightning_sharedemb.kernels.arguments import Check, wide
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.store import Store
 from lightning_sharedemb.table import full_gradient, scoring

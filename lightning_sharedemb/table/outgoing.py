@@ -8,8 +8,7 @@ from torch import Tensor
 
 from lightning_sharedemb.base import streams, torch_compat
 from lightning_sharedemb.base.profiling import Stage
-from lightning_sharedemb.kernels.arguments import Term
-from lightning_sharedemb.kernels.reference import wide
+from lightning_sharedemb.kernels.arguments import Term, wide
 from lightning_sharedemb.table.coalescing import PILE_BYTES, Coalescer, CountedRows, RowGradients
 from lightning_sharedemb.table.scoring import Scoring
 from lightning_sharedemb.transport.transport import RowSums

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_sharedemb import kernels
 from lightning_sharedemb.base.profiling import Stage
-from lightning_sharedemb.kernels.reference import wide
+from lightning_sharedemb.kernels.arguments import wide
 from lightning_sharedemb.kernels.softmax import LogitGradient, Samples
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.store import Store

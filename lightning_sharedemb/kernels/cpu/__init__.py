@@ -1,6 +1,6 @@
 """The kernels in numba, for float32 and float64 on the CPU. Rows may be stored in 16 bits.
 
-Results don't depend on the number of threads.
+Results don't depend on the number of threads. The softmax is the reference's, since its work is in matrix products.
 """
 
 # ruff: noqa: F401
@@ -9,3 +9,4 @@ from lightning_sharedemb.kernels.cpu.ids import bound_bags, locate, unique
 from lightning_sharedemb.kernels.cpu.ranking import keep_best
 from lightning_sharedemb.kernels.cpu.rows import BoundReader, average, gather_into, look_up, pool
 from lightning_sharedemb.kernels.cpu.updates import update
+from lightning_sharedemb.kernels.softmax import add_gradients, summarize

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.kernels import cuda, reference, softmax, trial, trials
+from lightning_sharedemb.kernels import cuda, reference, trial, trials
 from lightning_sharedemb.kernels.arguments import (
     BagRange,
     Bags,
@@ -96,7 +96,7 @@ def update(
 
 def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
     version = _version(trials.summarize, samples.hidden, *_of_samples(samples), with_rows)
-    return (softmax if version is reference else version).summarize(rows, samples, with_rows)
+    return version.summarize(rows, samples, with_rows)
 
 
 def add_gradients(
@@ -104,7 +104,7 @@ def add_gradients(
 ) -> None:
     variant = *_of_samples(samples), of_rows is not None, of_bias is not None, len(logit_gradient.of_all) > 0
     version = _version(trials.add_gradients, samples.hidden, *variant)
-    (softmax if version is reference else version).add_gradients(rows, samples, logit_gradient, of_rows, of_bias)
+    version.add_gradients(rows, samples, logit_gradient, of_rows, of_bias)
 
 
 def _version(test: Trial, beside: Tensor, *variant: Any) -> ModuleType:
