@@ -48,7 +48,7 @@ _BLOCK_ON_GPU = 1 << 26
 
 @functools.cache
 def on_keys() -> ModuleType:
-    """The kernels of keyed tables, which state their own contracts. They exist only for numba."""
+    """The kernels of keyed tables in host memory, which state their own contracts. They exist only for numba."""
     return importlib.import_module("lightning_sharedemb.kernels.cpu.keys")
 
 
@@ -84,7 +84,7 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
 
 
 def unique(addresses: Tensor, owners: int, last: int = 0) -> Unique:
-    """The unique addresses, grouped by owner. A row as padding counts apart from the same row as itself.
+    """The unique addresses or pairs, grouped by owner. A row as padding counts apart from the same row as itself.
 
     The owners follow each other in rising order, but `last` comes at the end.
     """
@@ -123,11 +123,11 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
 
 
 def coalesce(addresses: Tensor, terms: Sequence[Term], rows: int | None = None) -> tuple[Tensor, Tensor]:
-    """The unique addresses and their `sum_rows`, in fresh memory. They refer to at most so many `rows`.
+    """The unique addresses or pairs and their `sum_rows`, in fresh memory. They refer to at most so many `rows`.
 
     Entries with a negative address are holes, whose sums are undefined. They spare the host a wait for a GPU's count.
     """
-    most = addresses.numel() if rows is None else min(rows, addresses.numel())
+    most = len(addresses) if rows is None else min(rows, len(addresses))
     return backend(addresses, terms[0].grad).coalesce(addresses, terms, most)
 
 

@@ -3,6 +3,9 @@
 An *address* is a row's number when a store's tables are laid end to end, each in the order of its ids. Its owner is
 ``address % owners``. A negative address ``a`` stands for the row ``~a`` as padding, which a lookup reads, a bag leaves
 out and no gradient reaches.
+
+The address of a key is a *pair*, which is a row of a matrix: the number of its table, and then the key. The number is
+negative for padding, as above. A hash of the key gives the owner.
 """
 
 from collections.abc import Callable, Sequence

@@ -26,7 +26,7 @@ from lightning_sharedemb.kernels.arguments import (
     Unique,
     wide,
 )
-from lightning_sharedemb.kernels.rounding import round_rows, saturated
+from lightning_sharedemb.kernels.rounding import mixed, round_rows, saturated, scaled
 from lightning_sharedemb.kernels.softmax import add_gradients, summarize  # noqa: F401 - a part of this version
 
 _AVERAGE_BLOCK = 1 << 16  # stays in the cache from the sum to the copies
@@ -70,12 +70,12 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
 
 
 def unique(addresses: Tensor, owners: int, last: int) -> Unique:
-    found, inverse = torch.unique(addresses, return_inverse=True)
-    owner_of = _rows(found) % owners
+    found, inverse = _unique(addresses)
+    owner_of = _rows(found) % owners if found.dim() == 1 else scaled(mixed(found[:, 1]), owners)
     order = owner_of.masked_fill(owner_of == last, owners).argsort(stable=True)
     counts = owner_of.new_zeros(owners).index_add_(0, owner_of, torch.ones_like(owner_of))
     inverse = order.argsort()[inverse]
-    return Unique(found[order], torch.where(addresses < 0, ~inverse, inverse), counts)
+    return Unique(found[order], torch.where(_is_padding(addresses), ~inverse, inverse), counts)
 
 
 def gather_into(out: Tensor, source: Tensor, addresses: Tensor, step: int) -> None:
@@ -131,10 +131,10 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
 
 
 def coalesce(addresses: Tensor, terms: Sequence[Term], most: int) -> tuple[Tensor, Tensor]:
-    found, inverse = torch.unique(addresses, return_inverse=True)
+    found, inverse = _unique(addresses)
     grad = terms[0].grad
     sums = buffers.empty((len(found), grad.shape[1]), wide(grad.dtype), grad.device)
-    sum_rows(sums, inverse.masked_fill_(addresses < 0, -1), terms)
+    sum_rows(sums, inverse.masked_fill_(_is_padding(addresses), -1), terms)
     return found, sums
 
 
@@ -248,6 +248,19 @@ def _stepped(formula: Formula, rows: Tensor, grad: Tensor, target: Target, rates
 
 def _rows(addresses: Tensor) -> Tensor:
     return torch.maximum(addresses, ~addresses)
+
+
+def _is_padding(addresses: Tensor) -> Tensor:
+    return (addresses if addresses.dim() == 1 else addresses[:, 0]) < 0
+
+
+def _unique(addresses: Tensor) -> tuple[Tensor, Tensor]:
+    """Pairs are numbered by their keys first, since torch is far slower to find unique rows."""
+    if addresses.dim() == 1:
+        return torch.unique(addresses, return_inverse=True)
+    keys, of_key = torch.unique(addresses[:, 1], return_inverse=True)
+    found, inverse = torch.unique(addresses[:, 0] * len(keys) + of_key, return_inverse=True)
+    return torch.stack([found // max(len(keys), 1), keys[found % max(len(keys), 1)]], 1), inverse
 
 
 def _columns(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:

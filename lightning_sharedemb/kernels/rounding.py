@@ -30,7 +30,7 @@ EXPONENT_ONE = 1 << 23
 
 def salt(seed: int, step: int) -> int:
     """A signed 64-bit number that looks unrelated to that of any other seed or step."""
-    return _signed(_mix(_mix(seed + ID_STRIDE) + step * ID_STRIDE))
+    return signed(_mix(_mix(seed + ID_STRIDE) + step * ID_STRIDE))
 
 
 def saturated(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -53,6 +53,18 @@ def round_rows(values: Tensor, ids: Tensor, salt: int, dtype: torch.dtype) -> Te
     return bits.to(torch.int16).view(dtype)
 
 
+def mixed(bits: Tensor) -> Tensor:
+    """SplitMix64's finalizer, on int64."""
+    bits = (bits ^ _shifted(bits, 30)) * signed(ID_MIX_1)
+    bits = (bits ^ _shifted(bits, 27)) * signed(ID_MIX_2)
+    return bits ^ _shifted(bits, 31)
+
+
+def scaled(hashes: Tensor, end: int) -> Tensor:
+    """From their high 32 bits to numbers below `end`, which is 2^32 at most."""
+    return _shifted(_shifted(hashes, 32) * end, 32)
+
+
 def _bfloat16_bits(values: Tensor, noise: Tensor) -> Tensor:
     return ((values.view(torch.int32) + noise) >> 16).masked_fill_(values.isnan(), BFLOAT16_NAN)
 
@@ -68,10 +80,7 @@ def _float16_bits(values: Tensor, noise: Tensor) -> Tensor:
 
 def _noise(ids: Tensor, salt: int, width: int) -> Tensor:
     """16 random bits for each id and column, as int32."""
-    seeds = ids * _signed(ID_STRIDE) + salt
-    seeds = (seeds ^ _shifted(seeds, 30)) * _signed(ID_MIX_1)
-    seeds = (seeds ^ _shifted(seeds, 27)) * _signed(ID_MIX_2)
-    seeds = (seeds ^ _shifted(seeds, 31))[:, None]
+    seeds = mixed(ids * signed(ID_STRIDE) + salt)[:, None]
     bits = (seeds >> 32).int() + seeds.int() * torch.arange(width, dtype=torch.int32, device=ids.device)
     return _shifted(bits.bitwise_xor_(_shifted(bits, 16)).mul_(COLUMN_MIX), 16)
 
@@ -89,6 +98,6 @@ def _mix(value: int) -> int:
     return value ^ (value >> 31)
 
 
-def _signed(value: int) -> int:
+def signed(value: int) -> int:
     """The int64 that has the bits of an unsigned 64-bit `value`."""
     return value - (value >> 63 << 64)

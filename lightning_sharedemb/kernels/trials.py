@@ -49,14 +49,15 @@ def bound_bags(version: ModuleType, inputs: Inputs, features: int) -> Results:
     return {"bounds": version.bound_bags(addresses, offsets, ranges, inputs.check()), "ids in no bag": addresses}
 
 
-def unique(version: ModuleType, inputs: Inputs, owners: int, last: int) -> Results:
-    found, inverse, counts = version.unique(_addresses(inputs, _IDS), owners, last)
-    found = found[: int(counts.sum())]
+def unique(version: ModuleType, inputs: Inputs, owners: int, last: int, dimensions: int) -> Results:
+    """With two ``dimensions``, of pairs."""
+    found, inverse, counts = version.unique(_in_dimensions(_addresses(inputs, _IDS), dimensions), owners, last)
+    places = torch.maximum(inverse, ~inverse)
     return {
         "counts": counts,
-        "unique addresses": found[torch.maximum(inverse, ~inverse)],
+        "unique addresses": found[places],
         "marks of padding": inverse < 0,
-        "owners": torch.maximum(found, ~found) % owners,
+        "owners": torch.bucketize(places, torch.cat([counts[:last], counts[last + 1 :]]).cumsum(0), right=True),
     }
 
 
@@ -82,8 +83,13 @@ def pool(
     return {"bags": out, "bags of the ids": pooling.bags[addresses >= 0], "factors": pooling.factors[addresses >= 0]}
 
 
-def sums(version: ModuleType, inputs: Inputs, width: int, dtype: torch.dtype, count: int, coalesces: bool) -> Results:
-    """Of ``count`` terms, with and without bags. Then of slices of them, whose rows are not aligned."""
+def sums(
+    version: ModuleType, inputs: Inputs, width: int, dtype: torch.dtype, count: int, dimensions: int | None
+) -> Results:
+    """Of ``count`` terms, with and without bags. Then of slices of them, whose rows are not aligned.
+
+    It coalesces addresses of so many ``dimensions``, and without those it is `sum_rows`.
+    """
     n = _BAG * max(1, _IDS // _BAG // count)
     addresses, results = _addresses(inputs, n * count), Results()
     for shift in (0, 1):
@@ -92,8 +98,11 @@ def sums(version: ModuleType, inputs: Inputs, width: int, dtype: torch.dtype, co
             pooling = Pooling(2 + inputs.integers(n, _BAG), inputs.eighths(n)) if (number + shift) % 2 else None
             terms.append(Term(n, inputs.eighths(n, shift + width, dtype=dtype)[:, shift:], 0.5, pooling, first_bag=2))
         by_row = inputs.eighths(_ROWS, width)
-        if coalesces:
-            found, values = version.coalesce(addresses, terms, _ROWS)
+        if dimensions:
+            found, values = version.coalesce(_in_dimensions(addresses, dimensions), terms, _ROWS)
+            found = (
+                found if dimensions == 1 else torch.where(found[:, 0] < 0, -1, found[:, 0] + 3 * (-found[:, 1] >> 40))
+            )
             results[f"unique addresses {shift}"] = found[found >= 0].sort().values
             by_row[found[found >= 0]] = values[found >= 0]
         else:
@@ -207,6 +216,13 @@ def _addresses(inputs: Inputs, n: int) -> Tensor:
     """The row 3 is padding."""
     addresses = inputs.integers(n, _ROWS)
     return addresses.masked_fill_(addresses == 3, ~3)
+
+
+def _in_dimensions(addresses: Tensor, dimensions: int) -> Tensor:
+    """As pairs, three tables have the same keys."""
+    if dimensions == 1:
+        return addresses
+    return torch.stack([torch.where(addresses < 0, -1, addresses % 3), -(addresses // 3 << 40)], 1)
 
 
 def _scored(inputs: Inputs, width: int, dtype: torch.dtype, has_bias: bool) -> tuple[Tensor, Samples]:

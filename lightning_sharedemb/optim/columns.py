@@ -63,7 +63,7 @@ class ColumnRows(RowSource):
     def blocks(self) -> Sharded | SparseRows:
         table = self.table
         purpose = Purpose(Point.CHECKPOINT, table.name, self._name)
-        self._wait_for_kernels()
+        self._flush()
         if self.shard.is_sparse:
             return SparseRows.of(table.control, purpose, self.shard.detach(), table.row_map)
         return ById(table.control, purpose, self.shard, table.row_map)
@@ -73,22 +73,22 @@ class ColumnRows(RowSource):
     def changing(self, change: str) -> Iterator[Tensor]:
         """A sparse shard becomes dense."""
         with _writing(self.table, self._name, change):
-            self._wait_for_kernels()
+            self._flush()
             with torch.inference_mode(False):
                 self.shard = self.shard.to_dense().contiguous()
             yield self.shard.view(len(self.shard), self.shard.shape[1:].numel())
 
     def _own(self, places: slice | Tensor) -> Tensor:
-        self._wait_for_kernels()
+        self._flush()
         shard = self.shard.detach()
         if isinstance(places, slice) and not shard.is_sparse:
             return shard[places]
         rows = torch.arange(len(shard))[places] if isinstance(places, slice) else places
         return shard.index_select(0, rows.to(shard.device)).to_dense()
 
-    def _wait_for_kernels(self) -> None:
+    def _flush(self) -> None:
         if self.table.last_group is not None:
-            self.table.store.wait_for_kernels()
+            self.table.store.flush()
 
 
 def own_shard(value: Column, table: Table) -> Column:

@@ -80,7 +80,7 @@ class FixedStore(Store):
         self._targets = {}
 
     @override
-    def wait_for_kernels(self) -> None:
+    def flush(self) -> None:
         self._kernel_memory.wait_for_kernels()
 
     # Lookups
@@ -143,7 +143,7 @@ class FixedStore(Store):
 
     @override
     def shard(self, table: int, owner: int) -> Tensor:
-        self.wait_for_kernels()
+        self.flush()
         if owner == self.control.rank:
             return self._shards[table]
         return self._source[self.addresses.first(table, owner) :: self.control.size][: self.specs[table].rows_of(owner)]
@@ -153,7 +153,7 @@ class FixedStore(Store):
         memory = self._memory.lent if is_lent else self._memory.everyone
         if memory is None:
             return None
-        self.wait_for_kernels()
+        self.flush()
         rows = _apart(memory, self.addresses.starts[table], self.specs[table].row_map.count)
         return torch.from_dlpack(rows) if is_lent else rows
 

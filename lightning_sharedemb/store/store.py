@@ -1,7 +1,8 @@
 """The interface of a store. Nothing outside a store knows where its rows live."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Self
 
@@ -16,6 +17,8 @@ from lightning_sharedemb.store.spec import TableSpec
 from lightning_sharedemb.transport.messages import Message
 from lightning_sharedemb.transport.sharded import ById, Purpose, Sharded
 from lightning_sharedemb.transport.transport import Answer, Transport
+
+_PLACE_BITS = 40
 
 
 class StoredColumn(ABC):
@@ -55,7 +58,7 @@ class Rule(NamedTuple):
     record: Tensor
     """While it holds a report of bad input, the update does nothing."""
     overflow: Tensor
-    """It gets the address of a 16-bit row that the update has taken beyond their range."""
+    """If the update takes a 16-bit row beyond their range, it gets a number that `Store.table_of` can tell from."""
     every_row: bool = False
     """Whether the rows that have no gradient step too, with one of zero. A keyed table's never do."""
 
@@ -68,7 +71,7 @@ class Store(ABC):
     """
 
     reads_in_place = False
-    """Whether it has :meth:`read`. If not, a lookup first copies each unique row with :meth:`rows_at`."""
+    """Whether it has :meth:`read`. If not, a lookup first copies each unique row with :meth:`read_into`."""
 
     def __init__(
         self,
@@ -89,7 +92,8 @@ class Store(ABC):
         self.width = specs[0].width
         self.dtype = specs[0].dtype
         self.no_rows = torch.empty(0, self.width, dtype=specs[0].storage_dtype or self.dtype, device=transport.device)
-        """It is like what :meth:`rows_at` gives."""
+        """It is like what :meth:`read_into` fills."""
+        self.no_addresses = torch.empty((0, *addresses.shape), dtype=torch.int64, device=transport.device)
         self.key = transport.serve(self)
 
     # From run to run
@@ -113,8 +117,8 @@ class Store(ABC):
     def close(self) -> None:  # noqa: B027
         """Give back what only training needs."""
 
-    def wait_for_kernels(self) -> None:  # noqa: B027
-        """Let a GPU finish with what it reads and writes in host memory."""
+    def flush(self) -> None:  # noqa: B027
+        """Bring shards and columns up to date, if a GPU is working on them in host memory or has newer copies."""
 
     # Lookups
 
@@ -151,8 +155,8 @@ class Store(ABC):
         With ``saved_rows`` they lie in a file, which was saved when the table had so many. New rows get ``fill``.
         """
 
-    def reserve(self, rows: int) -> None:  # noqa: B027
-        """Gradients for so many rows have arrived. Take any memory for them now, while no weight has changed."""
+    def reserve(self, arrived: Iterable[Tensor]) -> None:  # noqa: B027
+        """Gradients for these addresses have arrived. Take any memory for them now, while no weight has changed."""
 
     @abstractmethod
     def update(self, addresses: Tensor, sums: Tensor, rule: Rule) -> None:
@@ -160,6 +164,12 @@ class Store(ABC):
 
     def pass_step(self, table: int, record: Tensor) -> None:  # noqa: B027
         """The table's optimizer has stepped, and no rank had a gradient for it. ``record`` is as in a ``Rule``."""
+
+    def table_of(self, address: int) -> int:
+        """The table that an address in an update belongs to, which may count from :func:`first_place`."""
+        if address >= first_place(0):
+            return (address - first_place(0)) >> _PLACE_BITS
+        return bisect_right(self.addresses.starts, address) - 1
 
     # Whole shards
 
@@ -192,6 +202,11 @@ class Store(ABC):
         """Each owner's answer to its question. As with a lookup, no other rank has to make the same call."""
         self.control.refuse_fork(Point.LOOKUP)
         return self.transport.ask_owners(self, answer, questions)
+
+
+def first_place(table: int) -> int:
+    """Where a table starts, if a store gives its update kernel the places of rows in memory instead of addresses."""
+    return (1 << 60) + (table << _PLACE_BITS)
 
 
 def read_rows(source: Tensor, index: Tensor, bags: Bags | None, dtype: torch.dtype) -> tuple[Tensor, Pooling | None]:

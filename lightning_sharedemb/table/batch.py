@@ -66,8 +66,6 @@ def batch_of(features: Sequence[Feature], inputs: Sequence[Input]) -> Batch:
     group = features[0].table.group
     device = group.device_for(inputs[0].ids)
     pooled = features[0].mode is not None
-    if not group.store.addresses.has_holes:
-        inputs = [_only_in_bags(given) for given in inputs]
     outputs, id_ranges, bag_ranges = [], [], []
     id_count = bag_count = offset_count = 0
     for feature, (ids, offsets, _, include_last_offset) in zip(features, inputs):
@@ -106,15 +104,3 @@ def joined(tensors: Sequence[Any], device: torch.device, dtype: torch.dtype = to
 def converted(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Comparing is quicker than a call of ``to`` that has nothing to do."""
     return tensor if tensor.dtype is dtype and tensor.device == device else tensor.to(device, dtype)
-
-
-def _only_in_bags(given: Input) -> Input:
-    """Ids past the last bag otherwise become padding, which takes addresses that have holes."""
-    ids, offsets, weights, include_last_offset = given
-    if offsets is None or (len(offsets) and not include_last_offset):
-        return given
-    has_bags = len(offsets) > include_last_offset
-    end = max(0, int(offsets[-1])) if has_bags else 0
-    if weights is not None:
-        weights = weights[:end]
-    return Input(ids[:end], offsets, weights, include_last_offset)

@@ -66,22 +66,20 @@ class Coalescer:
     def __init__(self, store: Store, errors: DeviceErrors) -> None:
         self.store = store
         self.errors = errors
-        self._rows = sum(spec.rows_of(store.control.rank) for spec in store.specs)
+        self._rows = store.addresses.count
         self._most_uncounted = _COUNTED_BYTES // max(1, store.width * wide(store.dtype).itemsize)
-        can_count = errors.is_asynchronous and store.transport.is_local and store.addresses.has_holes
-        self._may_count = can_count and self._rows > self._most_uncounted
+        is_large = self._rows is None or self._rows > self._most_uncounted
+        self._may_count = errors.is_asynchronous and store.transport.is_local and is_large
 
     def count_ahead(self, addresses: Tensor) -> CountedRows | None:
         """In a large lookup on a lone GPU, so that its sums need no room for holes. Other ranks count as they send."""
-        if not self._may_count or addresses.numel() <= self._most_uncounted:
+        if not self._may_count or len(addresses) <= self._most_uncounted:
             return None
         unique = self.store.addresses.unique(addresses)
         return CountedRows(unique, streams.HostCopy(unique.counts))
 
     def in_any_order(self, gradients: RowGradients) -> RowSums:
-        """For rows that this rank owns. They are not counted if holes can spare that."""
-        if not self.store.addresses.has_holes:
-            return self.by_owner(gradients)
+        """For rows that this rank owns. Holes spare counting them."""
         return RowSums(*kernels.coalesce(gradients.addresses, gradients.terms, self._rows), gradients.tables)
 
     def by_owner(self, gradients: RowGradients, into_outbox: bool = False) -> RowSums:

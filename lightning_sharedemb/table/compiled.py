@@ -236,9 +236,6 @@ def _look_up(
     rows = [found[place] for place in range(len(found))]
     if widths:
         rows = [torch.cat(rows, 1)]
-    for place, options in enumerate(all_options):
-        if options.mode == "max" and len(rows[place]) < shapes[place][0]:  # Keys past the last bag are not read.
-            rows[place] = F.pad(rows[place], (0, 0, 0, shapes[place][0] - len(rows[place])))
     ticket = anchors[0].new_empty(1, dtype=torch.int64)
     vars(ticket.untyped_storage())["lookup"] = _Ticket(traces, places, widths)
     results = [
@@ -266,9 +263,9 @@ def _record(ticket: Tensor, grads: list[Tensor | None], call: int) -> Tensor:
     for trace, places in zip(lookup.traces, lookup.places):
         store = trace.group.store
         own: list[Tensor | None] = []
-        for place, output in zip(places, trace.outputs):
+        for place in places:
             if (grad := grads[place]) is not None:
-                grad = converted(grad.reshape(-1, store.width)[: output.rows], trace.addresses.device, store.dtype)
+                grad = converted(grad.reshape(-1, store.width), trace.addresses.device, store.dtype)
             own.append(grad)
         backward.send(trace, own, None)
     return _fake_record(ticket, grads, call)

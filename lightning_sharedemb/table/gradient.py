@@ -113,11 +113,9 @@ class GroupGradient:
         else:
             self._joined = self.coalescer.in_any_order(RowGradients.of(parts))
         self._arrived |= self._joined.tables
-        rows = self._joined.addresses.numel()
         if self._separate:
             self._split()
-            rows = sum(len(self._separate[table].values()) for table in self._arrived)
-        self._store.reserve(rows)
+        self._store.reserve(each.addresses for each in self.for_update(self._arrived))
 
     @torch.no_grad()
     def follow(self, unusual: UnusualTables) -> None:
@@ -131,8 +129,9 @@ class GroupGradient:
         """Of this rank's part of each table's gradient. One is finite exactly when every element is."""
         addresses = self._store.addresses
         if self._joined is not None:
-            with_holes = self._joined.addresses if addresses.has_holes else None
-            return kernels.squared_norms(with_holes, self._joined.values, addresses.starts)
+            return kernels.squared_norms(
+                addresses.leading(self._joined.addresses), self._joined.values, addresses.starts
+            )
         norms = torch.zeros(len(addresses.starts), dtype=torch.float64, device=self._device)
         for table in self._arrived:
             norms[table] = kernels.squared_norms(None, self._separate[table].values().contiguous())[0]
@@ -142,8 +141,7 @@ class GroupGradient:
         """Report a table whose gradient is not finite on this rank."""
         addresses = self._store.addresses
         if self._joined is not None:
-            with_holes = self._joined.addresses if addresses.has_holes else None
-            kernels.check_sums(with_holes, self._joined.values, addresses.starts, check)
+            kernels.check_sums(addresses.leading(self._joined.addresses), self._joined.values, addresses.starts, check)
         elif self._arrived:
             kernels.check_finite(self.squared_norms(), check)
 
@@ -299,7 +297,7 @@ class GroupGradient:
     def _add_to_full_shards(self, sums: RowSums) -> bool:
         """Without counting each table's entries: the others add zero, each to another row. Returns whether it could."""
         store = self._store
-        if store.device != self._device or not store.addresses.has_holes:
+        if store.device != self._device:
             return False
         if not all(table in self._separate and self._separate[table].has_every_row for table in sums.tables):
             return False

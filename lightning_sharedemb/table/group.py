@@ -54,7 +54,7 @@ class TableGroup:
         store, stored = self.store, self.store.no_rows.dtype
         if (stored == torch.bfloat16 and store.dtype != torch.float64) or self.overflow.item() < 0:
             return
-        name = store.specs[int(store.addresses.tables(self.overflow))].name
+        name = store.specs[store.table_of(int(self.overflow))].name
         self.overflow.fill_(-1)
         raise RuntimeError(
             f"The step has taken a row of '{name}' beyond what it can store, so the step is incomplete and cannot be"

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_sharedemb import kernels
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Pooling
@@ -87,7 +86,7 @@ class Lookup:
         if batch.bag_ranges:
             explain = partial(_bad_offsets, batch.features, batch.bag_ranges)
             arguments = self.addresses, batch.offsets, batch.bag_ranges
-            self._bounds = errors.checked(explain, device, kernels.bound_bags, *arguments)
+            self._bounds = errors.checked(explain, device, store.addresses.bound_bags, *arguments)
 
     def traced(self) -> tuple[Sequence[Tensor], Trace]:
         """The rows of each output, and what backward needs. Those that torch is to pool are not pooled yet."""
@@ -119,7 +118,7 @@ class Lookup:
             parts = RecordGradient.apply(leaf, weights, trace.before_backward(), parts)
         if first.mode is None or trace.pooling is not None:
             return parts
-        index = self.addresses if self.fetched is None else self.fetched.inverse
+        index = self.store.addresses.leading(self.addresses) if self.fetched is None else self.fetched.inverse
         return [self._pool_with_torch(parts[0], index < 0, batch.outputs[0].rows, first.mode)]
 
     def _read(self, bags: Bags | None) -> tuple[Tensor, Pooling | None]:

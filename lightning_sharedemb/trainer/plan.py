@@ -170,8 +170,7 @@ class Plan:
 def make_plan(placement: Placement, transport: str, tables: Sequence[TablePlan]) -> Plan:
     """Group the sharded tables that can share a store, a gradient and a kernel.
 
-    Plain tables are kept apart from the others, because their store is freed when the run ends. A keyed table is
-    alone.
+    Plain tables are kept apart from the others, because their store is freed when the run ends.
     """
     groups: dict[tuple[object, ...], list[TablePlan]] = {}
     for table in tables:
@@ -179,5 +178,5 @@ def make_plan(placement: Placement, transport: str, tables: Sequence[TablePlan])
             how = table.update and table.update.how
             dtypes = table.dtype, table.storage_dtype
             key = table.width, dtypes, table.sparse, table.plain, table.kept_in, how, table.has_own_optimizer
-            groups.setdefault((table.name,) if table.is_keyed else key, []).append(table)
+            groups.setdefault((table.store, *key), []).append(table)
     return Plan(placement, transport, tuple(tables), tuple(map(tuple, groups.values())))

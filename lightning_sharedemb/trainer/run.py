@@ -173,7 +173,7 @@ class Run:
         if not self.is_ready or self._tables is None:
             return
         self.raise_device_errors()
-        self._tables.wait_for_kernels()
+        self._tables.flush()
         self._tables.apply_max_norm(Point.STATE)
         self.dense.equalize_renormalized()
         if self._placement.is_split:

@@ -131,9 +131,9 @@ class Tables:
         """Shrink the rows that any rank has looked up with ``max_norm``. It is a meeting of all ranks."""
         max_norm.apply_all(self._control, where, list(self.by_weight.values()))
 
-    def wait_for_kernels(self) -> None:
+    def flush(self) -> None:
         for group in self.groups:
-            group.store.wait_for_kernels()
+            group.store.flush()
 
     def close(self) -> None:
         """End the training of the tables. Their rows stay."""

@@ -35,8 +35,8 @@ from lightning_sharedemb.transport.transport import (
     as_one,
 )
 
-_Key = tuple[torch.dtype, int, int]
-"""The dtype of a group's sums, its number and its width."""
+_Key = tuple[torch.dtype, int, int, tuple[int, ...]]
+"""The dtype of a group's sums, its number, its width and the shape of an address."""
 _Manifest = tuple[dict[_Key, Announcement], dict[int, frozenset[int]]]
 """How many rows the ranks have for each other, and the tables that each group's sums are the gradient of."""
 
@@ -148,7 +148,7 @@ class Collective(Transport):
         counts, announced, tables = {}, {}, {}
         for group, some in outgoing.items():
             if some:
-                key = some[0].values.dtype, group, some[0].values.shape[1]
+                key = some[0].values.dtype, group, some[0].values.shape[1], tuple(some[0].addresses.shape[1:])
                 counts[key] = list(map(sum, zip(*[sums.counts or () for sums in some])))
                 announced[key] = announce(self.control, counts[key])
                 tables[group] = frozenset().union(*[sums.tables for sums in some])
@@ -163,9 +163,9 @@ class Collective(Transport):
         addresses: dict[torch.dtype, dict[int, Part]] = {}
         values: dict[torch.dtype, dict[int, Part]] = {}
         size = 0
-        for (dtype, group, width), sizes in find_sizes(control, announced, counts).items():
+        for (dtype, group, width, shape), sizes in find_sizes(control, announced, counts).items():
             some = outgoing.get(group, ())
-            addresses.setdefault(dtype, {})[group] = Part((), sizes, [(s.addresses, s.counts) for s in some])
+            addresses.setdefault(dtype, {})[group] = Part(shape, sizes, [(s.addresses, s.counts) for s in some])
             values.setdefault(dtype, {})[group] = Part((width,), sizes, [(s.values, s.counts) for s in some])
             size += sizes.most * width
         shipments = []

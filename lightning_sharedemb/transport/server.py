@@ -8,10 +8,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
 
-import torch
 from torch import Tensor
 
-from lightning_sharedemb.base import buffers
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.transport import messages
@@ -110,7 +108,7 @@ class Server:
         with allocating(control, "rows", size) as sending:
             for slot, with_own in sizes.items():
                 store, travelling = self._store(slot[0]), with_own.travelling(control.rank)
-                asked = buffers.empty((sum(travelling.received),), torch.int64, store.no_rows.device)
+                asked = room_for(sum(travelling.received), store.no_addresses)
                 wanted = own.get(slot) or _Wanted(asked[:0], with_own.sent, room_for(0, store.no_rows))
                 prepared.append((store, travelling, asked, room_for(len(asked), store.no_rows), wanted))
             with sending:

@@ -86,7 +86,8 @@ class SharedMemory(Transport):
             for addresses, values, tables, counts in some:
                 addresses_at = self._post(addresses)
                 values_at = self._post(values)
-                labels.append((group, tables, values.shape[1], values.dtype, addresses_at, values_at, counts))
+                shape = tuple(addresses.shape[1:])
+                labels.append((group, tables, shape, values.shape[1], values.dtype, addresses_at, values_at, counts))
         self._describe(self._board.labels, labels)
         has_any, header = self.control.combine(where, (bool(labels), header))
         if not has_any:
@@ -94,9 +95,10 @@ class SharedMemory(Transport):
         received: dict[int, list[RowSums]] = {}
         for rank, send_buffer in enumerate(self._send_buffers):
             for label in self._described(self._board.labels, rank):
-                group, tables, width, dtype, addresses_at, values_at, counts = label
+                group, tables, shape, width, dtype, addresses_at, values_at, counts = label
                 start, rows = shares.spans(counts, rank)[self.control.rank].start, counts[self.control.rank]
-                addresses = send_buffer.view(addresses_at + start * torch.int64.itemsize, (rows,), torch.int64)
+                addresses_at += start * math.prod(shape) * torch.int64.itemsize
+                addresses = send_buffer.view(addresses_at, (rows, *shape), torch.int64)
                 values = send_buffer.view(values_at + start * width * dtype.itemsize, (rows, width), dtype)
                 sums = RowSums(addresses.to(self.device), values.to(self.device), tables)
                 received.setdefault(group, []).append(sums)

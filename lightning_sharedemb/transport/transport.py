@@ -61,6 +61,7 @@ class Served(Asked, Protocol):
     """A store, as far as other ranks ask it for rows."""
 
     key: int
+    no_addresses: Tensor
 
     def read_into(self, out: Tensor, addresses: Tensor, counts: Sequence[int]) -> None: ...
 

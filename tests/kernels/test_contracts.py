@@ -177,6 +177,24 @@ def test_unique_lists_each_address_once_by_owner(device, owners, n, height):
     check_unique(torch.where(torch.rand(n, device=device) < 0.2, ~addresses, addresses), owners)
 
 
+@pytest.mark.parametrize(("n", "owners"), [(0, 2), (1, 1), (400, 3)])
+def test_pairs_are_equal_only_if_both_their_table_and_their_key_are(device, n, owners):
+    keys = torch.tensor([0, -1, 1, 2**63 - 1, -(2**63), 1 << 32, 3 << 32, 10**18])
+    pairs = torch.stack([torch.randint(-1, 3, (n,)), keys[torch.randint(8, (n,))]], 1)
+    found, inverse, counts = (each.cpu() for each in kernels.unique(pairs.to(device), owners, owners - 1))
+    found = found[: counts.sum()]
+    assert sorted(found.tolist()) == sorted(map(list, set(map(tuple, pairs.tolist()))))
+    assert torch.equal(found[torch.maximum(inverse, ~inverse)], pairs) and torch.equal(inverse < 0, pairs[:, 0] < 0)
+    owner_of = kernels.on_keys().owners(found[:, 1].contiguous().numpy(), owners)
+    assert owner_of.tolist() == torch.repeat_interleave(counts).tolist()
+
+    grad = eighths(n, 3, dtype=torch.float32, device="cpu")
+    summed, sums = (each.cpu() for each in kernels.coalesce(pairs.to(device), [Term(n, grad.to(device))]))
+    summed, sums = summed[summed[:, 0] >= 0], sums[summed[:, 0] >= 0]
+    assert sorted(summed.tolist()) == sorted(found[found[:, 0] >= 0].tolist())
+    assert torch.equal(sums, (summed[:, None] == pairs).all(2).float() @ grad)
+
+
 def test_unique_tells_apart_addresses_that_share_their_low_bits(device):
     check_unique(torch.arange(512, device=device).repeat(2) << 32, 2)
 

@@ -127,10 +127,10 @@ class KeyedEmbedding(TableModule):
 
     def keys(self) -> Tensor:
         """The keys that have a row, in rising order, on the CPU."""
-        return reading.sorted_keys(self.weight.table.store)
+        return reading.sorted_keys(self.weight.table.store, self.weight.table.number)
 
     def __len__(self) -> int:
-        return sum(reading.counts(self.weight.table.store))
+        return sum(reading.counts(self.weight.table.store, self.weight.table.number))
 
     def __bool__(self) -> bool:
         """A module is true even when it is empty, or ``table or other`` would pass over a new table."""

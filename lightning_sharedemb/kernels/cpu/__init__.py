@@ -5,7 +5,8 @@ Results don't depend on the number of threads. The softmax is the reference's, s
 
 # ruff: noqa: F401
 from lightning_sharedemb.kernels.cpu.gradients import check_finite, check_sums, coalesce, squared_norms, sum_rows
-from lightning_sharedemb.kernels.cpu.ids import bound_bags, locate, unique
+from lightning_sharedemb.kernels.cpu.hashing import unique
+from lightning_sharedemb.kernels.cpu.ids import bound_bags, locate
 from lightning_sharedemb.kernels.cpu.ranking import keep_best
 from lightning_sharedemb.kernels.cpu.rows import BoundReader, average, gather_into, look_up, pool
 from lightning_sharedemb.kernels.cpu.updates import update

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import LARGEST_SQUARE, Check, Term
-from lightning_sharedemb.kernels.cpu.ids import MAX_ADDRESSES, number_keys
+from lightning_sharedemb.kernels.cpu.hashing import unique
 from lightning_sharedemb.kernels.cpu.jit import (
     Memory,
     Pointer,
@@ -24,7 +24,7 @@ from lightning_sharedemb.kernels.cpu.jit import (
     pointer,
     prefetch,
 )
-from lightning_sharedemb.kernels.cpu.launch import launch, matrix, memory
+from lightning_sharedemb.kernels.cpu.launch import launch, matrix
 from lightning_sharedemb.kernels.terms import describe
 
 _CHUNK_ROWS = 4096
@@ -38,14 +38,11 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
 
 
 def coalesce(addresses: Tensor, terms: Sequence[Term], most: int) -> tuple[Tensor, Tensor]:
-    n, grad = addresses.numel(), terms[0].grad
-    if n >= MAX_ADDRESSES:
-        return reference.coalesce(addresses, terms, most)
-    found, inverse = buffers.empty((n,), torch.int64, buffers.CPU), buffers.empty((n,), torch.int64, buffers.CPU)
-    count = number_keys(found.data_ptr(), inverse.data_ptr(), memory(addresses), n)
+    found, inverse, counts = unique(addresses, 1, 0)
+    count, grad = int(counts), terms[0].grad
     sums = buffers.empty((count, grad.shape[1]), grad.dtype, buffers.CPU)
     sum_rows(sums, inverse, terms)
-    return found if count == n else found.resize_(count), sums
+    return found[:count], sums
 
 
 def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...]) -> Tensor:

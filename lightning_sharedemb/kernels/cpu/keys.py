@@ -7,8 +7,7 @@ is then thrown away, but it must end, and stay within its arrays.
 
 import numpy as np
 
-from lightning_sharedemb.kernels.cpu.ids import group_by_owner, number_keys
-from lightning_sharedemb.kernels.cpu.jit import integers, jit, pointer, prefetch, row_of
+from lightning_sharedemb.kernels.cpu.jit import integers, jit, pointer, prefetch
 
 BLOCK = 32
 """The entries that share one lower bound on their steps, so that `expired` need not read most of them."""
@@ -40,15 +39,22 @@ def owners(keys: np.ndarray, ranks: int) -> np.ndarray:
 
 
 @jit
-def unique(keys: np.ndarray, ranks: int, last: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The unique keys by owner, with `last` at the end; each key's place among them; how many each owner has."""
-    found, inverse = np.empty(len(keys), np.int64), keys.astype(np.int64)
-    found_at, inverse_at = np.int64(found.ctypes.data), np.int64(inverse.ctypes.data)
-    found = found[: number_keys(found_at, inverse_at, inverse_at, len(keys))]
-    counts = group_by_owner(found_at, inverse_at, len(keys), owners(found, ranks).astype(np.uint32), ranks, last)
-    for i in range(len(keys)):
-        inverse[i] = row_of(inverse[i])  # A negative key is no padding.
-    return found, inverse, counts
+def by_table(pairs: np.ndarray, tables: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The keys of the pairs by table, the position that each had, and where each table's start. Holes are left out."""
+    starts = np.zeros(tables + 1, np.int64)
+    for i in range(len(pairs)):
+        if pairs[i, 0] >= 0:
+            starts[pairs[i, 0] + 1] += 1
+    for table in range(tables):
+        starts[table + 1] += starts[table]
+    keys, positions, cursors = np.empty(starts[-1], np.int64), np.empty(starts[-1], np.int64), starts.copy()
+    for i in range(len(pairs)):
+        table = pairs[i, 0]
+        if table >= 0:
+            keys[cursors[table]] = pairs[i, 1]
+            positions[cursors[table]] = i
+            cursors[table] += 1
+    return keys, positions, starts
 
 
 @jit
@@ -145,11 +151,18 @@ def expired(entries: np.ndarray, bounds: np.ndarray, limit: int) -> np.ndarray:
 
 @jit
 def read(
-    out: np.ndarray, rows: np.ndarray, places: np.ndarray, keys: np.ndarray, seed: int, values: np.ndarray
+    out: np.ndarray,
+    positions: np.ndarray,
+    rows: np.ndarray,
+    places: np.ndarray,
+    keys: np.ndarray,
+    seed: int,
+    values: np.ndarray,
 ) -> None:
-    """Each key's row, or its first value where its place is -1. Numbers are only copied, so any type may stand in.
+    """Write each key's row to its position in `out`, or its first value where its place is -1.
 
-    Each 16 bits of a hash of the seed, the key and the column pick one of the 65,536 `values`.
+    Each 16 bits of a hash of the seed, the key and the column pick one of the 65,536 `values`. Numbers are only copied,
+    so any type may stand in.
     """
     width, n = out.shape[1], len(keys)
     target = pointer(np.int64(out.ctypes.data), values[0])
@@ -157,7 +170,7 @@ def read(
     for i in range(n):
         if i + 8 < n and places[i + 8] >= 0:
             prefetch(source, places[i + 8] * width, width)
-        start, place = i * width, places[i]
+        start, place = positions[i] * width, places[i]
         if 0 <= place < len(rows):
             for d in range(width):
                 target[start + d] = source[place * width + d]

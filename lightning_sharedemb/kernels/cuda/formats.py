@@ -24,7 +24,19 @@ _EXPONENT_ONE = tl.constexpr(rounding.EXPONENT_ONE)
 
 @triton.jit
 def row_seed(salt: Tile, row_id: Tile) -> Tile:
-    bits = salt.to(tl.uint64) + row_id.to(tl.uint64) * _ID_STRIDE
+    return mixed(salt.to(tl.uint64) + row_id.to(tl.uint64) * _ID_STRIDE)
+
+
+@triton.jit
+def scaled(hashes: Tile, end: Tile) -> Tile:
+    """From their high 32 bits to numbers below `end`."""
+    return ((hashes.to(tl.uint64) >> 32) * end.to(tl.uint64) >> 32).to(tl.int64)
+
+
+@triton.jit
+def mixed(value: Tile) -> Tile:
+    """SplitMix64's finalizer, as uint64."""
+    bits = value.to(tl.uint64)
     bits = (bits ^ (bits >> 30)) * _ID_MIX_1
     bits = (bits ^ (bits >> 27)) * _ID_MIX_2
     return bits ^ (bits >> 31)

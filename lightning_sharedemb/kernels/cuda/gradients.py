@@ -10,7 +10,14 @@ from torch import Tensor
 from lightning_sharedemb.base.streams import constant
 from lightning_sharedemb.kernels import reference
 from lightning_sharedemb.kernels.arguments import Check, Term
-from lightning_sharedemb.kernels.cuda.hashing import BLOCK, can_hash, hash_bits, representative
+from lightning_sharedemb.kernels.cuda.hashing import (
+    BLOCK,
+    can_hash,
+    hash_bits,
+    load_address,
+    representative,
+    store_address,
+)
 from lightning_sharedemb.kernels.cuda.launch import Pointer, kernel, launch
 from lightning_sharedemb.kernels.cuda.tiles import bits_for, last_not_above, pointers_to, read, report, span, tile
 from lightning_sharedemb.kernels.terms import Matrix, describe
@@ -27,15 +34,33 @@ def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
 
 def coalesce(addresses: Tensor, terms: Sequence[Term], most: int) -> tuple[Tensor, Tensor]:
     """The sums lie side by side at the start. Their count stays on the device, so holes follow them up to `most`."""
-    n, width = addresses.numel(), terms[0].grad.shape[1]
+    n, width, are_pairs = len(addresses), terms[0].grad.shape[1], addresses.dim() == 2
     if most and not can_hash(addresses):
         return reference.coalesce(addresses, terms, most)
-    found, sums = addresses.new_empty(most), addresses.new_empty((most, width), dtype=torch.float32)
+    found, sums = (
+        addresses.new_empty((most, *addresses.shape[1:])),
+        addresses.new_empty((most, width), dtype=torch.float32),
+    )
     if most:
         bits = hash_bits(n)
         count = addresses.new_zeros(1 + (1 << bits), dtype=torch.int32)  # The hash table follows: one launch for both.
         links = addresses.new_empty(n, dtype=torch.int32)
-        launch(_number, n, BLOCK, sums, found, count, links, addresses, n, bits, width, BLOCK, tile(width, 32)[1])
+        launch(
+            _number,
+            n,
+            BLOCK,
+            sums,
+            found,
+            count,
+            links,
+            addresses,
+            n,
+            bits,
+            are_pairs,
+            width,
+            BLOCK,
+            tile(width, 32)[1],
+        )
         _add_terms(sums, links, found, count, terms)
     return found, sums
 
@@ -78,7 +103,8 @@ def _add_terms(out: Tensor, index: Tensor, found: Tensor | None, count: Tensor |
     matrix, scales = constant(rows, torch.int64, out.device), constant(described.scales, torch.float32, out.device)
     (height, width), entries = out.shape, len(rows)
     arguments = out, index, found, count, described.grads[0], matrix, scales, height, entries
-    launch(_sum_rows, blocks, 1, *arguments, bits_for(entries), width, BLOCK, tile(width, 32)[1], aligned)
+    are_pairs = found is not None and found.dim() == 2
+    launch(_sum_rows, blocks, 1, *arguments, bits_for(entries), are_pairs, width, BLOCK, tile(width, 32)[1], aligned)
 
 
 @functools.lru_cache(256)
@@ -108,6 +134,7 @@ def _number(
     addresses: Pointer,
     n: tl.int64,
     bits: tl.int32,
+    PAIRS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -117,13 +144,13 @@ def _number(
     The link of its representative is that row. The other positions get `-2 - representative`, which is -1 for padding.
     """
     i = span(BLOCK)
-    address = tl.load(addresses + i, i < n, other=-1)
-    stands_for = representative(count + 1, bits, addresses, i, address >= 0)
+    address, key = load_address(addresses, i, i < n, PAIRS)
+    stands_for = representative(count + 1, bits, addresses, i, address >= 0, PAIRS)
     is_new = stands_for == i
     new = tl.sum(is_new.to(tl.int32))
     start = tl.atomic_add(count, new, sem="relaxed").to(tl.int64)
     row = start + tl.cumsum(is_new.to(tl.int32), 0) - 1
-    tl.store(found + row, address, is_new)
+    store_address(found, row, address, key, is_new, PAIRS)
     tl.store(links + i, tl.where(is_new, row, -2 - stands_for), i < n)
     place = tl.arange(0, BLOCK)[:, None]
     for left in range(0, WIDTH, COLUMNS):
@@ -143,6 +170,7 @@ def _sum_rows(
     height: tl.int64,
     entries: tl.int32,
     BITS: tl.constexpr,
+    PAIRS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -157,7 +185,7 @@ def _sum_rows(
     row = tl.load(index + i, inside, other=-1).to(tl.int64)
     if found is not None:
         row = tl.where(row < -1, tl.load(index - 2 - row, row < -1, other=-1), row)
-        tl.store(found + i, -1, inside & (i >= tl.load(count)) & (i < height))
+        store_address(found, i, -1, -1, inside & (i >= tl.load(count)) & (i < height), PAIRS)
 
     bags, factors = tl.load(term + 6), tl.load(term + 7)
     pooled = tl.where(row >= 0, bags, 0) != 0

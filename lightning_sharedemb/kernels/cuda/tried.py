@@ -42,7 +42,7 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
 
 
 def unique(addresses: Tensor, owners: int, last: int) -> Unique:
-    return _version(trials.unique, addresses, owners, last).unique(addresses, owners, last)
+    return _version(trials.unique, addresses, owners, last, addresses.dim()).unique(addresses, owners, last)
 
 
 def gather_into(out: Tensor, source: Tensor, addresses: Tensor, step: int) -> None:
@@ -55,11 +55,11 @@ def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> t
 
 
 def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
-    _version(trials.sums, inverse, *_of_terms(terms), False).sum_rows(out, inverse, terms)
+    _version(trials.sums, inverse, *_of_terms(terms), None).sum_rows(out, inverse, terms)
 
 
 def coalesce(addresses: Tensor, terms: Sequence[Term], most: int) -> tuple[Tensor, Tensor]:
-    return _version(trials.sums, addresses, *_of_terms(terms), True).coalesce(addresses, terms, most)
+    return _version(trials.sums, addresses, *_of_terms(terms), addresses.dim()).coalesce(addresses, terms, most)
 
 
 def squared_norms(addresses: Tensor | None, values: Tensor, firsts: tuple[int, ...]) -> Tensor:

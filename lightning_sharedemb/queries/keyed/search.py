@@ -21,7 +21,7 @@ def nearest(
     excluded = torch.stack([(~is_doubtful).nonzero()[:, 0], unwanted[~is_doubtful]], dim=1)
     store = table.store
     question = search.prepared(queries, metric, store.dtype, torch.device("cpu")), excluded
-    answers = reading.ask(store, partial(_search_shard, k, metric), [question] * store.control.size)
+    answers = reading.ask(store, table.number, partial(_search_shard, k, metric), [question] * store.control.size)
     scores, keys = search.merged(answers, queries, k)
     if (keys.cpu()[is_doubtful.any(1)] == -1).any():
         raise ValueError(

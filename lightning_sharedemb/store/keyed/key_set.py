@@ -58,7 +58,7 @@ class KeySet:
         self._segments, self._first = segments, first
         self._header = segments.view(first + _HEADER, 16).view(torch.int64).numpy()
         """The number of keys, and the size of the index."""
-        self._capacity = 0
+        self.capacity = 0
 
     def __len__(self) -> int:
         return int(self._header[0])
@@ -80,22 +80,22 @@ class KeySet:
 
     def reserve(self, count: int, name: str, ranks_on_host: int) -> None:
         """Take the memory for ``count`` keys in all, or raise. Others may be reading meanwhile."""
-        if count <= self._capacity:
+        if count <= self.capacity:
             return
         fields = self.entries, self.payload, *[each.field for each in self.attached]
         per_key = sum(field.bytes_per_key for field in fields)
         capacity = count + min(count, max(count // 64, _SPARE_BYTES // per_key))
         sizes = {}
         for field in fields:
-            sizes[field.segment] = self._capacity * field.bytes_per_key, capacity * field.bytes_per_key
-        sizes[self._first + _INDEX] = 4 * _index_size(self._capacity), 4 * _index_size(capacity)
-        sizes[self._first + _BOUNDS] = 8 * _block_count(self._capacity), 8 * _block_count(capacity)
+            sizes[field.segment] = self.capacity * field.bytes_per_key, capacity * field.bytes_per_key
+        sizes[self._first + _INDEX] = 4 * _index_size(self.capacity), 4 * _index_size(capacity)
+        sizes[self._first + _BOUNDS] = 8 * _block_count(self.capacity), 8 * _block_count(capacity)
         self._take(sizes, count, name, ranks_on_host)
-        self._capacity = capacity
+        self.capacity = capacity
 
     def attach(self, field: Field, name: str, ranks_on_host: int) -> Attached:
         """Its values start as zeros."""
-        self._take({field.segment: (0, self._capacity * field.bytes_per_key)}, len(self), name, ranks_on_host)
+        self._take({field.segment: (0, self.capacity * field.bytes_per_key)}, len(self), name, ranks_on_host)
         attached = Attached(field)
         self.attached.add(attached)
         weakref.finalize(attached, self._segments.release, field.segment).atexit = False
@@ -105,7 +105,7 @@ class KeySet:
         """Give the next places to unique keys that are not here yet. Their payload is left to the caller."""
         first = len(self)
         count = len(self) + len(keys)
-        assert count <= self._capacity
+        assert count <= self.capacity
         self._header[0] = count
         entries = self.values(self.entries).numpy()
         entries[first:, 0], entries[first:, 1] = keys, step

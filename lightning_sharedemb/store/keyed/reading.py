@@ -1,4 +1,4 @@
-"""All keys of a keyed store, and their values. As with a lookup, no other rank has to make the same call."""
+"""All keys of a keyed table, and their values. As with a lookup, no other rank has to make the same call."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,34 +23,37 @@ class KeyedPart(ByKey):
     It has the values of the moment in which it is read.
     """
 
-    def __init__(self, store: Store, shard: KeyedShard, purpose: Purpose, status: Status, field: Field | None) -> None:
-        self._store, self._shard, self._status, self._field = store, shard, status, field
+    def __init__(
+        self, store: Store, table: int, shard: KeyedShard, purpose: Purpose, status: Status, field: Field | None
+    ) -> None:
+        self._store, self._table, self._shard, self._status, self._field = store, table, shard, status, field
         super().__init__(store.control, purpose, self._own_values(slice(0)), shard.sets[status].keys())
         self.source = shard, status, field
 
     @override
     def prepare(self, orders: Orders) -> None:
+        self._store.flush()
         self._keys = self._shard.sets[self._status].keys()
         self.local = self._own_values(slice(None))
         super().prepare(orders)
 
     @override
     def row_count(self) -> int:
-        return sum(counts(self._store, self._status))
+        return sum(counts(self._store, self._table, self._status))
 
     @override
     def whole(self, keys: Tensor | None = None) -> Tensor:
         """Any rank may call it alone. It saves time to pass what :func:`sorted_keys` gives."""
         store = self._store
         if keys is None:
-            keys = sorted_keys(store, self._status)
+            keys = sorted_keys(store, self._table, self._status)
         if self._field is None:
             return keys
         whole = self._room_for_whole((len(keys), *self.local.shape[1:]), self.dtype, store.control.ranks_on_host)
         step = chunk_length(self.local.shape[1:].numel())
         for some_keys, rows in zip(keys.split(step), whole.split(step)):
             questions = [[some_keys]] * store.control.size
-            for is_there, values in ask(store, partial(_values, self._status, self._field), questions):
+            for is_there, values in ask(store, self._table, partial(_values, self._status, self._field), questions):
                 rows[is_there] = self._as_saved(values)
         return whole
 
@@ -65,27 +68,30 @@ class KeyedPart(ByKey):
         return values
 
 
-def ask(store: Store, answer: ShardAnswer, questions: Sequence[Message] | None = None) -> list[Message]:
+def ask(store: Store, table: int, answer: ShardAnswer, questions: Sequence[Message] | None = None) -> list[Message]:
     """Each owner's answer. It must be a copy, since the keys may change once it is given."""
-    return store.ask(partial(_answer, answer), questions or [[torch.zeros(1, device="cpu")]] * store.control.size)
+    return store.ask(
+        partial(_answer, table, answer), questions or [[torch.zeros(1, device="cpu")]] * store.control.size
+    )
 
 
-def counts(store: Store, status: Status = Status.STORED) -> list[int]:
+def counts(store: Store, table: int, status: Status = Status.STORED) -> list[int]:
     """Each owner's number of keys."""
-    return [int(count) for (count,) in ask(store, partial(_count, status))]
+    return [int(count) for (count,) in ask(store, table, partial(_count, status))]
 
 
-def sorted_keys(store: Store, status: Status = Status.STORED) -> Tensor:
+def sorted_keys(store: Store, table: int, status: Status = Status.STORED) -> Tensor:
     parts = [torch.empty(0, dtype=torch.int64, device="cpu")]
-    for start in range(0, max(counts(store, status)), chunk_length(1)):
-        parts += [keys for (keys,) in ask(store, partial(_keys, status, slice(start, start + chunk_length(1))))]
+    for start in range(0, max(counts(store, table, status)), chunk_length(1)):
+        parts += [keys for (keys,) in ask(store, table, partial(_keys, status, slice(start, start + chunk_length(1))))]
     keys = torch.cat(parts)
     keys.numpy().sort()  # torch would make two more tensors of this size
     return keys
 
 
-def _answer(answer: ShardAnswer, store: Any, owner: int, question: Message) -> Message:
-    return answer(store.shards[owner], question)
+def _answer(table: int, answer: ShardAnswer, store: Any, owner: int, question: Message) -> Message:
+    store.flush()
+    return answer(store.shards[table][owner], question)
 
 
 def _count(status: Status, shard: KeyedShard, question: Message) -> Message:

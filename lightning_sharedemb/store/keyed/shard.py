@@ -1,5 +1,6 @@
 """One owner's part of a keyed table, and how its keys come and go."""
 
+import os
 from collections.abc import Iterator
 from enum import Enum
 from typing import NamedTuple
@@ -49,17 +50,19 @@ class FirstValues:
     """The row of a key that has none. Its numbers are picked from the quantiles of N(0, ``std``), in float32."""
 
     def __init__(self, seed: int, std: float, dtype: torch.dtype) -> None:
-        self._seed = seed
-        self._values = _as_integers(self.quantiles(std).float().to(dtype))
+        self.seed = seed
+        self.std = std
+        self.values = self.quantiles(std).float().to(dtype)
 
     @staticmethod
     def quantiles(std: float) -> Tensor:
         middles = (torch.arange(_LEVELS, dtype=torch.float64, device="cpu") + 0.5) / _LEVELS
         return torch.special.ndtri(middles) * std
 
-    def read(self, out: Tensor, rows: Tensor, places: np.ndarray, keys: np.ndarray) -> None:
-        """Fill ``out`` with the ``rows`` at ``places``, and with first values where those are -1."""
-        kernels.on_keys().read(_as_integers(out), _as_integers(rows), places, keys, self._seed, self._values)
+    def read(self, out: Tensor, positions: np.ndarray, rows: Tensor, places: np.ndarray, keys: np.ndarray) -> None:
+        """Fill ``out`` at ``positions`` with the ``rows`` at ``places``, and with first values where those are -1."""
+        source = _as_integers(rows), places, keys, self.seed, _as_integers(self.values)
+        kernels.on_keys().read(_as_integers(out), positions, *source)
 
 
 class KeyedShard:
@@ -69,20 +72,27 @@ class KeyedShard:
         self.stored = KeySet(segments, 0, (width,), dtype)
         self.waiting = KeySet(segments, SEGMENTS, (), torch.int64)
         self.sets = {Status.STORED: self.stored, Status.WAITING: self.waiting}
-        self.process = segments.process
+        self._process = segments.process
         self.step = OLDEST
         """The last that has ended. Each owner counts for itself, and all have the same."""
         self.has_moved = False
         """Whether a later run has copied the keys to other memory."""
+        self.loaded_keys: Tensor | None = None
+        """All owners' keys in the checkpoint that the run has loaded, until they change. Its state has their order."""
         self._owner, self._owners = owner, owners
         self._next_segment = 2 * SEGMENTS
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork, which shares the memory with its parent and must leave it alone."""
+        return self._process != os.getpid()
 
     @property
     def rows(self) -> Tensor:
         return self.stored.values(self.stored.payload)
 
-    def read(self, out: Tensor, keys: np.ndarray, first_values: FirstValues) -> None:
-        first_values.read(out, self.rows, self.stored.find(keys), keys)
+    def read(self, out: Tensor, positions: np.ndarray, keys: np.ndarray, first_values: FirstValues) -> None:
+        first_values.read(out, positions, self.rows, self.stored.find(keys), keys)
 
     def attach(self, shape: tuple[int, ...], dtype: torch.dtype, name: str, ranks_on_host: int) -> Attached:
         """A field for a column of optimizer state. Every rank attaches the same ones, in the same order."""
@@ -97,15 +107,19 @@ class KeyedShard:
         places = self.stored.find(keys)
         new = np.flatnonzero(places < 0)
         self.stored.touch(places[places >= 0], self.step + 1)
+        if not len(new):
+            return places
         if admit_after or len(self.waiting):
             new = new[self._have_waited(keys[new], admit_after)]
         added = self.stored.add(keys[new], self.step + 1)
-        first_values.read(self.rows[added], self.rows[:0], places[new], keys[new])
-        places[new] = np.arange(added.start, added.stop)
+        new_places, rows = np.arange(added.start, added.stop), self.rows
+        first_values.read(rows, new_places, rows, places[new], keys[new])
+        places[new] = new_places
         return places
 
     def end_step(self, evict_after: int | None) -> None:
         self.step += 1
+        self.loaded_keys = None
         if evict_after is not None:
             for keys in self.sets.values():
                 keys.remove_until(self.step - evict_after)

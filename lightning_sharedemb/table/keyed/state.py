@@ -33,10 +33,10 @@ OPTIONAL_NAME = "init_std"
 
 def parts_of(table: KeyedTable) -> dict[str, KeyedPart]:
     """The tensors that have a row for each key of some status. Nothing is read yet."""
-    store = table.store
+    store, number = table.store, table.number
     return {
-        name: KeyedPart(store, store.own, Purpose(Point.CHECKPOINT, table.name, name), status, field)
-        for status, keys in store.own.sets.items()
+        name: KeyedPart(store, number, store.own(number), Purpose(Point.CHECKPOINT, table.name, name), status, field)
+        for status, keys in store.own(number).sets.items()
         for name, field in zip(NAMES[status], (None, keys.payload, keys.entries))
     }
 
@@ -51,7 +51,7 @@ def state_of(table: KeyedTable) -> dict[str, Tensor]:
     """A copy. Any rank may call it alone."""
     parts, state = parts_of(table), dict[str, Tensor]()
     for status, names in NAMES.items():
-        rising = sorted_keys(table.store, status)
+        rising = sorted_keys(table.store, table.number, status)
         state |= {name: parts[name].whole(rising) for name in names}
     return state | numbers_of(table)
 

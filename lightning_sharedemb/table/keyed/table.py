@@ -75,17 +75,17 @@ class KeyedTable(Table):
             self._loaded = contents
             return
         self._loaded = None
-        if self.state is TableState.PENDING and self.store.is_inherited:
+        if self.state is TableState.PENDING and self.store.own(self.number).is_inherited:
             self._make_lone_group(self.store.dtype, None)
         store = self.store
         with store.control.together():
-            store.reserve_for(contents)
+            store.reserve_for(self.number, contents)
         change = f"a state of {len(contents.entries[Status.STORED].keys):,} keys"
         if store.control.size > 1:
             change += f" with values whose checksum is {fingerprint.of_values(torch_compat.leaves(contents)):08x}"
         with self.changing(change):
-            store.assign(contents)
-            self._draw_from(store, contents.seed, contents.init_std)
+            store.assign(self.number, contents)
+            self._draw_from(store, self.number, contents.seed, contents.init_std)
 
     @override
     def pass_step(self) -> None:
@@ -111,25 +111,28 @@ class KeyedTable(Table):
         """With what has been loaded, or else with the keys that it has. Of one process's, the origin's count."""
         store, control = _store_of(group), self.control
         earlier = None if self.last_group is None else _store_of(self.last_group)
-        has_moved = earlier is None or earlier.own is not store.own
+        if earlier is not None:
+            store.keep(number, earlier, self.number)
+        old = None if earlier is None else earlier.own(self.number)
+        has_moved = old is not store.own(number)
         contents, self._loaded = self._loaded, None
         assert origin.seed is not None
         seed, init_std = origin.seed, self.options.init_std
         if contents is not None:
             seed, init_std, entries = contents
-            store.reserve_for(contents)
-            store.assign(contents)
-            store.loaded_keys = entries[Status.STORED].keys
+            store.reserve_for(number, contents)
+            store.assign(number, contents)
+            store.own(number).loaded_keys = entries[Status.STORED].keys
             self.count_change()
         elif has_moved:
             for status in Status:
-                chunks = iter(()) if earlier is None else earlier.own.entries(status)
+                chunks = iter(()) if old is None else old.entries(status)
                 is_sharded = earlier is not None and earlier.control is control
-                store.add(status, chunks if is_sharded else _of_source(control, chunks, origin.rank))
+                store.add(number, status, chunks if is_sharded else _of_source(control, chunks, origin.rank))
         control.barrier(Point.FIRST_VALUES.of(repr(self.name)))
-        if earlier is not None:
-            earlier.own.has_moved = has_moved
-        self._draw_from(store, seed, init_std)
+        if old is not None:
+            old.has_moved = has_moved
+        self._draw_from(store, number, seed, init_std)
         self.become_sharded(group, number)
 
     @override
@@ -170,17 +173,20 @@ class KeyedTable(Table):
             raise RuntimeError(f"Only some ranks have loaded a state into '{self.name}'. Load it on every rank.")
         return origin
 
-    def _draw_from(self, store: KeyedStore, seed: int, init_std: float) -> None:
+    def _draw_from(self, store: KeyedStore, number: int, seed: int, init_std: float) -> None:
         self.seed, self.options = seed, self.options._replace(init_std=init_std)
-        store.first_values = FirstValues(seed, init_std, store.no_rows.dtype)
+        store.first_values[number] = FirstValues(seed, init_std, store.no_rows.dtype)
 
     def _make_lone_group(self, dtype: torch.dtype, earlier: KeyedStore | None) -> None:
         """On the keys of an ``earlier`` store, or else without any."""
         cpu = torch.device("cpu")
         specs, transport = [self.spec(dtype)], Alone("collective", Control(), cpu)
-        store = KeyedStore.allocate(specs, transport, None) if earlier is None else earlier.kept([0], specs, transport)
-        self._draw_from(store, self.seed, self.options.init_std)
-        self.last_group = TableGroup(store, DeviceErrors(cpu))
+        if earlier is None:
+            store = KeyedStore.allocate(specs, transport, None)
+        else:
+            store = KeyedStore(specs, transport, [earlier.shards[self.number]])
+        self._draw_from(store, 0, self.seed, self.options.init_std)
+        self.last_group, self.number = TableGroup(store, DeviceErrors(cpu)), 0
 
 
 def _store_of(group: TableGroup) -> KeyedStore:

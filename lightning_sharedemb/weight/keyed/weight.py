@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.store.keyed.store import refuse_gradient
+from lightning_sharedemb.store.keyed.addresses import refuse_gradient
 from lightning_sharedemb.table.keyed import state
 from lightning_sharedemb.table.keyed.table import KeyedTable, Options
 from lightning_sharedemb.weight import metadata
