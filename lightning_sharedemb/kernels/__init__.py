@@ -32,10 +32,13 @@ from lightning_sharedemb.kernels.arguments import (
     Pooling,
     Reader,
     Rounding,
+    SplitRows,
+    Target,
     Targets,
     Term,
     Unique,
 )
+from lightning_sharedemb.kernels.caching import Cache
 from lightning_sharedemb.kernels.dispatch import backend
 from lightning_sharedemb.kernels.rounding import STORAGE_DTYPES
 from lightning_sharedemb.kernels.softmax import LogitGradient, Samples, Summary
@@ -91,24 +94,33 @@ def unique(addresses: Tensor, owners: int, last: int = 0) -> Unique:
     return backend(addresses).unique(addresses, owners, last)
 
 
-def gather(source: Tensor, addresses: Tensor, step: int = 1, dtype: torch.dtype | None = None) -> Tensor:
+def gather(source: Tensor | SplitRows, addresses: Tensor, step: int = 1, dtype: torch.dtype | None = None) -> Tensor:
     """What `gather_into` gives, as a fresh tensor that is not a view. It has `dtype`, by default that of `source`."""
-    out = buffers.empty((addresses.numel(), source.shape[1]), dtype or source.dtype, addresses.device)
+    like = source if isinstance(source, Tensor) else source.first
+    out = buffers.empty((addresses.numel(), like.shape[1]), dtype or like.dtype, addresses.device)
     gather_into(out, source, addresses, step)
     return out
 
 
-def gather_into(out: Tensor, source: Tensor, addresses: Tensor, step: int = 1) -> None:
+def gather_into(out: Tensor, source: Tensor | SplitRows, addresses: Tensor, step: int = 1) -> None:
     """The row of an address is `source[address // step]`. Only the rows that are read are converted."""
-    _copying_backend(addresses, source, out.dtype).gather_into(out, source, addresses, step)
+    if isinstance(source, SplitRows):
+        backend(addresses, source.first, out.dtype).gather_split(out, source, addresses, step)
+    else:
+        _copying_backend(addresses, source, out.dtype).gather_into(out, source, addresses, step)
 
 
-def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype | None = None) -> tuple[Tensor, Pooling]:
+def pool(
+    source: Tensor | SplitRows, addresses: Tensor, bags: Bags, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Pooling]:
     """The weighted sum or the mean of each bag's rows, as a fresh tensor that is not a view. An empty bag gives zeros.
 
     The result and the contiguous weights have `dtype`, by default that of `source`. Sums and pooling are as for a table
     of that dtype.
     """
+    if isinstance(source, SplitRows):
+        dtype = dtype or source.first.dtype
+        return backend(addresses, source.first, dtype).pool_split(source, addresses, bags, dtype)
     dtype = dtype or source.dtype
     return backend(addresses, source, dtype).pool(source, addresses, bags, dtype)
 
@@ -191,6 +203,24 @@ def update_every_row(
         places = block.new_full((len(block) + 2,), -1)  # Its two ends take the addresses of other blocks.
         places[(rows - (top - 1)).clamp_(0, len(block) + 1)] = numbers
         update(formula, block, grad, targets, record, rounding, places[1:-1])
+
+
+def find_cached(cache: Cache, addresses: Tensor, bases: tuple[tuple[int, int], ...], hits: Tensor | None) -> Tensor:
+    """The addresses, with `base + slot * step` in place of each that is cached. Padding stays padding.
+
+    `bases` has rising first addresses, each with the base of those from there on. A lookup passes `hits`, one integer
+    that counts the cached ones. Without it they are about to be updated, so their slots become dirty.
+    """
+    return backend(addresses).find_cached(cache, addresses, bases, hits)
+
+
+def refill(cache: Cache, addresses: Tensor, targets: Sequence[Target], number: int) -> None:
+    """Count a use of the unique `addresses` that are within the rising `targets`, and cache some of them.
+
+    In each set, any one address that has had more uses than the least used slot takes its place, and that slot is
+    written back if it is dirty. So the targets must hold all that is cached. `number` differs from call to call.
+    """
+    backend(addresses, targets[0].rows).refill(cache, addresses, targets, number)
 
 
 def average(vectors: Sequence[Tensor]) -> None:

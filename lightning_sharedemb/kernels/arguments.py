@@ -58,6 +58,13 @@ class BagRange(NamedTuple):
     """The number of its offsets. If there are none, its bags are of one size."""
 
 
+class SplitRows(NamedTuple):
+    """A matrix in two contiguous parts, which may be in different memories. The rows of ``rest`` follow the others."""
+
+    first: Tensor
+    rest: Tensor
+
+
 class Bags(NamedTuple):
     """How rows are pooled. ``bounds`` has each bag's first position and its end. Without it, bags are of one size."""
 
@@ -141,6 +148,10 @@ class Rounding(NamedTuple):
     overflow: Tensor | None = None
     """If given, a finite value beyond the rows' range is stored as the end of that range. The address of one such row
     is written to this tensor of one integer."""
+
+    @classmethod
+    def by_key(cls, salts: Sequence[int | None], keys: Tensor, overflow: Tensor) -> "Rounding":
+        return cls(tuple([salt or 0 for salt in salts]), (0,) * len(salts), 0, keys.contiguous(), overflow)
 
 
 class Target:

@@ -20,12 +20,14 @@ from lightning_sharedemb.kernels.arguments import (
     Pooling,
     Rates,
     Rounding,
+    SplitRows,
     Target,
     Targets,
     Term,
     Unique,
     wide,
 )
+from lightning_sharedemb.kernels.caching import find_cached, refill  # noqa: F401 - a part of this version
 from lightning_sharedemb.kernels.rounding import mixed, round_rows, saturated, scaled
 from lightning_sharedemb.kernels.softmax import add_gradients, summarize  # noqa: F401 - a part of this version
 
@@ -116,6 +118,17 @@ def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> t
         per_sample_weights=None if bags.weights is None else bags.weights[kept].to(source.device, source.dtype),
     )
     return out.to(device, dtype), Pooling(bag_of, factors)
+
+
+def gather_split(out: Tensor, rows: SplitRows, addresses: Tensor, step: int) -> None:
+    index, height = _rows(addresses) // step, len(rows.first)
+    for part, is_own, start in (rows.first, index < height, 0), (rows.rest, index >= height, height):
+        out[is_own] = part.index_select(0, (index[is_own] - start).to(part.device)).to(out)
+
+
+def pool_split(rows: SplitRows, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Pooling]:
+    gather_split(each := rows.rest.new_empty(len(addresses), rows.rest.shape[1]), rows, addresses, 1)
+    return pool(each, torch.arange(len(each), device=each.device).masked_fill_(addresses < 0, -1), bags, dtype)
 
 
 def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:

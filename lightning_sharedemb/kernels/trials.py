@@ -16,6 +16,7 @@ from lightning_sharedemb.kernels.arguments import (
     Pooling,
     Rates,
     Rounding,
+    SplitRows,
     Target,
     Term,
 )
@@ -61,9 +62,14 @@ def unique(version: ModuleType, inputs: Inputs, owners: int, last: int, dimensio
     }
 
 
-def gather(version: ModuleType, inputs: Inputs, like: RowFormat, dtype: torch.dtype, step: int) -> Results:
+def gather(
+    version: ModuleType, inputs: Inputs, like: RowFormat, dtype: torch.dtype, step: int, is_split: bool
+) -> Results:
     out = inputs.eighths(_IDS, like.width, dtype=dtype)
-    version.gather_into(out, inputs.table(_ROWS, like), _addresses(inputs, _IDS), step)
+    if is_split:
+        version.gather_split(out, _split_table(inputs, like), _addresses(inputs, _IDS) * step, step)
+    else:
+        version.gather_into(out, inputs.table(_ROWS, like), _addresses(inputs, _IDS), step)
     return {"fetched rows": out}
 
 
@@ -75,11 +81,15 @@ def pool(
     is_ragged: bool,
     is_weighted: bool,
     mean: bool,
+    is_split: bool,
 ) -> Results:
     addresses, edges = _addresses(inputs, 100), torch.tensor([0, 0, 1, 9, 100], device=inputs.device)
     bounds = torch.stack([edges[:-1], edges[1:]], 1) if is_ragged else None
     bags = Bags(len(edges) - 1, bounds, inputs.eighths(100, dtype=dtype) if is_weighted else None, mean)
-    out, pooling = version.pool(inputs.table(_ROWS, like), addresses, bags, dtype)
+    if is_split:
+        out, pooling = version.pool_split(_split_table(inputs, like), addresses, bags, dtype)
+    else:
+        out, pooling = version.pool(inputs.table(_ROWS, like), addresses, bags, dtype)
     return {"bags": out, "bags of the ids": pooling.bags[addresses >= 0], "factors": pooling.factors[addresses >= 0]}
 
 
@@ -216,6 +226,10 @@ def _addresses(inputs: Inputs, n: int) -> Tensor:
     """The row 3 is padding."""
     addresses = inputs.integers(n, _ROWS)
     return addresses.masked_fill_(addresses == 3, ~3)
+
+
+def _split_table(inputs: Inputs, like: RowFormat) -> SplitRows:
+    return SplitRows(inputs.table(_ROWS // 2, like), inputs.table(_ROWS // 2, like._replace(on_host=False)))
 
 
 def _in_dimensions(addresses: Tensor, dimensions: int) -> Tensor:

@@ -1,7 +1,7 @@
 """A column of optimizer state, as the source of the whole tensor that users get for it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -73,7 +73,6 @@ class ColumnRows(RowSource):
     def changing(self, change: str) -> Iterator[Tensor]:
         """A sparse shard becomes dense."""
         with _writing(self.table, self._name, change):
-            self._flush()
             with torch.inference_mode(False):
                 self.shard = self.shard.to_dense().contiguous()
             yield self.shard.view(len(self.shard), self.shard.shape[1:].numel())
@@ -107,6 +106,7 @@ def copied(table: Table, name: str, column: StoredColumn) -> CopiedRows:
             fill()
             table.control.barrier(where)  # On shared memory, ranks read each other's.
 
+    table.store.flush()  # The column may know only the store of an earlier run.
     return CopiedRows(table, name, column.blocks(Point.CHECKPOINT, name), write)
 
 
@@ -116,7 +116,7 @@ def _writing(table: Table, name: str, change: str) -> Iterator[None]:
     with control.uninterrupted():
         refuse_different_writes(what, control.combine(Point.WRITE.of(what), {change: -control.rank}))
         table.drop_mirrors()
-        with control.committed():
+        with control.committed(), nullcontext() if table.last_group is None else table.store.editing(table.number):
             yield
 
 

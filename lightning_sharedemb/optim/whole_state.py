@@ -118,4 +118,4 @@ class WholeState(dict[str, Any]):
 def _needs_views(table: Table) -> bool:
     """A lone rank has all rows. But if a GPU updates them in host memory, each use must first wait for that."""
     group = table.last_group
-    return table.count > 0 and (table.control.size > 1 or (group is not None and group.store.device != group.device))
+    return table.count > 0 and (table.control.size > 1 or (group is not None and group.store.needs_flush))

@@ -13,6 +13,7 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.base import buffers, torch_compat
 from lightning_sharedemb.kernels.arguments import Bags, IdRange, Pooling, Reader, Rounding, Target
 from lightning_sharedemb.store.addresses import RowAddresses
+from lightning_sharedemb.store.budget import Budget
 from lightning_sharedemb.store.kernel_memory import KernelMemory
 from lightning_sharedemb.store.spec import TableSpec
 from lightning_sharedemb.store.store import Column, Rule, Store, TableUpdate, read_rows
@@ -51,17 +52,21 @@ class FixedStore(Store):
     def allocate(cls, specs: Sequence[TableSpec], transport: Transport, rows: Tensor | None) -> Self:
         *tops, height = accumulate(map(_height, specs), initial=0)
         starts = [top * spec.row_map.ranks + spec.row_map.shift for top, spec in zip(tops, specs)]
-        if rows is not None:
+        if rows is not None and rows.device == cls.device_under(transport):
             buffers.collapse(rows)
             return cls(specs, transport, RowMemory(rows, rows, rows), starts)
-        memory = transport.allocate(height, specs[0].width, specs[0].storage_dtype or specs[0].dtype)
+        memory = cls._new_memory(transport, (height, specs[0].width), specs[0].storage_dtype or specs[0].dtype)
         return cls(specs, transport, memory, starts)
+
+    @classmethod
+    def _new_memory(cls, transport: Transport, shape: tuple[int, int], dtype: torch.dtype) -> RowMemory:
+        return transport.allocate(*shape, dtype)
 
     @override
     def can_keep(self, specs: Sequence[TableSpec], transport: Transport) -> bool:
         """Tables that fill less than half of it move out, so that the memory of those that were dropped is freed."""
         first = specs[0]
-        is_in_place = self.transport.name == transport.name and self.device == transport.storage_device
+        is_in_place = self.transport.name == transport.name and self.device == self.device_under(transport)
         is_alike = self.dtype == first.dtype and self.no_rows.dtype == (first.storage_dtype or first.dtype)
         return is_in_place and is_alike and 2 * sum(map(_height, specs)) >= len(self._memory.own)
 
@@ -70,9 +75,9 @@ class FixedStore(Store):
         return type(self)(specs, transport, self._memory, [self.addresses.starts[table] for table in tables])
 
     @override
-    def open(self) -> None:
-        if self.is_readable:
-            self._kernel_memory.open_to(self.transport.device, self._source)
+    def open(self, budget: Budget, cache_bytes: int) -> None:
+        self.needs_flush = self.device != self.transport.device
+        self._kernel_memory.open_to(self.transport.device, self._source)
 
     @override
     def close(self) -> None:
@@ -127,7 +132,7 @@ class FixedStore(Store):
 
     @override
     def update(self, addresses: Tensor, sums: Tensor, rule: Rule) -> None:
-        tables = [each for each in rule.tables if self._shards[each.table].numel()]
+        tables = self._with_rows(rule)
         if not tables:
             return
         rounding = None
@@ -160,6 +165,9 @@ class FixedStore(Store):
     @override
     def editing(self, table: int) -> AbstractContextManager[Tensor]:
         return nullcontext(self.shard(table, self.control.rank))
+
+    def _with_rows(self, rule: Rule) -> list[TableUpdate]:
+        return [each for each in rule.tables if self._shards[each.table].numel()]
 
     def _target(self, update: TableUpdate) -> Target:
         table = update.table

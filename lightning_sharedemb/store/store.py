@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
-from lightning_sharedemb.kernels.arguments import Bags, Check, Formula, IdRange, Pooling, Rates, Reader
+from lightning_sharedemb.kernels.arguments import Bags, Check, Formula, IdRange, Pooling, Rates, Reader, SplitRows
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.addresses import Addresses
+from lightning_sharedemb.store.budget import Budget
 from lightning_sharedemb.store.spec import TableSpec
 from lightning_sharedemb.transport.messages import Message
 from lightning_sharedemb.transport.sharded import ById, Purpose, Sharded
@@ -73,6 +74,9 @@ class Store(ABC):
     reads_in_place = False
     """Whether it has :meth:`read`. If not, a lookup first copies each unique row with :meth:`read_into`."""
 
+    needs_flush = False
+    """Whether columns that are tensors may be read only after :meth:`flush`, and changed only in :meth:`editing`."""
+
     def __init__(
         self,
         specs: Sequence[TableSpec],
@@ -99,6 +103,11 @@ class Store(ABC):
     # From run to run
 
     @classmethod
+    def device_under(cls, transport: Transport) -> torch.device:
+        """The ``device`` that such a store gets."""
+        return transport.storage_device
+
+    @classmethod
     @abstractmethod
     def allocate(cls, specs: Sequence[TableSpec], transport: Transport, rows: Tensor | None) -> Self:
         """A store whose rows are still to be set. On a lone rank, it may keep a lone table in that one's ``rows``."""
@@ -111,14 +120,18 @@ class Store(ABC):
         """That run's store, for tables that :meth:`can_keep` has accepted."""
         raise NotImplementedError
 
-    def open(self) -> None:  # noqa: B027
-        """The rows are set, and the run begins."""
+    def open(self, budget: Budget, cache_bytes: int) -> None:  # noqa: B027
+        """The rows are set, and the run begins. What it takes on a GPU from now on comes out of the ``budget``."""
 
     def close(self) -> None:  # noqa: B027
         """Give back what only training needs."""
 
     def flush(self) -> None:  # noqa: B027
         """Bring shards and columns up to date, if a GPU is working on them in host memory or has newer copies."""
+
+    def take_hit_rate(self) -> float | None:
+        """Of the rows that this rank's cache was asked for since the last call, if there were any."""
+        return None
 
     # Lookups
 
@@ -189,7 +202,7 @@ class Store(ABC):
 
     @abstractmethod
     def editing(self, table: int) -> AbstractContextManager[Tensor]:
-        """This rank's shard, to be changed in the block. There, :meth:`shard` shows the changes at once."""
+        """This rank's shard, to be changed in the block, as its columns may be. :meth:`shard` shows that at once."""
 
     def blocks(self, table: int, point: Point, name: str = "") -> Sharded:
         """The whole table, which errors call by ``name`` besides its own."""
@@ -209,7 +222,9 @@ def first_place(table: int) -> int:
     return (1 << 60) + (table << _PLACE_BITS)
 
 
-def read_rows(source: Tensor, index: Tensor, bags: Bags | None, dtype: torch.dtype) -> tuple[Tensor, Pooling | None]:
+def read_rows(
+    source: Tensor | SplitRows, index: Tensor, bags: Bags | None, dtype: torch.dtype
+) -> tuple[Tensor, Pooling | None]:
     """Some rows of a matrix in ``dtype``, or with ``bags`` their sums and how each row went into those."""
     if bags is None:
         return kernels.gather(source, index, dtype=dtype), None

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from lightning_sharedemb.store.fixed import FixedStore
 from lightning_sharedemb.store.store import Store
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.group import TableGroup
@@ -12,11 +11,11 @@ from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
 
 
-def kept_stores(dtypes: Mapping[Table, torch.dtype], transport: Transport) -> dict[Table, int]:
+def kept_stores(wanted: Mapping[Table, tuple[type[Store], torch.dtype]], transport: Transport) -> dict[Table, int]:
     """For the tables whose rows can stay in the memory of an earlier run, a number for that memory."""
     alike: dict[tuple[Store, torch.dtype, torch.dtype | None], list[Table]] = {}
-    for table, dtype in dtypes.items():
-        if table.last_group is not None:
+    for table, (kind, dtype) in wanted.items():
+        if table.last_group is not None and type(table.last_group.store) is kind:
             alike.setdefault((table.last_group.store, dtype, table.spec(dtype).storage_dtype), []).append(table)
     kept = {}
     for number, ((store, dtype, _), tables) in enumerate(alike.items()):
@@ -38,9 +37,9 @@ def kept_store(tables: Sequence[Table], dtype: torch.dtype, transport: Transport
     return earlier.store.kept([table.number for table in tables], [table.spec(dtype) for table in tables], transport)
 
 
-def keep_unset(tables: Sequence[Table], dtype: torch.dtype, transport: Transport) -> None:
+def keep_unset(kind: type[Store], tables: Sequence[Table], dtype: torch.dtype, transport: Transport) -> None:
     """Leave claimed tables as an earlier run would, with NaN in their rows. Every rank calls it."""
-    group = TableGroup(new_store(FixedStore, tables, dtype, transport), DeviceErrors(transport.device))
+    group = TableGroup(new_store(kind, tables, dtype, transport), DeviceErrors(transport.device))
     for number, table in enumerate(tables):
         with group.store.editing(number) as shard:
             shard.fill_(torch.nan)

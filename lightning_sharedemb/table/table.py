@@ -165,6 +165,18 @@ class Table:
             return tensor
         return None
 
+    def bytes_on(self, device: torch.device) -> int:
+        """What its rows take there before they move into the run's store."""
+        values = self.first_values
+        if isinstance(values, Values):
+            is_there = type(values.tensor) is Tensor and values.tensor.device == device
+            return values.tensor.untyped_storage().nbytes() if is_there else 0
+        return (
+            self.rows.nbytes
+            if self.last_group is not None and self.last_group.store.device == device and self.count
+            else 0
+        )
+
     def move_into(self, group: TableGroup, number: int, origin: Origin) -> None:
         """Fill its place in the group's store. Every rank calls it.
 

@@ -1,9 +1,11 @@
 """The strategy's arguments, checked, and the transport and backend that follow from them."""
 
+import math
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from numbers import Real
 
 import torch
 
@@ -31,6 +33,7 @@ class Layout:
     backend: str | None
     timeout: timedelta
     gradient_sync: GradientSync | None = None
+    device_memory: float | None = None
 
     def __post_init__(self) -> None:
         is_list = isinstance(self.shard, Collection | None) and not isinstance(self.shard, str)
@@ -52,6 +55,9 @@ class Layout:
             raise TypeError(
                 f"timeout must be a positive timedelta, such as timedelta(minutes=5), not {self.timeout!r}."
             )
+        size = 0 if self.device_memory is None else self.device_memory
+        if isinstance(size, bool) or not isinstance(size, Real) or not 0 <= float(size) < math.inf:
+            raise ValueError(f"device_memory must be a number of bytes, such as 20e9, not {size!r}.")
         if self.gradient_sync is not None and not callable(self.gradient_sync):
             raise TypeError("gradient_sync must be a function of a flat tensor and a process group.")
 

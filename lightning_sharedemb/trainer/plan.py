@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import NamedTuple, Self
 
 import torch
@@ -10,6 +11,7 @@ from typing_extensions import override
 from lightning_sharedemb.base.memory import format_bytes
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.store.fixed import FixedStore
+from lightning_sharedemb.store.host import HostStore
 from lightning_sharedemb.store.keyed.store import KeyedSpec, KeyedStore
 from lightning_sharedemb.store.spec import TableSpec
 from lightning_sharedemb.store.store import Store
@@ -33,6 +35,16 @@ class UpdatePlan(NamedTuple):
     """Whether each step has the result of a dense gradient. That of a frozen table does not."""
 
 
+class Residence(Enum):
+    """Where a sharded table lives in a run on GPUs."""
+
+    GPU = auto()
+    HOST = auto()
+    """It does not fit the GPU."""
+    SHARED_MEMORY = auto()
+    """The transport needs it there."""
+
+
 @dataclass(frozen=True)
 class TablePlan:
     """One embedding. It is sharded if it has a ``row_map``, and else replicated for the reason ``why_whole``."""
@@ -51,15 +63,20 @@ class TablePlan:
     """A number for the store of an earlier run, if its rows stay there."""
     is_keyed: bool = False
     storage_dtype: torch.dtype | None = None
+    residence: Residence | None = None
+    cache_bytes: int = 0
+    """Its part of the size of its group's cache."""
 
-    def sharded(self, spec: TableSpec, kept_in: int | None) -> Self:
+    def sharded(self, spec: TableSpec) -> Self:
         is_keyed = isinstance(spec, KeyedSpec)
-        return replace(self, row_map=spec.row_map, storage_dtype=spec.storage_dtype, is_keyed=is_keyed, kept_in=kept_in)
+        return replace(self, row_map=spec.row_map, storage_dtype=spec.storage_dtype, is_keyed=is_keyed)
 
     @property
     def store(self) -> type[Store]:
         """Where its rows live. This is the only place that chooses."""
-        return KeyedStore if self.is_keyed else FixedStore
+        if self.is_keyed:
+            return KeyedStore
+        return HostStore if self.residence is Residence.HOST else FixedStore
 
     @property
     def has_own_optimizer(self) -> bool:
@@ -88,6 +105,20 @@ class TablePlan:
             self.storage_dtype is not None and self.update is not None and not (self.update.is_fused or self.is_keyed)
         )
 
+    @property
+    def steps_every_row(self) -> bool:
+        """If so, it gains the most from a GPU's memory, and nothing from a cache."""
+        return self.update is not None and (self.update.is_dense or not self.update.is_fused)
+
+    @property
+    def fullest_rank(self) -> int:
+        return 0 if self.row_map is None else self.row_map.shift
+
+    @property
+    def most_bytes(self) -> int:
+        """On the rank that holds the most rows."""
+        return self.row_bytes(self.fullest_rank) + self.training_bytes(self.fullest_rank)
+
     def copy_bytes(self, rank: int) -> int:
         return self._rows(rank) * self.width * self.dtype.itemsize if self.steps_in_a_copy else 0
 
@@ -113,13 +144,20 @@ class Plan:
     transport: str
     tables: tuple[TablePlan, ...]
     groups: tuple[tuple[TablePlan, ...], ...]
+    gpu_bytes: int | None = None
+    """What the tables may use of each rank's GPU."""
+
+    @property
+    def spare_bytes(self) -> int:
+        """What the tables on a GPU leave of that, for caches and keyed tables."""
+        return (self.gpu_bytes or 0) - _bytes_of([each for each in self.tables if each.residence is Residence.GPU])
 
     def first_rank(self, table: TablePlan) -> int:
         """The rank whose first values count."""
         return self.placement.models[table.models[0]][0]
 
-    def bytes_to_allocate(self, rank: int) -> int:
-        sharded = [table for group in self.groups for table in group]
+    def bytes_to_allocate(self, rank: int, store: type[Store]) -> int:
+        sharded = [table for group in self.groups for table in group if table.store is store]
         rows = sum(table.row_bytes(rank) for table in sharded if table.kept_in is None)
         largest_copy = max((table.copy_bytes(rank) for table in sharded), default=0)
         return rows + sum(table.training_bytes(rank) for table in sharded) + largest_copy
@@ -136,6 +174,7 @@ class Plan:
         for group in self.groups:
             if len(group) > 1:
                 lines.append(f"  {len(group)} tables, from {group[0].name} to {group[-1].name}, step as one group.")
+        lines += self._on_memory()
         slow = [each.name for each in self.tables if each.could_be_lazy and each.count * each.width >= _LARGE_TABLE]
         if slow:
             names = slow[0] if len(slow) == 1 else f"{len(slow)} tables, from {slow[0]} to {slow[-1]}"
@@ -144,6 +183,15 @@ class Plan:
                 "  With sparse=True, a lazy step moves only the rows in use. That is faster, and gives other weights.",
             ]
         return "\n".join(lines)
+
+    def _on_memory(self) -> list[str]:
+        if self.gpu_bytes is None or not self.groups:
+            return []
+        lines = [f"  Tables may use {format_bytes(self.gpu_bytes)} of each rank's GPU. `device_memory` changes that."]
+        if any(each.is_keyed for each in self.tables):
+            left = self.spare_bytes - sum(each.cache_bytes for each in self.tables)
+            lines.append(f"  Keyed tables move to host memory if they outgrow the {format_bytes(left)} that is left.")
+        return lines
 
     def _cells(self, table: TablePlan) -> tuple[str, ...]:
         used_by, optimizer = "the model", "-"
@@ -155,11 +203,12 @@ class Plan:
             optimizer += ", its own"
         elif table.update is not None and self.placement.is_joint:
             optimizer += f" of {table.update.model}"
-        rank = 0 if table.row_map is None else table.row_map.shift  # which holds the most rows
-        size = format_bytes(table.row_bytes(rank) + table.training_bytes(rank))
+        size = format_bytes(table.most_bytes)
         layout = "sharded" if table.row_map else f"replicated: {table.why_whole}"
         if table.storage_dtype is not None:
             layout += f", in {str(table.storage_dtype).removeprefix('torch.')}"
+        if table.residence is not None:
+            layout += f", {_where_and_why(table)}"
         if table.is_keyed:
             state = table.update.state_per_row * table.dtype.itemsize if table.update else 0
             size = f"{format_bytes(table.bytes_per_row + state)} a key"
@@ -167,16 +216,56 @@ class Plan:
         return table.name, f"{table.count:,} x {table.width}", used_by, optimizer, size, layout
 
 
-def make_plan(placement: Placement, transport: str, tables: Sequence[TablePlan]) -> Plan:
+def place_on_gpu(tables: Sequence[TablePlan], transport: str, gpu_bytes: int) -> list[TablePlan]:
+    """Choose where each sharded table lives, if they may use ``gpu_bytes`` on each rank.
+
+    The smallest get the GPU first, and before them those whose steps go through every row. The others share what is
+    left for their caches, by size. Keyed tables start on the GPU, and keep half of that from the caches.
+    """
+    if transport == "shared_memory":
+        return [replace(each, residence=Residence.SHARED_MEMORY) if each.row_map else each for each in tables]
+    on_gpu: list[TablePlan] = []
+    on_host: list[TablePlan] = []
+    for table in sorted(tables, key=lambda each: (not each.steps_every_row, each.most_bytes)):
+        if table.row_map:
+            (on_gpu if _bytes_of([*on_gpu, table]) <= gpu_bytes else on_host).append(table)
+    spare = (gpu_bytes - _bytes_of(on_gpu)) // (2 if any(each.is_keyed for each in tables) else 1)
+    cached = {each.name: each.most_bytes for each in on_host if each.update and not each.steps_every_row}
+    placed = {each.name: replace(each, residence=Residence.GPU) for each in on_gpu}
+    for each in on_host:
+        cache_bytes = spare * cached.get(each.name, 0) // max(1, sum(cached.values()))
+        placed[each.name] = replace(each, residence=Residence.HOST, cache_bytes=cache_bytes)
+    return [placed[each.name] if each.row_map else each for each in tables]
+
+
+def make_plan(placement: Placement, transport: str, tables: Sequence[TablePlan], gpu_bytes: int | None = None) -> Plan:
     """Group the sharded tables that can share a store, a gradient and a kernel.
 
-    Plain tables are kept apart from the others, because their store is freed when the run ends.
+    Plain tables are kept apart from the others, because their store is freed when the run ends. Those in host memory
+    come first, so that rows which leave a GPU make room for the others.
     """
     groups: dict[tuple[object, ...], list[TablePlan]] = {}
-    for table in tables:
+    for table in sorted(tables, key=lambda each: each.residence is not Residence.HOST):
         if table.row_map is not None:
             how = table.update and table.update.how
             dtypes = table.dtype, table.storage_dtype
             key = table.width, dtypes, table.sparse, table.plain, table.kept_in, how, table.has_own_optimizer
             groups.setdefault((table.store, *key), []).append(table)
-    return Plan(placement, transport, tuple(tables), tuple(map(tuple, groups.values())))
+    return Plan(placement, transport, tuple(tables), tuple(map(tuple, groups.values())), gpu_bytes)
+
+
+def _bytes_of(tables: Sequence[TablePlan]) -> int:
+    """At most, on any rank. Only one table at a time steps in a copy."""
+    largest_copy = max((each.copy_bytes(each.fullest_rank) for each in tables), default=0)
+    return sum(each.most_bytes for each in tables) + largest_copy
+
+
+def _where_and_why(table: TablePlan) -> str:
+    if table.residence is Residence.GPU:
+        return "on the GPU"
+    if table.residence is Residence.SHARED_MEMORY:
+        return "in host memory for its transport"
+    if table.cache_bytes:
+        return f"too large for the GPU: in host memory, with a cache of up to {format_bytes(table.cache_bytes)}"
+    reason = ", since its steps take every row" if table.steps_every_row else ""
+    return f"too large for the GPU: in host memory, with no cache{reason}"

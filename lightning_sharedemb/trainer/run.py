@@ -18,11 +18,13 @@ from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.dense import DenseGradients
+from lightning_sharedemb.table import errors
+from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.server import Server
 from lightning_sharedemb.transport.transport import Transport
 
 from .base import compat
-from .base.checks import check_agreement
+from .base.checks import bytes_for_tables, check_agreement
 from .base.framework import RunningStage, TrainerFn, pl
 from .base.private import Patches
 from .callbacks import pruning
@@ -143,8 +145,10 @@ class Run:
             self._track_dense_parameters(tables)
             optimizers = Optimizers(self.trainer, self.models, tables, self.dense)
             optimizers.configure()
-        plan = tables.plan(self._placement, optimizers.updates() if optimizers else {})
-        tables.allocate(plan, self._is_training, manual=not root.automatic_optimization)
+        gpu_bytes = self._gpu_bytes(tables.by_weight)
+        plan = tables.plan(self._placement, optimizers.updates() if optimizers else {}, gpu_bytes)
+        is_estimate = self._layout.device_memory is None
+        tables.allocate(plan, self._is_training, not root.automatic_optimization, is_estimate)
         self.trainer.strategy.setup_precision_plugin()  # which makes Lightning wrap the optimizers anew
         if optimizers:
             optimizers.place_state()
@@ -255,7 +259,18 @@ class Run:
         root = self.trainer.lightning_module
         if self.control.agree(Point.SET_UP, meta.has_meta_tensors(root))[0]:
             check_agreement(self.control, self._parameter_facts())
-            self._lost_on_meta |= meta.materialize(root, self._find_embeddings(), self._transport)
+            self._lost_on_meta |= meta.materialize(root, self._find_embeddings(), self._transport, self._gpu_bytes({}))
+
+    def _gpu_bytes(self, tables: Mapping[Tensor, Table]) -> int | None:
+        """What tables may use of each rank's GPU, if the run has any. Every rank calls it."""
+        device, root = self._transport.device, self.trainer.lightning_module
+        if not errors.is_asynchronous(device):
+            return None
+        held, trained = sum(table.bytes_on(device) for table in tables.values()), 0
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            dense = [each for each in root.parameters() if each not in tables and each.device == device]
+            trained = sum(each.numel() * each.itemsize for each in dense if each.requires_grad)
+        return bytes_for_tables(self.control, device, self._layout.device_memory, held, trained)
 
     def _end_epoch(self, original: Callable[[], None]) -> None:
         self.raise_device_errors()

@@ -57,6 +57,8 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         transport: How rows and gradients travel. ``"auto"`` picks ``"shared_memory"`` on one Linux host whose ranks
             are on the CPU or share a GPU, else ``"collective"``. After set-up the attribute names the one in use.
         processes_per_device: The number of ranks on each device.
+        device_memory: The bytes that tables may use on each GPU. Those that need more live in host memory, with a
+            cache on the GPU. By default it is what is free, less a reserve for the model. It has no effect on the CPU.
         gradient_sync: ``fn(flat, group)``, which replaces a bucket of dense gradients, in place, by its average.
         start_method: As in ``DDPStrategy``. ``"auto"`` starts no process for one rank, forks in a notebook, and
             otherwise runs the script again.
@@ -73,6 +75,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         placement: Mapping[str, Sequence[int]] | None = None,
         transport: Literal["auto", "shared_memory", "collective"] = "auto",
         processes_per_device: int = 1,
+        device_memory: float | None = None,
         gradient_sync: GradientSync | None = None,
         start_method: Literal["auto", "popen", "spawn", "fork", "forkserver"] = "auto",
         process_group_backend: str | None = None,
@@ -94,6 +97,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
             process_group_backend,
             timeout,
             gradient_sync,
+            device_memory,
         )
         self.transport: str = transport
         self.rescue = Rescue()

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb.base.torch_compat import own_parameters
@@ -10,6 +12,7 @@ from lightning_sharedemb.embedding.discovery import Embedding
 from lightning_sharedemb.embedding.lending import claimed, hand_back, refuse_lost_tie
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.store.budget import Budget
 from lightning_sharedemb.table import allocation, max_norm
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.group import TableGroup
@@ -19,7 +22,7 @@ from lightning_sharedemb.weight.weight import TableWeight
 
 from .base.checks import check_memory
 from .base.framework import rank_zero_info, rank_zero_warn
-from .plan import Plan, TablePlan, UpdatePlan, make_plan
+from .plan import Plan, TablePlan, UpdatePlan, make_plan, place_on_gpu
 
 
 class Tables:
@@ -57,9 +60,8 @@ class Tables:
             stack.callback(self.close)
             yield
 
-    def plan(self, placement: Placement, updates: Mapping[Tensor, UpdatePlan]) -> Plan:
-        dtypes = {table: weight.dtype for weight, table in self.by_weight.items()}
-        kept = allocation.kept_stores(dtypes, self._transport)
+    def plan(self, placement: Placement, updates: Mapping[Tensor, UpdatePlan], gpu_bytes: int | None) -> Plan:
+        """Every rank passes the same ``gpu_bytes``, or ``None`` on the CPU."""
         plans = []
         for embedding in self.embeddings:
             weight = embedding.weight
@@ -75,12 +77,22 @@ class Tables:
                 update=updates.get(weight),
             )
             if table := self.by_weight.get(weight):
-                plan = plan.sharded(table.spec(weight.dtype), kept.get(table))
+                plan = plan.sharded(table.spec(weight.dtype))
             plans.append(plan)
-        return make_plan(placement, self._transport.name, plans)
+        transport = self._transport
+        if gpu_bytes is not None:
+            plans = place_on_gpu(plans, transport.name, gpu_bytes)
+        tables = [self.by_weight.get(embedding.weight) for embedding in self.embeddings]
+        wanted = {table: (plan.store, plan.dtype) for table, plan in zip(tables, plans) if table}
+        kept = allocation.kept_stores(wanted, transport)
+        plans = [replace(plan, kept_in=kept.get(table)) if table else plan for table, plan in zip(tables, plans)]
+        return make_plan(placement, transport.name, plans, gpu_bytes if transport.name == "collective" else None)
 
-    def allocate(self, plan: Plan, is_training: Callable[[], bool], manual: bool) -> None:
-        """Every rank calls it. Under ``manual`` optimization, a table's own optimizer steps when the batch ends."""
+    def allocate(self, plan: Plan, is_training: Callable[[], bool], manual: bool, is_estimate: bool) -> None:
+        """Every rank calls it. Under ``manual`` optimization, a table's own optimizer steps when the batch ends.
+
+        ``is_estimate`` says whether the plan's ``gpu_bytes`` are ours, and not the user's.
+        """
         rank_zero_info(str(plan))
         _warn_of_copies(plan)
         transport = self._transport
@@ -88,8 +100,8 @@ class Tables:
         max_norm.apply_all(self._control, Point.FIRST_VALUES, list(by_name.values()))  # of lookups since the last run
         planned_tables = [each for group in plan.groups for each in group]
         origins = {each.name: by_name[each.name].agree_on_origin(plan.first_rank(each)) for each in planned_tables}
-        needed = plan.bytes_to_allocate(self._control.rank) - self._bytes_moved(plan, by_name)
-        check_memory(self._control, transport.storage_device, needed)
+        for device, needed in self._bytes_needed(plan, by_name).items():
+            check_memory(self._control, device, needed)
         for planned in plan.groups:
             first, tables = planned[0], [by_name[each.name] for each in planned]
             if first.kept_in is None:
@@ -101,7 +113,10 @@ class Tables:
             self.groups[group] = tables
             for number, table in enumerate(tables):  # one by one, so that each frees its whole values before the next
                 table.move_into(group, number, origins[table.name])
-            group.open(is_training, at_batch_end=manual and first.has_own_optimizer)
+        budget = Budget(transport.device, plan.spare_bytes, is_estimate)
+        for group, planned in zip(self.groups, plan.groups):
+            group.store.open(budget, sum(each.cache_bytes for each in planned))
+            group.open(is_training, at_batch_end=manual and planned[0].has_own_optimizer)
         for weight in self.still_sharded():
             weight.show_rows()
             weight.make_traceable()
@@ -149,20 +164,27 @@ class Tables:
         for weight in self.still_sharded():
             hand_back(weight)
 
-    def _bytes_moved(self, plan: Plan, by_name: Mapping[str, Table]) -> int:
+    def _bytes_needed(self, plan: Plan, by_name: Mapping[str, Table]) -> dict[torch.device, int]:
         """Rows that move into a store free their old memory. Only the table that is being copied is there twice."""
-        moved = 0
+        transport, rank = self._transport, self._control.rank
+        needed = {transport.storage_device: 0}
+        for kind in dict.fromkeys(group[0].store for group in plan.groups):
+            device = kind.device_under(transport)
+            needed[device] = needed.get(device, 0) + plan.bytes_to_allocate(rank, kind)
         for group in plan.groups:
+            tables = [by_name[each.name] for each in group]
             sizes = [
-                table.row_bytes(self._control.rank)
-                for table in group
-                if by_name[table.name].movable_values(self._transport, table.dtype) is not None
+                each.row_bytes(rank)
+                for each, table in zip(group, tables)
+                if table.movable_values(transport, each.dtype) is not None
             ]
-            if len(group) == 1:
-                moved += sum(sizes)
-            elif sizes and self._transport.storage_device.type == "cpu":  # where memory is taken as it is written
-                moved += sum(sizes) - max(sizes)
-        return moved
+            if group[0].store.device_under(transport) != transport.storage_device:
+                needed[transport.storage_device] -= sum(table.bytes_on(transport.storage_device) for table in tables)
+            elif len(group) == 1:
+                needed[transport.storage_device] -= sum(sizes)
+            elif sizes and transport.storage_device.type == "cpu":  # where memory is taken as it is written
+                needed[transport.storage_device] -= sum(sizes) - max(sizes)
+        return needed
 
 
 def _warn_of_copies(plan: Plan) -> None:

@@ -6,8 +6,18 @@ deterministic algorithms.
 """
 
 # ruff: noqa: F401
+from lightning_sharedemb.kernels.cuda.caching import find_cached, refill
 from lightning_sharedemb.kernels.cuda.gradients import check_finite, check_sums, coalesce, squared_norms, sum_rows
 from lightning_sharedemb.kernels.cuda.hashing import unique
-from lightning_sharedemb.kernels.cuda.rows import address_of, bound_bags, gather_into, locate, look_up, pool
+from lightning_sharedemb.kernels.cuda.rows import (
+    address_of,
+    bound_bags,
+    gather_into,
+    gather_split,
+    locate,
+    look_up,
+    pool,
+    pool_split,
+)
 from lightning_sharedemb.kernels.cuda.softmax import add_gradients, summarize
 from lightning_sharedemb.kernels.cuda.updates import update

@@ -3,12 +3,13 @@
 import functools
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from lightning_sharedemb.base.streams import constant
-from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, IdRange, Pooling
-from lightning_sharedemb.kernels.cuda.launch import Pointer, kernel, launch
+from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, IdRange, Pooling, SplitRows
+from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile, kernel, launch
 from lightning_sharedemb.kernels.cuda.tiles import bits_for, copy, last_not_above, read, report, row_of, span, tile
 from lightning_sharedemb.kernels.terms import Matrix
 
@@ -40,19 +41,30 @@ def bound_bags(addresses: Tensor, offsets: Tensor, ranges: tuple[BagRange, ...],
     return out
 
 
-def gather_into(out: Tensor, source: Tensor, addresses: Tensor, step: int) -> None:
+def gather_into(out: Tensor, source: Tensor, addresses: Tensor, step: int, rest: Tensor | None = None) -> None:
     n, width = addresses.numel(), source.shape[1]
     height, columns = tile(width, _COPY_TILE)
-    launch(_gather, n, height, out, source, addresses, n, step, width, height, columns)
+    launch(_gather, n, height, out, source, rest, addresses, n, len(source), step, width, height, columns)
 
 
-def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Pooling]:
+def pool(
+    source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype, rest: Tensor | None = None
+) -> tuple[Tensor, Pooling]:
     n, width = addresses.numel(), source.shape[1]
     out = addresses.new_empty((bags.number, width), dtype=dtype)
     pooling = Pooling(torch.empty_like(addresses), addresses.new_empty(n, dtype=torch.float32))
-    arguments = out, source, addresses, bags.bounds, bags.weights, *pooling, n // max(bags.number, 1), bags.mean
-    launch(_pool, bags.number, 1, *arguments, width, *tile(width, _BAG_TILE), warps=1)
+    tensors = out, source, rest, addresses, bags.bounds, bags.weights, *pooling
+    scalars = len(source), n // max(bags.number, 1)
+    launch(_pool, bags.number, 1, *tensors, *scalars, bags.mean, width, *tile(width, _BAG_TILE), warps=1)
     return out, pooling
+
+
+def gather_split(out: Tensor, rows: SplitRows, addresses: Tensor, step: int) -> None:
+    gather_into(out, rows.first, addresses, step, rows.rest)
+
+
+def pool_split(rows: SplitRows, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Pooling]:
+    return pool(rows.first, addresses, bags, dtype, rows.rest)
 
 
 def address_of(memory: Tensor, device: torch.device) -> Tensor:
@@ -160,12 +172,23 @@ def _bound_bags(
         tl.store(addresses + first_id + stop + left_over, -1, left_over >= 0)
 
 
-@kernel("out", "source")
+@triton.jit
+def _start_of(source: Pointer, rest: Pointer, height: tl.int64, row: Tile, WIDTH: tl.constexpr) -> Tile:
+    """With a `rest`, the rows from `height` on are there."""
+    start = source + row * WIDTH
+    if rest is not None:
+        start = tl.where(row < height, start, rest + (row - height) * WIDTH)
+    return start
+
+
+@kernel("out", "source", "rest")
 def _gather(
     out: Pointer,
     source: Pointer,
+    rest: Pointer,
     addresses: Pointer,
     n: tl.int64,
+    height: tl.int64,
     STEP: tl.constexpr,
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -176,18 +199,20 @@ def _gather(
     for left in range(0, WIDTH, COLUMNS):
         column = left + tl.arange(0, COLUMNS)[None, :]
         mask = (i < n) & (column < WIDTH)
-        copy(out + i * WIDTH + column, source + row * WIDTH + column, mask)
+        copy(out + i * WIDTH + column, _start_of(source, rest, height, row, WIDTH) + column, mask)
 
 
-@kernel("out", "source")
+@kernel("out", "source", "rest")
 def _pool(
     out: Pointer,
     source: Pointer,
+    rest: Pointer,
     addresses: Pointer,
     bounds: Pointer,
     weights: Pointer,
     bag_of: Pointer,
     factors: Pointer,
+    height: tl.int64,
     size: tl.int64,
     MEAN: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -214,7 +239,8 @@ def _pool(
             row, weight = tl.load(addresses + i, i < stop, other=-1), tl.full([HEIGHT, 1], 1, tl.float32)
             if weights is not None:
                 weight = read(weights + i, row >= 0)
-            totals += weight * read(source + row * WIDTH + column[None, :], (row >= 0) & (column[None, :] < WIDTH))
+            values = _start_of(source, rest, height, row, WIDTH) + column[None, :]
+            totals += weight * read(values, (row >= 0) & (column[None, :] < WIDTH))
             tl.store(bag_of + i, bag, i < stop)
             tl.store(factors + i, tl.div_rn(weight, length), i < stop)
             at += HEIGHT

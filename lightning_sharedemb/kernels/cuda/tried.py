@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.kernels import cuda, reference, trial, trials
+from lightning_sharedemb.kernels import cuda, reference, store_trials, trial, trials
 from lightning_sharedemb.kernels.arguments import (
     BagRange,
     Bags,
@@ -17,10 +17,13 @@ from lightning_sharedemb.kernels.arguments import (
     IdRange,
     Pooling,
     Rounding,
+    SplitRows,
+    Target,
     Targets,
     Term,
     Unique,
 )
+from lightning_sharedemb.kernels.caching import Cache
 from lightning_sharedemb.kernels.cuda.tiles import bits_for
 from lightning_sharedemb.kernels.softmax import LogitGradient, Samples, Summary
 from lightning_sharedemb.kernels.trial import RowFormat, Trial
@@ -46,12 +49,24 @@ def unique(addresses: Tensor, owners: int, last: int) -> Unique:
 
 
 def gather_into(out: Tensor, source: Tensor, addresses: Tensor, step: int) -> None:
-    _version(trials.gather, addresses, _format(source), out.dtype, step).gather_into(out, source, addresses, step)
+    _version(trials.gather, addresses, _format(source), out.dtype, step, False).gather_into(
+        out, source, addresses, step
+    )
+
+
+def gather_split(out: Tensor, rows: SplitRows, addresses: Tensor, step: int) -> None:
+    version = _version(trials.gather, addresses, _format(rows.first), out.dtype, step, True)
+    version.gather_split(out, rows, addresses, step)
 
 
 def pool(source: Tensor, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Pooling]:
-    variant = _format(source), dtype, bags.bounds is not None, bags.weights is not None, bags.mean
-    return _version(trials.pool, addresses, *variant).pool(source, addresses, bags, dtype)
+    version = _version(trials.pool, addresses, _format(source), dtype, *_of_bags(bags), False)
+    return version.pool(source, addresses, bags, dtype)
+
+
+def pool_split(rows: SplitRows, addresses: Tensor, bags: Bags, dtype: torch.dtype) -> tuple[Tensor, Pooling]:
+    version = _version(trials.pool, addresses, _format(rows.first), dtype, *_of_bags(bags), True)
+    return version.pool_split(rows, addresses, bags, dtype)
 
 
 def sum_rows(out: Tensor, inverse: Tensor, terms: Sequence[Term]) -> None:
@@ -94,6 +109,18 @@ def update(
     version.update(formula, addresses, grad, targets, record, rounding, places)
 
 
+def find_cached(cache: Cache, addresses: Tensor, bases: tuple[tuple[int, int], ...], hits: Tensor | None) -> Tensor:
+    variant = cache.tags.shape[1], cache.step, _up_to(len(bases)), hits is not None
+    return _version(store_trials.find_cached, addresses, *variant).find_cached(cache, addresses, bases, hits)
+
+
+def refill(cache: Cache, addresses: Tensor, targets: Sequence[Target], number: int) -> None:
+    state = len(cache.state), tuple(cache.state.shape[2:]), cache.state.dtype
+    layout = cache.tags.shape[1], cache.step, _up_to(len(targets)), all(target.is_aligned for target in targets)
+    version = _version(store_trials.refill, addresses, _format(targets[0].rows), *state, *layout)
+    version.refill(cache, addresses, targets, number)
+
+
 def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:
     version = _version(trials.summarize, samples.hidden, *_of_samples(samples), with_rows)
     return version.summarize(rows, samples, with_rows)
@@ -125,6 +152,10 @@ def _format(rows: Tensor) -> RowFormat:
 def _up_to(entries: int) -> int:
     """The most entries that the same variant can search."""
     return 1 << bits_for(max(entries, 1))
+
+
+def _of_bags(bags: Bags) -> tuple[bool, bool, bool]:
+    return bags.bounds is not None, bags.weights is not None, bags.mean
 
 
 def _of_terms(terms: Sequence[Term]) -> tuple[int, torch.dtype, int]:

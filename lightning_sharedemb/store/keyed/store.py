@@ -103,6 +103,11 @@ class KeyedStore(Store):
 
     @classmethod
     @override
+    def device_under(cls, transport: Transport) -> torch.device:
+        return buffers.CPU
+
+    @classmethod
+    @override
     def allocate(cls, specs: Sequence[TableSpec], transport: Transport, rows: Tensor | None) -> Self:
         ranks, width, dtype = transport.control.size, specs[0].width, specs[0].storage_dtype or specs[0].dtype
         with torch.inference_mode(False):
@@ -207,7 +212,7 @@ class KeyedStore(Store):
                     targets.append((Target(first_place(table), own.rows, state), rates))
                     salts.append(salt)
         if targets:
-            rounding = rounding_by_key(salts, pairs, overflow)
+            rounding = None if salts[0] is None else Rounding.by_key(salts, pairs[:, 1], overflow)
             kernels.update(rule.formula, torch.from_numpy(places), sums.cpu(), targets, rule.record.cpu(), rounding)
             rule.overflow.copy_(overflow)
         for table, *_ in rule.tables:
@@ -266,10 +271,3 @@ class KeyedStore(Store):
         column = KeyedColumn(self, table, tuple(whole.shape[1:]), fill)
         column.fill(keys, whole)
         return column
-
-
-def rounding_by_key(salts: Sequence[int | None], pairs: Tensor, overflow: Tensor) -> Rounding | None:
-    """For an update whose tables have these ``salts``, if their rows have 16 bits."""
-    if salts[0] is None:
-        return None
-    return Rounding(tuple([salt or 0 for salt in salts]), (0,) * len(salts), 0, pairs[:, 1].contiguous(), overflow)

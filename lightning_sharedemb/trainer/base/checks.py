@@ -23,6 +23,22 @@ def check_agreement(control: Control, facts: list[str]) -> None:
                 )
 
 
+def bytes_for_tables(control: Control, device: torch.device, given: float | None, held: int, trained: int) -> int:
+    """What tables may use of a rank's GPU, which is the same for all. Ranks that share a GPU divide it.
+
+    That is what the user has ``given``, or else what is free or ``held`` by tables already, less a reserve for the
+    model: a fifth, and a gradient and Adam's state for the ``trained`` bytes of its parameters, but half at most.
+    """
+    found = control.gather(Point.MEMORY_CHECK, (_memory_name(device), available_bytes(device) or 0, held, trained))
+    shares = []
+    for place in dict.fromkeys(where for where, *_ in found):
+        _, free, all_held, all_trained = zip(*[each for each in found if each[0] == place])
+        room = min(free) + sum(all_held)
+        reserve = min(room // 5 + 3 * sum(all_trained), room // 2)
+        shares.append((room - reserve if given is None else int(given)) // len(free))
+    return min(shares)
+
+
 def check_memory(control: Control, device: torch.device, needed: int) -> None:
     """Refuse tables that cannot fit. Ranks that draw on the same memory are counted together."""
     gc.collect(0 if needed < 1 << 30 else 2)  # an earlier run's tables may be waiting in a cycle
@@ -31,7 +47,7 @@ def check_memory(control: Control, device: torch.device, needed: int) -> None:
         total = sum(need for where, need, _ in found if where == place)
         free = min((free for where, _, free in found if where == place and free is not None), default=total)
         if total > free:
-            elsewhere = "more hosts" if device.type == "cpu" else 'more GPUs, transport="shared_memory"'
+            elsewhere = "more hosts" if device.type == "cpu" else "more GPUs, a lower `device_memory`"
             raise MemoryError(
                 f"The tables and their optimizer state need {format_bytes(total)} ({total:,} bytes) on {place}, and"
                 f" {format_bytes(free)} is available. Nothing was allocated.\nUse {elsewhere}, fewer or narrower rows,"

@@ -12,6 +12,8 @@ from lightning_sharedemb.embedding.discovery import Embedding
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store import fingerprint
+from lightning_sharedemb.store.fixed import FixedStore
+from lightning_sharedemb.store.host import HostStore
 from lightning_sharedemb.table import allocation
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
@@ -29,7 +31,10 @@ def has_meta_tensors(root: nn.Module) -> bool:
 
 
 def materialize(
-    root: nn.Module, embeddings: Sequence[Embedding] = (), transport: Transport | None = None
+    root: nn.Module,
+    embeddings: Sequence[Embedding] = (),
+    transport: Transport | None = None,
+    gpu_bytes: int | None = None,
 ) -> dict[str, Tensor]:
     """Shard the tables that are on meta, and initialise all that is. With a transport, every rank calls it.
 
@@ -38,7 +43,7 @@ def materialize(
     resets = Resets(root)
     lost = resets.lost_writes()
     if transport is not None and transport.control.size > 1:
-        _shard([each for each in embeddings if each.why_whole is None and each.weight.is_meta], transport)
+        _shard([each for each in embeddings if each.why_whole is None and each.weight.is_meta], transport, gpu_bytes)
     resets.run(transport.control if transport else Control())
     return lost
 
@@ -67,12 +72,14 @@ def _trace(tensor: Tensor) -> tuple[int, int]:
     return torch_compat.version(tensor), fingerprint.of_values([tensor])
 
 
-def _shard(embeddings: Sequence[Embedding], transport: Transport) -> None:
-    """Leave the tables as an earlier run would, with NaN in their rows."""
+def _shard(embeddings: Sequence[Embedding], transport: Transport, gpu_bytes: int | None) -> None:
+    """Leave the tables as an earlier run would, with NaN in their rows. If they exceed a GPU, that is on the host."""
     control = transport.control
     alike: dict[tuple[int, torch.dtype], list[Table]] = {}
-    shares = (math.ceil(each.weight.nbytes / control.size) for each in embeddings)
-    check_memory(control, transport.storage_device, sum(shares))
+    needed = sum(math.ceil(each.weight.nbytes / control.size) for each in embeddings)
+    is_too_large = transport.name == "collective" and gpu_bytes is not None and needed > gpu_bytes
+    kind = HostStore if is_too_large else FixedStore
+    check_memory(control, kind.device_under(transport), needed)
     for embedding in embeddings:
         weight = embedding.weight
         torch_compat.replace_memory(weight, weight.new_empty(1, device="cpu").expand(weight.shape))
@@ -81,4 +88,4 @@ def _shard(embeddings: Sequence[Embedding], transport: Transport) -> None:
         table.stays_sharded = True
         alike.setdefault((table.width, weight.dtype), []).append(table)
     for (_, dtype), tables in alike.items():
-        allocation.keep_unset(tables, dtype, transport)
+        allocation.keep_unset(kind, tables, dtype, transport)
