@@ -11,7 +11,7 @@ OLDEST := torch==2.11.0 lightning==2.5.0 pytorch-lightning==2.5.0 torchmetrics==
 NEWEST := torch==2.16.0 lightning==2.6.6 pytorch-lightning==2.6.6
 CONDA ?= micromamba
 # Other files of tests import packages that a GPU's image may lack.
-GPU_TESTS := tests/kernels/test_contracts.py tests/kernels/test_16_bit_rows.py tests/kernels/test_softmax.py tests/kernels/test_triton.py tests/test_cuda.py tests/test_cuda_queue.py
+GPU_TESTS := tests/kernels/test_contracts.py tests/kernels/test_16_bit_rows.py tests/kernels/test_softmax.py tests/kernels/test_stores.py tests/kernels/test_triton.py tests/test_cuda.py tests/test_cuda_queue.py tests/test_cuda_stores.py
 GPU_JOBS ?= 14
 
 .PHONY: demo test test-versions test-oldest test-newest lint soak bench test-gpu test-simulated-gpu bench-gpu

@@ -1,5 +1,6 @@
 """Drawn configurations against plain torch. `make soak` draws thousands."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,9 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.support import samples
-from tests.support.scenario import DENSE_ONLY, NOT_FUSED, OPTIMIZERS, Case, Model, Table, Use
+from tests.support.gpu_stores import train_with_events
+from tests.support.oracle import reference
+from tests.support.scenario import DENSE_ONLY, NOT_FUSED, OPTIMIZERS, Case, Model, Table, Use, assert_same
 from tests.support.sweeps import draws
 from tests.support.training import check
 
@@ -19,7 +22,7 @@ UNUSABLE = {None: (), True: DENSE_ONLY, False: ["sparse_adam"]}
 
 
 @st.composite
-def cases(draw, with_keys):
+def cases(draw, with_keys, sparse_choices=(None, True, False)):
     size = draw(st.sampled_from([2, 3, 1, 4]))
     tables = []
     widths = draw(st.lists(st.integers(1, 9), min_size=1, max_size=2))  # few, so that tables form groups
@@ -39,7 +42,7 @@ def cases(draw, with_keys):
                 )
             )
             continue
-        count, sparse, plain = draw(st.integers(1, 40)), draw(st.sampled_from([None, True, False])), draw(st.booleans())
+        count, sparse, plain = draw(st.integers(1, 40)), draw(st.sampled_from(sparse_choices)), draw(st.booleans())
         usable = [name for name in OPTIMIZERS if name not in UNUSABLE[sparse]]
         own = None if plain else draw(st.none() | st.sampled_from(usable))
         padding = draw(st.none() | st.integers(1, count - 1)) if count > 1 else None
@@ -140,6 +143,43 @@ def test_16_bit_rows_give_the_one_process_result_rounded_after_each_update(ranks
     storage = st.sampled_from([torch.bfloat16, torch.float16, torch.bfloat16, None])
     tables = [table if table.plain else replace(table, storage=data.draw(storage)) for table in case.tables]
     check_both_ways(check, ranks, replace(case, tables=tuple(tables)))
+
+
+@st.composite
+def cases_on_a_small_gpu(draw, with_keys):
+    """No fixed table fits. Each has a cache of a few rows, or else the keys have little room to grow."""
+    case, storage = draw(cases(with_keys, sparse_choices=[True, True, None])), [None, None, torch.bfloat16]
+    tables = [
+        replace(
+            each,
+            count=40 if each.keyed else 1500,
+            used=30,
+            storage=None if each.plain else draw(st.sampled_from(storage)),
+        )
+        for each in case.tables
+    ]
+    rows = draw(st.integers(30, 200) if with_keys else st.integers(5, 12)) * len(tables) ** 0.7
+    limit = rows * (case.size if with_keys else 1) * (24 * max(each.width for each in tables) + 100 * with_keys + 40)
+    options = {"transport": "collective", "like_gpu": True, "device_memory": limit, "batches": case.batches + 6}
+    # A sum over so many rows would make training diverge.
+    models = {name: replace(each, reads_weight=each.reads_weight and "index") for name, each in case.models.items()}
+    return replace(case, tables=tuple(tables), models=models, **options)
+
+
+@pytest.mark.parametrize(("with_keys", "wanted"), [(False, {"displaced"}), (True, {"grown", "swept", "moved"})])
+def test_no_limit_on_a_gpus_memory_changes_the_result(ranks, with_keys, wanted):
+    events = Counter()
+
+    @seed(1)
+    @settings(many, max_examples=draws(12, 1000))
+    @given(case=cases_on_a_small_gpu(with_keys))
+    def check_one(case):
+        weights, (own, *_) = zip(*ranks(case.size).run(train_with_events, case))
+        assert_same(weights, reference(case), 1e-9)
+        events.update(own)
+
+    check_one()
+    assert wanted <= set(+events)
 
 
 @st.composite

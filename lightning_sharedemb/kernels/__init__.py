@@ -40,6 +40,7 @@ from lightning_sharedemb.kernels.arguments import (
 )
 from lightning_sharedemb.kernels.caching import Cache
 from lightning_sharedemb.kernels.dispatch import backend
+from lightning_sharedemb.kernels.key_index import Admission, KeyIndex
 from lightning_sharedemb.kernels.rounding import STORAGE_DTYPES
 from lightning_sharedemb.kernels.softmax import LogitGradient, Samples, Summary
 
@@ -221,6 +222,27 @@ def refill(cache: Cache, addresses: Tensor, targets: Sequence[Target], number: i
     written back if it is dirty. So the targets must hold all that is cached. `number` differs from call to call.
     """
     backend(addresses, targets[0].rows).refill(cache, addresses, targets, number)
+
+
+def read_keys(out: Tensor, index: KeyIndex, pairs: Tensor, copies: bool) -> Tensor:
+    """Write to `out` the first value of each key that has no row. If it `copies`, also the rows, and zeros for padding.
+
+    Returns where each key's values are in the index's rows followed by `out`, or -1 for padding.
+    """
+    return backend(pairs, index.rows, out.dtype).read_keys(out, index, pairs, copies)
+
+
+def admit(index: KeyIndex, pairs: Tensor, step: Admission) -> Tensor:
+    """Count a gradient for unique `pairs`, and give a row to those that have waited for `admit_after` steps.
+
+    Returns each one's `base + row`, or -1. The index has room for all. While the record holds a report, no table steps.
+    """
+    return backend(pairs).admit(index, pairs, step)
+
+
+def enter_keys(index: KeyIndex, entries: Tensor) -> None:
+    """Add the entries that are neither vacant nor evicted, whose keys it lacks. Evicted ones free their rows."""
+    backend(entries).enter_keys(index, entries)
 
 
 def average(vectors: Sequence[Tensor]) -> None:

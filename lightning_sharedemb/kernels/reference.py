@@ -28,6 +28,7 @@ from lightning_sharedemb.kernels.arguments import (
     wide,
 )
 from lightning_sharedemb.kernels.caching import find_cached, refill  # noqa: F401 - a part of this version
+from lightning_sharedemb.kernels.key_index import admit, enter_keys, read_keys  # noqa: F401 - likewise
 from lightning_sharedemb.kernels.rounding import mixed, round_rows, saturated, scaled
 from lightning_sharedemb.kernels.softmax import add_gradients, summarize  # noqa: F401 - a part of this version
 

@@ -6,14 +6,18 @@ Which of several rows gets a place is up to a race, so the results are what a st
 from types import ModuleType
 
 import torch
+from torch import Tensor
 
-from lightning_sharedemb.kernels import caching
+from lightning_sharedemb.kernels import caching, key_index
 from lightning_sharedemb.kernels.arguments import Target
 from lightning_sharedemb.kernels.caching import Cache
+from lightning_sharedemb.kernels.key_index import Admission, KeyIndex
 from lightning_sharedemb.kernels.trial import Inputs, Results, RowFormat
 
 _ROWS = 256
 _SETS = 8
+_KEYS = 100
+"""Of each of two tables."""
 
 
 def find_cached(version: ModuleType, inputs: Inputs, ways: int, step: int, tables: int, is_lookup: bool) -> Results:
@@ -58,6 +62,65 @@ def refill(
             shard[found[found >= 0].to(shard.device)] *= -1
     caching.write_back(cache, cache.is_dirty.nonzero()[:, 0], targets)
     return {"cached rows": rows, "cached state": state, "counts of uses": cache.uses}
+
+
+def read_keys(version: ModuleType, inputs: Inputs, like: RowFormat, dtype: torch.dtype, copies: bool) -> Results:
+    index, _ = _after_steps(key_index, inputs, like, None)
+    pairs = _pairs(inputs)
+    pairs[::7, 0] = -1
+    out = inputs.eighths(len(pairs), like.width, dtype=dtype)
+    return {"places of keys": version.read_keys(out, index, pairs, copies), "rows of keys": out}
+
+
+def admit(version: ModuleType, inputs: Inputs, like: RowFormat, dtype: torch.dtype | None) -> Results:
+    """With state of that ``dtype``, or without any."""
+    return _shown(inputs, *_after_steps(version, inputs, like, dtype))
+
+
+def enter_keys(version: ModuleType, inputs: Inputs) -> Results:
+    index, _ = _after_steps(key_index, inputs, RowFormat(1, torch.float32, on_host=False), None)
+    index.counts[:2] = 0
+    version.enter_keys(new := index._replace(entries=torch.zeros_like(index.entries[1:])), index.entries)
+    return _shown(inputs, new, []) | {"free rows": new.free[int(new.counts[2]) :].sort().values}
+
+
+def _pairs(inputs: Inputs) -> Tensor:
+    numbers = torch.arange(2 * _KEYS, device=inputs.device)
+    return torch.stack([numbers % 2, (numbers // 2 - 3) << 40], 1)
+
+
+def _after_steps(
+    version: ModuleType, inputs: Inputs, like: RowFormat, dtype: torch.dtype | None
+) -> tuple[KeyIndex, list[Tensor]]:
+    """Some keys have a row, some wait, and some have left or returned. Each step negates the rows that it has."""
+    device, height = inputs.device, 4 * _KEYS
+    index = KeyIndex(
+        entries=torch.zeros(2 * height, 4, dtype=torch.int64, device=device),
+        counts=torch.zeros(3, dtype=torch.int64, device=device),
+        free=torch.arange(height, device=device).flip(0),
+        clocks=torch.tensor([[1 << 60, 0], [9, 0]], device=device),
+        settings=torch.tensor([[0, 1, -(1 << 62), 1], [1, 2, 5, 0]], device=device),
+        levels=inputs.eighths(2, key_index.LEVELS, dtype=like.dtype),
+        rows=inputs.table(height, like),
+    )
+    state = [inputs.eighths(height, *shape, dtype=dtype) for shape in ((like.width,), ())] if dtype else []
+    fills = inputs.eighths(2, len(state), dtype=dtype or like.dtype)
+    for bases, report in ((0, height), 0), ((0, height), 0), ((0, height), 1), ((-1, height), 0), ((0, height), 0):
+        pairs = _pairs(inputs)
+        pairs[inputs.integers(len(pairs), 4) == 0, 0] = -1
+        step = Admission(bases, state, fills, torch.empty_like(index.clocks), inputs.check().record + report)
+        places = version.admit(index, pairs, step)
+        index.rows[places[places >= 0] % height] *= -1
+        index = index._replace(clocks=step.clocks)
+    return index, state
+
+
+def _shown(inputs: Inputs, index: KeyIndex, state: list[Tensor]) -> Results:
+    pairs = _pairs(inputs)
+    out = index.rows.new_empty(len(pairs), index.rows.shape[1])
+    places = key_index.read_keys(out, index, pairs, copies=True)
+    of_keys = {f"state {number} of keys": each[places[places < len(each)]] for number, each in enumerate(state)}
+    return {"rows of keys": out, "counts of keys": index.counts, "clocks": index.clocks, **of_keys}
 
 
 def _cache(

@@ -72,7 +72,9 @@ class Store(ABC):
     """
 
     reads_in_place = False
-    """Whether it has :meth:`read`. If not, a lookup first copies each unique row with :meth:`read_into`."""
+    """Whether it has :meth:`read`. If not, a lookup first copies each unique row with :meth:`read_into`.
+
+    It may change between steps."""
 
     needs_flush = False
     """Whether columns that are tensors may be read only after :meth:`flush`, and changed only in :meth:`editing`."""

@@ -32,11 +32,12 @@ class BoundLookup:
         self._ranges = (feature.id_range(1),)
         self._explain = partial(explain_id, self._features)
         has_kernel = feature.mode in (None, "sum", "mean")
-        self._is_usual = has_kernel and group.store.reads_in_place and feature.dtype is group.store.dtype
+        self._is_usual = has_kernel and feature.dtype is group.store.dtype
 
     def __call__(self, ids: Tensor) -> Tensor:
         feature, group = self.feature, self._group
         is_usual = self._is_usual and type(ids) is Tensor and ids.dtype is torch.int64 and ids.device == self._device
+        is_usual = is_usual and self._store.reads_in_place
         if not is_usual or ids.is_nested or (feature.mode and ids.dim() != 2) or torch_compat.is_watched():
             return look_up_one(feature, Input(ids))
         self._control.refuse_fork(Point.LOOKUP)

@@ -12,6 +12,7 @@ from lightning_sharedemb.base.memory import format_bytes
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.store.fixed import FixedStore
 from lightning_sharedemb.store.host import HostStore
+from lightning_sharedemb.store.keyed.device_store import DeviceKeyedStore
 from lightning_sharedemb.store.keyed.store import KeyedSpec, KeyedStore
 from lightning_sharedemb.store.spec import TableSpec
 from lightning_sharedemb.store.store import Store
@@ -75,7 +76,7 @@ class TablePlan:
     def store(self) -> type[Store]:
         """Where its rows live. This is the only place that chooses."""
         if self.is_keyed:
-            return KeyedStore
+            return DeviceKeyedStore if self.residence is Residence.GPU else KeyedStore
         return HostStore if self.residence is Residence.HOST else FixedStore
 
     @property

@@ -12,6 +12,7 @@ from lightning_sharedemb.kernels.arguments import IdRange, Rounding
 from lightning_sharedemb.kernels.cuda import tried
 from lightning_sharedemb.kernels.cuda.launch import Kernel
 from tests.kernels.test_contracts import new_check, target_of, update
+from tests.kernels.test_stores import call_the_stores
 from tests.kernels.test_triton import call_every_converting_kernel, call_every_kernel, call_the_softmax
 from tests.support.sweeps import SOAK
 
@@ -30,6 +31,7 @@ CASES = [
     ("unaligned", torch.float16, 3),
     ("converting", torch.bfloat16, 5),
     ("softmax", torch.bfloat16, 8),
+    ("stores", torch.float16, 8),
 ]
 if SOAK:
     CASES += [("all", torch.bfloat16, 1), ("all", torch.float16, 1100), ("converting", torch.float16, 64)]
@@ -62,7 +64,8 @@ def test_no_variant_is_launched_before_a_trial_has_launched_it(monkeypatch, whic
     elif which == "softmax":
         call_the_softmax(table, ids)
     else:
-        (call_every_kernel if which == "all" else call_every_converting_kernel)(table, ids, new_check("cpu"))
+        calls = {"all": call_every_kernel, "converting": call_every_converting_kernel, "stores": call_the_stores}
+        calls[which](table, ids, new_check("cpu"))
     assert len(launched) >= 2 and torch.equal(state, torch.get_rng_state())
 
 

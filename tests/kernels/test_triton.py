@@ -31,6 +31,7 @@ from tests.kernels.test_contracts import (
     update,
     with_padding,
 )
+from tests.kernels.test_stores import call_the_stores
 from tests.support.sweeps import SOAK
 
 triton = pytest.importorskip("triton")
@@ -44,6 +45,7 @@ def test_kernels_and_whole_steps_pass_their_tests_under_the_interpreter():
         "test_contracts.py",
         "test_16_bit_rows.py",
         "test_softmax.py",
+        "test_stores.py",
         "interpreted_trials.py",
     )
     tests = [Path(__file__).with_name(file) for file in files]
@@ -106,8 +108,10 @@ def compiling(monkeypatch):
         (call_every_kernel, 11, torch.bfloat16, 1100, 80),
         (call_every_converting_kernel, 4, torch.bfloat16, 64, 80),
         (call_every_converting_kernel, 4, torch.float16, 1100, 90),
+        (call_the_stores, 11, torch.float32, 64, 90),
+        (call_the_stores, 11, torch.bfloat16, 3, 80),
     ],
-    ids=["float32", "bfloat16", "stored in bfloat16", "stored in float16"],
+    ids=["float32", "bfloat16", "stored in bfloat16", "stored in float16", "stores", "stores in bfloat16"],
 )
 def test_every_kernel_compiles(compiling, call, count, dtype, width, capability):
     for compiling.capability in (80, 90) if SOAK else (capability,):

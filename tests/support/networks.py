@@ -175,7 +175,7 @@ def batch_of(case, name, rank, index):
         uses = draw.choices(uses, k=draw.randrange(len(uses) + 2))
     lookups = []
     for use in uses:
-        count = case.tables[case.models[name].uses[use].table].count
+        count = case.tables[case.models[name].uses[use].table].ids
         length = draw.randrange(0 if case.erratic else 6, 12)
         ids = [min(draw.randrange(count), draw.randrange(count)) for _ in range(length)]
         offsets = [0, *sorted(draw.randrange(length + 1) for _ in range(2))]
@@ -194,9 +194,7 @@ def batch_of(case, name, rank, index):
         samples = draw.randrange(0 if case.erratic else 2, 5)
         bag = () if any(use.mode == "rows" for use in spec.uses) else (3,)
         generator = torch.Generator().manual_seed(draw.randrange(1 << 30))
-        columns = [
-            torch.randint(case.tables[use.table].count, (samples, *bag), generator=generator) for use in spec.uses
-        ]
+        columns = [torch.randint(case.tables[use.table].ids, (samples, *bag), generator=generator) for use in spec.uses]
         batch["columns"] = torch.stack(columns, 1)
     if spec.scores and (not case.erratic or draw.random() < 0.7):
         ids = [-100, *range(case.tables[spec.uses[-1].table].count)]

@@ -15,8 +15,12 @@ from torch import optim
 from lightning_sharedemb import RowWiseAdagrad, SharedEmbeddingStrategy
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import members
+from lightning_sharedemb.store import cache
+from lightning_sharedemb.store.keyed import device_keys
 from lightning_sharedemb.sync import dense
 from lightning_sharedemb.table import coalescing, errors
+from lightning_sharedemb.trainer import layout
+from lightning_sharedemb.trainer import strategy as strategy_module
 from lightning_sharedemb.transport import all_to_all, collective
 
 
@@ -75,6 +79,8 @@ class Table:
     """One embedding table of a case."""
 
     count: int = 23
+    used: int | None = None
+    """If lookups take only so many of its ids."""
     width: int = 4
     sparse: bool | None = True
     padding: int | None = None
@@ -84,6 +90,10 @@ class Table:
     admit_after: int = 0
     evict_after: int | None = None
     storage: torch.dtype | None = None
+
+    @property
+    def ids(self):
+        return self.used or self.count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +156,8 @@ class Case:
     like_nccl: bool = False
     """See `code_paths`. Without it, a case runs as it would for a user on the CPU."""
     like_gpu: bool = False
-    """Errors are deferred, and sums are counted ahead or not at all, as on a GPU."""
+    """Errors are deferred, sums are counted ahead or not at all, and the plan chooses stores, as on a GPU."""
+    device_memory: float | None = None
 
     @property
     def dtype(self):
@@ -219,6 +230,12 @@ def code_paths(like_nccl=False, like_gpu=False):
             stack.enter_context(patched(dense, _CARRIED_BYTES=-1))
         if like_gpu:
             stack.enter_context(patched(coalescing, _COUNTED_BYTES=200))
+            stack.enter_context(patched(cache, _WAYS=2, _COUNTS_PER_SLOT=2, _AGING=8))
+            stack.enter_context(patched(device_keys, _LIFETIMES_PER_SWEEP=2, _ENTRIES_AT_ONCE=32))
+            if not like_nccl:  # A lone GPU has the collective transport by default, and exchanges nothing.
+                stack.enter_context(
+                    patched(strategy_module, open_transport=lambda *a: layout.open_transport(*a[:3], True, a[4]))
+                )
             for module in (errors, members):
                 stack.enter_context(patched(module, is_asynchronous=lambda device: True))
         yield

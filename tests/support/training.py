@@ -53,7 +53,12 @@ def prepare(case, strategy=None, **options):
         "gradient_clip_algorithm": case.clip_by,
         "precision": "64-true" if case.double else "32-true",
     }
-    strategy = {"transport": case.transport, "placement": placement, **(strategy or {})}
+    strategy = {
+        "transport": case.transport,
+        "placement": placement,
+        "device_memory": case.device_memory,
+        **(strategy or {}),
+    }
     return quiet_trainer(strategy=strategy, **{**settings, **options}), root, loaders
 
 

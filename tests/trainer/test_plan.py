@@ -40,7 +40,11 @@ def test_a_plan_counts_each_ranks_memory_and_prints_as_the_summary():
     )
     whole = TablePlan("whole", 5, 2, torch.float32, ("tag",), why_whole="it sets max_norm")
     plan = make_plan(PLACEMENT, "collective", [WORDS, whole, dense, replace(WORDS, name="more")])
-    assert [plan.bytes_to_allocate(rank, FixedStore) for rank in range(3)] == [32 * (16 + 9), 32 * (12 + 12), 32 * (12 + 9)]
+    assert [plan.bytes_to_allocate(rank, FixedStore) for rank in range(3)] == [
+        32 * (16 + 9),
+        32 * (12 + 12),
+        32 * (12 + 9),
+    ]
     assert plan.first_rank(WORDS) == 1
     for fragment in (
         "3 ranks, collective",

@@ -12,5 +12,6 @@ from lightning_sharedemb.kernels.cpu.ids import bound_bags, locate
 from lightning_sharedemb.kernels.cpu.ranking import keep_best
 from lightning_sharedemb.kernels.cpu.rows import BoundReader, average, gather_into, look_up, pool
 from lightning_sharedemb.kernels.cpu.updates import update
+from lightning_sharedemb.kernels.key_index import admit, enter_keys, read_keys
 from lightning_sharedemb.kernels.reference import gather_split, pool_split
 from lightning_sharedemb.kernels.softmax import add_gradients, summarize

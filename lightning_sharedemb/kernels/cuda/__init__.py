@@ -9,6 +9,7 @@ deterministic algorithms.
 from lightning_sharedemb.kernels.cuda.caching import find_cached, refill
 from lightning_sharedemb.kernels.cuda.gradients import check_finite, check_sums, coalesce, squared_norms, sum_rows
 from lightning_sharedemb.kernels.cuda.hashing import unique
+from lightning_sharedemb.kernels.cuda.key_index import admit, enter_keys, read_keys
 from lightning_sharedemb.kernels.cuda.rows import (
     address_of,
     bound_bags,

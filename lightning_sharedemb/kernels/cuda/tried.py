@@ -25,6 +25,7 @@ from lightning_sharedemb.kernels.arguments import (
 )
 from lightning_sharedemb.kernels.caching import Cache
 from lightning_sharedemb.kernels.cuda.tiles import bits_for
+from lightning_sharedemb.kernels.key_index import Admission, KeyIndex
 from lightning_sharedemb.kernels.softmax import LogitGradient, Samples, Summary
 from lightning_sharedemb.kernels.trial import RowFormat, Trial
 
@@ -119,6 +120,20 @@ def refill(cache: Cache, addresses: Tensor, targets: Sequence[Target], number: i
     layout = cache.tags.shape[1], cache.step, _up_to(len(targets)), all(target.is_aligned for target in targets)
     version = _version(store_trials.refill, addresses, _format(targets[0].rows), *state, *layout)
     version.refill(cache, addresses, targets, number)
+
+
+def read_keys(out: Tensor, index: KeyIndex, pairs: Tensor, copies: bool) -> Tensor:
+    version = _version(store_trials.read_keys, pairs, _format(index.rows), out.dtype, copies)
+    return version.read_keys(out, index, pairs, copies)
+
+
+def admit(index: KeyIndex, pairs: Tensor, step: Admission) -> Tensor:
+    dtype = step.fills.dtype if step.state else None
+    return _version(store_trials.admit, pairs, _format(index.rows), dtype).admit(index, pairs, step)
+
+
+def enter_keys(index: KeyIndex, entries: Tensor) -> None:
+    _version(store_trials.enter_keys, entries).enter_keys(index, entries)
 
 
 def summarize(rows: Tensor, samples: Samples, with_rows: bool) -> Summary:

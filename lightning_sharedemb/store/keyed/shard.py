@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb import kernels
+from lightning_sharedemb.kernels.key_index import LEVELS
 from lightning_sharedemb.store.keyed.key_set import SEGMENTS, Attached, Field, KeySet
 from lightning_sharedemb.transport.segments import Segments
 
-_LEVELS = 1 << 16
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 OLDEST = 1 << 60
 """The count of steps starts here, so that no age that is loaded makes a step negative."""
@@ -56,7 +56,7 @@ class FirstValues:
 
     @staticmethod
     def quantiles(std: float) -> Tensor:
-        middles = (torch.arange(_LEVELS, dtype=torch.float64, device="cpu") + 0.5) / _LEVELS
+        middles = (torch.arange(LEVELS, dtype=torch.float64, device="cpu") + 0.5) / LEVELS
         return torch.special.ndtri(middles) * std
 
     def read(self, out: Tensor, positions: np.ndarray, rows: Tensor, places: np.ndarray, keys: np.ndarray) -> None:
@@ -154,8 +154,8 @@ class KeyedShard:
             gone.append(start + np.flatnonzero(is_gone.numpy()))
         self.sets[status].remove(np.concatenate(gone))
 
-    def put(self, status: Status, entries: Entries) -> None:
-        """Add or overwrite those of the entries that belong here. The memory has been reserved."""
+    def put(self, status: Status, entries: Entries) -> Tensor:
+        """Add or overwrite those of the entries that belong here, and return their places. The memory is reserved."""
         target = self.sets[status]
         is_own = self.owns(entries.keys)
         keys, payload, ages = (tensor[is_own] for tensor in entries)
@@ -164,6 +164,7 @@ class KeyedShard:
         places[places < 0] = np.arange(added.start, added.stop)
         target.set_steps(places, self.step - ages.numpy())
         target.values(target.payload)[torch.from_numpy(places)] = payload.to(target.payload.dtype)
+        return torch.from_numpy(places)
 
     def entries(self, status: Status) -> Iterator[Entries]:
         """Copies, in chunks."""

@@ -85,8 +85,9 @@ def _checked_entries(state: Mapping[str, Tensor], status: Status, width: int) ->
                 f"`{name}` has the shape {tuple(tensor.shape)}, and {len(keys):,} keys in a table of width"
                 f" {width} need {shape}. Build the table with the embedding_dim that it was saved with."
             )
-    if len(ages) and not 0 <= ages.min() <= ages.max() < OLDEST:
-        raise ValueError(f"`{names.ages}` counts steps, so it cannot hold {int(ages.min())} to {int(ages.max())}.")
+    for name, steps in ((names.ages, ages), (names.payload, payload if status is Status.WAITING else empty)):
+        if len(steps) and not 0 <= steps.min() <= steps.max() < OLDEST:
+            raise ValueError(f"`{name}` counts steps, so it cannot hold {int(steps.min())} to {int(steps.max())}.")
     return Entries(keys, payload, ages)
 
 

@@ -1,0 +1,311 @@
+"""The stores of a GPU, as every use but a step meets them. `test_cuda_stores.py` runs some on a GPU."""
+
+import copy
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+
+from lightning_sharedemb import KeyedEmbedding, SharedEmbedding, SharedEmbeddingStrategy
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.store.keyed import device_keys
+from lightning_sharedemb.trainer import tables
+from tests.embedding.keyed.test_module import LIVELY
+from tests.support.gpu_stores import noting_events, train_with_events
+from tests.support.models import IDS, Tiny, rank
+from tests.support.oracle import reference
+from tests.support.scenario import MAKERS, Case, Loader, Model, Table, Use, assert_same, code_paths, quiet_trainer
+
+ROWS = 400
+SOME = torch.arange(40)
+
+
+def on_cpu(size):
+    return {"devices": size, "strategy": {"transport": "collective"}}
+
+
+def fit(model, batches, limit, options, **others):
+    """Without `options`, on one rank with the stores of a CPU. Else each rank's tables may use `limit` bytes."""
+    paths = nullcontext()
+    if options:
+        is_cuda = options.get("accelerator") == "cuda"
+        sharing = options["strategy"].get("processes_per_device", 1) * options.get("num_nodes", 1)
+        limit = limit and limit * (sharing if is_cuda else options["devices"])
+        options = {**options, "strategy": {**options["strategy"], "device_memory": limit}}
+        paths = paths if is_cuda else code_paths(like_gpu=True)
+    trainer = quiet_trainer(**options or {}, **others)
+    with paths, noting_events() as events:
+        trainer.fit(model, Loader(*batches))
+    return trainer, events
+
+
+def drifting(steps):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(14, (12,), generator=generator) + step % 27 for step in range(steps)]
+
+
+def with_uses(embed, uses):
+    """Two steps come between one use and the next. What they return is kept."""
+
+    def use(self, outputs, batch, index):
+        if index % 2 and index // 2 < len(uses):
+            optimizer = self.trainer.optimizers[0]
+            with torch.no_grad():
+                found = uses[index // 2](self, optimizer.state[self.embed.weight])
+            self.seen.append(None if found is None else found.to("cpu", copy=True))
+
+    return Tiny(embed, on_train_batch_end=use, configure_optimizers=lambda self: MAKERS["adagrad"](self.parameters()))
+
+
+def save(self, folder):
+    self.trainer.save_checkpoint(path := folder / "now.ckpt")
+    saved = torch.load(path)
+    self.trainer.strategy.barrier()
+    return torch.cat([saved["state_dict"]["embed.weight"], saved["optimizer_states"][0]["state"][0]["sum"]])
+
+
+def keep(self, state):
+    self.kept = copy.deepcopy([self.embed.state_dict(), self.trainer.optimizers[0].state_dict()])
+
+
+def roll_back(self, state):
+    self.embed.load_state_dict(self.kept[0])
+    self.trainer.optimizers[0].load_state_dict(self.kept[1])
+
+
+def common_uses(folder):
+    return [
+        lambda self, state: self.embed.state_dict()["weight"].clone(),
+        lambda self, state: state["sum"].clone(),
+        keep,
+        lambda self, state: self.embed.nearest(torch.eye(3), 4, metric="dot")[0],
+        lambda self, state: state["sum"].mul_(0.5).sum(),
+        lambda self, state: save(self, folder),
+        lambda self, state: self.embed.state_dict()["weight"].mul_(0.9).sum(),
+        lambda self, state: state.update(sum=state["sum"].clone() + 1),
+        roll_back,
+    ]
+
+
+def use_a_cached_table(folder, options):
+    def hold(self, state):
+        self.held = self.embed.weight.data[3:30], state["sum"][3:30]
+
+    def swap_formula(self, state):
+        self.trainer.optimizers[0].param_groups[0]["weight_decay"] = 0.1
+
+    uses = [
+        hold,
+        *common_uses(folder),
+        lambda self, state: self.embed.weight[5:30].clone(),
+        lambda self, state: self.embed.weight.norm(),
+        lambda self, state: self.embed.weight.index_fill_(0, SOME[::3].to(self.device), 0.5).sum(),
+        lambda self, state: self.held[0].clone(),
+        lambda self, state: self.embed.cross_entropy(torch.eye(3, device=self.device), SOME[20:23].to(self.device)),
+        swap_formula,
+    ]
+    embed = SharedEmbedding.from_pretrained(torch.arange(3.0 * ROWS).view(-1, 3).sin(), freeze=False)
+    _, events = fit(model := with_uses(embed, uses), drifting(2 * len(uses) + 2), 450, options)
+    return [*model.seen, embed.full_tensor().cpu()], events
+
+
+def use_a_keyed_table(folder, limit, options):
+    def everything(self, state):
+        return torch.cat([each.flatten().double() for each in copy.deepcopy(self.embed.state_dict()).values()][:-2])
+
+    torch.manual_seed(0)
+    uses = [*common_uses(folder), everything, lambda self, state: torch.tensor(len(self.embed)), everything]
+    embed = KeyedEmbedding(3, init_std=1.0, admit_after=1, evict_after=4)
+    _, events = fit(model := with_uses(embed, uses), drifting(2 * len(uses) + 2), limit, options)
+    return [*model.seen, everything(model, None), embed(SOME).detach()], events
+
+
+def check_uses(ranks, folder, options):
+    expected, _ = use_a_cached_table(folder, None)
+    for found, events in ranks.run(use_a_cached_table, folder, options):
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=2e-5)
+        assert "displaced" in events
+    expected, _ = use_a_keyed_table(folder, None, None)
+    for found, events in ranks.run(use_a_keyed_table, folder, 10**6, options):
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=2e-5)
+        assert events["stepped"] == 26 and not events["moved"]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_every_use_of_rows_and_state_sees_what_the_gpu_has_changed(ranks, size, tmp_path):
+    check_uses(ranks(size), tmp_path, on_cpu(size))
+
+
+def gather_keys(limit, options, evict_after=None):
+    """Each step brings 6 new keys, and two that it has had from the start."""
+    torch.manual_seed(0)
+    embed = KeyedEmbedding(3, init_std=1.0, evict_after=evict_after)
+    model = Tiny(embed, configure_optimizers=lambda self: MAKERS["amsgrad"](self.parameters()))
+    batches = [torch.cat([torch.arange(6) + 6 * step, torch.tensor([-1, -2])]) for step in range(40)]
+    trainer, events = fit(model, batches, limit, options)
+    state = trainer.optimizers[0].state[embed.weight]
+    return {name: each.clone() for name, each in (*embed.state_dict().items(), ("state", state["exp_avg"]))}, events
+
+
+def check_moving(ranks, options):
+    expected, _ = gather_keys(None, None)
+    for found, events in ranks.run(gather_keys, 20_000 // ranks.size, options):
+        assert_same([found], expected)
+        assert events["grown"] and 10 < events["stepped"] < 40 and events["moved"] == 1
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_keys_that_outgrow_the_gpu_move_to_the_host_with_their_state(ranks, size):
+    check_moving(ranks(size), on_cpu(size))
+
+
+def test_evicted_keys_give_their_room_to_new_ones():
+    found, events = gather_keys(16_000, on_cpu(1), evict_after=2)
+    assert_same([found], gather_keys(None, None, evict_after=2)[0])
+    assert events["stepped"] == 40 and events["grown"] <= 2 and not events["moved"]
+
+
+def test_keys_leave_the_gpu_while_the_host_can_still_take_them():
+    with patched(device_keys, available_bytes=lambda device: 12_000):
+        found, events = gather_keys(10**9, on_cpu(1))
+    assert_same([found], gather_keys(None, None)[0])
+    assert events["moved"] == 1
+
+
+def test_keys_that_are_loaded_older_than_evict_after_last_until_the_first_step_ends():
+    def run(options):
+        torch.manual_seed(0)
+        embed = KeyedEmbedding(3, evict_after=2)
+        embed.load_state_dict({"keys": SOME, "weight": torch.ones(40, 3), "ages": SOME}, strict=False)
+        fit(Tiny(embed), [torch.tensor([0, 30])], 10**6, options)
+        return copy.deepcopy(embed.state_dict())
+
+    assert_same([found := run(on_cpu(1))], run(None))
+    assert found["keys"].tolist() == [0, 30] and found["weight"].min() > 0.3
+
+
+BOTH = replace(
+    LIVELY,
+    tables=(*LIVELY.tables, Table(count=2000, used=30, padding=1)),
+    models={**LIVELY.models, "c": Model(optimizer="rowwise", uses=(Use(table=2, mode="sum"),))},
+    like_gpu=True,
+    transport="collective",
+)
+
+
+def test_a_run_resumes_with_any_other_memory(ranks, tmp_path):
+    path, sizes = None, [2, 1, 3, 2]
+    for epochs, (size, limit) in enumerate(zip(sizes, [38_000, 10**6, 900, 38_000]), 1):
+        case = replace(BOTH, size=size, epochs=epochs, device_memory=limit)
+        results = ranks(size).run(train_with_events, case, ckpt_path=path, save=(path := tmp_path / f"{epochs}.ckpt"))
+    weights, (events, _) = zip(*results)
+    assert_same(weights, reference(case, sizes=sizes))
+    assert events["stepped"] and "displaced" in events
+
+
+def fit_again_and_again(size, limits):
+    """One optimizer serves all runs."""
+    torch.manual_seed(0)
+    model = Tiny(SharedEmbedding(ROWS, 3), configure_optimizers=lambda self: optimizer)
+    model.keyed, model.loss = nn.ModuleList([KeyedEmbedding(3), KeyedEmbedding(3)]), lambda ids: loss(model, ids)
+    optimizer, stores = MAKERS["adagrad"](model.parameters()), []
+    for limit in limits:
+        fit(model, drifting(5), limit, limit and on_cpu(size))
+        stores.append(size > 1 and type(model.embed.weight.table.store).__name__)
+    return {
+        "rows": model.embed.full_tensor(),
+        **{str(n): each(SOME).detach() for n, each in enumerate(model.keyed)},
+    }, stores
+
+
+def loss(model, ids):
+    return model.head(model.embed(ids) + model.keyed[0](ids) * model.keyed[1](ids // 2)).square().mean()
+
+
+def test_tables_move_between_the_gpu_and_the_host_from_run_to_run(ranks):
+    limits = [10**6, 4000, 4000, 10**6]
+    weights, (stores, _) = zip(*ranks(2).run(fit_again_and_again, 2, limits))
+    assert_same(weights, fit_again_and_again(1, [None] * 4)[0])
+    assert stores == ["FixedStore", "HostStore", "HostStore", "FixedStore"]
+
+
+def fail_in_a_step(folder, kind):
+    def step(self, ids, index):
+        assert index < 3 or rank(), "a fault"
+        return self.loss(ids)
+
+    torch.manual_seed(0)
+    model = Tiny(KeyedEmbedding(3) if kind == "keyed" else SharedEmbedding(ROWS, 3), training_step=step)
+    saver = ModelCheckpoint(folder, "rescue", save_on_exception=True)
+    try:
+        fit(model, IDS, 10**6 if kind == "keyed" else 400, on_cpu(1), callbacks=[saver], enable_checkpointing=True)
+    except AssertionError:
+        return torch.load(folder / "rescue.ckpt")["state_dict"]["embed.weight"], model.embed.state_dict()["weight"]
+
+
+@pytest.mark.parametrize("kind", ["cached", "keyed"])
+def test_a_failed_run_leaves_its_rows_in_the_model_and_in_the_rescue(kind, tmp_path):
+    torch.manual_seed(0)
+    fit(model := Tiny(KeyedEmbedding(3) if kind == "keyed" else SharedEmbedding(ROWS, 3)), IDS.batches[:3], None, None)
+    for rows in fail_in_a_step(tmp_path, kind):
+        torch.testing.assert_close(rows.clone(), model.embed.state_dict()["weight"].clone())
+
+
+def test_the_cache_follows_the_rows_that_are_used_most():
+    """Half of each batch is hot, and after a while other rows are."""
+    generator, rates = torch.Generator().manual_seed(0), []
+
+    def note(self, outputs, batch, index):
+        if index % 20 == 19:
+            rates.append(self.embed.weight.table.store.take_hit_rate())
+
+    batches = [
+        torch.cat([torch.arange(8) + step // 60 * 50, torch.randint(5000, (8,), generator=generator)])
+        for step in range(160)
+    ]
+    fit(Tiny(SharedEmbedding(5000, 3), on_train_batch_end=note), batches, 800, on_cpu(1))
+    assert min(rates[1:3]) > 0.4 and min(rates[4:6]) > 0.4 and rates[3] < rates[2]
+
+
+def test_a_16_bit_row_that_overflows_in_the_cache_names_its_table():
+    model = Tiny(
+        SharedEmbedding(ROWS, 3, storage_dtype=torch.float16),
+        loss=lambda self, ids: self.embed(ids).sum() - 1e6 * self.other(ids[:1]).sum(),
+    )
+    model.other = SharedEmbedding(ROWS, 3, storage_dtype=torch.float16)
+    with pytest.raises(RuntimeError, match="a row of 'other' beyond"):
+        fit(model, IDS, 1000, on_cpu(1))
+
+
+def summary_of(model, size, limit):
+    with patched(tables, rank_zero_info=(lines := []).append):
+        fit(model, IDS, limit, on_cpu(size))
+    return lines[0]
+
+
+def on_meta(size):
+    with torch.device("meta"):
+        embed = nn.Embedding(ROWS, 3, sparse=True)
+    model = Tiny(embed)
+    return summary_of(model, size, 500), bool(model.embed(SOME).isfinite().all())
+
+
+def test_a_model_on_meta_starts_in_host_memory_if_it_is_too_large(ranks):
+    for summary, is_finite in ranks(2).run(on_meta, 2):
+        assert "too large for the GPU: in host memory, with a cache of up to 500 B" in summary and is_finite
+
+
+@pytest.mark.parametrize("limit", [-1, "20GB", True, float("inf"), float("nan")])
+def test_device_memory_must_be_a_number_of_bytes(limit):
+    with pytest.raises(ValueError, match="device_memory must be a number of bytes"):
+        SharedEmbeddingStrategy(device_memory=limit)
+
+
+def test_device_memory_changes_nothing_on_the_cpu(ranks):
+    case = Case(transport="collective", device_memory=0)
+    weights, events = zip(*ranks(2).run(train_with_events, case))
+    assert_same(weights, reference(case))
+    assert list(events[0]) == ["moved"]
