@@ -1,6 +1,6 @@
 """The hit rate of a GPU's cache, and the bytes that cross the bus in a step. Neither needs a GPU.
 
-The cache runs on the CPU, for a table of width 64 with Adagrad's state, of which it may hold a fifth. Every batch is new.
+The cache runs on the CPU, and may hold a fifth of a table of width 64 with Adagrad's state. Every batch is new.
 """
 
 import argparse
