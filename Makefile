@@ -14,7 +14,7 @@ CONDA ?= micromamba
 GPU_TESTS := tests/kernels/test_contracts.py tests/kernels/test_16_bit_rows.py tests/kernels/test_softmax.py tests/kernels/test_stores.py tests/kernels/test_triton.py tests/test_cuda.py tests/test_cuda_queue.py tests/test_cuda_stores.py
 GPU_JOBS ?= 14
 
-.PHONY: demo test test-versions test-oldest test-newest lint soak bench test-gpu test-simulated-gpu bench-gpu
+.PHONY: demo test test-versions test-oldest test-newest lint soak bench test-gpu test-simulated-gpu bench-gpu bench-gpu-stores
 
 demo: $(SETUP)
 	$(RUN) examples/demo.py
@@ -51,6 +51,7 @@ bench: $(SETUP)
 	$(RUN) benchmarks/language_model.py
 	$(RUN) benchmarks/search.py
 	$(RUN) benchmarks/keyed.py speed
+	$(RUN) benchmarks/cache.py
 	$(RUN) benchmarks/cluster.py traffic
 
 # Each layout of ranks gets a process of its own, and the other tests share the remaining ones.
@@ -67,6 +68,9 @@ test-simulated-gpu: build/simulated_gpu.so
 bench-gpu: $(SETUP)
 	$(RUN) benchmarks/gpu.py
 	$(RUN) benchmarks/gpu_queries.py
+
+bench-gpu-stores: $(SETUP)
+	$(RUN) benchmarks/gpu.py --stores
 
 build/simulated_gpu.so: TORCH = $(shell $(RUN) -c "import torch; print(torch.__path__[0])")
 build/simulated_gpu.so: $(wildcard tests/simulated_gpu/*.cpp tests/simulated_gpu/*.h) $(SETUP)

@@ -6,6 +6,9 @@ round, and must compute the same rows. FBGEMM's table-batched embedding is one o
 
 A second pass takes the time that the GPU is busy, its launches and its memory, since a profiler slows the host.
 
+With `--stores` the work is that of keyed tables, whose keys are all known, and of a table that is five times the memory
+allowed. Every batch of the latter is new.
+
 With `--device cpu` the batches are tiny, so that the times are those of Python.
 """
 
@@ -23,10 +26,10 @@ import lightning as L
 import torch
 from torch import Tensor, nn
 
-from lightning_sharedemb import EmbeddingCollection, SharedEmbeddingStrategy
+from lightning_sharedemb import EmbeddingCollection, KeyedEmbedding, SharedEmbeddingStrategy
 
 WIDTH = 64
-READY_BATCHES = 8
+CACHED_SHARE = 0.2
 HAS_FBGEMM = importlib.util.find_spec("fbgemm_gpu") is not None
 LR, EPS = 0.01, 1e-3
 
@@ -39,30 +42,49 @@ class Work:
     bag: int = 1
     zipf: bool = True
     steps: int = 120
+    ready: int = 8
+    """The batches that differ."""
+    unprofiled: int = 4
+    """The steps that come before those of the second pass."""
+    only: tuple[str, ...] = ()
+    """The contenders, if not the usual ones. The others must agree with the first."""
 
     def __str__(self) -> str:
         ids = f"{self.samples:,} x {self.bag} {'Zipf' if self.zipf else 'uniform'} ids"
         return f"{self.tables} x {self.rows:,} rows, {ids}"
 
     def contenders(self, device: str) -> list[str]:
+        if self.only:
+            return [name for name in self.only if HAS_FBGEMM or "FBGEMM" not in name] + ["no embedding"]
         more = ["collection"] * (self.tables > 1) + ["in host memory"] * (self.samples == 57_000 and device == "cuda")
         return ["torch", *["FBGEMM"] * HAS_FBGEMM, "ours", *more, "no embedding"]
 
     def batches(self, device: str) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Each has its ids by table and by sample, and its targets."""
         torch.manual_seed(1)
-        draws = torch.rand(READY_BATCHES, self.tables, self.samples, self.bag, dtype=torch.float64, device=device)
+        draws = torch.rand(self.ready, self.tables, self.samples, self.bag, dtype=torch.float64, device=device)
         if self.zipf:  # The prime scatters the frequent ids over the table.
             ids = ((draws * math.log(self.rows)).exp().long() - 1) * 7919 % self.rows
         else:
             ids = (draws * self.rows).long()
         ids = ids.squeeze(-1)
         ready = [(some, some.transpose(0, 1).contiguous(), torch.randn(self.samples, device=device)) for some in ids]
-        return [ready[step % READY_BATCHES] for step in range(self.steps)]
+        return [ready[step % self.ready] for step in range(self.steps)]
 
 
 MANY = Work(tables=26, rows=80_000, samples=8_192, steps=48)
+KEYED = "ours", "keyed"
+TOO_LARGE = Work(
+    samples=1_000_000, steps=100, ready=100, unprofiled=40, only=("in host memory", "cached", "FBGEMM cached")
+)
 CASES = {
+    "stores": [
+        Work(only=KEYED),
+        Work(samples=1_000_000, steps=48, only=KEYED),
+        replace(MANY, only=("collection", "keyed")),
+        TOO_LARGE,
+        replace(TOO_LARGE, zipf=False),
+    ],
     "cuda": [
         Work(),
         Work(zipf=False),
@@ -79,11 +101,12 @@ CASES = {
 class TableBatched(nn.Module):
     """FBGEMM's bare operator, which TorchRec calls. It updates its rows during backward."""
 
-    def __init__(self, work: Work, device: str) -> None:
+    def __init__(self, work: Work, device: str, is_cached: bool) -> None:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 
         super().__init__()
-        place = (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
+        location = fbgemm.EmbeddingLocation.MANAGED_CACHING if is_cached else fbgemm.EmbeddingLocation.DEVICE
+        place = (location, fbgemm.ComputeDevice.CUDA)
         if device == "cpu":
             place = (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
         self.operator = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
@@ -91,6 +114,7 @@ class TableBatched(nn.Module):
             optimizer=fbgemm.OptimType.EXACT_ADAGRAD,
             learning_rate=LR,
             eps=EPS,
+            cache_load_factor=CACHED_SHARE,
         )
         for rows in self.operator.split_embedding_weights():
             rows.copy_(first_row(device))
@@ -112,14 +136,19 @@ class Model(L.LightningModule):
         self.head = nn.Linear(work.tables * WIDTH, 1)
         if contender == "no embedding":
             self.given = torch.ones(work.samples, work.tables * WIDTH, device=device)
-        elif contender == "FBGEMM":
-            self.tables: Any = TableBatched(work, device)
+        elif "FBGEMM" in contender:
+            self.tables: Any = TableBatched(work, device, is_cached=contender != "FBGEMM")
         else:
             tables = [self.table(device) for _ in range(work.tables)]
-            self.tables = EmbeddingCollection(tables) if contender == "collection" else nn.ModuleList(tables)
+            is_collected = contender in ("collection", "keyed") and work.tables > 1
+            self.tables = EmbeddingCollection(tables) if is_collected else nn.ModuleList(tables)
 
     def table(self, device: str) -> nn.Module:
-        values = first_row(device).repeat(self.work.rows, 1)
+        values = first_row("cpu" if self.contender in ("keyed", "cached") else device).repeat(self.work.rows, 1)
+        if self.contender == "keyed":
+            table = KeyedEmbedding(WIDTH)
+            table.load_state_dict({"keys": torch.arange(self.work.rows), "weight": values}, strict=False)
+            return table
         if self.work.bag > 1:
             return nn.EmbeddingBag.from_pretrained(values, freeze=False, sparse=True, mode="sum")
         return nn.Embedding.from_pretrained(values, freeze=False, sparse=True)
@@ -127,9 +156,9 @@ class Model(L.LightningModule):
     def look_up(self, by_table: Tensor, by_sample: Tensor) -> Tensor:
         if self.contender == "no embedding":
             return self.given.detach().requires_grad_()
-        if self.contender == "collection":
+        if isinstance(self.tables, EmbeddingCollection):
             return self.tables(by_sample)
-        if self.contender == "FBGEMM":
+        if isinstance(self.tables, TableBatched):
             return self.tables(by_table)
         parts = [table(ids) for table, ids in zip(self.tables, by_table)]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
@@ -148,8 +177,12 @@ def fit(contender: str, work: Work, batches: list[Any], device: str, span: harne
     """Some rows as the last step saw them."""
     model = Model(contender, work, device)
     strategy: Any = "auto"
-    if contender not in ("torch", "FBGEMM", "no embedding"):
-        strategy = SharedEmbeddingStrategy(transport="shared_memory" if contender == "in host memory" else "auto")
+    if contender not in ("torch", "FBGEMM", "FBGEMM cached", "no embedding"):
+        with_state = 2 * work.tables * work.rows * WIDTH * 4
+        strategy = SharedEmbeddingStrategy(
+            transport="shared_memory" if contender == "in host memory" else "auto",
+            device_memory=CACHED_SHARE * with_state if contender == "cached" else None,
+        )
     harness.fit_within(span, model, batches, accelerator=device, strategy=strategy)
     return model.probe
 
@@ -162,12 +195,12 @@ def time_steps(work: Work, device: str, rounds: int) -> None:
             probes[name] = fit(name, work, batches, device, span := harness.Span(work.steps // 4, work.steps - 1))
             found.append(span.milliseconds)
         for name in probes.keys() - {"no embedding"}:
-            torch.testing.assert_close(probes[name], probes["torch"], rtol=0, atol=1e-3)
+            torch.testing.assert_close(probes[name], next(iter(probes.values())), rtol=0, atol=1e-3)
     print(work)
     for name, found in times.items():
         speeds = [
-            f"{statistics.median(times[peer]) / statistics.median(found):6.2f}x {peer}'s speed"
-            for peer in ("torch", "FBGEMM")
+            f"{statistics.median(times[peer]) / statistics.median(found):6.2f}x the speed of {peer}"
+            for peer in work.only[:1] or ("torch", "FBGEMM")
             if peer in times
         ]
         extra = statistics.median(map(operator.sub, found, times["no embedding"]))
@@ -175,15 +208,15 @@ def time_steps(work: Work, device: str, rounds: int) -> None:
 
 
 def profile_steps(work: Work) -> None:
-    print(work := replace(work, steps=READY_BATCHES + 5))
+    print(work := replace(work, steps=work.unprofiled + 9))
     batches = work.batches("cuda")
     for name in work.contenders("cuda"):
-        fit(name, work, batches, "cuda", span := harness.DeviceSpan(4, work.steps - 1))
+        fit(name, work, batches, "cuda", span := harness.DeviceSpan(work.unprofiled, work.steps - 1))
         print(f"  {name:<16}{span}")
 
 
-def main(device: str, rounds: int, only: list[int] | None) -> None:
-    works = [work for number, work in enumerate(CASES[device]) if not only or number in only]
+def main(device: str, stores: bool, rounds: int, only: list[int] | None) -> None:
+    works = [work for number, work in enumerate(CASES["stores" if stores else device]) if not only or number in only]
     print(f"Milliseconds per step on {harness.hardware(device)}")
     for work in works:
         time_steps(work, device, rounds)
@@ -197,8 +230,9 @@ def main(device: str, rounds: int, only: list[int] | None) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=list(CASES), default="cuda")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--stores", action="store_true")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", type=int, nargs="+", help="numbers of the cases to run, from 0")
     arguments = parser.parse_args()
-    harness.launch(main, 1, arguments.device, arguments.rounds, arguments.only, seconds=500)
+    harness.launch(main, 1, arguments.device, arguments.stores, arguments.rounds, arguments.only, seconds=500)

@@ -7,7 +7,7 @@ import torch
 
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.store.fixed import FixedStore
-from lightning_sharedemb.trainer.plan import TablePlan, UpdatePlan, make_plan
+from lightning_sharedemb.trainer.plan import TablePlan, UpdatePlan, make_plan, place_on_gpu
 from lightning_sharedemb.transport.row_map import RowMap
 
 PLACEMENT = Placement.check({"lm": [1, 2], "tag": [0]}, ["lm", "tag"], 3)
@@ -24,6 +24,7 @@ WORDS = TablePlan("words", 10, 8, torch.float32, ("lm", "tag"), row_map=RowMap(1
         ({"dtype": torch.float64}, False),
         ({"sparse": False}, False),
         ({"plain": True}, False),
+        ({"is_keyed": True}, False),
         ({"update": UpdatePlan("SGD (fused)", "lm")}, False),
         ({"update": ADAGRAD._replace(model=None)}, False),
     ],
@@ -55,3 +56,50 @@ def test_a_plan_counts_each_ranks_memory_and_prints_as_the_summary():
         assert fragment in str(plan)
     with pytest.raises(FrozenInstanceError):
         plan.transport = "shared_memory"
+
+
+def of_size(name, rows, **changes):
+    """A row takes 64 bytes with its state."""
+    return replace(WORDS, name=name, count=3 * rows, row_map=RowMap(3 * rows, 3), **changes)
+
+
+KEYED = of_size("keyed", 0, is_keyed=True)
+DENSE = of_size("dense", 30, update=ADAGRAD._replace(is_dense=True))
+TABLES = [of_size("huge", 300), of_size("small", 10), of_size("large", 100), of_size("middling", 20)]
+
+
+@pytest.mark.parametrize(
+    ("more", "rows", "caches"),
+    [
+        ([], 430, {}),
+        ([], 429, {"huge": 299}),
+        ([], 70, {"huge": 30, "large": 10}),
+        ([KEYED], 70, {"huge": 15, "large": 5}),
+        ([DENSE], 40, {"huge": 0, "large": 0, "middling": 0}),
+        ([replace(DENSE, name="vast", row_map=RowMap(3000, 3))], 70, {"huge": 30, "large": 10, "vast": 0}),
+        ([of_size("not trained", 900, update=None)], 70, {"huge": 30, "large": 10, "not trained": 0}),
+    ],
+)
+def test_the_largest_tables_leave_the_gpu_and_share_what_is_left_for_caches(more, rows, caches):
+    tables = place_on_gpu([*TABLES, *more], "collective", 64 * rows)
+    assert {each.name: each.cache_bytes / 64 for each in tables if each.store.__name__ == "HostStore"} == caches
+    plan = make_plan(PLACEMENT, "collective", tables, 64 * rows)
+    assert all(len({each.store for each in group}) == 1 for group in plan.groups)
+    assert plan.bytes_to_allocate(0, FixedStore) + plan.spare_bytes == 64 * rows
+
+
+def test_keyed_tables_form_a_group_and_the_summary_says_where_each_table_is_and_why():
+    tables = [*TABLES, KEYED, replace(KEYED, name="more"), replace(DENSE, row_map=RowMap(3000, 3))]
+    lines = str(make_plan(PLACEMENT, "collective", place_on_gpu(tables, "collective", 4480), 4480)).splitlines()
+    assert [line.partition("sharded, ")[2] for line in lines[2:9]] == [
+        "too large for the GPU: in host memory, with a cache of up to 960 B",
+        "on the GPU",
+        "too large for the GPU: in host memory, with a cache of up to 320 B",
+        *["on the GPU"] * 3,
+        "too large for the GPU: in host memory, with no cache, since its steps take every row",
+    ]
+    for fragment in "from keyed to more, step as one group", "may use 4.5 kB of each", "outgrow the 1.3 kB":
+        assert fragment in "".join(lines)
+    shared = place_on_gpu(tables, "shared_memory", 10**9)
+    assert {each.store.__name__ for each in shared} == {"FixedStore", "KeyedStore"}
+    assert str(make_plan(PLACEMENT, "shared_memory", shared)).count("in host memory for its transport") == 7
