@@ -31,7 +31,7 @@ def draw(kind: str, n: int) -> tuple[Tensor, Tensor]:
 def measure(kind: str, n: int, steps: int) -> None:
     torch.manual_seed(0)
     shard, size = Target(0, torch.zeros(ROWS, WIDTH), (torch.zeros(ROWS, WIDTH),)), 2 * ROWS * ROW_BYTES // 5
-    cache = RowCache(shard.rows, 1, Budget(torch.device("cpu"), size, is_estimate=False), size)
+    cache = RowCache(shard.rows, 1, Budget(torch.device("cpu"), size), size)
     figures = []
     for _ in range(steps):
         ids, ranks = draw(kind, n)

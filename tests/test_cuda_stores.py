@@ -12,7 +12,7 @@ from lightning_sharedemb.base.patching import patched
 from tests.store.test_gpu_stores import check_moving, check_uses, gather_keys
 from tests.support.gpu_layouts import alone, layout, on_gpu, uses_nccl  # noqa: F401 - the first two are fixtures
 from tests.support.gpu_stores import noting_events, train_with_events
-from tests.support.models import Tiny
+from tests.support.models import IDS, Tiny, keyed, same_everywhere, start
 from tests.support.oracle import reference
 from tests.support.scenario import MAKERS, Case, Loader, Model, Table, Use, assert_same, quiet_trainer
 from tests.test_cuda_queue import noting_launches, noting_waits
@@ -33,12 +33,12 @@ def own_shards(layout):
 def test_groups_in_a_cache_and_of_keys_train_and_resume_as_in_one_cpu_process(own_shards, tmp_path):
     """The third model's table steps on every row, in host memory."""
     ranks, base = own_shards
-    large, keyed = Table(count=9000, used=60), Table(count=40, keyed=True)
+    large, by_key = Table(count=9000, used=60), Table(count=40, keyed=True)
     tables = (
         replace(large, padding=1),
         large,
-        replace(keyed, admit_after=1, evict_after=2),
-        keyed,
+        replace(by_key, admit_after=1, evict_after=2),
+        by_key,
         replace(large, sparse=None),
     )
     uses = [Use(table=table, mode=mode) for table, mode in [(0, "mean"), (1, "rows"), (2, "weighted"), (3, "max")]]
@@ -77,17 +77,43 @@ def test_keys_that_outgrow_the_gpu_move_to_the_host_with_their_state(own_shards)
 
 
 def gather_keys_beside_a_large_model():
-    """The GPU turns out to have 12 kB left, besides its margin."""
-    with patched(
-        torch.cuda, mem_get_info=lambda device: (max(0, 12_000 - torch.cuda.memory_reserved()) + 10**6, 2 * 10**7)
-    ):
+    """Once the model has run, the GPU has 12 kB left, besides its margin."""
+    answers = [(10**7, 2 * 10**7)] * 2
+    with patched(torch.cuda, mem_get_info=lambda device: answers.pop() if answers else (10**6 + 12_000, 2 * 10**7)):
         return gather_keys(None, on_gpu(Case(1)))
 
 
 def test_keys_leave_a_model_the_memory_that_it_has_used(alone):
     ((found, events),) = alone.run(gather_keys_beside_a_large_model)
     assert_same([found], gather_keys(None, None)[0])
-    assert events["moved"] == 1
+    assert events["stepped"] and events["moved"] == 1
+
+
+def where_keys_are(call):
+    def step(self, ids, *_):
+        rows = self.embed(ids)
+        self.seen.append((self.embed.weight.table.store.reads_in_place, torch.equal(rows.cpu(), start()[ids.cpu()])))
+        return self.head(rows).sum()
+
+    model = Tiny(keyed().requires_grad_(False), training_step=step, predict_step=step)
+    getattr(quiet_trainer(accelerator="cuda"), call)(model, IDS)
+    return model.seen
+
+
+@pytest.mark.parametrize(("call", "on_host"), [("fit", 2), ("predict", 1)])
+def test_keys_that_are_only_read_move_to_the_gpu_once_the_model_has_run(alone, call, on_host):
+    assert alone.run(where_keys_are, call) == [[(step >= on_host, True) for step in range(4)]]
+
+
+def fit_a_users_tensor():
+    quiet_trainer(1, {"device_memory": 100}, accelerator="cuda").fit(
+        model := Tiny(SharedEmbedding.from_pretrained(own := start().cuda(), freeze=False)), IDS
+    )
+    return [model.weights(), {**model.weights(), "embed": own.cpu()}]
+
+
+def test_rows_that_have_left_a_users_tensor_on_the_gpu_return_to_it(alone):
+    assert_same(*alone.run(fit_a_users_tensor), same_everywhere())
 
 
 def queue_of(kind, tables, bag, is_new=False):

@@ -22,7 +22,7 @@ def imported_by(path):
 
 def test_make_test_gpu_lists_every_file_with_gpu_tests():
     files = [path for path in ROOT.glob("tests/**/test_*.py") if path != Path(__file__)]
-    marked = {path for path in files if re.search(r"mark\.gpu|\bON_GPU", path.read_text())}
+    marked = {path for path in files if re.search(r"mark\.gpu|\bON_GPU|test_contracts import device", path.read_text())}
     assert marked == {ROOT / name for name in GPU_TESTS}
 
 

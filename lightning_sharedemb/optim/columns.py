@@ -38,6 +38,11 @@ class ColumnRows(RowSource):
     def dtype(self) -> torch.dtype:
         return self.shard.dtype
 
+    @property
+    def device(self) -> torch.device:
+        """Where users see it, which during a run is beside the weight."""
+        return self.shard.device if self.table.gradient is None else self.table.group.device
+
     @override
     def rows(self, ids: Ids, dtype: torch.dtype, device: torch.device) -> Tensor:
         control, row_map = self.table.control, self.table.row_map

@@ -67,7 +67,7 @@ class WholeState(dict[str, Any]):
         source = self._source(name)
         if source is None:
             return value
-        device = source.shard.device if isinstance(source, ColumnRows) else torch.device("cpu")
+        device = source.device if isinstance(source, ColumnRows) else torch.device("cpu")
         view = TableView.of_source(source, source.dtype, device)
         view.is_entry = True
         return view

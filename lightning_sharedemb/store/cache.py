@@ -62,7 +62,7 @@ class RowCache:
     def accept(self, shards: Mapping[int, Target]) -> bool:
         """Whether it can serve an update of some tables. If not, it holds none of their rows.
 
-        Its first update decides which columns it has. Memory is taken only then, when the model has shown its needs.
+        Its first update decides which columns it has, and so how many rows.
         """
         if all(self._shards.get(table) is shard for table, shard in shards.items()):
             return True

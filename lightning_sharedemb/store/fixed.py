@@ -13,7 +13,6 @@ from lightning_sharedemb import kernels
 from lightning_sharedemb.base import buffers, torch_compat
 from lightning_sharedemb.kernels.arguments import Bags, IdRange, Pooling, Reader, Rounding, Target
 from lightning_sharedemb.store.addresses import RowAddresses
-from lightning_sharedemb.store.budget import Budget
 from lightning_sharedemb.store.kernel_memory import KernelMemory
 from lightning_sharedemb.store.spec import TableSpec
 from lightning_sharedemb.store.store import Column, Rule, Store, TableUpdate, read_rows
@@ -75,7 +74,7 @@ class FixedStore(Store):
         return type(self)(specs, transport, self._memory, [self.addresses.starts[table] for table in tables])
 
     @override
-    def open(self, budget: Budget, cache_bytes: int) -> None:
+    def open(self) -> None:
         self.needs_flush = self.device != self.transport.device
         self._kernel_memory.open_to(self.transport.device, self._source)
 

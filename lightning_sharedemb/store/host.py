@@ -25,6 +25,7 @@ class HostStore(FixedStore):
     """
 
     _cache: RowCache | None = None
+    _is_open = False
 
     # From run to run
 
@@ -40,15 +41,18 @@ class HostStore(FixedStore):
         return RowMemory(rows, rows, rows) if transport.is_local else RowMemory(rows)
 
     @override
-    def open(self, budget: Budget, cache_bytes: int) -> None:
-        super().open(budget, cache_bytes)
-        self.needs_flush = True
+    def open(self) -> None:
+        super().open()
+        self.needs_flush = self._is_open = True
+
+    @override
+    def use_gpu(self, budget: Budget, cache_bytes: int) -> None:
         self._cache = RowCache(self._source, self.control.size, budget, cache_bytes)
 
     @override
     def close(self) -> None:
         self.flush()
-        self._cache = None
+        self._cache, self._is_open = None, False
         super().close()
 
     @override
@@ -91,11 +95,10 @@ class HostStore(FixedStore):
     def update(self, addresses: Tensor, sums: Tensor, rule: Rule) -> None:
         """One kernel steps the rows in the cache and those in host memory."""
         cache, tables = self._cache, self._with_rows(rule)
-        assert cache is not None
         shards = {each.table: self._target(each) for each in tables}
         if rule.every_row:
             self._clear_cache()
-        if rule.every_row or not shards or not cache.accept(shards):
+        if cache is None or rule.every_row or not shards or not cache.accept(shards):
             return super().update(addresses, sums, rule)
         rounding = None
         if tables[0].salt is not None:
@@ -113,7 +116,7 @@ class HostStore(FixedStore):
     @override
     def whole(self, table: int, is_lent: bool = False) -> Tensor | None:
         """Memory that is lent would not follow the updates."""
-        return None if is_lent and self._cache is not None else super().whole(table, is_lent)
+        return None if is_lent and self._is_open else super().whole(table, is_lent)
 
     @override
     def editing(self, table: int) -> AbstractContextManager[Tensor]:

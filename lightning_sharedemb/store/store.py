@@ -122,8 +122,11 @@ class Store(ABC):
         """That run's store, for tables that :meth:`can_keep` has accepted."""
         raise NotImplementedError
 
-    def open(self, budget: Budget, cache_bytes: int) -> None:  # noqa: B027
-        """The rows are set, and the run begins. What it takes on a GPU from now on comes out of the ``budget``."""
+    def open(self) -> None:  # noqa: B027
+        """The rows are set, and the run begins."""
+
+    def use_gpu(self, budget: Budget, cache_bytes: int) -> None:  # noqa: B027
+        """From now on it may take memory out of the ``budget``. Each rank says when, between lookups and updates."""
 
     def close(self) -> None:  # noqa: B027
         """Give back what only training needs."""

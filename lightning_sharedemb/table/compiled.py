@@ -129,8 +129,10 @@ def _text(uses: Sequence[tuple[Feature, str | None, bool]]) -> str:
 def _pooled(rows: Tensor, feature: Feature, given: Input) -> Tensor:
     """The operator has checked the offsets. With ``padding_idx``, torch's function would fix the number of ids."""
     ids, offsets, weights, include_last_offset = given
+    if include_last_offset and offsets is not None:  # On the CPU, torch would give the last bag the ids after it.
+        return _pooled(rows, feature, given._replace(include_last_offset=False))[:-1]
     places = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
-    options: dict[str, Any] = {"offsets": offsets, "include_last_offset": include_last_offset}
+    options: dict[str, Any] = {"offsets": offsets}
     if feature.padding_idx is None:
         return F.embedding_bag(places, rows, mode=str(feature.mode), per_sample_weights=weights, **options)
     is_padding = (ids == feature.padding_idx % feature.table.count).reshape(-1, 1)

@@ -32,7 +32,8 @@ class TableGroup:
             """The address of a 16-bit row that an update has taken beyond their range, or -1."""
 
     def open(self, is_training: Callable[[], bool], at_batch_end: bool) -> None:
-        """Start to collect gradients, once the store is open."""
+        """Start to collect gradients, once every table has its rows."""
+        self.store.open()
         self.gradient = GroupGradient(self.store, self.errors, is_training, at_batch_end)
 
     def close(self) -> None:

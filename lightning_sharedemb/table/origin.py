@@ -56,9 +56,9 @@ class Home:
         if storage is None:
             return rows
         with torch.inference_mode(False):
-            original = rows.new_empty(0).set_(storage, self._offset, rows.shape, rows.stride())
+            original = rows.new_empty(0, device=storage.device).set_(storage, self._offset, rows.shape, rows.stride())
         if original.data_ptr() == rows.data_ptr():
             return rows
-        if not torch.equal(original, rows):  # a frozen one may be read-only
+        if original.device != rows.device or not torch.equal(original, rows):  # a frozen one may be read-only
             original.copy_(rows)
         return original

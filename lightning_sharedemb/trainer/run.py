@@ -1,5 +1,6 @@
 """One call of ``fit``, ``validate``, ``test`` or ``predict``, from its set-up to its end."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -81,6 +82,7 @@ class Run:
         self._tables: Tables | None = None
         self._driver: Driver | None = None
         self._earlier_optimizers = earlier_optimizers
+        self._evaluated = itertools.count()
         self._lost_on_meta: dict[str, Tensor] = {}
         self._until_release = Patches()
         self._until_end = Patches()
@@ -153,6 +155,9 @@ class Run:
         if optimizers:
             optimizers.place_state()
             self._start_driver(tables, optimizers)
+        else:
+            for step in ("validation_step", "test_step", "predict_step"):
+                self._until_release.wrap(self.trainer.strategy, step, self._evaluate)
         if self.control.agree(Point.SET_UP, bool(self._lost_on_meta) and not self.trainer.ckpt_path)[0]:
             meta.require_writes(self.trainer, self._lost_on_meta, self.control, self._until_release)
         self.is_ready = True
@@ -272,6 +277,14 @@ class Run:
             trained = sum(each.numel() * each.itemsize for each in dense if each.requires_grad)
         return bytes_for_tables(self.control, device, self._layout.device_memory, held, trained)
 
+    def _count_step(self) -> None:
+        self.progress.record_step()
+        self.claim().note_step(self.trainer.global_step)
+
+    def _evaluate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.claim().note_step(next(self._evaluated))
+        return original(*args, **kwargs)
+
     def _end_epoch(self, original: Callable[[], None]) -> None:
         self.raise_device_errors()
         original()
@@ -342,7 +355,7 @@ class Run:
             gradients,
             self.dense,
             tables.errors,
-            self.progress.record_step,
+            self._count_step,
             hooks,
             has_scaler,
             is_automatic,

@@ -24,6 +24,9 @@ from .base.checks import check_memory
 from .base.framework import rank_zero_info, rank_zero_warn
 from .plan import Plan, TablePlan, UpdatePlan, make_plan, place_on_gpu
 
+_MARGIN = 0.05
+"""The share of a GPU that stays free, for a batch that needs more than the first ones."""
+
 
 class Tables:
     """The models' embeddings, and the tables and groups of those that are sharded."""
@@ -37,6 +40,9 @@ class Tables:
         self._plain_modules = [(module, each.weight) for each in self.sharded if each.plain for module in each.modules]
         self._transport = transport
         self._control = transport.control
+        self._waiting_plan: Plan | None = None
+        """If its stores get their part of the GPU only once the model has run."""
+        self._first_step: int | None = None
 
     def facts(self) -> list[str]:
         """What must be the same on every rank."""
@@ -113,13 +119,24 @@ class Tables:
             self.groups[group] = tables
             for number, table in enumerate(tables):  # one by one, so that each frees its whole values before the next
                 table.move_into(group, number, origins[table.name])
-        budget = Budget(transport.device, plan.spare_bytes, is_estimate)
-        for group, planned in zip(self.groups, plan.groups):
-            group.store.open(budget, sum(each.cache_bytes for each in planned))
-            group.open(is_training, at_batch_end=manual and planned[0].has_own_optimizer)
+            group.open(is_training, at_batch_end=manual and first.has_own_optimizer)
         for weight in self.still_sharded():
             weight.show_rows()
             weight.make_traceable()
+        if plan.gpu_bytes is not None and is_estimate and transport.device.type == "cuda":
+            torch.cuda.empty_cache()  # so that what torch caches from now on is the model's
+            self._waiting_plan = plan
+        else:
+            self._use_gpu(plan, plan.spare_bytes)
+
+    def note_step(self, number: int) -> None:
+        """At the second, the model has shown how much of the GPU it needs, and caches and keys may have the rest."""
+        if self._first_step is None:
+            self._first_step = number
+        elif number != self._first_step and (plan := self._waiting_plan) is not None:
+            self._waiting_plan = None
+            free, total = torch.cuda.mem_get_info(self._transport.device)
+            self._use_gpu(plan, min(plan.spare_bytes, free - int(total * _MARGIN)))
 
     def end_restoring(self) -> None:
         for table in self.by_weight.values():
@@ -163,6 +180,12 @@ class Tables:
         """Every rank calls it."""
         for weight in self.still_sharded():
             hand_back(weight)
+
+    def _use_gpu(self, plan: Plan, size: int) -> None:
+        budget = Budget(self._transport.device, size)
+        for group, planned in zip(self.groups, plan.groups):
+            cache_bytes = sum(each.cache_bytes for each in planned) * size // max(1, plan.spare_bytes)
+            group.store.use_gpu(budget, cache_bytes)
 
     def _bytes_needed(self, plan: Plan, by_name: Mapping[str, Table]) -> dict[torch.device, int]:
         """Rows that move into a store free their old memory. Only the table that is being copied is there twice."""

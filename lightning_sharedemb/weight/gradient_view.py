@@ -116,7 +116,8 @@ class GradientView(Tensor):
             return True
         if table.sparse and tensors:
             return False
-        if table.sparse and func(values.new_zeros(1), *rest, **kwargs).any():  # it changes rows that are not stored
+        zero = values.new_zeros(1, device=self.device)
+        if table.sparse and func(zero, *rest, **kwargs).any():  # it changes rows that are not stored
             if self.gradient.is_dense:
                 return False
             if name.startswith(("clamp", "clip")) and not table.lazy:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_sharedemb import KeyedEmbedding, SharedEmbedding, SharedEmbeddingStrategy
 from lightning_sharedemb.base.patching import patched
@@ -57,7 +58,15 @@ def with_uses(embed, uses):
                 found = uses[index // 2](self, optimizer.state[self.embed.weight])
             self.seen.append(None if found is None else found.to("cpu", copy=True))
 
-    return Tiny(embed, on_train_batch_end=use, configure_optimizers=lambda self: MAKERS["adagrad"](self.parameters()))
+    def clip(self, optimizer):
+        nn.utils.clip_grad_norm_(self.parameters(), 2.0)
+
+    return Tiny(
+        embed,
+        on_train_batch_end=use,
+        on_before_optimizer_step=clip,
+        configure_optimizers=lambda self: MAKERS["adagrad"](self.parameters()),
+    )
 
 
 def save(self, folder):
@@ -105,6 +114,7 @@ def use_a_cached_table(folder, options):
         lambda self, state: self.embed.weight.index_fill_(0, SOME[::3].to(self.device), 0.5).sum(),
         lambda self, state: self.held[0].clone(),
         lambda self, state: self.embed.cross_entropy(torch.eye(3, device=self.device), SOME[20:23].to(self.device)),
+        lambda self, state: (self.embed.weight / state["sum"].sqrt()).sum(),
         swap_formula,
     ]
     embed = SharedEmbedding.from_pretrained(torch.arange(3.0 * ROWS).view(-1, 3).sin(), freeze=False)
@@ -185,6 +195,37 @@ def test_keys_that_are_loaded_older_than_evict_after_last_until_the_first_step_e
 
     assert_same([found := run(on_cpu(1))], run(None))
     assert found["keys"].tolist() == [0, 30] and found["weight"].min() > 0.3
+
+
+def test_a_waiting_key_that_is_given_a_row_waits_no_more():
+    embed, state = KeyedEmbedding(3, admit_after=2), {"waiting_keys": SOME[:9], "waiting_counts": SOME[:9] % 2}
+    embed.load_state_dict({"keys": SOME[::2], "weight": torch.ones(20, 3), **state}, strict=False)
+    assert embed.state_dict()["waiting_keys"].tolist() == [1, 3, 5, 7]
+    fit(Tiny(embed), [SOME[:9]] * 3, 10**6, on_cpu(1))
+    assert embed.keys().tolist() == sorted({*range(9), *range(0, 40, 2)})
+    with pytest.raises(RuntimeError, match="`waiting_counts` counts steps"):
+        embed.load_state_dict({**embed.state_dict(), **state, "waiting_counts": -SOME[:9], "waiting_ages": SOME[:9]})
+
+
+class KeysInWorker(torch.utils.data.Dataset):
+    def __init__(self, embed):
+        self.embed = embed
+
+    def __getitem__(self, index):
+        return self.embed.keys()
+
+
+def read_keys_in_a_worker():
+    def read(self):
+        next(
+            iter(DataLoader(KeysInWorker(self.embed), None, sampler=[0], num_workers=1, multiprocessing_context="fork"))
+        )
+
+    fit(Tiny(KeyedEmbedding(3), on_train_epoch_end=read), IDS, 10**6, on_cpu(1))
+
+
+def test_a_worker_cannot_read_keys_that_a_gpu_has(ranks):
+    ranks(1).fails(RuntimeError, "cannot read a keyed table that is in a run on a GPU", read_keys_in_a_worker)
 
 
 BOTH = replace(

@@ -263,3 +263,14 @@ def with_bad_padding(model):
 )
 def test_what_a_lookup_cannot_do_is_refused(ranks, change, error, words):
     ranks(2).fails(error, words, fit_tiny, change, {})
+
+
+@pytest.mark.parametrize("mode", ["max", "sum"])
+def test_a_compiled_bag_that_torch_pools_leaves_out_the_ids_after_the_last_one(mode):
+    def step(self, ids, _):
+        weights = torch.ones(4, requires_grad=True) if mode == "sum" else None
+        bag = partial(self.embed.bag, ids, torch.tensor([0, 1, 2]), weights, mode=mode, include_last_offset=True)
+        self.seen.append(torch.compile(bag, backend="aot_eager", fullgraph=True)().detach())
+
+    quiet_trainer().fit(model := Tiny(training_step=step), Loader(torch.tensor([3, 1, 7, 8])))
+    assert torch.equal(model.seen[0], start()[[3, 1]])

@@ -66,7 +66,7 @@ class DeviceKeys:
 
         needed = _Room(self._most.keys + new + 1, self._most.rows + new + 1)
         for_sweeps = needed.keys * _BYTES_PER_KEY * any(spec.evict_after for spec in self._specs)
-        growth = min(_GROWTH, budget.left() / (self._bytes(needed) + for_sweeps))
+        growth = min(_GROWTH if new else _LEAST_GROWTH, budget.left() / (self._bytes(needed) + for_sweeps))
         if growth < _LEAST_GROWTH:
             raise torch.OutOfMemoryError(f"{needed.keys:,} keys would leave no room to grow.")
         self._capacity = _Room(int(growth * needed.keys), int(growth * needed.rows))

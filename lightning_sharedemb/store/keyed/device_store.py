@@ -27,22 +27,32 @@ class DeviceKeyedStore(KeyedStore):
     _keys: DeviceKeys | None = None
     _budget: Budget | None = None
     """While the keys may be on the GPU."""
+    _is_open = False
 
     # From run to run
 
     @override
-    def open(self, budget: Budget, cache_bytes: int) -> None:
+    def open(self) -> None:
+        self._is_open = True
+
+    @override
+    def use_gpu(self, budget: Budget, cache_bytes: int) -> None:
         self._budget = budget
         self._with_room(0)
 
     @override
     def close(self) -> None:
         self._leave()
-        self._budget = None
+        self._budget, self._is_open = None, False
         super().close()
 
     @override
     def flush(self) -> None:
+        if self._is_open and self.own(0).is_inherited:
+            raise RuntimeError(
+                "A forked process, such as a DataLoader worker, cannot read a keyed table that is in a run on a GPU."
+                " Read it in the main process, for example in `on_train_epoch_start`, and give the dataset that copy."
+            )
         if self._keys is not None and self._keys.is_dirty:
             with self.control.uninterrupted():
                 self._keys.flush()

@@ -46,6 +46,10 @@ def chunk_length(width: int) -> int:
     return max(1, (1 << 20) // max(width, 8))
 
 
+def is_absent(keys: Tensor, rising: Tensor) -> Tensor:
+    return torch.searchsorted(rising, keys) == torch.searchsorted(rising, keys, right=True)
+
+
 class FirstValues:
     """The row of a key that has none. Its numbers are picked from the quantiles of N(0, ``std``), in float32."""
 
@@ -150,8 +154,7 @@ class KeyedShard:
         gone = [np.empty(0, np.int64)]
         for start in range(0, len(own), chunk_length(1)):
             some = own[start : start + chunk_length(1)].contiguous()
-            is_gone = torch.searchsorted(keys, some) == torch.searchsorted(keys, some, right=True)
-            gone.append(start + np.flatnonzero(is_gone.numpy()))
+            gone.append(start + np.flatnonzero(is_absent(some, keys).numpy()))
         self.sets[status].remove(np.concatenate(gone))
 
     def put(self, status: Status, entries: Entries) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.keyed.reading import KeyedPart, sorted_keys
-from lightning_sharedemb.store.keyed.shard import OLDEST, Entries, Status
+from lightning_sharedemb.store.keyed.shard import OLDEST, Entries, Status, chunk_length, is_absent
 from lightning_sharedemb.store.keyed.store import KeyedContents
 from lightning_sharedemb.table.keyed.table import KeyedTable
 from lightning_sharedemb.transport.sharded import Purpose
@@ -65,6 +65,7 @@ def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> KeyedContents:
             wanted = "a tensor" if is_real else "a tensor of int64"
             raise ValueError(f"`{name}` holds {found}. It must be {wanted}.")
     entries = {status: _checked_entries(state, status, table.width) for status in NAMES}
+    entries[Status.WAITING] = _without(entries[Status.WAITING], entries[Status.STORED].keys)
     options = table.options._replace(init_std=float(state.get("init_std", table.options.init_std)))
     options.check()
     return KeyedContents(int(state.get("seed", table.seed)), options.init_std, entries)
@@ -89,6 +90,12 @@ def _checked_entries(state: Mapping[str, Tensor], status: Status, width: int) ->
         if len(steps) and not 0 <= steps.min() <= steps.max() < OLDEST:
             raise ValueError(f"`{name}` counts steps, so it cannot hold {int(steps.min())} to {int(steps.max())}.")
     return Entries(keys, payload, ages)
+
+
+def _without(waiting: Entries, stored: Tensor) -> Entries:
+    """A key that has been given a row waits no more. Usually there is none, and nothing is copied."""
+    stays = torch.cat([is_absent(some, stored) for some in waiting.keys.split(chunk_length(1))])
+    return waiting if stays.all() else Entries(*[each[stays] for each in waiting])
 
 
 def _rise(keys: Tensor) -> bool:
