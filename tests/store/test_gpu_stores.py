@@ -19,6 +19,7 @@ from tests.support.gpu_stores import noting_events, train_with_events
 from tests.support.models import IDS, Tiny, rank
 from tests.support.oracle import reference
 from tests.support.scenario import MAKERS, Case, Loader, Model, Table, Use, assert_same, code_paths, quiet_trainer
+from tests.support.versions import needs_lightning_2_6
 
 ROWS = 400
 SOME = torch.arange(40)
@@ -287,6 +288,7 @@ def fail_in_a_step(folder, kind):
         return torch.load(folder / "rescue.ckpt")["state_dict"]["embed.weight"], model.embed.state_dict()["weight"]
 
 
+@needs_lightning_2_6
 @pytest.mark.parametrize("kind", ["cached", "keyed"])
 def test_a_failed_run_leaves_its_rows_in_the_model_and_in_the_rescue(kind, tmp_path):
     torch.manual_seed(0)

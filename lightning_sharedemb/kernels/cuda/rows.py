@@ -3,13 +3,12 @@
 import functools
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from lightning_sharedemb.base.streams import constant
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, IdRange, Pooling, SplitRows
-from lightning_sharedemb.kernels.cuda.launch import Pointer, Tile, kernel, launch
+from lightning_sharedemb.kernels.cuda.launch import Pointer, kernel, launch
 from lightning_sharedemb.kernels.cuda.tiles import bits_for, copy, last_not_above, read, report, row_of, span, tile
 from lightning_sharedemb.kernels.terms import Matrix
 
@@ -172,15 +171,6 @@ def _bound_bags(
         tl.store(addresses + first_id + stop + left_over, -1, left_over >= 0)
 
 
-@triton.jit
-def _start_of(source: Pointer, rest: Pointer, height: tl.int64, row: Tile, WIDTH: tl.constexpr) -> Tile:
-    """With a `rest`, the rows from `height` on are there."""
-    start = source + row * WIDTH
-    if rest is not None:
-        start = tl.where(row < height, start, rest + (row - height) * WIDTH)
-    return start
-
-
 @kernel("out", "source", "rest")
 def _gather(
     out: Pointer,
@@ -199,7 +189,10 @@ def _gather(
     for left in range(0, WIDTH, COLUMNS):
         column = left + tl.arange(0, COLUMNS)[None, :]
         mask = (i < n) & (column < WIDTH)
-        copy(out + i * WIDTH + column, _start_of(source, rest, height, row, WIDTH) + column, mask)
+        if rest is not None:  # A choice between two pointers would keep both from being read 16 bytes at a time.
+            copy(out + i * WIDTH + column, rest + (row - height) * WIDTH + column, mask & (row >= height))
+            mask &= row < height
+        copy(out + i * WIDTH + column, source + row * WIDTH + column, mask)
 
 
 @kernel("out", "source", "rest")
@@ -239,8 +232,11 @@ def _pool(
             row, weight = tl.load(addresses + i, i < stop, other=-1), tl.full([HEIGHT, 1], 1, tl.float32)
             if weights is not None:
                 weight = read(weights + i, row >= 0)
-            values = _start_of(source, rest, height, row, WIDTH) + column[None, :]
-            totals += weight * read(values, (row >= 0) & (column[None, :] < WIDTH))
+            mask = (row >= 0) & (column[None, :] < WIDTH)
+            values = read(source + row * WIDTH + column[None, :], mask & (row < height))
+            if rest is not None:
+                values += read(rest + (row - height) * WIDTH + column[None, :], mask & (row >= height))
+            totals += weight * values
             tl.store(bag_of + i, bag, i < stop)
             tl.store(factors + i, tl.div_rn(weight, length), i < stop)
             at += HEIGHT
