@@ -16,7 +16,7 @@ from lightning_sharedemb.store.keyed import device_keys
 from lightning_sharedemb.trainer import tables
 from tests.embedding.keyed.test_module import LIVELY
 from tests.support.gpu_stores import noting_events, train_with_events
-from tests.support.models import IDS, Tiny, rank
+from tests.support.models import IDS, Tiny
 from tests.support.oracle import reference
 from tests.support.scenario import MAKERS, Case, Loader, Model, Table, Use, assert_same, code_paths, quiet_trainer
 from tests.support.versions import needs_lightning_2_6
@@ -274,27 +274,32 @@ def test_tables_move_between_the_gpu_and_the_host_from_run_to_run(ranks):
     assert stores == ["FixedStore", "HostStore", "HostStore", "FixedStore"]
 
 
-def fail_in_a_step(folder, kind):
+def failing_at_step_3(kind):
     def step(self, ids, index):
-        assert index < 3 or rank(), "a fault"
+        assert index < 3, "a fault"
         return self.loss(ids)
 
     torch.manual_seed(0)
-    model = Tiny(KeyedEmbedding(3) if kind == "keyed" else SharedEmbedding(ROWS, 3), training_step=step)
-    saver = ModelCheckpoint(folder, "rescue", save_on_exception=True)
-    try:
-        fit(model, IDS, 10**6 if kind == "keyed" else 400, on_cpu(1), callbacks=[saver], enable_checkpointing=True)
-    except AssertionError:
-        return torch.load(folder / "rescue.ckpt")["state_dict"]["embed.weight"], model.embed.state_dict()["weight"]
+    return Tiny(KeyedEmbedding(3) if kind == "keyed" else SharedEmbedding(ROWS, 3), training_step=step)
 
 
-@needs_lightning_2_6
-@pytest.mark.parametrize("kind", ["cached", "keyed"])
-def test_a_failed_run_leaves_its_rows_in_the_model_and_in_the_rescue(kind, tmp_path):
-    torch.manual_seed(0)
-    fit(model := Tiny(KeyedEmbedding(3) if kind == "keyed" else SharedEmbedding(ROWS, 3)), IDS.batches[:3], None, None)
-    for rows in fail_in_a_step(tmp_path, kind):
-        torch.testing.assert_close(rows.clone(), model.embed.state_dict()["weight"].clone())
+@pytest.mark.parametrize("rescues", [False, pytest.param(True, marks=needs_lightning_2_6)])
+@pytest.mark.parametrize(("kind", "limit"), [("cached", 400), ("keyed", 10**6)])
+def test_a_failed_run_leaves_its_rows_in_the_model_and_in_the_rescue(kind, limit, rescues, tmp_path):
+    fit(expected := failing_at_step_3(kind), IDS.batches[:3], None, None)
+    savers = [ModelCheckpoint(tmp_path, "rescue", save_on_exception=True)] if rescues else []
+    with pytest.raises(AssertionError, match="a fault"):
+        fit(model := failing_at_step_3(kind), IDS, limit, on_cpu(1), callbacks=savers, enable_checkpointing=rescues)
+    state = torch.load(tmp_path / "rescue.ckpt")["state_dict"] if rescues else model.state_dict()
+    torch.testing.assert_close(state["embed.weight"].clone(), expected.state_dict()["embed.weight"].clone())
+
+
+def test_keys_age_in_steps_that_do_not_use_their_table():
+    def step(self, ids, index):
+        return self.loss(ids) if index < 2 else self.head.bias.sum()
+
+    _, events = fit(model := Tiny(KeyedEmbedding(3, evict_after=3), training_step=step), IDS, 10**6, on_cpu(1))
+    assert model.embed.keys().tolist() == [0, 2, 3] and events["stepped"] == 4
 
 
 def test_the_cache_follows_the_rows_that_are_used_most():
