@@ -151,7 +151,9 @@ class Plan:
     @property
     def spare_bytes(self) -> int:
         """What the tables on a GPU leave of that, for caches and keyed tables."""
-        return (self.gpu_bytes or 0) - _bytes_of([each for each in self.tables if each.residence is Residence.GPU])
+        on_gpu = [each for each in self.tables if each.residence is Residence.GPU]
+        largest_copy = max((each.copy_bytes(each.fullest_rank) for each in on_gpu), default=0)
+        return (self.gpu_bytes or 0) - sum(each.most_bytes for each in on_gpu) - largest_copy
 
     def first_rank(self, table: TablePlan) -> int:
         """The rank whose first values count."""
@@ -225,16 +227,22 @@ def place_on_gpu(tables: Sequence[TablePlan], transport: str, gpu_bytes: int) ->
     """
     if transport == "shared_memory":
         return [replace(each, residence=Residence.SHARED_MEMORY) if each.row_map else each for each in tables]
-    on_gpu: list[TablePlan] = []
-    on_host: list[TablePlan] = []
+    placed: dict[str, TablePlan] = {}
+    on_host, held, largest_copy = [], 0, 0
     for table in sorted(tables, key=lambda each: (not each.steps_every_row, each.most_bytes)):
-        if table.row_map:
-            (on_gpu if _bytes_of([*on_gpu, table]) <= gpu_bytes else on_host).append(table)
-    spare = (gpu_bytes - _bytes_of(on_gpu)) // (2 if any(each.is_keyed for each in tables) else 1)
+        if table.row_map is None:
+            continue
+        copy = max(largest_copy, table.copy_bytes(table.fullest_rank))
+        if held + table.most_bytes + copy <= gpu_bytes:
+            placed[table.name] = replace(table, residence=Residence.GPU)
+            held, largest_copy = held + table.most_bytes, copy
+        else:
+            on_host.append(table)
+    spare = (gpu_bytes - held - largest_copy) // (2 if any(each.is_keyed for each in tables) else 1)
     cached = {each.name: each.most_bytes for each in on_host if each.update and not each.steps_every_row}
-    placed = {each.name: replace(each, residence=Residence.GPU) for each in on_gpu}
+    all_cached = max(1, sum(cached.values()))
     for each in on_host:
-        cache_bytes = spare * cached.get(each.name, 0) // max(1, sum(cached.values()))
+        cache_bytes = spare * cached.get(each.name, 0) // all_cached
         placed[each.name] = replace(each, residence=Residence.HOST, cache_bytes=cache_bytes)
     return [placed[each.name] if each.row_map else each for each in tables]
 
@@ -253,12 +261,6 @@ def make_plan(placement: Placement, transport: str, tables: Sequence[TablePlan],
             key = table.width, dtypes, table.sparse, table.plain, table.kept_in, how, table.has_own_optimizer
             groups.setdefault((table.store, *key), []).append(table)
     return Plan(placement, transport, tuple(tables), tuple(map(tuple, groups.values())), gpu_bytes)
-
-
-def _bytes_of(tables: Sequence[TablePlan]) -> int:
-    """At most, on any rank. Only one table at a time steps in a copy."""
-    largest_copy = max((each.copy_bytes(each.fullest_rank) for each in tables), default=0)
-    return sum(each.most_bytes for each in tables) + largest_copy
 
 
 def _where_and_why(table: TablePlan) -> str:
