@@ -24,15 +24,11 @@ class HostStore(FixedStore):
     During a run the GPU caches rows. Any other use of the shards first flushes the cache, and a change empties it.
     """
 
+    is_on_host = True
     _cache: RowCache | None = None
     _is_open = False
 
     # From run to run
-
-    @classmethod
-    @override
-    def device_under(cls, transport: Transport) -> torch.device:
-        return buffers.CPU
 
     @classmethod
     @override
@@ -102,10 +98,8 @@ class HostStore(FixedStore):
             return super().update(addresses, sums, rule)
         rounding = None
         if tables[0].salt is not None:
-            ids = (
-                addresses
-                - constant(self.addresses.starts, torch.int64, addresses.device)[self.addresses.tables(addresses)]
-            )
+            starts = constant(self.addresses.starts, torch.int64, addresses.device)
+            ids = addresses - starts[self.addresses.tables(addresses)]
             rounding = Rounding.by_key([each.salt for each in tables] * 2, ids, rule.overflow)
         places, copies = cache.before_update(addresses)
         targets = [(some[each.table], each.rates) for some in (shards, copies) for each in tables]

@@ -76,6 +76,9 @@ class Store(ABC):
 
     It may change between steps."""
 
+    is_on_host = False
+    """Whether its shards are in host memory under any transport."""
+
     needs_flush = False
     """Whether columns that are tensors may be read only after :meth:`flush`, and changed only in :meth:`editing`."""
 
@@ -107,7 +110,7 @@ class Store(ABC):
     @classmethod
     def device_under(cls, transport: Transport) -> torch.device:
         """The ``device`` that such a store gets."""
-        return transport.storage_device
+        return torch.device("cpu") if cls.is_on_host else transport.storage_device
 
     @classmethod
     @abstractmethod

@@ -171,11 +171,8 @@ class Table:
         if isinstance(values, Values):
             is_there = type(values.tensor) is Tensor and values.tensor.device == device
             return values.tensor.untyped_storage().nbytes() if is_there else 0
-        return (
-            self.rows.nbytes
-            if self.last_group is not None and self.last_group.store.device == device and self.count
-            else 0
-        )
+        is_there = self.count > 0 and self.last_group is not None and self.last_group.store.device == device
+        return self.rows.nbytes if is_there else 0
 
     def move_into(self, group: TableGroup, number: int, origin: Origin) -> None:
         """Fill its place in the group's store. Every rank calls it.

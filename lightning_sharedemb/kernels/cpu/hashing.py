@@ -33,6 +33,15 @@ def unique(addresses: Tensor, owners: int, last: int) -> Unique:
 
 
 @jit
+def _hash_table(n: int) -> tuple[np.ndarray, np.uint64, np.uint64]:
+    """Vacant slots for `n` addresses, the mask that wraps a position around, and the shift from a hash to one."""
+    bits = 1
+    while 1 << bits <= 2 * n:
+        bits += 1
+    return np.full(1 << bits, -1, np.int32), np.uint64((1 << bits) - 1), np.uint64(64 - bits)
+
+
+@jit
 def _unique(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int, owners: int, last: int) -> np.ndarray:
     total = _number(found_at, inverse_at, keys_at, n)
     if owners == 1:
@@ -45,12 +54,8 @@ def _unique(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int, owner
 
 @jit
 def _unique_pairs(found: np.ndarray, inverse: np.ndarray, pairs: np.ndarray, owners: int, last: int) -> np.ndarray:
-    """As `_unique`, with a hash table like that of `_number`."""
-    n, bits = len(pairs), 1
-    while 1 << bits <= 2 * n:
-        bits += 1
-    slots, mask, shift = np.full(1 << bits, -1, np.int32), np.uint64((1 << bits) - 1), np.uint64(64 - bits)
-    total = 0
+    n, total = len(pairs), 0
+    slots, mask, shift = _hash_table(n)
     for i in range(n):
         table, key = pairs[i, 0], pairs[i, 1]
         at = (np.uint64(key) + np.uint64(table) * _TABLE_STRIDE) * _GOLDEN >> shift
@@ -74,13 +79,10 @@ def _unique_pairs(found: np.ndarray, inverse: np.ndarray, pairs: np.ndarray, own
 def _number(found_at: Memory, inverse_at: Memory, keys_at: Memory, n: int) -> int:
     """Number the unique keys in order of appearance, with a linearly probed hash table. Return how many there are.
 
-    `inverse` may be the memory of `keys`. A negative key gets the complement of its number, as padding does.
+    A negative key gets the complement of its number, as padding does.
     """
     found, inverse, keys = integers(found_at), integers(inverse_at), integers(keys_at)
-    bits = 1
-    while 1 << bits <= 2 * n:
-        bits += 1
-    table, mask, shift = np.full(1 << bits, -1, np.int32), np.uint64((1 << bits) - 1), np.uint64(64 - bits)
+    table, mask, shift = _hash_table(n)
     slots, total = pointer(np.int64(table.ctypes.data), np.int32(0)), 0
     for i in range(n):
         if i + _HASH_AHEAD < n:

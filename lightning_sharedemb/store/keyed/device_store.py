@@ -95,11 +95,10 @@ class DeviceKeyedStore(KeyedStore):
 
     @override
     def update(self, addresses: Tensor, sums: Tensor, rule: Rule) -> None:
-        keys = self._keys
-        if keys is None or not keys.has_room(len(addresses)):
-            del keys  # so that it can be freed
-            if (keys := self._with_room(len(addresses))) is None:
-                return super().update(addresses, sums, rule)
+        has_room = self._keys is not None and self._keys.has_room(len(addresses))
+        keys = self._keys if has_room else self._with_room(len(addresses))
+        if keys is None:
+            return super().update(addresses, sums, rule)
         places = keys.admit(addresses, {each.table for each in rule.tables}, rule.record)
         targets = []
         for table, columns, rates, _ in rule.tables:

@@ -87,6 +87,7 @@ class KeyedStore(Store):
     A table's shards have no tie to the others', so a later run can put them in any group.
     """
 
+    is_on_host = True
     specs: Sequence[KeyedSpec]
 
     def __init__(self, specs: Sequence[TableSpec], transport: Transport, shards: list[dict[int, KeyedShard]]) -> None:
@@ -100,11 +101,6 @@ class KeyedStore(Store):
         return self.shards[table][self.control.rank]
 
     # From run to run
-
-    @classmethod
-    @override
-    def device_under(cls, transport: Transport) -> torch.device:
-        return buffers.CPU
 
     @classmethod
     @override
