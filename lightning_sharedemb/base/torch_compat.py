@@ -230,6 +230,7 @@ _skip_frames = _find("torch._dynamo.eval_frame:skip_code")
 _jit_is_tracing = _find("torch:_C._is_tracing")
 _is_fake = _find("torch._subclasses.fake_tensor:is_fake")
 _NeedsValues = _find("torch._subclasses.fake_tensor:DataDependentOutputException")
+_exporting_flag = _reader(torch.compiler, "_is_exporting_flag")
 _CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
 """It is slow to import, so only a test checks this name."""
 
@@ -248,6 +249,16 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def is_watched() -> bool:
     """Whether a profiler is running, or TorchScript's tracer."""
     return profiler_is_running() or _jit_is_tracing()
+
+
+def is_recording() -> bool:
+    """Whether operators go into a graph, of ``torch.compile``, ``torch.export`` or TorchScript's tracer."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_exporting() -> bool:
+    """Under ``torch.compile``, torch 2.11's own function always says so."""
+    return _exporting_flag(torch.compiler)
 
 
 def is_tracing() -> bool:

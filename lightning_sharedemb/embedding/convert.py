@@ -10,7 +10,8 @@ from torch import nn
 
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import outside_runs
-from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
+from lightning_sharedemb.embedding.keyed.module import PLAIN_KEYS, KeyedEmbedding
+from lightning_sharedemb.embedding.keyed.plain import PlainKeys
 from lightning_sharedemb.embedding.module import SharedEmbedding, bag
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
@@ -34,12 +35,14 @@ def to_plain(module: M, rank: int | None = None) -> M | None:
 
     While a table is sharded, every rank must call it. With a ``rank``, only that one builds the copy, and the others
     get ``None``. A copied ``SharedEmbedding`` keeps ``bag``, and a subclass of it stays that subclass. A
-    ``KeyedEmbedding`` has no plain form, so its copy is one that has all keys in this process.
+    ``KeyedEmbedding`` stays one, which has all its keys in ordinary tensors.
     """
     weights = [weight for weight in module.parameters() if isinstance(weight, TableWeight) and weight.sharded]
     control = max((weight.table.control for weight in weights), key=lambda each: each.size, default=Control())
     with control.together():
         is_receiver = _is_receiver(rank, control)
+        if control.size > 1:
+            control.synchronize_state()
         memo: dict[int, Any] = {}
         for weight in weights:
             if isinstance(weight, KeyedWeight):
@@ -73,6 +76,11 @@ def _is_receiver(rank: int | None, control: Control) -> bool:
 
 def _plain_copy(module: M, memo: dict[int, Any]) -> M:
     """``memo`` has the whole weights, by the ``id`` of those that they replace."""
+    keyed = {id(weight): weight for weight in module.parameters() if isinstance(weight, KeyedWeight)}
+    plain_keys = {}
+    for key, weight in keyed.items():
+        memo[key] = nn.Parameter(weight.new_empty(weight.shape), weight.requires_grad)
+        plain_keys[memo[key]] = PlainKeys.of_table(weight.table, memo[key])
     with ExitStack() as stack:
         for part in module.modules():
             if isinstance(part, SharedEmbedding):
@@ -80,7 +88,9 @@ def _plain_copy(module: M, memo: dict[int, Any]) -> M:
             elif isinstance(part, KeyedEmbedding):
                 stack.enter_context(patched(part, optimizer=None))
         result = copy.deepcopy(module, memo)
-    for part in result.modules():
+    for part in list(result.modules()):
+        if isinstance(part, KeyedEmbedding) and part.weight in plain_keys:
+            part.add_module(PLAIN_KEYS, plain_keys[part.weight])
         if isinstance(part, nn.Embedding | nn.EmbeddingBag):
             _detach_from_run(part)
         if type(part) is SharedEmbedding:

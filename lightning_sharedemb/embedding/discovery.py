@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.collection import EmbeddingCollection
-from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding
+from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding, make_trainable, plain_keys_of
 from lightning_sharedemb.embedding.members import AnyEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding, has_borrowed_memory, has_sparse_gradient
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.precision import Precision
 from lightning_sharedemb.weight.keyed.weight import KeyedWeight
+from lightning_sharedemb.weight.packed import PackedWeight
 from lightning_sharedemb.weight.weight import TableWeight
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag, KeyedEmbedding)
@@ -113,6 +114,12 @@ def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None
     return embeddings
 
 
+def is_packed(module: nn.Module) -> bool:
+    """Whether an embedding is a served one whose rows are no parameter, so that nothing can train or shard it."""
+    plain = plain_keys_of(module)
+    return isinstance(vars(module).get("weight"), PackedWeight) or (plain is not None and plain.rows.bits is not None)
+
+
 def has_own_forward(module: nn.Module) -> bool:
     original = nn.EmbeddingBag if isinstance(module, nn.EmbeddingBag) else nn.Embedding
     return getattr(module.forward, "__func__", None) is not original.forward
@@ -125,6 +132,8 @@ def _walk(models: Mapping[str, nn.Module]) -> tuple[list[Embedding], defaultdict
     collected: set[nn.Module] = set()
     for name, model in models.items():
         for path, module in model.named_modules(prefix=name, remove_duplicate=False):
+            if isinstance(module, KeyedEmbedding):
+                make_trainable(module)
             for key, tensor in (
                 *module.named_parameters(path, recurse=False),
                 *module.named_buffers(path, recurse=False),
@@ -132,7 +141,7 @@ def _walk(models: Mapping[str, nn.Module]) -> tuple[list[Embedding], defaultdict
                 by_memory[_memory_of(tensor)].append(_ModuleTensor(key, module, tensor))
             if isinstance(module, EmbeddingCollection):
                 collected.update(module.children())
-            if isinstance(module, EMBEDDINGS):
+            if isinstance(module, EMBEDDINGS) and not is_packed(module):
                 # A parametrized weight is computed at each access, so its module stands for it.
                 identity = id(torch_compat.own_parameters(module).get("weight", module))
                 if identity not in found:

@@ -13,7 +13,8 @@ from lightning_sharedemb.embedding.module import SharedEmbedding, can_trace, has
 from lightning_sharedemb.kernels.arguments import BagRange, IdRange
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.table.errors import DeviceErrors, is_asynchronous
-from lightning_sharedemb.table.features import Feature, Input, bad_id, bad_offsets
+from lightning_sharedemb.table.features import Feature, Input, bad_id, bad_offsets, check_offsets
+from lightning_sharedemb.weight.functional import pool_rows
 from lightning_sharedemb.weight.weight import TableWeight
 
 AnyEmbedding = nn.Embedding | nn.EmbeddingBag | KeyedEmbedding
@@ -41,12 +42,15 @@ def sharded_feature(name: Name, table: AnyEmbedding, mode: str | None) -> Featur
 
 def call(name: Name, table: AnyEmbedding, mode: str | None, given: Input) -> Tensor:
     """Read a feature through torch, whose own errors do not say which feature was at fault."""
-    if torch.compiler.is_compiling() or isinstance(table, KeyedEmbedding):
+    if torch.compiler.is_compiling():
+        return _call(table, mode, given)
+    if isinstance(table, KeyedEmbedding):
+        if given.ids.is_cpu:
+            check_offsets(given, f"the feature {name!r}")
         return _call(table, mode, given)
     if is_asynchronous(given.ids.device):  # where torch's error would end the process's use of the GPU
         return _call(table, mode, _checked(name, table, given))
-    if given.offsets is not None and not _are_valid(given.offsets, given.ids.numel()):
-        raise bad_offsets(f"the feature {name!r}", given.ids.numel())
+    check_offsets(given, f"the feature {name!r}")
     try:
         return _call(table, mode, given)
     except (IndexError, RuntimeError):
@@ -75,16 +79,11 @@ def _call(table: AnyEmbedding, mode: str | None, given: Input) -> Tensor:
         return table(ids)
     if isinstance(table, nn.EmbeddingBag):
         return table(ids, offsets, weights)
-    options: dict[str, Any] = {"offsets": offsets, "per_sample_weights": weights, "mode": mode}
-    if _only_reads_rows(table) and mode != "max":  # torch has no sparse "max"
+    if _only_reads_rows(table) and mode != "max" and not isinstance(table, KeyedEmbedding):  # torch has no sparse "max"
+        options: dict[str, Any] = {"offsets": offsets, "per_sample_weights": weights, "mode": mode}
         sparse = has_sparse_gradient(table)
         return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=sparse, **options)
-    n = ids.numel()
-    places = torch.arange(n, device=ids.device).view_as(ids)
-    if table.padding_idx is not None:
-        places = places.masked_fill(ids == table.padding_idx, n)
-    rows_and_padding = F.pad(table(ids).flatten(0, -2), (0, 0, 0, 1))
-    return F.embedding_bag(places, rows_and_padding, padding_idx=n, **options)
+    return pool_rows(table(ids), given, mode, table.padding_idx)
 
 
 def _checked(name: Name, table: nn.Embedding | nn.EmbeddingBag, given: Input) -> Input:
@@ -111,8 +110,3 @@ def _checked(name: Name, table: nn.Embedding | nn.EmbeddingBag, given: Input) ->
         errors.checked(explain_offsets, ids.device, kernels.bound_bags, *arguments)
         offsets = F.pad(offsets[1:].clamp(0, n).cummax(0).values, (1, 0))
     return Input(rows.clamp_(min=0).view_as(ids), offsets, weights, include_last_offset)
-
-
-def _are_valid(offsets: Tensor, ids: int) -> bool:
-    edges = F.pad(offsets, (0, 1), value=ids)
-    return not len(offsets) or bool(edges[0] == 0 and (edges.diff() >= 0).all())

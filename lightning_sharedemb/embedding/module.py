@@ -164,7 +164,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
             if torch.compiler.is_dynamo_compiling():
                 return look_up_one(weight.feature(self.padding_idx), Input(input))
             return weight.bound(self.padding_idx)(input)
-        if self.scale_grad_by_freq and self.may_be_sparse and not self._sharded:  # torch scales only dense gradients
+        if self.scale_grad_by_freq and _trains_sparsely(self) and not self._sharded:  # torch scales only dense ones
             return in_any_layout(
                 lambda given: of_unique_rows(partial(_rows, self), given.ids, True), Input(input), False
             )
@@ -245,17 +245,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
             metric: ``"cosine"`` or ``"dot"``.
             exclude: For each query, ids to leave out, padded with -1. One vector of ids counts for all queries.
         """
-        table = self._sharded
-        with torch.no_grad():
-            queries = torch.as_tensor(queries)
-            if not queries.is_floating_point():
-                queries = self(queries.to(self.weight.device))
-            search.check_arguments(queries, self.embedding_dim, self.num_embeddings, k, metric)
-            shape = queries.shape[:-1]
-            flat = queries.reshape(-1, self.embedding_dim)
-            excluded = search.excluded_pairs(exclude, shape, self.num_embeddings, k)
-            scores, ids = search.nearest(table or self.weight.detach(), flat, k, metric, excluded)
-        return scores.view(*shape, k), ids.view(*shape, k)
+        return nearest(self, queries, k, metric=metric, exclude=exclude)
 
     def save_vectors(self, path: str | os.PathLike[str], tokens: vectors.Tokens | None = None) -> None:
         """Stream the table to a file, in the format that its suffix picks.
@@ -405,7 +395,12 @@ def can_trace(module: nn.Module) -> bool:
     weight = module.weight
     if isinstance(weight, TableWeight):
         return is_traceable(weight, module.padding_idx)
-    return not (has_sparse_gradient(module) and weight.requires_grad and torch.is_grad_enabled())
+    return not (_trains_sparsely(module) and torch.is_grad_enabled())
+
+
+def _trains_sparsely(module: nn.Module) -> bool:
+    """Whether a lookup may have to give a sparse gradient. An exported one never does."""
+    return has_sparse_gradient(module) and bool(module.weight.requires_grad) and not torch_compat.is_exporting()
 
 
 def is_plain_lookup(module: nn.Module) -> bool:
@@ -438,7 +433,32 @@ def bag(
     }
     is_sharded = isinstance(table.weight, TableWeight) and table.weight.sharded
     sparse = has_sparse_gradient(table)
-    if (mode == "max" or table.scale_grad_by_freq) and sparse and not is_sharded:  # torch has neither sparse
-        return bag_of_unique_rows(partial(_rows, table), ids, table.padding_idx, **options)
+    if (mode == "max" or table.scale_grad_by_freq) and not is_sharded:  # torch has neither sparse
+        if _trains_sparsely(table):
+            return bag_of_unique_rows(partial(_rows, table), ids, table.padding_idx, **options)
+        sparse = False
     options |= {"max_norm": table.max_norm, "norm_type": table.norm_type}
     return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=sparse, **options)
+
+
+@torch.no_grad()
+def nearest(
+    table: nn.Embedding | nn.EmbeddingBag,
+    queries: Tensor,
+    k: int = 10,
+    *,
+    metric: str = "cosine",
+    exclude: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """``SharedEmbedding.nearest``, which a served table of any class has too."""
+    weight, count, width = table.weight, table.num_embeddings, table.embedding_dim
+    sharded = weight.table if isinstance(weight, TableWeight) and weight.sharded else None
+    queries = torch.as_tensor(queries)
+    if not queries.is_floating_point():
+        ids = queries.to(weight.device)
+        queries = F.embedding(ids, weight) if isinstance(table, nn.EmbeddingBag) else table(ids)
+    search.check_arguments(queries, width, count, k, metric)
+    shape = queries.shape[:-1]
+    excluded = search.excluded_pairs(exclude, shape, count, k)
+    scores, ids = search.nearest(sharded or weight.detach(), queries.reshape(-1, width), k, metric, excluded)
+    return scores.view(*shape, k), ids.view(*shape, k)

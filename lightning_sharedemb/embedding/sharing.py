@@ -6,6 +6,7 @@ from torch import nn
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.discovery import EMBEDDINGS
+from lightning_sharedemb.embedding.keyed.module import KeyedEmbedding, make_trainable
 from lightning_sharedemb.embedding.members import AnyEmbedding
 from lightning_sharedemb.embedding.module import SharedEmbedding
 
@@ -29,7 +30,10 @@ def _find(root: nn.Module, path: str) -> AnyEmbedding:
     known = {name: part for name, part in root.named_modules(remove_duplicate=False) if isinstance(part, EMBEDDINGS)}
     if path not in known:
         raise ValueError(f"share names {path!r}, which is no embedding of these models. Choose from {list(known)}.")
-    return known[path]
+    found = known[path]
+    if isinstance(found, KeyedEmbedding):
+        make_trainable(found)
+    return found
 
 
 def _rebind(root: nn.Module, old: AnyEmbedding, new: AnyEmbedding) -> None:

@@ -131,6 +131,11 @@ def _claim(entries: Tensor, slots: Tensor, tables: Tensor) -> Tensor:
 def _first_values(index: KeyIndex, pairs: Tensor) -> Tensor:
     """Those of `cpu/keys.py`."""
     _, _, seeds, which = index.settings[pairs[:, 0]].T
-    columns = torch.arange(index.rows.shape[1], device=pairs.device)
-    bits = mixed(mixed(mixed(pairs[:, 1]) + seeds)[:, None] + (columns // 4 + 1) * signed(ID_STRIDE))
-    return index.levels[which[:, None], (bits >> columns % 4 * 16) & (LEVELS - 1)]
+    return index.levels[which[:, None], first_levels(pairs[:, 1], seeds, index.rows.shape[1])]
+
+
+def first_levels(keys: Tensor, seeds: Tensor | int, width: int) -> Tensor:
+    """Which of the `LEVELS` each number of each key's first value is. One hash serves four columns."""
+    counters = torch.arange(1, (width + 3) // 4 + 1, device=keys.device)
+    bits = mixed(mixed(mixed(keys) + seeds)[:, None] + counters * signed(ID_STRIDE))
+    return torch.stack([(bits >> shift) & (LEVELS - 1) for shift in (0, 16, 32, 48)], -1).flatten(1)[:, :width]

@@ -65,6 +65,7 @@ class Point(StrEnum):
     OLD_VALUES = "a read of values from before a write"
     FULL_TENSOR = "full_tensor()"
     TO_PLAIN = "to_plain()"
+    PUBLISH = "publish()"
     SAVE_VECTORS = "save_vectors()"
 
     SAVE = "trainer.save_checkpoint()"

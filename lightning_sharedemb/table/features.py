@@ -82,8 +82,26 @@ def check_input(given: Input, mode: str | None, where: object) -> None:
         return
     if offsets is None or ids.dim() != 1 or offsets.dim() != 1 or offsets.dtype not in ID_DTYPES:
         raise ValueError(f"In {where}, bags need 2-D ids and no offsets, or 1-D ids and 1-D integer offsets.")
-    if include_last_offset and not len(offsets):
+    if include_last_offset and offsets.shape[0] == 0:
         raise bad_offsets(where, len(ids))
+
+
+def check_offsets(given: Input, where: object) -> None:
+    """For torch's operators, which trust them. It reads their values, so a graph goes without."""
+    if given.offsets is not None and not torch_compat.is_recording() and given.offsets.shape[0]:
+        edges, count = given.offsets.numpy(force=True), given.ids.numel()
+        if edges[0] != 0 or edges[-1] > count or (edges[1:] < edges[:-1]).any():
+            raise bad_offsets(where, count)
+
+
+def without_last_offset(given: Input, where: object) -> Input:
+    """The same bags with checked offsets, of which the last starts a bag. Ids that follow all bags are left out."""
+    check_offsets(given, where)
+    ids, offsets, weights, include_last_offset = given
+    if offsets is None or not include_last_offset or torch_compat.is_recording():
+        return given
+    end = int(offsets[-1])
+    return Input(ids[:end], offsets[:-1], None if weights is None else weights[:end])
 
 
 def is_jagged(ids: object) -> bool:

@@ -15,6 +15,11 @@ class Limit(NamedTuple):
     def shrink(self, rows: Tensor, which: Tensor) -> None:
         torch.embedding_renorm_(rows, which, self.max_norm, self.norm_type)
 
+    def shrunk(self, rows: Tensor) -> Tensor:
+        """A copy of all ``rows``, as :meth:`shrink` would leave them."""
+        norms = torch.linalg.vector_norm(rows, self.norm_type, -1, keepdim=True)
+        return torch.where(norms > self.max_norm, rows * (self.max_norm / (norms + 1e-7)), rows)
+
 
 class Renormalized(NamedTuple):
     """The ids that this rank has looked up with a limit, and whose rows their owners have yet to shrink."""

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_sharedemb.base import buffers
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding.discovery import Embedding, find_embeddings
 from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.optim.gradients import RunGradients
@@ -106,6 +107,7 @@ class Run:
         dispatch.chosen.cache_clear()
         trainer, patches = self.trainer, self._until_end
         patches.enter_context(self.control.activated())
+        patches.enter_context(patched(self.control, synchronize_state=self.synchronize_state))
         for part in (self.loaders, self.agreement, self.logs, self.uneven):
             part.attach(patches)
         patches.wrap(trainer, compat.AFTER_EPOCH, self._end_epoch)

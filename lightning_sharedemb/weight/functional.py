@@ -68,6 +68,27 @@ def bag_of_unique_rows(
     return F.embedding_bag(inverse.to(ids.dtype), look_up(unique), padding_idx=padding, **options)
 
 
+def pool_rows(rows: Tensor, given: Input, mode: str, padding_idx: int | None) -> Tensor:
+    """Let torch pool the ``rows`` that have been read for the ids, along a last dimension.
+
+    Padding is masked here, since torch's own ``padding_idx`` would fix the number of ids in an exported graph.
+    """
+    ids, offsets, weights, include_last_offset = given
+    rows, places = rows.flatten(0, -2), torch.arange(ids.numel(), device=rows.device).view(ids.shape)
+    offsets = None if offsets is None else offsets.to(rows.device, torch.int64)
+    weights = None if weights is None else weights.to(rows.dtype)
+    pool = partial(F.embedding_bag, places, offsets=offsets, include_last_offset=include_last_offset and ids.dim() == 1)
+    if padding_idx is None:
+        return pool(rows, mode=mode, per_sample_weights=weights)
+    is_kept = (ids != padding_idx).reshape(-1, 1)
+    kept = torch.where(is_kept, rows, -torch.inf if mode == "max" else 0.0)
+    pooled = pool(kept, mode="max" if mode == "max" else "sum", per_sample_weights=weights)
+    if mode == "sum":
+        return pooled
+    counts = pool(is_kept.float(), mode="sum")
+    return torch.where(counts > 0, pooled, 0.0) if mode == "max" else (pooled / counts.clamp(min=1)).to(rows.dtype)
+
+
 def _look_up_unique(feature: Feature, limit: Limit | None, ids: Tensor) -> Tensor:
     """The rows of unique ids. As in torch, the gradient passes through the shrinking unchanged."""
     if limit is None:

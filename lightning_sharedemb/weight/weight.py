@@ -57,6 +57,7 @@ class TableWeight(nn.Parameter):
         if not isinstance(parameter, cls):
             table = Table(parameter.shape[0], parameter.shape[1], Values(parameter.data))
             parameter.grad = None
+            torch.autograd.graph.increment_version(parameter)  # for the run's writes, which torch does not count
             torch_compat.set_trapped_data(parameter, parameter.shape, parameter)
             parameter.__class__ = cls
             vars(parameter)["table"] = table

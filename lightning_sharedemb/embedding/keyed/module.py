@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import Any, NoReturn
 
@@ -11,12 +12,13 @@ from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, uncompiled, unsupported_dtype
+from lightning_sharedemb.embedding.keyed.plain import PlainKeys
 from lightning_sharedemb.embedding.module import can_trace
 from lightning_sharedemb.files import vectors
 from lightning_sharedemb.queries import search
-from lightning_sharedemb.queries.keyed.search import nearest
+from lightning_sharedemb.queries.keyed.search import in_sorted, in_table, nearest
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.store.initializer import draw_seed
+from lightning_sharedemb.store.initializer import block_rows, draw_seed
 from lightning_sharedemb.store.keyed import reading
 from lightning_sharedemb.store.precision import checked_storage_dtype
 from lightning_sharedemb.table import whole
@@ -26,6 +28,8 @@ from lightning_sharedemb.table.keyed.table import Options
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.weight.keyed import state_dict as keyed_state
 from lightning_sharedemb.weight.keyed.weight import KeyedWeight
+
+PLAIN_KEYS = "plain_keys"
 
 
 class KeyedEmbedding(TableModule):
@@ -93,15 +97,15 @@ class KeyedEmbedding(TableModule):
 
     @property
     def init_std(self) -> float:
-        return self.weight.table.options.init_std
+        return options_of(self).init_std
 
     @property
     def admit_after(self) -> int:
-        return self.weight.table.options.admit_after
+        return options_of(self).admit_after
 
     @property
     def evict_after(self) -> int | None:
-        return self.weight.table.options.evict_after
+        return options_of(self).evict_after
 
     @override
     def forward(self, keys: Tensor) -> Tensor:
@@ -123,13 +127,24 @@ class KeyedEmbedding(TableModule):
 
     def _look_up(self, mode: str | None, given: Input) -> Tensor:
         _check_keys(given.ids)
-        return look_up_one(self.weight.feature(mode=mode), given)
+        plain = plain_keys_of(self)
+        if plain is None:
+            return look_up_one(self.weight.feature(mode=mode), given)
+        rows = plain.look_up(mode, given)
+        if self.weight.requires_grad and torch.is_grad_enabled() and not torch_compat.is_recording():
+            rows = rows + self.weight.sum()  # which is zero, and brings a backward pass to the hook
+            rows.register_hook(partial(_refuse_training, plain))
+        return rows
 
     def keys(self) -> Tensor:
         """The keys that have a row, in rising order, on the CPU."""
+        if (plain := plain_keys_of(self)) is not None:
+            return plain.keys.to("cpu", copy=True)
         return reading.sorted_keys(self.weight.table.store, self.weight.table.number)
 
     def __len__(self) -> int:
+        if (plain := plain_keys_of(self)) is not None:
+            return len(plain.keys)
         return sum(reading.counts(self.weight.table.store, self.weight.table.number))
 
     def __bool__(self) -> bool:
@@ -151,7 +166,11 @@ class KeyedEmbedding(TableModule):
             search.check_arguments(queries, self.embedding_dim, len(self), k, metric)
             shape = queries.shape[:-1]
             flat = queries.reshape(-1, self.embedding_dim)
-            scores, keys = nearest(self.weight.table, flat, k, metric, exclude, shape)
+            if (plain := plain_keys_of(self)) is None:
+                find = partial(in_table, self.weight.table)
+            else:
+                find = partial(in_sorted, plain.keys, plain.rows.block, self.weight.dtype)
+            scores, keys = nearest(find, flat, k, metric, exclude, shape)
         return scores.view(*shape, k), keys.view(*shape, k)
 
     def save_vectors(self, path: str | os.PathLike[str], tokens: vectors.Tokens | None = None) -> None:
@@ -160,11 +179,18 @@ class KeyedEmbedding(TableModule):
         A row is named by its key, unless ``tokens`` has a name for each. A ``.safetensors`` file holds the tensor
         ``keys`` in either case. While the table is sharded, every rank must call it, and rank 0 writes.
         """
-        save_sharded(whole.blocks(self.weight.table, Point.SAVE_VECTORS), path, tokens, lambda: self.keys().numpy())
+        if (plain := plain_keys_of(self)) is None:
+            rows = whole.blocks(self.weight.table, Point.SAVE_VECTORS)
+            save_sharded(rows, path, tokens, lambda: self.keys().numpy())
+            return
+        count, width, step = len(self), self.embedding_dim, block_rows(self.embedding_dim)
+        chunks = (plain.rows.block(slice(start, start + step)) for start in range(0, count, step))
+        dtype = self.weight.dtype if plain.rows.bits else plain.rows.values.dtype
+        vectors.write_vectors(path, tokens, count, width, dtype, chunks, self.keys().numpy())
 
     @override
     def settings(self) -> str:
-        return str(self.weight.table.options)
+        return str(options_of(self))
 
     @override
     def check_averaging(self, callback: str) -> NoReturn:
@@ -175,7 +201,8 @@ class KeyedEmbedding(TableModule):
 
     @override
     def complete_state(self, state: dict[str, Any], prefix: str) -> None:
-        keyed_state.complete(state, prefix, self.weight.table)
+        if plain_keys_of(self) is None:
+            keyed_state.complete(state, prefix, self.weight.table)
 
     @override
     def extra_repr(self) -> str:
@@ -191,9 +218,11 @@ class KeyedEmbedding(TableModule):
     def __setattr__(self, name: str, value: Any) -> None:
         current = torch_compat.own_parameters(self).get("weight") if name == "weight" else None
         if current is not None and value is not current:
+            make_trainable(self)
+            is_plain = plain_keys_of(self) is not None
             is_alike = isinstance(value, KeyedWeight) and value.shape == current.shape
             is_alike = is_alike and value.table.options.storage_dtype == self.storage_dtype
-            if not is_alike or current.table.in_run:
+            if not is_alike or is_plain or current.table.in_run:
                 raise ValueError(
                     "The weight of a KeyedEmbedding can only become that of another one of the same width and"
                     " storage_dtype, before a run. To set its rows, use `load_state_dict`."
@@ -204,7 +233,9 @@ class KeyedEmbedding(TableModule):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         with torch_compat.without_parameter(self, "weight"):
             super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: value for name, value in keyed_state.entries_of(self.weight.table).items()})
+        plain = plain_keys_of(self)
+        entries = keyed_state.entries_of(self.weight.table) if plain is None else plain.state()
+        destination.update({prefix + name: value for name, value in entries.items()})
 
     @override
     def _load_from_state_dict(
@@ -217,7 +248,8 @@ class KeyedEmbedding(TableModule):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        table = self.weight.table
+        plain = plain_keys_of(self)
+        table = self.weight.table if plain is None else plain.empty_table()
         own = {prefix + name: name for name in ALL_NAMES}
         rest = {key: value for key, value in state_dict.items() if key not in own}
         with torch_compat.without_parameter(self, "weight"):
@@ -237,8 +269,36 @@ class KeyedEmbedding(TableModule):
         else:
             table.widen_for_loading(self.weight.dtype)
             table.load(contents)
+            if plain is not None:
+                plain.become(PlainKeys.of_table(table, self.weight))
             if self.row_precision:
                 self.row_precision.load(local_metadata)
+
+
+def plain_keys_of(module: nn.Module) -> PlainKeys | None:
+    """Those of a copy from ``to_plain`` or of a served table, whose weight is an ordinary parameter without rows."""
+    return torch_compat.own_modules(module).get(PLAIN_KEYS)
+
+
+def options_of(module: KeyedEmbedding) -> Options:
+    plain = plain_keys_of(module)
+    return module.weight.table.options if plain is None else plain.options
+
+
+def make_trainable(module: KeyedEmbedding) -> None:
+    """Give up plain keys for a table that a run can take. Packed rows stay as they are."""
+    plain = plain_keys_of(module)
+    if plain is None or plain.rows.bits:
+        return
+    if not isinstance(module.weight, KeyedWeight):  # else another module that shares it has come first
+        table = plain.empty_table()
+        table.load(contents_of(table, plain.state()))
+        KeyedWeight.take_over_for(table, module.weight)
+    delattr(module, PLAIN_KEYS)
+
+
+def _refuse_training(plain: PlainKeys, gradient: Tensor) -> NoReturn:
+    raise plain.empty_table().cannot_train()
 
 
 def _check_count(name: str, value: int, least: int) -> None:

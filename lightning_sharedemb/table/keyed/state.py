@@ -10,7 +10,7 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.keyed.reading import KeyedPart, sorted_keys
 from lightning_sharedemb.store.keyed.shard import OLDEST, Entries, Status, chunk_length, is_absent
 from lightning_sharedemb.store.keyed.store import KeyedContents
-from lightning_sharedemb.table.keyed.table import KeyedTable
+from lightning_sharedemb.table.keyed.table import KeyedTable, Options
 from lightning_sharedemb.transport.sharded import Purpose
 
 
@@ -41,10 +41,10 @@ def parts_of(table: KeyedTable) -> dict[str, KeyedPart]:
     }
 
 
-def numbers_of(table: KeyedTable) -> dict[str, Tensor]:
-    """The rest of its state."""
-    init_std = torch.tensor(table.options.init_std, dtype=torch.float64, device="cpu")
-    return {"seed": torch.tensor(table.seed, device="cpu"), "init_std": init_std}
+def numbers_of(seed: int, options: Options) -> dict[str, Tensor]:
+    """The rest of a table's state."""
+    init_std = torch.tensor(options.init_std, dtype=torch.float64, device="cpu")
+    return {"seed": torch.tensor(seed, device="cpu"), "init_std": init_std}
 
 
 def state_of(table: KeyedTable) -> dict[str, Tensor]:
@@ -53,7 +53,7 @@ def state_of(table: KeyedTable) -> dict[str, Tensor]:
     for status, names in NAMES.items():
         rising = sorted_keys(table.store, table.number, status)
         state |= {name: parts[name].whole(rising) for name in names}
-    return state | numbers_of(table)
+    return state | numbers_of(table.seed, table.options)
 
 
 def contents_of(table: KeyedTable, state: Mapping[str, Any]) -> KeyedContents:

@@ -20,7 +20,7 @@ _CPU = torch.device("cpu")
 def entries_of(table: KeyedTable) -> dict[str, Tensor]:
     """Any rank may call it alone. For a file, nothing is read until it is written or a hook uses it."""
     values: dict[str, Any] = {**state.parts_of(table)} if is_saving.get() else state.state_of(table)
-    numbers = state.numbers_of(table)
+    numbers = state.numbers_of(table.seed, table.options)
     values |= {name: number[None] for name, number in numbers.items()}
     siblings: weakref.WeakValueDictionary[str, CopiedRows] = weakref.WeakValueDictionary()
     entries = {}

@@ -35,6 +35,13 @@ class KeyedWeight(TableWeight):
         return weight
 
     @classmethod
+    def take_over_for(cls, table: KeyedTable, parameter: Tensor) -> None:
+        """Turn an ordinary parameter without rows into the weight of ``table``. Whatever holds it follows."""
+        torch_compat.set_trapped_data(parameter, parameter.shape, parameter)
+        parameter.__class__ = cls
+        vars(parameter)["table"] = table
+
+    @classmethod
     def unpickled(cls, options: Options, data: bytes, like: Tensor, requires_grad: bool) -> Self:
         return cls.restored(options, torch.load(io.BytesIO(data), weights_only=True), like, requires_grad)
 
