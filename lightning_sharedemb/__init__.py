@@ -8,6 +8,8 @@ from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.files.vectors import read_tokens
 from lightning_sharedemb.optim.rowwise import RowWiseAdagrad
 from lightning_sharedemb.pickles import open_old_paths
+from lightning_sharedemb.serving.loading import load_published
+from lightning_sharedemb.serving.publishing import publish
 from lightning_sharedemb.store.precision import Precision
 from lightning_sharedemb.sync.values import all_reduce, broadcast
 from lightning_sharedemb.table.keyed.table import Options
@@ -42,6 +44,8 @@ __all__ = [
     "all_reduce",
     "broadcast",
     "extract_model",
+    "load_published",
+    "publish",
     "read_tokens",
     "to_plain",
 ]

@@ -11,7 +11,7 @@ import lightning_sharedemb
 
 PACKAGE = Path(lightning_sharedemb.__file__).parent
 LAYERS = ["base", "kernels", "ranks", "transport", "files", "store", "table", "queries", "weight", "embedding"]
-LAYERS += ["sync", "optim", "trainer", "pytorch_lightning"]
+LAYERS += ["serving", "sync", "optim", "trainer", "pytorch_lightning"]
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
@@ -41,10 +41,10 @@ def test_no_files_import_each_other_in_a_circle():
     graphlib.TopologicalSorter({path: set(imported_files(path)) for path in SOURCES}).prepare()
 
 
-def test_only_the_plan_and_the_public_modules_know_of_keyed_tables():
-    public = ("embedding", "__init__.py")
+def test_only_the_public_modules_and_the_files_that_choose_a_kind_of_table_know_of_keyed_tables():
+    public, choosers = ("embedding", "__init__.py"), (Path("trainer/plan.py"), Path("serving/tables.py"))
     for path in SOURCES:
-        if not (path.parts[0] in public or "keyed" in path.parts or path == Path("trainer/plan.py")):
+        if not (path.parts[0] in public or "keyed" in path.parts or path in choosers):
             assert not [file for file in imported_files(path) if "keyed" in file.parts], path
             assert "is_keyed" not in (PACKAGE / path).read_text(), path
 
@@ -87,5 +87,5 @@ def test_only_the_designed_names_are_exported():
     assert set(lightning_sharedemb.__all__) == {
         *("JointModule", "SharedEmbedding", "SharedEmbeddingStrategy", "StatisticsSync"),
         *("RowWiseAdagrad", "broadcast", "read_tokens", "extract_model", "to_plain", "EmbeddingCollection"),
-        *("KeyedEmbedding", "all_reduce"),
+        *("KeyedEmbedding", "all_reduce", "publish", "load_published"),
     }

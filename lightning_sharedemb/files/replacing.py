@@ -30,7 +30,7 @@ def replacing(path: PathLike, follow_link: bool = True) -> Iterator[IO[bytes]]:
     ``open``, a file keeps its permissions, and with ``follow_link`` a symbolic link stays while its target changes.
     A remote file is written in the system's temporary folder, then uploaded.
     """
-    with explaining_full_target(path), _new_file(*resolve(path), follow_link) as file:
+    with explaining_full_target(path), replacing_in(*resolve(path), follow_link) as file:
         yield file
 
 
@@ -42,16 +42,16 @@ def explaining_full_target(path: PathLike) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _new_file(filesystem: AbstractFileSystem, name: str, follow_link: bool) -> Iterator[IO[bytes]]:
-    """Behind a ``dir://`` or a cache, the file system that holds the file decides how it is replaced."""
+def replacing_in(filesystem: AbstractFileSystem, name: str, follow_link: bool) -> Iterator[IO[bytes]]:
+    """:func:`replacing` on a file system. Behind a ``dir://`` or a cache, the one that holds the file decides how."""
     if isinstance(filesystem, LocalFileSystem):
         with _renaming(name, follow_link) as file:
             yield file
     elif isinstance(filesystem, DirFileSystem):
-        with _new_file(filesystem.fs, posixpath.join(filesystem.path, name.lstrip("/")), follow_link) as file:
+        with replacing_in(filesystem.fs, posixpath.join(filesystem.path, name.lstrip("/")), follow_link) as file:
             yield file
     elif isinstance(filesystem, CachingFileSystem):
-        with _new_file(filesystem.fs, name, follow_link) as file:
+        with replacing_in(filesystem.fs, name, follow_link) as file:
             yield file
         filesystem.pop_from_cache(name)
         with suppress(FileNotFoundError):  # simplecache keeps no list of its files, so it has popped nothing.

@@ -22,22 +22,29 @@ def new_name(target: str) -> str:
     return f"{_prefix(target)}{_host()}-{os.getpid()}-{secrets.token_hex(8)}.tmp"
 
 
-def clear_abandoned(filesystem: AbstractFileSystem, folder: str, target: str | None = None) -> None:
+def clear_abandoned(
+    filesystem: AbstractFileSystem, folder: str, target: str | None = None, idle_seconds: float = _IDLE_SECONDS
+) -> None:
     """Remove the hidden files, of one target or of all, whose processes have ended. No save fails because of this.
 
-    Of another host's file, only a day without a write says so.
+    Of another host's file, only ``idle_seconds`` without a write say so.
     """
-    paths = []
+    names = []
     with suppress(Exception):
-        paths = filesystem.ls(folder, detail=False)
-    for name in map(posixpath.basename, paths):
-        found = _NAME.fullmatch(name)
-        if found and (target is None or name.startswith(_prefix(target))):
-            path = posixpath.join(folder, name)
-            with suppress(Exception):
-                has_ended = found["host"] == _host() and _has_ended(int(found["process"]))
-                if has_ended or time.time() - filesystem.modified(path).timestamp() > _IDLE_SECONDS:
-                    filesystem.rm_file(path)
+        names = hidden_names(filesystem, folder, target)
+    for name in names:
+        path, found = posixpath.join(folder, name), _NAME.fullmatch(name)
+        assert found is not None
+        with suppress(Exception):
+            has_ended = found["host"] == _host() and _has_ended(int(found["process"]))
+            if has_ended or time.time() - filesystem.modified(path).timestamp() > idle_seconds:
+                filesystem.rm_file(path)
+
+
+def hidden_names(filesystem: AbstractFileSystem, folder: str, target: str | None) -> list[str]:
+    """Of one target or of all."""
+    names = map(posixpath.basename, filesystem.ls(folder, detail=False))
+    return [name for name in names if _NAME.fullmatch(name) and (target is None or name.startswith(_prefix(target)))]
 
 
 def _prefix(target: str) -> str:

@@ -19,6 +19,8 @@ from lightning_sharedemb import (
     SharedEmbedding,
     all_reduce,
     broadcast,
+    load_published,
+    publish,
     read_tokens,
     to_plain,
 )
@@ -49,6 +51,8 @@ __all__ = [
     "all_reduce",
     "broadcast",
     "extract_model",
+    "load_published",
+    "publish",
     "read_tokens",
     "to_plain",
 ]

@@ -1,0 +1,1 @@
+"""Publishing a model to a folder, and serving it from there."""
