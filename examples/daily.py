@@ -2,8 +2,8 @@
 
 Each DAY is a UTF-8 file with a user and an item on each line, as any text. Spaces, tabs, commas or semicolons separate
 them, and further fields are ignored. The two are the first, unless a header such as `item_id,user_id` or --columns says
-otherwise. For each day, the recipe resumes the checkpoint in --folder, scores the day, trains on it, and writes the
-checkpoint and the vectors again.
+otherwise. For each day, the recipe resumes the checkpoint in --folder, scores the day, trains on it, publishes what
+has changed for `serve_daily.py`, and writes the checkpoint and the vectors again.
 Without DAY, six days are made up, so the scores show only that the model learns.
 """
 
@@ -25,7 +25,7 @@ from lightning.pytorch.utilities import disable_possible_user_warnings, rank_zer
 from torch import Tensor
 from torchmetrics import MeanMetric
 
-from lightning_sharedemb import KeyedEmbedding, RowWiseAdagrad, SharedEmbeddingStrategy
+from lightning_sharedemb import KeyedEmbedding, RowWiseAdagrad, SharedEmbeddingStrategy, publish
 
 GROUP = 128
 """The pairs whose items are each other's negatives."""
@@ -196,6 +196,7 @@ def train_on(pairs: Tensor, days: list[str], folder: Path, args: argparse.Namesp
     trainer.fit(model, batches, ckpt_path=last)
     model.users.save_vectors(folder / "users.txt")
     model.items.save_vectors(folder / "items.txt")
+    publish(model, folder / "published", bits=None if args.bits == 32 else args.bits)
     trainer.save_checkpoint(folder / "last.ckpt")  # last, so that a day that fails is trained again
     if trainer.is_global_zero:
         print(f"\n{days[-1]}, scored before training on it:")
@@ -205,7 +206,7 @@ def train_on(pairs: Tensor, days: list[str], folder: Path, args: argparse.Namesp
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("days", nargs="*", type=Path, metavar="DAY", help="a file that was trained on is passed over")
-    parser.add_argument("--folder", type=Path, help="for last.ckpt, users.txt and items.txt (default: keep nothing)")
+    parser.add_argument("--folder", type=Path, help="for last.ckpt, published/ and the vectors (default: keep nothing)")
     parser.add_argument(
         "--separator", choices=" \t,;", metavar="MARK", help="between fields (default: the first found)"
     )
@@ -214,10 +215,13 @@ def main() -> None:
     parser.add_argument("--steps-per-day", type=int, default=50)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--width", type=int, default=32)
+    parser.add_argument("--bits", type=int, choices=[32, 8, 4], default=8, help="of the published rows")
     args = parser.parse_args()
     for name in ("keep_days", "steps_per_day", "ranks", "width"):
         if getattr(args, name) < 1:
             parser.error(f"--{name.replace('_', '-')} must be above 0.")
+    if args.bits == 4 and args.width % 2:
+        parser.error("4 bits need an even --width.")
     if args.columns and (min(args.columns) < 1 or args.columns[0] == args.columns[1]):
         parser.error("--columns takes two different numbers, from 1.")
     data = {} if args.days else {f"made-up day {day + 1}": make_up(day) for day in range(6)}

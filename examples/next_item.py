@@ -29,7 +29,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import MeanMetric
 
-from lightning_sharedemb import SharedEmbedding, SharedEmbeddingStrategy
+from lightning_sharedemb import SharedEmbedding, SharedEmbeddingStrategy, load_published, publish
 
 PAD, TOP, POSITIONS, BLOCKS, DROPOUT = -1, 10, 50, 2, 0.1
 start = partial(nn.init.normal_, std=0.02)
@@ -224,10 +224,13 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bits", type=int, nargs="+", choices=[8, 4], default=[], help="also test it served in these")
     args = parser.parse_args()
     for name in ("ranks", "epochs", "batch_size", "width", "lr"):
         if not getattr(args, name) > 0:
             parser.error(f"--{name.replace('_', '-')} must be above 0.")
+    if 4 in args.bits and args.width % 2:
+        parser.error("4 bits need an even --width.")
     if args.columns and (min(args.columns) < 1 or args.columns[0] == args.columns[1]):
         parser.error("--columns takes two different numbers, from 1.")
     try:
@@ -257,10 +260,16 @@ def main() -> None:
         model, at_once = SASRec(items, args.width, args.lr), 512 * args.ranks
         validation = Batches([history[:-1] for history in histories], at_once, trainer)
         trainer.fit(model, Batches(training, args.batch_size, trainer, args.seed), validation)
-        (scores,) = trainer.test(model, Batches(histories, at_once, trainer), ckpt_path="best", verbose=False)
+        test = partial(trainer.test, dataloaders=Batches(histories, at_once, trainer), verbose=False)
+        results = {"": test(model, ckpt_path="best")}
+        for bits in args.bits:
+            with tempfile.TemporaryDirectory() as own:
+                publish(model, published := trainer.strategy.broadcast(own), bits=bits)
+                results[f"_{bits}_bits"] = test(load_published(SASRec(items, args.width, args.lr), published))
     if trainer.is_global_zero:
         print(f"\nOn the last item of {len(histories):,} users, among {items:,} items:")
-        print(f"hr@{TOP}={scores['hr']:.4f} ndcg@{TOP}={scores['ndcg']:.4f}")
+        for name, (scores,) in results.items():
+            print(f"hr@{TOP}{name}={scores['hr']:.4f} ndcg@{TOP}{name}={scores['ndcg']:.4f}")
 
 
 if __name__ == "__main__":

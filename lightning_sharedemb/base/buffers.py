@@ -54,7 +54,10 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
     """An uninitialised, long-lived tensor, which asks for huge pages as it is first written."""
-    tensor = torch.empty(shape, dtype=dtype, device=device)
+    return with_huge_pages(torch.empty(shape, dtype=dtype, device=device))
+
+
+def with_huge_pages(tensor: Tensor) -> Tensor:
     _advise(tensor, _MADV_HUGEPAGE)
     return tensor
 
@@ -120,6 +123,12 @@ def discard(tensor: Tensor) -> None:
 def give_back(tensor: Tensor) -> None:
     """Free the memory of a tensor from :func:`allocate_pages`, and keep its address. Its values are lost."""
     _madvise(tensor.data_ptr(), tensor.nbytes, _MADV_DONTNEED)
+
+
+def trim() -> None:
+    """Give the system what glibc has kept of freed memory, which after reading a large file is tens of megabytes."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
 
 
 def release() -> None:

@@ -51,7 +51,9 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
     if has_operators(packed):
         operators = torch.ops.quantized
         operator = operators.embedding_bag_byte_unpack if bits == 8 else operators.embedding_bag_4bit_unpack
-        rows = operator(packed.reshape(-1, packed.shape[-1]).contiguous())
+        if packed.dim() == 2:
+            return operator.default(packed.contiguous())
+        rows = operator.default(packed.reshape(-1, packed.shape[-1]).contiguous())
         return rows.view(*packed.shape[:-1], rows.shape[1])
     end = -2 * _FLOAT_BYTES[bits]
     codes, halves = packed[..., :end], packed[..., end:].long()

@@ -26,6 +26,10 @@ class Change(NamedTuple):
         ids = tensors["ids"].numpy() if "ids" in tensors else np.arange(start, start + len(rows))
         return cls(ids, rows, tensors["removed"].numpy() if "removed" in tensors else _NO_IDS)
 
+    @property
+    def nbytes(self) -> int:
+        return self.ids.nbytes + self.rows.nbytes + self.removed.nbytes
+
     def to_file(self, with_ids: bool) -> dict[str, Tensor]:
         tensors = {"rows": self.rows.contiguous()}
         if with_ids:

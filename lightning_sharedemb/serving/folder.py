@@ -1,6 +1,7 @@
 """The files of a published folder, local or remote."""
 
 import errno
+import mmap
 import os
 import posixpath
 import secrets
@@ -48,20 +49,24 @@ class Folder:
         return Manifest.of_bytes(text, self._shown(MANIFEST))
 
     def read(self, file: FileEntry) -> dict[str, Tensor]:
-        """It is not mapped, since a writer on another host may delete it."""
         from safetensors.torch import load  # here, so that a GPU's ready image can train without it
 
-        try:
+        with self._explaining_missing(file):
             data = self.filesystem.cat_file(self.path(file.name))
-        except FileNotFoundError as error:
-            raise FileNotFoundError(errno.ENOENT, f"{self._shown(file.name)} is missing. {_REMEDY}") from error
-        if len(data) != file.bytes:
-            fault = f"it has {len(data):,} bytes, and should have {file.bytes:,}"
-        elif zlib.crc32(data) != file.crc32:
-            fault = "its checksum is wrong"
-        else:
-            return load(data)
-        raise ValueError(f"{self._shown(file.name)} is damaged: {fault}. {_REMEDY}")
+        self._check(file, data)
+        return load(data)
+
+    def map(self, file: FileEntry) -> dict[str, Tensor]:
+        """As :meth:`read` without its copies, for the writer. A file that vanishes while mapped may end the process."""
+        from safetensors.torch import load_file
+
+        path = self.path(file.name)
+        with self._explaining_missing(file):
+            if not self.is_local or os.path.getsize(path) != file.bytes:
+                return self.read(file)
+        with open(path, "rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            self._check(file, data)
+        return load_file(path)
 
     def write(self, tensors: dict[str, Tensor], version: int) -> FileEntry:
         from safetensors.torch import save
@@ -98,6 +103,22 @@ class Folder:
             yield file
             file.flush()
             os.fsync(file.fileno())
+
+    def _check(self, file: FileEntry, data: bytes | mmap.mmap) -> None:
+        if len(data) != file.bytes:
+            fault = f"it has {len(data):,} bytes, and should have {file.bytes:,}"
+        elif zlib.crc32(data) != file.crc32:
+            fault = "its checksum is wrong"
+        else:
+            return
+        raise ValueError(f"{self._shown(file.name)} is damaged: {fault}. {_REMEDY}")
+
+    @contextmanager
+    def _explaining_missing(self, file: FileEntry) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise FileNotFoundError(errno.ENOENT, f"{self._shown(file.name)} is missing. {_REMEDY}") from error
 
     def _explaining_full_disk(self) -> AbstractContextManager[None]:
         remedy = "The version that it has is unchanged. Free some space there, or publish to another disk."

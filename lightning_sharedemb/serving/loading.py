@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base import buffers, torch_compat
 from lightning_sharedemb.files.paths import PathLike
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.serving import state, tables
@@ -57,7 +57,8 @@ def load_published(module: M, folder: PathLike) -> M:
     for _ in range(_ATTEMPTS):
         try:
             with torch.inference_mode(False), torch.no_grad():
-                _load(module, source, manifest)
+                if _load(module, source, manifest):
+                    buffers.trim()
             return module
         except FileNotFoundError:  # A writer removes the files that its version has no use for.
             later = source.manifest()
@@ -67,11 +68,12 @@ def load_published(module: M, folder: PathLike) -> M:
     raise RuntimeError(f"New versions come to {source.location} faster than one can be read. Publish less often.")
 
 
-def _load(module: nn.Module, folder: Folder, manifest: Manifest) -> None:
+def _load(module: nn.Module, folder: Folder, manifest: Manifest) -> bool:
+    """Returns whether anything was new."""
     held = tables.tables_for(module, manifest.tables, folder.location)
     updates = [_Refresh(table, entry, folder) for table, entry in zip(held, manifest.tables)]
     if _manifests.get(module) == manifest and all(update.has == update.entry for update in updates):
-        return
+        return False
     published = state.of_file(folder.read(manifest.state))
     with tables.other_state(module, held) as own:
         tables.check_names(published, map(tables.portable, own), folder.location)
@@ -83,6 +85,7 @@ def _load(module: nn.Module, folder: Folder, manifest: Manifest) -> None:
         if module not in _manifests:
             module.eval().requires_grad_(False)
         _manifests[module] = manifest
+    return True
 
 
 def _load_other_state(module: nn.Module, held: Sequence[HeldTable], published: dict[str, Any], folder: str) -> None:
@@ -131,7 +134,8 @@ class _Refresh:
             return partial(self._change, self._tensors, list(self._patches(self._tensors.keys)))
         shape, like = (self.entry.count, self.entry.rows.stored_width), torch.empty(0, device=self.table.device)
         remedy = "Publish the model with fewer bits, or serve it on a larger machine."
-        rows = room_for_copy("load_published", self.table.name, shape, like.to(self._dtype), 1, remedy)
+        room = room_for_copy("load_published", self.table.name, shape, like.to(self._dtype), 1, remedy)
+        rows = buffers.with_huge_pages(room)
         tensors = ServedTensors(rows, like.new_empty(len(rows), dtype=torch.int64) if self.table.has_keys else None)
         for span, old_span, changes in self._news():
             _write(tensors, span, merged([*self._held(old_span), *changes]))

@@ -1,6 +1,7 @@
 """Write a model to a folder, or what has changed since the version that the folder holds."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from lightning_sharedemb.serving.changes import Change, difference
 from lightning_sharedemb.serving.folder import Folder
 from lightning_sharedemb.serving.holders import HeldTable
 from lightning_sharedemb.serving.lease import Lease, leased
-from lightning_sharedemb.serving.manifest import Manifest, PartEntry, TableEntry
+from lightning_sharedemb.serving.manifest import FileEntry, Manifest, PartEntry, TableEntry
 from lightning_sharedemb.serving.sources import PartSource
 from lightning_sharedemb.weight.weight import TableWeight
 
@@ -110,16 +111,7 @@ class _Publication:
 
     def write_table(self, source: PartSource) -> TableEntry:
         """Of a table that is not sharded, rank 0's counts."""
-        earlier = self._earlier_entry(source)
-        old = {part.start: part for part in earlier.parts} if earlier and earlier.rows == source.entry.rows else {}
-        written = []
-        if source.control.size > 1 or self._control.rank == 0:
-            writers = self._writers if source.control.size > 1 else [0]
-            for part in source.parts(source.starts(list(old)), writers):
-                if part is not None:
-                    written.append(self._write_part(source, *part, old.get(part[0])))
-                if self._lease is not None:
-                    self._lease.renew()
+        written = list(self._write_parts(source)) if source.control.size > 1 or self._control.rank == 0 else []
         parts = [part for some in self._control.gather(source.where, written) for part in some]
         parts.sort(key=lambda part: part.start)
         return replace(source.entry, parts=(parts[0], *[part for part in parts[1:] if part.count]))
@@ -134,29 +126,39 @@ class _Publication:
         entries = () if self._earlier is None else self._earlier.tables
         return next((entry for entry in entries if source.entry.names[0] in entry.names), None)
 
-    def _write_part(self, source: PartSource, start: int, whole: Change, old: PartEntry | None) -> PartEntry:
-        """It starts afresh once its files would have more than twice the bytes of the whole."""
-        folder, count, has_keys = self._folder, len(whole.ids), source.count is None
-        if old is not None and (has_keys or old.count <= count):
-            sizes = []
+    def _write_parts(self, source: PartSource) -> Iterator[PartEntry]:
+        """This rank's. While it gets the rows of one, a thread reads what the folder has of it."""
+        earlier = self._earlier_entry(source)
+        old = {part.start: part for part in earlier.parts} if earlier and earlier.rows == source.entry.rows else {}
+        starts, writers = source.starts(list(old)), self._writers if source.control.size > 1 else [0]
+        rounds = [
+            dict(zip(writers, starts[first : first + len(writers)])) for first in range(0, len(starts), len(writers))
+        ]
+        parts = source.parts(rounds)
+        with ThreadPoolExecutor(1) as reader:
+            for start in [each.get(self._control.rank) for each in rounds]:
+                files = old[start].files if start in old else ()
+                contents = reader.map(self._folder.map, files)
+                whole = next(parts)
+                if start is not None and whole is not None:
+                    changes = [Change.of_file(tensors, start) for tensors in contents]
+                    yield PartEntry(start, len(whole.ids), self._files_for(whole, files, changes, source.count is None))
+                if self._lease is not None:
+                    self._lease.renew()
 
-            def files() -> Iterator[Change]:
-                for file in old.files:
-                    sizes.append(_bytes(tensors := folder.read(file)))
-                    yield Change.of_file(tensors, start)
-
-            change = difference(whole, files())
-            if not len(change.ids) and not len(change.removed):
-                return old
-            tensors = change.to_file(with_ids=True)
-            if sum(sizes) + _bytes(tensors) < 2 * _bytes(whole.to_file(has_keys)) and len(old.files) < _MOST_FILES:
-                return PartEntry(start, count, (*old.files, folder.write(tensors, self._version)))
-        return PartEntry(start, count, (folder.write(whole.to_file(has_keys), self._version),))
+    def _files_for(
+        self, whole: Change, files: tuple[FileEntry, ...], changes: Sequence[Change], has_keys: bool
+    ) -> tuple[FileEntry, ...]:
+        """A part has had ``files`` with those ``changes``. It starts afresh before they have twice its bytes."""
+        if files:
+            change = difference(whole, changes)
+            if not change.nbytes:
+                return files
+            size = sum(each.nbytes for each in (*changes, change))
+            if size < 2 * whole.nbytes and len(files) < _MOST_FILES:
+                return *files, self._folder.write(change.to_file(with_ids=True), self._version)
+        return (self._folder.write(whole.to_file(with_ids=has_keys), self._version),)
 
 
 def _all_names(entry: TableEntry) -> str:
     return " = ".join(sorted(entry.names))
-
-
-def _bytes(tensors: dict[str, Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in tensors.values())

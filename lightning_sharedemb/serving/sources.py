@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharedemb.base import buffers
 from lightning_sharedemb.kernels import quantized
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
@@ -21,6 +22,9 @@ from lightning_sharedemb.transport.row_map import RowMap
 
 PART_BYTES = 16 << 20
 _ID_BYTES = 8
+
+Round = dict[int, int]
+"""Some ranks write the next parts, one each. It has the start of each rank's."""
 
 
 class PartSource(ABC):
@@ -41,17 +45,13 @@ class PartSource(ABC):
     def starts(self, earlier: Sequence[int]) -> list[int]:
         """The first id of each part, such that as many as possible stay what they were ``earlier``."""
 
-    def parts(self, starts: Sequence[int], writers: Sequence[int]) -> Iterator[tuple[int, Change] | None]:
-        """In each round the ``writers`` get a part each. Yields this rank's with its start, if it gets one."""
-        shares = self._own_shares(starts)
-        for first in range(0, len(starts), len(writers)):
-            start_of = dict(zip(writers, starts[first:]))
-            sent = {writer: _as_message(next(shares)) for writer in start_of}
-            received = messages.swap(self.control, self.where, sent, torch.device("cpu")).values()
-            if received:
-                yield start_of[self.control.rank], self._joined([Change(ids.numpy(), rows) for ids, rows in received])
-            else:
-                yield None
+    def parts(self, rounds: Sequence[Round]) -> Iterator[Change | None]:
+        """For each round, the part that this rank gets."""
+        shares = self._own_shares([start for each in rounds for start in each.values()])
+        for each in rounds:
+            sent = {writer: _as_message(next(shares)) for writer in each}
+            received = messages.swap(self.control, self.where, sent, buffers.CPU).values()
+            yield self._joined([Change(ids.numpy(), rows) for ids, rows in received]) if received else None
 
     @abstractmethod
     def _own_shares(self, starts: Sequence[int]) -> Iterator[Change]:
@@ -64,9 +64,7 @@ class PartSource(ABC):
         """The ``rows`` of some ``ids``, or those at their ``places``, checked and in the folder's format."""
         stored, step = self.entry.rows, block_rows(self.entry.rows.width)
         is_ready = places is None and rows.is_cpu and rows.is_contiguous() and rows.dtype == stored.stored_dtype
-        result = (
-            rows if is_ready else rows.new_empty(len(ids), stored.stored_width, dtype=stored.stored_dtype, device="cpu")
-        )
+        result = rows if is_ready else buffers.empty((len(ids), stored.stored_width), stored.stored_dtype, "cpu")
         for start in range(0, len(ids), step):
             span = slice(start, start + step)
             block = rows[span] if places is None else rows.index_select(0, places[span].to(rows.device))
@@ -110,17 +108,17 @@ class FixedSource(PartSource):
         return list(range(0, self.count, self.rows_in_part))
 
     @override
-    def parts(self, starts: Sequence[int], writers: Sequence[int]) -> Iterator[tuple[int, Change] | None]:
+    def parts(self, rounds: Sequence[Round]) -> Iterator[Change | None]:
         if self._whole is None:
-            yield from super().parts(starts, writers)
+            yield from super().parts(rounds)
             return
-        spans = list(pairwise([*starts, self.count]))
-        for first in range(0, len(spans), len(writers)):
+        for each in rounds:
             self.control.barrier(self.where)  # where a rank learns that another has failed
-            if span := dict(zip(writers, spans[first:])).get(self.control.rank):
-                yield span[0], self._stored(np.arange(*span), self._whole[slice(*span)])
-            else:
+            if (start := each.get(self.control.rank)) is None:
                 yield None
+            else:
+                rows = self._whole[start : start + self.rows_in_part]
+                yield self._stored(np.arange(start, start + len(rows)), rows)
 
     @override
     def _own_shares(self, starts: Sequence[int]) -> Iterator[Change]:
@@ -132,7 +130,7 @@ class FixedSource(PartSource):
     @override
     def _joined(self, shares: Sequence[Change]) -> Change:
         start, count = min(int(each.ids[0]) for each in shares if len(each.ids)), sum(len(each.ids) for each in shares)
-        rows = shares[0].rows.new_empty(count, shares[0].rows.shape[1])
+        rows = buffers.empty((count, self.entry.rows.stored_width), self.entry.rows.stored_dtype, "cpu")
         for rank, share in enumerate(shares):
             self._row_map.share(rank, rows, start).copy_(share.rows)
         return Change(np.arange(start, start + count), rows)

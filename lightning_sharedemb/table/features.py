@@ -89,8 +89,8 @@ def check_input(given: Input, mode: str | None, where: object) -> None:
 def check_offsets(given: Input, where: object) -> None:
     """For torch's operators, which trust them. It reads their values, so a graph goes without."""
     if given.offsets is not None and not torch_compat.is_recording() and given.offsets.shape[0]:
-        edges, count = given.offsets.numpy(force=True), given.ids.numel()
-        if edges[0] != 0 or edges[-1] > count or (edges[1:] < edges[:-1]).any():
+        edges, count = given.offsets.cpu().numpy(), given.ids.numel()
+        if edges[0] != 0 or edges[-1] > count or np.count_nonzero(edges[1:] < edges[:-1]):
             raise bad_offsets(where, count)
 
 

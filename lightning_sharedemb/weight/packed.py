@@ -36,8 +36,7 @@ class PackedRows(nn.Module):
 
     def decoded(self, values: Tensor) -> Tensor:
         """Of any of its ``values``."""
-        rows = values if self.bits is None else quantized.unpack(values, self.bits)
-        return rows.to(self.like.device, self.like.dtype)
+        return self._converted(values if self.bits is None else quantized.unpack(values, self.bits))
 
     def block(self, index: int | slice | Tensor) -> Tensor:
         """The rows that indexing a tensor would give."""
@@ -47,7 +46,7 @@ class PackedRows(nn.Module):
     def read(self, ids: Tensor, limit: Limit | None = None) -> Tensor:
         """A limit shrinks only what is returned."""
         values = self.values
-        rows = self.decoded(F.embedding(ids.to(values.device).flatten(), values)).view(*ids.shape, self.width)
+        rows = self.decoded(F.embedding(ids if ids.device == values.device else ids.to(values.device), values))
         return rows if limit is None else limit.shrunk(rows)
 
     def pool(self, given: Input, mode: str, padding_idx: int | None, limit: Limit | None) -> Tensor:
@@ -59,8 +58,7 @@ class PackedRows(nn.Module):
             return functional.pool_rows(self.read(ids, limit), given, mode, padding_idx)
         if offsets is None:
             offsets = torch.arange(len(ids), dtype=ids.dtype, device="cpu") * ids.shape[1]
-        ids = ids.contiguous().view(-1)
-        weights = None if weights is None else weights.float().contiguous().view(-1)
+        ids, weights = ids.ravel(), None if weights is None else weights.float().ravel()
         if padding_idx is not None:
             is_kept = ids != padding_idx
             offsets = F.pad(is_kept.cumsum(0), (1, 0))[offsets]
@@ -68,13 +66,17 @@ class PackedRows(nn.Module):
         sums = quantized.sum_bags(values, bits, ids, offsets.contiguous(), weights)
         if mode == "mean":
             sums /= offsets.diff(append=offsets.new_full((1,), len(ids))).clamp_(min=1)[:, None]
-        return sums.to(self.like.dtype)
+        return self._converted(sums)
 
     def linear(self, input: Tensor, bias: Tensor | None) -> Tensor:
         """For a tied layer. It decodes a block at a time."""
         blocks = [self.values] if torch_compat.is_recording() else self.values.split(block_rows(self.width))
         scores = torch.cat([F.linear(input, self.decoded(block)) for block in blocks], -1)
         return scores if bias is None else scores + bias.to(scores.dtype)
+
+    def _converted(self, rows: Tensor) -> Tensor:
+        like = self.like
+        return rows if rows.dtype == like.dtype and rows.device == like.device else rows.to(like)
 
     @override
     def extra_repr(self) -> str:
