@@ -268,8 +268,8 @@ def main() -> None:
                 results[f"_{bits}_bits"] = test(load_published(SASRec(items, args.width, args.lr), published))
     if trainer.is_global_zero:
         print(f"\nOn the last item of {len(histories):,} users, among {items:,} items:")
-        for name, (scores,) in results.items():
-            print(f"hr@{TOP}{name}={scores['hr']:.4f} ndcg@{TOP}{name}={scores['ndcg']:.4f}")
+        scores = {f"{kind}@{TOP}{name}": found[kind] for name, (found,) in results.items() for kind in ("hr", "ndcg")}
+        print(" ".join(f"{name}={score:.4f}" for name, score in scores.items()))
 
 
 if __name__ == "__main__":

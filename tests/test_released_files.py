@@ -1,5 +1,8 @@
-"""The files that release 0.2.0 wrote, in `tests/data/0.2.0`, still open whole."""
+"""The files that release 0.2.0 wrote, in `tests/data/0.2.0`, still open whole. So does a published folder."""
 
+import gzip
+import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -7,11 +10,20 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_sharedemb import KeyedEmbedding, RowWiseAdagrad, SharedEmbedding, StatisticsSync, read_tokens
+from lightning_sharedemb import (
+    KeyedEmbedding,
+    RowWiseAdagrad,
+    SharedEmbedding,
+    StatisticsSync,
+    load_published,
+    publish,
+    read_tokens,
+)
 from tests.support.models import Tiny
 from tests.support.scenario import Loader, quiet_trainer
 
 FOLDER = Path(__file__).parent / "data" / "0.2.0"
+PUBLISHED = FOLDER.parent / "published1"
 TOKENS = ["the", "café", "猫", "x.1", "</s>"]
 ROWS = torch.load(FOLDER / "rows.pt")
 VECTORS = ["plain.txt", "plain.vec.gz", "plain.bin", "plain.npy"] + [f"{name}.safetensors" for name in ROWS]
@@ -70,3 +82,28 @@ def test_a_joint_module_that_0_2_0_pickled_gives_the_same_outputs_and_trains_on(
     )
     trainer.fit(joint, Loader(written.IDS))
     assert joint["a"](written.IDS).square().sum() < saved["outputs"]["a"].square().sum()
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+def test_a_folder_of_format_1_is_served_and_takes_later_versions(bits, tmp_path):
+    written, outputs = runpy.run_path(str(PUBLISHED / "write.py")), torch.load(PUBLISHED / "outputs.pt")
+    folder = shutil.copytree(PUBLISHED / f"bits_{bits}", tmp_path / "published")
+    served = load_published(written["Tables"](), folder)
+    torch.testing.assert_close(served(), outputs[bits])
+    torch.testing.assert_close(served(), outputs[None], rtol=0, atol={None: 1e-5, 8: 0.05, 4: 0.7}[bits])
+    assert served.extra == {"day": "Tuesday"} and torch.equal(served.keyed.keys(), written["KEYS"][1:9])
+
+    model = load_published(written["Tables"](), PUBLISHED / "bits_None")
+    model.grown.weight[5] = 3
+    publish(model, folder, bits=bits)
+    later = load_published(served, folder)()
+    torch.testing.assert_close(later[6:], outputs[bits][6:])
+    assert later[5, :4].tolist() == [3] * 4
+
+
+def test_a_pickled_copy_with_plain_keys_has_its_rows():
+    with gzip.open(PUBLISHED / "to_plain.pt.gz") as file:
+        table = torch.load(file, weights_only=False)
+    (loaded := KeyedEmbedding(4)).load_state_dict(table.state_dict())
+    for each in (table, loaded):
+        assert torch.equal(each(each.keys()), torch.load(PUBLISHED / "outputs.pt")[None][15:23, :4])

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from typing_extensions import override
 
+from lightning_sharedemb.base import warn
 from lightning_sharedemb.files import vectors
 from lightning_sharedemb.store.precision import Precision
 from lightning_sharedemb.transport.sharded import Sharded
@@ -42,6 +43,15 @@ class TableModule(nn.Module):
     def _storage_repr(self) -> str:
         """The end of ``extra_repr``."""
         return f", storage_dtype={self.storage_dtype}" if self.row_precision else ""
+
+    @override
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig" and value is not None:
+            warn.on_first_rank(
+                f"torch's quantization passes over a {type(self).__name__}. Use `publish(model, folder, bits=8)` and"
+                " `load_published`."
+            )
+        super().__setattr__(name, value)
 
     @override
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

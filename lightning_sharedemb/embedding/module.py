@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_sharedemb.base import torch_compat, warn
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding import outside_runs
 from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, uncompiled, unsupported_dtype
 from lightning_sharedemb.files import vectors
@@ -284,10 +284,6 @@ class SharedEmbedding(nn.Embedding, TableModule):
         if name == "sparse":
             self.may_be_sparse = value is None or bool(value)
             value = bool(value)
-        if name == "qconfig" and value is not None:
-            warn.on_first_rank(
-                "torch's quantization passes over a SharedEmbedding. Quantize the copy that `to_plain(model)` gives."
-            )
         current = torch_compat.own_parameters(self).get("weight") if name == "weight" else None
         if current is not None and value is not current:
             if isinstance(current, TableWeight) and current.table.in_run:

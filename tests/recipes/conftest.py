@@ -25,6 +25,7 @@ def exits(monkeypatch, capsys):
     """Run a recipe that stops before it trains, and return its exit status and what it printed."""
 
     def run(name, *arguments):
+        monkeypatch.syspath_prepend(EXAMPLES)
         monkeypatch.setattr(sys, "argv", [f"{name}.py", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
             runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")

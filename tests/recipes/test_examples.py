@@ -1,8 +1,16 @@
 """Each recipe runs once, in a small form, as a user would run it. Its readers and its errors run in this process."""
 
 import gzip
+import json
 import random
 import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import cache
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
@@ -159,7 +167,8 @@ def test_next_item_counts_each_user_once_and_ranks_only_unseen_items(launch, tmp
     (path := tmp_path / "walks.txt.gz").write_bytes(
         gzip.compress("".join(f"{u} {i}\n" for u, i in walks(601)).encode())
     )
-    scores = last_line(launch("next_item", path, "--batch-size", 32, "--lr", 0.003, "--epochs", 8))
+    scores = last_line(launch("next_item", path, "--batch-size", 32, "--lr", 0.003, "--epochs", 8, "--bits", 8))
+    assert scores["hr@10_8_bits"] == scores["hr@10"]
     assert scores["hr@10"] == round(451 / 601, 4) and 0.7 < scores["ndcg@10"] <= scores["hr@10"]
 
 
@@ -209,16 +218,42 @@ def test_daily_learns_made_up_days_and_forgets_old_keys(launch):
     assert last_line(output)["recall@10"] > 0.25 and len(users) == 6 and users[-1] < 1.1 * users[2]
 
 
-def test_daily_goes_on_from_its_folder_and_exports_keys(launch, tmp_path):
+@contextmanager
+def daily_server(folder):
+    """Gives a function that asks it."""
+    command = sys.executable, EXAMPLES / "serve_daily.py", folder, "--port", "0"
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        url = cache(lambda: server.stdout.readline().split()[-1])
+        opener = build_opener(ProxyHandler({}))
+
+        def ask(**query):
+            try:
+                with opener.open(f"{url()}?{urlencode(query, doseq=True)}", timeout=30) as response:
+                    return dict(json.load(response))
+            except HTTPError as error:
+                return error.code
+
+        try:
+            yield ask
+        finally:
+            server.kill()
+
+
+def test_daily_goes_on_from_its_folder_and_exports_keys_while_its_server_follows(launch, tmp_path):
     days = [tmp_path / f"day{day}.csv" for day in range(3)]
     for day, path in enumerate(days):
         path.write_text("user_id,item_id\n" + "".join(f"u{n % 7},café {day}/{n % 2}\n" for n in range(80)), "utf-8-sig")
-    options = "--folder", tmp_path / "model", "--steps-per-day", 4, "--keep-days", 2
-    launch("daily", days[0], *options)
-    (tmp_path / "cwd").rmdir()
-    assert "day0.csv was trained on before" in launch("daily", *days, *options)
-    keys = sorted(load("daily")["key_of"](f"café {day}/{n}") for day in (1, 2) for n in (0, 1))
-    assert read_tokens(tmp_path / "model" / "items.txt") == list(map(str, keys))
+    options, key_of = ("--folder", tmp_path / "model", "--steps-per-day", 4, "--keep-days", 2), load("daily")["key_of"]
+    keys = [{str(key_of(f"café {day}/{n}")) for n in (0, 1)} for day in range(3)]
+    with daily_server(tmp_path / "model") as ask:
+        assert ask(user="u1") == 503
+        launch("daily", days[0], *options)
+        assert ask() == 400 and ask(user="u1").keys() == keys[0]
+        (tmp_path / "cwd").rmdir()
+        assert "day0.csv was trained on before" in launch("daily", *days, *options)
+        by_name, by_key = ask(user="u1", item=["café 2/0", "unknown"]), ask(user="u1")
+    assert by_key.keys() == keys[1] | keys[2] and by_name["café 2/0"] == pytest.approx(by_key[str(key_of("café 2/0"))])
+    assert read_tokens(tmp_path / "model" / "items.txt") == sorted(by_key, key=int)
 
 
 @pytest.mark.parametrize(

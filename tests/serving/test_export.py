@@ -104,4 +104,5 @@ def test_the_exported_search_finds_every_key(count):
     table, keys = KeyedEmbedding(3), ALL_KEYS.sort().values
     give_keys(table, keys[torch.linspace(count % 2, len(keys) - 1 - count % 3, count).long()])
     program = torch.export.export(to_plain(table), (keys,))
-    assert torch.equal(program.module()(keys), table(keys))
+    for traced in (program.module(), torch.jit.trace(to_plain(table), keys[:2])):
+        assert torch.equal(traced(keys), table(keys))

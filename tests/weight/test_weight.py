@@ -20,7 +20,7 @@ from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.table import table as table_file
 from lightning_sharedemb.transport import copies
 from lightning_sharedemb.weight.views import matrix
-from tests.support.models import IDS, Scored, Tiny, largest_copy, plain, rank, shared, split_ids, start, whole
+from tests.support.models import IDS, Scored, Tiny, keyed, largest_copy, plain, rank, shared, split_ids, start, whole
 from tests.support.scenario import assert_same, quiet_trainer
 from tests.support.versions import needs_torchscript
 
@@ -565,9 +565,10 @@ def test_torchscript_points_to_to_plain(ranks):
         torch.jit.script(nn.Sequential(shared()))
 
 
-def test_quantizing_points_to_to_plain():
-    with pytest.warns(UserWarning, match="to_plain"):
-        shared().qconfig = torch.ao.quantization.float_qparams_weight_only_qconfig
+def test_quantizing_points_to_publish():
+    for table in (shared(), keyed()):
+        with pytest.warns(UserWarning, match="publish"):
+            table.qconfig = torch.ao.quantization.float_qparams_weight_only_qconfig
 
 
 def test_to_plain_keeps_other_references_to_init_and_optimizer():

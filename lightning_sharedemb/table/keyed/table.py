@@ -161,7 +161,7 @@ class KeyedTable(Table):
 
     @override
     def cannot_trace(self) -> Exception:
-        return RuntimeError("A KeyedEmbedding cannot be traced. Look the rows up first, and trace the rest.")
+        return RuntimeError("A KeyedEmbedding cannot be traced. Trace the copy that `to_plain(model)` gives.")
 
     @override
     def _origin(self) -> Origin:
