@@ -48,7 +48,9 @@ class HeldFixed(HeldTable):
     def source(self, bits: int | None) -> PartSource:
         weight = self.weight
         if isinstance(weight, PackedWeight):
-            raise self._is_served_already()
+            if weight.rows.bits is not None:
+                raise self._is_served_already()
+            weight = weight.rows.values
         storage_dtype = getattr(self.module, "storage_dtype", None)
         if isinstance(weight, TableWeight) and weight.sharded:
             table = weight.table

@@ -80,5 +80,5 @@ class HeldTable(ABC):
 
     def _is_served_already(self) -> ValueError:
         return ValueError(
-            f"'{self.name}' is a served table, whose rows are packed. Publish the model that was trained."
+            f"'{self.name}' is a served table, whose rows are quantized. Publish the model that was trained."
         )

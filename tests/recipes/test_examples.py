@@ -251,6 +251,7 @@ def test_daily_goes_on_from_its_folder_and_exports_keys_while_its_server_follows
         assert ask() == 400 and ask(user="u1").keys() == keys[0]
         (tmp_path / "cwd").rmdir()
         assert "day0.csv was trained on before" in launch("daily", *days, *options)
+        assert ask() == 400  # after which it looks at the folder
         by_name, by_key = ask(user="u1", item=["café 2/0", "unknown"]), ask(user="u1")
     assert by_key.keys() == keys[1] | keys[2] and by_name["café 2/0"] == pytest.approx(by_key[str(key_of("café 2/0"))])
     assert read_tokens(tmp_path / "model" / "items.txt") == sorted(by_key, key=int)
