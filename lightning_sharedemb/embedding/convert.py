@@ -41,8 +41,7 @@ def to_plain(module: M, rank: int | None = None) -> M | None:
     control = max((weight.table.control for weight in weights), key=lambda each: each.size, default=Control())
     with control.together():
         is_receiver = _is_receiver(rank, control)
-        if control.size > 1:
-            control.synchronize_state()
+        control.share_models()
         memo: dict[int, Any] = {}
         for weight in weights:
             if isinstance(weight, KeyedWeight):

@@ -61,8 +61,8 @@ class Control:
         self.wire = wire
         self.waiting = Waiting(rank, wire)
         self.waiting.on_failure.append(self.groups.after_failure)
-        self.synchronize_state: Callable[[], None] = lambda: None
-        """Every rank calls it. In a run, it makes what each holds of the models the state that a checkpoint saves."""
+        self.share_models: Callable[[], None] = lambda: None
+        """Every rank calls it. Under ``placement``, each gets the weights of the models that it does not run."""
         self._server: LookupServer | None = None
         self._has_subgroups = False
 

@@ -48,7 +48,7 @@ def publish(module: nn.Module, folder: PathLike, *, bits: int | None = None) -> 
         calls = control.gather(Point.PUBLISH, (bits, [table.name for table in held]))
         if any(call != calls[0] for call in calls):
             raise ValueError(f"The ranks give publish different bits or models: {calls}. Give all the same.")
-        control.synchronize_state()
+        control.share_models()
         sources = [table.source(bits) for table in held]
         with tables.other_state(module, held) as others:
             tensors = state.to_file(others) if control.rank == 0 else {}

@@ -107,7 +107,8 @@ class Run:
         dispatch.chosen.cache_clear()
         trainer, patches = self.trainer, self._until_end
         patches.enter_context(self.control.activated())
-        patches.enter_context(patched(self.control, synchronize_state=self.synchronize_state))
+        if self._placement.is_split:
+            patches.enter_context(patched(self.control, share_models=self.synchronize_state))
         for part in (self.loaders, self.agreement, self.logs, self.uneven):
             part.attach(patches)
         patches.wrap(trainer, compat.AFTER_EPOCH, self._end_epoch)
