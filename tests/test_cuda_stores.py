@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_sharedemb import EmbeddingCollection, KeyedEmbedding, SharedEmbedding
 from lightning_sharedemb.base.patching import patched
-from tests.store.test_gpu_stores import check_moving, check_uses, gather_keys
+from tests.store.test_gpu_stores import check_moving, check_publishing, check_uses, gather_keys
 from tests.support.gpu_layouts import alone, layout, on_gpu, uses_nccl  # noqa: F401 - the first two are fixtures
 from tests.support.gpu_stores import noting_events, train_with_events
 from tests.support.models import IDS, Tiny, keyed, same_everywhere, start
@@ -69,6 +69,12 @@ def test_16_bit_rows_in_a_cache_are_rounded_as_on_the_cpu(own_shards):
 def test_every_use_of_rows_and_state_sees_what_the_gpu_has_changed(own_shards, tmp_path):
     ranks, case = own_shards
     check_uses(ranks, tmp_path, on_gpu(case))
+
+
+def test_publishing_sees_what_the_gpu_has_changed_and_a_gpu_serves_it(own_shards, tmp_path):
+    pytest.importorskip("safetensors")
+    ranks, case = own_shards
+    check_publishing(ranks, tmp_path, on_gpu(case))
 
 
 def test_keys_that_outgrow_the_gpu_move_to_the_host_with_their_state(own_shards):

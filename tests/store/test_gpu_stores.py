@@ -3,6 +3,7 @@
 import copy
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_sharedemb import KeyedEmbedding, SharedEmbedding, SharedEmbeddingStrategy
+from lightning_sharedemb import KeyedEmbedding, SharedEmbedding, SharedEmbeddingStrategy, load_published, publish
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.store.keyed import device_keys
 from lightning_sharedemb.trainer import tables
@@ -132,6 +133,41 @@ def use_a_keyed_table(folder, limit, options):
     embed = KeyedEmbedding(3, init_std=1.0, admit_after=1, evict_after=4)
     _, events = fit(model := with_uses(embed, uses), drifting(2 * len(uses) + 2), limit, options)
     return [*model.seen, everything(model, None), embed(SOME).detach()], events
+
+
+def publish_between_steps(folder, limit, options):
+    """The served tables are on the run's device."""
+    torch.manual_seed(0)
+    if limit:
+        make = partial(SharedEmbedding, ROWS, 4)
+    else:
+        make = partial(KeyedEmbedding, 4, init_std=1.0, admit_after=1, evict_after=4)
+    served, folder = {None: make(), 8: make(), 4: make()}, folder / str(limit)
+
+    def compare(self, state):
+        ids = SOME.to(self.device)
+        for bits, table in served.items():
+            publish(self.embed, folder / str(bits), bits=bits)
+            load_published(table.to(self.device), folder / str(bits))
+            close = partial(torch.testing.assert_close, rtol=0, atol={None: 1e-6, 8: 0.02, 4: 0.3}[bits])
+            close(table(ids), self.embed(ids))
+            close(table.bag(ids, ids[::7]), self.embed.bag(ids, ids[::7]))
+            close(table.nearest(ids[3], 2)[0], self.embed.nearest(ids[3], 2)[0])
+
+    model = with_uses(make(), [compare] * 3)
+    model.head = nn.Linear(4, 1)
+    return fit(model, drifting(6), limit or 10**6, options)[1], len(model.seen)
+
+
+def check_publishing(ranks, folder, options):
+    for limit, event in ((600, "displaced"), (None, "stepped")):
+        for events, uses in ranks.run(publish_between_steps, folder, limit, options):
+            assert event in events and uses == 3
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_publishing_sees_what_the_gpu_has_changed(ranks, size, tmp_path):
+    check_publishing(ranks(size), tmp_path, on_cpu(size))
 
 
 def check_uses(ranks, folder, options):
