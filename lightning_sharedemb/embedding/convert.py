@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar, overload
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -41,7 +42,7 @@ def to_plain(module: M, rank: int | None = None) -> M | None:
     control = max((weight.table.control for weight in weights), key=lambda each: each.size, default=Control())
     with control.together():
         is_receiver = _is_receiver(rank, control)
-        control.share_models()
+        control.share_models(Point.TO_PLAIN)
         memo: dict[int, Any] = {}
         for weight in weights:
             if isinstance(weight, KeyedWeight):
@@ -73,6 +74,7 @@ def _is_receiver(rank: int | None, control: Control) -> bool:
     return own == rank
 
 
+@torch.inference_mode(False)
 def _plain_copy(module: M, memo: dict[int, Any]) -> M:
     """``memo`` has the whole weights, by the ``id`` of those that they replace."""
     keyed = {id(weight): weight for weight in module.parameters() if isinstance(weight, KeyedWeight)}

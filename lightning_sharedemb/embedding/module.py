@@ -420,6 +420,9 @@ def bag(
 ) -> Tensor:
     if is_jagged(ids):  # whose own dispatch would pass over a sharded weight's
         ids, offsets, per_sample_weights, include_last_offset = flattened(Input(ids, offsets, per_sample_weights), True)
+    is_sharded = isinstance(table.weight, TableWeight) and table.weight.sharded
+    if include_last_offset and offsets is not None and not is_sharded:  # as `without_rest` explains
+        return bag(table, ids, offsets, per_sample_weights, mode=mode)[:-1]
     options: dict[str, Any] = {
         "offsets": offsets,
         "per_sample_weights": per_sample_weights,
@@ -427,7 +430,6 @@ def bag(
         "include_last_offset": include_last_offset,
         "scale_grad_by_freq": table.scale_grad_by_freq,
     }
-    is_sharded = isinstance(table.weight, TableWeight) and table.weight.sharded
     sparse = has_sparse_gradient(table)
     if (mode == "max" or table.scale_grad_by_freq) and not is_sharded:  # torch has neither sparse
         if _trains_sparsely(table):

@@ -61,7 +61,7 @@ class Control:
         self.wire = wire
         self.waiting = Waiting(rank, wire)
         self.waiting.on_failure.append(self.groups.after_failure)
-        self.share_models: Callable[[], None] = lambda: None
+        self.share_models: Callable[[Where], None] = lambda where: None
         """Every rank calls it. Under ``placement``, each gets the weights of the models that it does not run."""
         self._server: LookupServer | None = None
         self._has_subgroups = False

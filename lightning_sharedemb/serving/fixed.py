@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
@@ -15,6 +15,7 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.serving.holders import HeldTable, ServedTensors
 from lightning_sharedemb.serving.manifest import TableEntry
+from lightning_sharedemb.serving.retired import retire
 from lightning_sharedemb.serving.sources import FixedSource, PartSource
 from lightning_sharedemb.store.precision import check_range
 from lightning_sharedemb.table import whole
@@ -61,7 +62,9 @@ class HeldFixed(HeldTable):
             control, row_map = Control(), RowMap(len(shard))
             check_range(shard, storage_dtype, self.name)
         rows = self._encoding(storage_dtype or shard.dtype, bits)
-        entry = TableEntry(tuple(self.holders), rows, self.growable, None)
+        indices = {name: getattr(holder.module, "padding_idx", None) for name, holder in self.holders.items()}
+        padding = {name: int(index) for name, index in indices.items() if index is not None}
+        entry = TableEntry(tuple(self.holders), rows, self.growable, padding, None)
         return FixedSource(entry, control, row_map, shard, all_rows)
 
     @override
@@ -79,19 +82,37 @@ class HeldFixed(HeldTable):
         packed = None
         if rows.dtype != like.dtype or has_limit:
             packed = PackedRows(rows, entry.rows.width, entry.rows.bits, like)
-        self.weight = nn.Parameter(rows, requires_grad=False) if packed is None else PackedWeight(packed)
-        for module, attribute in self.holders.values():
+        old = {id(holder.weight): holder.weight for holder in self.holders.values()}
+        for module, _ in self.holders.values():
             if isinstance(module, SharedEmbedding):
                 outside_runs.lift(module)
+        self.weight = _parameter_of(rows, self.weight) if packed is None else PackedWeight(packed)
+        for weight in old.values():
+            if weight is not self.weight:
+                retire(weight.rows.values if isinstance(weight, PackedWeight) else weight)
+        for name, (module, attribute) in self.holders.items():
             parameters, modules = torch_compat.own_parameters(module), torch_compat.own_modules(module)
             (vars(module) if packed is None else parameters).pop(attribute, None)
             (parameters if packed is None else vars(module))[attribute] = self.weight
             if isinstance(module, nn.Linear):
                 module.out_features = len(rows)
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                if module.num_embeddings != len(rows) and module.padding_idx is not None:  # It may be the last row.
+                    module.padding_idx = entry.padding.get(name, module.padding_idx)
                 module.num_embeddings = len(rows)
                 modules.pop(_PACKED, None)
                 if packed is not None:
                     modules[_PACKED] = packed
                 if not hasattr(module, "nearest"):
                     vars(module)["nearest"] = partial(nearest, module)
+
+
+def _parameter_of(rows: Tensor, old: Tensor) -> Tensor:
+    """The ``old`` one if it can take the rows, so that whatever else holds it follows."""
+    if isinstance(old, TableWeight):
+        old.become_whole(rows)
+    elif type(old) is nn.Parameter and not (old.is_meta or old.is_inference()):
+        old.data = rows
+    else:
+        return nn.Parameter(rows, requires_grad=False)
+    return old.requires_grad_(False)

@@ -84,13 +84,20 @@ class Folder:
         with self._explaining_full_disk(), replacing_in(self.filesystem, self.path(MANIFEST), True) as file:
             file.write(manifest.to_bytes())
 
-    def remove_unused(self) -> None:
-        """Those of earlier versions, and of writers that have failed. Any that stay are tried again the next time."""
+    def file_names(self) -> set[str]:
+        """Those that a manifest could name."""
+        self.filesystem.invalidate_cache()
+        return set(filter(FILE_NAME.fullmatch, map(posixpath.basename, self.filesystem.ls(self.root, detail=False))))
+
+    def remove_unused(self, was_empty: bool) -> None:
+        """Those of earlier versions, and of writers that have failed. Any that stay are tried again the next time.
+
+        A missing manifest may yet be put back, unless the folder ``was_empty``.
+        """
         with suppress(Exception):
             manifest = self.manifest()
-            used = set() if manifest is None else manifest.file_names()
-            for name in map(posixpath.basename, self.filesystem.ls(self.root, detail=False)):
-                if FILE_NAME.fullmatch(name) and name not in used:
+            if manifest is not None or was_empty:
+                for name in self.file_names() - (manifest.file_names() if manifest else set()):
                     with suppress(OSError):
                         self.filesystem.rm_file(self.path(name))
 

@@ -62,11 +62,12 @@ def leased(folder: Folder) -> Iterator[Lease]:
                     wait = f"If it has died, wait {_IDLE_SECONDS // 60} minutes or delete its file {name}."
                     raise _another_writer(folder, wait)
                 filesystem.rm_file(folder.path(name))
+            was_empty = not folder.file_names()
             try:
                 yield lease
             finally:
                 if folder.has(lease.name):
-                    folder.remove_unused()
+                    folder.remove_unused(was_empty)
         finally:
             with suppress(Exception):  # It counts for nothing once it is old.
                 filesystem.rm_file(folder.path(lease.name))

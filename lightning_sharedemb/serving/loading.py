@@ -29,6 +29,7 @@ from lightning_sharedemb.transport.copies import room_for_copy
 from lightning_sharedemb.weight.weight import TableWeight
 
 M = TypeVar("M", bound=nn.Module)
+State = dict[str, Any]
 
 _ATTEMPTS = 100
 _manifests: WeakKeyDictionary[nn.Module, Manifest] = WeakKeyDictionary()
@@ -75,36 +76,38 @@ def _load(module: nn.Module, folder: Folder, manifest: Manifest) -> bool:
     if _manifests.get(module) == manifest and all(update.has == update.entry for update in updates):
         return False
     published = state.of_file(folder.read(manifest.state))
-    with tables.other_state(module, held) as own:
-        tables.check_names(published, map(tables.portable, own), folder.location)
+    own = tables.other_state(module, held)
+    tables.check_names(published, map(tables.portable, own), folder.location)
     changes = [update.prepare() for update in updates]
     with interrupts.held():
-        _load_other_state(module, held, published, folder.location)
+        loaded = _load_other_state(module, own, published, folder.location)
         for change in changes:
             change()
+        module.load_state_dict(loaded, strict=False)  # again, for hooks that read the tables
         if module not in _manifests:
-            module.eval().requires_grad_(False)
+            module.eval()
+            module.requires_grad_(False)
         _manifests[module] = manifest
     return True
 
 
-def _load_other_state(module: nn.Module, held: Sequence[HeldTable], published: dict[str, Any], folder: str) -> None:
-    """``load_state_dict`` keeps what it has copied before an error, so that is undone."""
-    with tables.other_state(module, held) as own:
-        lost = [name for name, buffer in module.named_buffers() if buffer.is_meta and name not in own]
-        if lost:
-            raise ValueError(f"{lost[:5]} are on the meta device, and in no state dict. Build them on the CPU.")
-        on_meta = any(isinstance(value, Tensor) and value.is_meta for value in own.values())
-        before = copy.copy(own)
-        before.update({name: copy.deepcopy(value) for name, value in own.items() if not is_lazy(value)})
-        own.update({name: _like(published[tables.portable(name)], value) for name, value in own.items()})
-        try:
-            module.load_state_dict(own, strict=False, assign=on_meta)
-        except Exception as error:
-            module.load_state_dict(before, strict=False, assign=on_meta)
-            if "size mismatch" in str(error):
-                raise tables.another_model(folder, str(error).splitlines()[1].strip().rstrip(".")) from error
-            raise
+def _load_other_state(module: nn.Module, own: State, published: State, folder: str) -> State:
+    """Returns what it has loaded. ``load_state_dict`` keeps what it has copied before an error, so that is undone."""
+    lost = [name for name, buffer in module.named_buffers() if buffer.is_meta and name not in own]
+    if lost:
+        raise ValueError(f"{lost[:5]} are on the meta device, and in no state dict. Build them on the CPU.")
+    on_meta = any(isinstance(value, Tensor) and value.is_meta for value in own.values())
+    before, loaded = copy.copy(own), copy.copy(own)  # with its metadata
+    before.update({name: copy.deepcopy(value) for name, value in own.items() if not is_lazy(value)})
+    loaded.update({name: _like(published[tables.portable(name)], value) for name, value in own.items()})
+    try:
+        module.load_state_dict(loaded, strict=False, assign=on_meta)
+    except Exception as error:
+        module.load_state_dict(before, strict=False, assign=on_meta)
+        if "size mismatch" in str(error):
+            raise tables.another_model(folder, str(error).splitlines()[1].strip().rstrip(".")) from error
+        raise
+    return loaded
 
 
 def _like(value: Any, own: Any) -> Any:
@@ -173,15 +176,16 @@ class _Refresh:
     def _change(self, tensors: ServedTensors, patches: Sequence[tuple[slice | Tensor, Change]]) -> None:
         for places, change in patches:
             _write(tensors, places, change)
-        if tensors is not self._tensors or self.has is None or self.has.first_values != self.entry.first_values:
+        if tensors is not self._tensors:
             self.table.serve(self.entry, tensors)
         served = self.table.served()
         assert served is not None
         _entries[served.rows] = self.entry, torch_compat.version(served.rows)
 
 
-def _layout(entry: TableEntry) -> list[tuple[int, int]]:
-    return [(part.start, part.count) for part in entry.parts]
+def _layout(entry: TableEntry) -> tuple[object, ...]:
+    """What must stay the same for a table to be changed in place."""
+    return entry.first_values, *[(part.start, part.count) for part in entry.parts]
 
 
 def _spans(entry: TableEntry) -> Iterator[tuple[PartEntry, slice]]:

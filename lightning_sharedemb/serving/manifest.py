@@ -82,6 +82,8 @@ class TableEntry:
     names: tuple[str, ...]
     rows: RowEncoding
     growable: bool
+    padding: dict[str, int]
+    """By name, the ``padding_idx`` of the modules that have one."""
     first_values: Draw | None
     """Only a keyed table has them."""
     parts: tuple[PartEntry, ...] = field(default=(), repr=False)
@@ -97,7 +99,8 @@ class TableEntry:
             for part in data["parts"]
         ]
         first_values = data["first_values"] and Draw(**data["first_values"])
-        return cls(tuple(data["names"]), RowEncoding(**data["rows"]), data["growable"], first_values, tuple(parts))
+        names, rows = tuple(data["names"]), RowEncoding(**data["rows"])
+        return cls(names, rows, data["growable"], data["padding"], first_values, tuple(parts))
 
 
 @dataclass(frozen=True)

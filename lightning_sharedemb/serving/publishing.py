@@ -48,10 +48,10 @@ def publish(module: nn.Module, folder: PathLike, *, bits: int | None = None) -> 
         calls = control.gather(Point.PUBLISH, (bits, [table.name for table in held]))
         if any(call != calls[0] for call in calls):
             raise ValueError(f"The ranks give publish different bits or models: {calls}. Give all the same.")
-        control.share_models()
+        control.share_models(Point.PUBLISH)
         sources = [table.source(bits) for table in held]
-        with tables.other_state(module, held) as others:
-            tensors = state.to_file(others) if control.rank == 0 else {}
+        others = tables.other_state(module, held)
+        tensors = state.to_file(others, module) if control.rank == 0 else {}
         publication = _Publication(control, Folder(folder), stack)
         try:
             with control.together():

@@ -1,8 +1,8 @@
 """Find a model's tables, and the rest of its state. The kind of each table is chosen here."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -15,6 +15,9 @@ from lightning_sharedemb.serving.holders import HeldTable, WeightHolder
 from lightning_sharedemb.serving.keyed.held import HeldKeyed
 from lightning_sharedemb.serving.manifest import TableEntry
 from lightning_sharedemb.weight.packed import PackedWeight
+from lightning_sharedemb.weight.weight import TableWeight
+
+_WEIGHTS = (nn.Parameter, TableWeight, PackedWeight)
 
 
 def holders_by_weight(root: nn.Module) -> list[dict[str, WeightHolder]]:
@@ -33,9 +36,11 @@ def holders_by_weight(root: nn.Module) -> list[dict[str, WeightHolder]]:
 def table_in(holders: Mapping[str, WeightHolder]) -> HeldTable | None:
     """If an embedding module looks rows up in that weight."""
     for name, holder in holders.items():
-        if isinstance(holder.module, EMBEDDINGS) and holder.attribute == "weight" and holder.weight.is_floating_point():
-            kind = HeldKeyed if isinstance(holder.module, KeyedEmbedding) else HeldFixed
-            return kind({name: holder, **holders})
+        if isinstance(holder.module, EMBEDDINGS) and holder.attribute == "weight":
+            if isinstance(holder.module, KeyedEmbedding):
+                return HeldKeyed({name: holder, **holders})
+            if type(holder.weight) in _WEIGHTS and holder.weight.is_floating_point() and holder.weight.numel():
+                return HeldFixed({name: holder, **holders})
     return None
 
 
@@ -88,17 +93,17 @@ def another_model(folder: str, detail: str) -> ValueError:
 
 
 def portable(name: str) -> str:
-    """The name that a tensor has whether or not its modules are compiled."""
-    return name.replace("_orig_mod.", "")
+    """The name that a tensor has whether or not its modules are compiled, or wrapped to recompute activations."""
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
-@contextmanager
-def other_state(root: nn.Module, tables: Sequence[HeldTable]) -> Iterator[dict[str, Any]]:
-    """The state dict without the tables. In the block, ``load_state_dict`` leaves them alone too."""
+def other_state(root: nn.Module, tables: Sequence[HeldTable]) -> dict[str, Any]:
+    """The state dict without the tables."""
     with ExitStack() as stack:
         for table in tables:
             stack.enter_context(table.hidden())
-        state, of_tables = root.state_dict(), set().union(*[table.state_names() for table in tables])
-        for name in [name for name in state if portable(name) in of_tables]:
-            del state[name]
-        yield state
+        state = root.state_dict()
+    of_tables = set().union(*[table.state_names() for table in tables])
+    for name in [name for name in state if portable(name) in of_tables]:
+        del state[name]
+    return state

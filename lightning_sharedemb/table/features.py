@@ -94,14 +94,17 @@ def check_offsets(given: Input, where: object) -> None:
             raise bad_offsets(where, count)
 
 
-def without_last_offset(given: Input, where: object) -> Input:
-    """The same bags with checked offsets, of which the last starts a bag. Ids that follow all bags are left out."""
-    check_offsets(given, where)
-    ids, offsets, weights, include_last_offset = given
-    if offsets is None or not include_last_offset or torch_compat.is_recording():
-        return given
-    end = int(offsets[-1])
-    return Input(ids[:end], offsets[:-1], None if weights is None else weights[:end])
+def bag_starts(given: Input) -> Tensor:
+    """Offsets into the flat ids, to be pooled without ``include_last_offset`` and passed to :func:`without_rest`."""
+    ids = given.ids
+    if given.offsets is None:
+        return torch.arange(ids.shape[0], dtype=ids.dtype, device=ids.device) * ids.shape[1]
+    return given.offsets
+
+
+def without_rest(pooled: Tensor, given: Input) -> Tensor:
+    """A last offset starts a bag of the ids that follow all others. Some of torch's modes would count those in."""
+    return pooled[:-1] if given.include_last_offset and given.offsets is not None else pooled
 
 
 def is_jagged(ids: object) -> bool:

@@ -17,7 +17,7 @@ from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.state import load_state
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.ranks import interrupts
-from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.table import errors
@@ -108,7 +108,7 @@ class Run:
         trainer, patches = self.trainer, self._until_end
         patches.enter_context(self.control.activated())
         if self._placement.is_split:
-            patches.enter_context(patched(self.control, share_models=self.synchronize_state))
+            patches.enter_context(patched(self.control, share_models=self._share_models))
         for part in (self.loaders, self.agreement, self.logs, self.uneven):
             part.attach(patches)
         patches.wrap(trainer, compat.AFTER_EPOCH, self._end_epoch)
@@ -193,6 +193,10 @@ class Run:
             replicas.copy_extra_state(self.models)
         else:
             replicas.equalize_buffers(self.models)
+
+    def _share_models(self, where: Where) -> None:
+        self.control.barrier(where)
+        self.synchronize_state()
 
     def record_failure(self, rescue: Rescue) -> None:
         with interrupts.held():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_sharedemb.table import max_norm
-from lightning_sharedemb.table.features import Feature, Input, check_input, in_any_layout
+from lightning_sharedemb.table.features import Feature, Input, bag_starts, check_input, in_any_layout, without_rest
 from lightning_sharedemb.table.limit import Limit
 from lightning_sharedemb.table.lookup import look_up_one
 from lightning_sharedemb.weight.views import storage
@@ -73,11 +73,14 @@ def pool_rows(rows: Tensor, given: Input, mode: str, padding_idx: int | None) ->
 
     Padding is masked here, since torch's own ``padding_idx`` would fix the number of ids in an exported graph.
     """
-    ids, offsets, weights, include_last_offset = given
-    rows, places = rows.flatten(0, -2), torch.arange(ids.numel(), device=rows.device).view(ids.shape)
-    offsets = None if offsets is None else offsets.to(rows.device, torch.int64)
-    weights = None if weights is None else weights.to(rows.dtype)
-    pool = partial(F.embedding_bag, places, offsets=offsets, include_last_offset=include_last_offset and ids.dim() == 1)
+    ids = given.ids
+    rows, places = rows.flatten(0, -2), torch.arange(ids.numel(), device=rows.device)
+    starts = bag_starts(given).to(rows.device, torch.int64)
+    weights = None if given.weights is None else given.weights.to(rows.dtype).flatten()
+
+    def pool(values: Tensor, **options: Any) -> Tensor:
+        return without_rest(F.embedding_bag(places, values, starts, **options), given)
+
     if padding_idx is None:
         return pool(rows, mode=mode, per_sample_weights=weights)
     is_kept = (ids != padding_idx).reshape(-1, 1)

@@ -13,7 +13,14 @@ from typing_extensions import override
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.kernels import quantized
 from lightning_sharedemb.store.initializer import block_rows
-from lightning_sharedemb.table.features import Input, check_input, in_any_layout, without_last_offset
+from lightning_sharedemb.table.features import (
+    Input,
+    bag_starts,
+    check_input,
+    check_offsets,
+    in_any_layout,
+    without_rest,
+)
 from lightning_sharedemb.table.limit import Limit
 from lightning_sharedemb.weight import functional, metadata
 
@@ -51,14 +58,12 @@ class PackedRows(nn.Module):
 
     def pool(self, given: Input, mode: str, padding_idx: int | None, limit: Limit | None) -> Tensor:
         check_input(given, mode, _WHERE)
-        ids, offsets, weights, _ = given = without_last_offset(given, _WHERE)
-        values, bits = self.values, self.bits
+        check_offsets(given, _WHERE)
+        ids, weights, values, bits = given.ids, given.weights, self.values, self.bits
         needs_rows = mode == "max" or limit is not None or (weights is not None and weights.requires_grad)
         if bits is None or needs_rows or not quantized.has_operators(values):
             return functional.pool_rows(self.read(ids, limit), given, mode, padding_idx)
-        if offsets is None:
-            offsets = torch.arange(len(ids), dtype=ids.dtype, device="cpu") * ids.shape[1]
-        ids, weights = ids.ravel(), None if weights is None else weights.float().ravel()
+        ids, offsets, weights = ids.ravel(), bag_starts(given), None if weights is None else weights.float().ravel()
         if padding_idx is not None:
             is_kept = ids != padding_idx
             offsets = F.pad(is_kept.cumsum(0), (1, 0))[offsets]
@@ -66,7 +71,7 @@ class PackedRows(nn.Module):
         sums = quantized.sum_bags(values, bits, ids, offsets.contiguous(), weights)
         if mode == "mean":
             sums /= offsets.diff(append=offsets.new_full((1,), len(ids))).clamp_(min=1)[:, None]
-        return self._converted(sums)
+        return self._converted(without_rest(sums, given))
 
     def linear(self, input: Tensor, bias: Tensor | None) -> Tensor:
         """For a tied layer. It decodes a block at a time."""

@@ -38,7 +38,7 @@ class Everything(nn.Module):
             self.no_keys(keys),
             self.limited(ids) + self.limited.bag(ids)[:, None],
             self.sparse.bag(flat, offsets, mode="max") + ranker.users.bag(flat + 90, offsets, weights, mode="sum"),
-            self.sparse.bag(flat, offsets, include_last_offset=True),
+            self.sparse.bag(flat, offsets[:-1], include_last_offset=True),
             self.columns(torch.stack([ids, keys], 1)),
             self.columns({0: (flat, offsets)})[0],
             ranker.items(ids) @ ranker.items.weight.T,

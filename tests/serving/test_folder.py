@@ -138,6 +138,7 @@ class Extras(L.LightningModule):
     def __init__(self, extra=None):
         super().__init__()
         self.extra, self.lazy, self.table = extra, nn.LazyLinear(2), None
+        self.empty = nn.Embedding(0, 2)
         self.register_buffer("phases", torch.randn(2, dtype=torch.complex128))
 
     def configure_model(self):
@@ -319,6 +320,17 @@ def test_bad_arguments_are_refused_before_a_folder_is_made(tmp_path):
         with pytest.raises(kind, match=message):
             publish(model, tmp_path / "new", bits=bits)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_layer_with_nan_is_refused_and_files_outlive_a_manifest_that_is_put_aside(tmp_path):
+    publish(filled(), tmp_path)
+    (tmp_path / "manifest.json").rename(tmp_path / "aside")
+    files = files_in(tmp_path)
+    for layer in ("mix", "words"):
+        (model := filled(1)).get_submodule(layer).weight[0] = torch.nan
+        with pytest.raises(ValueError, match=f"'{layer}.weight' is not finite"):
+            publish(model, tmp_path)
+    assert files_in(tmp_path).items() >= files.items()
 
 
 def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path):

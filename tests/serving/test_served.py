@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lightning_sharedemb import EmbeddingCollection, KeyedEmbedding, SharedEmbedding, load_published, publish, to_plain
 from lightning_sharedemb.base.patching import patched
@@ -59,6 +60,7 @@ def assert_looks_up(table, rows, **options):
         offsets, weights = (*rest, None, None)[:2]
         expected = F.embedding_bag(ids, rows.clone(), offsets, per_sample_weights=weights, **more, **options)
         torch.testing.assert_close(table.bag(ids, *rest, **more), expected)
+    assert torch.equal(table.bag(IDS, OFFSETS[:4], include_last_offset=True), table.bag(IDS[:5], OFFSETS[:3]))
     jagged = torch.nested.nested_tensor_from_jagged(IDS, OFFSETS)
     assert torch.equal(table(jagged).values(), table(IDS))
     assert torch.equal(table.bag(jagged), table.bag(IDS, OFFSETS[:-1]))
@@ -76,6 +78,7 @@ def test_lookups_and_bags_of_a_served_table_are_torchs(tmp_path, form, options):
 def test_a_served_key_without_a_row_reads_its_first_value(tmp_path, form):
     table, rows = served_keys(tmp_path, form)
     assert_looks_up(table, rows)
+    assert torch.equal(table.bag(IDS.view(2, 4)[:, :0]), torch.zeros(2, 6))
     assert len(table) == 8 and table.init_std == 1 and table.keys()[2:4].tolist() == [2, 4]
 
 
@@ -88,7 +91,6 @@ def test_bad_offsets_are_refused_before_torchs_operators_trust_them(tmp_path, fo
             table.bag(IDS, torch.tensor(offsets))
         with pytest.raises(ValueError, match="offsets must start at 0"):
             EmbeddingCollection({"a": table}, pooling="max")({"a": (IDS, torch.tensor(offsets))})
-    assert torch.equal(table.bag(IDS, OFFSETS[:4], include_last_offset=True), table.bag(IDS[:5], OFFSETS[:3]))
     for bad in (-1, 9) if make is served_table else ():
         for call in (table, table.bag):
             with pytest.raises((IndexError, RuntimeError), match="out of"):
@@ -191,6 +193,55 @@ def test_a_served_model_that_was_changed_gets_whole_tables_again(tmp_path, chang
     assert_serves(load_published(served, tmp_path), contents(model))
 
 
+@pytest.mark.parametrize("kind", [nn.Embedding, SharedEmbedding])
+def test_a_layer_that_is_tied_to_a_served_table_from_outside_follows_it_or_raises(tmp_path, kind):
+    head, table, keyed = nn.Linear(6, 9, bias=False), kind(9, 6), [KeyedEmbedding(6), KeyedEmbedding(6)]
+    head.weight, keyed[1].weight = table.weight, keyed[0].weight
+    served_table(tmp_path / "fixed", None, lambda: table)
+    assert torch.equal(head(torch.eye(6)), ROWS.T)
+    served_table(tmp_path / "fixed", 8, lambda: table)
+    served_keys(tmp_path / "keyed", None)
+    load_published(keyed[0], tmp_path / "keyed")
+    for stale, given in ((head, ROWS), (keyed[1], IDS)):
+        with pytest.raises(RuntimeError, match="load_published has replaced this tensor"):
+            stale(given)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_an_exported_program_never_mixes_two_versions(tmp_path, bits):
+    publish(model := filled(), tmp_path, bits=bits)
+    served, batch = load_published(Ranker(), tmp_path), batch_of(0, 20)
+    shared, copied = (torch.export.export(each, batch).module() for each in (served, copy.deepcopy(served)))
+    first = served(*batch)
+    model.items.weight[:5] = model.mix.weight[0] = 1
+    publish(model, tmp_path, bits=bits)
+    torch.testing.assert_close(load_published(served, tmp_path)(*batch), shared(*batch))
+    give_keys(model.users, model.users.keys()[1:])
+    publish(model, tmp_path, bits=bits)
+    load_published(served, tmp_path)
+    with pytest.raises(RuntimeError, match="Export a served model again"):
+        shared(*batch)
+    torch.testing.assert_close(copied(*batch), first)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_padding_that_is_the_last_row_moves_as_a_table_grows(tmp_path, bits):
+    served = SharedEmbedding(12, 2, padding_idx=-1, growable=True)
+    for rows in (10, 14):
+        publish(SharedEmbedding(rows, 2, padding_idx=-1, growable=True), tmp_path, bits=bits)
+        assert load_published(served, tmp_path).padding_idx == rows - 1
+
+
+def test_a_hook_of_load_state_dict_reads_the_new_tables_and_wrappers_are_seen_through(tmp_path):
+    served, seen = Ranker(), []
+    served.register_load_state_dict_post_hook(lambda model, _: seen.append(contents(model)))
+    served.narrow_users = checkpoint_wrapper(served.narrow_users)
+    for seed in range(2):
+        publish(model := filled(seed), tmp_path, bits=8)
+        load_published(served, tmp_path)
+        torch.testing.assert_close(seen[-1], contents(model, 8))
+
+
 def test_a_model_on_the_meta_device_is_served_under_inference_mode(tmp_path):
     publish(model := filled(), tmp_path, bits=8)
     with torch.device("meta"):
@@ -205,6 +256,9 @@ def test_a_model_on_the_meta_device_is_served_under_inference_mode(tmp_path):
 def test_a_keyed_copy_from_to_plain_saves_loads_and_trains_as_the_original(tmp_path):
     model = filled().train().requires_grad_()
     quiet_trainer().fit(model, Loader(batch_of(0), batch_of(1)))
+    with torch.inference_mode():
+        copied = to_plain(nn.Sequential(model.users))
+    assert copied(ALL_KEYS).requires_grad
     copied, other = to_plain(model), to_plain(filled(1)).train().requires_grad_()
     torch.testing.assert_close(copied.state_dict(), model.state_dict(), rtol=0, atol=0, check_dtype=False)
     assert len(copied.narrow_users.state_dict()["waiting_keys"])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.kernels.key_index import first_levels
 from lightning_sharedemb.store.keyed.shard import FirstValues, Status
-from lightning_sharedemb.table.features import Input, check_input, in_any_layout, without_last_offset
+from lightning_sharedemb.table.features import Input, check_input, check_offsets, in_any_layout
 from lightning_sharedemb.table.keyed import state
 from lightning_sharedemb.table.keyed.table import KeyedTable, Options
 from lightning_sharedemb.weight.functional import pool_rows
@@ -59,8 +59,8 @@ class PlainKeys(nn.Module):
             "ages": none.new_zeros(1).expand(len(self.keys)),
             **{name: none.clone() for name in state.NAMES[Status.WAITING]},
         }
-        rows = {PACKED_NAME if self.rows.bits else "weight": self.rows.values}
-        return {"keys": self.keys, **rows, **for_training, **state.numbers_of(self.seed, self.options)}
+        rows = {PACKED_NAME if self.rows.bits else "weight": self.rows.values.detach()}
+        return {"keys": self.keys.detach(), **rows, **for_training, **state.numbers_of(self.seed, self.options)}
 
     def empty_table(self) -> KeyedTable:
         """One of the kind that a run trains."""
@@ -71,7 +71,7 @@ class PlainKeys(nn.Module):
 
     def _look_up(self, mode: str | None, given: Input) -> Tensor:
         check_input(given, mode, _WHERE)
-        given = without_last_offset(given, _WHERE)
+        check_offsets(given, _WHERE)
         rows = self._read(given.ids.to(self.keys.device, torch.int64).flatten())
         rows = rows.view(*given.ids.shape, self.options.width)
         return rows if mode is None else pool_rows(rows, given, mode, None)

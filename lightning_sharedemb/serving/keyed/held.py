@@ -13,6 +13,7 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.serving.holders import HeldTable, ServedTensors
 from lightning_sharedemb.serving.keyed.source import KeyedSource
 from lightning_sharedemb.serving.manifest import Draw, TableEntry
+from lightning_sharedemb.serving.retired import retire
 from lightning_sharedemb.serving.sources import PartSource
 from lightning_sharedemb.table import whole
 from lightning_sharedemb.table.keyed.state import ALL_NAMES
@@ -46,7 +47,7 @@ class HeldKeyed(HeldTable):
         else:
             raise self._is_served_already()
         first_values = Draw(seed, options_of(self.module).init_std)
-        entry = TableEntry(tuple(self.holders), self._encoding(rows.dtype, bits), False, first_values)
+        entry = TableEntry(tuple(self.holders), self._encoding(rows.dtype, bits), False, {}, first_values)
         return KeyedSource(entry, control, keys, rows)
 
     @override
@@ -59,11 +60,15 @@ class HeldKeyed(HeldTable):
     @override
     def serve(self, entry: TableEntry, tensors: ServedTensors) -> None:
         assert entry.first_values is not None and tensors.keys is not None
-        weight = torch.empty(0, entry.rows.width, dtype=self.weight.dtype, device=self.device)
-        self.weight = nn.Parameter(weight, requires_grad=False)
-        rows = PackedRows(tensors.rows, entry.rows.width, entry.rows.bits, weight)
+        like = torch.empty(0, entry.rows.width, dtype=self.weight.dtype, device=self.device)
+        rows = PackedRows(tensors.rows, entry.rows.width, entry.rows.bits, like)
         options = options_of(self.module)._replace(init_std=entry.first_values.init_std)
         plain = PlainKeys(options, entry.first_values.seed, tensors.keys, rows, entry.rows.trained_dtype)
+        self.weight = nn.Parameter(like, requires_grad=False)
         for module, attribute in self.holders.values():
-            torch_compat.own_parameters(module)[attribute] = self.weight
-            module.add_module(PLAIN_KEYS, plain)
+            old, weight = plain_keys_of(module), torch_compat.own_parameters(module)[attribute]
+            if old is not plain:
+                for tensor in [weight] if old is None else [old.keys, old.rows.values]:
+                    retire(tensor)
+                torch_compat.own_parameters(module)[attribute] = self.weight
+                module.add_module(PLAIN_KEYS, plain)
