@@ -110,6 +110,7 @@ def write(args: argparse.Namespace, root: Path, bits: int | None) -> None:
         keep(version)
     everyones = [None] * RANKS
     torch.distributed.all_gather_object(everyones, max(peaks))
+    harness.barrier()
     if harness.rank() == 0:
         median = {name: statistics.median(values) for name, values in times.items()}
         print(f"\nbits={bits}: {whole / 1e6:.0f} MB on disk, {whole / (args.rows * WIDTH * 4):.3f} of float32")

@@ -92,7 +92,7 @@ def test_the_parts_of_a_keyed_table_split_as_keys_come_and_go_when_they_leave(tm
     table, served = KeyedEmbedding(2), KeyedEmbedding(2)
     for day in range(8):
         give_keys(table, torch.arange(100 * day, 100 * day + 200))
-        with small_parts(20 * 16):
+        with small_parts(40 * 16):
             publish(table, tmp_path)
         counts = [part["count"] for part in manifest_of(tmp_path)["tables"][0]["parts"]]
         assert len(counts) <= 12 and max(counts) <= 40

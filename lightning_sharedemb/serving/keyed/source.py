@@ -24,6 +24,7 @@ class KeyedSource(PartSource):
     def __init__(self, entry: TableEntry, control: Control, keys: Tensor, rows: Tensor) -> None:
         super().__init__(entry, control)
         self._keys, self._rows = keys.numpy(force=True), rows
+        self.rows_in_part = max(1, self.rows_in_part // 2)  # since it may double before it is split
 
     @override
     def starts(self, earlier: Sequence[int]) -> list[int]:
