@@ -88,6 +88,15 @@ def test_a_part_starts_afresh_when_its_changes_outweigh_it_or_are_too_many(tmp_p
     assert files == [1, 2, 3, 1, 2, 3, 4, 1, 1, 1]
 
 
+def test_a_key_may_leave_and_return_with_its_old_row_and_the_seed_may_change_alone(tmp_path):
+    table, served, keys, rows = KeyedEmbedding(4), KeyedEmbedding(4), torch.arange(30), torch.randn(30, 4)
+    for first, seed, files in [(0, 1, 1), (1, 1, 2), (1, 1, 2), (0, 1, 3), (0, 2, 3)]:
+        table.load_state_dict({"keys": keys[first:], "weight": rows[first:], "seed": torch.tensor(seed)}, strict=False)
+        publish(table, tmp_path)
+        assert len(files_in(tmp_path)) == files + 2
+        assert torch.equal(load_published(served, tmp_path)(torch.arange(40)), table(torch.arange(40)))
+
+
 def test_the_parts_of_a_keyed_table_split_as_keys_come_and_go_when_they_leave(tmp_path):
     table, served = KeyedEmbedding(2), KeyedEmbedding(2)
     for day in range(8):
@@ -395,6 +404,13 @@ def test_a_remote_writer_that_was_silent_for_long_is_taken_for_dead_and_changes_
         publish(second, url)
     assert "has taken this one for dead" in errors[0]
     assert_serves(load_published(Ranker(), url), contents(second))
+
+
+def test_on_a_local_disk_the_lease_of_a_killed_container_counts_for_nothing(tmp_path):
+    with patched(temporary, _host=lambda: "0" * 8):
+        left = lease.Lease(Folder(tmp_path))
+    publish(filled(), tmp_path)
+    assert left.name not in files_in(tmp_path)
 
 
 def test_a_writer_renews_its_lease():

@@ -47,11 +47,13 @@ def fail_on_a_row(transport, folder):
     model, trainer = trained(transport)
     with small_parts():
         publish(model, folder)
-        files = files_in(folder)
+        files, write = files_in(folder), Folder.write
         for row in (0, 13, 39):
+            slowly = patched(Folder, write=lambda *arguments: time.sleep(0.05 * rank()) or write(*arguments))
             model.items.weight.data.add_(1)
+            model.narrow.weight.data.add_(1)
             model.narrow.weight.data[row] = torch.nan
-            with pytest.raises(ValueError, match=f"Row {row} of 'narrow.weight' is not finite"):
+            with slowly, pytest.raises(ValueError, match=f"Row {row} of 'narrow.weight' is not finite"):
                 publish(model, folder)
             model.narrow.weight.data[row] = 0
             trainer.strategy.barrier()
@@ -76,8 +78,9 @@ def publish_in_a_placed_run(transport, make, folder):
     joint, copies = joint_of(make), []
 
     def publish_and_copy():
+        if make is shared:  # Either call would bring the weights for the other.
+            copies.append(to_plain(joint))
         publish(joint, folder)
-        copies.append(to_plain(joint))
 
     joint.on_train_epoch_end = publish_and_copy
     quiet_trainer(2, {"transport": transport, "placement": {"a": [0], "b": [1]}}).fit(joint, IDS)
