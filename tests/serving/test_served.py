@@ -224,6 +224,15 @@ def test_an_exported_program_never_mixes_two_versions(tmp_path, bits):
     torch.testing.assert_close(copied(*batch), first)
 
 
+def test_a_program_of_a_table_without_keys_raises_once_there_are_some(tmp_path):
+    publish(KeyedEmbedding(6), tmp_path)
+    program = torch.export.export(served := load_published(KeyedEmbedding(6), tmp_path), (IDS,)).module()
+    served_keys(tmp_path, None)
+    load_published(served, tmp_path)
+    with pytest.raises(RuntimeError, match="Export a served model again"):
+        program(IDS)
+
+
 @pytest.mark.parametrize("bits", [None, 8])
 def test_padding_that_is_the_last_row_moves_as_a_table_grows(tmp_path, bits):
     served = SharedEmbedding(12, 2, padding_idx=-1, growable=True)

@@ -68,7 +68,7 @@ class HeldKeyed(HeldTable):
         for module, attribute in self.holders.values():
             old, weight = plain_keys_of(module), torch_compat.own_parameters(module)[attribute]
             if old is not plain:
-                for tensor in [weight] if old is None else [old.keys, old.rows.values]:
+                for tensor in [weight] if old is None else [old.keys, old.rows.values, old.levels]:
                     retire(tensor)
                 torch_compat.own_parameters(module)[attribute] = self.weight
                 module.add_module(PLAIN_KEYS, plain)
