@@ -11,7 +11,7 @@ import lightning_sharedemb
 
 PACKAGE = Path(lightning_sharedemb.__file__).parent
 LAYERS = ["base", "kernels", "ranks", "transport", "files", "store", "table", "queries", "weight", "embedding"]
-LAYERS += ["serving", "sync", "optim", "trainer", "pytorch_lightning"]
+LAYERS += ["serving", "sync", "optim", "runs", "trainer", "fabric", "pytorch_lightning"]
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
@@ -42,7 +42,7 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_only_the_public_modules_and_the_files_that_choose_a_kind_of_table_know_of_keyed_tables():
-    public, choosers = ("embedding", "__init__.py"), (Path("trainer/plan.py"), Path("serving/tables.py"))
+    public, choosers = ("embedding", "__init__.py"), (Path("runs/plan.py"), Path("serving/tables.py"))
     for path in SOURCES:
         if not (path.parts[0] in public or "keyed" in path.parts or path in choosers):
             assert not [file for file in imported_files(path) if "keyed" in file.parts], path

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.optim import clipping
@@ -27,6 +28,7 @@ from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
 from lightning_sharedemb.weight.views import storage
+from lightning_sharedemb.weight.weight import TableWeight
 
 
 @dataclass
@@ -149,6 +151,17 @@ class Step:
         if self._placed_hooks:
             found = found | ~self._transport.add_up(Point.NORMS, self._dense.checksum()[None]).isfinite()[0]
         return found
+
+    def unscale(
+        self, original: Callable[..., Any], optimizer: Optimizer, factor: Tensor, flag: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        """A GradScaler unscales the dense gradients, and we the tables. An overflow on any rank is one on all."""
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        tables = [parameter.table for parameter in parameters if isinstance(parameter, TableWeight)]
+        flags = self.tables.while_hidden(original, optimizer, factor, flag, allow_fp16)
+        self.tables.scale(tables, factor)
+        flags[flag.device] = flags.get(flag.device, flag) + self.overflow(tables).to(flag.device)
+        return flags
 
     def share_norms(self) -> None:
         """Under placement, hooks and clipping run on some ranks only, so all agree on the norms beforehand."""

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
@@ -19,7 +18,6 @@ from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.optim.takeover import AllOptimizers, Takeover
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.weight.weight import TableWeight
 
 from .base import compat
 from .base.framework import pl
@@ -77,7 +75,7 @@ class Driver(ABC):
         patches.wrap(trainer, compat.AFTER_STEP, self._after_step)
         patches.wrap(trainer, compat.AFTER_BATCH, self._after_batch)
         if self._scaler:
-            patches.enter_context(torch_compat.wrapped_unscaling(self._scaler, self._unscale))
+            patches.enter_context(torch_compat.wrapped_unscaling(self._scaler, self.step.unscale))
         self.take_over_optimizers()
 
     def take_over_optimizers(self) -> None:
@@ -166,17 +164,6 @@ class Driver(ABC):
             self.step.clip([managed], limit, by_value)
         elif dense:
             original(optimizer, limit)  # which fails by value when no rank had a loss
-
-    def _unscale(
-        self, original: Callable[..., Any], optimizer: Optimizer, factor: Tensor, flag: Tensor, allow_fp16: bool
-    ) -> dict[torch.device, Tensor]:
-        """The scaler unscales the dense gradients, and we the tables. An overflow on any rank is one on all."""
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        tables = [parameter.table for parameter in parameters if isinstance(parameter, TableWeight)]
-        flags = self.step.tables.while_hidden(original, optimizer, factor, flag, allow_fp16)
-        self.step.tables.scale(tables, factor)
-        flags[flag.device] = flags.get(flag.device, flag) + self.step.overflow(tables).to(flag.device)
-        return flags
 
 
 class AutomaticDriver(Driver):

@@ -1,43 +1,35 @@
 """Start the ranks, and bring their training back to the parent of a spawn or fork."""
 
 import pickle
-import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
-from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-import torch.multiprocessing as mp
 from torch import nn
 from typing_extensions import override
 
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding.discovery import OWN_EMBEDDINGS
-from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.files.checkpoint.format import KEY
-from lightning_sharedemb.files.checkpoint.handover import Handover, explaining_no_room
-from lightning_sharedemb.ranks import interrupts
-from lightning_sharedemb.ranks.lifeline import Lifeline, forwarding_sigterm
+from lightning_sharedemb.files.checkpoint.handover import explaining_no_room
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.runs import children, meta, saving
+from lightning_sharedemb.runs.member import Member
 from lightning_sharedemb.sync import buffers
 from lightning_sharedemb.table import whole
-from lightning_sharedemb.weight.weight import TableWeight
 
-from . import saving
 from .base import compat, private
 from .base.framework import TrainerFn, pl
 from .checkpoints.rescue import Rescue, save_in_rank
-from .models import meta
 from .run import Run
 
 _WEIGHTS, _TRAINING = "weights", "training"
 _OF_THE_MODEL = ("state_dict", "hyper_parameters", "hyper_parameters_left_out", "hparams_name", "hparams_type")
 
 
-class LaunchedStrategy(pl.strategies.DDPStrategy):
+class LaunchedStrategy(Member, pl.strategies.DDPStrategy):
     """What the launchers need of the strategy, which makes them."""
 
     rescue: Rescue
@@ -82,13 +74,10 @@ class ProcessLauncher(compat.ProcessLauncher):
     """Spawns or forks every rank, and waits. However the call ends, the ranks have ended before it."""
 
     def __init__(self, strategy: LaunchedStrategy, start_method: Any, timeout: timedelta) -> None:
+        self._children = children.Children(timeout)
         super().__init__(strategy, start_method)
         self._strategy = strategy
         self._spawns = start_method != "fork"
-        self._timeout = timeout
-        self._handover = Handover()
-        self._lifeline: Lifeline | None = None
-        self._holding: ExitStack | None = None
         self._training: dict[str, Any] | str | None = None
         """In the parent, after a fit: the ranks' checkpoint without its weights, or why they could not return it."""
 
@@ -98,86 +87,38 @@ class ProcessLauncher(compat.ProcessLauncher):
             self._strategy.check_layout(args[0], trainer)
             if self._spawns and args[0] is not None:
                 _check_functions(args[0])
-                for weight in args[0].parameters():
-                    if isinstance(weight, TableWeight):
-                        weight.table.leave_lone_store()  # or a copy would be pickled, and freed before a child has it
-            with self._as_parent():
+                children.prepare_to_spawn(args[0])
+            with self._children.awaited(self.kill, pl.utilities.exceptions.SIGTERMException()):
                 return super().launch(function, *args, trainer=trainer, **kwargs)
-
-    @contextmanager
-    def _as_parent(self) -> Iterator[None]:
-        self.procs, self._handover, self._lifeline = [], Handover(), Lifeline()
-        with ExitStack() as stack:
-            self._holding = stack.enter_context(ExitStack())
-            stack.callback(self._handover.remove)
-            sigterms = stack.enter_context(forwarding_sigterm(self.kill))
-            stack.callback(self._end_ranks)
-            self._hold_signals()  # until we know which processes to end
-            try:
-                yield
-            except mp.ProcessExitedException as exited:
-                index = exited.error_index
-                failure = self._handover.take(f"failure-{index}")
-                if isinstance(failure, str):
-                    message = f"\n\n-- Process {index} terminated with the following error:\n{failure}"
-                    raise mp.ProcessRaisedException(message, index, self.procs[index].pid) from None
-                if failure is not None:
-                    raise failure from None
-                if not sigterms:
-                    raise
-        if sigterms:
-            raise pl.utilities.exceptions.SIGTERMException
-
-    def _hold_signals(self) -> None:
-        assert self._holding is not None
-        self._holding.enter_context(interrupts.held())
-
-    def _end_ranks(self) -> None:
-        lifeline, self._lifeline = self._lifeline, None
-        assert lifeline is not None
-        lifeline.end_ranks(self.procs, self._timeout.total_seconds())
 
     @property
     def procs(self) -> list[Any]:
-        return self._processes
+        return self._children.processes
 
     @procs.setter
     def procs(self, processes: list[Any]) -> None:
         """Lightning sets them once they have started."""
-        self._processes = processes
-        if processes and self._holding is not None:
-            self._holding.close()
+        self._children.have_started(processes)
 
     @override
     def _wrapping_function(
         self, index: int, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any, *rest: Any
     ) -> None:
-        """All that a child does. torch would end it quietly at Ctrl-C or ``sys.exit``, and its parent would wait."""
-        assert self._lifeline is not None
+        """All that a child does."""
         # Hidden from Lightning, which would clone every parameter of the model, tables too.
         hidden = partial(self._run_rank, trainer, function, args, kwargs)
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(self._lifeline.followed(self._handover.remove))
-                super()._wrapping_function(index, trainer, hidden, (), {}, *rest)
-            except BaseException as error:
-                if self._lifeline.mark_leaving():
-                    is_stop = isinstance(error, SystemExit | KeyboardInterrupt)
-                    self._handover.put(f"failure-{index}", error if is_stop else traceback.format_exc())
-                sys.exit(1)
+        with self._children.as_child(index):
+            super()._wrapping_function(index, trainer, hidden, (), {}, *rest)
 
     def _run_rank(self, trainer: pl.Trainer, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         for module in args:
-            if self._spawns and isinstance(module, nn.Module):  # pickling has put its tensors in memory that all share
-                for tensor in (*module.parameters(), *module.buffers()):
-                    if not isinstance(tensor, TableWeight) and not self._only_read(module, tensor):
-                        tensor.data = tensor.data.clone()
+            if self._spawns and isinstance(module, nn.Module):
+                children.unshare(module, self._strategy.world_size)
         try:
             with self._strategy.rescue.guarding(trainer):
                 return self._strategy.run_as_rank(trainer, function, *args, **kwargs)
         except BaseException as error:
-            assert self._lifeline is not None
-            if self._lifeline.mark_leaving():
+            if self._children.mark_leaving():
                 save_in_rank(trainer, error)
             raise
 
@@ -191,13 +132,13 @@ class ProcessLauncher(compat.ProcessLauncher):
     @override
     def _recover_results_in_main_process(self, worker_output: Any, trainer: pl.Trainer) -> None:
         """It loads not strictly, as Lightning does, because the ranks may have added or removed layers."""
-        self._hold_signals()  # until the model is whole and the folder has gone
+        self._children.hold_signals()  # until the model is whole and the folder has gone
         if trainer.state.fn == TrainerFn.FITTING:
             meta.materialize(trainer.lightning_module)
-            weights = self._handover.take(_WEIGHTS)
+            weights = self._children.handover.take(_WEIGHTS)
             buffers.prepare_to_load(trainer.lightning_module, weights["buffers"], weights["state"])
             trainer.lightning_module.load_state_dict(weights["state"], strict=False)
-            self._training = self._handover.take(_TRAINING)
+            self._training = self._children.handover.take(_TRAINING)
             self._strategy.rescue.end_fit(trainer.lightning_module)
         super()._recover_results_in_main_process(worker_output, trainer)
 
@@ -229,7 +170,7 @@ class ProcessLauncher(compat.ProcessLauncher):
                 self._hand_over(_TRAINING, self._training_state(trainer))
         except Exception as error:  # which must not cost a program that never saves its weights
             if self._strategy.local_rank == 0:
-                self._handover.put(_TRAINING, f"{type(error).__name__}: {error}")
+                self._children.handover.put(_TRAINING, f"{type(error).__name__}: {error}")
 
     def _training_state(self, trainer: pl.Trainer) -> dict[str, Any]:
         with ExitStack() as stack:
@@ -245,19 +186,12 @@ class ProcessLauncher(compat.ProcessLauncher):
     def _hand_over(self, name: str, state: dict[str, Any]) -> None:
         control = self._strategy.run.control
         for receiver in range(0, control.size, self._strategy.num_processes):
-            saving.write(state, control, receiver, partial(self._handover.writing, name))
+            saving.write(state, control, receiver, partial(self._children.handover.writing, name))
         control.barrier(Point.RETURN)
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        """Only a rank that is being spawned may get the pipes."""
-        lifeline = self._lifeline if get_spawning_popen() else None
-        return {**super().__getstate__(), "_processes": [], "_lifeline": lifeline, "_holding": None, "_training": None}
-
-    def _only_read(self, module: nn.Module, tensor: Any) -> bool:
-        """A SharedEmbedding's first values are copied into shards, so one copy serves all ranks."""
-        tables = (part for part in module.modules() if isinstance(part, SharedEmbedding))
-        return self._strategy.world_size > 1 and any(table.weight is tensor for table in tables)
+        return {**super().__getstate__(), "_training": None}
 
 
 def _check_functions(model: nn.Module) -> None:

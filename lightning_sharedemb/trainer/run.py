@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.base.patching import patched
@@ -18,15 +19,17 @@ from lightning_sharedemb.optim.state import load_state
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.points import Point, Where
+from lightning_sharedemb.runs import meta
+from lightning_sharedemb.runs.checks import check_agreement, gpu_bytes, parameter_facts
+from lightning_sharedemb.runs.layout import Layout
+from lightning_sharedemb.runs.tables import Tables, report
 from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.dense import DenseGradients
-from lightning_sharedemb.table import errors
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.server import Server
 from lightning_sharedemb.transport.transport import Transport
 
 from .base import compat
-from .base.checks import bytes_for_tables, check_agreement
 from .base.framework import RunningStage, TrainerFn, pl
 from .base.private import Patches
 from .callbacks import pruning
@@ -38,17 +41,15 @@ from .checkpoints.state import share_paths
 from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
 from .joint.routing import Router
 from .joint.view import trainer_view
-from .layout import Layout
 from .loaders import early_start
 from .loaders.position import loader_states
 from .loaders.routes import Loaders
 from .loops.agreement import Agreement
 from .loops.logs import Logs
 from .loops.uneven import Uneven
-from .models import meta, replicas
+from .models import replicas
 from .models.model import Model, Models
 from .optimizers import Optimizers
-from .tables import Tables
 
 _CLEAN_UP_SECONDS = 4.0
 
@@ -128,7 +129,7 @@ class Run:
             self._materialize()
             embeddings = self._find_embeddings()
             self._tables = Tables([*embeddings, *self.averaging.copies_of(embeddings)], self._transport)
-            check_agreement(self.control, self._parameter_facts() + self._tables.facts())
+            check_agreement(self.control, parameter_facts(self.trainer.lightning_module) + self._tables.facts())
             self._until_release.enter_context(self._tables.claimed())
             for model in self.models:
                 hyperparameters.leave_out_tables(model.module)
@@ -150,9 +151,10 @@ class Run:
             self._track_dense_parameters(tables)
             optimizers = Optimizers(self.trainer, self.models, tables, self.dense)
             optimizers.configure()
-        gpu_bytes = self._gpu_bytes(tables.by_weight)
-        plan = tables.plan(self._placement, optimizers.updates() if optimizers else {}, gpu_bytes)
+        updates = optimizers.updates() if optimizers else {}
+        plan = tables.plan(self._placement, updates, self._gpu_bytes(tables.by_weight))
         is_estimate = self._layout.device_memory is None
+        report(plan)
         tables.allocate(plan, self._is_training, not root.automatic_optimization, is_estimate)
         self.trainer.strategy.setup_precision_plugin()  # which makes Lightning wrap the optimizers anew
         if optimizers:
@@ -162,7 +164,8 @@ class Run:
             for step in ("validation_step", "test_step", "predict_step"):
                 self._until_release.wrap(self.trainer.strategy, step, self._evaluate)
         if self.control.agree(Point.SET_UP, bool(self._lost_on_meta) and not self.trainer.ckpt_path)[0]:
-            meta.require_writes(self.trainer, self._lost_on_meta, self.control, self._until_release)
+            lost = meta.LostWrites(self._lost_on_meta)
+            self._until_release.wrap(self.trainer, compat.RUN_STAGE, partial(self._require_writes, lost))
         self.is_ready = True
 
     def resume(self, checkpoint: Mapping[str, Any]) -> None:
@@ -270,19 +273,17 @@ class Run:
     def _materialize(self) -> None:
         root = self.trainer.lightning_module
         if self.control.agree(Point.SET_UP, meta.has_meta_tensors(root))[0]:
-            check_agreement(self.control, self._parameter_facts())
+            check_agreement(self.control, parameter_facts(self.trainer.lightning_module))
             self._lost_on_meta |= meta.materialize(root, self._find_embeddings(), self._transport, self._gpu_bytes({}))
 
+    def _require_writes(self, lost: meta.LostWrites, run_stage: Callable[[], Any]) -> Any:
+        lost.check(self.control, "in on_fit_start")
+        return run_stage()
+
     def _gpu_bytes(self, tables: Mapping[Tensor, Table]) -> int | None:
-        """What tables may use of each rank's GPU, if the run has any. Every rank calls it."""
-        device, root = self._transport.device, self.trainer.lightning_module
-        if not errors.is_asynchronous(device):
-            return None
-        held, trained = sum(table.bytes_on(device) for table in tables.values()), 0
-        if self.trainer.state.fn == TrainerFn.FITTING:
-            dense = [each for each in root.parameters() if each not in tables and each.device == device]
-            trained = sum(each.numel() * each.itemsize for each in dense if each.requires_grad)
-        return bytes_for_tables(self.control, device, self._layout.device_memory, held, trained)
+        is_fit = self.trainer.state.fn == TrainerFn.FITTING
+        trained = self.trainer.lightning_module.parameters() if is_fit else ()
+        return gpu_bytes(self._transport, self._layout.device_memory, tables, trained)
 
     def _count_step(self) -> None:
         self.progress.record_step()
@@ -305,16 +306,6 @@ class Run:
 
     def _is_training(self) -> bool:
         return self.trainer.state.stage is RunningStage.TRAINING
-
-    def _parameter_facts(self) -> list[str]:
-        facts = []
-        for name, parameter in self.trainer.lightning_module.named_parameters():
-            if nn.parameter.is_lazy(parameter):
-                raise ValueError(f"'{name}' belongs to a lazy module. Run one batch through the model before the run.")
-            facts.append(f"'{name}' of shape {tuple(parameter.shape)} and {parameter.dtype}")
-            if parameter.is_meta:
-                facts[-1] += " on the meta device"
-        return facts
 
     def _move_to_device(self) -> None:
         """Models that run elsewhere stay on the CPU."""
@@ -346,10 +337,7 @@ class Run:
             if parameter not in tables.by_weight:
                 self.dense.track(parameter, [model.ranks for model in models])
         self.control.create_process_groups(self.dense.holders.values())
-        for embedding in tables.embeddings:
-            for module in embedding.modules:
-                if module.max_norm is not None and embedding.why_whole and self.control.size > 1:
-                    self.dense.track_max_norm(module)
+        tables.track_max_norm(self.dense)
 
     def _start_driver(self, tables: Tables, optimizers: Optimizers) -> None:
         trainer = self.trainer

@@ -1,7 +1,5 @@
 """The strategy: Lightning's entry points, each handed to the part of a run that serves it."""
 
-import atexit
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from datetime import timedelta
@@ -9,7 +7,6 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -21,29 +18,24 @@ from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.runs import entries, leaving, saving
+from lightning_sharedemb.runs.layout import Layout
 from lightning_sharedemb.sync.dense import GradientSync
-from lightning_sharedemb.sync.sums import AllGather
-from lightning_sharedemb.sync.values import reduce
 from lightning_sharedemb.table import whole
 
-from . import entries, leaving, saving
 from .base import compat, private
-from .base.checks import check_agreement
 from .base.framework import TrainerFn, fabric, other_namespace, pl, refuse_other_namespace, reset_seed
 from .checkpoints import resuming
 from .checkpoints import state as checkpoints
 from .checkpoints.rescue import Rescue
 from .joint.module import JointModule
 from .launchers import LaunchedStrategy, ProcessLauncher, ScriptLauncher
-from .layout import Layout, open_transport
 from .loaders.rank_loaders import EQUAL_BATCHES
 from .models import replicas
 from .models.model import LONE, Models, sampler_arguments
 from .run import Run
 
 T = TypeVar("T")
-_LATER_THAN_OURS = timedelta(seconds=2)
-"""Is added to a backend's timeout. Ours should end first, because its message says more."""
 
 
 @private.overrides
@@ -99,13 +91,12 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
             gradient_sync,
             device_memory,
         )
-        self.transport: str = transport
+        self.transport = transport
         self.rescue = Rescue()
-        self._control: Control | None = None
         self._earlier_optimizers: Sequence[ManagedOptimizer] = ()
         self._failed = False
         self._watch: ExitStack | None = None
-        self._owns_process_group = False
+        self._lone_group = ExitStack()
         if other := other_namespace():
             # Its Trainer would call this an invalid name. Now it hands over its accelerator, and gets our error.
             other.strategies.Strategy.register(SharedEmbeddingStrategy)
@@ -124,42 +115,16 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
 
     @property
     @override
-    def num_processes(self) -> int:
-        return len(self.parallel_devices or ()) * self._layout.processes_per_device
-
-    @property
-    @override
-    def local_rank(self) -> int:
-        """A Trainer of one rank may run in any process of an earlier launch."""
-        return super().local_rank if self.num_processes > 1 else 0
-
-    @property
-    @override
-    def root_device(self) -> torch.device:
-        assert self.parallel_devices is not None
-        return self.parallel_devices[self.local_rank // self._layout.processes_per_device]
-
-    @property
-    @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return sampler_arguments(
             self.control.running if self.last_run else tuple(range(self.world_size)), self.global_rank
         )
 
-    @property
-    def control(self) -> Control:
-        """The ranks of the last run. Before one, and in the parent of a spawn, this process alone."""
-        self._control = self._control or Control()
-        return self._control
-
     # The life of a run
 
     @override
     def _configure_launcher(self) -> None:
-        method = self._layout.start_method
-        if method == "auto":
-            is_interactive = hasattr(sys, "ps1") or sys.flags.interactive
-            method = "fork" if self.num_processes > 1 and is_interactive else "popen"
+        method = self._choose_start_method()
         launcher = ScriptLauncher(self) if method == "popen" else ProcessLauncher(self, method, self._layout.timeout)
         compat.launcher.set(self, launcher)
 
@@ -167,8 +132,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         """Choose the transport and backend, and refuse what cannot work, before any process starts."""
         compat.check_attributes(trainer)
         model = model or self.lightning_module
-        self.transport, backend = self._layout.choose(self.parallel_devices or [], self.num_nodes)
-        compat.backend.set(self, backend)
+        compat.backend.set(self, self._choose_transport())
         if self._layout.placement is None:
             return
         if not isinstance(model, JointModule):
@@ -207,21 +171,17 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         pl.strategies.Strategy.setup_environment(self)
         reset_seed()
         self.set_world_ranks()
-        control = self._control = self._join(str(self.process_group_backend))
-        control.waiting.seconds = self._layout.timeout.total_seconds()
-        control.groups.prepare_run(self.root_device, self._layout.timeout + _LATER_THAN_OURS)
-        control.ranks_on_host = self.num_processes
+        self._lone_group = ExitStack()
+        control = self._join(compat.join_default_group, self._lone_group if self._layout.needs_group else None)
         assert self._watch is not None and self.lightning_module is not None
         root = self.lightning_module
         modules, turns = (root.models, root.turns) if isinstance(root, JointModule) else ({LONE: root}, None)
         placement = Placement.check(self._layout.placement, list(modules), control.size)
         facts = [f"the call {root.trainer.state.fn}", f"the models {list(modules)}"]
-        facts += [f"the placement {placement.models}", f"the transport {self.transport}"]
-        check_agreement(control, [*facts, f"gradient_sync={bool(self._layout.gradient_sync)}"])
+        self._check_agreement([*facts, f"the placement {placement.models}"])
         self._watch.enter_context(control.waiting.watch.exposed())
         control.create_process_groups(placement.models.values())
-        is_automatic = self._layout.transport == "auto"
-        transport = open_transport(self.transport, control, self.root_device, is_automatic, placement.is_split)
+        transport = self._open_transport(placement.is_split)
         models = Models(modules, placement, control, turns)
         self.last_run = run = Run(root.trainer, transport, models, self._layout, self._earlier_optimizers)
         if root.trainer.state.fn == TrainerFn.FITTING:
@@ -257,25 +217,6 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         if self._failed:
             self._end()
 
-    def _join(self, backend: str) -> Control:
-        layout, size = self._layout, self.num_processes * self.num_nodes
-        timeout = layout.timeout + _LATER_THAN_OURS
-        if size == 1:  # a process group would outlive the run, so there is one only if something will use it
-            if not (layout.transport == "collective" or layout.backend or layout.gradient_sync):
-                return Control()
-            if not dist.is_initialized():
-                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
-                self._owns_process_group = True
-        else:
-            device = self.root_device if backend == "nccl" else None
-            compat.join_default_group(self.cluster_environment, backend, timeout=timeout, device_id=device)
-        if dist.get_world_size() != size:
-            raise RuntimeError(
-                f"This process is in a group of {dist.get_world_size()} ranks, and the Trainer asks for {size}."
-                " Use one number of ranks in a script, and change it by resuming from a checkpoint."
-            )
-        return Control.join(self.num_nodes == 1, timeout)
-
     def _record_failure(self) -> None:
         try:
             if self.last_run is not None:
@@ -286,12 +227,8 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
     def _end(self) -> None:
         if self.last_run is not None:
             self.last_run.end()
-        if self._owns_process_group:
-            self._owns_process_group = False
-            dist.destroy_process_group()
-        atexit.unregister(leaving.answer_until_all_exit)
-        if self.control.size > 1 and not self._failed:
-            atexit.register(leaving.answer_until_all_exit, self.control)
+        self._lone_group.close()
+        leaving.linger_at_exit(None if self._failed else self.control)
 
     # Training
 
@@ -337,41 +274,13 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
     def on_validation_end(self) -> None:
         self.run.agreement.meet(Point.VALIDATION_END)
 
-    # Collectives. Inside a model's code they span that model's ranks.
-
-    @override
-    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
-        self.control.barrier(Point.BARRIER, self.control.present)
-
-    @override
-    def broadcast(self, obj: T, src: int = 0) -> T:
-        ranks = self.control.present
-        source = self.control.running[0] if src == 0 else src
-        if source not in ranks:
-            raise ValueError(
-                f"broadcast from rank {src}, which is not among {list(ranks)}. Use one that runs this batch."
-            )
-        return self.control.broadcast(Point.BROADCAST_OBJECT, obj, source, ranks)
-
-    @override
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if not isinstance(tensor, Tensor):
-            return tensor
-        return reduce(self.control, tensor, reduce_op, self.control.present_among(self.control.ranks_of(group)))
-
-    @override
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        any_yes, any_no = self.control.agree(Point.DECISION, bool(decision), not decision, ranks=self.control.present)
-        return not any_no if all else any_yes
-
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if absent := set(self.control.absent) & set(self.control.ranks_of(group)):
             raise ValueError(
                 f"all_gather() needs a tensor from rank {min(absent)}, which has no batch. {EQUAL_BATCHES}"
             )
-        tensor = tensor if sync_grads else tensor.detach()
-        return AllGather.apply(tensor, self.control, Point.ALL_GATHER, self.control.ranks_of(group))
+        return super().all_gather(tensor, group, sync_grads)
 
     # Checkpoints
 
@@ -397,13 +306,13 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
             run.synchronize_state()
         with whole.saving():
             state = super().lightning_module_state_dict()
-        return checkpoints.with_16_bit_rows(state, self.lightning_module)
+        return entries.with_16_bit_rows(state, self.lightning_module)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         for managed in self.last_run.optimizers if self.last_run else ():
             if managed.optimizer is optimizer:
-                return checkpoints.optimizer_state(managed, self.control)
+                return entries.optimizer_state(managed, self.control)
         return super().optimizer_state(optimizer)
 
     @override
@@ -447,7 +356,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self.run.claim()
-        state = checkpoints.without_aliases_of_grown(checkpoint["state_dict"], self.run.trainer.lightning_module)
+        state = entries.without_aliases_of_grown(checkpoint["state_dict"], self.run.trainer.lightning_module)
         super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
         entries.restore_rounding(checkpoint, self.run.trainer.lightning_module)
 

@@ -18,7 +18,7 @@ from lightning_sharedemb import JointModule, SharedEmbedding, broadcast
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.ranks import control, groups
 from lightning_sharedemb.ranks.control import Control
-from lightning_sharedemb.trainer import layout, leaving
+from lightning_sharedemb.runs import layout, leaving
 from tests.support.models import IDS, Tiny, plain, rank, same_everywhere
 from tests.support.ranks import Raised, Ranks
 from tests.support.scenario import assert_same, quiet_trainer

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 from lightning_sharedemb import KeyedEmbedding, SharedEmbedding, SharedEmbeddingStrategy, load_published, publish
 from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.runs import tables
 from lightning_sharedemb.store.keyed import device_keys
-from lightning_sharedemb.trainer import tables
 from tests.embedding.keyed.test_module import LIVELY
 from tests.support.gpu_stores import noting_events, train_with_events
 from tests.support.models import IDS, Tiny

@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim.swa_utils import get_ema_avg_fn
 
 from lightning_sharedemb import EmbeddingCollection, JointModule, KeyedEmbedding, SharedEmbedding, to_plain
-from lightning_sharedemb.trainer.base import checks
+from lightning_sharedemb.runs import checks
 from tests.support.models import IDS, Scored, Tiny, plain, rank, shared, start
 from tests.support.oracle import reference
 from tests.support.ranks import Ranks

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.runs import plan
 from lightning_sharedemb.store.fixed import FixedStore
 from lightning_sharedemb.store.store import Store
-from lightning_sharedemb.trainer import plan
 from tests.support.oracle import reference
 from tests.support.scenario import Case, Model, Table, Use, assert_same
 from tests.support.training import train

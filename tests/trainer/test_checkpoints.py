@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_sharedemb import JointModule, SharedEmbedding, extract_model
-from lightning_sharedemb.trainer.base import checks
+from lightning_sharedemb.runs import checks
 from lightning_sharedemb.transport import sharded, tensors
 from tests.support.interrupted import OnAnyRanks
 from tests.support.models import IDS, Scored, Tiny, by_hand, plain, rank, same_everywhere, shared

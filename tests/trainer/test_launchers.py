@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_sharedemb import JointModule, SharedEmbedding, SharedEmbeddingStrategy
-from lightning_sharedemb.trainer.layout import Layout
+from lightning_sharedemb.runs.layout import Layout
 from tests.support.models import IDS, Tiny, plain, rank, same_everywhere, shared
 from tests.support.oracle import reference
 from tests.support.ranks import Ranks, free_port

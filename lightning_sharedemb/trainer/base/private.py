@@ -43,7 +43,7 @@ def check_found() -> None:
 
 def overrides(cls: Class) -> Class:
     """Check that the base class has the methods that ``cls`` marks with ``@override``. Else nobody would call them."""
-    (base,) = cls.__bases__
+    base = cls.__bases__[-1]
     marked = [name for name, method in vars(cls).items() if hasattr(method, "__override__")]
     refuse_missing(pl, [f"{base.__name__}.{name}" for name in marked if not hasattr(base, name)], REQUIREMENT)
     return cls

@@ -13,13 +13,13 @@ from typing_extensions import override
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.runs.sampling import CommonOrder, sampler_of
 
 from ..base import compat, private
 from ..base.framework import CombinedLoader, pl, sized_len
 from ..models.model import Model
 from .in_step import ByLength, InStep, Supply, own_state
 from .position import Position, is_last_batch, is_stateful
-from .sampling import CommonOrder, sampler_of
 from .turns import Turns
 
 EQUAL_BATCHES = (

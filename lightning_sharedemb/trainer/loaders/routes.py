@@ -12,12 +12,12 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.runs import sampling
 
 from ..base import compat
 from ..base.framework import CombinedLoader, RunningStage, pl, rank_zero_warn
 from ..base.private import Patches
 from ..models.model import Model, Models, sampler_arguments
-from . import sampling
 from .rank_loaders import LoaderRoute, RankLoaders, takes_iterator
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}

@@ -1,1 +1,1 @@
-"""The models of a run: their ranks, their first values, and their copies on each rank."""
+"""The models of a run: their ranks, and their copies on each rank."""

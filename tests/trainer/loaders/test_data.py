@@ -24,7 +24,7 @@ from torch.utils.data import (
 
 from lightning_sharedemb import all_reduce, broadcast
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.trainer.loaders import sampling
+from lightning_sharedemb.runs import sampling
 from tests.support import samples
 from tests.support.models import IDS, Tiny, rank, shared
 from tests.support.samples import Job, Stream

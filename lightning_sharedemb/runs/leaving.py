@@ -1,5 +1,6 @@
 """What a rank does when its script ends."""
 
+import atexit
 import sys
 from contextlib import suppress
 
@@ -8,6 +9,13 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.transport.server import Server
 
 _LINGER_SECONDS = 8.0
+
+
+def linger_at_exit(control: Control | None) -> None:
+    """It replaces the ranks of any earlier call."""
+    atexit.unregister(answer_until_all_exit)
+    if control is not None and control.size > 1:
+        atexit.register(answer_until_all_exit, control)
 
 
 def answer_until_all_exit(control: Control) -> None:

@@ -1,8 +1,7 @@
 """Give values to a model that was built on the ``meta`` device, without ever making a sharded table whole."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +10,8 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.embedding.discovery import Embedding
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.runs.checks import check_memory
+from lightning_sharedemb.runs.resets import Resets
 from lightning_sharedemb.store import fingerprint
 from lightning_sharedemb.store.fixed import FixedStore
 from lightning_sharedemb.store.host import HostStore
@@ -18,12 +19,6 @@ from lightning_sharedemb.table import allocation
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
 from lightning_sharedemb.weight.weight import TableWeight
-
-from ..base import compat
-from ..base.checks import check_memory
-from ..base.framework import pl
-from ..base.private import Patches
-from .resets import Resets
 
 
 def has_meta_tensors(root: nn.Module) -> bool:
@@ -48,21 +43,22 @@ def materialize(
     return lost
 
 
-def require_writes(trainer: pl.Trainer, lost: Mapping[str, Tensor], control: Control, patches: Patches) -> None:
-    """Refuse to start the loop unless some rank has written to each tensor by then, as ``on_fit_start`` may."""
-    before = {name: _trace(tensor) for name, tensor in lost.items()}
+class LostWrites:
+    """The tensors whose initialisation was lost on ``meta``, until something writes to them again."""
 
-    def run_stage(original: Callable[[], Any]) -> Any:
-        own = {name for name, tensor in lost.items() if _trace(tensor) != before[name]}
+    def __init__(self, lost: Mapping[str, Tensor]) -> None:
+        self._lost = lost
+        self._before = {name: _trace(tensor) for name, tensor in lost.items()}
+
+    def check(self, control: Control, when: str) -> None:
+        """Raise unless some rank has written to each. ``when`` says where the user can do that."""
+        own = {name for name, tensor in self._lost.items() if _trace(tensor) != self._before[name]}
         written = control.combine(Point.FIRST_VALUES, own)
-        if name := next((name for name in lost if name not in written), None):
+        if name := next((name for name in self._lost if name not in written), None):
             raise ValueError(
                 f"The {name} was initialised on the meta device, which keeps no values. Move that initialisation to a"
-                " reset_parameters method of the model, or repeat it in on_fit_start."
+                f" reset_parameters method of the model, or repeat it {when}."
             )
-        return original()
-
-    patches.wrap(trainer, compat.RUN_STAGE, run_stage)
 
 
 def _trace(tensor: Tensor) -> tuple[int, int]:

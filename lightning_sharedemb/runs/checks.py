@@ -3,12 +3,29 @@
 import gc
 import itertools
 import socket
+from collections.abc import Iterable, Mapping
 
 import torch
+from torch import Tensor, nn
 
 from lightning_sharedemb.base.memory import available_bytes, format_bytes
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.table import errors
+from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.transport.transport import Transport
+
+
+def parameter_facts(root: nn.Module) -> list[str]:
+    """What must be the same on every rank."""
+    facts = []
+    for name, parameter in root.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"'{name}' belongs to a lazy module. Run one batch through the model before the run.")
+        facts.append(f"'{name}' of shape {tuple(parameter.shape)} and {parameter.dtype}")
+        if parameter.is_meta:
+            facts[-1] += " on the meta device"
+    return facts
 
 
 def check_agreement(control: Control, facts: list[str]) -> None:
@@ -21,6 +38,18 @@ def check_agreement(control: Control, facts: list[str]) -> None:
                     f"The ranks disagree: rank 0 has {ours}, and rank {rank} has {theirs}.\n"
                     "Build the same models, tables and strategy on every rank."
                 )
+
+
+def gpu_bytes(
+    transport: Transport, given: float | None, tables: Mapping[Tensor, Table], parameters: Iterable[Tensor]
+) -> int | None:
+    """What ``tables`` may use of each rank's GPU, if it has one and trains ``parameters``. Every rank calls it."""
+    device = transport.device
+    if not errors.is_asynchronous(device):
+        return None
+    held = sum(table.bytes_on(device) for table in tables.values())
+    dense = [each for each in parameters if each not in tables and each.device == device and each.requires_grad]
+    return bytes_for_tables(transport.control, device, given, held, sum(each.numel() * each.itemsize for each in dense))
 
 
 def bytes_for_tables(control: Control, device: torch.device, given: float | None, held: int, trained: int) -> int:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lightning_sharedemb.ranks.placement import Placement
+from lightning_sharedemb.runs.plan import TablePlan, UpdatePlan, make_plan, place_on_gpu
 from lightning_sharedemb.store.fixed import FixedStore
-from lightning_sharedemb.trainer.plan import TablePlan, UpdatePlan, make_plan, place_on_gpu
 from lightning_sharedemb.transport.row_map import RowMap
 
 PLACEMENT = Placement.check({"lm": [1, 2], "tag": [0]}, ["lm", "tag"], 3)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_sharedemb.ranks.control import Control
-from lightning_sharedemb.trainer.base import checks
+from lightning_sharedemb.runs import checks
 from tests.support.models import IDS, Tiny, rank
 from tests.support.scenario import quiet_trainer
 

@@ -9,8 +9,6 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 from typing_extensions import override
 
-from ..base.framework import sized_len
-
 _RANDOM_SAMPLER_OF_TORCHDATA = "torchdata.stateful_dataloader.sampler", "RandomSampler"
 """What a ``StatefulDataLoader`` shuffles with. A resume needs the same order again."""
 
@@ -22,10 +20,10 @@ class CommonOrder(DistributedSampler[Any]):
     """What the first rank has drawn for this pass."""
 
     def __init__(self, sampler: Any, num_replicas: int, rank: int) -> None:
-        if sized_len(sampler) is None:
+        if not hasattr(sampler, "__len__"):
             raise TypeError(
                 f"The sampler {type(sampler).__name__} has no length, so it cannot be split over the ranks. Give it"
-                " `__len__`, or split the data yourself and pass `Trainer(use_distributed_sampler=False)`."
+                " `__len__`, or split the data yourself and pass `use_distributed_sampler=False`."
             )
         super().__init__(sampler, num_replicas, rank, shuffle=False)
         self.whole = sampler

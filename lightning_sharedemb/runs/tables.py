@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
+from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_sharedemb.base.torch_compat import own_parameters
@@ -12,17 +13,16 @@ from lightning_sharedemb.embedding.discovery import Embedding
 from lightning_sharedemb.embedding.lending import claimed, hand_back, refuse_lost_tie
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.runs.checks import check_memory
+from lightning_sharedemb.runs.plan import Plan, TablePlan, UpdatePlan, make_plan, place_on_gpu
 from lightning_sharedemb.store.budget import Budget
+from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.table import allocation, max_norm
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.group import TableGroup
 from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport.transport import Transport
 from lightning_sharedemb.weight.weight import TableWeight
-
-from .base.checks import check_memory
-from .base.framework import rank_zero_info, rank_zero_warn
-from .plan import Plan, TablePlan, UpdatePlan, make_plan, place_on_gpu
 
 _MARGIN = 0.05
 """The share of a GPU that stays free, for a batch that needs more than the first ones."""
@@ -38,7 +38,7 @@ class Tables:
         self.groups: dict[TableGroup, list[Table]] = {}
         self.errors = DeviceErrors(transport.device)
         self._plain_modules = [(module, each.weight) for each in self.sharded if each.plain for module in each.modules]
-        self._transport = transport
+        self.transport = transport
         self._control = transport.control
         self._waiting_plan: Plan | None = None
         """If its stores get their part of the GPU only once the model has run."""
@@ -66,6 +66,13 @@ class Tables:
             stack.callback(self.close)
             yield
 
+    def track_max_norm(self, dense: DenseGradients) -> None:
+        """Of the embeddings that stay replicated."""
+        for embedding in self.embeddings:
+            for module in embedding.modules:
+                if module.max_norm is not None and embedding.why_whole and self._control.size > 1:
+                    dense.track_max_norm(module)
+
     def plan(self, placement: Placement, updates: Mapping[Tensor, UpdatePlan], gpu_bytes: int | None) -> Plan:
         """Every rank passes the same ``gpu_bytes``, or ``None`` on the CPU."""
         plans = []
@@ -85,7 +92,7 @@ class Tables:
             if table := self.by_weight.get(weight):
                 plan = plan.sharded(table.spec(weight.dtype))
             plans.append(plan)
-        transport = self._transport
+        transport = self.transport
         if gpu_bytes is not None:
             plans = place_on_gpu(plans, transport.name, gpu_bytes)
         tables = [self.by_weight.get(embedding.weight) for embedding in self.embeddings]
@@ -99,9 +106,7 @@ class Tables:
 
         ``is_estimate`` says whether the plan's ``gpu_bytes`` are ours, and not the user's.
         """
-        rank_zero_info(str(plan))
-        _warn_of_copies(plan)
-        transport = self._transport
+        transport = self.transport
         by_name = {table.name: table for table in self.by_weight.values()}
         max_norm.apply_all(self._control, Point.FIRST_VALUES, list(by_name.values()))  # of lookups since the last run
         planned_tables = [each for group in plan.groups for each in group]
@@ -135,7 +140,7 @@ class Tables:
             self._first_step = number
         elif number != self._first_step and (plan := self._waiting_plan) is not None:
             self._waiting_plan = None
-            free, total = torch.cuda.mem_get_info(self._transport.device)
+            free, total = torch.cuda.mem_get_info(self.transport.device)
             self._use_gpu(plan, min(plan.spare_bytes, free - int(total * _MARGIN)))
 
     def end_restoring(self) -> None:
@@ -182,14 +187,14 @@ class Tables:
             hand_back(weight)
 
     def _use_gpu(self, plan: Plan, size: int) -> None:
-        budget = Budget(self._transport.device, size)
+        budget = Budget(self.transport.device, size)
         for group, planned in zip(self.groups, plan.groups):
             cache_bytes = sum(each.cache_bytes for each in planned) * size // max(1, plan.spare_bytes)
             group.store.use_gpu(budget, cache_bytes)
 
     def _bytes_needed(self, plan: Plan, by_name: Mapping[str, Table]) -> dict[torch.device, int]:
         """Rows that move into a store free their old memory. Only the table that is being copied is there twice."""
-        transport, rank = self._transport, self._control.rank
+        transport, rank = self.transport, self._control.rank
         needed = {transport.storage_device: 0}
         for kind in dict.fromkeys(group[0].store for group in plan.groups):
             device = kind.device_under(transport)
@@ -210,8 +215,9 @@ class Tables:
         return needed
 
 
-def _warn_of_copies(plan: Plan) -> None:
-    """Whoever passes ``sparse=False`` has asked for a step through every row."""
+def report(plan: Plan) -> None:
+    """Log the summary. Whoever passes ``sparse=False`` has asked for a step through every row, and gets no warning."""
+    rank_zero_info(str(plan))
     for table in plan.tables:
         if table.sparse and table.steps_in_a_copy:
             rank_zero_warn(

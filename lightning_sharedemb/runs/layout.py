@@ -61,6 +61,11 @@ class Layout:
         if self.gradient_sync is not None and not callable(self.gradient_sync):
             raise TypeError("gradient_sync must be a function of a flat tensor and a process group.")
 
+    @property
+    def needs_group(self) -> bool:
+        """Whether even a lone rank uses a process group."""
+        return bool(self.transport == "collective" or self.backend or self.gradient_sync)
+
     def choose(self, devices: Sequence[torch.device], hosts: int) -> tuple[str, str]:
         """The transport and the backend for these devices of each host."""
         on_gpu = devices[0].type == "cuda"

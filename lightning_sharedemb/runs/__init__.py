@@ -1,0 +1,1 @@
+"""What a run needs under either strategy. Nothing here imports Lightning."""
