@@ -420,6 +420,22 @@ _world = _find("torch.distributed.distributed_c10d:_world")
 _groups_of = _reader(_world, "pg_map")
 collectives_so_far = _find("torch.distributed:ProcessGroup._get_sequence_number_for_group")
 _active_ddp = _find("torch.nn.parallel:DistributedDataParallel._get_active_ddp_module")
+_fsdp = _find("torch.distributed.fsdp._fully_shard._fsdp_param_group:")
+_FSDP_COLLECTIVES = {_name(_fsdp, "foreach_all_gather"): False, _name(_fsdp, "foreach_reduce"): True}
+"""With whether each is for gradients. Their first argument has FSDP's records of the parameters."""
+
+
+def around_fsdp_collectives(
+    context: Callable[[list[Tensor], bool], AbstractContextManager[None]],
+) -> AbstractContextManager[None]:
+    """In the block, each collective of ``fully_shard`` runs in ``context(parameters, of_gradients)``."""
+
+    def call(original: Callable[..., Any], of_gradients: bool, records: Sequence[Any], *args: Any, **named: Any) -> Any:
+        with context([record.sharded_param for record in records], of_gradients):
+            return original(records, *args, **named)
+
+    calls = {name: partial(call, getattr(_fsdp, name), flag) for name, flag in _FSDP_COLLECTIVES.items()}
+    return patched(_fsdp, **calls)
 
 
 def process_groups() -> list[Any]:

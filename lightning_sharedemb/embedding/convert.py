@@ -17,6 +17,7 @@ from lightning_sharedemb.embedding.module import SharedEmbedding, bag
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table import whole
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.weight.keyed.weight import KeyedWeight
 from lightning_sharedemb.weight.weight import TableWeight
 
@@ -38,6 +39,11 @@ def to_plain(module: M, rank: int | None = None) -> M | None:
     get ``None``. A copied ``SharedEmbedding`` keeps ``bag``, and a subclass of it stays that subclass. A
     ``KeyedEmbedding`` stays one, which has all its keys in ordinary tensors.
     """
+    if fsdp.is_in(module):
+        raise TypeError(
+            "to_plain cannot copy layers that are under FSDP. Save a checkpoint, and load it into the model without"
+            " `fully_shard`."
+        )
     weights = [weight for weight in module.parameters() if isinstance(weight, TableWeight) and weight.sharded]
     control = max((weight.table.control for weight in weights), key=lambda each: each.size, default=Control())
     with control.together():

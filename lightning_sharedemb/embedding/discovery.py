@@ -17,6 +17,7 @@ from lightning_sharedemb.embedding.module import SharedEmbedding, has_borrowed_m
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.precision import Precision
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.weight.keyed.weight import KeyedWeight
 from lightning_sharedemb.weight.packed import PackedWeight
 from lightning_sharedemb.weight.weight import TableWeight
@@ -92,7 +93,7 @@ class _ModuleTensor(NamedTuple):
 
 
 def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None, control: Control) -> list[Embedding]:
-    """All embeddings of ``models``, in order. Those to shard have no ``why_whole``. Every rank calls it."""
+    """The embeddings of ``models`` in order, less FSDP's. Those to shard have no ``why_whole``. All ranks call it."""
     embeddings, by_memory = _walk(models)
     named = _named_paths(shard or (), embeddings)
     hooked = _names_with_hooks(embeddings, control)
@@ -101,6 +102,11 @@ def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None
         obstacle = _obstacle(embedding) or _storage_tie(embedding, holders)
         is_kept = isinstance(embedding.weight, TableWeight) and embedding.weight.sharded
         if not embedding.plain or is_kept or not named.isdisjoint(embedding.paths):
+            if fsdp.holds(embedding.weight):
+                raise ValueError(
+                    f"'{embedding.name}' is a table to shard, and `fully_shard` has taken it. Give that only the other"
+                    " layers, or pass it `ignored_params={table.weight}`."
+                )
             if obstacle:
                 remedy = "Leave it out of `shard`" if embedding.plain else "Use a plain nn.Embedding"
                 tie = " To tie two layers, give both the same parameter." if "is tied" in obstacle else ""
@@ -111,7 +117,7 @@ def find_embeddings(models: Mapping[str, nn.Module], shard: Sequence[str] | None
             embedding.why_whole = "not in `shard`"
         else:
             embedding.why_whole = obstacle or _doubt(embedding, holders, embedding.name in hooked)
-    return embeddings
+    return [each for each in embeddings if not fsdp.holds(each.weight)]
 
 
 def is_packed(module: nn.Module) -> bool:

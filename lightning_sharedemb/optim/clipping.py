@@ -12,6 +12,7 @@ from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.transport import fsdp
 
 
 class Clip(NamedTuple):
@@ -19,11 +20,13 @@ class Clip(NamedTuple):
 
     factor: Tensor | None = None
     limit: float | None = None
+    norm: Tensor | None = None
+    """Of the gradients before it."""
 
     def apply(self, dense: Sequence[Tensor], tables: Sequence[Table], gradients: RunGradients) -> None:
         for values in dense:
             if self.factor is not None:
-                values.mul_(self.factor)
+                values.mul_(self.factor.to(values.device))
             if self.limit is not None:
                 values.clamp_(-self.limit, self.limit)
         if tables and self.factor is not None:
@@ -39,26 +42,35 @@ def clip_by_value(optimizers: Sequence[ManagedOptimizer], gradients: RunGradient
 
 
 def clip_by_norm(
-    optimizers: Sequence[ManagedOptimizer], gradients: RunGradients, limit: float, everyone: Ranks
+    optimizers: Sequence[ManagedOptimizer], gradients: RunGradients, limit: float, everyone: Ranks, order: float
 ) -> list[Clip]:
     """Each optimizer has its own norm, but their tables are scaled together. No number leaves the device."""
     places = {table: place for place, managed in enumerate(optimizers) for table in _tables([managed])}
-    if places and optimizers[0].ranks == everyone:  # else some owners are not here, and all have just agreed
-        gradients.agree_on_norms()
-    norms = gradients.squared_norms
-    place_of = constant(tuple([places.get(table, -1) for table in gradients.tables]), torch.int64, norms.device)
-    holds = place_of == torch.arange(len(optimizers), device=norms.device)[:, None]
-    squares = torch.where(holds, norms, 0).sum(1)
-    dense = [_dense(managed) for managed in optimizers]
-    for place, some in enumerate(dense):
-        if some:
-            squares[place] += torch.nn.utils.get_total_norm(some).double().square()
-    factors = (limit / (squares.sqrt() + 1e-6)).clamp_(max=1)
+    numbers = tuple([places.get(table, -1) for table in gradients.tables])
+    place_of = constant(numbers, torch.int64, gradients.squared_norms.device)
+    if order == 2:
+        if places and optimizers[0].ranks == everyone:  # else some owners are not here, and all have just agreed
+            gradients.agree_on_norms()
+        holds = place_of == torch.arange(len(optimizers), device=place_of.device)[:, None]
+        norms = torch.where(holds, gradients.squared_norms, 0).sum(1).sqrt()
+    else:
+        norms = torch.stack([gradients.norm_over_ranks(_own_rows(managed), order) for managed in optimizers])
+    for place, managed in enumerate(optimizers):
+        parameters, parts = dense_parameters(managed), [norms[place]]
+        if replicated := [_gradient_values(each) for each in parameters if not fsdp.holds(each)]:
+            parts.append(torch.nn.utils.get_total_norm(replicated, order).to(norms))
+        if shards := [
+            fsdp.counted_here(each.grad) for each in parameters if each.grad is not None and fsdp.holds(each)
+        ]:
+            parts.append(gradients.norm_over_ranks(shards, order))
+        if len(parts) > 1:
+            norms[place] = torch.linalg.vector_norm(torch.stack(parts), order)
+    factors = (limit / (norms + 1e-6)).clamp_(max=1)
     if places:
         gradients.scale(list(places), factors[place_of])
-    clips = [Clip(factor) for factor in factors]
-    for clip, some in zip(clips, dense):
-        clip.apply(some, (), gradients)
+    clips = [Clip(factor, norm=norm) for factor, norm in zip(factors, norms)]
+    for clip, managed in zip(clips, optimizers):
+        clip.apply(_dense(managed), (), gradients)
     return clips
 
 
@@ -69,7 +81,7 @@ def repeat(clip: Clip, managed: ManagedOptimizer, gradients: RunGradients) -> No
 
 
 def dense_parameters(managed: ManagedOptimizer) -> list[Tensor]:
-    """The replicated parameters that have a gradient."""
+    """Those that have a gradient, apart from the tables."""
     weights = {table.weight for table in managed.tables}
     return [parameter for parameter in managed.parameters() if parameter not in weights and parameter.grad is not None]
 
@@ -82,10 +94,15 @@ def _tables(optimizers: Sequence[ManagedOptimizer]) -> list[Table]:
     return [each.table for managed in optimizers for each in managed.tables if each.table.has_gradient]
 
 
+def _own_rows(managed: ManagedOptimizer) -> list[Tensor]:
+    """This rank's part of the gradient of each of its tables."""
+    return [table.gradient.of(table.number).values() for table in _tables([managed]) if table.gradient]
+
+
 def _gradient_values(parameter: Tensor) -> Tensor:
-    """The numbers in a replicated parameter's gradient, with repeated rows summed, to change in place."""
+    """This rank's numbers of a dense parameter's gradient, with repeated rows summed, to change in place."""
     assert parameter.grad is not None
     if not parameter.grad.is_sparse:
-        return parameter.grad
+        return fsdp.local(parameter.grad)
     parameter.grad = parameter.grad.coalesce()
     return torch_compat.sparse_parts(parameter.grad)[1]

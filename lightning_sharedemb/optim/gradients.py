@@ -75,6 +75,13 @@ class RunGradients:
         self._transport.control.barrier(Point.NORMS)
         return own
 
+    def norm_over_ranks(self, own: Sequence[Tensor], order: float) -> Tensor:
+        """Of the tensors that all ranks pass, taken as one vector."""
+        control = self._transport.control
+        norms = self.squared_norms.new_zeros(control.size)
+        norms[control.rank] = torch.nn.utils.get_total_norm([each for each in own if each.numel()], order)
+        return torch.linalg.vector_norm(self._transport.add_up(Point.NORMS, norms), order)
+
     def agree_on_norms(self) -> None:
         """Of the gradients as they are now. Every rank calls it."""
         self.squared_norms = self.add_up(self.own_squared_norms())

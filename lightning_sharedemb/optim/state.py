@@ -15,6 +15,7 @@ from lightning_sharedemb.optim.whole_state import WholeState
 from lightning_sharedemb.store.fixed import REBUILD
 from lightning_sharedemb.store.store import Column
 from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.transport import fsdp
 
 State = dict[str, Any]
 
@@ -90,14 +91,15 @@ def load_state(managed: ManagedOptimizer, saved: dict[str, Any], rank: int, hold
                     " with the `optimizer=` arguments and sharing of the run that saved it, or load only the weights."
                 )
             if states.get(number) and parameter in dense and holds(parameter):
-                loaded[number] = _cloned(states[number])
+                loaded[number] = _cloned(states[number], parameter)
         _load_if_alike(optimizer, {**saved, "state": loaded})
     for each in managed.tables:
         optimizer.state[each.weight] = dict(states.get(numbers[each.weight], {}))
         localize(optimizer, each, from_file=True)
 
 
-def _cloned(state: State) -> State:
+def _cloned(state: State, parameter: Tensor) -> State:
+    state = {name: fsdp.spread_like(parameter, value) for name, value in state.items()}
     return {name: value.clone() if isinstance(value, Tensor) else value for name, value in state.items()}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.transport.transport import Transport
 from lightning_sharedemb.weight.views import storage
 from lightning_sharedemb.weight.weight import TableWeight
@@ -158,9 +160,13 @@ class Step:
         """A GradScaler unscales the dense gradients, and we the tables. An overflow on any rank is one on all."""
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         tables = [parameter.table for parameter in parameters if isinstance(parameter, TableWeight)]
-        flags = self.tables.while_hidden(original, optimizer, factor, flag, allow_fp16)
+        shown = SimpleNamespace(param_groups=[{"params": list(map(fsdp.with_local_gradient, parameters))}])
+        flags = self.tables.while_hidden(original, shown, factor, flag, allow_fp16)
         self.tables.scale(tables, factor)
-        flags[flag.device] = flags.get(flag.device, flag) + self.overflow(tables).to(flag.device)
+        found = self.overflow(tables)
+        if any(map(fsdp.holds, parameters)):
+            found = found | (self.tables.norm_over_ranks(list(flags.values()), 1) > 0)
+        flags[flag.device] = flags.get(flag.device, flag) + found.to(flag.device)
         return flags
 
     def share_norms(self) -> None:
@@ -169,16 +175,19 @@ class Step:
             self.tables.agree_on_norms()
             self.tables.show_norms()
 
-    def clip(self, optimizers: Sequence[ManagedOptimizer], limit: float, by_value: bool) -> None:
+    def clip(
+        self, optimizers: Sequence[ManagedOptimizer], limit: float, by_value: bool, order: float = 2
+    ) -> list[clipping.Clip]:
         """Clip the gradients of each of some optimizers that have the same ranks. Only those ranks call it."""
         with Stage.CLIP.range(), torch.no_grad():
             if by_value:
                 clips = clipping.clip_by_value(optimizers, self.tables, limit)
             else:
-                clips = clipping.clip_by_norm(optimizers, self.tables, limit, self._control.everyone)
+                clips = clipping.clip_by_norm(optimizers, self.tables, limit, self._control.everyone, order)
         for managed, clip in zip(optimizers, clips):
             if managed.manages_any and managed.ranks != self._control.everyone:
                 self._orders[managed].clips.append(clip)
+        return clips
 
     # Applied
 

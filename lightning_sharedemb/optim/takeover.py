@@ -18,6 +18,7 @@ from lightning_sharedemb.optim.gradients import by_group
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.probe import refusal
 from lightning_sharedemb.optim.step import Step
+from lightning_sharedemb.transport import fsdp
 
 
 class Takeover:
@@ -31,6 +32,7 @@ class Takeover:
         self._step = step
         self._prepare = prepare
         self._original = managed.optimizer.step
+        self._stepping = fsdp.stepping(managed.parameters())
         self._is_known = known_class(managed.optimizer) is not None
 
     @contextmanager
@@ -40,9 +42,10 @@ class Takeover:
 
         @functools.wraps(self._original)
         def step(*args: Any, **kwargs: Any) -> Any:
-            if self._managed.manages_any:
-                return self._step_with_hooks(args, kwargs)
-            return self._plain_step(*args, **kwargs)
+            with self._stepping():
+                if self._managed.manages_any:
+                    return self._step_with_hooks(args, kwargs)
+                return self._plain_step(*args, **kwargs)
 
         del step.__wrapped__  # it is unbound, and the original is not
         with ExitStack() as stack:

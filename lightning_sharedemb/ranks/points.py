@@ -40,6 +40,8 @@ class Point(StrEnum):
     DENSE_SUM_END = "the end of the sum of dense gradients"
     SPARSE_SUM = "the sum of a sparse gradient"
     GRADIENT_SYNC = "gradient_sync"
+    FSDP_WEIGHTS = "FSDP's gathering"
+    FSDP_GRADIENTS = "FSDP's sum of the gradients"
     NORMS = "the norms of the gradients"
     FREEZING = "the freezing of shared parameters"
     CLEARING = "the clearing of shared gradients"

@@ -13,6 +13,7 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table import errors
 from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.transport.transport import Transport
 
 
@@ -25,6 +26,8 @@ def parameter_facts(root: nn.Module) -> list[str]:
         facts.append(f"'{name}' of shape {tuple(parameter.shape)} and {parameter.dtype}")
         if parameter.is_meta:
             facts[-1] += " on the meta device"
+        if fsdp.holds(parameter):
+            facts[-1] += " under FSDP"
     return facts
 
 
@@ -49,7 +52,7 @@ def gpu_bytes(
         return None
     held = sum(table.bytes_on(device) for table in tables.values())
     dense = [each for each in parameters if each not in tables and each.device == device and each.requires_grad]
-    return bytes_for_tables(transport.control, device, given, held, sum(each.numel() * each.itemsize for each in dense))
+    return bytes_for_tables(transport.control, device, given, held, sum(fsdp.local(each).nbytes for each in dense))
 
 
 def bytes_for_tables(control: Control, device: torch.device, given: float | None, held: int, trained: int) -> int:

@@ -16,6 +16,7 @@ from lightning_sharedemb.optim.state import saved_state
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.precision import Precision, narrowed
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.weight.views.view import TableView
 
 
@@ -38,8 +39,11 @@ def restore_rounding(checkpoint: Mapping[str, Any], root: nn.Module) -> None:
             precision.continue_from(*saved[name])
 
 
-def without_aliases_of_grown(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:
-    """A growable table loads its own rows. A layer that is tied to it would refuse their shape, so it gets itself."""
+def loadable(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:
+    """A saved state dict, as the model can load it.
+
+    A growable table loads its own rows. A layer that is tied to it would refuse their shape, so it gets itself.
+    """
     modules = dict(root.named_modules(remove_duplicate=False))
     growable = {path: each for path, each in modules.items() if isinstance(each, SharedEmbedding) and each.growable}
     weights = {table.weight for path, table in growable.items() if f"{path}.weight" in state}
@@ -47,7 +51,7 @@ def without_aliases_of_grown(state: dict[str, Any], root: nn.Module) -> dict[str
     for name, parameter in root.named_parameters(remove_duplicate=False):
         if parameter in weights and name in state and name.removesuffix(".weight") not in growable:
             state[name] = parameter
-    return state
+    return fsdp.spread(state, root)
 
 
 def with_16_bit_rows(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:

@@ -28,6 +28,8 @@ class Member:
 
     until_next_run: ClassVar[ExitStack] = ExitStack()
     """What has no end of its own, such as a loop under Fabric. The next run in this process closes it."""
+    _lone_group: ClassVar[object] = None
+    """The process group, if a lone rank has started it."""
 
     parallel_devices: Any
     cluster_environment: Any
@@ -69,18 +71,19 @@ class Member:
         self.transport, backend = self._layout.choose(self.parallel_devices or [], self.num_nodes)
         return backend
 
-    def _join(self, join_default_group: Callable[..., None], lone_group: ExitStack | None) -> Control:
-        """A lone rank starts a process group only if it gets a stack, whose closing destroys that again."""
+    def _join(self, join_default_group: Callable[..., None], may_use_fsdp: bool) -> Control:
+        """A process group may outlive the run, so a lone rank starts one only if something may use it."""
         Member.until_next_run.close()
         backend, size = self._choose_transport(), self.num_processes * self.num_nodes
         timeout = self._layout.timeout + _LATER_THAN_OURS
         if size > 1:
+            self._leave_lone_group()
             device = self.root_device if backend == "nccl" else None
             join_default_group(self.cluster_environment, backend, timeout=timeout, device_id=device)
-        elif lone_group is not None and not dist.is_initialized():
+        elif (may_use_fsdp or self._layout.needs_group) and not dist.is_initialized():
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
-            lone_group.callback(_destroy, dist.group.WORLD)
-        if size == 1 and not (self._layout.needs_group or (lone_group is not None and dist.get_world_size() == 1)):
+            Member._lone_group = dist.group.WORLD
+        if size == 1 and not self._layout.needs_group:
             control = Control()
         elif dist.get_world_size() == size:
             control = Control.join(self.num_nodes == 1, timeout)
@@ -94,6 +97,11 @@ class Member:
         control.ranks_on_host = self.num_processes
         self._control = control
         return control
+
+    def _leave_lone_group(self) -> None:
+        group, Member._lone_group = Member._lone_group, None
+        if group is not None and group is dist.group.WORLD:
+            dist.destroy_process_group()
 
     def _check_agreement(self, facts: list[str]) -> None:
         own = [f"the transport {self.transport}", f"gradient_sync={bool(self._layout.gradient_sync)}"]
@@ -129,8 +137,3 @@ class Member:
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         tensor = tensor if sync_grads else tensor.detach()
         return AllGather.apply(tensor, self.control, Point.ALL_GATHER, self.control.ranks_of(group))
-
-
-def _destroy(group: object) -> None:
-    if dist.group.WORLD is group:  # else the user has
-        dist.destroy_process_group()

@@ -18,6 +18,7 @@ from lightning_sharedemb.runs.plan import UpdatePlan
 from lightning_sharedemb.runs.tables import Tables
 from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.sync.values import equalize
+from lightning_sharedemb.transport import fsdp
 
 Users = Mapping[Tensor, Sequence[Ranks]]
 """For each parameter, the ranks of each model that holds it."""
@@ -50,7 +51,7 @@ class RunOptimizers:
         assign(self.managed, self._tables.by_weight, names, shared, self._control.everyone)
         for managed in self.managed:
             self._track_new_parameters(managed, users)
-            if managed.manages_any:
+            if managed.manages_any or any(map(fsdp.holds, managed.parameters())):
                 torch_compat.leave_unscaling_to_scaler(managed.optimizer)
             if managed.belongs_to_table or self._control.rank not in managed.ranks:
                 torch_compat.mark_stepped(managed.optimizer)
@@ -95,6 +96,7 @@ class RunOptimizers:
 
     def _track_new_parameters(self, managed: ManagedOptimizer, users: Users) -> None:
         new = [p for p in managed.parameters() if p not in self._tables.by_weight and p not in self._dense.holders]
+        new = [parameter for parameter in new if not fsdp.holds(parameter)]
         for parameter in new:
             self._dense.track(parameter, users.get(parameter) or [managed.ranks])
         if new and self._control.rank in managed.ranks:

@@ -19,6 +19,7 @@ from lightning_sharedemb.files.paths import PathLike
 from lightning_sharedemb.files.replacing import explaining_full_target, replacing
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.transport.sharded import Orders, Sharded, SparseRows
 from lightning_sharedemb.weight.views.view import TableView
 from lightning_sharedemb.weight.weight import TableWeight
@@ -29,6 +30,8 @@ def holders(state: Any) -> Control | None:
     for value in torch_compat.leaves(state.get("state_dict", {})):
         if isinstance(value, TableView) and value.is_whole_source and value.matrix.table.control.size > 1:
             return value.matrix.table.control
+        if fsdp.holds(value):
+            return Control.current
     return None
 
 
@@ -86,6 +89,8 @@ class _Outline:
         return _replaced(self._state, partial(_filled, dict(zip(self.tensors, tensors))))
 
     def _outline_of(self, value: Any) -> Any:
+        if fsdp.holds(value):
+            return self._add(fsdp.Gathered(self._control, Point.CHECKPOINT, value))
         if isinstance(value, TableWeight) and value.sharded:
             value = value.detach()
         if not isinstance(value, TableView):

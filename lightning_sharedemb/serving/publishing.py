@@ -19,6 +19,7 @@ from lightning_sharedemb.serving.holders import HeldTable
 from lightning_sharedemb.serving.lease import Lease, leased
 from lightning_sharedemb.serving.manifest import FileEntry, Manifest, PartEntry, TableEntry
 from lightning_sharedemb.serving.sources import PartSource
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.weight.weight import TableWeight
 
 _MOST_FILES = 100
@@ -50,7 +51,7 @@ def publish(module: nn.Module, folder: PathLike, *, bits: int | None = None) -> 
             raise ValueError(f"The ranks give publish different bits or models: {calls}. Give all the same.")
         control.share_models(Point.PUBLISH)
         sources = [table.source(bits) for table in held]
-        others = tables.other_state(module, held)
+        others = fsdp.gathered(tables.other_state(module, held), control, Point.PUBLISH)
         tensors = state.to_file(others, module) if control.rank == 0 else {}
         publication = _Publication(control, Folder(folder), stack)
         try:

@@ -14,6 +14,7 @@ from lightning_sharedemb.serving.fixed import HeldFixed
 from lightning_sharedemb.serving.holders import HeldTable, WeightHolder
 from lightning_sharedemb.serving.keyed.held import HeldKeyed
 from lightning_sharedemb.serving.manifest import TableEntry
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.weight.packed import PackedWeight
 from lightning_sharedemb.weight.weight import TableWeight
 
@@ -24,6 +25,7 @@ def holders_by_weight(root: nn.Module) -> list[dict[str, WeightHolder]]:
     """For each parameter or packed weight, where it is."""
     if not isinstance(root, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not {type(root).__name__}. Build one, and pass that.")
+    fsdp.reshard(root)
     found: defaultdict[int, dict[str, WeightHolder]] = defaultdict(dict)
     for path, module in root.named_modules(remove_duplicate=False):
         packed = {name: value for name, value in vars(module).items() if isinstance(value, PackedWeight)}
@@ -37,6 +39,11 @@ def table_in(holders: Mapping[str, WeightHolder]) -> HeldTable | None:
     """If an embedding module looks rows up in that weight."""
     for name, holder in holders.items():
         if isinstance(holder.module, EMBEDDINGS) and holder.attribute == "weight":
+            if fsdp.holds(holder.weight):
+                raise TypeError(
+                    f"'{name}' is an embedding under FSDP, which cannot be published or served. Leave it out of"
+                    " `fully_shard`, or load a checkpoint into the model without FSDP."
+                )
             if isinstance(holder.module, KeyedEmbedding):
                 return HeldKeyed({name: holder, **holders})
             if type(holder.weight) in _WEIGHTS and holder.weight.is_floating_point() and holder.weight.numel():

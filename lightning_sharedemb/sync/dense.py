@@ -18,6 +18,7 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.buckets import buckets
 from lightning_sharedemb.sync.overlap import Overlap, Version
 from lightning_sharedemb.sync.renorm import Renormalizer
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.transport.heap import Heap
 from lightning_sharedemb.transport.tensors import gather, summable
 from lightning_sharedemb.transport.transport import Transport, as_one
@@ -62,7 +63,9 @@ class DenseGradients:
         self._renormalizers: list[Renormalizer] = []
 
     def track(self, parameter: Tensor, models: Sequence[Ranks]) -> None:
-        """Average a parameter from now on, over the ranks of the models that hold it."""
+        """Average a parameter from now on, over the ranks of the models that hold it, unless FSDP does."""
+        if fsdp.holds(parameter):
+            return
         ranks = union(models)
         self.holders[parameter] = ranks
         if len(set(models)) > 1:

@@ -13,7 +13,7 @@ from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point, Where
 from lightning_sharedemb.sync import ddp, sums
 from lightning_sharedemb.sync.buckets import buckets
-from lightning_sharedemb.transport import tensors
+from lightning_sharedemb.transport import fsdp, tensors
 
 _REDUCTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "sum": torch.sum,
@@ -98,14 +98,14 @@ def source_rank(ranks: Ranks, group_src: int) -> int:
 
 
 def equalize(control: Control, where: Where, values: Iterable[Tensor], source: int, ranks: Ranks) -> None:
-    """Overwrite ``values`` with those of ``source``, in one transfer for each dtype."""
+    """Overwrite ``values`` with those of ``source``, in one transfer for each dtype. FSDP's are left out."""
     if len(ranks) > 1:
         for bucket in packable(values):
             Packed(bucket).equalize(control, where, source, ranks)
 
 
 def packable(values: Iterable[Tensor]) -> list[list[Tensor]]:
-    return buckets(value for value in values if value.layout is torch.strided)
+    return buckets(value for value in values if value.layout is torch.strided and not fsdp.holds(value))
 
 
 class Packed:

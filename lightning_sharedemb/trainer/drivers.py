@@ -18,6 +18,7 @@ from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.optim.takeover import AllOptimizers, Takeover
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.transport import fsdp
 
 from .base import compat
 from .base.framework import pl
@@ -160,7 +161,9 @@ class Driver(ABC):
         if managed is None:
             return original(optimizer, limit)
         dense = dense_parameters(managed)
-        if managed.manages_any or any(parameter.grad is not None and parameter.grad.is_sparse for parameter in dense):
+        if managed.manages_any or any(
+            fsdp.holds(each) or (each.grad is not None and each.grad.is_sparse) for each in dense
+        ):
             self.step.clip([managed], limit, by_value)
         elif dense:
             original(optimizer, limit)  # which fails by value when no rank had a loss

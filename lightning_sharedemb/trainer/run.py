@@ -26,6 +26,7 @@ from lightning_sharedemb.runs.tables import Tables, report
 from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.transport.server import Server
 from lightning_sharedemb.transport.transport import Transport
 
@@ -126,6 +127,7 @@ class Run:
     def claim(self) -> Tables:
         """Take over the tables, before weights are restored. It allocates only what is on meta, and acts once."""
         if self._tables is None:
+            self._admit_fsdp()
             self._materialize()
             embeddings = self._find_embeddings()
             self._tables = Tables([*embeddings, *self.averaging.copies_of(embeddings)], self._transport)
@@ -141,6 +143,7 @@ class Run:
         self.progress.resumed_path = self.trainer.ckpt_path
         self.trainer.precision_plugin.convert_module(root)
         self._move_to_device()
+        self._until_release.enter_context(fsdp.meeting_first(root, self.control))
         replicas.equalize_weights(self.models, tables.by_weight)
         self._synchronize_layers()
         optimizers = None
@@ -266,6 +269,13 @@ class Run:
         swaps = not (weights_only or self.trainer.interrupted)
         with self.control.together(), self.averaging.swapped_back() if swaps else nullcontext():
             original(filepath, weights_only, *args, **kwargs)
+
+    def _admit_fsdp(self) -> None:
+        root = self.trainer.lightning_module
+        if self._layout.placement is not None and fsdp.is_in(root):
+            raise ValueError("FSDP needs every rank for every model. Leave out `placement`, or `fully_shard`.")
+        fsdp.reshard(root)
+        fsdp.check(root, self.control)
 
     def _find_embeddings(self) -> list[Embedding]:
         return find_embeddings({model.name: model.module for model in self.models}, self._layout.shard, self.control)

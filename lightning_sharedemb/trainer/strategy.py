@@ -22,6 +22,7 @@ from lightning_sharedemb.runs import entries, leaving, saving
 from lightning_sharedemb.runs.layout import Layout
 from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.table import whole
+from lightning_sharedemb.transport import fsdp
 
 from .base import compat, private
 from .base.framework import TrainerFn, fabric, other_namespace, pl, refuse_other_namespace, reset_seed
@@ -96,7 +97,6 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         self._earlier_optimizers: Sequence[ManagedOptimizer] = ()
         self._failed = False
         self._watch: ExitStack | None = None
-        self._lone_group = ExitStack()
         if other := other_namespace():
             # Its Trainer would call this an invalid name. Now it hands over its accelerator, and gets our error.
             other.strategies.Strategy.register(SharedEmbeddingStrategy)
@@ -171,11 +171,11 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         pl.strategies.Strategy.setup_environment(self)
         reset_seed()
         self.set_world_ranks()
-        self._lone_group = ExitStack()
-        control = self._join(compat.join_default_group, self._lone_group if self._layout.needs_group else None)
         assert self._watch is not None and self.lightning_module is not None
         root = self.lightning_module
         modules, turns = (root.models, root.turns) if isinstance(root, JointModule) else ({LONE: root}, None)
+        may_use_fsdp = any(compat.is_overridden("configure_model", module) for module in modules.values())
+        control = self._join(compat.join_default_group, may_use_fsdp)
         placement = Placement.check(self._layout.placement, list(modules), control.size)
         facts = [f"the call {root.trainer.state.fn}", f"the models {list(modules)}"]
         self._check_agreement([*facts, f"the placement {placement.models}"])
@@ -227,7 +227,8 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
     def _end(self) -> None:
         if self.last_run is not None:
             self.last_run.end()
-        self._lone_group.close()
+        if self.lightning_module is None or not fsdp.is_in(self.lightning_module):
+            self._leave_lone_group()
         leaving.linger_at_exit(None if self._failed else self.control)
 
     # Training
@@ -356,7 +357,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self.run.claim()
-        state = entries.without_aliases_of_grown(checkpoint["state_dict"], self.run.trainer.lightning_module)
+        state = entries.loadable(checkpoint["state_dict"], self.run.trainer.lightning_module)
         super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
         entries.restore_rounding(checkpoint, self.run.trainer.lightning_module)
 

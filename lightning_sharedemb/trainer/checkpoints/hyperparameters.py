@@ -17,6 +17,7 @@ from torch import nn
 
 from lightning_sharedemb.embedding.base import TableModule
 from lightning_sharedemb.files.checkpoint.format import KEY
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.weight.weight import TableWeight
 
 from ..base import compat
@@ -75,7 +76,10 @@ def _load(original: Callable[..., Any], cls: Any, checkpoint: dict[str, Any], /,
         if (whole or name) not in given and (whole or name in parameters or takes_any)
     }
     try:
-        built = original(cls, checkpoint, *args, **given)
+        with Patches() as patches:
+            if issubclass(cls, nn.Module):
+                patches.wrap(cls, "load_state_dict", _load_weights)
+            built = original(cls, checkpoint, *args, **given)
     except Exception as error:
         if missing:
             error.add_note(_remedy(cls, whole or next(iter(missing))))
@@ -84,6 +88,11 @@ def _load(original: Callable[..., Any], cls: Any, checkpoint: dict[str, Any], /,
         if digest != (vars(built).get(_LEFT_OUT, {}).get(name) or _digest(built.hparams.get(name))):
             raise TypeError(_remedy(cls, whole or name))
     return built
+
+
+def _load_weights(original: Callable[..., Any], model: nn.Module, state: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lightning has just called ``configure_model``, which may have given layers to FSDP."""
+    return original(model, fsdp.spread(state, model), *args, **kwargs)
 
 
 def _remedy(cls: type, argument: str) -> str:
