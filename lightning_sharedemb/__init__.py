@@ -21,6 +21,7 @@ open_old_paths(
 )
 
 try:
+    from lightning_sharedemb import fabric
     from lightning_sharedemb.trainer.callbacks.statistics import StatisticsSync
     from lightning_sharedemb.trainer.joint.extraction import extract_model
     from lightning_sharedemb.trainer.joint.module import JointModule
@@ -28,7 +29,7 @@ try:
 except ModuleNotFoundError as error:  # A program that has only `pytorch_lightning` must get past this file.
     if str(error.name).partition(".")[0] != "lightning":
         raise
-    for _name in ("JointModule", "SharedEmbeddingStrategy", "StatisticsSync", "extract_model"):
+    for _name in ("JointModule", "SharedEmbeddingStrategy", "StatisticsSync", "extract_model", "fabric"):
         globals()[_name] = required.without_lightning(_name, error)
 else:
     open_old_paths(__name__, {"joint.module": JointModule, "strategy.statistics": StatisticsSync})
@@ -44,6 +45,7 @@ __all__ = [
     "all_reduce",
     "broadcast",
     "extract_model",
+    "fabric",
     "load_published",
     "publish",
     "read_tokens",

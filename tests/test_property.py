@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.support import samples
+from tests.support import loops, samples
 from tests.support.gpu_stores import train_with_events
 from tests.support.oracle import reference
 from tests.support.scenario import DENSE_ONLY, NOT_FUSED, OPTIMIZERS, Case, Model, Table, Use, assert_same
@@ -143,6 +143,17 @@ def test_16_bit_rows_give_the_one_process_result_rounded_after_each_update(ranks
     storage = st.sampled_from([torch.bfloat16, torch.float16, torch.bfloat16, None])
     tables = [table if table.plain else replace(table, storage=data.draw(storage)) for table in case.tables]
     check_both_ways(check, ranks, replace(case, tables=tuple(tables)))
+
+
+@seed(0)
+@settings(many, max_examples=draws(30, 2000))
+@given(case=st.booleans().flatmap(cases), data=st.data())
+def test_any_configuration_gives_the_one_process_result_as_a_loop_under_fabric(ranks, case, data):
+    storage = st.sampled_from([None, None, torch.bfloat16])
+    tables = [table if table.plain else replace(table, storage=data.draw(storage)) for table in case.tables]
+    models = {name: replace(model, ranks=None) for name, model in case.models.items()}
+    for transport in ("shared_memory", "collective"):
+        loops.check(ranks, replace(case, tables=tuple(tables), models=models, transport=transport))
 
 
 @st.composite

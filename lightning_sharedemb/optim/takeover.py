@@ -24,8 +24,18 @@ from lightning_sharedemb.transport import fsdp
 class Takeover:
     """Replaces one optimizer's ``step`` and ``zero_grad`` during a run, so that they cover what the run manages."""
 
-    def __init__(self, managed: ManagedOptimizer, step: Step, prepare: Callable[[], None]) -> None:
-        """``prepare`` makes sure that the gradients have been exchanged."""
+    def __init__(
+        self,
+        managed: ManagedOptimizer,
+        step: Step,
+        prepare: Callable[[], None],
+        around: Callable[..., Any] | None = None,
+    ) -> None:
+        """``prepare`` makes sure that the gradients have been exchanged.
+
+        ``around(step, optimizer, ...)`` is called in place of each ``step(optimizer, ...)``.
+        """
+        self._around = around
         self._managed = managed
         self._weights = {id(each.weight) for each in managed.tables}
         self._numbers = by_group(each.table for each in managed.tables)
@@ -42,10 +52,9 @@ class Takeover:
 
         @functools.wraps(self._original)
         def step(*args: Any, **kwargs: Any) -> Any:
-            with self._stepping():
-                if self._managed.manages_any:
-                    return self._step_with_hooks(args, kwargs)
-                return self._plain_step(*args, **kwargs)
+            return (
+                self._around(self._whole_step, *args, **kwargs) if self._around else self._whole_step(*args, **kwargs)
+            )
 
         del step.__wrapped__  # it is unbound, and the original is not
         with ExitStack() as stack:
@@ -54,6 +63,12 @@ class Takeover:
                 if self._weights and getattr(each.zero_grad, "__func__", None) is Optimizer.zero_grad:
                     stack.enter_context(patched(each, zero_grad=self._zero_grad))
             yield
+
+    def _whole_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._stepping():
+            if self._managed.manages_any:
+                return self._step_with_hooks(args, kwargs)
+            return self._plain_step(*args, **kwargs)
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
         """torch reads each ``.grad`` before it drops it, which would build those of the tables."""

@@ -236,6 +236,15 @@ class Control:
             arrived, _, _, merged = self._round(where, {key: (1, 0, self.rank, value)}, self.everyone)[key]
         return arrived == self.size, merged
 
+    def wait_for_others(self, where: Where, value: Any) -> tuple[bool, Any]:
+        """What :meth:`try_to_combine` gives, once every rank has come to this meeting or another."""
+        key = str(where), 0
+        with self.uninterrupted():
+            while meetings.LOOKUP in (headers := self._round(where, {key: (1, 0, self.rank, value)}, self.everyone)):
+                pass
+        arrived, _, _, merged = headers[key]
+        return arrived == self.size, merged
+
     def answer_others(self, where: Where) -> None:
         """Stay until no rank is asking for rows, before a wait that would answer nobody. Others need not call it."""
         headers: Headers = {(str(where), 0): (1, 0, self.rank, None)}

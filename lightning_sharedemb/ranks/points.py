@@ -71,6 +71,7 @@ class Point(StrEnum):
     SAVE_VECTORS = "save_vectors()"
 
     SAVE = "trainer.save_checkpoint()"
+    FABRIC_SAVE = "fabric.save()"
     STATE = "a checkpoint or the end of the run"
     CHECKPOINT = "a checkpoint"
     OTHER_CHECKPOINT = "torch.distributed.checkpoint"

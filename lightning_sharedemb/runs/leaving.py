@@ -20,9 +20,13 @@ def linger_at_exit(control: Control | None) -> None:
 
 def answer_until_all_exit(control: Control) -> None:
     """A rank that has finished its script still holds rows that the others may look up."""
+    if hasattr(sys, "last_value") and Control.current is control:  # An error has ended it, maybe in a loop of its own.
+        with suppress(Exception):
+            control.waiting.report(sys.last_value or RuntimeError())
+        return
     server = Server.of(control)
     held = [*server.stores.values(), *server.columns.values()]  # the script's models may be garbage by now
-    if hasattr(sys, "last_value") or Control.current is not control or not held:
+    if Control.current is not control or not held:
         return
     # The others may instead be waiting for this rank in a call that we cannot see. That must fail, as if it had exited.
     with suppress(Exception), control.waiting.after(_LINGER_SECONDS, control.groups.abort_others):

@@ -50,10 +50,13 @@ class LostWrites:
         self._lost = lost
         self._before = {name: _trace(tensor) for name, tensor in lost.items()}
 
+    def unwritten(self) -> dict[str, Tensor]:
+        """On this rank."""
+        return {name: tensor for name, tensor in self._lost.items() if _trace(tensor) == self._before[name]}
+
     def check(self, control: Control, when: str) -> None:
         """Raise unless some rank has written to each. ``when`` says where the user can do that."""
-        own = {name for name, tensor in self._lost.items() if _trace(tensor) != self._before[name]}
-        written = control.combine(Point.FIRST_VALUES, own)
+        written = control.combine(Point.FIRST_VALUES, self._lost.keys() - self.unwritten().keys())
         if name := next((name for name in self._lost if name not in written), None):
             raise ValueError(
                 f"The {name} was initialised on the meta device, which keeps no values. Move that initialisation to a"

@@ -12,6 +12,7 @@ from lightning_sharedemb.optim.formulas import Settings, describe, fused_step, s
 from lightning_sharedemb.optim.managed import ManagedOptimizer, ManagedTable, assign
 from lightning_sharedemb.optim.probe import state_per_row
 from lightning_sharedemb.optim.state import localize
+from lightning_sharedemb.optim.whole_state import WholeState
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs.plan import UpdatePlan
@@ -125,4 +126,5 @@ def _update_plan(managed: ManagedOptimizer, each: ManagedTable, settings: Settin
         state_per_row=each.state.numbers_per_row(each.table.width),
         is_fused=has_formula,
         is_dense=is_dense and each.weight.requires_grad,
+        has_state=isinstance(managed.optimizer.state.get(each.weight), WholeState),
     )

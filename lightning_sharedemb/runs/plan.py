@@ -34,6 +34,8 @@ class UpdatePlan(NamedTuple):
     """Whether a kernel has the optimizer's formula."""
     is_dense: bool = False
     """Whether each step has the result of a dense gradient. That of a frozen table does not."""
+    has_state: bool = False
+    """Whether the optimizer has its part of the state already, beside rows that are sharded."""
 
 
 class Residence(Enum):
@@ -163,7 +165,8 @@ class Plan:
         sharded = [table for group in self.groups for table in group if table.store is store]
         rows = sum(table.row_bytes(rank) for table in sharded if table.kept_in is None)
         largest_copy = max((table.copy_bytes(rank) for table in sharded), default=0)
-        return rows + sum(table.training_bytes(rank) for table in sharded) + largest_copy
+        new = [table for table in sharded if table.kept_in is None or not (table.update and table.update.has_state)]
+        return rows + sum(table.training_bytes(rank) for table in new) + largest_copy
 
     @override
     def __str__(self) -> str:
@@ -204,7 +207,7 @@ class Plan:
             used_by = ", ".join(table.models)
         if table.has_own_optimizer:
             optimizer += ", its own"
-        elif table.update is not None and self.placement.is_joint:
+        elif table.update is not None and table.update.model and self.placement.is_joint:
             optimizer += f" of {table.update.model}"
         size = format_bytes(table.most_bytes)
         layout = "sharded" if table.row_map else f"replicated: {table.why_whole}"

@@ -9,6 +9,12 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 from typing_extensions import override
 
+from lightning_sharedemb.ranks.control import Control
+from lightning_sharedemb.ranks.placement import Ranks
+from lightning_sharedemb.ranks.points import Point
+
+SEEDS_APART = 1_000_003
+"""Each of a model's loaders shuffles in its own way. A sampler adds the epoch to its seed."""
 _RANDOM_SAMPLER_OF_TORCHDATA = "torchdata.stateful_dataloader.sampler", "RandomSampler"
 """What a ``StatefulDataLoader`` shuffles with. A resume needs the same order again."""
 
@@ -27,6 +33,11 @@ class CommonOrder(DistributedSampler[Any]):
             )
         super().__init__(sampler, num_replicas, rank, shuffle=False)
         self.whole = sampler
+
+    def agree_on_order(self, control: Control, ranks: Ranks) -> None:
+        """Before each pass. All of the ``ranks`` call it."""
+        order = list(self.whole) if control.rank == ranks[0] else None
+        self.order = control.broadcast(Point.SAMPLE_ORDER, order, ranks[0], ranks)
 
     @override
     def set_epoch(self, epoch: int) -> None:
@@ -66,6 +77,16 @@ class EvenBatches(BatchSampler):
 def sampler_of(loader: Any) -> Any:
     """A loader that was given a ``batch_sampler`` does not use its own ``sampler``."""
     return getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+
+
+def is_split(sampler: Any) -> bool:
+    """Whether the user has seen to that, if only inside a sampler of batches."""
+    return any(isinstance(each, DistributedSampler) for each in (sampler, getattr(sampler, "sampler", None)))
+
+
+def is_plain_split(sampler: Any, ranks: int) -> bool:
+    """Whether it is torch's own for so many ranks, and would repeat samples to make their shares equal."""
+    return type(sampler) is DistributedSampler and not sampler.drop_last and sampler.num_replicas == ranks > 1
 
 
 def split_of(sampler: Any, seed: int, num_replicas: int, rank: int) -> DistributedSampler[Any]:

@@ -1,6 +1,6 @@
 """Give the ranks the same buffers. A model may register, set, resize, cast or remove one at any time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -13,6 +13,9 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point
+from lightning_sharedemb.sync.values import equalize
+
+_SMALL_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,33 @@ class _BufferSpec:
     """An earlier buffer that is the same tensor."""
     is_cpu: bool = field(default=True, compare=False)
     """If not, a copy goes to the device of its module."""
+
+
+class ChangedBuffers:
+    """Keeps the buffers of some models equal to rank 0's, where nothing tells when an evaluation begins."""
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        self._models = models
+        self._versions = self._describe(self._buffers())
+
+    def may_differ(self) -> bool:
+        """Small ones are not worth a guess, since a write through ``.data`` leaves no trace."""
+        buffers = self._buffers()
+        is_small = sum(buffer.numel() * buffer.itemsize for buffer in buffers) <= _SMALL_BYTES
+        return (bool(buffers) and is_small) or self._describe(buffers) != self._versions
+
+    def equalize(self, control: Control) -> None:
+        """Every rank calls it. A graph that has saved a buffer stays valid."""
+        for model in self._models:
+            buffers = [buffer.data for buffer in common_buffers(control, model, control.everyone)]
+            equalize(control, Point.BUFFERS, buffers, 0, control.everyone)
+        self._versions = self._describe(self._buffers())
+
+    def _buffers(self) -> list[Tensor]:
+        return [buffer for model in self._models for buffer in model.buffers()]
+
+    def _describe(self, buffers: Sequence[Tensor]) -> list[tuple[int, int]]:
+        return [(id(buffer), 0 if buffer.is_inference() else torch_compat.version(buffer)) for buffer in buffers]
 
 
 def modules_outside_metrics(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -147,6 +147,12 @@ class DenseGradients:
                     assert parameter.grad is not None
                     self._averaged[index] = Version(parameter.grad)
 
+    def assume_equal(self) -> None:
+        """Since the last average, all ranks have made the same change to the gradients, so they need no other."""
+        for index, parameter in enumerate(self.holders):
+            if parameter.grad is not None:
+                self._averaged[index] = Version(parameter.grad)
+
     def plan(self, changes: Changes | None) -> None:
         """Choose how the next gradients travel, from what the ranks have had so far. Every rank calls it."""
         if changes is None or self._custom or (changes.dense <= self._seen and not changes.stale):

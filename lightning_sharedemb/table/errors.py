@@ -45,6 +45,8 @@ class DeviceErrors:
         self.record = torch.zeros(3, dtype=torch.int64, device=device)
         self.has_skipped_a_step = False
         """Whether the tables have left out a step that the other parameters have taken."""
+        self.on_error: Callable[[Exception], None] = lambda error: None
+        """Is told of one that is raised at once. A loop may catch that where no strategy sees it."""
         self._checks = 0
         self._checks_before_update = 0
         self._explanations: dict[int, Explain] = {}
@@ -70,7 +72,8 @@ class DeviceErrors:
         result = kernel(*arguments, check)
         found, item, value = check.record.tolist()
         if found:
-            raise explain(item, value)
+            self.on_error(error := explain(item, value))
+            raise error
         clean.append(check)
         return result
 

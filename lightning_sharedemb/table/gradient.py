@@ -223,6 +223,17 @@ class GroupGradient:
         own.is_dense |= table in self.outgoing.dense
         return own
 
+    @torch.no_grad()
+    def continue_from(self, table: int, earlier: ShardGradient) -> None:
+        """Take this rank's part of the table's gradient from the group that had it before."""
+        store, own, (rows, values) = self._store, self.of(table), earlier.own()
+        if rows is None:
+            own.every_row().copy_(values)
+        else:
+            own.add(rows.to(store.device), values.to(store.device, store.dtype))
+        own.is_dense, own.is_zeroed = earlier.is_dense, earlier.is_zeroed
+        self._arrived.add(table)
+
     def holds(self, own: ShardGradient) -> bool:
         return own is self._separate.get(own.table)
 

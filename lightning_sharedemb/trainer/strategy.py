@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from lightning_sharedemb.table import whole
 from lightning_sharedemb.transport import fsdp
 
 from .base import compat, private
-from .base.framework import TrainerFn, fabric, other_namespace, pl, refuse_other_namespace, reset_seed
+from .base.framework import TrainerFn, admit_strategy, fabric, pl, refuse_other_namespace, reset_seed
 from .checkpoints import resuming
 from .checkpoints import state as checkpoints
 from .checkpoints.rescue import Rescue
@@ -97,9 +97,15 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         self._earlier_optimizers: Sequence[ManagedOptimizer] = ()
         self._failed = False
         self._watch: ExitStack | None = None
-        if other := other_namespace():
-            # Its Trainer would call this an invalid name. Now it hands over its accelerator, and gets our error.
-            other.strategies.Strategy.register(SharedEmbeddingStrategy)
+        admit_strategy(SharedEmbeddingStrategy)
+
+    @property
+    def _precision(self) -> NoReturn:
+        """Only Fabric asks for it."""
+        raise TypeError(
+            "This strategy is the one for a Trainer. For Fabric, use `from lightning_sharedemb.fabric import"
+            " SharedEmbeddingStrategy`."
+        )
 
     # Ranks and devices
 

@@ -13,6 +13,7 @@ from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.queries.cross_entropy import linear_cross_entropy
+from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.store.first_values import Values
 from lightning_sharedemb.store.initializer import Initializer
 from lightning_sharedemb.table import compiled, graph, max_norm
@@ -341,7 +342,8 @@ class TableWeight(nn.Parameter):
             return self
         if name == "copy_" and not self.sharded and rest and not (self.requires_grad and torch.is_grad_enabled()):
             return self.materialize(rest[0])
-        if name in _FILLS and self.table.state is TableState.CLAIMED and _is_called_by_optimizer():
+        is_next = not self.sharded and Control.active is not None  # Under Fabric, optimizers come before the set-up.
+        if name in _FILLS and (self.table.state is TableState.CLAIMED or is_next) and _is_called_by_optimizer():
             row = func(self._empty().new_empty(1, self.table.width), *rest, **kwargs).detach()
             # Its state takes no memory until each rank copies its own rows.
             return TableView.of_result(LazyMatrix(self.table, lambda ids: row.repeat(len(ids), 1), frozenset()))

@@ -7,7 +7,6 @@ Its modules import each other relatively, and get Lightning from here alone.
 
 import logging
 import sys
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 _TESTED = ">=2.5,<2.7"
@@ -39,9 +38,11 @@ log = logging.getLogger(f"{pl.__name__}.sharedemb")
 """For what any rank may say. It follows the level and the handlers of Lightning's own log."""
 
 
-def other_namespace() -> ModuleType | None:
-    """If the program has imported it."""
-    return sys.modules.get(_OTHER)
+def admit_strategy(ours: type) -> None:
+    """Any other Trainer or Fabric would call it an invalid name. Now that goes on, and gets our error instead."""
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+        if (strategies := sys.modules.get(f"{name}.strategies")) is not None:
+            strategies.Strategy.register(ours)
 
 
 def refuse_other_namespace(given: object, what: str, ours: str) -> None:

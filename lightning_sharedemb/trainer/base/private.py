@@ -30,11 +30,11 @@ def find(path: str, library: Any = pl) -> Any:
         return object
 
 
-def find_place(path: str) -> tuple[Any, str]:
+def find_place(path: str, library: Any = pl) -> tuple[Any, str]:
     """The class or module that has a function, and its name there."""
-    find(path)
+    find(path, library)
     holder, _, name = path.rpartition(".")
-    return find(holder), name
+    return find(holder, library), name
 
 
 def check_found() -> None:

@@ -175,12 +175,10 @@ class RankLoaders(CombinedLoader):
 
     def _agree_on_order(self, sampler: Any, route: LoaderRoute) -> None:
         """After a resume, Lightning sets the epoch only when workers or a stateful loader have drawn the order."""
-        control = self._control
         if isinstance(sampler, DistributedSampler):
             sampler.set_epoch(self._trainer.current_epoch)
         if isinstance(sampler, CommonOrder):
-            order = list(sampler.whole) if control.rank == route.ranks[0] else None
-            sampler.order = control.broadcast(Point.SAMPLE_ORDER, order, route.ranks[0], route.ranks)
+            sampler.agree_on_order(self._control, route.ranks)
 
     def _absent(self, model: Model, fetched: list[Supply]) -> Ranks:
         """The ranks on which none of the model's loaders has given a batch."""

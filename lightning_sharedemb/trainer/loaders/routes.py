@@ -21,8 +21,6 @@ from ..models.model import Model, Models, sampler_arguments
 from .rank_loaders import LoaderRoute, RankLoaders, takes_iterator
 
 STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
-_SEEDS_APART = 1_000_003
-"""Each of a model's loaders shuffles in its own way. A sampler adds the epoch to its seed."""
 
 
 def _takes_part(model: pl.LightningModule, stage: str) -> bool:
@@ -140,13 +138,13 @@ class Loaders:
             )
         if not isinstance(loader, DataLoader):
             return loader
-        is_split |= isinstance(getattr(sampler, "sampler", None), DistributedSampler)  # as in a sampler of batches
+        is_split = sampling.is_split(sampler)
         smallest, batches = self._smallest_batch(route, mode), loader.batch_sampler
         share = None
-        if type(sampler) is DistributedSampler and not sampler.drop_last and sampler.num_replicas == len(ranks) > 1:
+        if sampling.is_plain_split(sampler, len(ranks)):
             share = sampler
         elif len(ranks) > 1 and not is_split and compat.wants_a_sampler(self._trainer)(loader):
-            seed = self._seed + route.place * _SEEDS_APART
+            seed = self._seed + route.place * sampling.SEEDS_APART
             share = sampling.split_of(sampler, seed, **sampler_arguments(ranks, self._control.rank))
         if share is not None:  # Lightning turns `drop_last` off for predictions.
             share = sampling.unpadded(share, None if mode == RunningStage.PREDICTING else batches)
