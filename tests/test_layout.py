@@ -49,10 +49,10 @@ def test_only_the_public_modules_and_the_files_that_choose_a_kind_of_table_know_
             assert "is_keyed" not in (PACKAGE / path).read_text(), path
 
 
-def test_no_two_classes_have_one_name():
+def test_only_the_two_strategies_have_one_name():
     classes = [node for tree in SOURCES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
     names = Counter(node.name.lstrip("_") for node in classes)
-    assert not [name for name, count in names.items() if count > 1]
+    assert {name: count for name, count in names.items() if count > 1} == {"SharedEmbeddingStrategy": 2}
 
 
 def test_a_folder_imports_only_from_those_above_it_and_only_one_module_imports_lightning():

@@ -1,7 +1,11 @@
 """Every name of Lightning Fabric that this folder uses and that it does not document as stable."""
 
-from lightning_sharedemb.trainer.base.framework import fabric
-from lightning_sharedemb.trainer.base.private import Attribute, check_found, find, find_place
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_sharedemb.base.required import refuse_missing
+from lightning_sharedemb.trainer.base.framework import REQUIREMENT, fabric
+from lightning_sharedemb.trainer.base.private import Attribute, check_found, find, find_place, missing_attributes
 
 ModuleWrapper = find("wrappers._FabricModule", fabric)
 OptimizerWrapper = find("wrappers._FabricOptimizer", fabric)
@@ -25,3 +29,10 @@ backend = Attribute(fabric.strategies.DDPStrategy, "_process_group_backend")
 strategy_of = Attribute(ModuleWrapper, "_strategy")
 inner_loader = Attribute(LoaderWrapper, "_dataloader")
 next_epoch = Attribute(LoaderWrapper, "_num_iter_calls")
+
+
+def check_attributes(strategy: object) -> None:
+    """Refuse a Lightning whose objects lack something that a loop would need."""
+    refuse_missing(
+        fabric, missing_attributes([strategy, LoaderWrapper(DataLoader(TensorDataset(torch.empty(0))))]), REQUIREMENT
+    )

@@ -13,12 +13,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import patched, unfrozen
-from lightning_sharedemb.fabric.optimizers import LoopOptimizers
 from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.optim.takeover import Takeover
 from lightning_sharedemb.ranks import interrupts
+from lightning_sharedemb.runs.optimizers import RunOptimizers
 from lightning_sharedemb.runs.tables import Tables
 from lightning_sharedemb.sync.buffers import ChangedBuffers
 from lightning_sharedemb.sync.dense import DenseGradients
@@ -26,10 +26,6 @@ from lightning_sharedemb.sync.values import reduce
 
 _BACKWARD, _BUFFERS = "in backward", "has changed its buffers"
 """What a rank may say in an exchange. Otherwise it names the call that waits for complete gradients."""
-_NOT_SET_UP = (
-    "This {} holds parameters of a model that was set up, and was not set up itself. Pass it to `fabric.setup` with"
-    " its model, or to `fabric.setup_optimizers`, and use the optimizer that you get back."
-)
 
 
 class LoopDriver:
@@ -40,7 +36,7 @@ class LoopDriver:
         models: Sequence[nn.Module],
         tables: Tables,
         dense: DenseGradients,
-        optimizers: LoopOptimizers,
+        optimizers: RunOptimizers,
         scaler: torch.GradScaler | None,
         calling: Callable[[], AbstractContextManager[None]],
     ) -> None:
@@ -53,6 +49,9 @@ class LoopDriver:
         self.holds_half_a_step = False
         self._models, self.scaler, self._calling = models, scaler, calling
         self._control = transport.control
+        self._names: dict[Tensor, str] = {
+            parameter: name for model in models for name, parameter in model.named_parameters()
+        }
         self._buffers = ChangedBuffers(models)
         self._takeovers = ExitStack()
         self._accumulating: Counter[nn.Module] = Counter()
@@ -102,13 +101,19 @@ class LoopDriver:
 
     # Clipping and the step
 
-    def settle(self, optimizer: Optimizer, call: str) -> ManagedOptimizer:
-        """Exchange gradients until every rank has come to this call, and check that it is the same one."""
+    def find(self, optimizer: Optimizer) -> ManagedOptimizer:
         managed = self.optimizers.find(optimizer)
         if managed is None:
-            raise RuntimeError(_NOT_SET_UP.format(type(optimizer).__name__))
+            raise RuntimeError(
+                f"This {type(optimizer).__name__} was not set up, or holds a table whose model was not. Pass every"
+                " model to `fabric.setup`, and every optimizer with it or to `fabric.setup_optimizers`."
+            )
+        return managed
+
+    def settle(self, optimizer: Optimizer, call: str) -> ManagedOptimizer:
+        """Exchange gradients until every rank has come to this call, and check that it is the same one."""
+        managed = self.find(optimizer)
         self.follow_changes()
-        self.optimizers.check_complete(managed)
         self._check_gradients()
         rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), int | float)]
         own = f"{call} for optimizer {self.optimizers.managed.index(managed)} with the learning rates {rates}"
@@ -168,7 +173,7 @@ class LoopDriver:
         self._takeovers.close()
         try:
             with patched(self, _is_in_step=True):  # An optimizer is tried on toys, and may step others of its own.
-                self.optimizers.reassign()
+                self.optimizers.assign(self._names, {})
             self.optimizers.place_state()
         finally:
             self._take_over()
@@ -231,4 +236,4 @@ class LoopDriver:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             if any(parameter in self.dense.holders or parameter in self.tables.by_weight for parameter in parameters):
                 with self._control.together():
-                    raise RuntimeError(_NOT_SET_UP.format(type(optimizer).__name__))
+                    self.find(optimizer)

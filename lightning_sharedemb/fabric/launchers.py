@@ -15,7 +15,7 @@ from lightning_sharedemb.fabric import compat
 from lightning_sharedemb.files.checkpoint.handover import explaining_no_room
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs import children
-from lightning_sharedemb.runs.member import Member
+from lightning_sharedemb.runs.strategy import RankStrategy
 from lightning_sharedemb.trainer.base import private
 from lightning_sharedemb.trainer.base.framework import move_data_to_device
 
@@ -53,7 +53,7 @@ class LoopProcessLauncher(compat.ProcessLauncher):
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        Member.until_next_run.close()
+        RankStrategy.until_next_run.close()
         if self._spawns:
             apply_to_collection((args, kwargs), nn.Module, children.prepare_to_spawn, allow_frozen=True)
         starting = patched(mp, start_processes=partial(self._start, mp.start_processes))
@@ -84,7 +84,7 @@ class LoopProcessLauncher(compat.ProcessLauncher):
         result = self._strategy.run_as_rank(function, *args, **kwargs)
         control = self._strategy.control
         with control.together(), explaining_no_room():
-            Member.until_next_run.close()
+            RankStrategy.until_next_run.close()
             if self._strategy.local_rank == 0:  # The others answer from the barrier, while it reads their rows.
                 self._children.handover.put("result", move_data_to_device(result, "cpu"))
         control.barrier(Point.RETURN)

@@ -14,23 +14,26 @@ from lightning_sharedemb.base import buffers
 from lightning_sharedemb.embedding.discovery import find_embeddings
 from lightning_sharedemb.fabric.driver import LoopDriver
 from lightning_sharedemb.fabric.models import Registry, named
-from lightning_sharedemb.fabric.optimizers import LoopOptimizers
 from lightning_sharedemb.fabric.termination import Termination
 from lightning_sharedemb.kernels import dispatch
+from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs import leaving, meta
 from lightning_sharedemb.runs.checks import check_agreement, gpu_bytes, parameter_facts
 from lightning_sharedemb.runs.layout import Layout
+from lightning_sharedemb.runs.optimizers import RunOptimizers
 from lightning_sharedemb.runs.plan import Plan
 from lightning_sharedemb.runs.tables import Tables, report
 from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.buffers import common_buffers
 from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.sync.values import equalize
+from lightning_sharedemb.trainer.base.compat import move_optimizer
 from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.transport.transport import Transport
+from lightning_sharedemb.weight.weight import TableWeight
 
 EQUAL_SHARES = "Give all ranks the same number of batches, such as with drop_last=True."
 
@@ -153,7 +156,12 @@ class LoopRun:
         for parameter in parameters:
             dense.track(parameter, [control.everyone])
         tables.track_max_norm(dense)
-        managed = LoopOptimizers(root, optimizers, tables, dense)
+        managed = RunOptimizers(tables, dense, move_optimizer)
+        # They count as those of one model, so each steps all that it holds, as in one process.
+        managed.managed = [
+            ManagedOptimizer(each, "", control.everyone) for each in optimizers if _is_ready(each, tables)
+        ]
+        managed.assign({parameter: name for name, parameter in root.named_parameters()}, {})
         placement = Placement.check(None, list(self.models), control.size)
         plan = tables.plan(placement, managed.updates(), room(tables.by_weight, root.parameters()))
         tables.allocate(plan, lambda: True, manual=False, is_estimate=self._layout.device_memory is None)
@@ -171,6 +179,12 @@ class LoopRun:
                 gradients[weight] = table.gradient.of(table.number)
         self._until_next_set_up.close()
         return gradients
+
+
+def _is_ready(optimizer: Optimizer, tables: Tables) -> bool:
+    """It is not while it holds a table, or a parameter on ``meta``, of a model that the run lacks."""
+    others = [each for group in optimizer.param_groups for each in group["params"] if each not in tables.by_weight]
+    return not any(isinstance(parameter, TableWeight) or parameter.is_meta for parameter in others)
 
 
 def _refuse_own_optimizers(tables: Tables) -> None:

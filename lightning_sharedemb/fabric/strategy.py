@@ -17,7 +17,7 @@ from lightning_sharedemb.fabric.run import EQUAL_SHARES, LoopRun
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs import entries, saving
 from lightning_sharedemb.runs.layout import Layout
-from lightning_sharedemb.runs.member import Member
+from lightning_sharedemb.runs.strategy import RankStrategy
 from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.table import whole
 from lightning_sharedemb.trainer.base import compat as trainer_compat
@@ -26,7 +26,7 @@ from lightning_sharedemb.trainer.base.private import Patches
 from lightning_sharedemb.trainer.checkpoints.state import CheckpointFiles, read_safely
 
 
-class SharedEmbeddingStrategy(Member, fabric.strategies.DDPStrategy):
+class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
     """For a loop of your own: embeddings are sharded by rows, and the result is that of the loop in one process.
 
     It takes the arguments of :class:`lightning_sharedemb.SharedEmbeddingStrategy`, apart from ``placement``. An entry
@@ -58,6 +58,7 @@ class SharedEmbeddingStrategy(Member, fabric.strategies.DDPStrategy):
         self._run: LoopRun | None = None
         self._while_launched: ExitStack | None = None
         self._moves_model = False
+        compat.check_attributes(self)
         compat.sync_control.set(self, _Accumulation(self))
         admit_strategy(SharedEmbeddingStrategy)
 
@@ -108,7 +109,7 @@ class SharedEmbeddingStrategy(Member, fabric.strategies.DDPStrategy):
         self._check_agreement(["a loop under Fabric", f"the precision {self.precision.precision}"])
         scaler = getattr(self.precision, "scaler", None)
         run = LoopRun(self._open_transport(False), self._layout, scaler if scaler and scaler.is_enabled() else None)
-        patches = Member.until_next_run.enter_context(Patches())
+        patches = RankStrategy.until_next_run.enter_context(Patches())
         patches.set(self, _run=run)
         run.begin(patches)
         patches.wrap(compat.ModuleWrapper, "forward", self._forward)
@@ -184,6 +185,7 @@ class SharedEmbeddingStrategy(Member, fabric.strategies.DDPStrategy):
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         with self.run.calling():
             driver = self.run.before_training()
+            driver.find(optimizer)
             if driver.scaler:
                 driver.settle(optimizer, "`step`")
             return super().optimizer_step(optimizer, **kwargs)

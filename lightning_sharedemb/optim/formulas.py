@@ -14,6 +14,7 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.kernels.arguments import Formula, Rates
 from lightning_sharedemb.optim.rowwise import RowWiseAdagrad
+from lightning_sharedemb.transport import fsdp
 
 Settings = dict[str, Any]
 """A parameter group without its parameters."""
@@ -124,7 +125,7 @@ def own_step(optimizer: Optimizer, settings: Settings, parameter: Tensor, values
     with patched(optimizer, param_groups=[group], state=states), torch_compat.without_step_hooks(optimizer):
         type(optimizer).step(optimizer)
     optimizer.state.update({**general_state(states), parameter: states[stand_in]})
-    if not stand_in.is_set_to(values):
+    if not fsdp.local(stand_in).is_set_to(fsdp.local(values)):
         values.copy_(stand_in)
     return {key: value for key, value in settings_of(group).items() if key not in given or given[key] is not value}
 

@@ -9,6 +9,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from typing_extensions import override
 
 from lightning_sharedemb.embedding.outside_runs import is_never_lazy
+from lightning_sharedemb.transport import fsdp
 
 
 class RowWiseAdagrad(Optimizer):
@@ -65,7 +66,11 @@ class RowWiseAdagrad(Optimizer):
     def _update(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32)
-            state["sum"] = weight.new_full((len(weight),), group["initial_accumulator_value"])
+            first = fsdp.local(weight).new_full((len(weight),), group["initial_accumulator_value"])
+            state["sum"] = fsdp.spread_like(weight, first)
+        if fsdp.local(weight).shape[1:] != weight.shape[1:]:
+            raise ValueError("RowWiseAdagrad needs whole rows. Let FSDP shard the first dimension, its default.")
+        weight, grad, sums = map(fsdp.local, (weight, grad, state["sum"]))
         state["step"] += 1
         rows: Tensor | slice = slice(None)
         if grad.is_sparse and grad.sparse_dim() == 1:
@@ -78,7 +83,7 @@ class RowWiseAdagrad(Optimizer):
             grad = -grad
         if group["weight_decay"]:
             grad = grad + group["weight_decay"] * weight[rows]
-        state["sum"][rows] += grad.square().unsqueeze(-1).flatten(1).mean(1)
-        divisor = state["sum"][rows].sqrt().add_(group["eps"]).view(-1, *[1] * (grad.dim() - 1))
+        sums[rows] += grad.square().unsqueeze(-1).flatten(1).mean(1)
+        divisor = sums[rows].sqrt().add_(group["eps"]).view(-1, *[1] * (grad.dim() - 1))
         lr = group["lr"] / (1 + (float(state["step"]) - 1) * group["lr_decay"])
         weight[rows] -= lr * grad / divisor

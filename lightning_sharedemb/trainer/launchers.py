@@ -16,7 +16,7 @@ from lightning_sharedemb.files.checkpoint.format import KEY
 from lightning_sharedemb.files.checkpoint.handover import explaining_no_room
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs import children, meta, saving
-from lightning_sharedemb.runs.member import Member
+from lightning_sharedemb.runs.strategy import RankStrategy
 from lightning_sharedemb.sync import buffers
 from lightning_sharedemb.table import whole
 
@@ -29,7 +29,7 @@ _WEIGHTS, _TRAINING = "weights", "training"
 _OF_THE_MODEL = ("state_dict", "hyper_parameters", "hyper_parameters_left_out", "hparams_name", "hparams_type")
 
 
-class LaunchedStrategy(Member, pl.strategies.DDPStrategy):
+class LaunchedStrategy(RankStrategy, pl.strategies.DDPStrategy):
     """What the launchers need of the strategy, which makes them."""
 
     rescue: Rescue

@@ -214,7 +214,8 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         if run is not None:
             run.stop(self._failed)
         with (
-            suppress(NotImplementedError) if self._failed else nullcontext(),  # a model on meta cannot go to the CPU
+            # A model on meta cannot go to the CPU, nor one under FSDP while the error refers to its tensors.
+            suppress(RuntimeError) if self._failed else nullcontext(),
             plain_states(run.optimizers if run else ()),  # so that each rank moves only its own rows there
         ):
             super(pl.strategies.DDPStrategy, self).teardown()

@@ -143,7 +143,9 @@ def spread_like(parameter: Tensor, value: Any) -> Any:
     if not isinstance(parameter, DTensor) or type(value) not in (Tensor, nn.Parameter) or not value.dim():
         return value
     mesh = parameter.device_mesh
-    placements = parameter.placements if value.shape == parameter.shape else [Replicate()] * mesh.ndim
+    is_alike = value.shape == parameter.shape[: value.dim()]  # so it may have one number for each row
+    is_alike &= all(getattr(placement, "dim", 0) < value.dim() for placement in parameter.placements)
+    placements = parameter.placements if is_alike else [Replicate()] * mesh.ndim
     return distribute_tensor(value.detach(), mesh, placements, src_data_rank=None)
 
 

@@ -3,9 +3,12 @@
 from contextlib import ExitStack
 
 import lightning as L
+import torch
+from torch import nn
 
 from lightning_sharedemb.fabric import SharedEmbeddingStrategy
-from lightning_sharedemb.runs.member import Member
+from lightning_sharedemb.runs.strategy import RankStrategy
+from tests.support.models import plain
 from tests.support.networks import batch_of, build, with_scheduler
 from tests.support.oracle import reference
 from tests.support.ranks import until_the_task_ends
@@ -13,11 +16,72 @@ from tests.support.scenario import MAKERS, assert_same, code_paths
 from tests.support.training import weights_of
 
 
+class Net(nn.Module):
+    """A head on one table or two."""
+
+    def __init__(self, embed, other=None):
+        super().__init__()
+        self.embed, self.other, self.norm, self.head = embed, other, nn.Identity(), nn.Linear(3, 1)
+        with torch.no_grad():
+            self.head.weight.copy_(torch.tensor([[0.5, -1.0, 2.0]]))
+            self.head.bias.fill_(0.1)
+
+    def forward(self, ids, scale=1):
+        rows = self.embed(ids) if self.other is None else self.embed(ids) * self.other(9 - ids)
+        return self.head(self.norm(rows * scale))
+
+
+def squared_error(model, ids):
+    return (model(ids) - 1).square().mean()
+
+
+class OnRanks(L.Fabric):
+    """A loop that uses `table` and `loss` runs both on ranks and in `OneProcess`."""
+
+    def table(self, make):
+        return make()
+
+    def loss(self, model, ids, function=squared_error):
+        return function(model, ids[self.global_rank :: self.world_size])
+
+
+class OneProcess(OnRanks):
+    """Fabric on one device, with plain torch's tables."""
+
+    def table(self, make):
+        return plain(sparse=False)
+
+
+def result_of(*models):
+    """Their parameters, whole. Those of a keyed table are the rows of the keys 0 to 9."""
+    result = {}
+    for number, model in enumerate(getattr(model, "module", model) for model in models):
+        for name, parameter in model.named_parameters():
+            values = parameter if parameter.numel() else model.get_submodule(name[:-7])(torch.arange(10))
+            result[f"{number}.{name}"] = torch.empty(values.shape, dtype=values.dtype).copy_(values.detach())
+    return result
+
+
+def on_ranks(size, transport, loop, *arguments, **options):
+    fabric = launched(size, transport, **options)
+    result = loop(fabric, *arguments)
+    fabric.barrier()
+    return result
+
+
+def compare(ranks, transport, loop, *arguments, size=2, tolerance=2e-5, **options):
+    """The loop takes a Fabric and the `arguments`, and returns a dict of tensors."""
+    results = ranks(size).run(on_ranks, size, transport, loop, *arguments, **options)
+    expected = loop(OneProcess(accelerator="cpu", devices=1, **options), *arguments)
+    assert_same(results, expected, tolerance)
+    return expected
+
+
 def launched(devices=2, transport="auto", strategy=None, **options):
     """In a rank of `ranks(devices)`. Its run ends with the task, so that the next test finds nothing of it."""
     strategy = SharedEmbeddingStrategy(transport=transport, **strategy or {})
-    fabric = L.Fabric(**{"accelerator": "cpu", **options}, devices=devices, strategy=strategy)
-    until_the_task_ends.callback(Member.until_next_run.close)
+    fabric = OnRanks(**{"accelerator": "cpu", **options}, devices=devices, strategy=strategy)
+    until_the_task_ends.callback(RankStrategy.until_next_run.close)
     fabric.launch()
     return fabric
 

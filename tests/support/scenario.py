@@ -15,7 +15,8 @@ from torch import optim
 from lightning_sharedemb import RowWiseAdagrad, SharedEmbeddingStrategy
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import members
-from lightning_sharedemb.runs import layout, member
+from lightning_sharedemb.runs import layout
+from lightning_sharedemb.runs import strategy as strategy_module
 from lightning_sharedemb.store import cache
 from lightning_sharedemb.store.keyed import device_keys
 from lightning_sharedemb.sync import dense
@@ -233,7 +234,7 @@ def code_paths(like_nccl=False, like_gpu=False):
             stack.enter_context(patched(device_keys, _LIFETIMES_PER_SWEEP=2, _ENTRIES_AT_ONCE=32))
             if not like_nccl:  # A lone GPU has the collective transport by default, and exchanges nothing.
                 stack.enter_context(
-                    patched(member, open_transport=lambda *a: layout.open_transport(*a[:3], True, a[4]))
+                    patched(strategy_module, open_transport=lambda *a: layout.open_transport(*a[:3], True, a[4]))
                 )
             for module in (errors, members):
                 stack.enter_context(patched(module, is_asynchronous=lambda device: True))

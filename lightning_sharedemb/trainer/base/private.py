@@ -80,7 +80,8 @@ def missing_attributes(objects: Iterable[object]) -> list[str]:
     for each in objects:
         for attribute in _attributes:
             try:
-                if isinstance(each, attribute.kind):
+                kinds = attribute.kind if isinstance(attribute.kind, tuple) else (attribute.kind,)
+                if not set(kinds).isdisjoint(type(each).__mro__):  # A strategy also poses as one of other kinds.
                     inspect.getattr_static(attribute.holder(each), attribute.name)  # which runs no property
             except AttributeError:
                 missing.append(f"{type(each).__name__}.{attribute.path}")

@@ -113,4 +113,5 @@ class KeyedWeight(TableWeight):
             f"The weight of a KeyedEmbedding only stands for its rows, so {use} has no values to work on. Read rows"
             " with `table(keys)` or `state_dict()`, and set them with `init_std` or `load_state_dict`. In a loop over"
             " parameters, pass over those whose `numel()` is 0. To export the model, copy it with `to_plain`."
+            " To `fully_shard`, pass `ignored_params={table.weight}`."
         )

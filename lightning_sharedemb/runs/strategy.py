@@ -23,7 +23,7 @@ _LATER_THAN_OURS = timedelta(seconds=2)
 """Is added to a backend's timeout. Ours should end first, because its message says more."""
 
 
-class Member:
+class RankStrategy:
     """This process as one of the ranks. A strategy derives from it, and then from Lightning's ``DDPStrategy``."""
 
     until_next_run: ClassVar[ExitStack] = ExitStack()
@@ -73,7 +73,7 @@ class Member:
 
     def _join(self, join_default_group: Callable[..., None], may_use_fsdp: bool) -> Control:
         """A process group may outlive the run, so a lone rank starts one only if something may use it."""
-        Member.until_next_run.close()
+        RankStrategy.until_next_run.close()
         backend, size = self._choose_transport(), self.num_processes * self.num_nodes
         timeout = self._layout.timeout + _LATER_THAN_OURS
         if size > 1:
@@ -82,7 +82,7 @@ class Member:
             join_default_group(self.cluster_environment, backend, timeout=timeout, device_id=device)
         elif (may_use_fsdp or self._layout.needs_group) and not dist.is_initialized():
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
-            Member._lone_group = dist.group.WORLD
+            RankStrategy._lone_group = dist.group.WORLD
         if size == 1 and not self._layout.needs_group:
             control = Control()
         elif dist.get_world_size() == size:
@@ -99,7 +99,7 @@ class Member:
         return control
 
     def _leave_lone_group(self) -> None:
-        group, Member._lone_group = Member._lone_group, None
+        group, RankStrategy._lone_group = RankStrategy._lone_group, None
         if group is not None and group is dist.group.WORLD:
             dist.destroy_process_group()
 
