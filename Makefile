@@ -53,6 +53,7 @@ bench: $(SETUP)
 	$(RUN) benchmarks/keyed.py speed
 	$(RUN) benchmarks/cache.py
 	$(RUN) benchmarks/serving.py
+	$(RUN) benchmarks/own_loop.py
 	$(RUN) benchmarks/cluster.py traffic
 
 # Each layout of ranks gets a process of its own, and the other tests share the remaining ones.

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import statistics
 import tempfile
 import time
@@ -73,8 +74,7 @@ class Large(L.LightningModule):
         self.embed, self.layers = SharedEmbedding(ROWS, WIDTH), nn.Sequential()
 
     def configure_model(self) -> None:
-        for _ in range(LAYERS - len(self.layers)):  # Each is whole only until it is sharded.
-            self.layers.append(fully_shard(nn.Linear(WIDTH, WIDTH), reshard_after_forward=True))
+        self.layers = fully_shard(nn.Sequential(*(fully_shard(nn.Linear(WIDTH, WIDTH)) for _ in range(LAYERS))))
 
     def training_step(self, ids: Tensor, _: int) -> Tensor:
         return self.layers(self.embed(ids)).square().mean()
@@ -110,11 +110,12 @@ def memory(uses_fabric: bool, folder: str) -> None:
     state = sum(optimizer.state[each][name].to_local().nbytes for each in dense for name in names)
     state += sum(optimizer.state[model.embed.weight].raw(name).nbytes for name in names)
     whole = sum(each.numel() * 4 for each in model.parameters())
-    print(
+    line = (
         f"{'Fabric' if uses_fabric else 'Trainer'}, rank {harness.rank()}: weights {weights / 1e6:.0f} of"
         f" {whole / 1e6:.0f} MB, Adam's state {state / 1e6:.0f} of {2 * whole / 1e6:.0f} MB, peak growth"
         f" {(in_training - before) / 1e6:.0f} MB, and {(peak() - before) / 1e6:.0f} MB with a checkpoint"
     )
+    print(f"{line}\n", end="", flush=True)
 
 
 if __name__ == "__main__":
@@ -122,5 +123,8 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     harness.launch(speed, 2, parser.parse_args().rounds)
     with tempfile.TemporaryDirectory() as folder:
+        harness.launch(memory, 2, False, folder)
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 20)
+        print("With an allocator that returns what is freed:")
         for uses_fabric in (False, True):
             harness.launch(memory, 2, uses_fabric, folder)

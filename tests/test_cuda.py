@@ -23,6 +23,7 @@ from lightning_sharedemb.weight.views import matrix
 from tests.embedding.test_collection import check_in_a_run
 from tests.queries import test_search
 from tests.queries.test_cross_entropy import HALF_PRECISIONS, check_half_precision
+from tests.support import loops
 from tests.support.gpu_layouts import alone, layout, on_gpu, uses_nccl  # noqa: F401 - the first two are fixtures
 from tests.support.models import IDS, Tiny, by_hand, largest_copy, plain, rank, same_everywhere, shared
 from tests.support.oracle import reference
@@ -75,6 +76,17 @@ def test_training_on_a_gpu_gives_the_result_of_one_cpu_process(layout):
         )
         assert_same(ranks.run(train, case, **on_gpu(case)), reference(case))
     assert ranks.run(backend)[0] == ("nccl" if uses_nccl(base) else "gloo" if base.size > 1 else None)
+
+
+def test_a_loop_under_fabric_gives_the_result_of_one_cpu_process(layout):
+    ranks, base = layout
+    tables = Table(padding=1), Table(plain=True), Table(keyed=True, optimizer="adagrad"), Table(count=1500, used=30)
+    uses = [Use(table=number, mode=mode) for number, mode in enumerate(["rows", "mean", "rows", "sum"])]
+    models = {"a": Model(optimizer="adagrad", uses=tuple(uses)), "b": Model(uses=tuple(uses[:2]), scores="bare")}
+    for seed, limit in [(1, None), (2, 20_000)]:
+        case = replace(base, tables=tables, models=models, accumulate=2, clip=0.3, erratic=True, seed=seed)
+        case = replace(case, device_memory=limit)
+        assert_same(ranks.run(loops.train, case, **on_gpu(case)), reference(case))
 
 
 def test_an_output_layer_trains_as_in_one_cpu_process(layout):

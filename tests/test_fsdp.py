@@ -229,6 +229,15 @@ def test_what_fsdp_would_get_wrong_or_wait_for_raises_on_every_rank(ranks, how, 
     ranks(2).fails(kind, message, go_wrong, how)
 
 
+def averaged():
+    swa = L.pytorch.callbacks.StochasticWeightAveraging(0.1, swa_epoch_start=1)
+    quiet_trainer(2, callbacks=[swa], max_epochs=2).fit(Tiny(configure_model=shard_head), IDS)
+
+
+def test_weight_averaging_is_refused(ranks):
+    ranks(2).fails(ValueError, "cannot average layers that are under FSDP", averaged)
+
+
 def test_a_plain_embedding_under_fsdp_is_left_to_it(ranks):
     assert_same(ranks(2).run(embedding_under_fsdp), same_everywhere())
 

@@ -78,8 +78,8 @@ def test_private_names_of_others_stand_in_the_compatibility_files():
 
 
 def test_the_folders_that_are_loaded_for_each_namespace_import_each_other_relatively():
-    absolute = re.compile(r"^\s*(from|import) lightning_sharedemb(\.| import .*\b)trainer\b", re.MULTILINE)
-    for path in PACKAGE.glob("trainer/**/*.py"):
+    absolute = re.compile(r"^\s*(from|import) lightning_sharedemb(\.| import .*\b)(trainer|fabric)\b", re.MULTILINE)
+    for path in (*PACKAGE.glob("trainer/**/*.py"), *PACKAGE.glob("fabric/*.py")):
         assert not absolute.search(path.read_text()), path
 
 

@@ -5,12 +5,14 @@ import inspect
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
-from tests.support.models import IDS, by_hand, shared, split_ids, whole
+from tests.support.models import IDS, Tiny, by_hand, same_everywhere, shared, split_ids, whole
 from tests.support.ranks import Ranks
+from tests.support.scenario import assert_same
 from tests.support.versions import needs_lightning_2_6
 
 PACKAGES = {"lightning.pytorch": "lightning_sharedemb", "pytorch_lightning": "lightning_sharedemb.pytorch_lightning"}
@@ -65,6 +67,26 @@ def compare_names():
 
 def test_both_packages_offer_the_same_names_from_the_same_files(two_ranks):
     two_ranks.run(compare_names)
+
+
+def loop_in_the_other_namespace():
+    first, second = (modules_of(namespace)[1].fabric.SharedEmbeddingStrategy for namespace in PACKAGES)
+    make = partial(importlib.import_module("lightning_fabric").Fabric, accelerator="cpu", devices=2)
+    with pytest.raises(TypeError, match=r"Use `from lightning_sharedemb.pytorch_lightning.fabric import"):
+        make(strategy=first())
+    fabric, model = make(strategy="shared_embedding"), Tiny()
+    assert type(fabric.strategy) is second
+    fabric.launch()
+    wrapped, optimizer = fabric.setup(model, model.configure_optimizers())
+    for ids in split_ids(2):
+        fabric.backward((wrapped(ids) - 1).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.weights()
+
+
+def test_a_loop_runs_under_lightning_fabric(two_ranks):
+    assert_same(two_ranks.run(loop_in_the_other_namespace), same_everywhere())
 
 
 def train_in_turn(namespaces, transport, path):

@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_sharedemb.fabric.run import LoopRun
 from lightning_sharedemb.files import paths
 from lightning_sharedemb.files.checkpoint.format import KEY
 from lightning_sharedemb.optim.state import load_state
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs import entries
 from lightning_sharedemb.runs.sampling import sampler_of
-from lightning_sharedemb.trainer.loaders.position import is_stateful
+
+from ..trainer.loaders.position import is_stateful
+from .run import LoopRun
 
 
 def meet_to_save(run: LoopRun, path: Any) -> None:

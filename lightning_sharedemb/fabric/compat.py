@@ -4,8 +4,9 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_sharedemb.base.required import refuse_missing
-from lightning_sharedemb.trainer.base.framework import REQUIREMENT, fabric
-from lightning_sharedemb.trainer.base.private import Attribute, check_found, find, find_place, missing_attributes
+
+from ..trainer.base.framework import REQUIREMENT, fabric
+from ..trainer.base.private import Attribute, check_found, find, find_place, missing_attributes
 
 ModuleWrapper = find("wrappers._FabricModule", fabric)
 OptimizerWrapper = find("wrappers._FabricOptimizer", fabric)

@@ -11,13 +11,14 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.fabric import compat
 from lightning_sharedemb.files.checkpoint.handover import explaining_no_room
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs import children
 from lightning_sharedemb.runs.strategy import RankStrategy
-from lightning_sharedemb.trainer.base import private
-from lightning_sharedemb.trainer.base.framework import move_data_to_device
+
+from ..trainer.base import private
+from ..trainer.base.framework import move_data_to_device
+from . import compat
 
 
 class LoopScriptLauncher(compat.ScriptLauncher):

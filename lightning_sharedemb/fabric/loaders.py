@@ -10,11 +10,12 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.fabric import compat
-from lightning_sharedemb.fabric.run import EQUAL_SHARES, LoopRun
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs import sampling
-from lightning_sharedemb.trainer.base.framework import sized_len
+
+from ..trainer.base.framework import sized_len
+from . import compat
+from .run import EQUAL_SHARES, LoopRun
 
 _MOST_WITHOUT_TRAINING = 100
 """A loop that passes over so many batches of no samples would never join the others."""

@@ -12,9 +12,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_sharedemb.base import buffers
 from lightning_sharedemb.embedding.discovery import find_embeddings
-from lightning_sharedemb.fabric.driver import LoopDriver
-from lightning_sharedemb.fabric.models import Registry, named
-from lightning_sharedemb.fabric.termination import Termination
 from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.ranks.control import Control
@@ -30,10 +27,14 @@ from lightning_sharedemb.sync import batchnorm
 from lightning_sharedemb.sync.buffers import common_buffers
 from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.sync.values import equalize
-from lightning_sharedemb.trainer.base.compat import move_optimizer
 from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.transport.transport import Transport
 from lightning_sharedemb.weight.weight import TableWeight
+
+from ..trainer.base.compat import move_optimizer
+from .driver import LoopDriver
+from .models import Registry, named
+from .termination import Termination
 
 EQUAL_SHARES = "Give all ranks the same number of batches, such as with drop_last=True."
 

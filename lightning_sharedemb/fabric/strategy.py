@@ -11,19 +11,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_sharedemb.fabric import checkpoints, compat, loaders
-from lightning_sharedemb.fabric.launchers import LoopProcessLauncher, LoopScriptLauncher
-from lightning_sharedemb.fabric.run import EQUAL_SHARES, LoopRun
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs import entries, saving
 from lightning_sharedemb.runs.layout import Layout
 from lightning_sharedemb.runs.strategy import RankStrategy
 from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.table import whole
-from lightning_sharedemb.trainer.base import compat as trainer_compat
-from lightning_sharedemb.trainer.base.framework import admit_strategy, fabric
-from lightning_sharedemb.trainer.base.private import Patches
-from lightning_sharedemb.trainer.checkpoints.state import CheckpointFiles, read_safely
+
+from ..trainer.base import compat as trainer_compat
+from ..trainer.base.framework import PACKAGE, admit_strategy, fabric, refuse_other_namespace
+from ..trainer.base.private import Patches
+from ..trainer.checkpoints.state import CheckpointFiles, read_safely
+from . import checkpoints, compat, loaders
+from .launchers import LoopProcessLauncher, LoopScriptLauncher
+from .run import EQUAL_SHARES, LoopRun
 
 
 class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
@@ -75,16 +76,14 @@ class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
     def _precision_plugin(self) -> NoReturn:
         """Only a Trainer asks for it."""
         raise TypeError(
-            "This strategy is the one for Fabric. For a Trainer, use `from lightning_sharedemb import"
-            " SharedEmbeddingStrategy`."
+            f"This strategy is the one for Fabric. For a Trainer, use `from {PACKAGE} import SharedEmbeddingStrategy`."
         )
 
     # Launching
 
     @override
     def _configure_launcher(self) -> None:
-        if not isinstance(self.accelerator, fabric.accelerators.Accelerator):
-            raise TypeError("This strategy is for the Fabric of the `lightning` package. Use `lightning.Fabric`.")
+        refuse_other_namespace(self.accelerator, "The Fabric", "SharedEmbeddingStrategy", of_fabric=True)
         compat.backend.set(self, self._choose_transport())
         method, timeout = self._choose_start_method(), self._layout.timeout
         is_script = method == "popen"

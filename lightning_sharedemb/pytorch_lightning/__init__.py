@@ -1,7 +1,7 @@
-"""Every public name of ``lightning_sharedemb``, for programs that import ``pytorch_lightning``.
+"""Every public name of ``lightning_sharedemb``, for programs that import ``pytorch_lightning`` or ``lightning_fabric``.
 
-Only the folder ``trainer`` depends on Lightning. Its files are loaded again as parts of this package, where
-``trainer/base/framework.py`` gives them ``pytorch_lightning``. The other names are the same objects in both packages.
+Only the folders ``trainer`` and ``fabric`` depend on Lightning. They are loaded again as parts of this package, where
+``trainer/base/framework.py`` gives them those namespaces. The other names are the same objects in both packages.
 """
 
 import importlib
@@ -9,6 +9,7 @@ import importlib.util
 import logging
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from lightning_utilities.core import rank_zero
 
@@ -26,11 +27,18 @@ from lightning_sharedemb import (
 )
 from lightning_sharedemb.pickles import open_old_paths
 
-_spec = importlib.util.spec_from_file_location(f"{__name__}.trainer", Path(__file__).parents[1] / "trainer/__init__.py")
-assert _spec is not None and _spec.loader is not None
-trainer = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(trainer)
 
+def _load_again(folder: str) -> ModuleType:
+    path = Path(__file__).parents[1] / folder / "__init__.py"
+    spec = importlib.util.spec_from_file_location(f"{__name__}.{folder}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+trainer = _load_again("trainer")
+fabric = _load_again("fabric")
 JointModule = importlib.import_module(".trainer.joint.module", __name__).JointModule
 SharedEmbeddingStrategy = importlib.import_module(".trainer.strategy", __name__).SharedEmbeddingStrategy
 StatisticsSync = importlib.import_module(".trainer.callbacks.statistics", __name__).StatisticsSync
@@ -51,6 +59,7 @@ __all__ = [
     "all_reduce",
     "broadcast",
     "extract_model",
+    "fabric",
     "load_published",
     "publish",
     "read_tokens",

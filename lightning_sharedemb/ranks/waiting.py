@@ -193,8 +193,8 @@ class Waiting:
             raise TimeoutError(
                 f"rank {self._rank} waited {self.seconds:g} s at {where} for ranks {late}, or for ranks that those"
                 " wait for. Raise `timeout` if they are only slow. A direct torch.distributed call after lookups that"
-                " differ between ranks is unsupported: call `trainer.strategy.barrier()` just before it."
-                " On GPUs, so is one during a backward pass in which the ranks use different layers."
+                " differ between ranks is unsupported: call `trainer.strategy.barrier()` or `fabric.barrier()` just"
+                " before it. On GPUs, so is one during a backward pass in which the ranks use different layers."
             )
         if late and not self._commitments:
             interrupts.deliver_overdue()

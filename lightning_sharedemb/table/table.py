@@ -357,7 +357,7 @@ class Table:
         if self.precision is not None:
             return RuntimeError(
                 f"'{self.name}' keeps the 16-bit rows of its storage_dtype, so only a Trainer with"
-                " SharedEmbeddingStrategy can train it. For an ordinary copy, use `to_plain`."
+                " SharedEmbeddingStrategy, or a Fabric with it, can train it. For an ordinary copy, use `to_plain`."
             )
         return RuntimeError(f"'{self.name}' is sharded, so only a run can train it. For a copy, use `to_plain`.")
 

@@ -274,6 +274,9 @@ class Run:
         root = self.trainer.lightning_module
         if self._layout.placement is not None and fsdp.is_in(root):
             raise ValueError("FSDP needs every rank for every model. Leave out `placement`, or `fully_shard`.")
+        for callback, module in self.averaging.callbacks.items():
+            if fsdp.is_in(module):
+                raise ValueError(f"{type(callback).__name__} cannot average layers that are under FSDP. Remove it.")
         fsdp.reshard(root)
         fsdp.check(root, self.control)
 

@@ -25,7 +25,7 @@ from lightning_sharedemb.table import whole
 from lightning_sharedemb.transport import fsdp
 
 from .base import compat, private
-from .base.framework import TrainerFn, admit_strategy, fabric, pl, refuse_other_namespace, reset_seed
+from .base.framework import PACKAGE, TrainerFn, admit_strategy, fabric, pl, refuse_other_namespace, reset_seed
 from .checkpoints import resuming
 from .checkpoints import state as checkpoints
 from .checkpoints.rescue import Rescue
@@ -103,8 +103,8 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
     def _precision(self) -> NoReturn:
         """Only Fabric asks for it."""
         raise TypeError(
-            "This strategy is the one for a Trainer. For Fabric, use `from lightning_sharedemb.fabric import"
-            " SharedEmbeddingStrategy`."
+            "This strategy is the one for a Trainer. For Fabric, use `from"
+            f" {PACKAGE}.fabric import SharedEmbeddingStrategy`."
         )
 
     # Ranks and devices

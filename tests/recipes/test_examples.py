@@ -15,6 +15,7 @@ from urllib.request import ProxyHandler, build_opener
 import numpy as np
 import pytest
 import tokenizers
+import torch
 import transformers
 
 from lightning_sharedemb import read_tokens
@@ -64,6 +65,14 @@ def test_sentence_tasks_learn_on_their_own_ranks(launch, tmp_path):
     output = launch("sentence_tasks", "--data", tmp_path / "data", "--placement", "--epochs", 4)
     assert re.fullmatch(r"polarity=\d+\.\d subjectivity=\d+\.\d", output.splitlines()[-1])
     assert min(last_line(output).values()) > 90
+
+
+def test_own_loop_learns_both_tasks_on_one_table(launch, tmp_path):
+    write_sentences(tmp_path / "data", 300)
+    output = launch("own_loop", "--data", tmp_path / "data", "--epochs", 8, "--save", tmp_path / "both.pt")
+    assert min(last_line(output).values()) > 90
+    first, second = torch.load(tmp_path / "both.pt", weights_only=True).values()
+    assert torch.equal(first["words.weight"], second["words.weight"])
 
 
 @pytest.mark.parametrize("encoding", ["iso-8859-1", "utf-8", "utf-8-sig"])

@@ -79,7 +79,7 @@ def compare(ranks, transport, loop, *arguments, size=2, tolerance=2e-5, **option
 
 def launched(devices=2, transport="auto", strategy=None, **options):
     """In a rank of `ranks(devices)`. Its run ends with the task, so that the next test finds nothing of it."""
-    strategy = SharedEmbeddingStrategy(transport=transport, **strategy or {})
+    strategy = SharedEmbeddingStrategy(**{"transport": transport, **(strategy or {})})
     fabric = OnRanks(**{"accelerator": "cpu", **options}, devices=devices, strategy=strategy)
     until_the_task_ends.callback(RankStrategy.until_next_run.close)
     fabric.launch()
@@ -91,7 +91,9 @@ def train(case, **options):
     with code_paths(case.like_nccl, case.like_gpu):
         precision = "64-true" if case.double else "32-true"
         strategy = {"device_memory": case.device_memory, **options.pop("strategy", {})}
-        fabric = launched(case.size // case.hosts, case.transport, strategy, precision=precision, **options)
+        fabric = launched(
+            **{"devices": case.size, **options}, transport=case.transport, strategy=strategy, precision=precision
+        )
         models, tables = build(case, fabric.global_rank, ours=True)
         owners, taken = [], set()
         used = {use.table for model in case.models.values() for use in model.uses}

@@ -155,8 +155,9 @@ class KeyedTable(Table):
     @override
     def cannot_train(self) -> Exception:
         return RuntimeError(
-            "Only a Trainer with SharedEmbeddingStrategy can train a KeyedEmbedding, and one device will do. To train"
-            " the rest of the model in another way, freeze the table with `requires_grad_(False)`."
+            "Only a Trainer with SharedEmbeddingStrategy can train a KeyedEmbedding, or a Fabric with that strategy"
+            " which has set up its model. One device will do. To train the rest of the model in another way, freeze"
+            " the table with `requires_grad_(False)`."
         )
 
     @override
