@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -72,12 +72,15 @@ class LoopRun:
         stack.enter_context(self.control.activated())
         stack.enter_context(self.termination.handled())
         stack.callback(self._release)
-        leaving.linger_at_exit(self.control)
+        leaving.linger_at_exit(self.control, always=True)
 
     @contextmanager
-    def calling(self) -> Iterator[None]:
-        """Around each call that the loop makes. An error in it is one on every rank, and so is a rank's death."""
-        with self.control.waiting.watch.exposed(), self.control.together():
+    def calling(self, needs_others: bool = True) -> Iterator[None]:
+        """Around each call that the loop makes. An error in it is one on every rank.
+
+        If it ``needs_others``, the death of one ends it. Otherwise they may have come to the end of the script.
+        """
+        with self.control.waiting.watch.exposed() if needs_others else nullcontext(), self.control.together():
             try:
                 yield
             except Exception as error:

@@ -163,7 +163,7 @@ class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
     def _forward(self, original: Callable[..., Any], wrapper: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or compat.strategy_of(wrapper) is not self:
             return original(wrapper, *args, **kwargs)
-        with self.run.calling():
+        with self.run.calling(needs_others=wrapper.training and torch.is_grad_enabled()):
             self.run.termination.check()
             self.run.before_use()
             return original(wrapper, *args, **kwargs)

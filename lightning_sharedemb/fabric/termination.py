@@ -35,7 +35,7 @@ class Termination:
     def check(self) -> None:
         """Before a batch."""
         if self._received_in is not None:
-            self._received_in = -1  # A lone rank has only one generation.
+            self._received_in = None
             with self._control.together():
                 raise SystemExit(128 + signal.SIGTERM)
 

@@ -11,14 +11,14 @@ from lightning_sharedemb.transport.server import Server
 _LINGER_SECONDS = 8.0
 
 
-def linger_at_exit(control: Control | None) -> None:
-    """It replaces the ranks of any earlier call."""
+def linger_at_exit(control: Control | None, always: bool = False) -> None:
+    """It replaces any earlier call. ``always`` is for a run without an end, which would take an exit for a death."""
     atexit.unregister(answer_until_all_exit)
     if control is not None and control.size > 1:
-        atexit.register(answer_until_all_exit, control)
+        atexit.register(answer_until_all_exit, control, always)
 
 
-def answer_until_all_exit(control: Control) -> None:
+def answer_until_all_exit(control: Control, always: bool = False) -> None:
     """A rank that has finished its script still holds rows that the others may look up."""
     if hasattr(sys, "last_value") and Control.current is control:  # An error has ended it, maybe in a loop of its own.
         with suppress(Exception):
@@ -26,7 +26,7 @@ def answer_until_all_exit(control: Control) -> None:
         return
     server = Server.of(control)
     held = [*server.stores.values(), *server.columns.values()]  # the script's models may be garbage by now
-    if Control.current is not control or not held:
+    if Control.current is not control or not (held or always):
         return
     # The others may instead be waiting for this rank in a call that we cannot see. That must fail, as if it had exited.
     with suppress(Exception), control.waiting.after(_LINGER_SECONDS, control.groups.abort_others):

@@ -7,6 +7,8 @@ import time
 import pytest
 import torch
 
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.ranks import watch
 from tests.support import scripts
 from tests.support.loops import Net, launched, squared_error
 from tests.support.models import IDS, rank, same_everywhere, shared
@@ -106,6 +108,22 @@ def faulty(transport, fault):
 def test_an_error_that_the_script_catches_is_raised_on_every_rank(ranks, transport, fault, kind, message):
     ranks(2).fails(kind, message, faulty, transport, fault)
     ranks(2).run(faulty, transport, None)
+
+
+def evaluates_for_long():
+    fabric = launched()
+    model = fabric.setup(Net(shared())).eval()
+    fabric.barrier()
+    if rank():
+        os._exit(0)
+    model.head.register_forward_hook(lambda *_: time.sleep(1))
+    with patched(watch, _GRACE_SECONDS=0.3):
+        return len(model(IDS.batches[0]))
+
+
+def test_a_rank_goes_on_evaluating_when_the_others_have_exited():
+    with Ranks(2) as own:
+        assert own.attempt(evaluates_for_long, seconds=20) == [4, Exited(0)]
 
 
 def test_a_death_ends_a_rank_that_is_computing(tmp_path):
