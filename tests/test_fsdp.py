@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from lightning_sharedemb import JointModule, load_published, publish, to_plain
 from lightning_sharedemb.weight.weight import TableWeight
@@ -158,6 +159,69 @@ def test_the_copies_of_hybrid_sharding_count_once_in_the_norm(ranks):
 def test_an_overflow_in_one_ranks_shard_skips_the_step_on_all(ranks):
     plugin = MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu", init_scale=64.0))
     compare(ranks, "auto", clipped, "sgd", {}, {"clip_val": 0.5}, plugins=[plugin], tolerance=1e-3)
+
+
+def resumed(fabric, path, how):
+    """A forward pass between backward and the step leaves whole copies, which that step does not change."""
+    for epoch in range(2):
+        model = stack(fabric)
+        state = {"model": model, "optimizer": MAKERS["adam"](model.parameters())}
+        if epoch and how == "before":
+            fabric.load(path, state)
+        model, optimizer = fabric.setup(*state.values())
+        if epoch and how == "by hand":
+            saved = fabric.load(path)
+            model.load_state_dict(saved["model"])
+            optimizer.load_state_dict(saved["optimizer"])
+        for ids in IDS:
+            optimizer.zero_grad()
+            fabric.backward(fabric.loss(model, ids))
+            torch.no_grad()(model)(ids)
+            optimizer.step()
+        fabric.save(path, {"model": model, "optimizer": optimizer})
+    return whole(model)
+
+
+@pytest.mark.parametrize("how", ["before", "by hand"])
+def test_a_loop_may_load_before_the_set_up_or_by_hand(ranks, tmp_path, how):
+    compare(ranks, "auto", resumed, tmp_path / "a.pt", how)
+
+
+def loop_goes_wrong(how, path):
+    fabric = launched()
+    model = stack(fabric)
+    if how == "tensor parallel":
+        parallelize_module(model[3], mesh(), ColwiseParallel())
+    if how == "hybrid":
+        nn.init.constant_(model[3].bias, rank())
+        fully_shard(model[3], mesh=mesh(2, 1))
+    model = fabric.setup(model)
+    if how == "copies":
+        torch.no_grad()(model)(IDS.batches[0])
+    optimizer = fabric.setup_optimizers(MAKERS["sgd"](model.parameters()))
+    fabric.backward(fabric.loss(model, IDS.batches[0]))
+    if how == "torch's clipping":
+        nn.utils.clip_grad_norm_([model.module[0].weight, model.module[1].weight], 0.1)
+    optimizer.step()
+    try:
+        model.module[1].bias.detach().to_local().fill_(torch.nan if rank() else 0)
+        raise KeyError
+    except KeyError:
+        fabric.save(path, {"model": model})
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "message"),
+    [
+        ("tensor parallel", ValueError, "no tensor parallelism"),
+        ("hybrid", ValueError, "Call `seed_everything`"),
+        ("copies", ValueError, "Build it before the first one"),
+        ("torch's clipping", TypeError, "Use `fabric.clip_gradients`"),
+        ("rescue", RuntimeError, "with NaN in a weight"),
+    ],
+)
+def test_what_a_loop_with_fsdp_gets_wrong_raises_on_every_rank(ranks, tmp_path, how, kind, message):
+    ranks(2).fails(kind, message, loop_goes_wrong, how, tmp_path / "a.pt")
 
 
 def shard_head(self):

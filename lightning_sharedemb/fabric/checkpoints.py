@@ -1,10 +1,11 @@
 """The state that ``fabric.save`` writes and ``fabric.load`` restores."""
 
 import sys
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -13,10 +14,21 @@ from lightning_sharedemb.files.checkpoint.format import KEY
 from lightning_sharedemb.optim.state import load_state
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs import entries
+from lightning_sharedemb.runs.checks import have_nan
 from lightning_sharedemb.runs.sampling import sampler_of
+from lightning_sharedemb.transport import fsdp
 
 from ..trainer.loaders.position import is_stateful
 from .run import LoopRun
+
+
+def unwrap(original: Callable[[Any], Any], given: Any) -> Any:
+    """Fabric copies each state dict in a state without its metadata, in which a 16-bit table keeps its rounding."""
+    result = original(given)
+    for name, value in given.items() if isinstance(given, dict) else ():
+        if isinstance(value, OrderedDict):
+            vars(result[name]).update(vars(value))
+    return result
 
 
 def meet_to_save(run: LoopRun, path: Any) -> None:
@@ -29,7 +41,7 @@ def meet_to_save(run: LoopRun, path: Any) -> None:
         flaw = "An optimizer's step has failed halfway, so some weights have changed and others have not."
     elif error is not None and not (driver and driver.steps) and control.rank == 0 and _exists(path):
         flaw = "The loop has failed before its first step, so its models may be untrained or only partly restored."
-    elif error is not None and any(_has_nan(model) for model in run.models.values()):
+    elif error is not None and any(any(have_nan(model).values()) for model in run.models.values()):
         flaw = "The loop has failed with NaN in a weight or a buffer."
     if flaw := next(filter(None, control.gather(Point.FABRIC_SAVE, flaw)), None):
         raise RuntimeError(f"{flaw} Nothing was saved. Resume from an earlier checkpoint.")
@@ -44,7 +56,7 @@ def complete(checkpoint: dict[str, Any], state: Mapping[str, Any], run: LoopRun)
             checkpoint[name], added = part["state_dict"], part.get(KEY)
         elif isinstance(value, DataLoader) and is_stateful(value):
             places = run.control.gather(Point.FABRIC_SAVE, checkpoint[name])
-            added = {"places": places, "epoch": getattr(sampler_of(value), "epoch", 0)}
+            added = {"places": places, "epoch": int(getattr(sampler_of(value), "epoch", 0))}
         if added:
             checkpoint[KEY] = {"entries": {**checkpoint.get(KEY, {}).get("entries", {}), name: added}}
 
@@ -67,7 +79,8 @@ def restore(checkpoint: dict[str, Any], state: dict[str, Any], strict: bool, run
 def restore_one(value: Any, saved: dict[str, Any], strict: bool, run: LoopRun, added: Mapping[str, Any]) -> None:
     driver = run.last_driver
     if isinstance(value, nn.Module):
-        value.load_state_dict(entries.loadable(saved, value), strict=strict)
+        with fsdp.loading(value):
+            value.load_state_dict(entries.without_aliases_of_grown(saved, value), strict=strict)
         entries.restore_rounding({"state_dict": saved, KEY: added}, value)
     elif isinstance(value, Optimizer) and driver and (managed := driver.optimizers.find(value)):
         driver.follow_changes()
@@ -90,9 +103,3 @@ def _restore_place(loader: Any, added: Mapping[str, Any], run: LoopRun) -> None:
 def _exists(path: Any) -> bool:
     filesystem, name = paths.resolve(path)
     return filesystem.exists(name)
-
-
-def _has_nan(model: nn.Module) -> bool:
-    """Tables are left out, since they refuse a gradient that is not finite."""
-    tensors = [each for each in (*model.parameters(), *model.buffers()) if type(each) in (Tensor, nn.Parameter)]
-    return any(each.isnan().any() for each in tensors)

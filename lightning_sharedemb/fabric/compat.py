@@ -19,6 +19,7 @@ check_keys = find("strategies.strategy._validate_keys_for_strict_loading", fabri
 set_world_ranks = find("strategies.DDPStrategy._set_world_ranks", fabric)
 
 SET_UP_LOADER = find_place("Fabric._setup_dataloader", fabric)
+UNWRAP = find_place("fabric._unwrap_objects", fabric)
 MOVE_MODEL = find_place("Fabric._move_model_to_device", fabric)
 _, CHOOSE_SAMPLER = find_place("Fabric._get_distributed_sampler", fabric)
 check_found()

@@ -1,6 +1,7 @@
 """Drive the step from a loop's own calls of backward, clipping and its optimizers."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -9,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.base.patching import patched, unfrozen
+from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
@@ -20,12 +20,16 @@ from lightning_sharedemb.optim.takeover import Takeover
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.runs.optimizers import RunOptimizers
 from lightning_sharedemb.runs.tables import Tables
+from lightning_sharedemb.store import fingerprint
 from lightning_sharedemb.sync.buffers import ChangedBuffers
 from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.sync.values import reduce
+from lightning_sharedemb.transport import fsdp
+
+from .guards import NOT_SET_UP, Guards
 
 _BACKWARD, _BUFFERS = "in backward", "has changed its buffers"
-"""What a rank may say in an exchange. Otherwise it names the call that waits for complete gradients."""
+"""What a rank may say in an exchange. All else that it says is ``subject: value``, on which the ranks must agree."""
 
 
 class LoopDriver:
@@ -45,6 +49,8 @@ class LoopDriver:
         gradients = RunGradients(tables.groups, transport, tables.errors)
         self.step = Step(transport, gradients, dense, tables.errors, self._count, None, bool(scaler), False)
         self.tables, self.dense, self.optimizers = tables, dense, optimizers
+        self.epochs: dict[int, int] = {}
+        """Of the loaders that the ranks shuffle together and that have given a batch since the last settling."""
         self.steps = 0
         self.holds_half_a_step = False
         self._models, self.scaler, self._calling = models, scaler, calling
@@ -52,26 +58,16 @@ class LoopDriver:
         self._names: dict[Tensor, str] = {
             parameter: name for model in models for name, parameter in model.named_parameters()
         }
-        self._buffers = ChangedBuffers(models)
+        self.buffers = ChangedBuffers(models)
         self._takeovers = ExitStack()
         self._accumulating: Counter[nn.Module] = Counter()
-        self._is_in_backward = self._is_in_step = self._has_failed = False
-        self._after_backward: list[object] | None = None
-        """Tells the gradients as this step's last backward pass has left them."""
-        self._was_edited = self._was_uneven = False
-        """In this step: whether the loop has changed gradients, and whether ranks have differed in their passes."""
+        self._guards = Guards(tables, dense, optimizers)
+        self._has_settled = False
+        self._under_fsdp = [model for model in models if fsdp.is_in(model)]
 
     def attach(self, stack: ExitStack) -> None:
         stack.enter_context(self._takeovers)
-        stack.enter_context(register_optimizer_step_pre_hook(self._refuse_other_optimizer))
-        for parameter in self.dense.holders:
-            if parameter.is_floating_point() or parameter.is_complex():
-                with torch.inference_mode(False), torch.enable_grad(), unfrozen(parameter):
-                    accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
-                # The parameter holds its accumulator only weakly.
-                stack.callback(
-                    lambda hook, _: hook.remove(), accumulator.register_prehook(self._refuse_bare), accumulator
-                )
+        self._guards.attach(stack)
         if self.scaler:  # A copy of a model's wrapper has the scaler too, and copies no function.
             stack.enter_context(torch_compat.wrapped_unscaling(self.scaler, lambda *given: self.step.unscale(*given)))
         self._take_over()
@@ -87,55 +83,37 @@ class LoopDriver:
             self._accumulating -= Counter([model])
 
     def backward(self, run_backward: Callable[[], None]) -> None:
-        self._check_gradients()
-        self.step.models_with_loss.clear()
-        self.step.record_losses([_BACKWARD])
-        self._is_in_backward = self._has_failed = True
-        try:
-            self.step.backward(run_backward, then_exchange=not self._is_accumulating(), is_plain=True)
-        finally:
-            self._is_in_backward = False
-        self._has_failed = False
-        self._was_uneven |= len(self.step.models_with_loss) > 1
-        self._after_backward = self._describe_gradients()
+        self.follow_changes()
+        is_exchanged = not self._is_accumulating()
+        with self._guards.exchanging(), patched(self._guards, is_in_backward=True):
+            self.step.models_with_loss.clear()
+            self.step.record_losses([_BACKWARD])
+            self.step.backward(run_backward, then_exchange=is_exchanged, is_plain=True)
+        self._guards.after_backward(is_exchanged, is_uneven=len(self.step.models_with_loss) > 1)
 
     # Clipping and the step
 
     def find(self, optimizer: Optimizer) -> ManagedOptimizer:
         managed = self.optimizers.find(optimizer)
         if managed is None:
-            raise RuntimeError(
-                f"This {type(optimizer).__name__} was not set up, or holds a table whose model was not. Pass every"
-                " model to `fabric.setup`, and every optimizer with it or to `fabric.setup_optimizers`."
-            )
+            raise RuntimeError(NOT_SET_UP.format(type(optimizer).__name__))
         return managed
 
     def settle(self, optimizer: Optimizer, call: str) -> ManagedOptimizer:
         """Exchange gradients until every rank has come to this call, and check that it is the same one."""
         managed = self.find(optimizer)
         self.follow_changes()
-        self._check_gradients()
-        rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), int | float)]
-        own = f"{call} for optimizer {self.optimizers.managed.index(managed)} with the learning rates {rates}"
-        self._has_failed = True
-        said = self.exchange([own, _BUFFERS] if self._control.size > 1 and self._buffers.may_differ() else [own])
-        while _BACKWARD in said:
-            said = self.exchange([own, _BUFFERS] if _BUFFERS in said else [own])
-        self._has_failed = False
-        was_mixed = self._was_edited and self._was_uneven
-        self._after_backward, self._was_edited, self._was_uneven = None, False, False
-        if len(calls := sorted(said - {_BUFFERS})) > 1:
-            raise RuntimeError(
-                f"The ranks are out of step: one calls {calls[0]}, and another {calls[1]}. Step the same optimizers and"
-                " schedulers on every rank. Give a scheduler only metrics that `fabric.all_reduce` has made equal."
-            )
-        if was_mixed:
-            raise RuntimeError(
-                "Some ranks have left out a `fabric.backward` in this step, so they missed what the loop then did to"
-                " the gradients. Call it on every rank, or clip with `fabric.clip_gradients` and zero them beforehand."
-            )
+        with self._guards.exchanging():
+            own = [self._describe(managed, call), *[f"loader {number}: epoch {n}" for number, n in self.epochs.items()]]
+            own += [_BUFFERS] if self._control.size > 1 and self.buffers.may_differ() else []
+            while _BACKWARD in (said := self.exchange(own)):
+                pass
+        self._guards.after_settling()
+        _refuse_differences(said)
+        self._has_settled = True
+        self.epochs.clear()
         if _BUFFERS in said:
-            self._buffers.equalize(self._control)
+            self.buffers.equalize(self._control)
         if self.scaler:  # it starts lazily, and this rank may have had no loss
             self.scaler.scale(torch.zeros((), device=self.tables.transport.device))
         return managed
@@ -153,7 +131,7 @@ class LoopDriver:
         if isinstance(optimizer, LBFGS):  # which decides by the loss
             closure = kwargs.pop("closure", None) or args[0]
             args = (lambda: reduce(self._control, closure().detach().clone(), "mean", self._control.everyone),)
-        with self._calling(), interrupts.held(), patched(self, _is_in_step=True):
+        with self._calling(), interrupts.held(), patched(self._guards, is_in_step=True):
             was_half = self.holds_half_a_step
             result = original(optimizer, *args, **kwargs)
             self.holds_half_a_step = was_half
@@ -168,11 +146,11 @@ class LoopDriver:
 
     def follow_changes(self) -> bool:
         """Whether parameter groups have changed. Within a step that waits until the next."""
-        if self._is_in_step or not self.optimizers.have_changed():
+        if self._guards.is_in_step or not self.optimizers.have_changed():
             return False
         self._takeovers.close()
         try:
-            with patched(self, _is_in_step=True):  # An optimizer is tried on toys, and may step others of its own.
+            with patched(self._guards, is_in_step=True):  # An optimizer is tried on toys.
                 self.optimizers.assign(self._names, {})
             self.optimizers.place_state()
         finally:
@@ -186,6 +164,8 @@ class LoopDriver:
         self.steps += 1
         self.holds_half_a_step = True
         self.tables.note_step(self.steps)
+        for model in self._under_fsdp:  # or its next forward pass might use copies from before the step
+            fsdp.reshard(model)
 
     def exchange(self, own: list[str]) -> set[str]:
         """Bring in what has accumulated on any rank. Returns what all ranks say."""
@@ -195,45 +175,29 @@ class LoopDriver:
         self.step.exchange()
         return self.step.models_with_loss
 
-    # What a loop can get wrong
-
     def _is_accumulating(self) -> bool:
         """As under DDP, a model outside ``no_backward_sync`` shows averaged gradients after backward."""
         others = [model for model in self._models if model not in self._accumulating]
         return bool(self._accumulating) and not any(p.requires_grad for model in others for p in model.parameters())
 
-    def _describe_gradients(self) -> list[object]:
-        grads = [parameter.grad for parameter in self.dense.holders] if self._control.size > 1 else []
-        tables = [table.gradient.has_values(table.number) for table in self.step.tables.tables if table.gradient]
-        return [*tables, *[grad is not None and (id(grad), torch_compat.version(grad)) for grad in grads]]
+    def _describe(self, managed: ManagedOptimizer, call: str) -> str:
+        """What must be the same on every rank. The first time, that includes the weights."""
+        rates = [float(group["lr"]) for group in managed.optimizer.param_groups if group.get("lr") is not None]
+        text = (
+            f"the call: {call} for optimizer {self.optimizers.managed.index(managed)} with the learning rates {rates}"
+        )
+        if not self._has_settled and self._control.size > 1:
+            shrunk = {each.weight for each in self.tables.embeddings if any(part.max_norm for part in each.modules)}
+            weights = [each for each in self.dense.holders if each not in shrunk]  # which differ until an exchange
+            text += f" on weights whose checksum is {fingerprint.of_values(weights):08x}"
+        return text
 
-    def _check_gradients(self) -> None:
-        self._was_edited |= self._after_backward is not None and self._after_backward != self._describe_gradients()
-        if self._has_failed:
-            tables = [
-                each for each in self.step.tables.tables if each.gradient and each.gradient.has_values(each.number)
-            ]
-            held = {parameter for managed in self.optimizers.managed for parameter in managed.parameters()}
-            grads = [each.grad for each in self.dense.holders if each in held and each.grad is not None]
-            if any(self.tables.by_weight.get(each) in tables for each in held) or any(map(torch.any, grads)):
-                raise RuntimeError(
-                    "The last backward pass has failed, and left a part of its gradients. Call `zero_grad()` on each"
-                    " optimizer before you go on."
-                )
-            self._has_failed, self._after_backward, self._was_edited, self._was_uneven = False, None, False, False
 
-    def _refuse_bare(self, _: object) -> None:
-        if not self._is_in_backward:
-            self._has_failed = True
-            with self._control.together():
-                raise RuntimeError(
-                    "`loss.backward()` would leave each rank with only its own gradients. Call `fabric.backward(loss)`."
-                )
-
-    def _refuse_other_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        """An optimizer that is stepping may have inner ones."""
-        if not self._is_in_step:
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            if any(parameter in self.dense.holders or parameter in self.tables.by_weight for parameter in parameters):
-                with self._control.together():
-                    self.find(optimizer)
+def _refuse_differences(said: set[str]) -> None:
+    for one, other in itertools.pairwise(sorted(said)):
+        if one.partition(":")[0] == other.partition(":")[0]:
+            raise RuntimeError(
+                f"The ranks are out of step. One has {one}, and another has {other}.\nStep the same optimizers and"
+                " schedulers on every rank, and give those only metrics that `fabric.all_reduce` has made equal. Start"
+                " each pass over a loader on every rank. Initialise weights before `fabric.setup`, or with one seed."
+            )

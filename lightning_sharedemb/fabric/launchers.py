@@ -10,11 +10,13 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import nn
 from typing_extensions import override
 
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.files.checkpoint.handover import explaining_no_room
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.runs import children
+from lightning_sharedemb.runs import children, saving
 from lightning_sharedemb.runs.strategy import RankStrategy
+from lightning_sharedemb.transport import fsdp
 
 from ..trainer.base import private
 from ..trainer.base.framework import move_data_to_device
@@ -86,6 +88,10 @@ class LoopProcessLauncher(compat.ProcessLauncher):
         control = self._strategy.control
         with control.together(), explaining_no_room():
             RankStrategy.until_next_run.close()
-            if self._strategy.local_rank == 0:  # The others answer from the barrier, while it reads their rows.
-                self._children.handover.put("result", move_data_to_device(result, "cpu"))
+            handover = self._children.handover
+            if control.agree(Point.RETURN, any(map(fsdp.holds, torch_compat.leaves(result))))[0]:
+                for receiver in range(0, control.size, self._strategy.num_processes):
+                    saving.write(result, control, receiver, partial(handover.writing, "result"))
+            elif self._strategy.local_rank == 0:  # The others answer from the barrier, while it reads their rows.
+                handover.put("result", move_data_to_device(result, "cpu"))
         control.barrier(Point.RETURN)

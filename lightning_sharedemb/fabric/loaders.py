@@ -30,12 +30,11 @@ def set_up(
     splits &= control.size > 1 and not (sampling.is_split(sampler) or isinstance(loader.dataset, IterableDataset))
     if not (is_given or splits):
         prepared = original(fabric, loader, False, moves)
-        return RankLoader(compat.inner_loader(prepared), prepared.device, run, None)
+        return RankLoader(compat.inner_loader(prepared), prepared.device, run, 0, None)
+    number = run.count_loader()
     if not is_given:
         seed = control.broadcast(Point.SAMPLE_ORDER, int(os.environ.get("PL_GLOBAL_SEED", 0)))
-        sampler = sampling.split_of(
-            sampler, seed + run.count_loader() * sampling.SEEDS_APART, control.size, control.rank
-        )
+        sampler = sampling.split_of(sampler, seed + (number - 1) * sampling.SEEDS_APART, control.size, control.rank)
     share = sampling.unpadded(sampler, batches)
     if is_given or batches is None or type(batches) is BatchSampler:
         layers = (layer for model in run.models.values() for layer in model.modules())
@@ -45,18 +44,22 @@ def set_up(
         with patched(fabric, **{compat.CHOOSE_SAMPLER: lambda *_, **__: share}):
             prepared = original(fabric, loader, True, moves)
     longest = max(length or 0 for length in control.gather(Point.LOADER_LENGTHS, sized_len(prepared)))
-    return RankLoader(compat.inner_loader(prepared), prepared.device, run, longest or None)
+    return RankLoader(compat.inner_loader(prepared), prepared.device, run, number, longest or None)
+
+
+class _Begun(int):
+    """The epoch of a pass that has begun. A sampler that has a plain number has been given it for the next one."""
 
 
 class RankLoader(compat.LoaderWrapper):
     """A rank that is training and has run out of batches gets ones of no samples, while the others have theirs."""
 
-    def __init__(self, loader: DataLoader[Any], device: Any, run: LoopRun, longest: int | None) -> None:
+    def __init__(self, loader: DataLoader[Any], device: Any, run: LoopRun, number: int, longest: int | None) -> None:
+        """``number`` is the same on all ranks for a loader that we have split, and otherwise 0."""
         super().__init__(loader, device)
         self._run = run
         self._longest = longest
-        self._epoch = 0
-        """That of the last pass, unless the sampler has been given another since."""
+        self._number = number
         self._trained_passes = 0
 
     def __len__(self) -> int:
@@ -66,35 +69,35 @@ class RankLoader(compat.LoaderWrapper):
     def __iter__(self) -> Iterator[Any]:
         run, count, batch = self._run, 0, None
         with run.control.together():
-            order, passes = self._start_pass(), run.passes
+            epoch, passes = self._start_pass(), run.passes
             for count, batch in enumerate(super().__iter__(), 1):  # noqa: B007
-                run.termination.check()
+                run.note_batch(self, self._number, epoch)
                 yield batch
             if run.control.size > 1 and run.passes > passes:  # An evaluation needs no other rank.
                 self._trained_passes += 1
                 try:
-                    yield from self._follow_others((self._trained_passes, order), count, batch)
+                    yield from self._follow_others(count, batch)
                 finally:
-                    run.has_no_batch = False
+                    run.ended.discard(self)
 
     def _start_pass(self) -> int | None:
-        """Returns the epoch if it decides the order of the samples."""
+        """Returns the epoch, if the ranks need the same one to split the samples between them."""
+        self._run.ended.discard(self)
         sampler = sampling.sampler_of(compat.inner_loader(self))
         if not isinstance(sampler, DistributedSampler):
             return None
-        if sampler.epoch != self._epoch:
-            compat.next_epoch.set(self, sampler.epoch)
-        self._epoch = compat.next_epoch(self)
-        sampler.set_epoch(self._epoch)
+        epoch = _Begun(sampler.epoch + isinstance(sampler.epoch, _Begun))
+        compat.next_epoch.set(self, epoch)  # Fabric gives it to the sampler again.
+        sampler.set_epoch(epoch)
         if isinstance(sampler, sampling.CommonOrder):
             sampler.agree_on_order(self._run.control, self._run.control.everyone)
-        return self._epoch if sampler.shuffle else None
+        return epoch if sampler.shuffle else None
 
-    def _follow_others(self, name: tuple[int, int | None], own: int, last: Any) -> Iterator[Any]:
-        """This rank has had its ``own`` batches in the pass of that ``name``."""
+    def _follow_others(self, own: int, last: Any) -> Iterator[Any]:
+        """This rank has had its ``own`` batches in this pass."""
         run, given, unused = self._run, own, 0
         while True:
-            are_all_here, (names, longest) = run.control.wait_for_others(Point.EPOCH_END, ({name}, own))
+            are_all_here, (names, longest) = run.control.wait_for_others(Point.EPOCH_END, ({self._trained_passes}, own))
             if len(names) > 1:
                 raise RuntimeError(
                     "The ranks are out of step: they have ended different passes over their loaders, so some samples"
@@ -110,6 +113,7 @@ class RankLoader(compat.LoaderWrapper):
                     f" give it one of no samples instead. {EQUAL_SHARES}"
                 )
             warnings.warn(f"Rank {run.control.rank} has run out of batches, and gets ones of no samples.", stacklevel=2)
-            run.has_no_batch, passes = True, run.passes
+            run.ended.add(self)
+            run.has_had_no_batch, passes = True, run.passes
             yield torch_compat.map_only(Tensor, lambda part: part[:0], last)
             given, unused = given + 1, unused + 1 if run.passes == passes else 0

@@ -1,12 +1,14 @@
 """All that a launched Fabric does, until the next run in its process."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -17,7 +19,7 @@ from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Placement
 from lightning_sharedemb.ranks.points import Point
-from lightning_sharedemb.runs import leaving, meta
+from lightning_sharedemb.runs import children, leaving, meta
 from lightning_sharedemb.runs.checks import check_agreement, gpu_bytes, parameter_facts
 from lightning_sharedemb.runs.layout import Layout
 from lightning_sharedemb.runs.optimizers import RunOptimizers
@@ -49,10 +51,14 @@ class LoopRun:
         self.last_driver: LoopDriver | None = None
         self.passes = 0
         """The calls of backward, clipping and a step so far, by which a loader knows that it is being trained on."""
-        self.has_no_batch = False
-        """Whether this rank has been given a batch of no samples, because others have one."""
-        self.count_loader = itertools.count().__next__
+        self.ended: set[object] = set()
+        """The loaders that are giving this rank batches of no samples, because others still have some."""
+        self.has_had_no_batch = False
+        self.count_loader = itertools.count(1).__next__
+        self._fed: WeakSet[Any] = WeakSet()
+        """The loaders that have given it samples since the last backward pass."""
         self._transport, self._layout, self._scaler = transport, layout, scaler
+        self._is_spawned = layout.start_method in ("spawn", "forkserver")
         self._registry = Registry(self.control, layout.shard)
         self._until_next_set_up = ExitStack()
         self._unreported: Plan | None = None
@@ -84,9 +90,31 @@ class LoopRun:
             try:
                 yield
             except Exception as error:
-                if self.has_no_batch and "relayed" not in vars(error):
+                if self.ended and "relayed" not in vars(error):
                     error.add_note(f"This rank has run out of batches, and got one of no samples. {EQUAL_SHARES}")
                 raise
+
+    def note_batch(self, loader: object, number: int, epoch: int | None) -> None:
+        self.termination.check()
+        self._fed.add(loader)
+        if self.last_driver is not None and number and epoch is not None:
+            self.last_driver.epochs[number] = epoch
+
+    def backward(self, loss: Tensor, run_backward: Callable[[], None]) -> None:
+        """A rank that has no batch counts as a loss of zero, whatever the loop has made of its batch of no samples."""
+        driver, others, self._fed = self.before_training(), set(self._fed) - self.ended, WeakSet()
+        if self.ended and others:
+            raise RuntimeError(f"On rank {self.control.rank}, only some of a step's loaders have ended. {EQUAL_SHARES}")
+        if self.ended:
+            loss.data.nan_to_num_(0)
+        driver.backward((lambda: None) if self.ended else run_backward)
+
+    def check_reduced(self, value: object) -> None:
+        if self.has_had_no_batch and isinstance(value, Tensor) and value.isnan().any():
+            raise RuntimeError(
+                f"Rank {self.control.rank} passes NaN to the others, as a mean over a batch of no samples is. Read the"
+                " loss after `fabric.backward`, which sets it to zero there. Or leave such batches out of your sums."
+            )
 
     def before_use(self) -> None:
         """The loop has set up all that it needs so far, and begins to compute."""
@@ -112,6 +140,8 @@ class LoopRun:
                 self.last_driver.exchange([])
                 self.synchronize_state()
             gradients, lost = self._release(), self._lost.unwritten()
+            if self._is_spawned:  # They may have come in any of its function's arguments.
+                children.unshare(nn.ModuleList(models), self.control.size, optimizers)
             old_models, old_optimizers = self._registry.kept()
             self.models = named([*old_models, *models])
             try:
@@ -130,8 +160,9 @@ class LoopRun:
             driver.tables.flush()
             driver.tables.apply_max_norm(Point.STATE)
             driver.dense.equalize_renormalized()
+            driver.buffers.equalize(self.control)
 
-    def _start(self, optimizers: list[Optimizer], to_move: Sequence[nn.Module], lost: dict[str, torch.Tensor]) -> None:
+    def _start(self, optimizers: list[Optimizer], to_move: Sequence[nn.Module], lost: dict[str, Tensor]) -> None:
         control, transport, stack = self.control, self._transport, self._until_next_set_up
         root = self.models[""] if "" in self.models else nn.ModuleDict(self.models)
         find = partial(find_embeddings, self.models, self._registry.paths_to_shard(self.models), control)
@@ -152,6 +183,7 @@ class LoopRun:
         parameters = [parameter for parameter in root.parameters() if parameter not in tables.by_weight]
         own_buffers = common_buffers(control, root, control.everyone, sparse=True)
         equalize(control, Point.WEIGHTS, [*parameters, *own_buffers], 0, control.everyone)
+        stack.enter_context(fsdp.loading(root))
         stack.enter_context(fsdp.meeting_first(root, control))
         if any(isinstance(module, nn.SyncBatchNorm) for module in root.modules()):
             stack.enter_context(batchnorm.synchronized(root, control))

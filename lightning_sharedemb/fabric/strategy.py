@@ -24,7 +24,7 @@ from ..trainer.base.private import Patches
 from ..trainer.checkpoints.state import CheckpointFiles, read_safely
 from . import checkpoints, compat, loaders
 from .launchers import LoopProcessLauncher, LoopScriptLauncher
-from .run import EQUAL_SHARES, LoopRun
+from .run import LoopRun
 
 
 class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
@@ -113,6 +113,7 @@ class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
         run.begin(patches)
         patches.wrap(compat.ModuleWrapper, "forward", self._forward)
         patches.wrap(compat.OptimizerWrapper, "__init__", self._wrap_optimizer)
+        patches.wrap(*compat.UNWRAP, checkpoints.unwrap)
         patches.wrap(*compat.MOVE_MODEL, self._move_model)
         patches.wrap(*compat.SET_UP_LOADER, self._set_up_loader)
         if self._while_launched is not None:
@@ -170,12 +171,8 @@ class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
 
     @override
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
-        run = self.run
-        with run.calling():
-            driver = run.before_training()
-            driver.backward(partial(super().backward, tensor, module, *args, **kwargs))
-            if run.has_no_batch and not driver.scaler and not driver.dense.checksum().isfinite():
-                raise RuntimeError(f"The gradient of a batch of no samples is not finite. {EQUAL_SHARES}")
+        with self.run.calling():
+            self.run.backward(tensor, partial(super().backward, tensor, module, *args, **kwargs))
 
     # Fabric would otherwise refuse `torch.autograd.grad` of a model's output, with `loss.backward()`.
     backward.__wrapped__ = fabric.strategies.Strategy.backward  # type: ignore[attr-defined]
@@ -222,6 +219,8 @@ class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
 
     @override
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        with self.control.together():
+            self.run.check_reduced(tensor)
         return self.reduce(tensor, group, reduce_op)
 
     # Checkpoints

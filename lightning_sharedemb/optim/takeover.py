@@ -42,7 +42,7 @@ class Takeover:
         self._step = step
         self._prepare = prepare
         self._original = managed.optimizer.step
-        self._stepping = fsdp.stepping(managed.parameters())
+        self._has_fsdp = any(map(fsdp.holds, managed.parameters()))
         self._is_known = known_class(managed.optimizer) is not None
 
     @contextmanager
@@ -65,7 +65,7 @@ class Takeover:
             yield
 
     def _whole_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._stepping():
+        with fsdp.stepping(self._managed.optimizer) if self._has_fsdp else nullcontext():
             if self._managed.manages_any:
                 return self._step_with_hooks(args, kwargs)
             return self._plain_step(*args, **kwargs)

@@ -31,6 +31,20 @@ def parameter_facts(root: nn.Module) -> list[str]:
     return facts
 
 
+def have_nan(root: nn.Module) -> dict[str, bool]:
+    """For this rank's part of each parameter and buffer but the tables, which refuse a gradient that is not finite."""
+    tensors = {name: fsdp.local(each) for name, each in (*root.named_parameters(), *root.named_buffers())}
+    return {
+        name: bool(tensor.detach().amax().isnan())
+        for name, tensor in tensors.items()
+        if type(tensor) in (Tensor, nn.Parameter)
+        and tensor.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+        and tensor.layout is torch.strided
+        and tensor.numel()
+        and not tensor.is_meta
+    }
+
+
 def check_agreement(control: Control, facts: list[str]) -> None:
     """Refuse a run whose ranks describe it differently, and show both sides of the first difference."""
     first, *others = control.gather(Point.SET_UP, facts)

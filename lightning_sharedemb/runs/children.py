@@ -1,21 +1,26 @@
 """The ranks of a spawn or fork, which end before the call that has started them."""
 
+import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
+import torch
 import torch.multiprocessing as mp
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_sharedemb.embedding.module import SharedEmbedding
 from lightning_sharedemb.files.checkpoint.handover import Handover
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.lifeline import Lifeline, forwarding_sigterm
+from lightning_sharedemb.transport import fsdp
+from lightning_sharedemb.weight.views.view import TableView
 from lightning_sharedemb.weight.weight import TableWeight
 
 
@@ -104,12 +109,22 @@ def prepare_to_spawn(module: nn.Module) -> None:
             weight.table.leave_lone_store()
 
 
-def unshare(module: nn.Module, ranks: int) -> None:
-    """In a spawned rank. Pickling has put the module's tensors in memory that all of them share.
+def unshare(module: nn.Module, ranks: int, optimizers: Sequence[Optimizer] = ()) -> None:
+    """Pickling for a spawn puts tensors in memory that all ranks share, where each would see the others' steps.
 
     A SharedEmbedding's first values are copied into shards, so one copy serves several ranks.
     """
     only_read: set[Tensor] = {part.weight for part in module.modules() if isinstance(part, SharedEmbedding)}
-    for tensor in (*module.parameters(), *module.buffers()):
-        if not isinstance(tensor, TableWeight) and not (ranks > 1 and tensor in only_read):
+    held = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+    states = [each.values() for optimizer in optimizers for each in optimizer.state.values() if type(each) is dict]
+    for tensor in (*module.parameters(), *module.buffers(), *held, *itertools.chain(*states)):
+        is_ordinary = isinstance(tensor, Tensor) and not (
+            isinstance(tensor, TableWeight | TableView) or fsdp.holds(tensor)
+        )
+        if is_ordinary and not (ranks > 1 and tensor in only_read) and _may_be_shared(tensor):
             tensor.data = tensor.data.clone()
+
+
+def _may_be_shared(tensor: Tensor) -> bool:
+    """torch says so of every tensor on a GPU. One that is not strided cannot tell."""
+    return tensor.layout is not torch.strided or tensor.is_shared()

@@ -16,7 +16,6 @@ from lightning_sharedemb.optim.state import saved_state
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.precision import Precision, narrowed
-from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.weight.views.view import TableView
 
 
@@ -39,11 +38,8 @@ def restore_rounding(checkpoint: Mapping[str, Any], root: nn.Module) -> None:
             precision.continue_from(*saved[name])
 
 
-def loadable(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:
-    """A saved state dict, as the model can load it.
-
-    A growable table loads its own rows. A layer that is tied to it would refuse their shape, so it gets itself.
-    """
+def without_aliases_of_grown(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:
+    """A growable table loads its own rows. A layer that is tied to it would refuse their shape, so it gets itself."""
     modules = dict(root.named_modules(remove_duplicate=False))
     growable = {path: each for path, each in modules.items() if isinstance(each, SharedEmbedding) and each.growable}
     weights = {table.weight for path, table in growable.items() if f"{path}.weight" in state}
@@ -51,7 +47,7 @@ def loadable(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:
     for name, parameter in root.named_parameters(remove_duplicate=False):
         if parameter in weights and name in state and name.removesuffix(".weight") not in growable:
             state[name] = parameter
-    return fsdp.spread(state, root)
+    return state
 
 
 def with_16_bit_rows(state: dict[str, Any], root: nn.Module) -> dict[str, Any]:

@@ -99,6 +99,11 @@ class RunOptimizers:
         new = [p for p in managed.parameters() if p not in self._tables.by_weight and p not in self._dense.holders]
         new = [parameter for parameter in new if not fsdp.holds(parameter)]
         for parameter in new:
+            if fsdp.is_freed_copy(parameter):
+                raise ValueError(
+                    f"This {type(managed.optimizer).__name__} holds FSDP's passing copy of a parameter, which a forward"
+                    " pass had left in the model. Build it before the first one, or after `reshard()` of each layer."
+                )
             self._dense.track(parameter, users.get(parameter) or [managed.ranks])
         if new and self._control.rank in managed.ranks:
             equalize(self._control, Point.WEIGHTS, new, managed.ranks[0], managed.ranks)

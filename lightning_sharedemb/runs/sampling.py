@@ -41,8 +41,9 @@ class CommonOrder(DistributedSampler[Any]):
 
     @override
     def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
         if hasattr(self.whole, "set_epoch"):
-            self.whole.set_epoch(epoch)
+            self.whole.set_epoch(int(epoch))
 
     @override
     def __iter__(self) -> Iterator[Any]:

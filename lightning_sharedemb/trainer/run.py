@@ -85,6 +85,7 @@ class Run:
         self._tables: Tables | None = None
         self._driver: Driver | None = None
         self._earlier_optimizers = earlier_optimizers
+        self._has_fsdp = False
         self._evaluated = itertools.count()
         self._lost_on_meta: dict[str, Tensor] = {}
         self._until_release = Patches()
@@ -279,6 +280,13 @@ class Run:
                 raise ValueError(f"{type(callback).__name__} cannot average layers that are under FSDP. Remove it.")
         fsdp.reshard(root)
         fsdp.check(root, self.control)
+        self._until_release.enter_context(fsdp.loading(root))
+        self._has_fsdp = fsdp.is_in(root)
+
+    def _reshard(self) -> None:
+        """The whole copies that a forward pass leaves would miss a step, and a write to them would be lost."""
+        if self._has_fsdp:
+            fsdp.reshard(self.trainer.lightning_module)
 
     def _find_embeddings(self) -> list[Embedding]:
         return find_embeddings({model.name: model.module for model in self.models}, self._layout.shard, self.control)
@@ -299,6 +307,7 @@ class Run:
         return gpu_bytes(self._transport, self._layout.device_memory, tables, trained)
 
     def _count_step(self) -> None:
+        self._reshard()
         self.progress.record_step()
         self.claim().note_step(self.trainer.global_step)
 
@@ -312,6 +321,7 @@ class Run:
 
     def _end_evaluation(self, original: Callable[[], Any]) -> Any:
         self.claim().apply_max_norm(Point.EVALUATION_END)
+        self._reshard()
         return original()
 
     def _own_trainer(self, model: Model) -> AbstractContextManager[None]:

@@ -364,7 +364,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self.run.claim()
-        state = entries.loadable(checkpoint["state_dict"], self.run.trainer.lightning_module)
+        state = entries.without_aliases_of_grown(checkpoint["state_dict"], self.run.trainer.lightning_module)
         super().load_model_state_dict({**checkpoint, "state_dict": state}, strict)
         entries.restore_rounding(checkpoint, self.run.trainer.lightning_module)
 

@@ -1,9 +1,8 @@
 """Parameters that the user has given to ``fully_shard``. FSDP shards them and averages their gradients."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from copy import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
@@ -34,6 +34,12 @@ def reshard(root: nn.Module) -> None:
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def is_freed_copy(parameter: Tensor) -> bool:
+    """Whether it is such a copy, after :func:`reshard`. A read of it would crash."""
+    has_memory = type(parameter) is nn.Parameter and parameter.layout is torch.strided and parameter.numel() > 0
+    return has_memory and not parameter.untyped_storage().nbytes()
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -61,9 +67,17 @@ def counted_here(tensor: Tensor) -> Tensor:
     return local(tensor)[:0] if is_copy else local(tensor)
 
 
-def stepping(parameters: Iterable[Tensor]) -> Callable[[], AbstractContextManager[None]]:
-    """The context for an optimizer's step. torch's ``foreach`` and ``fused`` steps refuse a mix of both kinds."""
-    return implicit_replication if any(map(holds, parameters)) else nullcontext
+@contextmanager
+def stepping(optimizer: Optimizer) -> Iterator[None]:
+    """Around the step of one that holds such parameters. The user may have loaded their state whole.
+
+    torch's ``foreach`` and ``fused`` steps would refuse a mix of these and ordinary ones.
+    """
+    for parameter, state in optimizer.state.items():
+        if holds(parameter):
+            state.update({name: spread_like(parameter, value) for name, value in state.items()})
+    with implicit_replication():
+        yield
 
 
 def meeting_first(root: nn.Module, control: Control) -> AbstractContextManager[None]:
@@ -87,17 +101,32 @@ def meeting_first(root: nn.Module, control: Control) -> AbstractContextManager[N
 
 
 def check(root: nn.Module, control: Control) -> None:
+    """Every rank calls it."""
+    taken = {each for module in root.modules() if isinstance(module, FSDPModule) for each in module.parameters()}
+    sums = {}
     for name, parameter in root.named_parameters():
-        if isinstance(parameter, DTensor) and parameter.is_meta:
+        if not isinstance(parameter, DTensor):
+            continue
+        *copies, shards = parameter.placements
+        is_data_parallel = (
+            parameter in taken and not shards.is_replicate() and all(each.is_replicate() for each in copies)
+        )
+        if not is_data_parallel or parameter.device_mesh.size() != control.size:
+            raise ValueError(
+                f"'{name}' is a DTensor whose gradient would not be the mean over all {control.size} ranks. Give it"
+                " only to `fully_shard`. Use a mesh of all ranks, and no tensor parallelism."
+            )
+        if parameter.is_meta:
             raise ValueError(
                 f"'{name}' is under FSDP and on the meta device. After `fully_shard`, give that layer memory with"
                 " `to_empty`, and initialise it."
             )
-        if isinstance(parameter, DTensor) and parameter.device_mesh.size() != control.size:
-            raise ValueError(
-                f"'{name}' is under FSDP on a mesh of {parameter.device_mesh.size()} ranks, and the run has"
-                f" {control.size}, so its gradient would leave out some batches. Use a mesh of all ranks."
-            )
+        if copies:
+            place = parameter.device_mesh.get_local_rank(len(copies))
+            sums[name, place] = {repr(local(parameter).sum(dtype=torch.float64).item())}
+    for (name, _), found in control.combine(Point.SET_UP, sums).items():
+        if len(found) > 1:
+            raise ValueError(f"The copies of '{name}' under hybrid sharding differ. Call `seed_everything` beforehand.")
 
 
 # Checkpoints
@@ -149,14 +178,18 @@ def spread_like(parameter: Tensor, value: Any) -> Any:
     return distribute_tensor(value.detach(), mesh, placements, src_data_rank=None)
 
 
-def spread(state: Mapping[str, Any], root: nn.Module) -> Any:
-    """A whole state dict, as the model can load it."""
-    if not is_in(root):
-        return state
-    reshard(root)
-    own: Any = copy(state)
-    for name, parameter in root.named_parameters(remove_duplicate=False):
-        saved_as = name.replace("_checkpoint_wrapped_module.", "")
-        if holds(parameter) and saved_as in state:
-            own[saved_as] = spread_like(parameter, state[saved_as])
-    return own
+@contextmanager
+def loading(root: nn.Module) -> Iterator[None]:
+    """In the block, the model's ``load_state_dict`` also takes whole tensors for such parameters."""
+    with ExitStack() as stack:
+        for module in root.modules() if is_in(root) else ():
+            stack.enter_context(module.register_load_state_dict_pre_hook(_spread))
+        yield
+
+
+def _spread(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if isinstance(module, FSDPModule):
+        module.reshard()
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        if prefix + name in state:
+            state[prefix + name] = spread_like(parameter, state[prefix + name])

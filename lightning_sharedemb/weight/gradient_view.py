@@ -13,6 +13,7 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table.gradient import GroupGradient
 from lightning_sharedemb.table.shard_gradient import ShardGradient
 from lightning_sharedemb.table.table import Table
+from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.weight import metadata
 
 _NORMS = {"norm", "linalg_vector_norm", "linalg_norm"}
@@ -103,6 +104,11 @@ class GradientView(Tensor):
     def _edit(self, func: Callable[..., Any], name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Do to this rank's rows what the call would do to the whole gradient, if that is possible."""
         table = self.table
+        if any(map(fsdp.holds, torch_compat.leaves((rest, kwargs)))):
+            raise TypeError(
+                f"torch's clipping cannot take the gradient of '{table.name}' together with those under FSDP. Use"
+                " `fabric.clip_gradients`, or the Trainer's `gradient_clip_val` or `self.clip_gradients`."
+            )
         values = self.gradient.values()
         tensors = [part for part in torch_compat.leaves((rest, kwargs)) if isinstance(part, Tensor) and part.dim()]
         if name == "__setitem__":

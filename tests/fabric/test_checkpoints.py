@@ -37,18 +37,20 @@ def train(fabric, kind, path, until, loads="after"):
     if path.exists() and loads == "before":
         fabric.load(path, state)
     state["model"], state["optimizer"] = model, optimizer = fabric.setup(model, optimizer)
-    if path.exists() and loads == "after":
+    if path.exists() and loads != "before":
         assert fabric.load(path, state) == {"note": "rank 0"}
     for ids in BATCHES[state["step"] : until]:
         fabric.backward(fabric.loss(model, ids))
         optimizer.step()
         optimizer.zero_grad()
         state["scheduler"].step()
+    if loads == "dicts":
+        state |= {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     fabric.save(path, {**state, "step": until, "note": f"rank {fabric.global_rank}"})
     return result_of(model)
 
 
-@pytest.mark.parametrize("loads", ["after", "before"])
+@pytest.mark.parametrize("loads", ["after", "before", "dicts"])
 @pytest.mark.parametrize("kind", TABLES)
 def test_a_loop_resumes_on_other_ranks(ranks, transport, tmp_path, kind, loads):
     (unbroken,) = ranks(1).run(on_ranks, 1, "auto", train, kind, tmp_path / "whole.pt", 4)

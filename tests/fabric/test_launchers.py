@@ -11,20 +11,23 @@ from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.ranks import watch
 from tests.support import scripts
 from tests.support.loops import Net, launched, squared_error
-from tests.support.models import IDS, rank, same_everywhere, shared
+from tests.support.models import IDS, Tiny, by_hand, plain, rank, shared
 from tests.support.ranks import Exited, Raised, Ranks, free_port
 from tests.support.scenario import MAKERS, assert_same
 
 SCRIPT = """
 import os, signal, sys
+from types import SimpleNamespace
 import lightning as L
 import torch
 from torch.utils.data import DataLoader
 from lightning_sharedemb.fabric import SharedEmbeddingStrategy
 from tests.support.models import IDS, Tiny
+from tests.support.scenario import MAKERS
 
-def train(fabric, model):
-    wrapped, optimizer = fabric.setup(model, model.configure_optimizers())
+def train(fabric, job):
+    model, optimizer = job.model, job.optimizer
+    wrapped, optimizer = fabric.setup(model, optimizer)
     loader = fabric.setup_dataloaders(DataLoader(torch.cat(IDS.batches), 4 // fabric.world_size))
     assert len(model.embed.local_rows) == 5
     for step, ids in enumerate(loader):
@@ -40,12 +43,13 @@ if __name__ == "__main__":
     method = how if how in ("fork", "spawn") else "auto"
     strategy = SharedEmbeddingStrategy(transport="collective", start_method=method)
     fabric = L.Fabric(strategy=strategy, **({} if how == "fabric run" else {"accelerator": "cpu", "devices": 2}))
+    job = SimpleNamespace(model=(model := Tiny()), optimizer=MAKERS["adagrad"](model.parameters()))
     if how == method:
-        weights = fabric.launch(train, Tiny())
+        weights = fabric.launch(train, job)
     else:
         how == "fabric run" or fabric.launch()
         try:
-            weights = train(fabric, Tiny())
+            weights = train(fabric, job)
         except SystemExit as stop:
             print(f"rank {fabric.global_rank} stops with {stop.code}", flush=True)
             fabric.barrier()
@@ -73,7 +77,8 @@ def environment(**more):
 @pytest.mark.parametrize("how", ["popen", "fork", "spawn", "torchrun", "fabric run"])
 def test_each_launcher_trains_and_rank_0_reads_the_table_after_the_others_have_ended(tmp_path, how):
     scripts.run(*command(how, tmp_path), env=environment(), spares=2)
-    assert_same([torch.load(tmp_path / "weights.pt")], same_everywhere())
+    model = Tiny(plain(), configure_optimizers=lambda self: MAKERS["adagrad"](self.parameters()))
+    assert_same([torch.load(tmp_path / "weights.pt")], by_hand([[ids] for ids in IDS], model))
 
 
 @pytest.mark.parametrize("how", ["popen", "fork"])
@@ -88,6 +93,26 @@ def test_sigterm_on_one_rank_stops_all_before_a_batch(tmp_path):
     fault = "os.kill(os.getpid(), signal.SIGTERM)"
     output = scripts.run(*command("popen", tmp_path), env=environment(FAULT=fault), spares=1)
     assert "rank 0 stops with 143" in output and "rank 1 stops with 143" in output
+
+
+RETURNS_FSDP = """
+import lightning as L
+import torch
+from torch.distributed.fsdp import fully_shard
+from lightning_sharedemb.fabric import SharedEmbeddingStrategy
+from tests.support.models import Tiny
+
+def state(fabric):
+    fully_shard((model := Tiny()).head)
+    return fabric.setup(model).state_dict()
+
+fabric = L.Fabric(accelerator="cpu", devices=2, strategy=SharedEmbeddingStrategy(start_method="fork"))
+torch.testing.assert_close(fabric.launch(state), Tiny().state_dict())
+"""
+
+
+def test_a_forked_loop_returns_layers_under_fsdp_whole():
+    scripts.run("-c", RETURNS_FSDP, env=environment())
 
 
 def faulty(transport, fault):

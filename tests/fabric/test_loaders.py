@@ -10,6 +10,7 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     RandomSampler,
+    Sampler,
     WeightedRandomSampler,
 )
 
@@ -48,6 +49,11 @@ LOADERS = {
 }
 
 
+def with_a_penalty(model, ids):
+    """A batch of no samples would give NaN to the bias, and a gradient to row 0."""
+    return squared_error(model, ids) * model.head.bias.exp().sum() + model.embed(DATA[:1]).square().sum()
+
+
 def epochs(loader, model, optimizer, backward):
     """Two batches make a step, whichever epoch they are in. Returns the batches of each epoch."""
     scheduler, seen, count = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8), [], 0
@@ -69,7 +75,7 @@ def train(transport, kind):
     torch.manual_seed(rank())
     with patched(os, environ={**os.environ, "PL_GLOBAL_SEED": str(rank())}):
         loader = fabric.setup_dataloaders(LOADERS[kind]())
-    seen = epochs(lambda _: loader, model, optimizer, lambda *given: fabric.backward(squared_error(*given)))
+    seen = epochs(lambda _: loader, model, optimizer, lambda *given: fabric.backward(with_a_penalty(*given)))
     assert kind.startswith("longer") or len(loader) == len(seen[0])
     evaluated, weights = list(loader), result_of(model)
     fabric.barrier()
@@ -85,7 +91,7 @@ def test_a_loop_uses_each_sample_once_and_a_rank_without_a_batch_counts_as_zero(
     assert all(len(batch) for own in seen for batch in own[2])
 
     def backward(model, batches):
-        sum(squared_error(model, batch) / 2 for batch in batches if len(batch)).backward()
+        sum(with_a_penalty(model, batch) / 2 for batch in batches if len(batch)).backward()
 
     model = Net(plain(sparse=False))
     joined = [list(zip(first, second, strict=True)) for first, second in list(zip(*seen))[:2]]
@@ -124,27 +130,79 @@ def test_the_order_continues_from_an_epoch_that_the_loop_sets(ranks):
     assert first != second != third and resumed == [second, third]
 
 
+class Rotating(Sampler):
+    epochs = ()
+
+    def set_epoch(self, epoch):
+        self.epochs = (*self.epochs, epoch)
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return iter(range(4))
+
+
+def epochs_of_a_sampler():
+    loader = launched().setup_dataloaders(DataLoader(DATA, 2, sampler=(sampler := Rotating())))
+    return [list(loader) and sampler.epochs[-1] for _ in range(4)]
+
+
+def test_a_sampler_of_the_users_is_told_each_epoch(ranks):
+    assert ranks(2).run(epochs_of_a_sampler) == [[0, 1, 2, 3]] * 2
+
+
+def after_a_peek(sets_epoch):
+    fabric, model = launched(), Net(shared())
+    model, optimizer = fabric.setup(model, MAKERS["sgd"](model.parameters()))
+    loader = fabric.setup_dataloaders(LOADERS["shuffled"]())
+    if rank():
+        next(iter(loader))
+    if sets_epoch:
+        loader.sampler.set_epoch(0)
+    fabric.backward(squared_error(model, next(iter(loader))))
+    optimizer.step()
+
+
+def test_ranks_that_shuffle_by_different_epochs_do_not_step(ranks):
+    ranks(2).fails(RuntimeError, "One has loader 1: epoch 0, and another has loader 1: epoch 1", after_a_peek, False)
+    ranks(2).run(after_a_peek, True)
+
+
+def summed_losses(reads_first):
+    fabric, total = launched(), 0.0
+    model = fabric.setup(Net(shared()))
+    for ids in fabric.setup_dataloaders(LOADERS["longer on rank 0"]()):
+        before = (loss := squared_error(model, ids)).item()
+        fabric.backward(loss)
+        total += (before if reads_first else loss.item()) * len(ids)
+    return float(fabric.all_reduce(total, reduce_op="sum"))
+
+
+def test_the_loss_of_a_batch_of_no_samples_does_not_spoil_a_sum_in_silence(ranks):
+    assert ranks(2).run(summed_losses, False) == [pytest.approx(7 * squared_error(Net(plain()), DATA).item())] * 2
+    ranks(2).fails(RuntimeError, "Read the loss after `fabric.backward`", summed_losses, True)
+
+
 def failing(how):
     fabric, model = launched(), Net(shared())
     model, optimizer = fabric.setup(model, MAKERS["sgd"](model.parameters()))
     options = {"collate_fn": lambda samples: (torch.stack(samples), "text")} if how == "not tensors" else {}
     loader = DataLoader(Shares(4, 0 if how == "no batch at all" else 2), 2, **options)
-    loader = fabric.setup_dataloaders(LOADERS["shuffled"]() if how == "other orders" else loader)
-    if how == "other orders" and rank():
-        next(iter(loader))
-    for batch in loader:
+    loader, other = fabric.setup_dataloaders(loader, DataLoader(Shares(4, 4), 2))
+    for batch, _ in zip(loader, other if how == "one of two" else range(9)):
         ids = batch[0] if how == "not tensors" else batch
         if how == "passes over" and not len(ids):
             continue
         loss = squared_error(model, ids)
         if how == "fails":
             model(ids, torch.ones(2, 1))
-        fabric.backward(loss * model.head.bias.sum() if how == "not finite" else loss)
+        fabric.backward(loss)
         optimizer.step()
     fabric.barrier()
 
 
-@pytest.mark.parametrize("how", ["not tensors", "no batch at all", "other orders", "passes over", "not finite"])
+@pytest.mark.parametrize("how", ["not tensors", "no batch at all", "passes over", "one of two"])
 def test_what_cannot_do_without_a_batch_raises_with_the_remedy(ranks, how):
     ranks(2).fails(RuntimeError, "the same number", failing, how)
 

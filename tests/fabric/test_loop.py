@@ -213,6 +213,31 @@ def with_synchronized_statistics(fabric):
     return result_of(model) | {"mean": model.norm.running_mean}
 
 
+def with_a_local_probe_and_reads_while_accumulating(fabric):
+    """Rank 0 fits a layer of its own. The table is replicated, and shrinks the rows that each rank reads."""
+    model = Net(fabric.table(shared), nn.Embedding.from_pretrained(start() * 3, freeze=False, max_norm=1.0))
+    model, optimizer = fabric.setup(model, MAKERS["sgd"](model.parameters()))
+    local = optim.SGD((probe := nn.Linear(3, 1)).parameters(), 0.1)
+    for ids in IDS:
+        with fabric.no_backward_sync(model):
+            fabric.backward(fabric.loss(model, ids))
+        assert ids is IDS.batches[0] or model.embed.weight.grad.norm() > 0
+        optimizer.step()
+        optimizer.zero_grad()
+        if fabric.is_global_zero:
+            probe(model.embed(ids).detach()).sum().backward()
+            local.step()
+    return result_of(model)
+
+
+def with_a_parameter_that_comes_later(fabric):
+    model = Net(fabric.table(shared))
+    model, optimizer = fabric.setup(model, MAKERS["sgd"](model.parameters()))
+    optimizer.add_param_group({"params": [scale := nn.Parameter(torch.ones(1))]})
+    fabric.backward(fabric.loss(model, IDS.batches[0]) * scale.sum())
+    return {"gradient": scale.grad}
+
+
 def compiled(fabric):
     model = Net(fabric.table(shared))
     model, optimizer = fabric.setup(torch.compile(model, backend="aot_eager"), MAKERS["adagrad"](model.parameters()))
@@ -222,7 +247,16 @@ def compiled(fabric):
 
 
 @pytest.mark.parametrize(
-    "loop", [with_lbfgs, with_a_gradient_penalty, with_queries_and_statistics, with_synchronized_statistics, compiled]
+    "loop",
+    [
+        with_lbfgs,
+        with_a_gradient_penalty,
+        with_queries_and_statistics,
+        with_synchronized_statistics,
+        with_a_local_probe_and_reads_while_accumulating,
+        with_a_parameter_that_comes_later,
+        compiled,
+    ],
 )
 def test_the_rest_of_torch_and_of_the_package_works_in_a_loop(ranks, transport, loop):
     compare(ranks, transport, loop)
@@ -415,7 +449,7 @@ def own_optimizer(fabric, model, optimizer):
 
 
 def other_rates(fabric, model, optimizer):
-    optimizer.param_groups[0]["lr"] /= 1 + rank()
+    optimizer.param_groups[0]["lr"] = torch.tensor(0.5 / (1 + rank()))
     train(fabric, model, optimizer)
 
 
@@ -439,6 +473,30 @@ def step_after_a_failure(fabric, model, optimizer):
     optimizer.step()
 
 
+def clipping_before_the_exchange(fabric, model, optimizer):
+    with fabric.no_backward_sync(model):
+        fabric.backward(fabric.loss(model, IDS.batches[0]))
+    nn.utils.clip_grad_norm_([*model.head.parameters(), model.embed.weight], 0.01)
+    optimizer.step()
+
+
+def optimizer_of_a_loose_parameter(fabric, model, optimizer):
+    other = optim.SGD([scale := nn.Parameter(torch.ones(()))], 0.1)
+    for ids in IDS:
+        fabric.backward(fabric.loss(model, ids) * scale)
+        other.step()
+
+
+def unseeded_write(fabric, model, optimizer):
+    nn.init.constant_(model.head.bias, rank())
+    train(fabric, model, optimizer)
+
+
+def step_in_backward(fabric, model, optimizer):
+    model.head.bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    train(fabric, model, optimizer)
+
+
 def other_models(fabric, model, optimizer):
     fabric.setup(nn.Linear(1, 1 + rank()))
 
@@ -448,10 +506,14 @@ MISTAKES = {
     other_optimizer: (RuntimeError, "This SGD was not set up"),
     model_not_set_up: (RuntimeError, "Pass every model to `fabric.setup`"),
     own_optimizer: (ValueError, "build an optimizer of `table.parameters()`"),
-    other_rates: (RuntimeError, "with the learning rates [0.05], and another"),
+    other_rates: (RuntimeError, "with the learning rates [0.25]"),
     missed_clipping: (RuntimeError, "have left out a `fabric.backward`"),
     missed_zeroing: (RuntimeError, "have left out a `fabric.backward`"),
     step_after_a_failure: (RuntimeError, "Call `zero_grad()`"),
+    clipping_before_the_exchange: (RuntimeError, "while each rank had only its own"),
+    optimizer_of_a_loose_parameter: (RuntimeError, "This SGD was not set up"),
+    unseeded_write: (RuntimeError, "Initialise weights before `fabric.setup`"),
+    step_in_backward: (RuntimeError, "cannot step during `fabric.backward`"),
     other_models: (ValueError, "The ranks disagree"),
 }
 

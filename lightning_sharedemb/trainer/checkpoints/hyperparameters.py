@@ -90,9 +90,10 @@ def _load(original: Callable[..., Any], cls: Any, checkpoint: dict[str, Any], /,
     return built
 
 
-def _load_weights(original: Callable[..., Any], model: nn.Module, state: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_weights(original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Lightning has just called ``configure_model``, which may have given layers to FSDP."""
-    return original(model, fsdp.spread(state, model), *args, **kwargs)
+    with fsdp.loading(model):
+        return original(model, *args, **kwargs)
 
 
 def _remedy(cls: type, argument: str) -> str:

@@ -4,10 +4,10 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.runs.checks import have_nan
 
 from ..base import compat
 from ..base.framework import TrainerFn, pl
@@ -16,7 +16,7 @@ from ..joint.callbacks import ModelCallback
 from ..loaders.position import Position, is_last_batch, is_stateful, loader_states, write_loader_states
 
 _SMALL_BYTES = 1 << 20
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 _Place = tuple[nn.Module, str]
 """Of a buffer, which the layer may replace."""
 
@@ -97,7 +97,7 @@ class Progress:
             self._start.buffers.clear()
 
     def first_with_new_nan(self) -> str | None:
-        found = _has_nan(self._trainer.lightning_module)
+        found = have_nan(self._trainer.lightning_module)
         return next((name for name, has_nan in found.items() if has_nan and name in self._without_nan), None)
 
     def rewind(self, checkpoint: dict[str, Any]) -> None:
@@ -131,7 +131,7 @@ class Progress:
             )
         self._is_restored, self._start = True, None
         if self._trainer.training:
-            self._without_nan = {name for name, found in _has_nan(self._trainer.lightning_module).items() if not found}
+            self._without_nan = {name for name, found in have_nan(self._trainer.lightning_module).items() if not found}
         if any(map(_saves_after_errors, compat.callbacks(self._trainer))):  # Otherwise no step pays for these copies.
             self._follows_data_module = compat.is_overridden("state_dict", compat.data_module(self._trainer))
             for layer in self._trainer.lightning_module.modules():
@@ -182,19 +182,6 @@ class Progress:
 
 def _identity(buffer: Tensor) -> tuple[int, int]:
     return id(buffer), 0 if buffer.is_inference() else torch_compat.version(buffer)
-
-
-def _has_nan(root: nn.Module) -> dict[str, bool]:
-    """Tables are left out, since they refuse a gradient that is not finite."""
-    return {
-        name: bool(tensor.detach().amax().isnan())
-        for name, tensor in (*root.named_parameters(), *root.named_buffers())
-        if type(tensor) in (Tensor, nn.Parameter)
-        and tensor.dtype in _FLOATS
-        and tensor.layout is torch.strided
-        and tensor.numel()
-        and not tensor.is_meta
-    }
 
 
 def _saves_after_errors(callback: pl.Callback) -> bool:
