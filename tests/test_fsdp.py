@@ -7,7 +7,7 @@ import transformers
 from lightning.fabric.plugins import MixedPrecision
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -41,7 +41,7 @@ class Gpt(L.LightningModule):
         self.fsdp = fsdp
 
     def configure_model(self):
-        if self.fsdp and not isinstance(self.net.transformer.h[0].ln_1.weight, DTensor):
+        if self.fsdp and not isinstance(self.net.transformer.h[0], FSDPModule):
             for block in self.net.transformer.h:
                 fully_shard(block, mesh=mesh())
             if self.fsdp == "all":
@@ -79,7 +79,8 @@ def by_hand(epochs):
 def with_a_trainer(size, transport, fsdp, epochs, path):
     options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "max_epochs": epochs}
     trainer, model = quiet_trainer(size, {"transport": transport, "shard": ["*.wte"]}, **options), Gpt(fsdp)
-    trainer.validate(model, Loader(*TEXTS), verbose=False)  # It leaves whole copies in the place of some parameters.
+    trainer.validate(model, Loader(*TEXTS), verbose=False)
+    torch.no_grad()(model)(TEXTS[0])  # It leaves whole copies in the place of some parameters.
     trainer.fit(model, Loader(*TEXTS), Loader(TEXTS[0]), ckpt_path=path if epochs > 1 else None)
     trainer.save_checkpoint(path)
     assert_same([whole(Gpt.load_from_checkpoint(path, fsdp=fsdp))], whole(model), 0)

@@ -61,10 +61,11 @@ class RankLoader(compat.LoaderWrapper):
         self._longest = longest
         self._number = number
         self._trained_passes = 0
+        self._has_evaluated = False
 
     def __len__(self) -> int:
-        """The same on all ranks if the split is ours, since loops and schedulers count with it."""
-        return self._longest or super().__len__()
+        """The longest rank's if the split is ours, which schedulers need. After an evaluation, it is that pass's."""
+        return self._longest if self._longest and not self._has_evaluated else super().__len__()
 
     def __iter__(self) -> Iterator[Any]:
         run, count, batch = self._run, 0, None
@@ -73,7 +74,8 @@ class RankLoader(compat.LoaderWrapper):
             for count, batch in enumerate(super().__iter__(), 1):  # noqa: B007
                 run.note_batch(self, self._number, epoch)
                 yield batch
-            if run.control.size > 1 and run.passes > passes:  # An evaluation needs no other rank.
+            self._has_evaluated = run.passes == passes
+            if run.control.size > 1 and not self._has_evaluated:
                 self._trained_passes += 1
                 try:
                     yield from self._follow_others(count, batch)
@@ -83,6 +85,7 @@ class RankLoader(compat.LoaderWrapper):
     def _start_pass(self) -> int | None:
         """Returns the epoch, if the ranks need the same one to split the samples between them."""
         self._run.ended.discard(self)
+        self._has_evaluated = False
         sampler = sampling.sampler_of(compat.inner_loader(self))
         if not isinstance(sampler, DistributedSampler):
             return None

@@ -106,7 +106,8 @@ class RunOptimizers:
                 )
             self._dense.track(parameter, users.get(parameter) or [managed.ranks])
         if new and self._control.rank in managed.ranks:
-            equalize(self._control, Point.WEIGHTS, new, managed.ranks[0], managed.ranks)
+            values = [parameter.data for parameter in new]  # A graph that has used them stays valid.
+            equalize(self._control, Point.WEIGHTS, values, managed.ranks[0], managed.ranks)
 
     def _check_sharding_optimizer(
         self, managed: ManagedOptimizer, names: Mapping[Tensor, str], shared: set[Tensor]

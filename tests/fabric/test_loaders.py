@@ -78,6 +78,7 @@ def train(transport, kind):
     seen = epochs(lambda _: loader, model, optimizer, lambda *given: fabric.backward(with_a_penalty(*given)))
     assert kind.startswith("longer") or len(loader) == len(seen[0])
     evaluated, weights = list(loader), result_of(model)
+    assert kind.startswith("longer") or len(loader) == len(evaluated)
     fabric.barrier()
     return [*seen, evaluated], weights
 

@@ -234,7 +234,7 @@ def with_a_parameter_that_comes_later(fabric):
     model = Net(fabric.table(shared))
     model, optimizer = fabric.setup(model, MAKERS["sgd"](model.parameters()))
     optimizer.add_param_group({"params": [scale := nn.Parameter(torch.ones(1))]})
-    fabric.backward(fabric.loss(model, IDS.batches[0]) * scale.sum())
+    fabric.backward(fabric.loss(model, IDS.batches[0]) * scale.square().sum())
     return {"gradient": scale.grad}
 
 
