@@ -230,7 +230,6 @@ _skip_frames = _find("torch._dynamo.eval_frame:skip_code")
 _jit_is_tracing = _find("torch:_C._is_tracing")
 _is_fake = _find("torch._subclasses.fake_tensor:is_fake")
 _NeedsValues = _find("torch._subclasses.fake_tensor:DataDependentOutputException")
-_exporting_flag = _reader(torch.compiler, "_is_exporting_flag")
 _CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
 """It is slow to import, so only a test checks this name."""
 
@@ -256,9 +255,10 @@ def is_recording() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+@torch.compiler.assume_constant_result
 def is_exporting() -> bool:
     """Under ``torch.compile``, torch 2.11's own function always says so."""
-    return _exporting_flag(torch.compiler)
+    return torch.compiler.is_exporting()
 
 
 def is_tracing() -> bool:
