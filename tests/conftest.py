@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from tests.support import compiling, gpu_layouts, sweeps
+from tests.support import gpu_layouts, sweeps
 from tests.support.ranks import Ranks, settle
 from tests.support.scenario import PATHS
 
@@ -44,7 +44,6 @@ def pytest_addoption(parser):
 def pytest_configure():
     os.environ["OMP_NUM_THREADS"] = "1"
     settle()
-    compiling.take_turns()
 
 
 @pytest.hookimpl(trylast=True)

@@ -16,7 +16,6 @@ import tests.support.models  # noqa: F401
 from lightning_sharedemb import kernels
 from lightning_sharedemb.kernels import dispatch
 from lightning_sharedemb.kernels.arguments import BagRange, Bags, Check, Formula, IdRange, Rates, Target, Term
-from tests.support import compiling
 
 
 def load_the_usual_kernels():
@@ -35,7 +34,6 @@ def load_the_usual_kernels():
 
 
 torch.set_num_threads(1)
-compiling.take_turns()
 load_the_usual_kernels()
 registry.entry_points = cache(entry_points)  # Each Trainer would read the metadata of every installed package.
 registry.entry_points(group="lightning.pytorch.callbacks_factory")

@@ -12,6 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
+from lightning_sharedemb.base.patching import patched
+from lightning_sharedemb.kernels import compiling
+
 # Triton evaluates annotations, and accepts only its own types. Those of scalars fix their width.
 Tile: TypeAlias = tl.tensor
 Pointer: TypeAlias = tl.tensor
@@ -49,10 +52,20 @@ class Kernel:
             return
         key = device, warps, stages, self.variant(args)
         if (compiled := self._compiled.get(key)) is None:
-            compiled = self._compiled[key] = self.source.warmup(*args, grid=(1,), num_warps=warps, num_stages=stages)
+            with (
+                compiling.in_turn(triton.knobs.cache.dir, self.name),
+                patched(triton.knobs.compilation, listener=_note),
+            ):
+                compiled = self.source.warmup(*args, grid=(1,), num_warps=warps, num_stages=stages)
+            self._compiled[key] = compiled
         stream = triton.runtime.driver.active.get_current_stream(device)
         start = compiled.run  # which loads the function first
         start(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *args)
+
+
+def _note(cache_hit: bool, **_: Any) -> None:
+    if not cache_hit:
+        compiling.announce()
 
 
 def kernel(*rows: str) -> Callable[[Callable[..., None]], Kernel]:
