@@ -22,6 +22,7 @@ open_old_paths(
 
 try:
     from lightning_sharedemb import fabric
+    from lightning_sharedemb.trainer.callbacks.monitor import TableMonitor
     from lightning_sharedemb.trainer.callbacks.statistics import StatisticsSync
     from lightning_sharedemb.trainer.joint.extraction import extract_model
     from lightning_sharedemb.trainer.joint.module import JointModule
@@ -29,7 +30,14 @@ try:
 except ModuleNotFoundError as error:  # A program that has only `pytorch_lightning` must get past this file.
     if str(error.name).partition(".")[0] != "lightning":
         raise
-    for _name in ("JointModule", "SharedEmbeddingStrategy", "StatisticsSync", "extract_model", "fabric"):
+    for _name in (
+        "JointModule",
+        "SharedEmbeddingStrategy",
+        "StatisticsSync",
+        "TableMonitor",
+        "extract_model",
+        "fabric",
+    ):
         globals()[_name] = required.without_lightning(_name, error)
 else:
     open_old_paths(__name__, {"joint.module": JointModule, "strategy.statistics": StatisticsSync})
@@ -42,6 +50,7 @@ __all__ = [
     "SharedEmbedding",
     "SharedEmbeddingStrategy",
     "StatisticsSync",
+    "TableMonitor",
     "all_reduce",
     "broadcast",
     "extract_model",

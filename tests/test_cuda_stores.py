@@ -16,6 +16,7 @@ from tests.support.models import IDS, Tiny, keyed, same_everywhere, start
 from tests.support.oracle import reference
 from tests.support.scenario import MAKERS, Case, Loader, Model, Table, Use, assert_same, quiet_trainer
 from tests.test_cuda_queue import noting_launches, noting_waits
+from tests.trainer.callbacks.test_monitor import assert_logged, fit_keys, keys_in_one_process
 
 # ruff: noqa: F811 - arguments that are fixtures
 
@@ -53,6 +54,11 @@ def test_groups_in_a_cache_and_of_keys_train_and_resume_as_in_one_cpu_process(ow
     weights, events = zip(*ranks.run(train_with_events, case, ckpt_path=tmp_path / "half.ckpt", **on_gpu(case)))
     assert_same(weights, reference(case))
     assert all("displaced" in each and each["stepped"] and not each["moved"] for each in events)
+
+
+def test_the_monitor_counts_keys_on_the_gpu(own_shards):
+    ranks, case = own_shards
+    assert_logged(ranks.run(fit_keys, case.size, **on_gpu(case)), keys_in_one_process(case.size))
 
 
 def test_16_bit_rows_in_a_cache_are_rounded_as_on_the_cpu(own_shards):

@@ -87,5 +87,5 @@ def test_only_the_designed_names_are_exported():
     assert set(lightning_sharedemb.__all__) == {
         *("JointModule", "SharedEmbedding", "SharedEmbeddingStrategy", "StatisticsSync"),
         *("RowWiseAdagrad", "broadcast", "read_tokens", "extract_model", "to_plain", "EmbeddingCollection"),
-        *("KeyedEmbedding", "all_reduce", "publish", "load_published", "fabric"),
+        *("KeyedEmbedding", "all_reduce", "publish", "load_published", "fabric", "TableMonitor"),
     }

@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from lightning_sharedemb import TableMonitor
 from tests.support import loops, samples
 from tests.support.gpu_stores import train_with_events
 from tests.support.oracle import reference
@@ -114,6 +115,11 @@ def check_both_ways(check_one, ranks, case):
         check_one(ranks, replace(case, like_nccl=like_nccl))
 
 
+def check_watched(ranks, case):
+    """A TableMonitor changes no result. It watches every step, every second one, or none."""
+    check(ranks, case, callbacks=[TableMonitor()], log_every_n_steps=case.seed % 3)
+
+
 many = settings(
     max_examples=draws(24, 2000),
     deadline=None,
@@ -126,14 +132,14 @@ many = settings(
 @many
 @given(case=cases(with_keys=False))
 def test_any_configuration_gives_the_one_process_result(ranks, case):
-    check_both_ways(check, ranks, case)
+    check_both_ways(check_watched, ranks, case)
 
 
 @seed(0)
 @many
 @given(case=cases(with_keys=True))
 def test_any_configuration_with_keyed_tables_gives_the_one_process_result(ranks, case):
-    check_both_ways(check, ranks, case)
+    check_both_ways(check_watched, ranks, case)
 
 
 @seed(0)

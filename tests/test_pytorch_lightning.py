@@ -61,7 +61,7 @@ def compare_names():
         assert inspect.getsourcefile(getattr(second, name)) == inspect.getsourcefile(getattr(first, name))
     assert second.SharedEmbedding is first.SharedEmbedding
     assert isinstance(pl.Trainer(strategy="shared_embedding").strategy, second.SharedEmbeddingStrategy)
-    for made in (second.SharedEmbeddingStrategy(), second.StatisticsSync()):
+    for made in (second.SharedEmbeddingStrategy(), second.StatisticsSync(), second.TableMonitor()):
         assert type(pickle.loads(pickle.dumps(made))) is type(made)
 
 

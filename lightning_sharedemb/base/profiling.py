@@ -1,6 +1,8 @@
-"""Name the stages of a step in ``torch.profiler``."""
+"""Name the stages of a step in ``torch.profiler``, and time them for a profiler of Lightning's."""
 
-from contextlib import AbstractContextManager, nullcontext
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
 from typing import Any
 
@@ -8,11 +10,16 @@ import torch
 
 from lightning_sharedemb.base import torch_compat
 
+Timer = Callable[[str, float], None]
+"""It gets the name of a stage that has ended, and its seconds."""
+
 _NOTHING = nullcontext()
+timer: Timer | None = None
+"""A run sets it, if its Trainer has a profiler that takes times."""
 
 
 class Stage(Enum):
-    """A stage shows as a range such as ``sharedemb::lookup``."""
+    """A stage shows under a name such as ``sharedemb::lookup``."""
 
     LOOKUP = "lookup"
     FETCH = "fetch_rows"
@@ -27,4 +34,11 @@ class Stage(Enum):
         """A range costs as much as a small kernel, so there is none unless a profiler is running."""
         if torch_compat.profiler_is_running():
             return torch.profiler.record_function(f"sharedemb::{self.value}")
-        return _NOTHING
+        return _NOTHING if timer is None else _timed(timer, f"sharedemb::{self.value}")
+
+
+@contextmanager
+def _timed(record: Timer, name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    record(name, time.perf_counter() - start)

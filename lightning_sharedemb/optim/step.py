@@ -21,6 +21,7 @@ from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.placed_hooks import PlacedHooks
 from lightning_sharedemb.optim.state import localize_loaded
+from lightning_sharedemb.optim.statistics import StepStatistics
 from lightning_sharedemb.optim.updates import PreparedTable, Update
 from lightning_sharedemb.ranks import interrupts
 from lightning_sharedemb.ranks.points import Point, Where
@@ -61,6 +62,7 @@ class Step:
         """With ``tolerates_overflow``, a gradient that is not finite is left to a GradScaler."""
         self.tables = tables
         self.optimizers: Sequence[ManagedOptimizer] = ()
+        self.watchers: list[StepStatistics] = []
         self.is_unfinished = False
         """Whether some weights may have stepped while others, Lightning's count or the schedulers have not."""
         self._transport = transport
@@ -121,6 +123,8 @@ class Step:
     def backward(self, run_backward: Callable[[], None], then_exchange: bool, is_plain: bool) -> None:
         """A rank that has no loss leaves it out. Unless ``is_plain``, it may go on to change the gradients."""
         self.accumulate()
+        for watcher in self.watchers:
+            watcher.before_backward()
         if then_exchange:  # The exchange reads it, before any weight steps and while the device runs backward.
             self._errors.copy_record()
         try:
@@ -180,6 +184,8 @@ class Step:
     ) -> list[clipping.Clip]:
         """Clip the gradients of each of some optimizers that have the same ranks. Only those ranks call it."""
         with Stage.CLIP.range(), torch.no_grad():
+            for watcher in self.watchers:
+                watcher.before_clipping(optimizers)
             if by_value:
                 clips = clipping.clip_by_value(optimizers, self.tables, limit)
             else:
@@ -313,6 +319,8 @@ class Step:
                 if not self._is_fenced:
                     self._read_before_update()
                     orders = self._agree_on(orders)
+                for watcher in self.watchers:
+                    watcher.before_update({managed: order.settings for managed, order in orders.items()})
                 update = Update(self._prepared)
                 for managed, order in orders.items():
                     self._add(update, managed, order)
@@ -320,6 +328,8 @@ class Step:
                     update.launch()
                 self._errors.copy_record(update.undo_counts)
                 update.refuse_overflow()
+                for watcher in self.watchers:
+                    watcher.after_update()
             self._is_accumulating = False
         for action in actions:
             action()

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import SGD
+from torch.optim import SGD, Optimizer
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.kernels.arguments import Formula, Rates
@@ -166,6 +166,11 @@ class Update:
             group.refuse_overflow()
 
 
+def moves_every_row(optimizer: Optimizer, each: ManagedTable, settings: Settings) -> bool:
+    """Whether the step at hand also goes through the rows that have no gradient."""
+    return each.state.takes_dense and _counts_as_dense(each.table) and needs_every_row(optimizer, settings)
+
+
 def _memory_of(column: Column) -> int:
     """A tensor can be given other memory. Other columns have none to check."""
     return column.data_ptr() if isinstance(column, Tensor) else 0
@@ -210,8 +215,7 @@ def _step_rows(managed: ManagedOptimizer, managed_table: ManagedTable, settings:
     assert table.gradient is not None
     state = optimizer.state[weight]
     rows, values = table.gradient.of(table.number).own()
-    may_be_dense = managed_table.state.takes_dense and needs_every_row(optimizer, settings)
-    if not table.sparse or (may_be_dense and _counts_as_dense(table)):
+    if not table.sparse or moves_every_row(optimizer, managed_table, settings):
         state.update({name: value.to_dense() for name, value in state.items() if getattr(value, "is_sparse", False)})
         grad = values if rows is None else _dense(table, shard, rows, values)
         takes_gaps = known_class(optimizer) and not settings.get("fused")

@@ -42,6 +42,7 @@ fabric = _load_again("fabric")
 JointModule = importlib.import_module(".trainer.joint.module", __name__).JointModule
 SharedEmbeddingStrategy = importlib.import_module(".trainer.strategy", __name__).SharedEmbeddingStrategy
 StatisticsSync = importlib.import_module(".trainer.callbacks.statistics", __name__).StatisticsSync
+TableMonitor = importlib.import_module(".trainer.callbacks.monitor", __name__).TableMonitor
 extract_model = importlib.import_module(".trainer.joint.extraction", __name__).extract_model
 open_old_paths(__name__, {"joint.module": JointModule, "strategy.statistics": StatisticsSync})
 
@@ -56,6 +57,7 @@ __all__ = [
     "SharedEmbedding",
     "SharedEmbeddingStrategy",
     "StatisticsSync",
+    "TableMonitor",
     "all_reduce",
     "broadcast",
     "extract_model",

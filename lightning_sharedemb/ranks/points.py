@@ -61,6 +61,7 @@ class Point(StrEnum):
     BACKWARD = "the backward"
     METRIC = "compute()"
     STATISTICS_SYNC = "StatisticsSync"
+    TABLE_MONITOR = "TableMonitor"
     GRADIENT_NORM = "the norm of the gradient"
     WHOLE_GRADIENT = "a use of the whole gradient"
     WRITE = "a write to the rows"

@@ -79,6 +79,9 @@ class Store(ABC):
     is_on_host = False
     """Whether its shards are in host memory under any transport."""
 
+    grows = False
+    """Whether its tables gain and lose rows."""
+
     needs_flush = False
     """Whether columns that are tensors may be read only after :meth:`flush`, and changed only in :meth:`editing`."""
 
@@ -140,6 +143,14 @@ class Store(ABC):
     def take_hit_rate(self) -> float | None:
         """Of the rows that this rank's cache was asked for since the last call, if there were any."""
         return None
+
+    def count_rows(self, table: int) -> int:
+        """Those that this rank holds."""
+        return self.specs[table].rows_of(self.control.rank)
+
+    def count_held(self, addresses: Tensor) -> list[int]:
+        """For each table, how many of some of this rank's addresses have a row. Holes have none."""
+        return torch.bincount(self.addresses.tables(addresses) + 1, minlength=1 + len(self.specs))[1:].tolist()
 
     # Lookups
 

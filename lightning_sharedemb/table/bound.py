@@ -5,7 +5,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base import profiling, torch_compat
 from lightning_sharedemb.kernels.arguments import Bags, Pooling, Reader
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table.backward import RecordGradient, Trace
@@ -37,7 +37,7 @@ class BoundLookup:
     def __call__(self, ids: Tensor) -> Tensor:
         feature, group = self.feature, self._group
         is_usual = self._is_usual and type(ids) is Tensor and ids.dtype is torch.int64 and ids.device == self._device
-        is_usual = is_usual and self._store.reads_in_place
+        is_usual = is_usual and self._store.reads_in_place and profiling.timer is None
         if not is_usual or ids.is_nested or (feature.mode and ids.dim() != 2) or torch_compat.is_watched():
             return look_up_one(feature, Input(ids))
         self._control.refuse_fork(Point.LOOKUP)

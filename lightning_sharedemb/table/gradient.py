@@ -1,5 +1,6 @@
 """A group's gradient on the rank that owns the rows."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -182,6 +183,14 @@ class GroupGradient:
         if joined:
             values = all_values[0] if len(all_values) == 1 else torch.cat(all_values)
             yield UpdateSums(joined, torch.cat(all_addresses).to(device), values.to(device, dtype).contiguous())
+
+    def count_rows(self, tables: Collection[int]) -> Counter[int]:
+        """For some tables that have a gradient, this rank's rows in it. Those of a dense one must not be zero."""
+        counts: Counter[int] = Counter()
+        for own, addresses, values, has_every_row in self.for_update(tables):
+            held = self._store.count_held(addresses[values.any(1)] if has_every_row else addresses)
+            counts.update({table: held[table] for table in own})
+        return counts
 
     def clear(self, tables: Collection[int]) -> None:
         if not self.at_batch_end:

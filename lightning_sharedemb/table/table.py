@@ -270,6 +270,10 @@ class Table:
         """This rank's rows as they are stored, only to be read."""
         return self.store.shard(self.number, self.control.rank)
 
+    def count_rows(self) -> int:
+        """On all ranks. As with a lookup, no other rank has to make the same call."""
+        return self.count
+
     def share_of(self, whole: Tensor) -> Tensor:
         """This rank's part of a tensor that has an entry for each id."""
         return self.row_map.share(self.control.rank, whole)

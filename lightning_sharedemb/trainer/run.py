@@ -33,7 +33,7 @@ from lightning_sharedemb.transport.transport import Transport
 from .base import compat
 from .base.framework import RunningStage, TrainerFn, pl
 from .base.private import Patches
-from .callbacks import pruning
+from .callbacks import pruning, reports
 from .callbacks.averaging import Averaging
 from .checkpoints import hyperparameters, resuming
 from .checkpoints.progress import Progress
@@ -160,6 +160,7 @@ class Run:
         is_estimate = self._layout.device_memory is None
         report(plan)
         tables.allocate(plan, self._is_training, not root.automatic_optimization, is_estimate)
+        reports.attach(self.trainer, tables.by_weight, self._until_release)
         self.trainer.strategy.setup_precision_plugin()  # which makes Lightning wrap the optimizers anew
         if optimizers:
             optimizers.place_state()

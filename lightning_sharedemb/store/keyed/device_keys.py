@@ -84,6 +84,13 @@ class DeviceKeys:
         """It serves until the rows next grow."""
         return self._state[self._columns[table][attached]]
 
+    def count_rows(self, table: int) -> int:
+        """Of the keys that have not been evicted. It reads every entry, and waits for the device."""
+        evicted, parts = self.index.clocks[table, 1], self.index.entries.split(_ENTRIES_AT_ONCE)
+        return int(
+            sum(((some[:, 0] == table + 1) & (some[:, 2] > evicted) & (some[:, 3] >= 0)).sum() for some in parts)
+        )
+
     # A step, in this order
 
     def has_room(self, new: int) -> bool:

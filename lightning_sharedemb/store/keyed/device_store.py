@@ -14,7 +14,7 @@ from lightning_sharedemb.kernels.arguments import Bags, Pooling, Rounding, Split
 from lightning_sharedemb.store.budget import Budget
 from lightning_sharedemb.store.keyed.device_keys import DeviceKeys
 from lightning_sharedemb.store.keyed.store import KeyedColumn, KeyedStore
-from lightning_sharedemb.store.store import Column, Rule, first_place
+from lightning_sharedemb.store.store import Column, Rule, Store, first_place
 
 
 class DeviceKeyedStore(KeyedStore):
@@ -56,6 +56,18 @@ class DeviceKeyedStore(KeyedStore):
         if self._keys is not None and self._keys.is_dirty:
             with self.control.uninterrupted():
                 self._keys.flush()
+
+    @override
+    def count_rows(self, table: int) -> int:
+        return super().count_rows(table) if self._keys is None else self._keys.count_rows(table)
+
+    @override
+    def count_held(self, addresses: Tensor) -> list[int]:
+        if self._keys is None:
+            return super().count_held(addresses)
+        index, first_values = self._keys.index, self.no_rows.new_empty(len(addresses), self.width)
+        places = kernels.read_keys(first_values, index, addresses, copies=False)
+        return Store.count_held(self, addresses[places < len(index.rows)])
 
     # Lookups
 

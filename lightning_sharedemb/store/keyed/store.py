@@ -87,7 +87,7 @@ class KeyedStore(Store):
     A table's shards have no tie to the others', so a later run can put them in any group.
     """
 
-    is_on_host = True
+    is_on_host = grows = True
     specs: Sequence[KeyedSpec]
 
     def __init__(self, specs: Sequence[TableSpec], transport: Transport, shards: list[dict[int, KeyedShard]]) -> None:
@@ -124,6 +124,17 @@ class KeyedStore(Store):
     def close(self) -> None:
         for table in range(len(self.specs)):
             self.own(table).loaded_keys = None
+
+    @override
+    def count_rows(self, table: int) -> int:
+        return len(self.own(table).stored)
+
+    @override
+    def count_held(self, addresses: Tensor) -> list[int]:
+        counts = [0] * len(self.specs)
+        for table, (keys, _) in self._by_table(addresses.cpu().numpy()).items():
+            counts[table] = int((self.own(table).stored.find(keys) >= 0).sum())
+        return counts
 
     # Loading
 

@@ -10,6 +10,7 @@ from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store import fingerprint
+from lightning_sharedemb.store.keyed import reading
 from lightning_sharedemb.store.keyed.shard import Entries, FirstValues, Status
 from lightning_sharedemb.store.keyed.store import KeyedContents, KeyedSpec, KeyedStore
 from lightning_sharedemb.store.precision import check_range
@@ -86,6 +87,10 @@ class KeyedTable(Table):
         with self.changing(change):
             store.assign(self.number, contents)
             self._draw_from(store, self.number, contents.seed, contents.init_std)
+
+    @override
+    def count_rows(self) -> int:
+        return sum(reading.counts(self.store, self.number))
 
     @override
     def pass_step(self) -> None:

@@ -118,6 +118,7 @@ wants_a_sampler = _of_trainer("_data_connector._requires_distributed_sampler")
 training_loader = _of_trainer("fit_loop._combined_loader")
 restarted_mid_epoch = _of_trainer("fit_loop.restarted_mid_epoch")
 logger_steps = _of_trainer(f"{_EPOCH}._batches_that_stepped")
+is_accumulating = _of_trainer("fit_loop._should_accumulate")
 manual_steps = _of_trainer(f"{_EPOCH}.manual_optimization.optim_step_progress")
 evaluation_loop = _of_trainer("_evaluation_loop")
 
@@ -148,6 +149,8 @@ loader_mode = Attribute(CombinedLoader, "_mode")
 loader_iterator = Attribute(CombinedLoader, "_iterator")
 loader_positions = Attribute(CombinedLoader, "_state_dicts")
 
+recorded_durations = Attribute(pl.profilers.SimpleProfiler, "recorded_durations")
+
 average_model = Attribute((*WEIGHT_AVERAGING, pl.callbacks.StochasticWeightAveraging), "_average_model")
 last_averaged_step = Attribute(WEIGHT_AVERAGING, "_latest_update_step")
 last_averaged_epoch = Attribute(WEIGHT_AVERAGING, "_latest_update_epoch")
@@ -170,5 +173,5 @@ def validates_by_time(trainer: pl.Trainer) -> bool:
 
 def check_attributes(trainer: pl.Trainer) -> None:
     """Before a run starts: refuse a Lightning whose objects lack something that the run would need."""
-    parts = trainer, trainer.strategy, trainer.validate_loop, *callbacks(trainer)
+    parts = trainer, trainer.strategy, trainer.validate_loop, getattr(trainer, "profiler", None), *callbacks(trainer)
     refuse_missing(pl, missing_attributes([*parts, pl.LightningModule(), CombinedLoader([])]), REQUIREMENT)

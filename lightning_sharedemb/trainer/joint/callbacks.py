@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from ..base import compat
 from ..base.framework import pl
+from ..callbacks.monitor import TableMonitor
 from ..models.model import Model, prefixed
 from .checkpoint import model_part, run_save_hook
 from .routing import run_of
@@ -25,6 +26,7 @@ _FOR_THE_WHOLE_RUN = (
     pl.callbacks.DeviceStatsMonitor,
     pl.callbacks.LearningRateFinder,
     pl.callbacks.BatchSizeFinder,
+    TableMonitor,
 )
 
 
