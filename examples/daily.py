@@ -3,7 +3,7 @@
 Each DAY is a UTF-8 file with a user and an item on each line, as any text. Spaces, tabs, commas or semicolons separate
 them, and further fields are ignored. The two are the first, unless a header such as `item_id,user_id` or --columns says
 otherwise. For each day, the recipe resumes the checkpoint in --folder, scores the day, trains on it, publishes what
-has changed for `serve_daily.py`, and writes the checkpoint and the vectors again.
+has changed for `serve_daily.py`, and writes the checkpoint and the vectors again. The tables' figures go to logs/.
 Without DAY, six days are made up, so the scores show only that the model learns.
 """
 
@@ -21,11 +21,12 @@ from typing import Any
 import lightning as L
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import disable_possible_user_warnings, rank_zero_only
 from torch import Tensor
 from torchmetrics import MeanMetric
 
-from lightning_sharedemb import KeyedEmbedding, RowWiseAdagrad, SharedEmbeddingStrategy, publish
+from lightning_sharedemb import KeyedEmbedding, RowWiseAdagrad, SharedEmbeddingStrategy, TableMonitor, publish
 
 GROUP = 128
 """The pairs whose items are each other's negatives."""
@@ -186,7 +187,9 @@ def train_on(pairs: Tensor, days: list[str], folder: Path, args: argparse.Namesp
         devices=devices,
         strategy=SharedEmbeddingStrategy(processes_per_device=args.ranks // devices),
         max_epochs=len(days),  # each day is one more epoch
-        logger=False,
+        callbacks=[TableMonitor()],
+        logger=CSVLogger(folder, "logs", version=f"day_{len(days)}"),
+        log_every_n_steps=math.ceil(args.steps_per_day / 10),
         enable_checkpointing=False,
         enable_model_summary=False,
     )
@@ -206,7 +209,9 @@ def train_on(pairs: Tensor, days: list[str], folder: Path, args: argparse.Namesp
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("days", nargs="*", type=Path, metavar="DAY", help="a file that was trained on is passed over")
-    parser.add_argument("--folder", type=Path, help="for last.ckpt, published/ and the vectors (default: keep nothing)")
+    parser.add_argument(
+        "--folder", type=Path, help="for last.ckpt, published/, logs/ and the vectors (default: keep nothing)"
+    )
     parser.add_argument(
         "--separator", choices=" \t,;", metavar="MARK", help="between fields (default: the first found)"
     )

@@ -1,5 +1,6 @@
 """Each recipe runs once, in a small form, as a user would run it. Its readers and its errors run in this process."""
 
+import csv
 import gzip
 import json
 import random
@@ -264,6 +265,9 @@ def test_daily_goes_on_from_its_folder_and_exports_keys_while_its_server_follows
         by_name, by_key = ask(user="u1", item=["café 2/0", "unknown"]), ask(user="u1")
     assert by_key.keys() == keys[1] | keys[2] and by_name["café 2/0"] == pytest.approx(by_key[str(key_of("café 2/0"))])
     assert read_tokens(tmp_path / "model" / "items.txt") == sorted(by_key, key=int)
+    with (tmp_path / "model" / "logs" / "day_3" / "metrics.csv").open() as file:
+        logged = [float(row["tables/items/keys"]) for row in csv.DictReader(file) if row["tables/items/keys"]]
+    assert logged == [4, 6, 6, 4]
 
 
 @pytest.mark.parametrize(
