@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Self
 
 from fsspec.compression import compr
 
@@ -125,15 +125,24 @@ def _zip_members(file: IO[bytes]) -> Iterator[_Member]:
             yield _Member(entry.filename, entry.file_size, entry)
 
 
+class _CheckedHeader(tarfile.TarInfo):
+    """tarfile would take an invalid header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.InvalidHeaderError as error:  # type: ignore[attr-defined]
+            raise tarfile.ReadError(str(error)) from error
+
+
 def _tar_members(file: IO[bytes]) -> Iterator[_Member]:
-    for entry in tarfile.TarFile(fileobj=file):
+    for entry in tarfile.TarFile(fileobj=file, tarinfo=_CheckedHeader):
         if entry.size < 0:  # Older Pythons would go round in circles.
             raise tarfile.ReadError("a member has a negative size")
         if entry.isfile():
             yield _Member(str(PurePosixPath(entry.name)), entry.size, entry)
-    if any(
-        file.read(tarfile.BLOCKSIZE)
-    ):  # tarfile stops at the first of the two empty blocks at the end, or at damage.
+    if any(file.read(tarfile.BLOCKSIZE)):  # tarfile stops at the first empty block, and an archive ends with two.
         raise tarfile.ReadError("a member's header is invalid")
     while file.read(COPY_BYTES):  # The checksum of the compression comes after the end of the archive.
         pass

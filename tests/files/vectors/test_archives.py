@@ -95,6 +95,7 @@ def test_damaged_and_misnamed_tars_are_refused(tmp_path):
         (".tar.gz", gzip.compress(tar)[:-5], "cut short"),
         (".tar", tar[:520], "cut short"),
         (".tar", tar[:1024] + backwards.tobuf(tarfile.GNU_FORMAT), "damaged"),
+        (".tar", tar[:1024] + tar[:512].replace(b"a.vec", b"b.vec"), "damaged"),
         (".tar", tar[:1024] + tar[:1024].replace(b"a.vec", b"b.vec"), "damaged"),
         (".tar", b"1 2\nthe 1 2\n", "not tar data.*correct its suffix"),
         (".vec.gz", gzip.compress(tar), r"a tar archive\. .*\.tar\.gz"),
