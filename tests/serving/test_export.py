@@ -103,6 +103,6 @@ def test_the_tracers_that_read_python_take_them_too(tmp_path, form):
 def test_the_exported_search_finds_every_key(count):
     table, keys = KeyedEmbedding(3), ALL_KEYS.sort().values
     give_keys(table, keys[torch.linspace(count % 2, len(keys) - 1 - count % 3, count).long()])
-    program = torch.export.export(to_plain(table), (keys,))
-    for traced in (program.module(), torch.jit.trace(to_plain(table), keys[:2])):
-        assert torch.equal(traced(keys), table(keys))
+    assert torch.equal(torch.export.export(to_plain(table), (keys,)).module()(keys), table(keys))
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+        assert torch.equal(torch.jit.trace(to_plain(table), keys[:2])(keys), table(keys))

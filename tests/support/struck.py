@@ -24,6 +24,7 @@ from typing import NamedTuple
 
 import lightning as L
 import psutil
+import torch
 from lightning.pytorch import callbacks
 
 from tests.support.interrupted import Job, Rescuing, Scheduled, check_file, fit, trainer_for, unbroken
@@ -139,6 +140,7 @@ def be_the_script(trial, folder, rank):
     model = Scheduled(job, shared() if transport == "collective" else plain())
     signal.signal(signal.SIGUSR2, raise_an_error)
     if forks:
+        torch.cuda._is_in_bad_fork = lambda: False  # A real script would be no fork, and this one uses no GPU.
         launcher = trainer.strategy.launcher
         as_child = launcher._wrapping_function
         launcher._wrapping_function = lambda index, *rest: striker.start(str(index)) or as_child(index, *rest)

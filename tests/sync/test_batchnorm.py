@@ -167,7 +167,8 @@ def test_batch_norm_that_cannot_be_joined_is_an_error(ranks):
     ranks(2).fails(RuntimeError, ["out of step", "'norms.0'", "'norms.1'"], fit_with_mistake, "other layers")
     ranks(2).fails(ValueError, ["'norms.0'", "more than 1 value"], fit_with_mistake, "one value")
     ranks(2).fails(RuntimeError, ["(4, 1)", "second dimension"], fit_with_mistake, "other channels")
-    ranks(2).fails(ValueError, ["'scripted.1'", "TorchScript"], fit_with_mistake, "scripted")
+    if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript
+        ranks(2).fails(ValueError, ["'scripted.1'", "TorchScript"], fit_with_mistake, "scripted")
 
 
 class Joined(L.LightningModule):
