@@ -64,9 +64,10 @@ class ShardGradient:
         else:
             self._rows, self._values = rows, values
 
+    @torch.no_grad()  # A write to a sparse tensor's `detach()` would not reach it.
     def edit(self, operation: Callable[[Tensor, Tensor], object], number: Tensor) -> None:
         """Call ``operation(values, number)``, which changes each value by itself and in place."""
-        whole = None if self.whole is None else self.whole.detach()
+        whole = self.whole
         if whole is not None and whole.is_sparse:
             summed = whole.coalesce()
             operation(summed.values(), number.to(whole.device))
@@ -75,9 +76,10 @@ class ShardGradient:
             values = self.values() if whole is None else whole
             operation(values, number.to(values.device))
 
+    @torch.no_grad()
     def zero(self) -> None:
         if self.whole is not None:
-            self.whole.detach().zero_()
+            self.whole.zero_()
         self._clear()
         self.is_zeroed = True
 
