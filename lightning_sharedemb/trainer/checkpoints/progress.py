@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lightning_sharedemb.base import torch_compat
@@ -90,7 +91,7 @@ class Progress:
         if self._start is not None and self._start.position == self.whole()[0]:
             for (module, name), saved in self._start.buffers.items():
                 buffer = getattr(module, name)
-                if buffer.shape == saved.shape and not buffer.is_inference():
+                if buffer.shape == saved.shape and buffer.layout is torch.strided and not buffer.is_inference():
                     buffer.detach().copy_(saved)
                 else:
                     setattr(module, name, saved.to(buffer.device))

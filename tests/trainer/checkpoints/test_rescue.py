@@ -240,6 +240,18 @@ def test_a_rescue_checkpoint_has_the_buffers_of_the_last_step(is_own, tmp_path):
     torch.testing.assert_close({name: saved[name] for name in model.seen[2]}, model.seen[2], equal_nan=True)
 
 
+def test_a_sparse_buffer_goes_back_to_the_last_step_too(tmp_path):
+    def step(self, batch, index):
+        self.counts.add_(torch.eye(4)[index].to_sparse())
+        return fail() if index == 2 else self.loss(batch)
+
+    model = Tiny(training_step=step)
+    model.register_buffer("counts", torch.zeros(4).to_sparse())
+    with pytest.raises(ZeroDivisionError):
+        quiet_trainer(callbacks=[Rescuing(tmp_path)], enable_checkpointing=True).fit(model, IDS)
+    assert torch.load(tmp_path / "on_exception.ckpt")["state_dict"]["counts"].to_dense().tolist() == [1, 1, 0, 0]
+
+
 @pytest.mark.parametrize("name", ["norm.running_mean", "norm.weight"])
 def test_a_model_that_has_become_nan_is_not_rescued(name, tmp_path):
     model, trainer = with_a_bad_third_batch(), quiet_trainer()
