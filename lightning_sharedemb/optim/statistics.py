@@ -1,9 +1,9 @@
 """Measure what an optimizer step does to each table."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import prod, sqrt
+from math import isclose, prod, sqrt
 
 import numpy as np
 from torch import Tensor
@@ -18,13 +18,17 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.store.store import StoredColumn
 from lightning_sharedemb.table.table import Table
 
+_ROUNDING = 1e-5
+"""How far two sums of the same squares may differ."""
+
 
 @dataclass
 class _Counts:
     """Of one table on one rank. If a batch updates it several times, the keys add up and the rest is of the last."""
 
     updated: int = 0
-    squared_norm: float | None = None
+    squared_norms: tuple[float, float, bool] | None = None
+    """Before clipping and at the update, and whether anything else has changed the gradient in between."""
     admitted: int = 0
     evicted: int = 0
 
@@ -35,24 +39,28 @@ class StepStatistics:
     def __init__(self, gradients: RunGradients) -> None:
         self._gradients = gradients
         self._counts: dict[Table, _Counts] = defaultdict(_Counts)
-        self._unclipped: dict[Table, float] = {}
-        """Squared norms, since the last backward pass."""
+        self._clipped: dict[Table, tuple[float, float]] = {}
+        """Squared norms before and after clipping, until the update."""
+        self._norms: dict[Table, tuple[float, float, bool]] = {}
+        """Of the clipping or the update at hand, as ``_Counts`` has them."""
         self._before: dict[Table, tuple[int, int]] = {}
         """For each table of the update at hand: its rows, and those of them that have a gradient."""
         self._moving_all: set[Table] = set()
 
-    def before_backward(self) -> None:
-        self._unclipped.clear()
+    def before_clipping(self) -> None:
+        self._norms = {}
+        for table, now in self._squared_norms().items():
+            before, after = self._clipped.get(table, (now, now))
+            self._norms[table] = before, now, not isclose(after, now, rel_tol=_ROUNDING)
 
-    def before_clipping(self, optimizers: Iterable[ManagedOptimizer]) -> None:
-        tables = {each.table for managed in optimizers for each in managed.tables if each.table.has_gradient}
-        if new := tables - self._unclipped.keys():
-            norms = zip(self._gradients.tables, self._gradients.own_squared_norms().tolist())
-            self._unclipped |= {table: norm for table, norm in norms if table in new}
+    def after_clipping(self) -> None:
+        for table, after in self._squared_norms().items():
+            before, latest, has_changed = self._norms[table]
+            self._clipped[table] = latest if has_changed else before, after
 
     def before_update(self, settings: Mapping[ManagedOptimizer, Mapping[int, Settings] | None]) -> None:
         """An optimizer without ``settings`` does not step. Ranks that do not run its model clip its tables only now."""
-        self.before_clipping(settings)
+        self.before_clipping()
         moves_all = {
             each.table: each.table.has_gradient and moves_every_row(managed.optimizer, each, own[each.group_index])
             for managed, own in settings.items()
@@ -69,31 +77,37 @@ class StepStatistics:
             counts.evicted += touched - touched_before - (held - held_before)
             if table.has_gradient:
                 counts.updated = held if table in self._moving_all else touched
-                counts.squared_norm = self._unclipped.pop(table)
+                counts.squared_norms = self._norms[table]
+            self._clipped.pop(table, None)
 
     def over_ranks(self, control: Control, optimizers: Sequence[ManagedOptimizer]) -> dict[str, dict[str, float]]:
         """The figures of each table, under its name. Every rank calls it."""
-        tables, own = self._gradients.tables, {}
-        states = {
-            each.table: managed.optimizer.state.get(each.weight) for managed in optimizers for each in managed.tables
-        }
+        tables, own, sizes = self._gradients.tables, {}, Counter[Table]()
+        for managed in optimizers:
+            for each in managed.tables:
+                sizes[each.table] += _state_bytes(each.table, managed.optimizer.state.get(each.weight, {}))
         for table in tables:
-            counts, held = self._counts[table], table.store.count_rows(table.number)
-            size = _bytes(table, held, states.get(table) or {})
-            sums = counts.updated, counts.squared_norm or 0, size, held, counts.admitted, counts.evicted
-            own[table.name] = np.array(sums, np.float64), counts.updated, counts.squared_norm is not None
+            counts, store = self._counts[table], table.store
+            held = store.count_rows(table.number)
+            size = sizes[table] + held * store.width * store.no_rows.itemsize
+            unclipped, applied, has_changed = counts.squared_norms or (0, 0, None)
+            sums = counts.updated, unclipped, applied, size, held, counts.admitted, counts.evicted
+            own[table.name] = np.array(sums, np.float64), counts.updated, has_changed
         merged, found = control.combine(Point.TABLE_MONITOR, own), {}
         for table in tables:
-            summed, busiest, had_gradient = merged[table.name]
-            updated, squared_norm, size, held, admitted, evicted = summed.tolist()
+            summed, busiest, has_changed = merged[table.name]
+            updated, unclipped, applied, size, held, admitted, evicted = summed.tolist()
             figures = found[table.name] = {"rows_updated": updated, "bytes": size}
-            if had_gradient:
-                figures["grad_norm"] = sqrt(squared_norm)
+            if has_changed is not None:
+                figures["grad_norm"] = sqrt(applied if has_changed else unclipped)
             if updated:
                 figures["imbalance"] = busiest * control.size / updated
             if table.store.grows:
                 figures |= {"keys": held, "admitted": admitted, "evicted": evicted}
         return found
+
+    def _squared_norms(self) -> dict[Table, float]:
+        return dict(zip(self._gradients.tables, self._gradients.own_squared_norms().tolist()))
 
     def _rows(self, tables: Sequence[Table]) -> dict[Table, tuple[int, int]]:
         touched: dict[object, Counter[int]] = {}
@@ -105,13 +119,11 @@ class StepStatistics:
         }
 
 
-def _bytes(table: Table, rows: int, state: dict[str, object]) -> int:
-    """Of this rank's rows and their optimizer state."""
-    store = table.store
-    size = rows * store.width * store.no_rows.itemsize
+def _state_bytes(table: Table, state: dict[str, object]) -> int:
+    size = 0
     for value in dict.values(state):  # which are this rank's own, and not views of the whole
         if isinstance(value, StoredColumn):
-            size += rows * prod(value.shape[1:]) * store.dtype.itemsize
+            size += table.store.count_rows(table.number) * prod(value.shape[1:]) * table.store.dtype.itemsize
         elif isinstance(value, Tensor) and value.dim():
             size += sum(part.nbytes for part in torch_compat.sparse_parts(value)) if value.is_sparse else value.nbytes
     return size

@@ -123,8 +123,6 @@ class Step:
     def backward(self, run_backward: Callable[[], None], then_exchange: bool, is_plain: bool) -> None:
         """A rank that has no loss leaves it out. Unless ``is_plain``, it may go on to change the gradients."""
         self.accumulate()
-        for watcher in self.watchers:
-            watcher.before_backward()
         if then_exchange:  # The exchange reads it, before any weight steps and while the device runs backward.
             self._errors.copy_record()
         try:
@@ -185,11 +183,13 @@ class Step:
         """Clip the gradients of each of some optimizers that have the same ranks. Only those ranks call it."""
         with Stage.CLIP.range(), torch.no_grad():
             for watcher in self.watchers:
-                watcher.before_clipping(optimizers)
+                watcher.before_clipping()
             if by_value:
                 clips = clipping.clip_by_value(optimizers, self.tables, limit)
             else:
                 clips = clipping.clip_by_norm(optimizers, self.tables, limit, self._control.everyone, order)
+            for watcher in self.watchers:
+                watcher.after_clipping()
         for managed, clip in zip(optimizers, clips):
             if managed.manages_any and managed.ranks != self._control.everyone:
                 self._orders[managed].clips.append(clip)

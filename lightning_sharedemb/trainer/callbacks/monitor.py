@@ -12,12 +12,13 @@ from ..base.framework import pl, refuse_other_namespace
 
 
 class TableMonitor(pl.Callback):
-    """Logs figures of each sharded table under ``tables/<path>/``, every ``log_every_n_steps`` optimizer steps.
+    """Logs figures of each sharded table under ``tables/<path>/``, at Lightning's logging steps.
 
-    They are those of that one step, over all ranks. They also stand in ``trainer.callback_metrics``.
+    They are those of that one step, over all ranks, and under manual optimization a step is a batch. They also stand
+    in ``trainer.callback_metrics``.
 
     - ``rows_updated``: the rows that had a gradient, or all rows if the update is dense.
-    - ``grad_norm``: the norm of the gradient, before the Trainer clips it.
+    - ``grad_norm``: the norm of the gradient that is applied, before any clipping by Lightning that comes last.
     - ``imbalance``: the updated rows of the rank that owns the most, over the mean of all ranks.
     - ``bytes``: the memory of the rows and their optimizer state.
     - ``keys``, ``admitted`` and ``evicted``: a keyed table's rows after the step, and those that it gained and lost.

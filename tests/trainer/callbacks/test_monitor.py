@@ -224,6 +224,39 @@ def test_a_table_of_two_models_is_logged_once_with_their_summed_gradient(ranks, 
     assert_logged(ranks(2).run(fit_two_models, transport, placement, own_optimizer), expected)
 
 
+def fit_by_hand(actions):
+    """Two optimizers hold the table. A digit is a backward pass, which gives so much to each number of one row."""
+
+    def step(self, batch, _):
+        first, _ = self.optimizers()
+        calls = {"clip": lambda: self.clip_gradients(first, 0.01, "norm"), "zero": first.zero_grad, "step": first.step}
+        calls["other"] = lambda: self.manual_backward(self.head.weight.sum())
+        for action in actions.split():
+            calls.get(action, lambda: self.manual_backward(int(action) * self.embed(batch * int(action)).sum()))()  # noqa: B023
+
+    def optimizers(self):
+        return [optim.Adam([self.embed.weight]), SGD(self.parameters())]
+
+    model = Tiny(training_step=step, configure_optimizers=optimizers)
+    model.automatic_optimization = False
+    return monitored(model, Loader(torch.tensor([1])), 2)
+
+
+@pytest.mark.parametrize(
+    ("actions", "squared_norm"),
+    [
+        ("2 clip clip other step", 12),
+        ("2 clip zero 3 step", 27),
+        ("2 clip zero 3 clip step", 27),
+        ("2 clip 3 step", 27.0001),
+        ("2 clip step zero 3 step", 27),
+    ],
+)
+def test_clipping_is_undone_only_for_the_gradient_that_is_applied(ranks, actions, squared_norm):
+    figures = ranks(2).run(fit_by_hand, actions)[0][0]
+    assert figures["embed/grad_norm"] ** 2 == pytest.approx(squared_norm) and figures["embed/bytes"] == 360
+
+
 def fit_unevenly(transport):
     """Rank 0 has one batch. The third step has no loss, and in the fourth rank 1 wants to stop."""
 
