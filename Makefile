@@ -54,6 +54,7 @@ bench: $(SETUP)
 	$(RUN) benchmarks/cache.py
 	$(RUN) benchmarks/serving.py
 	$(RUN) benchmarks/own_loop.py
+	$(RUN) benchmarks/monitor.py
 	$(RUN) benchmarks/cluster.py traffic
 
 # Each layout of ranks gets a process of its own, and the other tests share the remaining ones.
