@@ -22,7 +22,9 @@ from tests.support.ranks import Ranks
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+MANUAL = sorted(DOCS.glob("*.md"))
+PAGES = [ROOT / "README.md", *MANUAL]
+OTHER_PAGES = [ROOT / "CHANGELOG.md", *(ROOT / name / "README.md" for name in ("benchmarks", "examples", "tests"))]
 TUTORIAL = DOCS / "tutorial.md"
 
 
@@ -49,10 +51,11 @@ def run_script(code, folder):
 )
 def test_a_pages_code_runs_on_its_own(ranks, page, tmp_path):
     code = "".join(blocks_of(page, "python"))
+    (tmp_path / "classifier.py").write_text(blocks_of(TUTORIAL, "python")[0])
     if "pytorch_lightning" in code:  # importing it redirects Lightning's log, which other tests read
         with Ranks(2) as own:
             outputs = own.run(run_script, code, tmp_path)
-    elif "Trainer(" in code:
+    elif "devices=2" in code:
         outputs = ranks(2).run(run_script, code, tmp_path)
     else:
         outputs = [run_script(code, tmp_path)]
@@ -127,7 +130,12 @@ def test_the_reference_has_the_signature_of_every_public_name():
         assert parameters_of(documented) == parameters_of(attrgetter(name)(lightning_sharedemb)), name
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual_is_short_and_the_readme_lists_all_of_it():
+    assert len(MANUAL) <= 18 and sum(len(page.read_text().split()) for page in MANUAL) <= 24_000
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_pages_links_lead_to_files_and_headings_that_exist(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

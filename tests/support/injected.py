@@ -198,7 +198,7 @@ def outcome(trial, folder, root):
     clean = without_a_fault(trial.layout, trial.place, root)[1]
     steps = {path.stem: check_checkpoint(path, clean) for path in folder.glob("*.ckpt")}
     patterns = ["*.ckpt", "*.log", "*.pickle", "struck"]
-    if trial.fault == "kill" and "os.replace(" in linecache.getline(*trial.line):  # as docs/checkpoints.md says
+    if trial.fault == "kill" and "os.replace(" in linecache.getline(*trial.line):  # as docs/errors.md says
         patterns.append(".*.tmp")
     known = itertools.chain(*[folder.glob(pattern) for pattern in patterns])
     assert "saved" in steps and set(folder.iterdir()) == set(known), f"it has left {os.listdir(folder)}"

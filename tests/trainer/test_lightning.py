@@ -1,4 +1,4 @@
-"""Trainer arguments, built-in callbacks and plugins. `docs/lightning.md` lists the outcomes."""
+"""Trainer arguments, built-in callbacks and plugins. `docs/reference.md` lists the limits."""
 
 import csv
 import itertools
