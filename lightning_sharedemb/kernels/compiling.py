@@ -23,6 +23,6 @@ def in_turn(folder: str, kernel: str) -> Iterator[None]:
 
 @cache
 def announce(outlook: str = "Later runs find them on disk.") -> None:
-    """Explain the wait, once and on rank 0."""
+    """Explain the wait, once and on rank 0. A progress bar may be on the current line."""
     if not getattr(rank_zero.rank_zero_only, "rank", 0):
-        rank_zero.log.info(f"Compiling the embedding kernels, which takes some seconds. {outlook}")
+        rank_zero.log.info(f"\nCompiling the embedding kernels, which takes some seconds. {outlook}")
