@@ -141,6 +141,7 @@ class ManagedOptimizer:
                     if kind not in layouts:
                         layouts[kind] = probe(candidate, table)
                     self.tables.append(ManagedTable(parameter, index, table, layouts[kind]))
+                    table.acts_as_dense = not table.lazy and self.tables[-1].state.takes_dense
                     table.shows_dense = self.tables[-1].steps_densely(self.optimizer, settings_of(group))
                 elif parameter in shared:
                     if not self.shared or self.shared[-1].group_index != index:

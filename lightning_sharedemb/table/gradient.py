@@ -193,6 +193,11 @@ class GroupGradient:
         return counts
 
     def clear(self, tables: Collection[int]) -> None:
+        for table in filter(self.is_incomplete, self._separate.keys() & tables):
+            self._separate[table].why_unusable = (
+                f"This gradient of '{self._store.specs[table].name}' was cleared while batches were accumulating,"
+                " before the ranks had brought it together. Keep `weight.grad.clone()` instead."
+            )
         if not self.at_batch_end:
             self.outgoing.drop(tables)
         if self._joined is not None:
@@ -206,6 +211,18 @@ class GroupGradient:
     def exists(self, table: int) -> bool:
         """Also while it is on its way, so that ``zero_grad`` clears it."""
         return self.has_arrived(table) or (not self.at_batch_end and self.outgoing.has(table))
+
+    def withheld(self, table: int) -> ShardGradient | None:
+        """A stand-in that refuses any use, if the table's gradient is waiting for the end of the batch."""
+        if not (self.at_batch_end and self.outgoing.has(table)):
+            return None
+        stand_in = ShardGradient(self._store, table, is_dense=not self._is_sparse)
+        stand_in.why_unusable = (
+            f"'{self._store.specs[table].name}' has its own optimizer, which under manual optimization takes its"
+            " gradient when the batch ends. Clip or read only the other parameters' gradients, as `self.clip_gradients`"
+            " does, and this one in a step pre-hook of that optimizer."
+        )
+        return stand_in
 
     def has_arrived(self, table: int) -> bool:
         return table in self._arrived
@@ -240,7 +257,7 @@ class GroupGradient:
             own.every_row().copy_(values)
         else:
             own.add(rows.to(store.device), values.to(store.device, store.dtype))
-        own.is_dense, own.is_zeroed = earlier.is_dense, earlier.is_zeroed
+        own.is_dense, own.was_zeroed = earlier.is_dense, earlier.is_zeroed
         self._arrived.add(table)
 
     def holds(self, own: ShardGradient) -> bool:

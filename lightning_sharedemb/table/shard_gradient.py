@@ -24,8 +24,10 @@ class ShardGradient:
         self.whole: Tensor | None = None
         self.is_dense = is_dense
         """Whether it would be dense in one process. A sparse table keeps its own rows sparse even so."""
-        self.is_zeroed = False
-        """Whether nothing has been added since :meth:`zero`."""
+        self.why_unusable: str | None = None
+        """The error for a use by somebody who holds it, if it lacks a part that it will never get."""
+        self.was_zeroed = False
+        """Whether this rank's rows are as :meth:`zero` has left them."""
         self._store = store
         self._spec = store.specs[table]
         self._taken: Tensor | None = None
@@ -35,6 +37,11 @@ class ShardGradient:
     @property
     def has_every_row(self) -> bool:
         return self._rows is None
+
+    @property
+    def is_zeroed(self) -> bool:
+        """Whether it is as :meth:`zero` has left it. Users can write to the whole gradient unseen."""
+        return self.was_zeroed and (self.whole is None or not entries(self.whole)[1].any())
 
     def own(self) -> tuple[Tensor | None, Tensor]:
         """Unique rows of this rank's shard, and their values. A dense table has no list, but a value for each row."""
@@ -50,12 +57,12 @@ class ShardGradient:
     def every_row(self) -> Tensor:
         """This rank's rows as a dense tensor, to add to. From now on, a sparse gradient has every row too."""
         self._fill_in()
-        self.is_zeroed = False
+        self.was_zeroed = False
         return self._values
 
     def add(self, rows: Tensor, values: Tensor) -> None:
         """Rows of the shard, which are unique unless it has every row."""
-        self.is_zeroed = False
+        self.was_zeroed = False
         own_rows, own_values = self.own()
         if own_rows is None:
             own_values.index_add_(0, rows, values)
@@ -81,7 +88,7 @@ class ShardGradient:
         if self.whole is not None:
             self.whole.zero_()
         self._clear()
-        self.is_zeroed = True
+        self.was_zeroed = True
 
     def take_whole(self) -> Tensor | None:
         """Start again from nothing. The next :meth:`gather` fills that tensor again, if it suits."""
@@ -99,6 +106,12 @@ class ShardGradient:
             self._clear()
         return self.whole
 
+    def make_dense(self) -> None:
+        """Every rank calls it."""
+        self.is_dense = True
+        if self.whole is not None and self.whole.is_sparse:
+            self.whole = self._as_dense(self.whole)
+
     def _gathered(self) -> Tensor:
         spec, control, addresses = self._spec, self._store.control, self._store.addresses
         purpose = Purpose(Point.WHOLE_GRADIENT, spec.name)
@@ -111,10 +124,12 @@ class ShardGradient:
         values = torch.cat(gather(control, purpose.where, values))
         order = ids.argsort()
         whole = sparse_rows(spec.shape, ids[order], values[order])
-        if not self.is_dense:
-            return whole
+        return self._as_dense(whole) if self.is_dense else whole
+
+    def _as_dense(self, whole: Tensor) -> Tensor:
         remedy = "Take only its norm, scale it or clamp it, which each rank does on its own rows."
-        room = room_for_copy(str(purpose.point), spec.name, spec.shape, values, control.ranks_on_host, remedy)
+        spec, ranks_on_host = self._spec, self._store.control.ranks_on_host
+        room = room_for_copy(str(Point.WHOLE_GRADIENT), spec.name, spec.shape, entries(whole)[1], ranks_on_host, remedy)
         return room.zero_().add_(whole)
 
     def _clear(self) -> None:

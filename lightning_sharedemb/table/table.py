@@ -63,6 +63,8 @@ class Table:
         """Whether a step may pass over rows that torch's would move, were the gradient dense."""
         self.shows_dense = False
         """Whether users see a dense gradient, as they do if the table's optimizer takes one."""
+        self.acts_as_dense = False
+        """Whether the result must be that of a dense gradient, also where the gradient is kept sparse."""
         self.precision: Precision | None = None
         """If a run stores its rows in 16 bits."""
         self.control = Control()

@@ -21,6 +21,8 @@ _EDITS = {
     *("mul_", "div_", "__imul__", "__itruediv__", "__idiv__", "neg_", "nan_to_num_"),
     *("clamp_", "clip_", "clamp_min_", "clamp_max_"),
 }
+_VIEWS = {"__getitem__", "select", "unbind", "__iter__", "t", "T", "mT", "transpose", "permute", "unsqueeze"}
+"""Of a sparse tensor these give a copy, so a write to the result would be lost."""
 _FOREACH = ("_foreach_zero_", "_foreach_mul_", "_foreach_clamp_min_", "_foreach_clamp_max_", "_foreach_norm")
 """What ``zero_grad`` and clipping call on a list of gradients."""
 
@@ -97,7 +99,10 @@ class GradientView(Tensor):
         if name in _EDITS or name == "__setitem__":
             refuse_partial_edit(table)
             self._catch_up()
+            if group := self._group():
+                group.agreed_norms = ()
             if gradient.whole is None and self._edit(func, name, rest, kwargs):
+                gradient.was_zeroed = False
                 return None if name == "__setitem__" else self
         return NotImplemented
 
@@ -146,7 +151,8 @@ class GradientView(Tensor):
         table = self.table
         group = self._group()
         like = self._like()
-        if table.control.is_placed and group is not None and order == 2:  # some owners of rows do not run this model
+        needs_others = self.gradient.whole is None or (group is not None and group.is_incomplete(table.number))
+        if table.control.is_placed and group is not None and order == 2 and needs_others:  # which are not here
             return like.new_tensor(_agreed_norm(table, group), dtype=dtype)
         self._catch_up()
         whole = self.gradient.whole
@@ -167,12 +173,16 @@ class GradientView(Tensor):
                 " not run that model. Take only its norm there, or use it in a Trainer callback, which every rank runs."
             )
         self._catch_up()
+        if use in _VIEWS and table.acts_as_dense:
+            self.gradient.make_dense()
         if self.gradient.whole is None and self.gradient.is_dense and table.sparse:
             table.warn_of_large_read(str(Point.WHOLE_GRADIENT), table.count * table.width * self.itemsize)
         with torch.no_grad():
             return self.gradient.gather(self._like())
 
     def _catch_up(self) -> None:
+        if self.gradient.why_unusable:
+            raise RuntimeError(self.gradient.why_unusable)
         if group := self._group():
             group.catch_up(self.table.number)
 
@@ -186,15 +196,18 @@ class GradientView(Tensor):
             return torch.empty(0, dtype=self.dtype, device=self.device)
 
 
-def shown(table: Table, group: GroupGradient, like: Tensor) -> Tensor:
-    """What users get for a gradient that exists."""
-    gradient = group.of(table.number)
+def shown(table: Table, group: GroupGradient, like: Tensor) -> Tensor | None:
+    """What users get for the gradient. A sparse one stays behind a view, or a write to its ``data`` would be lost."""
+    gradient = group.of(table.number) if group.exists(table.number) else group.withheld(table.number)
+    if gradient is None:
+        return None
     if gradient.whole is None:
         gradient.is_dense |= table.shows_dense
-    elif not group.is_incomplete(table.number) and not table.control.is_placed:
+    elif not (gradient.whole.is_sparse or group.is_incomplete(table.number) or table.control.is_placed):
         return gradient.whole
     shape = torch.Size((table.count, table.width))
-    layout = torch.strided if gradient.is_dense else torch.sparse_coo
+    is_dense = gradient.is_dense if gradient.whole is None else not gradient.whole.is_sparse
+    layout = torch.strided if is_dense else torch.sparse_coo
     view = torch_compat.make_wrapper(GradientView, shape, None, None, like.dtype, like.device, layout)
     view.table, view.gradient, view.home = table, gradient, like.device
     return view
@@ -215,8 +228,8 @@ def _agreed_norm(table: Table, group: GroupGradient) -> float:
     if is_accumulating or not group.agreed_norms:
         raise RuntimeError(
             f"Under `placement`, a model's hook cannot take the norm of the gradient of '{table.name}' while batches"
-            " accumulate or after clipping, since that needs ranks that do not run the model. Take it in"
-            " `on_before_optimizer_step`, or in a Trainer callback, which every rank runs."
+            " accumulate or after clipping or another change, since that needs ranks that do not run the model. Take it"
+            " in `on_before_optimizer_step` before any change, or in a Trainer callback, which every rank runs."
         )
     return math.sqrt(group.agreed_norms[number])
 

@@ -170,7 +170,7 @@ class TableWeight(nn.Parameter):
         if (gradient is not None and gradient.is_hidden) or torch_compat.is_tracing():
             return None
         local = torch_compat.get_grad(self)
-        if local is not None or gradient is None or not gradient.exists(self.table.number):
+        if local is not None or gradient is None:
             return local
         return gradient_view.shown(self.table, gradient, self._empty())
 
@@ -330,6 +330,8 @@ class TableWeight(nn.Parameter):
             )
         gradient_view.refuse_partial_edit(table)
         assert table.gradient is not None
+        if withheld := table.gradient.withheld(table.number):
+            raise RuntimeError(withheld.why_unusable)
         table.gradient.assign(table.number, value if type(value) is Tensor else value.clone())
 
     def _without_view(self, func: Callable[..., Any], name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,12 +1,15 @@
-"""Once a hook has read a table's gradient, which makes it whole, what the Trainer does to it still takes effect."""
+"""Uses of a table's gradient in combination: every edit takes effect or raises, whatever has come before it."""
 
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
 
-from tests.support.models import IDS, Tiny, plain, shared, split_ids
+from lightning_sharedemb import JointModule
+from tests.support.models import IDS, Tiny, plain, shared, split_ids, start
 from tests.support.scenario import assert_same, quiet_trainer
 
 TABLES = {"default": shared, "sparse": plain, "dense": lambda: shared(sparse=False)}
@@ -54,3 +57,133 @@ def test_a_gradient_that_was_read_is_clipped_unscaled_and_zeroed(ranks, size, tr
         expected = fit(1, "auto", plain(sparse=False), read, hook, edit)
         for table in TABLES:
             assert_same([own[table, read, hook] for own in found], expected)
+
+
+WRITES = {
+    "data": lambda grad: grad.data.mul_(0.5),
+    "detach": lambda grad: grad.detach().mul_(0.5),
+    "zeroed data": lambda grad: grad.data.zero_(),
+    "a row": lambda grad: grad[1].zero_(),
+    "a row that has no gradient": lambda grad: grad.data[6].fill_(1),
+    "each row": lambda grad: [row.mul_(place) for place, row in enumerate(grad)],
+    "transposed": lambda grad: grad.t().mul_(0.5),
+}
+
+
+def fit_writing(size, strategy, table, write, reads_first):
+    def use(self, _):
+        if reads_first:
+            self.embed.weight.grad.to_dense()
+        WRITES[write](self.embed.weight.grad)
+
+    model = Tiny(table, on_before_optimizer_step=use)
+    quiet_trainer(size, strategy).fit(model, split_ids(size) if size > 1 else IDS)
+    return model.weights()
+
+
+def fit_each_write(transport):
+    return [fit_writing(2, {"transport": transport}, shared(), *case) for case in product(WRITES, (False, True))]
+
+
+def test_a_write_through_a_view_reaches_a_default_tables_gradient(ranks, transport):
+    for found, case in zip(zip(*ranks(2).run(fit_each_write, transport)), product(WRITES, (False, True)), strict=True):
+        assert_same(found, fit_writing(1, "auto", plain(sparse=False), *case))
+
+
+def halve_anew(grad):
+    old = grad.clone()
+    grad.zero_()
+    grad.add_(old, alpha=0.5)
+
+
+def halve_on_shards(grad):
+    grad.mul_(0.5)
+
+
+def fit_placed(transport, sparse, edit, takes_norm):
+    """A Trainer's callback edits the gradient, before the hook of a model that only rank 0 runs."""
+
+    def note_norm(self, _):
+        self.seen += [self.embed.weight.grad.norm()] if takes_norm else []
+
+    table = shared(sparse=sparse)
+    first, callback = Tiny(table, on_before_optimizer_step=note_norm), lambda *_: edit(table.weight.grad)
+    strategy = {"transport": transport, "placement": {"a": [0], "b": [1]}}
+    trainer = quiet_trainer(2, strategy, max_steps=1, callbacks=[LambdaCallback(on_before_optimizer_step=callback)])
+    trainer.fit(JointModule({"a": first, "b": Tiny(table)}), IDS)
+    return table.full_tensor(), first.seen
+
+
+@pytest.mark.parametrize("sparse", [None, False])
+def test_under_placement_a_callbacks_edit_counts_and_no_hook_gets_a_stale_norm(ranks, transport, sparse):
+    model = Tiny(plain(sparse=False))
+    model.loss(IDS.batches[0]).backward()
+    weight = model.embed.weight
+    (table, norms), _ = ranks(2).run(fit_placed, transport, sparse, halve_anew, True)
+    torch.testing.assert_close((table, norms), (weight.detach() - 0.1 * weight.grad, [weight.grad.norm()]))
+    torch.testing.assert_close(ranks(2).run(fit_placed, transport, sparse, halve_on_shards, False)[0][0], table)
+    ranks(2).fails(RuntimeError, "another change", fit_placed, transport, sparse, halve_on_shards, True)
+
+
+def keep_one_row(grad):
+    grad.zero_()
+    grad[1] = 2.0
+
+
+def test_under_placement_a_row_that_is_set_after_zeroing_counts(ranks):
+    (table, _), _ = ranks(2).run(fit_placed, "collective", False, keep_one_row, False)
+    torch.testing.assert_close(table, start() - 0.2 * (torch.arange(10) == 1)[:, None])
+
+
+def fit_keeping(size, strategy, table, keep):
+    def take(self):
+        self.seen.append(keep(self.embed.weight.grad))
+        self.embed.weight.grad = None
+
+    def combine(self, _):
+        self.embed.weight.grad = self.seen.pop() + 3 * self.seen.pop()
+
+    model = Tiny(table(sparse=False), on_after_backward=take, on_before_optimizer_step=combine)
+    quiet_trainer(size, strategy, accumulate_grad_batches=2).fit(model, split_ids(size) if size > 1 else IDS)
+    return model.weights()
+
+
+def test_a_gradient_that_is_cleared_while_batches_accumulate_must_be_cloned(ranks):
+    ranks(2).fails(RuntimeError, "weight.grad.clone()", fit_keeping, 2, {}, shared, torch.detach)
+    assert_same(ranks(2).run(fit_keeping, 2, {}, shared, torch.clone), fit_keeping(1, "auto", plain, torch.clone))
+
+
+def clip(parameters):
+    torch.nn.utils.clip_grad_norm_(parameters, 0.05)
+
+
+def fit_manually(use):
+    def own(parameters):
+        optimizer = torch.optim.SGD(parameters, lr=0.1)
+        optimizer.register_step_pre_hook(lambda *_: clip(parameters))
+        return optimizer
+
+    def step(self, batch, _):
+        self.manual_backward(self.loss(batch))
+        uses = {
+            "clip": partial(clip, self.parameters()),
+            "assign": partial(setattr, self.embed.weight, "grad", torch.zeros(10, 3)),
+            "clear": self.zero_grad,
+            "zero": partial(self.zero_grad, set_to_none=False),
+        }
+        uses[use]()
+
+    model = Tiny(shared(optimizer=own), training_step=step)
+    model.automatic_optimization = False
+    quiet_trainer(2, limit_train_batches=1).fit(model, split_ids(2))
+    return model.weights()["embed"]
+
+
+def test_only_a_tables_own_optimizer_reaches_its_gradient_under_manual_optimization(ranks):
+    for use in "clip", "assign":
+        ranks(2).fails(RuntimeError, "step pre-hook", fit_manually, use)
+    model = Tiny(plain(sparse=False))
+    model.loss(IDS.batches[0]).backward()
+    clip(weight := model.embed.weight)
+    for use in "clear", "zero":
+        torch.testing.assert_close(ranks(2).run(fit_manually, use), [weight.detach() - 0.1 * weight.grad] * 2)
