@@ -53,7 +53,7 @@ READS = [
         "w[ids.int()]",
     ),
     *("row @ w.T", "F.linear(x[:3], w)", "w.norm()", "w.square().sum(1)", "torch.cat([w, x])", "w.view(-1, 2)[ids]"),
-    *("torch.einsum('ij,kj->ik', w, u)", "F.normalize(w)[ids]", "w.float().double()", "w.clone()", "w.t() @ u"),
+    *("torch.einsum('ij,kj->ik', w, u)", "F.normalize(w)[ids]", "w.cdouble().real", "w.clone()", "w.t() @ u"),
     *("emb(ids)", "F.embedding(ids, w * 2)", "F.embedding_bag(ids.view(2, 3), w, sparse=emb.sparse)", "w.mean()"),
     *("torch.stack([w, u]).mean(0)", "w.gather(0, ids.view(-1, 1))", "torch.cdist(x[:2], w)", "w.contiguous()[i]"),
     *("both({'w': ids, 'u': ids})['w']", "both(ids.view(3, 2))", "w.expand(2, -1, -1)[1, ids]", "w.split(20)[1]"),
