@@ -37,6 +37,11 @@ class Stage(Enum):
         return _NOTHING if timer is None else _timed(timer, f"sharedemb::{self.value}")
 
 
+def is_watched() -> bool:
+    """Whether a profiler is running, or TorchScript's tracer."""
+    return timer is not None or torch_compat.profiler_is_running() or torch_compat.jit_is_tracing()
+
+
 @contextmanager
 def _timed(record: Timer, name: str) -> Iterator[None]:
     start = time.perf_counter()

@@ -227,7 +227,7 @@ backward_pass_number = _find("torch:_C._current_graph_task_id")
 _will_execute = _find("torch:_C._will_engine_execute_node")
 _tracing_context = _find("torch._guards:TracingContext.try_get")
 _skip_frames = _find("torch._dynamo.eval_frame:skip_code")
-_jit_is_tracing = _find("torch:_C._is_tracing")
+jit_is_tracing = _find("torch:_C._is_tracing")
 _is_fake = _find("torch._subclasses.fake_tensor:is_fake")
 _NeedsValues = _find("torch._subclasses.fake_tensor:DataDependentOutputException")
 _CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
@@ -243,11 +243,6 @@ def only_inlined(function: Callable[..., Any]) -> Callable[..., Any]:
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """``function.apply`` without the Python that serves ``setup_context`` and the transforms of ``torch.func``."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-def is_watched() -> bool:
-    """Whether a profiler is running, or TorchScript's tracer."""
-    return profiler_is_running() or _jit_is_tracing()
 
 
 def is_recording() -> bool:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import isclose, prod, sqrt
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -22,13 +23,29 @@ _ROUNDING = 1e-5
 """How far two sums of the same squares may differ."""
 
 
+class _SquaredNorms(NamedTuple):
+    """Of a gradient on one rank."""
+
+    unclipped: float
+    latest: float
+    has_changed: bool = False
+    """Whether anything but clipping has changed the gradient between the two."""
+
+
+class _Rows(NamedTuple):
+    """Of one table on one rank."""
+
+    held: int
+    touched: int
+    """Those that have a gradient."""
+
+
 @dataclass
 class _Counts:
     """Of one table on one rank. If a batch updates it several times, the keys add up and the rest is of the last."""
 
     updated: int = 0
-    squared_norms: tuple[float, float, bool] | None = None
-    """Before clipping and at the update, and whether anything else has changed the gradient in between."""
+    squared_norms: _SquaredNorms | None = None
     admitted: int = 0
     evicted: int = 0
 
@@ -39,24 +56,24 @@ class StepStatistics:
     def __init__(self, gradients: RunGradients) -> None:
         self._gradients = gradients
         self._counts: dict[Table, _Counts] = defaultdict(_Counts)
-        self._clipped: dict[Table, tuple[float, float]] = {}
-        """Squared norms before and after clipping, until the update."""
-        self._norms: dict[Table, tuple[float, float, bool]] = {}
-        """Of the clipping or the update at hand, as ``_Counts`` has them."""
-        self._before: dict[Table, tuple[int, int]] = {}
-        """For each table of the update at hand: its rows, and those of them that have a gradient."""
+        self._clipped: dict[Table, _SquaredNorms] = {}
+        """As clipping has left them, until the update."""
+        self._norms: dict[Table, _SquaredNorms] = {}
+        """As the clipping or the update at hand has found them."""
+        self._before: dict[Table, _Rows] = {}
+        """For each table of the update at hand."""
         self._moving_all: set[Table] = set()
 
     def before_clipping(self) -> None:
         self._norms = {}
         for table, now in self._squared_norms().items():
-            before, after = self._clipped.get(table, (now, now))
-            self._norms[table] = before, now, not isclose(after, now, rel_tol=_ROUNDING)
+            last = self._clipped.get(table, _SquaredNorms(now, now))
+            self._norms[table] = _SquaredNorms(last.unclipped, now, not isclose(last.latest, now, rel_tol=_ROUNDING))
 
     def after_clipping(self) -> None:
-        for table, after in self._squared_norms().items():
-            before, latest, has_changed = self._norms[table]
-            self._clipped[table] = latest if has_changed else before, after
+        for table, now in self._squared_norms().items():
+            found = self._norms[table]
+            self._clipped[table] = _SquaredNorms(found.latest if found.has_changed else found.unclipped, now)
 
     def before_update(self, settings: Mapping[ManagedOptimizer, Mapping[int, Settings] | None]) -> None:
         """An optimizer without ``settings`` does not step. Ranks that do not run its model clip its tables only now."""
@@ -71,24 +88,26 @@ class StepStatistics:
         self._before = self._rows(list(moves_all))
 
     def after_update(self) -> None:
-        for table, (held, touched) in self._rows(list(self._before)).items():
-            counts, (held_before, touched_before) = self._counts[table], self._before[table]
-            counts.admitted += touched - touched_before
-            counts.evicted += touched - touched_before - (held - held_before)
+        changed = self._rows([table for table in self._before if table.store.grows])
+        for table, before in self._before.items():
+            counts, after = self._counts[table], changed.get(table, before)
+            counts.admitted += after.touched - before.touched
+            counts.evicted += after.touched - before.touched - (after.held - before.held)
             if table.has_gradient:
-                counts.updated = held if table in self._moving_all else touched
+                counts.updated = after.held if table in self._moving_all else after.touched
                 counts.squared_norms = self._norms[table]
             self._clipped.pop(table, None)
 
     def over_ranks(self, control: Control, optimizers: Sequence[ManagedOptimizer]) -> dict[str, dict[str, float]]:
         """The figures of each table, under its name. Every rank calls it."""
         tables, own, sizes = self._gradients.tables, {}, Counter[Table]()
+        own_rows = {table: table.store.count_rows(table.number) for table in tables}
         for managed in optimizers:
             for each in managed.tables:
-                sizes[each.table] += _state_bytes(each.table, managed.optimizer.state.get(each.weight, {}))
+                state = managed.optimizer.state.get(each.weight, {})
+                sizes[each.table] += _state_bytes(state, own_rows[each.table], each.table.store.dtype.itemsize)
         for table in tables:
-            counts, store = self._counts[table], table.store
-            held = store.count_rows(table.number)
+            counts, store, held = self._counts[table], table.store, own_rows[table]
             size = sizes[table] + held * store.width * store.no_rows.itemsize
             unclipped, applied, has_changed = counts.squared_norms or (0, 0, None)
             sums = counts.updated, unclipped, applied, size, held, counts.admitted, counts.evicted
@@ -109,21 +128,21 @@ class StepStatistics:
     def _squared_norms(self) -> dict[Table, float]:
         return dict(zip(self._gradients.tables, self._gradients.own_squared_norms().tolist()))
 
-    def _rows(self, tables: Sequence[Table]) -> dict[Table, tuple[int, int]]:
+    def _rows(self, tables: Sequence[Table]) -> dict[Table, _Rows]:
         touched: dict[object, Counter[int]] = {}
         for gradient, numbers in by_group(table for table in tables if table.has_gradient).items():
-            touched[gradient] = gradient.count_rows(numbers)
+            touched[gradient] = gradient.count_touched(numbers)
         return {
-            table: (table.store.count_rows(table.number), touched.get(table.gradient, Counter())[table.number])
+            table: _Rows(table.store.count_rows(table.number), touched.get(table.gradient, Counter())[table.number])
             for table in tables
         }
 
 
-def _state_bytes(table: Table, state: dict[str, object]) -> int:
+def _state_bytes(state: dict[str, object], rows: int, itemsize: int) -> int:
     size = 0
     for value in dict.values(state):  # which are this rank's own, and not views of the whole
         if isinstance(value, StoredColumn):
-            size += table.store.count_rows(table.number) * prod(value.shape[1:]) * table.store.dtype.itemsize
+            size += rows * prod(value.shape[1:]) * itemsize
         elif isinstance(value, Tensor) and value.dim():
             size += sum(part.nbytes for part in torch_compat.sparse_parts(value)) if value.is_sparse else value.nbytes
     return size

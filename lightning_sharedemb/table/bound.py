@@ -37,8 +37,8 @@ class BoundLookup:
     def __call__(self, ids: Tensor) -> Tensor:
         feature, group = self.feature, self._group
         is_usual = self._is_usual and type(ids) is Tensor and ids.dtype is torch.int64 and ids.device == self._device
-        is_usual = is_usual and self._store.reads_in_place and profiling.timer is None
-        if not is_usual or ids.is_nested or (feature.mode and ids.dim() != 2) or torch_compat.is_watched():
+        is_usual = is_usual and self._store.reads_in_place
+        if not is_usual or ids.is_nested or (feature.mode and ids.dim() != 2) or profiling.is_watched():
             return look_up_one(feature, Input(ids))
         self._control.refuse_fork(Point.LOOKUP)
         flat = ids if ids.stride() == (1,) else ids.contiguous().view(-1)

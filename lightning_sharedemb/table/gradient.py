@@ -184,7 +184,7 @@ class GroupGradient:
             values = all_values[0] if len(all_values) == 1 else torch.cat(all_values)
             yield UpdateSums(joined, torch.cat(all_addresses).to(device), values.to(device, dtype).contiguous())
 
-    def count_rows(self, tables: Collection[int]) -> Counter[int]:
+    def count_touched(self, tables: Collection[int]) -> Counter[int]:
         """For some tables that have a gradient, this rank's rows in it. Those of a dense one must not be zero."""
         counts: Counter[int] = Counter()
         for own, addresses, values, has_every_row in self.for_update(tables):

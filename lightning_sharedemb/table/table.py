@@ -272,7 +272,7 @@ class Table:
         """This rank's rows as they are stored, only to be read."""
         return self.store.shard(self.number, self.control.rank)
 
-    def count_rows(self) -> int:
+    def total_rows(self) -> int:
         """On all ranks. As with a lookup, no other rank has to make the same call."""
         return self.count
 

@@ -196,7 +196,7 @@ class GradientView(Tensor):
             return torch.empty(0, dtype=self.dtype, device=self.device)
 
 
-def shown(table: Table, group: GroupGradient, like: Tensor) -> Tensor | None:
+def shown(table: Table, group: GroupGradient, weight: Tensor) -> Tensor | None:
     """What users get for the gradient. A sparse one stays behind a view, or a write to its ``data`` would be lost."""
     gradient = group.of(table.number) if group.exists(table.number) else group.withheld(table.number)
     if gradient is None:
@@ -208,8 +208,8 @@ def shown(table: Table, group: GroupGradient, like: Tensor) -> Tensor | None:
     shape = torch.Size((table.count, table.width))
     is_dense = gradient.is_dense if gradient.whole is None else not gradient.whole.is_sparse
     layout = torch.strided if is_dense else torch.sparse_coo
-    view = torch_compat.make_wrapper(GradientView, shape, None, None, like.dtype, like.device, layout)
-    view.table, view.gradient, view.home = table, gradient, like.device
+    view = torch_compat.make_wrapper(GradientView, shape, None, None, weight.dtype, weight.device, layout)
+    view.table, view.gradient, view.home = table, gradient, weight.device
     return view
 
 

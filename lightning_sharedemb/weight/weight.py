@@ -172,7 +172,7 @@ class TableWeight(nn.Parameter):
         local = torch_compat.get_grad(self)
         if local is not None or gradient is None:
             return local
-        return gradient_view.shown(self.table, gradient, self._empty())
+        return gradient_view.shown(self.table, gradient, self)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:

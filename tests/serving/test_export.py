@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_sharedemb import EmbeddingCollection, KeyedEmbedding, SharedEmbedding, load_published, publish, to_plain
 from tests.serving.support import ALL_KEYS, ROWS, WIDTH, Ranker, batch_of, filled, give_keys
+from tests.support.versions import HAS_TORCHSCRIPT
 
 WITHOUT_THE_PACKAGE = """
 import sys
@@ -104,5 +105,5 @@ def test_the_exported_search_finds_every_key(count):
     table, keys = KeyedEmbedding(3), ALL_KEYS.sort().values
     give_keys(table, keys[torch.linspace(count % 2, len(keys) - 1 - count % 3, count).long()])
     assert torch.equal(torch.export.export(to_plain(table), (keys,)).module()(keys), table(keys))
-    if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+    if HAS_TORCHSCRIPT:
         assert torch.equal(torch.jit.trace(to_plain(table), keys[:2])(keys), table(keys))

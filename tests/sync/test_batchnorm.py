@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_sharedemb import JointModule
 from tests.support.models import rank
 from tests.support.scenario import Loader, assert_same, quiet_trainer
+from tests.support.versions import HAS_TORCHSCRIPT
 
 SAMPLES = torch.randn(2, 4, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
@@ -167,7 +168,7 @@ def test_batch_norm_that_cannot_be_joined_is_an_error(ranks):
     ranks(2).fails(RuntimeError, ["out of step", "'norms.0'", "'norms.1'"], fit_with_mistake, "other layers")
     ranks(2).fails(ValueError, ["'norms.0'", "more than 1 value"], fit_with_mistake, "one value")
     ranks(2).fails(RuntimeError, ["(4, 1)", "second dimension"], fit_with_mistake, "other channels")
-    if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript
+    if HAS_TORCHSCRIPT:
         ranks(2).fails(ValueError, ["'scripted.1'", "TorchScript"], fit_with_mistake, "scripted")
 
 

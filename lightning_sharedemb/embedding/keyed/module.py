@@ -145,7 +145,7 @@ class KeyedEmbedding(TableModule):
     def __len__(self) -> int:
         if (plain := plain_keys_of(self)) is not None:
             return len(plain.keys)
-        return self.weight.table.count_rows()
+        return self.weight.table.total_rows()
 
     def __bool__(self) -> bool:
         """A module is true even when it is empty, or ``table or other`` would pass over a new table."""

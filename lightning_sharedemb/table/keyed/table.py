@@ -89,7 +89,7 @@ class KeyedTable(Table):
             self._draw_from(store, self.number, contents.seed, contents.init_std)
 
     @override
-    def count_rows(self) -> int:
+    def total_rows(self) -> int:
         return sum(reading.counts(self.store, self.number))
 
     @override

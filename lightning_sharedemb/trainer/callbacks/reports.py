@@ -27,6 +27,5 @@ def _summarize(tables: Mapping[Tensor, Table], original: Callable[..., None], *a
     """The summary asks each parameter for its size, and that of a keyed table has no rows."""
     with Patches() as patches:
         for weight, table in tables.items():
-            if table.store.grows:
-                patches.set(weight, numel=partial(int, table.count_rows() * table.width))
+            patches.set(weight, numel=partial(int, table.total_rows() * table.width))
         original(*args)
