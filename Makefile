@@ -29,7 +29,7 @@ lint: $(SETUP)
 	$(RUN) -m mypy
 
 soak: $(SETUP)
-	SOAK=1 $(RUN) -m pytest -q -m "sweep and not gpu" --hypothesis-show-statistics
+	SOAK=1 $(RUN) -m pytest -q -m "sweep and not gpu" -n 2 --dist worksteal --hypothesis-show-statistics
 	$(RUN) benchmarks/endurance.py
 
 test-versions: test-oldest test-newest
