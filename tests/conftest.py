@@ -66,3 +66,9 @@ def pytest_sessionfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_runtest_teardown(item):
+    """The jobs of `make test-gpu` share one GPU, so none may keep what a large test has used."""
+    if item.get_closest_marker("hardware"):
+        torch.cuda.empty_cache()

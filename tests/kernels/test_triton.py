@@ -202,10 +202,10 @@ def test_a_million_ids_race_for_slots_and_rows(gpu, owners, zipf):
 
 @pytest.mark.hardware
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("width", [64, 1100])
-def test_updates_of_many_rows_agree_with_the_reference(gpu, monkeypatch, name, width):
-    found = torch.rand(4, 100_000, width, device=gpu)
-    expected, rows = found.clone(), torch.randperm(100_000, device=gpu)[:60_001]
+@pytest.mark.parametrize(("count", "width"), [(100_000, 64), (10_000, 1100)])
+def test_updates_of_many_rows_agree_with_the_reference(gpu, monkeypatch, name, count, width):
+    found = torch.rand(4, count, width, device=gpu)
+    expected, rows = found.clone(), torch.randperm(count, device=gpu)[: count * 3 // 5 + 1]
     grad = torch.randn(len(rows), width, device=gpu)
     update(name, found[0], found[1:], rows, grad, weight_decay=0.25)
     choose(monkeypatch, "reference")

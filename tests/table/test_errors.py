@@ -63,7 +63,7 @@ def fit_faulty(fault, then, folder, options):
         except Exception as raised:
             error = type(raised).__name__, str(raised)
     tables = model.embed, model.others["other"]
-    counts = [float(trainer.optimizers[0].state[table.weight]["step"]) for table in tables]
+    counts = [float(trainer.optimizers[0].state[table.weight].get("step", 0)) for table in tables]
     return error, model.started, [whole(table) for table in tables], counts
 
 
