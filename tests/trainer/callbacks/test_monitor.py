@@ -152,7 +152,7 @@ def fit_keys(size, strategy, like_gpu=False, **options):
     model = Summing(a=KeyedEmbedding(4, admit_after=1, evict_after=2), b=KeyedEmbedding(4, evict_after=1))
     batches = Loader(*[{name: keys[rank()] for name, keys in batch.items()} for batch in keys_of(size)])
     with code_paths(like_gpu=like_gpu), noting_events() as events:
-        found = monitored(model, batches, size, strategy, **options)
+        found = monitored(model, batches, strategy=strategy, **{"devices": size, **options})
     on_gpu = like_gpu or "accelerator" in options
     assert (events["stepped"] > 0) == on_gpu
     return {step: {key: found[step][key] for key in found[step] if "imbalance" not in key} for step in found}
