@@ -121,7 +121,7 @@ def check_watched(ranks, case):
 
 
 many = settings(
-    max_examples=draws(24, 2000),
+    max_examples=draws(14, 2000),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
@@ -152,7 +152,7 @@ def test_16_bit_rows_give_the_one_process_result_rounded_after_each_update(ranks
 
 
 @seed(0)
-@settings(many, max_examples=draws(30, 2000))
+@many
 @given(case=st.booleans().flatmap(cases), data=st.data())
 def test_any_configuration_gives_the_one_process_result_as_a_loop_under_fabric(ranks, case, data):
     storage = st.sampled_from([None, None, torch.bfloat16])

@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_sharedemb import EmbeddingCollection, KeyedEmbedding, SharedEmbedding, load_published, publish, to_plain
 from tests.serving.support import ALL_KEYS, ROWS, WIDTH, Ranker, batch_of, filled, give_keys
+from tests.support.sweeps import SOAK
 from tests.support.versions import HAS_TORCHSCRIPT
 
 WITHOUT_THE_PACKAGE = """
@@ -69,7 +70,10 @@ def model_in(form, kind, folder):
     return load_published(kind(Ranker()), folder)
 
 
-@pytest.mark.parametrize(("form", "kind"), [("to_plain", Everything), (8, Everything), (4, Pooled), (None, Pooled)])
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("form", "kind"), [("to_plain", Everything), (8, Everything if SOAK else Pooled), (4, Pooled), (None, Pooled)]
+)
 def test_an_exported_model_runs_at_any_batch_size_in_torch_and_in_onnxruntime_without_the_package(tmp_path, form, kind):
     model, inputs, name = model_in(form, kind, tmp_path / "published"), inputs_of(90), tmp_path / "model"
     assert set(inputs[1].flatten().tolist()) >= set(ALL_KEYS[:4].tolist())
