@@ -21,6 +21,14 @@ each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 narrow_and_wide = pytest.mark.parametrize("width", [8, 260])
 
 
+@pytest.fixture(autouse=True)
+def exact_sums():
+    """By default cuBLAS may round the partial sums of a long product to bfloat16, as it does for `F.linear`."""
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    yield
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+
+
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Several blocks, the last of which is not full."""
