@@ -94,6 +94,29 @@ def test_an_overflow_in_one_shard_skips_the_step_everywhere(ranks, transport, cu
     assert_same(ranks(2).run(scaled, transport, culprit, form), model.weights())
 
 
+def without_a_last_loss(self, batch, batch_idx):
+    with torch.autocast("cpu", enabled=False):
+        return None if batch_idx % 2 else self.loss(batch)
+
+
+def accumulated_and_scaled(transport):
+    plugin = MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu", init_scale=64))
+    model = Tiny(training_step=without_a_last_loss)
+    quiet_trainer(2, {"transport": transport}, plugins=[plugin], accumulate_grad_batches=2).fit(model, IDS)
+    return model.weights()
+
+
+def test_a_grad_scaler_applies_what_was_accumulated_before_a_batch_without_a_loss(ranks, transport):
+    """Lightning's own strategies apply it too, but only if there is no GradScaler."""
+    model = Tiny(plain())
+    optimizer = model.configure_optimizers()
+    for batch in IDS.batches[::2]:
+        optimizer.zero_grad()
+        (model.loss(batch) / 2).backward()
+        optimizer.step()
+    assert_same(ranks(2).run(accumulated_and_scaled, transport), model.weights())
+
+
 def two_backwards(self, loss):
     (loss / 4).backward(retain_graph=True)
     (loss * 3 / 4).backward()
