@@ -24,9 +24,10 @@ narrow_and_wide = pytest.mark.parametrize("width", [8, 260])
 @pytest.fixture(autouse=True)
 def exact_sums():
     """By default cuBLAS may round the partial sums of a long product to bfloat16, as it does for `F.linear`."""
+    found = torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     yield
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = found
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_sharedemb import EmbeddingCollection, KeyedEmbedding, SharedEmbedding, load_published, publish, to_plain
 from tests.serving.support import ALL_KEYS, ROWS, WIDTH, Ranker, batch_of, filled, give_keys
-from tests.support.sweeps import SOAK
+from tests.support.sweeps import draws
 from tests.support.versions import HAS_TORCHSCRIPT
 
 WITHOUT_THE_PACKAGE = """
@@ -72,7 +72,7 @@ def model_in(form, kind, folder):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("form", "kind"), [("to_plain", Everything), (8, Everything if SOAK else Pooled), (4, Pooled), (None, Pooled)]
+    ("form", "kind"), [("to_plain", Everything), (8, draws(Pooled, Everything)), (4, Pooled), (None, Pooled)]
 )
 def test_an_exported_model_runs_at_any_batch_size_in_torch_and_in_onnxruntime_without_the_package(tmp_path, form, kind):
     model, inputs, name = model_in(form, kind, tmp_path / "published"), inputs_of(90), tmp_path / "model"

@@ -148,11 +148,11 @@ def keys_of(size):
     return [{"a": some, "b": some[:, : 0 if step == 2 else 2] + 1} for step, some in enumerate(ids)]
 
 
-def fit_keys(size, strategy, like_gpu=False, **options):
+def fit_keys(size, like_gpu=False, **options):
     model = Summing(a=KeyedEmbedding(4, admit_after=1, evict_after=2), b=KeyedEmbedding(4, evict_after=1))
     batches = Loader(*[{name: keys[rank()] for name, keys in batch.items()} for batch in keys_of(size)])
     with code_paths(like_gpu=like_gpu), noting_events() as events:
-        found = monitored(model, batches, strategy=strategy, **{"devices": size, **options})
+        found = monitored(model, batches, **options)
     on_gpu = like_gpu or "accelerator" in options
     assert (events["stepped"] > 0) == on_gpu
     return {step: {key: found[step][key] for key in found[step] if "imbalance" not in key} for step in found}
@@ -193,7 +193,7 @@ def keys_in_one_process(size):
 def test_keys_are_counted_as_they_come_and_go(ranks, size, strategy, like_gpu):
     expected = keys_in_one_process(size)
     assert all(any(figures[f"tables.a/{name}"] for figures in expected.values()) for name in ("admitted", "evicted"))
-    assert_logged(ranks(size).run(fit_keys, size, strategy, like_gpu), expected)
+    assert_logged(ranks(size).run(fit_keys, size, like_gpu, devices=size, strategy=strategy), expected)
 
 
 def fit_two_models(transport, placement, own_optimizer):
