@@ -36,7 +36,9 @@ class Listening(Logger):
         self.steps = defaultdict(dict)
 
     def log_metrics(self, metrics, step):
-        self.steps[step] |= {key.removeprefix("tables/"): metrics[key] for key in metrics if key.startswith("tables/")}
+        figures = {key.removeprefix("tables/"): metrics[key] for key in metrics if key.startswith("tables/")}
+        assert not figures.keys() & self.steps[step].keys(), "a figure is logged once for a step"
+        self.steps[step] |= figures
 
     def log_hyperparams(self, *_):
         pass
@@ -196,6 +198,19 @@ def test_keys_are_counted_as_they_come_and_go(ranks, size, strategy, like_gpu):
     assert_logged(ranks(size).run(fit_keys, size, like_gpu, devices=size, strategy=strategy), expected)
 
 
+def test_the_keys_of_several_updates_in_one_batch_add_up():
+    def step(self, batch, _):
+        for keys in batch:
+            self.optimizers().zero_grad()
+            self.manual_backward(self.tables({"a": keys})["a"].sum())
+            self.optimizers().step()
+
+    model = Summing(a=KeyedEmbedding(4, evict_after=1))
+    model.automatic_optimization, model.training_step = False, MethodType(step, model)
+    figures = monitored(model, Loader([torch.tensor(keys) for keys in ([1, 2, 3], [3, 4], [5])]), 1)[0]
+    assert [figures[f"tables.a/{name}"] for name in ("admitted", "evicted", "keys", "rows_updated")] == [5, 4, 1, 1]
+
+
 def fit_two_models(transport, placement, own_optimizer):
     """The second model brings the monitor."""
     table = SharedEmbedding(10, 4, optimizer=SGD if own_optimizer else None)
@@ -250,6 +265,7 @@ def fit_by_hand(actions):
         ("2 clip zero 3 clip step", 27),
         ("2 clip 3 step", 27.0001),
         ("2 clip step zero 3 step", 27),
+        ("2 clip step step", (0.01 / (12**0.5 + 1e-6)) ** 2 * 12),
     ],
 )
 def test_clipping_is_undone_only_for_the_gradient_that_is_applied(ranks, actions, squared_norm):
