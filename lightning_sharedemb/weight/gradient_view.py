@@ -201,12 +201,13 @@ def shown(table: Table, group: GroupGradient, weight: Tensor) -> Tensor | None:
     gradient = group.of(table.number) if group.exists(table.number) else group.withheld(table.number)
     if gradient is None:
         return None
-    if gradient.whole is None:
+    whole, is_incomplete = gradient.whole, group.is_incomplete(table.number)
+    if whole is None:
         gradient.is_dense |= table.shows_dense
-    elif not (gradient.whole.is_sparse or group.is_incomplete(table.number) or table.control.is_placed):
-        return gradient.whole
+    elif not (whole.is_sparse or is_incomplete or table.control.is_placed):
+        return whole
     shape = torch.Size((table.count, table.width))
-    is_dense = gradient.is_dense if gradient.whole is None else not gradient.whole.is_sparse
+    is_dense = gradient.is_dense if whole is None or is_incomplete else not whole.is_sparse
     layout = torch.strided if is_dense else torch.sparse_coo
     view = torch_compat.make_wrapper(GradientView, shape, None, None, weight.dtype, weight.device, layout)
     view.table, view.gradient, view.home = table, gradient, weight.device

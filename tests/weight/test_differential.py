@@ -295,3 +295,12 @@ def test_a_program_gives_what_it_gives_on_a_plain_weight(ranks, layout):
         assert not "".join(
             ranks(size).run(fault_of, draw_program(seed), seed, block, {"transport": transport}, devices=size)
         )
+
+
+@pytest.mark.parametrize("kind", ["accumulate", "backward"])
+@pytest.mark.parametrize("read", ["w[4:30:5]", "emb(ids)"])
+def test_an_assigned_sparse_gradient_takes_the_layout_of_what_is_added_to_it(ranks, transport, kind, read):
+    look = "gradient look", "w.grad.is_sparse", 0
+    program = [("gradient edit", "w.grad = x.to_sparse(1)", 1), look, (kind, read, 2), look, ("step", "", 1)]
+    for seed in range(4):
+        assert not "".join(ranks(2).run(fault_of, program, seed, 64, {"transport": transport}, devices=2))
