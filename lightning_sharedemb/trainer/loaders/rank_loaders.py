@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
@@ -107,6 +108,10 @@ class RankLoaders(CombinedLoader):
         if self._is_training and (turns := self._routes[0].models[0].turns):
             return self._take_turns(turns, limits)
         if compat.loader_mode(self) == "sequential":  # Placed models evaluate side by side.
+            if any(route.ranks != self._control.everyone for route in self._routes):
+                # Without a limit, Lightning reads ahead in a loader that has no length. Ranks that skip different
+                # loaders would then meet for a batch at different moments.
+                limits = [min(limit, sys.maxsize // len(limits)) for limit in limits]
             return iterator_of(self, [each if each.is_read_here else () for each in self._in_step], limits)
         return iterator_of(self, self._in_step, limits)
 

@@ -67,6 +67,7 @@ def test_a_short_rank_makes_its_last_batches_smaller():
         Job(3, "collective", samples=5, loader="uneven", has_norm=True, hosts=3),
         Job(2, "shared_memory", samples=7, loader="own DistributedSampler", drop_last=True),
         Job(3, "shared_memory", 7, 1, "batch sampler", has_norm=True, placement=((1, 2), (0, 1)), turns=("a", "b")),
+        Job(2, "shared_memory", samples=5, loader="uneven stream", placement=((0,), (0, 1))),
     ],
     ids=lambda job: job.loader,
 )
