@@ -180,6 +180,8 @@ def cases_on_a_small_gpu(draw, with_keys):
     options = {"transport": "collective", "like_gpu": True, "device_memory": limit, "batches": case.batches + 6}
     # A sum over so many rows would make training diverge.
     models = {name: replace(each, reads_weight=each.reads_weight and "index") for name, each in case.models.items()}
+    if any(each.optimizer == "sgd_maximize" for each in models.values()):  # So would so many steps of ascent.
+        options["clip"] = case.clip or 0.5
     return replace(case, tables=tuple(tables), models=models, **options)
 
 
