@@ -114,6 +114,9 @@ class Striker(L.Callback):
             raise MemoryError("injected")
         process = {"rank": os.getpid(), "all": -os.getpgrp()}.get(victim, self.parent)
         os.kill(process, signal.SIGUSR2 if fault == "error" else signal.Signals[fault])
+        # A process frees its memory before it closes its pipes, and so short a run could end in the meantime.
+        while fault == "SIGKILL" and os.getppid() == self.parent:
+            time.sleep(0.001)
 
 
 class Starting(L.Callback):
