@@ -67,7 +67,8 @@ class InStep:
 
     def __iter__(self) -> Self:
         if self.is_read_here:
-            self._before_pass()
+            if self.length:  # A rank that knows all its loaders' lengths does not start an empty last one.
+                self._before_pass()
             self._batches = iter(self.loader)
         self.given, self._ahead, self._agreed, self._state_before_peek = 0, [], None, None
         resumed, self._resumed = self._resumed, None

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 
 from lightning_sharedemb import JointModule
 from tests.support.models import Tiny, shared
@@ -65,3 +65,16 @@ def test_any_placement_evaluates_every_batch_of_loaders_with_and_without_a_lengt
             for name, group in placement.items():
                 expected = [[index] * len(group) for index in range(loaders[name][1])] if number in group else []
                 assert seen[name] == expected, seed
+
+
+def evaluate_with_an_empty_last_loader():
+    words = shared()
+    models = {name: Tiny(words, validation_step=lambda self, ids, *_: self.seen.append(int(ids))) for name in "ab"}
+    empty = DataLoader(range(4), sampler=SubsetRandomSampler([]))
+    trainer = quiet_trainer(2, {"placement": {"a": [0], "b": [0, 1]}})
+    trainer.validate(JointModule(models), {"a": LOADERS[2](2), "b": [DataLoader(range(4)), empty]}, verbose=False)
+    return [model.seen for model in models.values()]
+
+
+def test_ranks_stay_in_step_if_only_some_start_an_empty_last_loader(ranks):
+    assert ranks(2).run(evaluate_with_an_empty_last_loader) == [[[0, 1], [0, 2]], [[], [1, 3]]]
