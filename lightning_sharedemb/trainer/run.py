@@ -40,6 +40,7 @@ from .checkpoints.progress import Progress
 from .checkpoints.rescue import Rescue
 from .checkpoints.state import share_paths
 from .drivers import AutomaticDriver, Driver, ManualDriver, grad_scaler
+from .joint.callbacks import ModelCallback
 from .joint.routing import Router
 from .joint.view import trainer_view
 from .loaders import early_start
@@ -165,6 +166,9 @@ class Run:
         if optimizers:
             optimizers.place_state()
             self._start_driver(tables, optimizers)
+            if self._placement.is_split and root.automatic_optimization:
+                callbacks = [each for each in compat.callbacks(self.trainer) if not isinstance(each, ModelCallback)]
+                self.logs.share_within_steps(self._until_release, callbacks)
         else:
             for step in ("validation_step", "test_step", "predict_step"):
                 self._until_release.wrap(self.trainer.strategy, step, self._evaluate)

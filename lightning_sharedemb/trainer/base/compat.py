@@ -53,6 +53,7 @@ DUMP_CHECKPOINT = find_place("trainer.connectors.checkpoint_connector._Checkpoin
 BUILD_FROM_CHECKPOINT = find_place("core.saving._load_state")
 RECORD_LOADER_ARGUMENTS = find_place("trainer.connectors.data_connector._replace_dunder_methods")
 """Patches ``DataLoader`` while a hook builds its loaders."""
+CALL_CALLBACKS = find_place("trainer.call._call_callback_hooks")
 CHOOSE_FETCHER = find_place("loops.fit_loop._select_data_fetcher")
 
 _EvaluationLoop = find("loops._EvaluationLoop")
@@ -97,6 +98,7 @@ PREPARE_LOADER = _of_trainer("_data_connector._prepare_dataloader")
 CHOOSE_SAMPLER = _of_trainer("_data_connector._resolve_sampler")
 LOGGED_VALUES = [_of_trainer(f"{loop}._results.metrics") for loop in (_EPOCH, *_EVALUATIONS)]
 LOGGING = [_of_trainer(f"{loop}._results.update_metrics") for loop in (_EPOCH, *_EVALUATIONS)]
+RESET_LOGGED = _of_trainer("_logger_connector.reset_results")
 SIGTERM_HANDLER = _of_trainer("_signal_connector._sigterm_notifier_fn")
 REQUEUE_HANDLER = _of_trainer("_signal_connector._slurm_sigusr_handler_fn")
 SIGTERM_BROADCAST = "_broadcast_sigterm_tensor"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -18,6 +19,7 @@ from .metrics import sync_metric
 from .tallies import Tally, joined, own_tallies, set_epoch_value
 
 Values = dict[str, dict[str, Any]]
+_WITHIN_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class Logs:
@@ -49,6 +51,14 @@ class Logs:
             patches.wrap(trainer, values, partial(self._values, results))
             patches.wrap(trainer, logging, self._update)
             patches.set(results, log=torch.compiler.disable(partial(self._log, results.log)))  # as Lightning's own is
+        if self._models.placement.is_split:
+            patches.wrap(trainer, compat.RESET_LOGGED, self._reset)
+
+    def share_within_steps(self, patches: Patches, callbacks: Sequence[pl.Callback]) -> None:
+        """Before the hooks that one of the callbacks has on any rank, since each costs a meeting."""
+        flags = [any(compat.is_overridden(hook, each, pl.Callback) for each in callbacks) for hook in _WITHIN_A_STEP]
+        if hooks := set(compress(_WITHIN_A_STEP, self._control.agree(Point.SET_UP, *flags))):
+            patches.wrap(*compat.CALL_CALLBACKS, partial(self._call_callbacks, hooks))
 
     def share(self) -> None:
         """Send each model's values from its first rank with a batch to those without. Every rank calls it."""
@@ -80,6 +90,20 @@ class Logs:
         self._join_epoch()
         compat.end_logged_epoch(self._trainer)()
         _ = compat.logger_connector(self._trainer).metrics
+        self.share()
+
+    def _call_callbacks(
+        self, hooks: set[str], original: Callable[..., None], trainer: pl.Trainer, hook: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if hook in hooks and trainer is self._trainer:
+            self.share()
+        original(trainer, hook, *args, **kwargs)
+
+    def _reset(self, original: Callable[[], None]) -> None:
+        """When a loop forgets what this rank has logged, it forgets the others' values too."""
+        loop = id(compat.results(self._trainer))
+        self._remote = {key: values for key, values in self._remote.items() if key[0] != loop}
+        original()
 
     def _end_loader(self, report: Callable[[], None]) -> None:
         if self._control.size > 1:
@@ -89,6 +113,7 @@ class Logs:
     def _end_all_loaders(self, report: Callable[[], None], original: Callable[[], Any]) -> Any:
         compat.results(self._trainer).dataloader_idx = None  # as for all that the models log
         self._end_loader(report)
+        self.share()
         return original()
 
     def _join_epoch(self) -> None:
