@@ -132,11 +132,10 @@ class Step:
             self._exchange.after_backward()
         if not (then_exchange and self._is_automatic):
             self._dense.outlast_cuda_graphs()
+        for gradient in self.tables.groups:
+            gradient.end_pass(then_exchange)
         if then_exchange:
             self.exchange()
-        else:
-            for gradient in self.tables.groups:
-                gradient.is_behind = True
 
     # Exchanged
 

@@ -70,6 +70,9 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Te
         weight = feature.weight
         if wants_rows:
             destination = graph.destination(feature, ctx.next_functions[0][0])
+        gradient = feature.table.gradient
+        if destination is graph.Destination.OWNERS and gradient and gradient.is_whole(feature.table.number):
+            destination = graph.Destination.TENSOR  # which this rank can add to it
 
     if torch.is_grad_enabled():
         grads = _differentiable(weight, samples, smoothing, grad)
@@ -87,7 +90,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Te
     elif destination is graph.Destination.TENSOR and feature is None:
         of_rows = total.new_zeros(weight.shape, device=weight.device)
     elif destination is graph.Destination.TENSOR:
-        use = "A gradient of `cross_entropy` for a hook or for `autograd.grad`"
+        use = "A gradient of `cross_entropy` for a hook, for `autograd.grad` or for a whole `weight.grad`"
         of_rows = feature.table.room_for(use, weight.shape, total.dtype, weight.device).zero_()
     rows = weight.detach() if feature is None else feature.table
     scoring.add_gradients(rows, samples, logit_gradient, of_rows, of_bias)

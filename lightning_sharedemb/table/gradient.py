@@ -61,6 +61,8 @@ class GroupGradient:
         """Squared and over all ranks, as they last agreed on them. Only placement needs these. An edit drops them."""
         self.is_behind = False
         """Whether the ranks have run a backward pass since the last exchange."""
+        self.passes = 0
+        """The number of this rank's backward passes."""
         self.is_hidden = False
         """Optimizers and a GradScaler pass over a parameter that shows no gradient."""
         self.exchange_early: Callable[[], None] | None = None
@@ -76,6 +78,16 @@ class GroupGradient:
         self._separate: dict[int, ShardGradient] = {}
 
     # A step, in this order
+
+    def end_pass(self, then_exchange: bool) -> None:
+        """While batches accumulate, a whole gradient gets this rank's part, since users may hold it and change it."""
+        self.passes += 1
+        if then_exchange:
+            return
+        self.is_behind = True
+        for table in filter(self.is_whole, self._separate):
+            if self.outgoing.has(table) and not self.at_batch_end:
+                self.of(table).add_to_whole(self.outgoing.take_table(table))
 
     def take_outgoing(self) -> tuple[list[RowSums], UnusualTables | None]:
         """This rank's sums, and what it must tell the others.
@@ -235,6 +247,9 @@ class GroupGradient:
         """Whether some rank may have a part that has not been exchanged."""
         return not self.at_batch_end and (self.is_behind or self.outgoing.has(table))
 
+    def is_whole(self, table: int) -> bool:
+        return table in self._separate and self._separate[table].whole is not None
+
     def is_zeroed(self, table: int) -> bool:
         return table in self._separate and self._separate[table].is_zeroed
 
@@ -272,30 +287,39 @@ class GroupGradient:
 
     def keep_whole(self, table: int, whole: Tensor) -> None:
         """As under DDP, this rank has a whole gradient of its own, which the exchange averages."""
-        self._split()
-        self._separate[table] = ShardGradient(self._store, table, is_dense=not (whole.is_sparse and self._is_sparse))
-        self._separate[table].whole = whole
+        own = self.of(table)
+        own.whole, own.was_zeroed = whole, False
+        own.is_dense |= not whole.is_sparse
         self._arrived.add(table)
 
     def take_back_whole(self, table: int) -> Tensor | None:
         """The whole gradient, if this rank has that and nothing else. The table then has none."""
-        if table not in self._separate or self._separate[table].whole is None or self.outgoing.has(table):
+        if not self.is_whole(table) or self.outgoing.has(table):
             return None
         self._arrived.discard(table)
-        return self._separate.pop(table).whole
+        own = self._separate[table]
+        whole, own.whole = own.whole, None
+        return whole
 
     def catch_up(self, table: int) -> None:
         """Before a use of the table's gradient, bring in what has accumulated on the ranks. Every rank calls it."""
         if self.is_incomplete(table) and self.exchange_early is not None:
             self.exchange_early()
 
+    def agree_on_layout(self, table: int) -> None:
+        """While batches accumulate, only some ranks may have a dense part. Every rank calls it."""
+        if self.is_behind and not self.at_batch_end:
+            own, where = self.of(table), Point.GRADIENT_LAYOUT.of(repr(self._store.specs[table].name))
+            (own.is_dense,) = self._store.control.agree(where, own.is_dense)
+
     def mark_zeroed(self, table: int) -> None:
         """The table's own gradient is about to be zeroed in place."""
         if not self.at_batch_end:
+            has_dense_part = table in self.outgoing.dense
             self.outgoing.drop([table])
-            if table not in self._arrived:  # a gradient of zero is not the same as none
+            if has_dense_part or table not in self._arrived:  # The others must learn of a gradient, and its layout.
                 no_ids = torch.empty(0, dtype=torch.int64)
-                self.outgoing.add_rows(table, no_ids, self._store.no_rows, 1, self.is_dense(table))
+                self.outgoing.add_rows(table, no_ids, self._store.no_rows, 1, has_dense_part or self.is_dense(table))
 
     def resolve_scorings(self, table: int) -> None:
         """Turn scorings into ordinary sums, because they pile up or the rows will change. Every rank calls it."""

@@ -199,7 +199,8 @@ def _collect_later(table: Table, weight: Tensor) -> None:
     if gradient is None or not gradient.is_wanted() or not _has_accumulation_hooks(weight):
         return
     if (earlier := gradient.take_back_whole(table.number)) is not None:
-        torch_compat.set_grad(weight, _sum(earlier, grad))
+        is_in_place = not torch.is_grad_enabled() and (grad.is_sparse or not earlier.is_sparse)  # as in torch
+        torch_compat.set_grad(weight, earlier.add_(grad) if is_in_place else _sum(earlier, grad))
     elif gradient.has_values(table.number):
         torch_compat.set_grad(weight, None)
         raise RuntimeError(
@@ -219,7 +220,7 @@ def _collect(table: Table, weight: Tensor, made_on: torch.Stream | None) -> None
     if gradient is None or not gradient.is_wanted():
         return
     if _has_accumulation_hooks(weight) and not (gradient.at_batch_end or table.control.is_placed):
-        gradient.keep_whole(table.number, grad.detach())
+        gradient.keep_whole(table.number, grad.detach() if grad.requires_grad else grad)
     elif grad.is_sparse:
         record(table, *entries(grad.detach()), is_dense=False)
     else:

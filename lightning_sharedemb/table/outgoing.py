@@ -11,6 +11,7 @@ from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.kernels.arguments import Term, wide
 from lightning_sharedemb.table.coalescing import PILE_BYTES, Coalescer, CountedRows, RowGradients
 from lightning_sharedemb.table.scoring import Scoring
+from lightning_sharedemb.table.shard_gradient import sparse_rows
 from lightning_sharedemb.transport.transport import RowSums
 
 
@@ -84,6 +85,18 @@ class OutgoingGradient:
     def take(self) -> list[RowSums]:
         sums, self._sums = self.sums(), []
         return sums
+
+    def take_table(self, table: int) -> list[Tensor]:
+        """The parts of one table's gradient, each with the table's shape. It must have no scorings."""
+        store, parts = self._store, []
+        for sums in self.sums():
+            is_own = store.addresses.tables(sums.addresses) == table
+            ids = store.addresses.ids(table, sums.addresses[is_own])
+            parts.append(sparse_rows(store.specs[table].shape, ids, sums.values[is_own]))
+        if (full := self.take_full(table)) is not None:
+            parts.append(full)
+        self.drop([table])
+        return parts
 
     def has(self, table: int) -> bool:
         return self._covers(table) or any(table in each.tables for each in self._added + self._sums)

@@ -1,6 +1,6 @@
 """One table's gradient on the rank that owns the rows, once it is dense or somebody has asked for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -71,6 +71,16 @@ class ShardGradient:
         else:
             self._rows, self._values = rows, values
 
+    @torch.no_grad()
+    def add_to_whole(self, parts: Sequence[Tensor]) -> None:
+        """This rank's parts of the mean over the ranks, which the exchange takes of the whole gradient too."""
+        if self.is_dense:
+            self.make_dense()
+        assert self.whole is not None
+        self.was_zeroed = False
+        for part in parts:
+            self.whole.add_(part.to(self.whole), alpha=self._store.control.size)
+
     @torch.no_grad()  # A write to a sparse tensor's `detach()` would not reach it.
     def edit(self, operation: Callable[[Tensor, Tensor], object], number: Tensor) -> None:
         """Call ``operation(values, number)``, which changes each value by itself and in place."""
@@ -101,13 +111,12 @@ class ShardGradient:
             whole, taken, self._taken = self._gathered(), self._taken, None
             whole = whole.to(like if taken is None else taken)
             if taken is not None and taken.layout is whole.layout and not taken.requires_grad:
-                whole = taken.copy_(whole)
+                whole = taken.copy_(whole.to_dense().to_sparse() if taken.sparse_dim() == 2 else whole)
             self.whole = whole
             self._clear()
         return self.whole
 
     def make_dense(self) -> None:
-        """Every rank calls it."""
         self.is_dense = True
         if self.whole is not None and self.whole.is_sparse:
             self.whole = self._as_dense(self.whole)

@@ -23,6 +23,7 @@ _EDITS = {
 }
 _VIEWS = {"__getitem__", "select", "unbind", "__iter__", "t", "T", "mT", "transpose", "permute", "unsqueeze"}
 """Of a sparse tensor these give a copy, so a write to the result would be lost."""
+_LAYOUT = {"is_sparse", "layout", "sparse_dim", "dense_dim"}
 _FOREACH = ("_foreach_zero_", "_foreach_mul_", "_foreach_clamp_min_", "_foreach_clamp_max_", "_foreach_norm")
 """What ``zero_grad`` and clipping call on a list of gradients."""
 
@@ -37,6 +38,8 @@ class GradientView(Tensor):
     table: Table
     gradient: ShardGradient
     home: torch.device
+    sparse_in_pass: int | None
+    """If it was sparse when it was handed out, the number of backward passes by then."""
 
     @classmethod
     @override
@@ -46,6 +49,8 @@ class GradientView(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         name = metadata.name_of(func)
+        if name in _LAYOUT:
+            args = [args[0]._with_agreed_layout()]
         if name in metadata.NAMES:
             return metadata.answer(func, name, args, kwargs)
         if name in _FOREACH:
@@ -88,6 +93,7 @@ class GradientView(Tensor):
         if name in ("__repr__", "__format__") and gradient.whole is None:
             return f"the gradient of '{table.name}', {table.count} x {table.width}, sharded over the ranks"
         if name == "zero_":
+            self._refuse_replaced()
             if group := self._group():
                 group.mark_zeroed(table.number)
             gradient.zero()
@@ -185,6 +191,27 @@ class GradientView(Tensor):
             raise RuntimeError(self.gradient.why_unusable)
         if group := self._group():
             group.catch_up(self.table.number)
+        self._refuse_replaced()
+
+    def _with_agreed_layout(self) -> Tensor:
+        table, group = self.table, self._group()
+        if group is None:
+            return self
+        if not (table.shows_dense or table.control.is_placed):
+            group.agree_on_layout(table.number)
+        self._refuse_replaced()
+        return _view(table, group, self.gradient, self._like())
+
+    def _refuse_replaced(self) -> None:
+        """torch adds a dense part to a sparse gradient in a new tensor, and leaves the old one as it was."""
+        table, group = self.table, self._group()
+        if group is None or table.acts_as_dense or self.sparse_in_pass in (None, group.passes):
+            return
+        if group.of(table.number).is_dense:
+            raise RuntimeError(
+                f"This gradient of '{table.name}' was sparse, and a dense one has replaced it in a later backward pass."
+                " Read `weight.grad` again, or keep `weight.grad.clone()`."
+            )
 
     def _group(self) -> GroupGradient | None:
         """That of the table's group, unless this gradient has been dropped since."""
@@ -201,16 +228,20 @@ def shown(table: Table, group: GroupGradient, weight: Tensor) -> Tensor | None:
     gradient = group.of(table.number) if group.exists(table.number) else group.withheld(table.number)
     if gradient is None:
         return None
-    whole, is_incomplete = gradient.whole, group.is_incomplete(table.number)
-    if whole is None:
+    if (whole := gradient.whole) is None:
         gradient.is_dense |= table.shows_dense
-    elif not (whole.is_sparse or is_incomplete or table.control.is_placed):
+    elif not (whole.is_sparse or group.is_incomplete(table.number) or table.control.is_placed):
         return whole
-    shape = torch.Size((table.count, table.width))
-    is_dense = gradient.is_dense if whole is None or is_incomplete else not whole.is_sparse
+    return _view(table, group, gradient, weight)
+
+
+def _view(table: Table, group: GroupGradient, gradient: ShardGradient, like: Tensor) -> GradientView:
+    whole, shape = gradient.whole, torch.Size((table.count, table.width))
+    is_dense = gradient.is_dense if whole is None or group.is_incomplete(table.number) else not whole.is_sparse
     layout = torch.strided if is_dense else torch.sparse_coo
-    view = torch_compat.make_wrapper(GradientView, shape, None, None, weight.dtype, weight.device, layout)
-    view.table, view.gradient, view.home = table, gradient, weight.device
+    view: GradientView = torch_compat.make_wrapper(GradientView, shape, None, None, like.dtype, like.device, layout)
+    view.table, view.gradient, view.home = table, gradient, like.device
+    view.sparse_in_pass = None if is_dense else group.passes
     return view
 
 

@@ -333,6 +333,7 @@ class TableWeight(nn.Parameter):
         if withheld := table.gradient.withheld(table.number):
             raise RuntimeError(withheld.why_unusable)
         table.gradient.assign(table.number, value if type(value) is Tensor else value.clone())
+        table.gradient.of(table.number).is_dense |= table.shows_dense
 
     def _without_view(self, func: Callable[..., Any], name: str, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a call that needs only some rows, or none."""

@@ -1,13 +1,18 @@
 """Random programs of reads, writes and gradient edits give the same on a sharded weight as on a plain one."""
 
+import copy
 import io
+import pickle
 import random
+from contextlib import suppress
 from functools import cache
+from itertools import product
 
 import lightning as L
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from lightning_sharedemb import EmbeddingCollection, SharedEmbedding
@@ -15,7 +20,7 @@ from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.table import full_gradient
 from lightning_sharedemb.weight.views import matrix
 from tests.support.scenario import Loader, quiet_trainer
-from tests.support.sweeps import SOAK, covering
+from tests.support.sweeps import SOAK, covering, draws
 
 ROWS, WIDTH = 53, 4
 LAYOUTS = [(3, "shared_memory", 64), (2, "collective", 64), (1, "auto", 64), (2, "shared_memory", 1 << 20)]
@@ -58,6 +63,8 @@ READS = [
     *("torch.stack([w, u]).mean(0)", "w.gather(0, ids.view(-1, 1))", "torch.cdist(x[:2], w)", "w.contiguous()[i]"),
     *("both({'w': ids, 'u': ids})['w']", "both(ids.view(3, 2))", "w.expand(2, -1, -1)[1, ids]", "w.split(20)[1]"),
 ]
+WRONG_LOOKS = ["w[ids + 100]", "w[100]", "w.data[ids - 100]", "w + x[:5]"]
+WRONG_WRITES = ["w.add_(x[:5])", "w.copy_(x[:16])", "w[ids + 100] = 0", "w.add_(1j)", "w.mul_(x[:, :3])"]
 LOOKS = [
     *(
         "w.detach().numpy().copy()",
@@ -71,7 +78,8 @@ LOOKS = [
     *("(w.is_contiguous(), w.T.shape, w.numel())", "w.data.view(torch.int64)[i].double() / 1e18"),
     *("F.embedding(ids, w.data, 3)", "F.embedding_bag(ids.view(2, 3), w.data, padding_idx=int(ids[0]))", "v", "kept"),
     *("v.sum()", "v * 2", "copy.deepcopy(v)", "saved(v)", "x.clone().copy_(w)", "w[ids]", "w[i]", "torch.tensor(v)"),
-    *("w[ids + 100]", "w[100]", "w.data[ids - 100]", "w + x[:5]", "torch._foreach_norm([w, u])"),
+    *WRONG_LOOKS,
+    "torch._foreach_norm([w, u])",
 ]
 WRITES = [
     *("w.mul_(0.9)", "w.data.clamp_(-1, 1)", "w.add_(u, alpha=0.1)", "w.lerp_(u, 0.3)", "w.copy_(x)", "w.copy_(row)"),
@@ -89,7 +97,8 @@ WRITES = [
     *("torch._foreach_addcdiv_([w], torch._foreach_sub([u], [w]), [x.abs() + 1], [0.5])", "w.addcmul_(u, x)"),
     *("emb.load_state_dict({'weight': x})", "w.data, u.data, v = u.data, w.data, x", "w.addmm_(x, x[:4], alpha=0.1)"),
     *("v.mul_(0.5)", "v.zero_()", "v += 1", "v.copy_(v.flip(0))", "v[0] = 2", "w.copy_(v + 1)", "w.add_(v * 0.1)"),
-    *("w.add_(x[:5])", "w.copy_(x[:16])", "w[ids + 100] = 0", "w.add_(1j)", "w.mul_(x[:, :3])", "kept = v * 3"),
+    *WRONG_WRITES,
+    "kept = v * 3",
 ]
 GRADIENT_LOOKS = [
     *("w.grad.to_dense()", "w.grad.is_sparse", "w.grad.shape", "w.grad.to_dense().norm()", "w.grad.sum().to_dense()"),
@@ -126,22 +135,46 @@ HOOKS = [
     *("hooks.append(w.register_hook(lambda g: g * factors))", "hooks.append(u.register_hook(lambda g: None))"),
     *("hooks.append(w.register_post_accumulate_grad_hook(halve))", "hooks and hooks.pop().remove()"),
 ]
+ANY_USE = {
+    "hold": (2, VIEWS + RESULTS),
+    "look": (4, LOOKS + VIEWS + RESULTS),
+    "write": (6, WRITES),
+    "backward": (4, READS),
+    "accumulate": (1, READS),
+    "differentiate": (1, READS),
+    "gradient look": (1, GRADIENT_LOOKS),
+    "gradient edit": (3, GRADIENT_EDITS),
+    "hook": (1, HOOKS),
+    "step": (2, [""]),
+}
+
+# Most of READS make the gradient dense. Here it often stays sparse, or is dense on some ranks only, and `g` holds it.
+LOOKUPS = [
+    *["emb(ids)"] * 5,
+    *("both(ids.view(3, 2))", "F.embedding(ids, u, sparse=emb.sparse)", "w[4:30:5] if i % 2 else emb(ids)"),
+    "emb.cross_entropy(x[:6], ids) if hasattr(emb, 'cross_entropy') else F.cross_entropy(x[:6] @ w.T, ids)",
+]
+# Asking for the layout tells a rank of the others' dense parts. Else it would refuse `g` later, as replaced.
+HOLDS = [
+    *["w.grad.is_sparse; g = w.grad"] * 2,
+    "w.grad = g = x.clone()",
+    "w.grad = g = x.to_sparse(1) if emb.sparse else x",
+]
+GRADIENT_USES = {
+    "backward": (3, LOOKUPS),
+    "accumulate": (4, LOOKUPS),
+    "gradient look": (3, [*GRADIENT_LOOKS, *["w.grad.is_sparse", "w.grad.layout is torch.strided"] * 3]),
+    # Whether `coalesce` returns the tensor itself, and so `g`, is up to how its entries happen to be stored.
+    "gradient edit": (2, [code for code in GRADIENT_EDITS if "coalesce" not in code] + ["w.grad.zero_()"] * 3),
+    "gradient hold": (2, HOLDS),
+    "gradient edit through g": (3, ["g.mul_(0.5)", "g.zero_()", "g.data.neg_()"]),
+    "hook": (0.5, HOOKS[2:]),
+    "step": (3, [""]),
+}
 
 
-def draw_program(seed):
+def draw_program(seed, kinds=ANY_USE):
     draw = random.Random(seed)
-    kinds = {
-        "hold": (2, VIEWS + RESULTS),
-        "look": (4, LOOKS + VIEWS + RESULTS),
-        "write": (6, WRITES),
-        "backward": (4, READS),
-        "accumulate": (1, READS),
-        "differentiate": (1, READS),
-        "gradient look": (1, GRADIENT_LOOKS),
-        "gradient edit": (3, GRADIENT_EDITS),
-        "hook": (1, HOOKS),
-        "step": (2, [""]),
-    }
     chosen = draw.choices(list(kinds), [weight for weight, _ in kinds.values()], k=40)
     return [(kind, draw.choice(kinds[kind][1]), draw.randrange(1 << 30)) for kind in chosen]
 
@@ -175,7 +208,8 @@ class Side:
             make.from_pretrained(values(n), freeze=False, padding_idx=3, sparse=sparse) for n in (0, 1)
         )
         self.both, self.ranks = EmbeddingCollection({"w": self.emb, "u": self.other}), ranks
-        self.names = {**globals(), "emb": self.emb, "both": self.both, "w": self.emb.weight, "u": self.other.weight}
+        self.names = {**globals(), "F": F, "copy": copy, "pickle": pickle, "g": None}
+        self.names |= {"emb": self.emb, "both": self.both, "w": self.emb.weight, "u": self.other.weight}
         self.names |= {"v": values(2).to(device), "kept": None, "hooks": [], "factors": values(3)[:, :1].to(device)}
         self.device = device
 
@@ -232,7 +266,7 @@ class Lockstep(L.LightningModule):
         optimizer = torch.optim.SGD(self.theirs.both.parameters(), lr=0.1)
         for step in self.program:
             done.append(step[:2])
-            if self.is_refused(step[1]):
+            if self.is_refused(*step[:2]):
                 continue
             try:
                 expected = self.theirs.run(*step, optimizer, lambda loss, _: loss.backward())
@@ -257,8 +291,10 @@ class Lockstep(L.LightningModule):
             if self.trainer.strategy.reduce_boolean_decision(bool(self.faults), all=False):
                 return
 
-    def is_refused(self, code):
-        """A hook that is registered while a gradient is with the owners is refused, as it would not see that."""
+    def is_refused(self, kind, code):
+        """A hook would not see a gradient that is with the owners, and one that was replaced may lack a part."""
+        if kind.endswith("through g"):
+            return self.theirs.names["g"] is not self.theirs.emb.weight.grad
         has_gradient = any(weight.grad is not None for weight in self.theirs.both.parameters())
         return "post_accumulate" in code and has_gradient
 
@@ -295,6 +331,29 @@ def test_a_program_gives_what_it_gives_on_a_plain_weight(ranks, layout):
         assert not "".join(
             ranks(size).run(fault_of, draw_program(seed), seed, block, {"transport": transport}, devices=size)
         )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("layout", LAYOUTS[:3], ids=lambda layout: "-".join(map(str, layout)))
+def test_a_gradient_that_accumulates_or_is_held_gives_what_a_plain_one_gives(ranks, layout):
+    size, transport, block = layout
+    for seed in seeds_of(layout, draws(12, 400)):
+        program = draw_program(seed, GRADIENT_USES)
+        assert not "".join(ranks(size).run(fault_of, program, seed, block, {"transport": transport}, devices=size))
+
+
+def test_every_line_that_is_not_meant_to_be_wrong_runs_on_a_plain_weight():
+    """A line that fails on both sides would count as the same result."""
+    idle = {code for kinds in (ANY_USE, GRADIENT_USES) for _, codes in kinds.values() for code in codes}
+    for seed, kinds in product(range(150), (ANY_USE, GRADIENT_USES)):
+        side = Side(nn.Embedding, seed % 2 == 0, [0], "cpu")
+        optimizer = torch.optim.SGD(side.both.parameters(), lr=0.1)
+        for step in draw_program(seed, kinds):
+            with suppress(Exception):
+                if step[1] in idle or step[0] in ("backward", "gradient hold", "step"):
+                    side.run(*step, optimizer, lambda loss, _: loss.backward())
+                    idle.discard(step[1])
+    assert idle == {*WRONG_LOOKS, *WRONG_WRITES}
 
 
 @pytest.mark.parametrize("kind", ["accumulate", "backward"])

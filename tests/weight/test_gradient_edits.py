@@ -187,3 +187,88 @@ def test_only_a_tables_own_optimizer_reaches_its_gradient_under_manual_optimizat
     clip(weight := model.embed.weight)
     for use in "clear", "zero":
         torch.testing.assert_close(ranks(2).run(fit_manually, use), [weight.detach() - 0.1 * weight.grad] * 2)
+
+
+def fit_using(size, strategy, use, sparse, optimizer=torch.optim.SGD):
+    """`use` gets the weight and two kinds of backward pass, which take a loss for each of two ranks."""
+
+    def step(self, *_):
+        def backward(*losses, accumulates=False):
+            with self.optimizers().toggle_model(sync_grad=not accumulates):
+                own = losses[self.global_rank :: size]
+                self.manual_backward(sum(loss(self.embed) for loss in own) / len(own))
+
+        self.seen.append(use(self.embed.weight, backward, partial(backward, accumulates=True)))
+        self.optimizers().step()
+
+    table = shared(sparse=sparse) if size > 1 else plain(sparse=bool(sparse))
+    model = Tiny(table, training_step=step, configure_optimizers=lambda self: optimizer(self.parameters(), lr=0.1))
+    model.automatic_optimization = False
+    quiet_trainer(size, strategy, limit_train_batches=1).fit(model, IDS)
+    return model.seen, model.weights()
+
+
+def look_up(table):
+    return table(torch.tensor([1, 4])).square().sum()
+
+
+def read_densely(table):
+    return table.weight[:3].sum()
+
+
+def scale_by_layout(weight, backward, accumulate):
+    accumulate(read_densely, look_up)
+    weight.grad.mul_(2 if weight.grad.is_sparse else 3)
+
+
+def zero_a_dense_part(weight, backward, accumulate):
+    backward(look_up, look_up)
+    accumulate(read_densely, look_up)
+    weight.grad.zero_()
+    backward(look_up, look_up)
+    return weight.grad.is_sparse
+
+
+def discard_through_a_buffer(weight, backward, accumulate):
+    weight.grad = buffer = torch.zeros(10, 3)
+    accumulate(read_densely, look_up)
+    buffer.zero_()
+    backward(look_up, look_up)
+    return buffer.clone()
+
+
+def assign_single_entries(weight, backward, accumulate):
+    weight.grad = start().to_sparse()
+
+
+def add_to_an_assigned_one(weight, backward, accumulate):
+    weight.grad = start().to_sparse(1)
+    backward(look_up, look_up)
+    return weight.grad.is_sparse
+
+
+@pytest.mark.parametrize(
+    ("use", "options"),
+    [
+        (scale_by_layout, (True,)),
+        (zero_a_dense_part, (True,)),
+        (discard_through_a_buffer, (True,)),
+        (assign_single_entries, (True,)),
+        (add_to_an_assigned_one, (None, torch.optim.Adam)),
+    ],
+)
+def test_a_gradient_has_one_layout_on_all_ranks_and_stays_the_tensor_that_was_assigned(ranks, use, options):
+    expected = fit_using(1, "auto", use, *options)
+    torch.testing.assert_close(ranks(2).run(fit_using, 2, {}, use, *options), [expected] * 2)
+
+
+def use_a_replaced_one(use, weight, backward, accumulate):
+    backward(look_up, look_up)
+    kept = weight.grad
+    backward(read_densely, look_up)
+    getattr(kept, use)()
+
+
+@pytest.mark.parametrize("use", ["zero_", "neg_", "to_dense", "sparse_dim"])
+def test_a_sparse_gradient_that_a_dense_one_has_replaced_refuses_any_use(ranks, use):
+    ranks(2).fails(RuntimeError, "has replaced it", fit_using, 2, {}, partial(use_a_replaced_one, use), True)
