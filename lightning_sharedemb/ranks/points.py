@@ -63,7 +63,6 @@ class Point(StrEnum):
     STATISTICS_SYNC = "StatisticsSync"
     TABLE_MONITOR = "TableMonitor"
     GRADIENT_NORM = "the norm of the gradient"
-    GRADIENT_LAYOUT = "the layout of the gradient"
     WHOLE_GRADIENT = "a use of the whole gradient"
     WRITE = "a write to the rows"
     OLD_VALUES = "a read of values from before a write"

@@ -306,12 +306,6 @@ class GroupGradient:
         if self.is_incomplete(table) and self.exchange_early is not None:
             self.exchange_early()
 
-    def agree_on_layout(self, table: int) -> None:
-        """While batches accumulate, only some ranks may have a dense part. Every rank calls it."""
-        if self.is_behind and not self.at_batch_end:
-            own, where = self.of(table), Point.GRADIENT_LAYOUT.of(repr(self._store.specs[table].name))
-            (own.is_dense,) = self._store.control.agree(where, own.is_dense)
-
     def mark_zeroed(self, table: int) -> None:
         """The table's own gradient is about to be zeroed in place."""
         if not self.at_batch_end:

@@ -11,7 +11,7 @@ from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.kernels.arguments import Term, wide
 from lightning_sharedemb.table.coalescing import PILE_BYTES, Coalescer, CountedRows, RowGradients
 from lightning_sharedemb.table.scoring import Scoring
-from lightning_sharedemb.table.shard_gradient import sparse_rows
+from lightning_sharedemb.table.shard_gradient import entries
 from lightning_sharedemb.transport.transport import RowSums
 
 
@@ -86,15 +86,16 @@ class OutgoingGradient:
         sums, self._sums = self.sums(), []
         return sums
 
-    def take_table(self, table: int) -> list[Tensor]:
-        """The parts of one table's gradient, each with the table's shape. It must have no scorings."""
+    def take_table(self, table: int) -> list[tuple[Tensor, Tensor]]:
+        """The parts of one table's gradient, as ids and their rows."""
+        assert table not in self._scorings
         store, parts = self._store, []
         for sums in self.sums():
             is_own = store.addresses.tables(sums.addresses) == table
             ids = store.addresses.ids(table, sums.addresses[is_own])
-            parts.append(sparse_rows(store.specs[table].shape, ids, sums.values[is_own]))
+            parts.append((ids, sums.values[is_own]))
         if (full := self.take_full(table)) is not None:
-            parts.append(full)
+            parts.append(entries(full))
         self.drop([table])
         return parts
 

@@ -28,6 +28,8 @@ class ShardGradient:
         """The error for a use by somebody who holds it, if it lacks a part that it will never get."""
         self.was_zeroed = False
         """Whether this rank's rows are as :meth:`zero` has left them."""
+        self.called_sparse_in_pass: int | None = None
+        """The number of backward passes when user code was told so, if it has not used the gradient since."""
         self._store = store
         self._spec = store.specs[table]
         self._taken: Tensor | None = None
@@ -72,14 +74,18 @@ class ShardGradient:
             self._rows, self._values = rows, values
 
     @torch.no_grad()
-    def add_to_whole(self, parts: Sequence[Tensor]) -> None:
-        """This rank's parts of the mean over the ranks, which the exchange takes of the whole gradient too."""
+    def add_to_whole(self, parts: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Ids and rows, which are this rank's parts of a mean. The exchange takes the mean of the whole gradient."""
         if self.is_dense:
             self.make_dense()
-        assert self.whole is not None
-        self.was_zeroed = False
-        for part in parts:
-            self.whole.add_(part.to(self.whole), alpha=self._store.control.size)
+        whole, size, self.was_zeroed = self.whole, self._store.control.size, False
+        assert whole is not None
+        for ids, values in parts:
+            ids, values = ids.to(whole.device), (values * size).to(whole.device, whole.dtype)
+            if whole.is_sparse:  # which torch cannot add to in float16
+                whole.copy_(sparse_rows(whole.shape, *map(torch.cat, zip(entries(whole), (ids, values)))))
+            else:
+                whole.index_add_(0, ids, values)
 
     @torch.no_grad()  # A write to a sparse tensor's `detach()` would not reach it.
     def edit(self, operation: Callable[[Tensor, Tensor], object], number: Tensor) -> None:

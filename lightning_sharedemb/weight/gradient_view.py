@@ -50,7 +50,7 @@ class GradientView(Tensor):
         kwargs = kwargs or {}
         name = metadata.name_of(func)
         if name in _LAYOUT:
-            args = [args[0]._with_agreed_layout()]
+            args = [args[0]._with_current_layout()]
         if name in metadata.NAMES:
             return metadata.answer(func, name, args, kwargs)
         if name in _FOREACH:
@@ -191,16 +191,23 @@ class GradientView(Tensor):
             raise RuntimeError(self.gradient.why_unusable)
         if group := self._group():
             group.catch_up(self.table.number)
-        self._refuse_replaced()
+            self._refuse_replaced()
+            told, self.gradient.called_sparse_in_pass = self.gradient.called_sparse_in_pass, None
+            if told == group.passes and self.gradient.is_dense:
+                raise RuntimeError(
+                    f"The gradient of '{self.table.name}' has shown as sparse on this rank while batches accumulate,"
+                    " but another rank's part is dense. Use it in `on_before_optimizer_step`, or pass sparse=False."
+                )
 
-    def _with_agreed_layout(self) -> Tensor:
-        table, group = self.table, self._group()
-        if group is None:
+    def _with_current_layout(self) -> Tensor:
+        """While batches accumulate it is this rank's own, since ranks that have had no loss may not come to ask."""
+        if (group := self._group()) is None:
             return self
-        if not (table.shows_dense or table.control.is_placed):
-            group.agree_on_layout(table.number)
         self._refuse_replaced()
-        return _view(table, group, self.gradient, self._like())
+        view = _view(self.table, group, self.gradient, self._like())
+        if group.is_incomplete(self.table.number):
+            self.gradient.called_sparse_in_pass = view.sparse_in_pass
+        return view
 
     def _refuse_replaced(self) -> None:
         """torch adds a dense part to a sparse gradient in a new tensor, and leaves the old one as it was."""

@@ -151,17 +151,16 @@ ANY_USE = {
 # Most of READS make the gradient dense. Here it often stays sparse, or is dense on some ranks only, and `g` holds it.
 LOOKUPS = [
     *["emb(ids)"] * 5,
-    *("both(ids.view(3, 2))", "F.embedding(ids, u, sparse=emb.sparse)", "w[4:30:5] if i % 2 else emb(ids)"),
+    *("both(ids.view(3, 2))", "F.embedding(ids, u, sparse=emb.sparse)"),
     "emb.cross_entropy(x[:6], ids) if hasattr(emb, 'cross_entropy') else F.cross_entropy(x[:6] @ w.T, ids)",
 ]
-# Asking for the layout tells a rank of the others' dense parts. Else it would refuse `g` later, as replaced.
 HOLDS = [
-    *["w.grad.is_sparse; g = w.grad"] * 2,
+    *["g = w.grad"] * 2,
     "w.grad = g = x.clone()",
     "w.grad = g = x.to_sparse(1) if emb.sparse else x",
 ]
 GRADIENT_USES = {
-    "backward": (3, LOOKUPS),
+    "backward": (3, [*LOOKUPS, "w[4:30:5] if i % 2 else emb(ids)"]),
     "accumulate": (4, LOOKUPS),
     "gradient look": (3, [*GRADIENT_LOOKS, *["w.grad.is_sparse", "w.grad.layout is torch.strided"] * 3]),
     # Whether `coalesce` returns the tensor itself, and so `g`, is up to how its entries happen to be stored.

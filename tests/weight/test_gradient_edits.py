@@ -221,6 +221,17 @@ def scale_by_layout(weight, backward, accumulate):
     weight.grad.mul_(2 if weight.grad.is_sparse else 3)
 
 
+def test_a_use_is_refused_if_a_rank_has_just_been_told_of_a_sparse_gradient_that_is_dense(ranks):
+    ranks(2).fails(RuntimeError, "another rank's part is dense", fit_using, 2, {}, scale_by_layout, True)
+
+
+def scale_by_the_agreed_layout(weight, backward, accumulate):
+    accumulate(read_densely, look_up)
+    kept = weight.grad
+    kept.mul_(0.5)
+    kept.mul_(2 if kept.is_sparse else 3)
+
+
 def zero_a_dense_part(weight, backward, accumulate):
     backward(look_up, look_up)
     accumulate(read_densely, look_up)
@@ -250,7 +261,7 @@ def add_to_an_assigned_one(weight, backward, accumulate):
 @pytest.mark.parametrize(
     ("use", "options"),
     [
-        (scale_by_layout, (True,)),
+        (scale_by_the_agreed_layout, (True,)),
         (zero_a_dense_part, (True,)),
         (discard_through_a_buffer, (True,)),
         (assign_single_entries, (True,)),
@@ -272,3 +283,29 @@ def use_a_replaced_one(use, weight, backward, accumulate):
 @pytest.mark.parametrize("use", ["zero_", "neg_", "to_dense", "sparse_dim"])
 def test_a_sparse_gradient_that_a_dense_one_has_replaced_refuses_any_use(ranks, use):
     ranks(2).fails(RuntimeError, "has replaced it", fit_using, 2, {}, partial(use_a_replaced_one, use), True)
+
+
+def fit_with_a_whole_half_gradient(reads):
+    def read(self):
+        self.seen += [self.embed.weight.grad.coalesce()] if reads else []
+
+    model = Tiny(on_after_backward=read)
+    quiet_trainer(2, precision="16-true", accumulate_grad_batches=4).fit(model, split_ids(2))
+    return model.weights()
+
+
+def test_float16_batches_accumulate_on_a_sparse_gradient_that_was_read(ranks):
+    torch.testing.assert_close(*(ranks(2).run(fit_with_a_whole_half_gradient, reads) for reads in (True, False)))
+
+
+def fit_asking_for_the_layout(transport):
+    def step(self, batch, index):
+        return None if (self.global_rank, index) == (1, 1) else self.loss(batch)
+
+    model = Tiny(training_step=step, on_after_backward=lambda self: self.seen.append(self.embed.weight.grad.is_sparse))
+    quiet_trainer(2, {"transport": transport}, accumulate_grad_batches=4).fit(model, split_ids(2))
+    return model.seen
+
+
+def test_asking_for_the_layout_needs_no_rank_that_has_had_no_loss(ranks, transport):
+    assert ranks(2).run(fit_asking_for_the_layout, transport) == [[True] * 4, [True] * 3]
