@@ -143,6 +143,11 @@ class Step:
         """Take table gradients to their owners and average dense ones, unless that has been done."""
         if not self._is_accumulating:
             return
+        if self._control.is_placed:
+            raise RuntimeError(
+                "Under `placement`, a model's hook cannot clip or step while batches accumulate, since that needs ranks"
+                " that do not run the model. Clip in `configure_gradient_clipping`."
+            )
         self._exchange.run(Point.EXCHANGE.of(self._control.subject), at_batch_end)
         self._is_accumulating = False
         if self._placed_hooks:

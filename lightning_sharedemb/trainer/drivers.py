@@ -76,7 +76,7 @@ class Driver(ABC):
         patches.wrap(trainer, compat.AFTER_STEP, self._after_step)
         patches.wrap(trainer, compat.AFTER_BATCH, self._after_batch)
         if self._scaler:
-            patches.enter_context(torch_compat.wrapped_unscaling(self._scaler, self.step.unscale))
+            patches.enter_context(torch_compat.wrapped_unscaling(self._scaler, self._unscale))
         self.take_over_optimizers()
 
     def take_over_optimizers(self) -> None:
@@ -104,6 +104,14 @@ class Driver(ABC):
     @abstractmethod
     def _before_update(self) -> None:
         """An optimizer's ``step`` calls it, whether Lightning, a GradScaler or the user has called that."""
+
+    def _exchange_anew(self) -> None:
+        """The last backward pass may have made no exchange."""
+        self.step.exchange()
+
+    def _unscale(self, *arguments: Any) -> Any:
+        self._before_update()
+        return self.step.unscale(*arguments)
 
     def _before_step(self, original: Callable[..., None], module: pl.LightningModule, optimizer: Optimizer) -> None:
         """Run the hooks and the clipping."""
@@ -157,6 +165,7 @@ class Driver(ABC):
             managed.optimizer.step()
 
     def _clip(self, original: Callable[..., None], optimizer: Any, limit: float, *, by_value: bool) -> None:
+        self._exchange_anew()
         managed = self.optimizers.find(getattr(optimizer, "optimizer", optimizer))
         if managed is None:
             return original(optimizer, limit)
@@ -301,6 +310,7 @@ class ManualDriver(Driver):
         follows = not self._models.lone or self._has_averages or self._trainer.lr_scheduler_configs
         return len(self.optimizers.managed) == 1 and not follows
 
+    @override
     def _exchange_anew(self) -> None:
         """A plain ``loss.backward()`` on some rank would have passed unseen."""
         self.step.accumulate()

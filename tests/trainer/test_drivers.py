@@ -1,0 +1,94 @@
+"""Clipping and unscaling act on the whole gradient, also after a backward pass that has made no exchange."""
+
+from itertools import product
+
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+
+from lightning_sharedemb import JointModule
+from tests.support.models import IDS, Tiny, plain, shared, split_ids
+from tests.support.scenario import assert_same, quiet_trainer
+
+
+def accumulate(self, loss):
+    with self.optimizers().toggle_model(sync_grad=False):
+        self.manual_backward(loss)
+
+
+def accumulate_on_an_exchanged_one(self, loss):
+    self.manual_backward(loss, retain_graph=True)
+    accumulate(self, loss)
+
+
+def bypass_the_strategy(self, loss):
+    self.manual_backward(loss, retain_graph=True)
+    loss.backward()
+
+
+def fit(size, strategy, is_automatic=True, options=(), **hooks):
+    model = Tiny((plain if strategy == "auto" else shared)(sparse=False), **hooks)
+    model.automatic_optimization = is_automatic
+    quiet_trainer(size, strategy, **dict(options)).fit(model, split_ids(size) if size > 1 else IDS)
+    return model.weights()
+
+
+def clip_manually(size, strategy, backward, algorithm, in_closure):
+    def step(self, batch, _):
+        def closure():
+            optimizer.zero_grad()
+            backward(self, self.loss(batch))
+            self.clip_gradients(optimizer, 0.05, algorithm)
+
+        optimizer = self.optimizers()
+        optimizer.step(closure if in_closure else closure())
+
+    return fit(size, strategy, is_automatic=False, training_step=step)
+
+
+@pytest.mark.parametrize("backward", [accumulate, accumulate_on_an_exchanged_one, bypass_the_strategy])
+@pytest.mark.parametrize("size", [1, 2])
+def test_manual_clipping_covers_what_has_not_been_exchanged(ranks, size, backward):
+    for case in product([backward], ["norm", "value"], [False, True]):
+        assert_same(ranks(size).run(clip_manually, size, {}, *case), clip_manually(1, "auto", *case))
+
+
+def clip(self):
+    self.clip_gradients(self.optimizers(), 0.05, "norm")
+
+
+def clip_each_batch(size, strategy):
+    return fit(size, strategy, options={"accumulate_grad_batches": 2}, on_after_backward=clip)
+
+
+def test_a_hook_clips_all_batches_so_far(ranks):
+    assert_same(ranks(2).run(clip_each_batch, 2, {}), clip_each_batch(1, "auto"))
+
+
+def clip_each_batch_of_a_placed_model():
+    table = shared()
+    joint = JointModule({"a": Tiny(table, on_after_backward=clip), "b": Tiny(table)})
+    quiet_trainer(2, {"placement": {"a": [0], "b": [1]}}, accumulate_grad_batches=2).fit(joint, IDS)
+
+
+def test_a_placed_model_cannot_clip_while_batches_accumulate(ranks):
+    ranks(2).fails(RuntimeError, "cannot clip", clip_each_batch_of_a_placed_model)
+
+
+def unscale_manually(size, strategy):
+    def step(self, batch, _):
+        optimizer = self.optimizers().optimizer
+        optimizer.zero_grad()
+        accumulate(self, self.loss(batch))
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+
+    scaler = torch.GradScaler("cpu", init_scale=64)
+    precision = MixedPrecision("16-mixed", "cpu", scaler)
+    precision.forward_context = torch.enable_grad  # so that the ranks' batches round as one process's does
+    return fit(size, strategy, False, {"plugins": [precision]}, training_step=step)
+
+
+def test_unscaling_covers_what_has_not_been_exchanged(ranks):
+    assert_same(ranks(2).run(unscale_manually, 2, {}), unscale_manually(1, "auto"))
