@@ -23,7 +23,7 @@ class Memory(L.Callback):
     def on_train_batch_start(self, trainer: L.Trainer, module: Any, batch: Any, index: int) -> None:
         trainer.accumulate_grad_batches = 1 if index < 4 else WORK.steps
 
-    def on_after_backward(self, *_: Any) -> None:
+    def on_train_batch_end(self, *_: Any) -> None:
         self.resident.append(psutil.Process().memory_info().rss)
 
 

@@ -63,6 +63,8 @@ class Step:
         self.tables = tables
         self.optimizers: Sequence[ManagedOptimizer] = ()
         self.watchers: list[StepStatistics] = []
+        self.losses_in_batch: set[str] = set()
+        """The models that have one: on this rank, and in ``on_after_backward`` on any."""
         self.is_unfinished = False
         """Whether some weights may have stepped while others, Lightning's count or the schedulers have not."""
         self._transport = transport
@@ -94,6 +96,10 @@ class Step:
     def models_with_loss(self) -> set[str]:
         return self._exchange.models_with_loss
 
+    @property
+    def is_exchanged(self) -> bool:
+        return not self._is_accumulating
+
     def manage(self, optimizers: Sequence[ManagedOptimizer]) -> None:
         self.optimizers = optimizers
         zeroed = {each.table for managed in optimizers if not managed.belongs_to_table for each in managed.tables}
@@ -104,6 +110,7 @@ class Step:
     def begin_batch(self) -> None:
         self.end()
         self._is_in_batch = True
+        self.losses_in_batch = set()
         self.accumulate()
         self._errors.start_postponing()
         if self._placed_hooks:
@@ -114,7 +121,8 @@ class Step:
         self._is_accumulating = True
 
     def record_losses(self, models: Iterable[str]) -> None:
-        self.models_with_loss.update(models)
+        self.losses_in_batch = set(models)
+        self.models_with_loss.update(self.losses_in_batch)
 
     def follow_clearing(self) -> None:
         if self._placed_hooks:
@@ -143,11 +151,6 @@ class Step:
         """Take table gradients to their owners and average dense ones, unless that has been done."""
         if not self._is_accumulating:
             return
-        if self._control.is_placed:
-            raise RuntimeError(
-                "Under `placement`, a model's hook cannot clip or step while batches accumulate, since that needs ranks"
-                " that do not run the model. Clip in `configure_gradient_clipping`."
-            )
         self._exchange.run(Point.EXCHANGE.of(self._control.subject), at_batch_end)
         self._is_accumulating = False
         if self._placed_hooks:

@@ -24,6 +24,7 @@ from .base import compat
 from .base.framework import pl
 from .base.private import Patches
 from .loaders.position import is_last_batch
+from .loops.after_backward import AfterBackward
 from .loops.agreement import Agreement
 from .models.model import LONE, Model, Models
 from .optimizers import Optimizers
@@ -75,6 +76,7 @@ class Driver(ABC):
         patches.wrap(trainer, compat.STEP_SCHEDULERS, self._schedulers.step)
         patches.wrap(trainer, compat.AFTER_STEP, self._after_step)
         patches.wrap(trainer, compat.AFTER_BATCH, self._after_batch)
+        AfterBackward(trainer, self._models, self.step).attach(patches)
         if self._scaler:
             patches.enter_context(torch_compat.wrapped_unscaling(self._scaler, self._unscale))
         self.take_over_optimizers()
@@ -107,6 +109,11 @@ class Driver(ABC):
 
     def _exchange_anew(self) -> None:
         """The last backward pass may have made no exchange."""
+        if self._models.control.is_placed and (self.is_accumulating or not self.step.is_exchanged):
+            raise RuntimeError(
+                "Under `placement`, a model's hook cannot clip while batches accumulate, since that needs ranks that do"
+                " not run the model. Clip in `configure_gradient_clipping`."
+            )
         self.step.exchange()
 
     def _unscale(self, *arguments: Any) -> Any:

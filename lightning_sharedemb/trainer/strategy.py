@@ -259,7 +259,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
             self.pre_backward(closure_loss)
             closure_loss = precision.pre_backward(closure_loss, module)
             self.run.driver.backward(partial(precision.backward, closure_loss, module, optimizer, *args, **kwargs))
-            closure_loss = precision.post_backward(closure_loss, module)  # on_after_backward sees exchanged gradients
+            closure_loss = precision.post_backward(closure_loss, module)
             self.post_backward(closure_loss)
         return closure_loss
 

@@ -184,9 +184,9 @@ IDIOMS = {
     "mask hook": {"on_fit_start": lambda self: self.embed.weight.register_hook(lambda grad: grad * FREE)},
     "watch on rank 0": {"on_fit_start": lambda self: rank() or self.embed.weight.register_hook(lambda grad: None)},
     "sparse values": without_grad("on_before_optimizer_step", zero_sparse_values),
-    "edit while accumulating": without_grad("on_after_backward", lambda _, weight: weight.grad[2:6].mul_(0.5))
+    "edit while accumulating": without_grad("on_train_batch_end", lambda _, weight: weight.grad[2:6].mul_(0.5))
     | {"dense": True, "options": {"accumulate_grad_batches": 2}},
-    "scale while accumulating": without_grad("on_after_backward", lambda _, weight: weight.grad.mul_(0.5))
+    "scale while accumulating": without_grad("on_train_batch_end", lambda _, weight: weight.grad.mul_(0.5))
     | {"options": {"accumulate_grad_batches": 2}},
     "edit and clip": without_grad("on_before_optimizer_step", lambda _, weight: weight.grad.add_(0.1 * weight))
     | {"dense": True, "options": {"gradient_clip_val": 0.2}},
@@ -427,7 +427,7 @@ def test_under_placement_the_norm_of_a_gradient_is_current_or_refused(ranks):
     expected = run(take_placed_norms, "on_after_backward", None)[0]
     assert run(take_placed_norms, "on_after_backward", split)[0] == pytest.approx(expected)
     fails = partial(ranks(2).fails, RuntimeError, "cannot take the norm", take_placed_norms)
-    fails("on_after_backward", split, accumulate_grad_batches=2)
+    fails("on_train_batch_end", split, accumulate_grad_batches=2)
     fails("on_train_batch_end", split, gradient_clip_val=0.01)
 
 

@@ -120,7 +120,7 @@ class Router:
         if not self.run.trainer.lightning_module.automatic_optimization:
             return [(model, args) for model in here if model.is_running]
         if hook.endswith("backward"):
-            return [(model, args) for model in here if self.outputs.get(model.name)]
+            return [(model, args) for model in here if model.name in self.run.step.losses_in_batch]
         if hook == "on_before_optimizer_step":
             here = [model for model in here if model.name in self.run.step.models_with_loss]
         return [(model, (model.optimizers[0],)) for model in here]

@@ -143,7 +143,7 @@ class Logs:
 
     def _log(self, original: Callable[..., None], hook: str, *args: Any, **kwargs: Any) -> None:
         """What the hooks of a rank without a batch log is about no samples, so it does not count."""
-        absent = self._models.absent_from_lone
+        absent = next((model.absent for model in self._models if model.is_running), self._models.absent_from_lone)
         if not (absent and NEEDS_A_BATCH.search(hook)):
             original(hook, *args, **kwargs)
         elif self._control.rank not in absent:

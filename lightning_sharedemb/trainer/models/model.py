@@ -90,7 +90,7 @@ class Model:
     @contextmanager
     def running(self, hook: str) -> Iterator[None]:
         """Make lookups, ``broadcast`` and the strategy's collectives span the model's ranks that get this hook."""
-        absent = self.absent if self.absent and NEEDS_A_BATCH.search(hook) else ()
+        absent = self.absent if self.absent and NEEDS_A_BATCH.search(hook) and hook != "on_after_backward" else ()
         self._depth += 1
         try:
             with self.control.within(self.ranks, repr(self.name)), self.control.without(absent):
