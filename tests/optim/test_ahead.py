@@ -44,7 +44,7 @@ class BottomFirst(Tiny):
     def on_before_backward(self, loss):
         self.events = []
 
-    def on_after_backward(self):
+    def on_train_batch_end(self, *_):
         self.seen.append(self.events)
         self.events = []
 

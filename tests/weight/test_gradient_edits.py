@@ -148,9 +148,9 @@ def fit_keeping(size, strategy, table, keep):
     return model.weights()
 
 
-def test_a_gradient_that_is_cleared_while_batches_accumulate_must_be_cloned(ranks):
-    ranks(2).fails(RuntimeError, "weight.grad.clone()", fit_keeping, 2, {}, shared, torch.detach)
-    assert_same(ranks(2).run(fit_keeping, 2, {}, shared, torch.clone), fit_keeping(1, "auto", plain, torch.clone))
+@pytest.mark.parametrize("keep", [torch.detach, torch.clone])
+def test_on_after_backward_may_keep_a_gradient_and_clear_it(ranks, keep):
+    assert_same(ranks(2).run(fit_keeping, 2, {}, shared, keep), fit_keeping(1, "auto", plain, keep))
 
 
 def clip(parameters):
@@ -273,6 +273,18 @@ def test_a_gradient_has_one_layout_on_all_ranks_and_stays_the_tensor_that_was_as
     torch.testing.assert_close(ranks(2).run(fit_using, 2, {}, use, *options), [expected] * 2)
 
 
+def keep_and_clear(keep, weight, backward, accumulate):
+    accumulate(look_up, read_densely)
+    kept, weight.grad = keep(weight.grad), None
+    weight.grad = kept * 3
+
+
+def test_a_gradient_that_is_cleared_while_batches_accumulate_must_be_cloned(ranks):
+    ranks(2).fails(RuntimeError, "weight.grad.clone()", fit_using, 2, {}, partial(keep_and_clear, torch.detach), False)
+    case = partial(keep_and_clear, torch.clone), False
+    assert_same([weights for _, weights in ranks(2).run(fit_using, 2, {}, *case)], fit_using(1, "auto", *case)[1])
+
+
 def use_a_replaced_one(use, weight, backward, accumulate):
     backward(look_up, look_up)
     kept = weight.grad
@@ -286,10 +298,10 @@ def test_a_sparse_gradient_that_a_dense_one_has_replaced_refuses_any_use(ranks, 
 
 
 def fit_with_a_whole_half_gradient(reads):
-    def read(self):
+    def read(self, *_):
         self.seen += [self.embed.weight.grad.coalesce()] if reads else []
 
-    model = Tiny(on_after_backward=read)
+    model = Tiny(on_train_batch_end=read)
     quiet_trainer(2, precision="16-true", accumulate_grad_batches=4).fit(model, split_ids(2))
     return model.weights()
 
@@ -302,10 +314,13 @@ def fit_asking_for_the_layout(transport):
     def step(self, batch, index):
         return None if (self.global_rank, index) == (1, 1) else self.loss(batch)
 
-    model = Tiny(training_step=step, on_after_backward=lambda self: self.seen.append(self.embed.weight.grad.is_sparse))
+    def ask(self, *_):
+        self.seen.append(self.embed.weight.grad.is_sparse)
+
+    model = Tiny(training_step=step, on_train_batch_end=ask)
     quiet_trainer(2, {"transport": transport}, accumulate_grad_batches=4).fit(model, split_ids(2))
     return model.seen
 
 
 def test_asking_for_the_layout_needs_no_rank_that_has_had_no_loss(ranks, transport):
-    assert ranks(2).run(fit_asking_for_the_layout, transport) == [[True] * 4, [True] * 3]
+    assert ranks(2).run(fit_asking_for_the_layout, transport) == [[True] * 4] * 2
