@@ -1,21 +1,29 @@
 """Under placement, a model's hooks run on its own ranks only. The other holders of what it shares follow them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.weight.weight import TableWeight
 
+_ROUNDING = 1e-9
+"""Ranks may add the same numbers in different orders."""
+
 
 class PlacedHooks:
     """Repeats on all ranks what a placed model's hooks have done to shared parameters: freezing, and ``zero_grad``."""
 
-    def __init__(self, control: Control, shared: Sequence[Tensor | None]) -> None:
-        """``shared`` has the tables and shared parameters in one order, with ``None`` for those not held here."""
+    def __init__(self, control: Control, shared: Sequence[Tensor | None], layers: Mapping[int, str]) -> None:
+        """``shared`` has the tables and shared parameters in one order, with ``None`` for those not held here.
+
+        ``layers`` names those that are no tables, by their place.
+        """
         self._control = control
         self._held = {number: parameter for number, parameter in enumerate(shared) if parameter is not None}
+        self._layers = layers
         self._trainable = {number: parameter.requires_grad for number, parameter in self._held.items()}
 
     def follow_freezing(self) -> None:
@@ -39,6 +47,28 @@ class PlacedHooks:
                     parameter.grad = None
                 elif number in some_zeroed and parameter.grad is not None:
                     parameter.grad.zero_()
+
+    def refuse_uneven_edits(self) -> None:
+        """Each holder of a shared layer steps its own copy, so all need the same gradient. Every rank calls it."""
+        if not self._layers:
+            return
+        grads = {number: self._held[number].grad for number in self._layers.keys() & self._held.keys()}
+        own = {number: _sums(grad) for number, grad in grads.items() if grad is not None}
+        first: dict[int, tuple[float, float]] = {}
+        for posted in self._control.gather(Point.SHARED_GRADIENTS, own):
+            for number, (size, total) in posted.items():
+                first_size, first_total = first.setdefault(number, (size, total))
+                if abs(size - first_size) + abs(total - first_total) > _ROUNDING * size:
+                    raise RuntimeError(
+                        f"Under `placement`, a model's hook has changed the gradient of '{self._layers[number]}' on its"
+                        " own ranks only, and others share that layer. Use `self.clip_gradients` or `loss_weights`, or"
+                        " change it in a Trainer callback, which every rank runs."
+                    )
+
+
+def _sums(grad: Tensor) -> tuple[float, float]:
+    """Of the magnitudes and of the values. Unlike a version counter, they show a write through ``data``."""
+    return float(grad.abs().sum(dtype=torch.float64)), float(grad.sum(dtype=torch.float64))
 
 
 def _has_gradient(parameter: Tensor) -> bool:

@@ -328,6 +328,9 @@ class Step:
                     orders = self._agree_on(orders)
                 for watcher in self.watchers:
                     watcher.before_update({managed: order.settings for managed, order in orders.items()})
+                if self._placed_hooks:
+                    self._repeat_clips(orders)
+                    self._placed_hooks.refuse_uneven_edits()
                 update = Update(self._prepared)
                 for managed, order in orders.items():
                     self._add(update, managed, order)
@@ -355,10 +358,12 @@ class Step:
         agreed |= self._meet_before_update(Point.UPDATE.of(f"optimizers {list(agreed)}"), sent)
         return {self.optimizers[number]: agreed[number] for number in sorted(agreed)}
 
-    def _add(self, update: Update, managed: ManagedOptimizer, order: _UpdateOrder) -> None:
-        if self._control.rank not in managed.ranks:
-            for clip in order.clips:
+    def _repeat_clips(self, orders: dict[ManagedOptimizer, _UpdateOrder]) -> None:
+        for managed, order in orders.items():
+            for clip in order.clips if self._control.rank not in managed.ranks else ():
                 clipping.repeat(clip, managed, self.tables)
+
+    def _add(self, update: Update, managed: ManagedOptimizer, order: _UpdateOrder) -> None:
         if order.settings is None:
             return
         if managed.ranks != self._control.everyone and order.settings.keys() != managed.settings().keys():

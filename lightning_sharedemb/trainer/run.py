@@ -392,8 +392,10 @@ class Run:
     def _placed_hooks(self, tables: Tables) -> PlacedHooks | None:
         if not self._placement.is_split:
             return None
-        shared: list[Tensor | None] = list(tables.by_weight)
+        shared = list(tables.by_weight)
         for parameter, models in self.models.users_of_parameters().items():
             if parameter not in tables.by_weight and len({model.ranks for model in models}) > 1:
-                shared.append(parameter if self.dense.is_held_here(parameter) else None)
-        return PlacedHooks(self.control, shared)
+                shared.append(parameter)
+        names: dict[Tensor, str] = {each: name for name, each in self.trainer.lightning_module.named_parameters()}
+        layers = {number: names[each] for number, each in enumerate(shared) if each not in tables.by_weight}
+        return PlacedHooks(self.control, [each if self.dense.is_held_here(each) else None for each in shared], layers)

@@ -62,6 +62,26 @@ def test_editing_the_tables_gradient_in_a_models_hook_is_refused(ranks):
     ranks(2).fails(RuntimeError, ["its own ranks only", "Trainer callback"], fit, "scaling", PLACEMENT)
 
 
+def fit_with_a_shared_layer(placement, edit, in_callback):
+    a, b = Tiny(**{} if in_callback else {"on_before_optimizer_step": lambda *_: edit(a.head.weight.grad)}), Tiny()
+    b.head = a.head
+    callbacks = [LambdaCallback(on_before_optimizer_step=lambda *_: edit(a.head.weight.grad))] * in_callback
+    trainer = quiet_trainer(2, {"placement": placement}, callbacks=callbacks, gradient_clip_val=0.5)
+    trainer.fit(JointModule({"a": a, "b": b}), IDS)
+    return a.weights(), b.weights()
+
+
+def halve_data(grad):
+    grad.data.mul_(0.5)
+
+
+@pytest.mark.parametrize("edit", [halve_data, torch.neg_])
+def test_only_a_trainers_callback_may_edit_the_gradient_of_a_layer_that_placed_models_share(ranks, edit):
+    ranks(2).fails(RuntimeError, ["a.head.weight", "Trainer callback"], fit_with_a_shared_layer, PLACEMENT, edit, False)
+    found, expected = (ranks(2).run(fit_with_a_shared_layer, each, edit, True) for each in (PLACEMENT, None))
+    torch.testing.assert_close(found, expected)
+
+
 def with_own_sampler():
     data = DataLoader(range(8), 2, sampler=DistributedSampler(range(8), 2, 0))
     quiet_trainer(2, {"placement": PLACEMENT}).fit(JointModule({"a": Tiny(), "b": Tiny()}), {"a": data, "b": IDS})
