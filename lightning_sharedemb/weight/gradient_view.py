@@ -205,8 +205,7 @@ class GradientView(Tensor):
             return self
         self._refuse_replaced()
         view = _view(self.table, group, self.gradient, self._like())
-        if group.is_incomplete(self.table.number):
-            self.gradient.called_sparse_in_pass = view.sparse_in_pass
+        self.gradient.called_sparse_in_pass = view.sparse_in_pass if group.is_incomplete(self.table.number) else None
         return view
 
     def _refuse_replaced(self) -> None:

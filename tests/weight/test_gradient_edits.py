@@ -322,5 +322,27 @@ def fit_asking_for_the_layout(transport):
     return model.seen
 
 
+def fit_asking_again():
+    def step(self, batch, index):
+        if index == 0:
+            return self.loss(batch)
+        return None if self.global_rank else read_densely(self.embed)
+
+    def ask(self, *_):
+        self.seen.append(self.embed.weight.grad.is_sparse)
+
+    def ask_and_use(self, _):
+        ask(self)
+        self.embed.weight.grad.mul_(0.5)
+
+    model = Tiny(training_step=step, on_train_batch_end=ask, on_before_optimizer_step=ask_and_use)
+    quiet_trainer(2, accumulate_grad_batches=2, limit_train_batches=2).fit(model, split_ids(2))
+    return model.seen
+
+
+def test_a_rank_that_has_asked_again_after_the_exchange_may_use_the_gradient(ranks):
+    assert ranks(2).run(fit_asking_again) == [[True, False, False]] * 2
+
+
 def test_asking_for_the_layout_needs_no_rank_that_has_had_no_loss(ranks, transport):
     assert ranks(2).run(fit_asking_for_the_layout, transport) == [[True] * 4] * 2
