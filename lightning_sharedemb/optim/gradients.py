@@ -35,6 +35,10 @@ class RunGradients:
         self._transport = transport
         self._errors = errors
 
+    def any_unsent(self) -> bool:
+        """Whether this rank has a gradient that the next exchange would take."""
+        return not all(gradient.at_batch_end or gradient.outgoing.is_empty for gradient in self.groups)
+
     def scale_those_at_batch_end(self, scale: float) -> None:
         for gradient in self.groups:
             if gradient.at_batch_end:

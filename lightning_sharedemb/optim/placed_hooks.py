@@ -1,6 +1,7 @@
 """Under placement, a model's hooks run on its own ranks only. The other holders of what it shares follow them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -9,8 +10,23 @@ from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.weight.weight import TableWeight
 
-_ROUNDING = 1e-9
-"""Ranks may add the same numbers in different orders."""
+
+class _Checksum(NamedTuple):
+    """Two sums of a gradient. Unlike a version counter, they show a write through ``data``."""
+
+    magnitudes: float
+    values: float
+    rounding: float
+    """Relative. Ranks may scale, clip and add the same numbers in different orders."""
+
+    @classmethod
+    def of(cls, grad: Tensor) -> Self:
+        rounding = max(4 * torch.finfo(grad.dtype).eps, 1e-9)
+        return cls(float(grad.abs().sum(dtype=torch.float64)), float(grad.sum(dtype=torch.float64)), rounding)
+
+    def differs_from(self, other: Self) -> bool:
+        difference = max(abs(self.magnitudes - other.magnitudes), abs(self.values - other.values))
+        return difference > self.rounding * self.magnitudes
 
 
 class PlacedHooks:
@@ -48,27 +64,21 @@ class PlacedHooks:
                 elif number in some_zeroed and parameter.grad is not None:
                     parameter.grad.zero_()
 
-    def refuse_uneven_edits(self) -> None:
+    def refuse_uneven_edits(self, stepped: Collection[Tensor]) -> None:
         """Each holder of a shared layer steps its own copy, so all need the same gradient. Every rank calls it."""
         if not self._layers:
             return
-        grads = {number: self._held[number].grad for number in self._layers.keys() & self._held.keys()}
-        own = {number: _sums(grad) for number, grad in grads.items() if grad is not None}
-        first: dict[int, tuple[float, float]] = {}
+        held = {number: each for number, each in self._held.items() if number in self._layers and each in stepped}
+        own = {number: _Checksum.of(each.grad) for number, each in held.items() if each.grad is not None}
+        first: dict[int, _Checksum] = {}
         for posted in self._control.gather(Point.SHARED_GRADIENTS, own):
-            for number, (size, total) in posted.items():
-                first_size, first_total = first.setdefault(number, (size, total))
-                if abs(size - first_size) + abs(total - first_total) > _ROUNDING * size:
+            for number, checksum in posted.items():
+                if checksum.differs_from(first.setdefault(number, checksum)):
                     raise RuntimeError(
                         f"Under `placement`, a model's hook has changed the gradient of '{self._layers[number]}' on its"
                         " own ranks only, and others share that layer. Use `self.clip_gradients` or `loss_weights`, or"
                         " change it in a Trainer callback, which every rank runs."
                     )
-
-
-def _sums(grad: Tensor) -> tuple[float, float]:
-    """Of the magnitudes and of the values. Unlike a version counter, they show a write through ``data``."""
-    return float(grad.abs().sum(dtype=torch.float64)), float(grad.sum(dtype=torch.float64))
 
 
 def _has_gradient(parameter: Tensor) -> bool:

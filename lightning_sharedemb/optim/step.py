@@ -98,7 +98,8 @@ class Step:
 
     @property
     def is_exchanged(self) -> bool:
-        return not self._is_accumulating
+        """A hook may have run a backward pass of its own since the exchange."""
+        return not (self._is_accumulating or self.tables.any_unsent())
 
     def manage(self, optimizers: Sequence[ManagedOptimizer]) -> None:
         self.optimizers = optimizers
@@ -138,6 +139,7 @@ class Step:
             run_backward()
         finally:
             self._exchange.after_backward()
+        self._is_accumulating = True  # also if it has clipped, and so made an exchange
         if not (then_exchange and self._is_automatic):
             self._dense.outlast_cuda_graphs()
         for gradient in self.tables.groups:
@@ -149,12 +151,17 @@ class Step:
 
     def exchange(self, at_batch_end: bool = False) -> None:
         """Take table gradients to their owners and average dense ones, unless that has been done."""
-        if not self._is_accumulating:
+        if self.is_exchanged:
             return
         self._exchange.run(Point.EXCHANGE.of(self._control.subject), at_batch_end)
         self._is_accumulating = False
         if self._placed_hooks:
             self.tables.show_norms()
+
+    def catch_up(self) -> None:
+        """An exchange for clipping, in addition to the step's own."""
+        if not self.is_exchanged:
+            self._exchange.run(Point.CLIPPING)
 
     def overflow(self, tables: Iterable[Table]) -> Tensor:
         """For a GradScaler, which itself sees only the dense gradients on its own rank."""
@@ -330,7 +337,7 @@ class Step:
                     watcher.before_update({managed: order.settings for managed, order in orders.items()})
                 if self._placed_hooks:
                     self._repeat_clips(orders)
-                    self._placed_hooks.refuse_uneven_edits()
+                    self._placed_hooks.refuse_uneven_edits({each for managed in orders for each, _ in managed.shared})
                 update = Update(self._prepared)
                 for managed, order in orders.items():
                     self._add(update, managed, order)

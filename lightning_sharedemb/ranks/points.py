@@ -41,6 +41,7 @@ class Point(StrEnum):
     SPARSE_SUM = "the sum of a sparse gradient"
     AFTER_BACKWARD = "on_after_backward"
     SHARED_GRADIENTS = "the comparison of shared layers' gradients"
+    CLIPPING = "the exchange before clipping"
     GRADIENT_SYNC = "gradient_sync"
     FSDP_WEIGHTS = "FSDP's gathering"
     FSDP_GRADIENTS = "FSDP's sum of the gradients"

@@ -99,6 +99,10 @@ class OutgoingGradient:
         self.drop([table])
         return parts
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._added or self._sums or self._scorings or self._full)
+
     def has(self, table: int) -> bool:
         return self._covers(table) or any(table in each.tables for each in self._added + self._sums)
 
@@ -109,7 +113,7 @@ class OutgoingGradient:
 
     def drop(self, tables: Collection[int]) -> None:
         self.dense.difference_update(tables)
-        if not (self._added or self._sums or self._scorings or self._full):
+        if self.is_empty:
             return
         self.coalesce()
         self._scorings = {table: some for table, some in self._scorings.items() if table not in tables}

@@ -82,6 +82,27 @@ def test_only_a_trainers_callback_may_edit_the_gradient_of_a_layer_that_placed_m
     torch.testing.assert_close(found, expected)
 
 
+def fit_with_harmless_edits(placement):
+    def clip_and_clamp(self):
+        self.clip_gradients(self.optimizers(), 0.5, "norm")
+        self.unstepped.grad.clamp_(-0.1, 0.1)
+
+    def own(self):
+        return torch.optim.SGD([self.embed.weight, *self.head.parameters()], lr=0.1)
+
+    hooks = {"configure_optimizers": own, "training_step": lambda self, ids, _: self.loss(ids) * self.unstepped}
+    a, b = Tiny(on_after_backward=clip_and_clamp, **hooks), Tiny(**hooks)
+    b.head = a.head
+    a.unstepped = b.unstepped = torch.nn.Parameter(torch.ones(()))
+    scaling = LambdaCallback(on_before_optimizer_step=lambda *_: a.head.weight.grad.mul_(0.3))
+    quiet_trainer(2, {"placement": placement}, callbacks=[scaling]).fit(JointModule({"a": a, "b": b}), IDS)
+    return a.weights()
+
+
+def test_rounding_and_a_layer_that_nobody_steps_are_not_refused(ranks):
+    assert_same(ranks(2).run(fit_with_harmless_edits, PLACEMENT), ranks(2).run(fit_with_harmless_edits, None)[0])
+
+
 def with_own_sampler():
     data = DataLoader(range(8), 2, sampler=DistributedSampler(range(8), 2, 0))
     quiet_trainer(2, {"placement": PLACEMENT}).fit(JointModule({"a": Tiny(), "b": Tiny()}), {"a": data, "b": IDS})

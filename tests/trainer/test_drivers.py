@@ -65,6 +65,56 @@ def test_a_hook_clips_all_batches_so_far(ranks):
     assert_same(ranks(2).run(clip_each_batch, 2, {}), clip_each_batch(1, "auto"))
 
 
+def keep_batch(self, batch, _):
+    self.batch = batch
+    return self.loss(batch)
+
+
+def clip_between_two_passes(self, loss):
+    loss.backward()
+    clip(self)
+    self.loss(self.batch).backward()
+
+
+def add_a_pass(self, *_):
+    self.loss(self.batch.flip(0) // 2).backward()
+
+
+AROUND_THE_EXCHANGE = {
+    "backward": clip_between_two_passes,
+    "on_before_backward": lambda self, _: clip(self),
+    "on_before_zero_grad": lambda self, _: clip(self),
+    "on_after_backward": add_a_pass,
+    "on_before_optimizer_step": add_a_pass,
+}
+
+
+def fit_with(size, strategy, hook, accumulation, is_joint):
+    table = (plain if strategy == "auto" else shared)(sparse=False)
+    model = Tiny(table, training_step=keep_batch, **{hook: AROUND_THE_EXCHANGE[hook]})
+    trainer = quiet_trainer(size, strategy, accumulate_grad_batches=accumulation)
+    trainer.fit(JointModule({"a": model, "b": Tiny()}) if is_joint else model, split_ids(size) if size > 1 else IDS)
+    return model.weights()
+
+
+@pytest.mark.parametrize("hook", AROUND_THE_EXCHANGE)
+def test_a_backward_pass_after_an_exchange_gets_another(ranks, transport, hook):
+    for accumulation, is_joint in product([1, 2], [False, True]):
+        found = ranks(2).run(fit_with, 2, {"transport": transport}, hook, accumulation, is_joint)
+        assert_same(found, fit_with(1, "auto", hook, accumulation, False))
+
+
+def add_a_pass_without_a_loss():
+    def step(self, batch, index):
+        return None if (self.global_rank, index) == (1, 1) else keep_batch(self, batch, index)
+
+    fit(2, {}, training_step=step, on_after_backward=add_a_pass)
+
+
+def test_a_rank_without_a_loss_may_not_add_a_pass_since_its_batch_would_be_an_old_one(ranks):
+    ranks(2).fails(RuntimeError, "has run a backward pass", add_a_pass_without_a_loss)
+
+
 def clip_each_batch_of_a_placed_model():
     table = shared()
     joint = JointModule({"a": Tiny(table, on_after_backward=clip), "b": Tiny(table)})
