@@ -84,12 +84,11 @@ class LoopDriver:
 
     def backward(self, run_backward: Callable[[], None]) -> None:
         self.follow_changes()
-        is_exchanged = not self._is_accumulating()
         with self._guards.exchanging(), patched(self._guards, is_in_backward=True):
             self.step.models_with_loss.clear()
             self.step.record_losses([_BACKWARD])
-            self.step.backward(run_backward, then_exchange=is_exchanged, is_plain=True)
-        self._guards.after_backward(is_exchanged, is_uneven=len(self.step.models_with_loss) > 1)
+            self.step.backward(run_backward, then_exchange=not self._is_accumulating(), is_plain=True)
+        self._guards.after_backward(is_uneven=len(self.step.models_with_loss) > 1)
 
     # Clipping and the step
 

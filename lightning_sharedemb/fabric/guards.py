@@ -39,7 +39,7 @@ class Guards:
         self._has_failed = False
         self._stamps: dict[Tensor, _Stamp] = {}
         """Of the gradients as this step's last backward pass has left them."""
-        self._is_unexchanged = self._was_edited = self._was_uneven = False
+        self._was_edited = self._was_uneven = False
 
     def attach(self, stack: ExitStack) -> None:
         stack.enter_context(self._hooks)
@@ -68,9 +68,8 @@ class Guards:
         yield
         self._has_failed = False
 
-    def after_backward(self, is_exchanged: bool, is_uneven: bool) -> None:
+    def after_backward(self, is_uneven: bool) -> None:
         """``is_uneven`` says whether some ranks have joined its exchange from a later call."""
-        self._is_unexchanged = not is_exchanged
         self._was_uneven |= is_uneven
         self._stamps = self._stamp()
 
@@ -84,7 +83,7 @@ class Guards:
             )
 
     def _reset(self) -> None:
-        self._stamps, self._is_unexchanged, self._was_edited, self._was_uneven = {}, False, False, False
+        self._stamps, self._was_edited, self._was_uneven = {}, False, False
 
     def _stamp(self) -> dict[Tensor, _Stamp]:
         if self._control.size == 1:
@@ -96,18 +95,10 @@ class Guards:
 
     def _note_edits(self) -> None:
         now = self._stamp() if self._stamps else {}
-        edited = [parameter for parameter, stamp in self._stamps.items() if now[parameter] != stamp]
-        self._was_edited |= bool(edited)
-        if self._is_unexchanged and any(self._is_nonzero(each) for each in edited if each in self._dense.holders):
-            self._reset()
-            self._has_failed = True
-            raise RuntimeError(
-                "The loop has changed gradients after a backward pass under `no_backward_sync`, while each rank had"
-                " only its own. Run a step's last pass outside that block, or clip with `fabric.clip_gradients`."
-            )
+        self._was_edited |= any(now[parameter] != stamp for parameter, stamp in self._stamps.items())
 
     def _exchange_early(self, exchange: Callable[[], None]) -> None:
-        """For a read of a table's gradient. What the loop has read of the others by then was this rank's own."""
+        """For a read of a table's gradient. What the exchange changes is no edit."""
         self._note_edits()
         exchange()
         self._stamps = self._stamp() if self._stamps else {}

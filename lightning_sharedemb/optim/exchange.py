@@ -138,6 +138,7 @@ class Exchange:
         transport, tables, dense = self._transport, self._tables, self._dense
         self.send_norms()
         self._errors.raise_from_copies()
+        dense.own_parts.refuse_changes()
         dense.equalize_renormalized()
         changes = dense.changes()
         outgoing, unusual = tables.take_outgoing(at_batch_end)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -90,7 +89,7 @@ class Step:
         self._after_update: list[Callable[[], None]] = []
         self._held_signals: AbstractContextManager[None] | None = None
         for gradient in tables.groups:
-            gradient.exchange_early = partial(self._exchange.run, Point.WHOLE_GRADIENT)
+            gradient.exchange_early = self._exchange_for_a_table
 
     @property
     def models_with_loss(self) -> set[str]:
@@ -99,7 +98,7 @@ class Step:
     @property
     def is_exchanged(self) -> bool:
         """A hook may have run a backward pass of its own since the exchange."""
-        return not (self._is_accumulating or self.tables.any_unsent())
+        return not (self._is_accumulating or self.tables.any_unsent() or self._dense.own_parts.norms)
 
     def manage(self, optimizers: Sequence[ManagedOptimizer]) -> None:
         self.optimizers = optimizers
@@ -136,7 +135,8 @@ class Step:
             self._errors.copy_record()
         try:
             self._exchange.before_backward(of_tables=then_exchange, of_dense=then_exchange and is_plain)
-            run_backward()
+            with self._dense.plain_pass(then_exchange) if is_plain else nullcontext():
+                run_backward()
         finally:
             self._exchange.after_backward()
         self._is_accumulating = True  # also if it has clipped, and so made an exchange
@@ -158,8 +158,8 @@ class Step:
         if self._placed_hooks:
             self.tables.show_norms()
 
-    def catch_up(self) -> None:
-        """An exchange for clipping, in addition to the step's own."""
+    def exchange_for_clipping(self) -> None:
+        """In addition to the step's own."""
         if not self.is_exchanged:
             self._exchange.run(Point.CLIPPING)
 
@@ -293,6 +293,12 @@ class Step:
         held, self._held_signals = self._held_signals, None
         if held is not None:
             held.__exit__(None, None, None)
+
+    def _exchange_for_a_table(self) -> None:
+        """For a use of its gradient. What the caller has read of the dense ones by then was this rank's own part."""
+        own = list(self._dense.own_parts.norms)
+        self._exchange.run(Point.WHOLE_GRADIENT)
+        self._dense.own_parts.measure(own)
 
     def _begin_update(self, optimizers: Sequence[ManagedOptimizer], has_hooks: bool) -> bool:
         """Returns whether any rank has hooks."""

@@ -1,7 +1,7 @@
 """Average the gradients of replicated parameters over the ranks that run them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.base.patching import unfrozen
+from lightning_sharedemb.base.patching import patched, unfrozen
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.ranks.placement import Ranks, union
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.sync.buckets import buckets
 from lightning_sharedemb.sync.overlap import Overlap, Version
+from lightning_sharedemb.sync.own_parts import OwnParts
 from lightning_sharedemb.sync.renorm import Renormalizer
 from lightning_sharedemb.transport import fsdp
 from lightning_sharedemb.transport.heap import Heap
@@ -48,6 +49,7 @@ class DenseGradients:
     def __init__(self, transport: Transport, custom: GradientSync | None) -> None:
         self.holders: dict[Tensor, Ranks] = {}
         """The ranks that run each parameter."""
+        self.own_parts = OwnParts(transport.device)
         self._transport = transport
         self._control = transport.control
         self._custom = custom
@@ -68,6 +70,8 @@ class DenseGradients:
             return
         ranks = union(models)
         self.holders[parameter] = ranks
+        if len(ranks) > 1:
+            self._add_hook(parameter, partial(self.own_parts.before_accumulating, parameter))
         if len(set(models)) > 1:
             self._add_hook(parameter, partial(self._weigh, len(ranks)))
         if (heap := self._transport.heap) and len(ranks) > 1 and heap.suits(parameter.data) and not self._custom:
@@ -100,6 +104,15 @@ class DenseGradients:
         """Whether the gradients of the next backward pass may set out as soon as they exist."""
         self._overlap.expect_exchange(expected, has_direct_calls)
 
+    @contextmanager
+    def plain_pass(self, then_exchange: bool) -> Iterator[None]:
+        """Around one call of ``backward`` and nothing else."""
+        self.own_parts.compare(self.own_parts.norms)
+        with patched(self.own_parts, is_in_plain_pass=True):
+            yield
+        if not then_exchange:
+            self.own_parts.measure(each for each in self._unaveraged().values() if len(self.holders[each]) > 1)
+
     def awaits_gradients(self) -> bool:
         """Whether this backward pass has yet to reach a bucket that it will send."""
         return self._overlap.awaits_gradients()
@@ -117,12 +130,9 @@ class DenseGradients:
             return None
         dense: set[int] = set()
         sparse: set[int] = set()
-        for index, parameter in enumerate(self.holders):
-            grad = parameter.grad
-            averaged = self._averaged.get(index)
-            if grad is None or (averaged and averaged.is_that_of(grad)) or not self.is_held_here(parameter):
-                continue
-            (sparse if grad.is_sparse else dense).add(index)
+        for index, parameter in self._unaveraged().items():
+            assert parameter.grad is not None
+            (sparse if parameter.grad.is_sparse else dense).add(index)
         carried = None
         if any(parameter.grad is not None for parameter in self._carried.values()):
             carried = summable(torch.cat([_dense_gradient(each).reshape(-1) for each in self._carried.values()]))
@@ -174,6 +184,15 @@ class DenseGradients:
         """A float64 that is finite if all gradients on this rank are."""
         sums = [parameter.grad.sum(dtype=torch.float64) for parameter in self.holders if parameter.grad is not None]
         return sum(sums, torch.zeros((), dtype=torch.float64, device=self._transport.device))
+
+    def _unaveraged(self) -> dict[int, Tensor]:
+        """The parameters of this rank whose gradient is not the last average, by their index."""
+        found = {}
+        for index, parameter in enumerate(self.holders):
+            grad, averaged = parameter.grad, self._averaged.get(index)
+            if grad is not None and not (averaged and averaged.is_that_of(grad)) and self.is_held_here(parameter):
+                found[index] = parameter
+        return found
 
     def _add_hook(self, parameter: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
         if parameter.is_floating_point():

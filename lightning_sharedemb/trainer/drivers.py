@@ -114,7 +114,7 @@ class Driver(ABC):
                 "Under `placement`, a model's hook cannot clip while batches accumulate, since that needs ranks that do"
                 " not run the model. Clip in `configure_gradient_clipping`."
             )
-        self.step.catch_up()
+        self.step.exchange_for_clipping()
 
     def _unscale(self, *arguments: Any) -> Any:
         self._before_update()

@@ -58,7 +58,7 @@ class AfterBackward:
             step.losses_in_batch = self._control.combine(Point.AFTER_BACKWARD, set(own))
             if step.losses_in_batch or loss is not self._no_loss:
                 loss = original(loss, module)
-            if step.tables.any_unsent() and (own != step.losses_in_batch or self._models.placement.is_split):
+            if not step.is_exchanged and (own != step.losses_in_batch or self._models.placement.is_split):
                 raise RuntimeError(
                     "`on_after_backward` has run a backward pass under `placement`, or on a rank that has no loss in"
                     " this batch. Add its loss to that of `training_step`, or run it in the model's `backward`."

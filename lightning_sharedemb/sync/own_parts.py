@@ -1,0 +1,70 @@
+"""Refuse a change to a dense gradient of which each rank has only its own part."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_sharedemb.base import streams, torch_compat
+from lightning_sharedemb.sync.overlap import Version
+
+_ROUNDING = 1e-5
+"""Relative. The norm of a copy may be added up in another order."""
+
+
+class OwnParts:
+    """Follows gradients from a backward pass to their exchange. Meanwhile they may only be added to, or cleared.
+
+    The mean of clipped parts is not the clipped mean. Their norms show a change, also one through ``data``.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.norms: dict[Tensor, Tensor] = {}
+        """By parameter, as the last backward pass has left its gradient."""
+        self.is_in_plain_pass = False
+        """Whether the caller compares and measures around this pass, all gradients at once."""
+        self._device = device
+        self._were_changed: list[streams.HostCopy] = []
+
+    def before_accumulating(self, parameter: Tensor, _: Tensor) -> None:
+        """A gradient hook, for the passes that users' code runs."""
+        if not (self.is_in_plain_pass or torch.compiler.is_compiling()):
+            settled = None if parameter.grad is None or parameter in self.norms else Version(parameter.grad)
+            self.compare([parameter])
+            torch_compat.after_backward(partial(self._after_pass, parameter, settled))
+
+    def measure(self, parameters: Iterable[Tensor]) -> None:
+        self.norms.update(_norms(parameters))
+
+    def compare(self, parameters: Iterable[Tensor]) -> None:
+        """Stop following some gradients. It waits for no device."""
+        before = {each: self.norms.pop(each) for each in list(parameters) if each in self.norms}
+        if now := _norms(before):
+            old, new = (torch.stack([some[each].to(self._device) for each in now]).double() for some in (before, now))
+            is_same = torch.isclose(old, new, rtol=_ROUNDING, atol=0, equal_nan=True) | (new == 0)
+            self._were_changed.append(streams.HostCopy(~is_same))
+
+    def refuse_changes(self) -> None:
+        """As an exchange begins."""
+        self.compare(self.norms)
+        found, self._were_changed = self._were_changed, []
+        if any(any(some.numbers()) for some in found):
+            raise RuntimeError(
+                "A gradient has been changed while each rank had only its own part of it: between batches that"
+                " accumulate, under `sync_grad=False` or `no_backward_sync`, or after a `loss.backward()` of your own."
+                " Clip with `clip_gradients`. Make any other change in `on_after_backward`, or after a"
+                " `manual_backward` or `fabric.backward` that exchanges the gradients."
+            )
+
+    def _after_pass(self, parameter: Tensor, settled: Version | None) -> None:
+        """``autograd.grad`` runs the hook too, and adds nothing."""
+        if not (settled and parameter.grad is not None and settled.is_that_of(parameter.grad)):
+            self.measure([parameter])
+
+
+@torch.no_grad()
+def _norms(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    grads = {each: each.grad for each in parameters if each.grad is not None}
+    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads.values()]
+    return dict(zip(grads, torch_compat.all_norms(values))) if values else {}

@@ -1,0 +1,144 @@
+"""A change to dense gradients of which each rank has only its own part raises, unless it adds or clears."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.models import IDS, Tiny, plain, shared, split_ids
+from tests.support.scenario import assert_same, quiet_trainer
+
+
+def between_batches(change):
+    def on_train_batch_end(self, output, batch, index):
+        if index % 2 == 0:
+            change(self)
+
+    return {"on_train_batch_end": on_train_batch_end, "accumulation": 2}
+
+
+def in_the_models_backward(change):
+    def backward(self, loss):
+        loss.backward()
+        change(self)
+
+    return {"backward": backward}
+
+
+def manual(backward, change):
+    def step(self, batch, _):
+        self.optimizers().zero_grad()
+        backward(self, self.loss(batch))
+        change(self)
+        self.optimizers().step()
+
+    return {"training_step": step, "is_automatic": False}
+
+
+def without_an_exchange(change):
+    def backward(self, loss):
+        with self.optimizers().toggle_model(sync_grad=False):
+            self.manual_backward(loss)
+
+    return manual(backward, change)
+
+
+def after_a_bare_backward(change):
+    return manual(lambda _, loss: loss.backward(), change)
+
+
+PLACES = [between_batches, in_the_models_backward, without_an_exchange, after_a_bare_backward]
+
+
+def fit(size, strategy, hooks):
+    hooks = dict(hooks)
+    is_automatic, accumulation = hooks.pop("is_automatic", True), hooks.pop("accumulation", 1)
+    model = Tiny((plain if strategy == "auto" else shared)(sparse=False), **hooks)
+    model.automatic_optimization = is_automatic
+    quiet_trainer(size, strategy, accumulate_grad_batches=accumulation).fit(model, split_ids(size) if size > 1 else IDS)
+    return model.weights()
+
+
+def fit_changed(size, strategy, place, change):
+    return fit(size, strategy, place(change))
+
+
+def clamp(self):
+    self.head.weight.grad.clamp_(-0.01, 0.01)
+
+
+def clamp_through_data(self):
+    self.head.weight.grad.data.clamp_(-0.01, 0.01)
+
+
+def replace(self):
+    self.head.weight.grad = self.head.weight.grad.sign()
+
+
+def clip_with_the_table_last(self):
+    """Reading the table's norm makes an exchange, when the other norms have been read already."""
+    nn.utils.clip_grad_norm_([*self.head.parameters(), self.embed.weight], 0.01)
+
+
+def clamp_and_add_a_pass(self):
+    clamp(self)
+    add_a_pass(self)
+
+
+@pytest.mark.parametrize("change", [clamp, clamp_through_data, replace, clip_with_the_table_last, clamp_and_add_a_pass])
+def test_a_change_before_the_exchange_raises_unless_the_rank_is_alone(ranks, transport, change):
+    for place in PLACES:
+        ranks(2).fails(RuntimeError, "only its own part", fit_changed, 2, {"transport": transport}, place, change)
+        assert_same(ranks(1).run(fit_changed, 1, {}, place, change), fit_changed(1, "auto", place, change))
+
+
+def add_a_pass(self, *_):
+    """It does not reach the table."""
+    rows = torch.arange(6.0).view(2, 3).sin()
+    self.head(rows[self.global_rank :: self.trainer.world_size]).square().mean().backward()
+
+
+def add_a_checkpointed_pass(self):
+    inner = checkpoint(self.head, self.embed(IDS.batches[0]), use_reentrant=True)
+    (inner * self.head(self.embed(IDS.batches[1]))).mean().backward()
+
+
+def drop(self):
+    self.head.zero_grad()
+
+
+def zero(self):
+    self.head.zero_grad(set_to_none=False)
+
+
+def read_on_rank_0(self):
+    if self.global_rank == 0:
+        self.seen.append(self.head.weight.grad.numpy().sum())
+        torch.autograd.grad(self.head(torch.ones(3)).sum(), self.head.weight)
+
+
+def copy(self):
+    self.head.weight.grad = self.head.weight.grad.clone()
+
+
+def clip_first(self):
+    self.clip_gradients(self.optimizers(), 0.01, "norm")
+    clamp(self)
+
+
+@pytest.mark.parametrize("change", [add_a_pass, add_a_checkpointed_pass, drop, zero, read_on_rank_0, copy, clip_first])
+def test_what_keeps_the_mean_right_is_allowed(ranks, transport, change):
+    for place in PLACES:
+        found = ranks(2).run(fit_changed, 2, {"transport": transport}, place, change)
+        assert_same(found, fit_changed(1, "auto", place, change))
+
+
+def fit_with_hook(size, strategy, hook, change):
+    return fit(size, strategy, {hook: lambda self, *_: change(self)})
+
+
+@pytest.mark.parametrize("change", [add_a_pass, read_on_rank_0])
+@pytest.mark.parametrize("hook", ["on_after_backward", "on_before_optimizer_step"])
+def test_a_pass_after_the_exchange_gets_another_if_it_adds_to_a_gradient(ranks, transport, hook, change):
+    found = ranks(2).run(fit_with_hook, 2, {"transport": transport}, hook, change)
+    assert_same(found, fit_with_hook(1, "auto", hook, change))
