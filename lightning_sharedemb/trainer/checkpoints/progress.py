@@ -13,7 +13,7 @@ from lightning_sharedemb.runs.checks import have_nan
 from ..base import compat
 from ..base.framework import TrainerFn, pl
 from ..base.private import Patches
-from ..joint.callbacks import ModelCallback
+from ..joint.callbacks import unwrapped
 from ..loaders.position import Position, is_last_batch, is_stateful, loader_states, write_loader_states
 
 _SMALL_BYTES = 1 << 20
@@ -186,8 +186,7 @@ def _identity(buffer: Tensor) -> tuple[int, int]:
 
 
 def _saves_after_errors(callback: pl.Callback) -> bool:
-    if isinstance(callback, ModelCallback):
-        callback = callback.callback
+    callback = unwrapped(callback)
     if isinstance(callback, pl.callbacks.ModelCheckpoint) and hasattr(callback, "save_on_exception"):
         return callback.save_on_exception
     return compat.is_overridden("on_exception", callback, pl.Callback) and not isinstance(
