@@ -1,5 +1,6 @@
 """Give every rank the values that the models log, also those of batches that it has had no part in."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
@@ -15,11 +16,12 @@ from ..base import compat
 from ..base.framework import move_data_to_device, pl
 from ..base.private import Patches
 from ..joint.callbacks import any_overrides
-from ..models.model import NEEDS_A_BATCH, Model, Models
+from ..models.model import Model, Models
 from .metrics import sync_metric
 from .tallies import Tally, joined, own_tallies, set_epoch_value
 
 Values = dict[str, dict[str, Any]]
+_ABOUT_A_BATCH = re.compile("(training|validation|test|predict)_step|_batch_|backward")
 _WITHIN_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
@@ -121,7 +123,7 @@ class Logs:
         """After a pass over a loader, make each value for the epoch that of all batches. Every rank calls it."""
         control, trainer = self._control, self._trainer
         own = own_tallies(trainer)
-        own = {key: each for key, each in own.items() if each.meta.sync.should or NEEDS_A_BATCH.search(each.meta.fx)}
+        own = {key: each for key, each in own.items() if each.meta.sync.should or _ABOUT_A_BATCH.search(each.meta.fx)}
         unlogged, self._unlogged = move_data_to_device(self._unlogged, "cpu"), []
         by_key: dict[str, list[Tally]] = {}
         steps = []
@@ -144,10 +146,10 @@ class Logs:
 
     def _log(self, original: Callable[..., None], hook: str, *args: Any, **kwargs: Any) -> None:
         """What the hooks of a rank without a batch log is about no samples, so it does not count."""
+        if not (self._models.any_absent and _ABOUT_A_BATCH.search(hook)):
+            return original(hook, *args, **kwargs)
         absent = next((model.absent for model in self._models if model.is_running), self._models.absent_from_lone)
-        if not (absent and NEEDS_A_BATCH.search(hook)):
-            original(hook, *args, **kwargs)
-        elif self._control.rank not in absent:
+        if self._control.rank not in absent:
             with self._control.without(absent):
                 original(hook, *args, **kwargs)
 

@@ -20,7 +20,7 @@ from ..base.framework import LRSchedulerConfig, move_data_to_device, pl
 T = TypeVar("T")
 LONE = ""
 """The name of a LightningModule that is trained alone. It puts no prefix on paths or logged names."""
-NEEDS_A_BATCH = re.compile("(training|validation|test|predict)_step|_batch_|backward")
+_NEEDS_A_BATCH = re.compile("(training|validation|test|predict)_step|_batch_|(?<!after_)backward")
 
 
 class Model:
@@ -90,7 +90,7 @@ class Model:
     @contextmanager
     def running(self, hook: str) -> Iterator[None]:
         """Make lookups, ``broadcast`` and the strategy's collectives span the model's ranks that get this hook."""
-        absent = self.absent if self.absent and NEEDS_A_BATCH.search(hook) and hook != "on_after_backward" else ()
+        absent = self.absent if self.absent and _NEEDS_A_BATCH.search(hook) else ()
         self._depth += 1
         try:
             with self.control.within(self.ranks, repr(self.name)), self.control.without(absent):
