@@ -107,14 +107,9 @@ class Driver(ABC):
     def _before_update(self) -> None:
         """An optimizer's ``step`` calls it, whether Lightning, a GradScaler or the user has called that."""
 
+    @abstractmethod
     def _exchange_anew(self) -> None:
-        """The last backward pass may have made no exchange."""
-        if self._models.control.is_placed and (self.is_accumulating or not self.step.is_exchanged):
-            raise RuntimeError(
-                "Under `placement`, a model's hook cannot clip while batches accumulate, since that needs ranks that do"
-                " not run the model. Clip in `configure_gradient_clipping`."
-            )
-        self.step.exchange_for_clipping()
+        """Before clipping. The last backward pass may have made no exchange."""
 
     def _unscale(self, *arguments: Any) -> Any:
         self._before_update()
@@ -211,6 +206,15 @@ class AutomaticDriver(Driver):
     @override
     def _before_update(self) -> None:
         self.step.exchange()
+
+    @override
+    def _exchange_anew(self) -> None:
+        if self._models.control.is_placed and (self.is_accumulating or not self.step.is_exchanged):
+            raise RuntimeError(
+                "Under `placement`, a model's hook cannot clip while batches accumulate, since that needs ranks that do"
+                " not run the model. Clip in `configure_gradient_clipping`."
+            )
+        self.step.exchange_for_clipping()
 
     def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         """Run the closure. Afterwards all ranks have the same gradients, and agree on whether there is a loss."""
