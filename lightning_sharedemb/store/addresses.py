@@ -67,6 +67,11 @@ class Addresses(ABC):
         starts = constant(self.starts, torch.int64, addresses.device)
         return torch.bucketize(self.leading(addresses), starts, right=True) - 1
 
+    def pick(self, table: int, addresses: Tensor) -> tuple[Tensor, Tensor]:
+        """A mask of those that belong to one table, and their :meth:`ids`."""
+        is_own = self.tables(addresses) == table
+        return is_own, self.ids(table, addresses[is_own])
+
     def without(self, addresses: Tensor, tables: Collection[int]) -> Tensor:
         """The addresses, with holes in place of those of some tables."""
         dropped = constant(tuple(n in tables for n in range(len(self.starts))), torch.bool, addresses.device)

@@ -140,8 +140,8 @@ def _as_tensor(feature: Feature, gradients: RowGradients) -> Tensor:
     assert weight is not None
     all_ids, all_values = [], []
     for addresses, term in zip(gradients.addresses.split([term.ids for term in gradients.terms]), gradients.terms):
-        is_own = table.store.addresses.tables(addresses) == table.number
-        all_ids.append(table.store.addresses.ids(table.number, addresses[is_own]))
+        is_own, ids = table.store.addresses.pick(table.number, addresses)
+        all_ids.append(ids)
         if term.pooling is None:
             all_values.append(term.grad[is_own])
         else:

@@ -89,10 +89,9 @@ class OutgoingGradient:
     def take_table(self, table: int) -> list[tuple[Tensor, Tensor]]:
         """The parts of one table's gradient, as ids and their rows."""
         assert table not in self._scorings
-        store, parts = self._store, []
+        parts = []
         for sums in self.sums():
-            is_own = store.addresses.tables(sums.addresses) == table
-            ids = store.addresses.ids(table, sums.addresses[is_own])
+            is_own, ids = self._store.addresses.pick(table, sums.addresses)
             parts.append((ids, sums.values[is_own]))
         if (full := self.take_full(table)) is not None:
             parts.append(entries(full))
