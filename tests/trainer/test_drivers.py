@@ -26,10 +26,11 @@ def bypass_the_strategy(self, loss):
     loss.backward()
 
 
-def fit(size, strategy, is_automatic=True, options=(), **hooks):
+def fit(size, strategy, is_automatic=True, options=(), is_joint=False, **hooks):
     model = Tiny((plain if strategy == "auto" else shared)(sparse=False), **hooks)
     model.automatic_optimization = is_automatic
-    quiet_trainer(size, strategy, **dict(options)).fit(model, split_ids(size) if size > 1 else IDS)
+    root = JointModule({"a": model, "b": Tiny()}) if is_joint else model
+    quiet_trainer(size, strategy, **dict(options)).fit(root, split_ids(size) if size > 1 else IDS)
     return model.weights()
 
 
@@ -90,11 +91,8 @@ AROUND_THE_EXCHANGE = {
 
 
 def fit_with(size, strategy, hook, accumulation, is_joint):
-    table = (plain if strategy == "auto" else shared)(sparse=False)
-    model = Tiny(table, training_step=keep_batch, **{hook: AROUND_THE_EXCHANGE[hook]})
-    trainer = quiet_trainer(size, strategy, accumulate_grad_batches=accumulation)
-    trainer.fit(JointModule({"a": model, "b": Tiny()}) if is_joint else model, split_ids(size) if size > 1 else IDS)
-    return model.weights()
+    hooks = {"training_step": keep_batch, hook: AROUND_THE_EXCHANGE[hook]}
+    return fit(size, strategy, options={"accumulate_grad_batches": accumulation}, is_joint=is_joint, **hooks)
 
 
 @pytest.mark.parametrize("hook", AROUND_THE_EXCHANGE)

@@ -186,6 +186,8 @@ IDIOMS = {
     "sparse values": without_grad("on_before_optimizer_step", zero_sparse_values),
     "edit while accumulating": without_grad("on_train_batch_end", lambda _, weight: weight.grad[2:6].mul_(0.5))
     | {"dense": True, "options": {"accumulate_grad_batches": 2}},
+    "edit after each backward": without_grad("on_after_backward", lambda _, weight: weight.grad[2:6].mul_(0.5))
+    | {"dense": True, "options": {"accumulate_grad_batches": 2}},
     "scale while accumulating": without_grad("on_train_batch_end", lambda _, weight: weight.grad.mul_(0.5))
     | {"options": {"accumulate_grad_batches": 2}},
     "edit and clip": without_grad("on_before_optimizer_step", lambda _, weight: weight.grad.add_(0.1 * weight))

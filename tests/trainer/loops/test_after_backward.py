@@ -42,7 +42,7 @@ class WithGaps(Tiny):
         return sum(losses) / len(ranks) if losses else None
 
 
-def fit(size, strategy, hook, gaps, accumulation, form):
+def fit(size, strategy, hook, gaps, form):
     hooks = {} if form == "callback" else {"on_after_backward": hook}
     model = WithGaps((shared if size > 1 else plain)(sparse=False), **hooks)
     model.gaps, root = GAPS[gaps], model
@@ -50,14 +50,14 @@ def fit(size, strategy, hook, gaps, accumulation, form):
     if form == "joint" and size > 1:
         root, loader = JointModule({"a": model, "b": Tiny()}), {"a": loader, "b": IDS}
     callbacks = [LambdaCallback(on_after_backward=lambda *_: hook(model))] * (form == "callback")
-    quiet_trainer(size, strategy, accumulate_grad_batches=accumulation, callbacks=callbacks).fit(root, loader)
+    quiet_trainer(size, strategy, accumulate_grad_batches=2, callbacks=callbacks).fit(root, loader)
     return model.weights(), model.seen
 
 
 @pytest.mark.parametrize("form", ["lone", "callback", "joint"])
 @pytest.mark.parametrize("hook", [clip, clamp, halve, discard_the_third])
 def test_the_hook_acts_on_all_ranks_and_on_all_their_gradients(ranks, transport, hook, form):
-    for case in product([hook], GAPS, [2], [form]):
+    for case in product([hook], GAPS, [form]):
         expected = fit(1, "auto", *case)
         torch.testing.assert_close(ranks(2).run(fit, 2, {"transport": transport}, *case), [expected] * 2, msg=str(case))
 
