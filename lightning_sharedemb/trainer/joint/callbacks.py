@@ -1,7 +1,7 @@
 """The callbacks that the models of a JointModule ask for."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial, partialmethod
 from typing import Any
 
@@ -52,10 +52,6 @@ def adopt(callback: pl.Callback, name: str, models: Mapping[str, Any]) -> pl.Cal
 def unwrapped(callback: pl.Callback) -> pl.Callback:
     """The callback as the user has given it."""
     return callback.callback if isinstance(callback, ModelCallback) else callback
-
-
-def any_overrides(callbacks: Iterable[pl.Callback], hook: str) -> bool:
-    return any(compat.is_overridden(hook, unwrapped(each), pl.Callback) for each in callbacks)
 
 
 def _prefixed_field(

@@ -12,7 +12,7 @@ from lightning_sharedemb.ranks.points import Point
 from ..base import compat
 from ..base.framework import pl
 from ..base.private import Patches
-from ..joint.callbacks import any_overrides
+from ..joint.callbacks import unwrapped
 from ..models.model import Models
 
 _HOOK = "on_after_backward"
@@ -32,7 +32,9 @@ class AfterBackward:
     def attach(self, patches: Patches) -> None:
         """Every rank calls it. It changes nothing unless some model or callback has the hook."""
         trainer = self._trainer
-        in_callbacks = any_overrides(compat.callbacks(trainer), _HOOK)
+        in_callbacks = any(
+            compat.is_overridden(_HOOK, unwrapped(each), pl.Callback) for each in compat.callbacks(trainer)
+        )
         if any(self._control.agree(Point.SET_UP, in_callbacks, self._models.any_overrides(_HOOK))):
             patches.wrap(trainer, compat.TRAINING_STEP, self._training_step)
             patches.wrap(trainer.strategy, "backward", self._backward)

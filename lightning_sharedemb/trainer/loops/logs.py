@@ -15,7 +15,6 @@ from lightning_sharedemb.ranks.points import Point
 from ..base import compat
 from ..base.framework import move_data_to_device, pl
 from ..base.private import Patches
-from ..joint.callbacks import any_overrides
 from ..models.model import Model, Models
 from .metrics import sync_metric
 from .tallies import Tally, joined, own_tallies, set_epoch_value
@@ -59,7 +58,7 @@ class Logs:
 
     def share_within_steps(self, patches: Patches, callbacks: Sequence[pl.Callback]) -> None:
         """Before the hooks that one of the callbacks has on any rank, since each costs a meeting."""
-        flags = [any_overrides(callbacks, hook) for hook in _WITHIN_A_STEP]
+        flags = [any(compat.is_overridden(hook, each, pl.Callback) for each in callbacks) for hook in _WITHIN_A_STEP]
         if hooks := set(compress(_WITHIN_A_STEP, self._control.agree(Point.SET_UP, *flags))):
             patches.wrap(*compat.CALL_CALLBACKS, partial(self._call_callbacks, hooks))
 
