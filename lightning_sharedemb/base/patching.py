@@ -29,6 +29,10 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
                 delattr(target, name)
 
 
+def can_thaw(parameter: Tensor) -> bool:
+    return (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference()
+
+
 @contextmanager
 def unfrozen(parameter: Tensor) -> Iterator[None]:
     """torch takes a gradient hook only from a tensor that requires a gradient. A frozen one may be thawed later."""

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.base.patching import unfrozen
+from lightning_sharedemb.base.patching import can_thaw, unfrozen
 from lightning_sharedemb.runs.optimizers import RunOptimizers
 from lightning_sharedemb.runs.tables import Tables
 from lightning_sharedemb.sync.dense import DenseGradients
@@ -45,7 +45,7 @@ class Guards:
         stack.enter_context(self._hooks)
         stack.enter_context(register_optimizer_step_pre_hook(self._check_optimizer))
         for parameter in self._dense.holders:
-            if parameter.is_floating_point() or parameter.is_complex():
+            if can_thaw(parameter):
                 with torch.inference_mode(False), torch.enable_grad(), unfrozen(parameter):
                     accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
                 hook = accumulator.register_prehook(self._refuse_bare_backward)

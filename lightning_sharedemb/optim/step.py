@@ -98,7 +98,7 @@ class Step:
     @property
     def is_exchanged(self) -> bool:
         """A hook may have run a backward pass of its own since the exchange."""
-        return not (self._is_accumulating or self.tables.any_unsent() or self._dense.own_parts.norms)
+        return not (self._is_accumulating or self.tables.any_unsent() or self._dense.own_parts.any_left())
 
     def manage(self, optimizers: Sequence[ManagedOptimizer]) -> None:
         self.optimizers = optimizers
@@ -296,7 +296,7 @@ class Step:
 
     def _exchange_for_a_table(self) -> None:
         """For a use of its gradient. What the caller has read of the dense ones by then was this rank's own part."""
-        own = list(self._dense.own_parts.norms)
+        own = self._dense.own_parts.parameters
         self._exchange.run(Point.WHOLE_GRADIENT)
         self._dense.own_parts.measure(own)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.base.patching import patched, unfrozen
+from lightning_sharedemb.base.patching import can_thaw, patched, unfrozen
 from lightning_sharedemb.base.profiling import Stage
 from lightning_sharedemb.ranks.placement import Ranks, union
 from lightning_sharedemb.ranks.points import Point
@@ -74,7 +74,8 @@ class DenseGradients:
             self._add_hook(parameter, partial(self.own_parts.before_accumulating, parameter))
         if len(set(models)) > 1:
             self._add_hook(parameter, partial(self._weigh, len(ranks)))
-        if (heap := self._transport.heap) and len(ranks) > 1 and heap.suits(parameter.data) and not self._custom:
+        heap = self._transport.heap if len(ranks) > 1 and parameter.is_floating_point() and not self._custom else None
+        if heap and heap.suits(parameter.data):
             self._add_hook(parameter, partial(_into_heap, heap, parameter))
             self._hooks.callback(_out_of_heap, heap, parameter)
 
@@ -107,7 +108,7 @@ class DenseGradients:
     @contextmanager
     def plain_pass(self, then_exchange: bool) -> Iterator[None]:
         """Around one call of ``backward`` and nothing else."""
-        self.own_parts.compare(self.own_parts.norms)
+        self.own_parts.compare(self.own_parts.parameters)
         with patched(self.own_parts, is_in_plain_pass=True):
             yield
         if not then_exchange:
@@ -120,10 +121,12 @@ class DenseGradients:
     def outlast_cuda_graphs(self) -> None:
         """After a backward pass that a forward may follow. A CUDA graph takes back its gradients' memory at that."""
         if torch_compat.replays_cuda_graphs(self._transport.device):
+            self.own_parts.compare(own := self.own_parts.parameters)
             for parameter in self.holders:
                 if parameter.grad is not None and parameter.grad not in self._copied:
                     parameter.grad = parameter.grad.clone()
                     self._copied[parameter.grad] = None
+            self.own_parts.measure(own)  # A copy is aligned differently, so it may be added up in another order.
 
     def changes(self) -> Changes | None:
         if self._control.size == 1 and not self._custom:
@@ -195,7 +198,7 @@ class DenseGradients:
         return found
 
     def _add_hook(self, parameter: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
-        if parameter.is_floating_point():
+        if can_thaw(parameter):
             with unfrozen(parameter):
                 self._hooks.callback(parameter.register_hook(hook).remove)
 

@@ -9,45 +9,49 @@ from torch import Tensor
 from lightning_sharedemb.base import streams, torch_compat
 from lightning_sharedemb.sync.overlap import Version
 
-_ROUNDING = 1e-5
-"""Relative. The norm of a copy may be added up in another order."""
-
 
 class OwnParts:
     """Follows gradients from a backward pass to their exchange. Meanwhile they may only be added to, or cleared.
 
-    The mean of clipped parts is not the clipped mean. Their norms show a change, also one through ``data``.
+    The mean of clipped parts is not the clipped mean. Checksums show a change, also one through ``data``.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.norms: dict[Tensor, Tensor] = {}
-        """By parameter, as the last backward pass has left its gradient."""
         self.is_in_plain_pass = False
         """Whether the caller compares and measures around this pass, all gradients at once."""
         self._device = device
+        self._checksums: dict[Tensor, Tensor] = {}
+        """By parameter, as the last backward pass has left its gradient."""
         self._were_changed: list[streams.HostCopy] = []
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return list(self._checksums)
+
+    def any_left(self) -> bool:
+        return any(each.grad is not None for each in self._checksums)
 
     def before_accumulating(self, parameter: Tensor, _: Tensor) -> None:
         """A gradient hook, for the passes that users' code runs."""
         if not (self.is_in_plain_pass or torch.compiler.is_compiling()):
-            settled = None if parameter.grad is None or parameter in self.norms else Version(parameter.grad)
+            settled = None if parameter.grad is None or parameter in self._checksums else Version(parameter.grad)
             self.compare([parameter])
             torch_compat.after_backward(partial(self._after_pass, parameter, settled))
 
     def measure(self, parameters: Iterable[Tensor]) -> None:
-        self.norms.update(_norms(parameters))
+        self._checksums |= {each: _checksum(each.grad).to(self._device) for each in parameters if each.grad is not None}
 
     def compare(self, parameters: Iterable[Tensor]) -> None:
         """Stop following some gradients. It waits for no device."""
-        before = {each: self.norms.pop(each) for each in list(parameters) if each in self.norms}
-        if now := _norms(before):
-            old, new = (torch.stack([some[each].to(self._device) for each in now]).double() for some in (before, now))
-            is_same = torch.isclose(old, new, rtol=_ROUNDING, atol=0, equal_nan=True) | (new == 0)
+        before = {each: self._checksums.pop(each) for each in parameters if each in self._checksums}
+        if now := {each: _checksum(each.grad).to(self._device) for each in before if each.grad is not None}:
+            old, new = (torch.stack([some[each] for each in now]) for some in (before, now))
+            is_same = torch.isclose(old, new, rtol=0, atol=0, equal_nan=True).all(1) | (new[:, 0] == 0)
             self._were_changed.append(streams.HostCopy(~is_same))
 
     def refuse_changes(self) -> None:
         """As an exchange begins."""
-        self.compare(self.norms)
+        self.compare(self.parameters)
         found, self._were_changed = self._were_changed, []
         if any(any(some.numbers()) for some in found):
             raise RuntimeError(
@@ -64,7 +68,8 @@ class OwnParts:
 
 
 @torch.no_grad()
-def _norms(parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    grads = {each: each.grad for each in parameters if each.grad is not None}
-    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads.values()]
-    return dict(zip(grads, torch_compat.all_norms(values))) if values else {}
+def _checksum(grad: Tensor) -> Tensor:
+    """The norm and the sum. The same values give the same bits, so a comparison needs no tolerance."""
+    values = torch_compat.sparse_parts(grad)[1] if grad.is_sparse else grad
+    values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).float()
+    return torch.stack([torch.linalg.vector_norm(values), values.sum()])

@@ -133,6 +133,61 @@ def test_what_keeps_the_mean_right_is_allowed(ranks, transport, change):
         assert_same(found, fit_changed(1, "auto", place, change))
 
 
+def fit_with_a_parameter(size, strategy, values, change):
+    """Each value gets a gradient of 1, except the last."""
+
+    def add_it(self, stage):
+        self.extra = nn.Parameter(values.clone())
+
+    def step(self, batch, _):
+        return self.loss(batch) + (self.extra.sum() + self.extra[-1]).real.float()
+
+    return fit(size, strategy, between_batches(change) | {"setup": add_it, "training_step": step})
+
+
+def clamp_the_last(self):
+    self.extra.grad.data.real.clamp_(max=0.5)
+
+
+def flip_the_sign(self):
+    self.extra.grad.data.neg_()
+
+
+@pytest.mark.parametrize("change", [clamp_the_last, flip_the_sign])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex64])
+def test_a_change_that_hardly_moves_the_norm_raises(ranks, dtype, change):
+    ranks(2).fails(
+        RuntimeError, "only its own part", fit_with_a_parameter, 2, {}, torch.ones(500_000).to(dtype), change
+    )
+
+
+def add_to_it(self):
+    self.extra.sum().real.backward()
+
+
+def test_a_pass_may_add_to_a_complex_gradient(ranks):
+    case = torch.ones(4, dtype=torch.complex64), add_to_it
+    assert_same(ranks(2).run(fit_with_a_parameter, 2, {}, *case), fit_with_a_parameter(1, "auto", *case))
+
+
+def fit_beside_other_layers(size, strategy):
+    def add_layers(self, stage):
+        self.probe = nn.Linear(1, 1)
+        with torch.inference_mode():
+            self.frozen = nn.Linear(1, 1).requires_grad_(False)
+
+    def probe_on_rank_0(self, _):
+        if self.global_rank == 0:
+            self.probe(torch.ones(1)).backward()
+            self.probe.zero_grad()
+
+    return fit(size, strategy, {"setup": add_layers, "on_before_optimizer_step": probe_on_rank_0})
+
+
+def test_a_layer_from_inference_mode_and_a_pass_that_one_rank_clears_change_nothing(ranks):
+    assert_same(ranks(2).run(fit_beside_other_layers, 2, {}), fit_beside_other_layers(1, "auto"))
+
+
 def fit_with_hook(size, strategy, hook, change):
     return fit(size, strategy, {hook: lambda self, *_: change(self)})
 

@@ -32,9 +32,8 @@ class AfterBackward:
     def attach(self, patches: Patches) -> None:
         """Every rank calls it. It changes nothing unless some model or callback has the hook."""
         trainer = self._trainer
-        in_callbacks = any(
-            compat.is_overridden(_HOOK, unwrapped(each), pl.Callback) for each in compat.callbacks(trainer)
-        )
+        callbacks = map(unwrapped, compat.callbacks(trainer))
+        in_callbacks = any(compat.is_overridden(_HOOK, each, pl.Callback) for each in callbacks)
         if any(self._control.agree(Point.SET_UP, in_callbacks, self._models.any_overrides(_HOOK))):
             patches.wrap(trainer, compat.TRAINING_STEP, self._training_step)
             patches.wrap(trainer.strategy, "backward", self._backward)
