@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +10,10 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_sharedemb.base import warn
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.files import vectors
 from lightning_sharedemb.store.precision import Precision
 from lightning_sharedemb.transport.sharded import Sharded
-
-T = TypeVar("T")
 
 
 class TableModule(nn.Module):
@@ -54,16 +53,11 @@ class TableModule(nn.Module):
         super().__setattr__(name, value)
 
     @override
+    @never_compiled
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.row_precision:
             self.row_precision.save(destination, prefix)
-
-
-@torch.compiler.disable
-def uncompiled(function: Callable[..., T], *arguments: Any) -> T:
-    """A call that ``torch.compile`` leaves out of its graph."""
-    return function(*arguments)
 
 
 def check_function(name: str, function: object) -> None:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.compiling import uncompiled
 from lightning_sharedemb.embedding import members
-from lightning_sharedemb.embedding.base import uncompiled
 from lightning_sharedemb.embedding.members import AnyEmbedding, Name
 from lightning_sharedemb.table.features import MODES, Feature, Input, check_input, flattened, is_jagged, like_ids
 from lightning_sharedemb.table.lookup import look_up_columns, look_up_each

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding import outside_runs
 from lightning_sharedemb.embedding.keyed.module import PLAIN_KEYS, KeyedEmbedding
@@ -32,6 +33,7 @@ def to_plain(module: M, rank: None = None) -> M: ...
 def to_plain(module: M, rank: int) -> M | None: ...
 
 
+@never_compiled
 def to_plain(module: M, rank: int | None = None) -> M | None:
     """A copy of ``module`` in which every table is a whole ``nn.Embedding``, for export and serving.
 

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.compiling import never_compiled, uncompiled
 from lightning_sharedemb.embedding import outside_runs
-from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, uncompiled, unsupported_dtype
+from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, unsupported_dtype
 from lightning_sharedemb.files import vectors
 from lightning_sharedemb.queries import search
 from lightning_sharedemb.queries.cross_entropy import cross_entropy
@@ -184,7 +185,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
         pool = partial(bag, self, ids, offsets, per_sample_weights, mode=mode, include_last_offset=include_last_offset)
         return pool() if can_trace(self) else uncompiled(pool)
 
-    @torch.compiler.disable
+    @never_compiled
     def cross_entropy(
         self,
         hidden: Tensor,
@@ -228,7 +229,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
     def full_tensor(self) -> Tensor:
         """A copy of the whole table on the CPU. While the table is sharded, every rank must call it."""
         if self._sharded:
-            return whole.gather(self._sharded, Point.FULL_TENSOR).to(self.weight.dtype)
+            return uncompiled(whole.gather, self._sharded, Point.FULL_TENSOR).to(self.weight.dtype)
         return self.weight.detach().to("cpu", copy=True)
 
     def nearest(
@@ -247,6 +248,7 @@ class SharedEmbedding(nn.Embedding, TableModule):
         """
         return nearest(self, queries, k, metric=metric, exclude=exclude)
 
+    @never_compiled
     def save_vectors(self, path: str | os.PathLike[str], tokens: vectors.Tokens | None = None) -> None:
         """Stream the table to a file, in the format that its suffix picks.
 
@@ -439,6 +441,7 @@ def bag(
     return F.embedding_bag(ids, table.weight, padding_idx=table.padding_idx, sparse=sparse, **options)
 
 
+@never_compiled
 @torch.no_grad()
 def nearest(
     table: nn.Embedding | nn.EmbeddingBag,

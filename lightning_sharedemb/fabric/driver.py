@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
@@ -123,6 +124,7 @@ class LoopDriver:
         self.dense.assume_equal()
         return clip.norm
 
+    @never_compiled
     def _step(self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Around the whole of an optimizer's ``step``. Signals wait for its end."""
         if self.follow_changes():

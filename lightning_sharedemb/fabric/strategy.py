@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs import entries, saving
 from lightning_sharedemb.runs.layout import Layout
@@ -170,6 +171,7 @@ class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
             return original(wrapper, *args, **kwargs)
 
     @override
+    @never_compiled
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         with self.run.calling():
             self.run.backward(tensor, partial(super().backward, tensor, module, *args, **kwargs))
@@ -178,6 +180,7 @@ class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
     backward.__wrapped__ = fabric.strategies.Strategy.backward  # type: ignore[attr-defined]
 
     @override
+    @never_compiled
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         with self.run.calling():
             driver = self.run.before_training()
@@ -210,6 +213,7 @@ class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
         self._clip(optimizer, clip_val, None)
 
+    @never_compiled
     def _clip(self, optimizer: Optimizer, limit: float, order: float | None) -> Tensor | None:
         with self.run.calling():
             driver = self.run.before_training()
@@ -218,6 +222,7 @@ class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
             return driver.clip(managed, limit, order)
 
     @override
+    @never_compiled
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         with self.control.together():
             self.run.check_reduced(tensor)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.optim.formulas import known_class
 from lightning_sharedemb.optim.gradients import by_group
@@ -64,12 +65,14 @@ class Takeover:
                     stack.enter_context(patched(each, zero_grad=self._zero_grad))
             yield
 
+    @never_compiled
     def _whole_step(self, *args: Any, **kwargs: Any) -> Any:
         with fsdp.stepping(self._managed.optimizer) if self._has_fsdp else nullcontext():
             if self._managed.manages_any:
                 return self._step_with_hooks(args, kwargs)
             return self._plain_step(*args, **kwargs)
 
+    @never_compiled
     def _zero_grad(self, set_to_none: bool = True) -> None:
         """torch reads each ``.grad`` before it drops it, which would build those of the tables."""
         if not set_to_none:
@@ -92,7 +95,6 @@ class Takeover:
             return self._original(**kwargs)
         return self._original(evaluate, **kwargs)
 
-    @torch.compiler.disable
     def _step_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As in torch, the pre-hooks come before the closure, and the post-hooks see everything updated."""
         optimizer = self._managed.optimizer

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.kernels.softmax import LogitGradient, Samples, Summary
 from lightning_sharedemb.queries import scoring
 from lightning_sharedemb.table import graph
@@ -58,7 +59,7 @@ class Losses(torch.autograd.Function):
         return of_rows, of_hidden, None, of_bias, None, None, None
 
 
-@torch.compiler.disable
+@never_compiled
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     weight, *saved = ctx.saved_tensors
     samples, summary = Samples(*saved[:3]), Summary(*saved[3:])

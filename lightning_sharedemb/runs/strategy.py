@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.runs.checks import check_agreement
@@ -113,9 +114,11 @@ class RankStrategy:
 
     # Collectives. Inside a model's code they span that model's ranks.
 
+    @never_compiled
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self.control.barrier(Point.BARRIER, self.control.present)
 
+    @never_compiled
     def broadcast(self, obj: T, src: int = 0) -> T:
         ranks = self.control.present
         source = self.control.running[0] if src == 0 else src
@@ -125,15 +128,18 @@ class RankStrategy:
             )
         return self.control.broadcast(Point.BROADCAST_OBJECT, obj, source, ranks)
 
+    @never_compiled
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor):
             return tensor
         return reduce(self.control, tensor, reduce_op, self.control.present_among(self.control.ranks_of(group)))
 
+    @never_compiled
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         any_yes, any_no = self.control.agree(Point.DECISION, bool(decision), not decision, ranks=self.control.present)
         return not any_no if all else any_yes
 
+    @never_compiled
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         tensor = tensor if sync_grads else tensor.detach()
         return AllGather.apply(tensor, self.control, Point.ALL_GATHER, self.control.ranks_of(group))

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.files.paths import PathLike
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
@@ -27,6 +28,7 @@ _MOST_FILES = 100
 _CLEAN_UP_SECONDS = 60
 
 
+@never_compiled
 def publish(module: nn.Module, folder: PathLike, *, bits: int | None = None) -> None:
     """Write ``module`` to a folder or an fsspec URL, from which :func:`load_published` serves it.
 

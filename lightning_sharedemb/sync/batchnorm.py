@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
@@ -59,7 +60,7 @@ def _has_scripted_norm(module: nn.Module) -> bool:
 def _joined_batch_norm(original: Callable[..., Tensor], root: nn.Module, control: Control) -> Callable[..., Tensor]:
     names = _LayerNames(root)
 
-    @torch.compiler.disable
+    @never_compiled
     def batch_norm(
         input: Tensor,
         weight: Tensor | None,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base import streams, torch_compat
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.sync.overlap import Version
 
 
@@ -33,10 +34,8 @@ class OwnParts:
 
     def before_accumulating(self, parameter: Tensor, _: Tensor) -> None:
         """A gradient hook, for the passes that users' code runs."""
-        if not (self.is_in_plain_pass or torch.compiler.is_compiling()):
-            settled = None if parameter.grad is None or parameter in self._checksums else Version(parameter.grad)
-            self.compare([parameter])
-            torch_compat.after_backward(partial(self._after_pass, parameter, settled))
+        if not self.is_in_plain_pass:
+            self._follow(parameter)
 
     def measure(self, parameters: Iterable[Tensor]) -> None:
         self._checksums |= {each: _checksum(each.grad).to(self._device) for each in parameters if each.grad is not None}
@@ -61,6 +60,13 @@ class OwnParts:
                 " `manual_backward` or `fabric.backward` that exchanges the gradients."
             )
 
+    @never_compiled
+    def _follow(self, parameter: Tensor) -> None:
+        settled = None if parameter.grad is None or parameter in self._checksums else Version(parameter.grad)
+        self.compare([parameter])
+        torch_compat.after_backward(partial(self._after_pass, parameter, settled))
+
+    @never_compiled
     def _after_pass(self, parameter: Tensor, settled: Version | None) -> None:
         """``autograd.grad`` runs the hook too, and adds nothing."""
         if not (settled and parameter.grad is not None and settled.is_that_of(parameter.grad)):

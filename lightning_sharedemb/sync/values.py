@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.placement import Ranks
 from lightning_sharedemb.ranks.points import Point, Where
@@ -55,7 +56,7 @@ def all_reduce(tensor: Tensor, op: Literal["sum", "mean"] = "sum") -> Tensor:
     return _all_reduce(tensor, op)
 
 
-@torch.compiler.disable
+@never_compiled
 def _broadcast(tensor: Tensor, group_src: int) -> Tensor:
     if (control := _control_for(Point.BROADCAST, tensor)) is None:
         return tensor
@@ -68,7 +69,7 @@ def _broadcast(tensor: Tensor, group_src: int) -> Tensor:
     return tensors.broadcast(control, Point.BROADCAST, tensor, source, ranks).clone()
 
 
-@torch.compiler.disable
+@never_compiled
 def _all_reduce(tensor: Tensor, op: str) -> Tensor:
     if (control := _control_for(Point.ALL_REDUCE, tensor)) is None:
         return tensor

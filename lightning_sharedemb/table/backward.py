@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from typing_extensions import override
 
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.kernels.arguments import Pooling, Term
 from lightning_sharedemb.table import graph
 from lightning_sharedemb.table.batch import Output
@@ -61,7 +62,7 @@ class RecordGradient(torch.autograd.Function):
         return send(ctx.trace, grads, ctx.next_functions[0][0]), None, None, None
 
 
-@torch.compiler.disable
+@never_compiled
 def send(trace: Trace, grads: Sequence[Tensor | None], accumulator: Node | None) -> Tensor | None:
     """Record what goes to the owners. Returns the gradient of the leaf, if autograd must see one.
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from lightning_sharedemb.base import streams, torch_compat
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.base.patching import unfrozen
 from lightning_sharedemb.table.features import Feature
 from lightning_sharedemb.table.shard_gradient import entries
@@ -189,7 +190,7 @@ def _sum(earlier: Tensor | None, grad: Tensor) -> Tensor:
     return grad + earlier if earlier.is_sparse else earlier + grad
 
 
-@torch.compiler.disable
+@never_compiled
 def _collect_later(table: Table, weight: Tensor) -> None:
     """The user's post-accumulate hooks come next. They must find the gradient of earlier passes in ``.grad`` too."""
     grad, gradient = torch_compat.get_grad(weight), table.gradient
@@ -210,7 +211,7 @@ def _collect_later(table: Table, weight: Tensor) -> None:
         )
 
 
-@torch.compiler.disable
+@never_compiled
 def _collect(table: Table, weight: Tensor, made_on: torch.Stream | None) -> None:
     grad, gradient = torch_compat.get_grad(weight), table.gradient
     if grad is None:

@@ -11,6 +11,7 @@ from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.optim.clipping import dense_parameters
 from lightning_sharedemb.optim.managed import ManagedOptimizer
@@ -111,6 +112,7 @@ class Driver(ABC):
     def _exchange_anew(self) -> None:
         """Before clipping. The last backward pass may have made no exchange."""
 
+    @never_compiled
     def _unscale(self, *arguments: Any) -> Any:
         self._before_update()
         return self.step.unscale(*arguments)
@@ -166,6 +168,7 @@ class Driver(ABC):
         for managed in self.optimizers.of_tables:
             managed.optimizer.step()
 
+    @never_compiled
     def _clip(self, original: Callable[..., None], optimizer: Any, limit: float, *, by_value: bool) -> None:
         self._exchange_anew()
         managed = self.optimizers.find(getattr(optimizer, "optimizer", optimizer))

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_sharedemb.base import buffers
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.embedding.discovery import Embedding, find_embeddings
 from lightning_sharedemb.kernels import dispatch
@@ -268,6 +269,7 @@ class Run:
             return True
         return self.averaging.is_unfinished or self.averaging.is_behind(position)
 
+    @never_compiled
     def _save_checkpoint(
         self, original: Callable[..., None], filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any
     ) -> None:

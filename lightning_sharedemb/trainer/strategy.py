@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.files.checkpoint.format import KEY, format_of
 from lightning_sharedemb.optim.managed import ManagedOptimizer, plain_states
@@ -252,6 +253,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         return output
 
     @override
+    @never_compiled
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         module, precision = self.lightning_module, self.precision_plugin
         assert module is not None
@@ -268,6 +270,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         return patched(self.run.driver, is_accumulating=True)
 
     @override
+    @never_compiled
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         return self.run.driver.optimizer_step(optimizer, closure, **kwargs)
 
@@ -283,6 +286,7 @@ class SharedEmbeddingStrategy(LaunchedStrategy):
         self.run.agreement.meet(Point.VALIDATION_END)
 
     @override
+    @never_compiled
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if absent := set(self.control.absent) & set(self.control.ranks_of(group)):
             raise ValueError(

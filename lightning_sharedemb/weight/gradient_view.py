@@ -9,6 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.table.gradient import GroupGradient
 from lightning_sharedemb.table.shard_gradient import ShardGradient
@@ -43,7 +44,7 @@ class GradientView(Tensor):
 
     @classmethod
     @override
-    @torch.compiler.disable
+    @never_compiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.queries.cross_entropy import linear_cross_entropy
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.store.first_values import Values
@@ -164,6 +165,7 @@ class TableWeight(nn.Parameter):
 
     @property
     @override
+    @never_compiled
     def grad(self) -> Tensor | None:
         """During backward it is this rank's own, as under DDP."""
         gradient = self.table.gradient
@@ -175,6 +177,7 @@ class TableWeight(nn.Parameter):
         return gradient_view.shown(self.table, gradient, self)
 
     @grad.setter
+    @never_compiled
     def grad(self, value: Tensor | None) -> None:
         gradient = self.table.gradient
         if value is not None and not self.sharded:
@@ -268,7 +271,7 @@ class TableWeight(nn.Parameter):
         return cls._call(func, args, kwargs)
 
     @classmethod
-    @torch.compiler.disable
+    @never_compiled
     def _call(cls, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         is_lookup = func is F.embedding or func is F.embedding_bag
         if is_lookup and isinstance(args[1], cls) and args[1]._can_look_up(has_limit=kwargs["max_norm"] is not None):

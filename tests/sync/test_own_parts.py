@@ -1,5 +1,7 @@
 """A change to dense gradients of which each rank has only its own part raises, unless it adds or clears."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -50,12 +52,13 @@ def after_a_bare_backward(change):
 PLACES = [between_batches, in_the_models_backward, without_an_exchange, after_a_bare_backward]
 
 
-def fit(size, strategy, hooks):
+def fit(size, strategy, hooks, wrap=lambda model: model, **options):
     hooks = dict(hooks)
     is_automatic, accumulation = hooks.pop("is_automatic", True), hooks.pop("accumulation", 1)
     model = Tiny((plain if strategy == "auto" else shared)(sparse=False), **hooks)
     model.automatic_optimization = is_automatic
-    quiet_trainer(size, strategy, accumulate_grad_batches=accumulation).fit(model, split_ids(size) if size > 1 else IDS)
+    trainer = quiet_trainer(size, strategy, accumulate_grad_batches=accumulation, **options)
+    trainer.fit(wrap(model), split_ids(size) if size > 1 else IDS)
     return model.weights()
 
 
@@ -90,6 +93,16 @@ def test_a_change_before_the_exchange_raises_unless_the_rank_is_alone(ranks, tra
     for place in PLACES:
         ranks(2).fails(RuntimeError, "only its own part", fit_changed, 2, {"transport": transport}, place, change)
         assert_same(ranks(1).run(fit_changed, 1, {}, place, change), fit_changed(1, "auto", place, change))
+
+
+def fit_compiled(change):
+    torch.compiler.reset()
+    return fit(2, {}, after_a_bare_backward(change), partial(torch.compile, backend="eager"))
+
+
+def test_a_compiled_step_is_followed_too(ranks):
+    ranks(2).fails(RuntimeError, "only its own part", fit_compiled, clamp)
+    assert_same(ranks(2).run(fit_compiled, add_a_pass), fit_changed(1, "auto", after_a_bare_backward, add_a_pass))
 
 
 def add_a_pass(self, *_):

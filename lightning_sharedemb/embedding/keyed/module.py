@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
-from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, uncompiled, unsupported_dtype
+from lightning_sharedemb.base.compiling import never_compiled, uncompiled
+from lightning_sharedemb.embedding.base import TableModule, check_function, save_sharded, unsupported_dtype
 from lightning_sharedemb.embedding.keyed.plain import PlainKeys
 from lightning_sharedemb.embedding.module import can_trace
 from lightning_sharedemb.files import vectors
@@ -140,17 +141,18 @@ class KeyedEmbedding(TableModule):
         """The keys that have a row, in rising order, on the CPU."""
         if (plain := plain_keys_of(self)) is not None:
             return plain.keys.to("cpu", copy=True)
-        return reading.sorted_keys(self.weight.table.store, self.weight.table.number)
+        return uncompiled(reading.sorted_keys, self.weight.table.store, self.weight.table.number)
 
     def __len__(self) -> int:
         if (plain := plain_keys_of(self)) is not None:
             return len(plain.keys)
-        return self.weight.table.total_rows()
+        return uncompiled(self.weight.table.total_rows)
 
     def __bool__(self) -> bool:
         """A module is true even when it is empty, or ``table or other`` would pass over a new table."""
         return True
 
+    @never_compiled
     def nearest(
         self, queries: Tensor, k: int = 10, *, metric: str = "cosine", exclude: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -173,6 +175,7 @@ class KeyedEmbedding(TableModule):
             scores, keys = nearest(find, flat, k, metric, exclude, shape)
         return scores.view(*shape, k), keys.view(*shape, k)
 
+    @never_compiled
     def save_vectors(self, path: str | os.PathLike[str], tokens: vectors.Tokens | None = None) -> None:
         """Stream the stored rows to a file, in the order of :meth:`keys`, as ``SharedEmbedding.save_vectors`` does.
 
@@ -230,6 +233,7 @@ class KeyedEmbedding(TableModule):
         super().__setattr__(name, value)
 
     @override
+    @never_compiled
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         with torch_compat.without_parameter(self, "weight"):
             super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.ranks.points import Point
 
@@ -45,6 +46,7 @@ class AfterBackward:
             result.closure_loss = self._no_loss
         return result
 
+    @never_compiled
     def _backward(self, original: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if loss is self._no_loss:
             return self._trainer.precision_plugin.post_backward(loss, self._trainer.lightning_module)

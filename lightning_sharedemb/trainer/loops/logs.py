@@ -7,9 +7,9 @@ from itertools import compress
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 from torchmetrics import Metric
 
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.ranks.points import Point
 
 from ..base import compat
@@ -52,7 +52,7 @@ class Logs:
             results = values.holder(trainer)
             patches.wrap(trainer, values, partial(self._values, results))
             patches.wrap(trainer, logging, self._update)
-            patches.set(results, log=torch.compiler.disable(partial(self._log, results.log)))  # as Lightning's own is
+            patches.set(results, log=never_compiled(partial(self._log, results.log)))  # as Lightning's own is
         if self._models.placement.is_split:
             patches.wrap(trainer, compat.RESET_LOGGED, self._reset)
 
@@ -139,6 +139,7 @@ class Logs:
         for _, step, values in sorted(steps, key=lambda entry: entry[:2]) if control.rank == 0 else ():
             compat.logger_connector(trainer).log_metrics(values, step=step)
 
+    @never_compiled
     def _sync_metric(self, original: Callable[..., None], metric: Metric, *args: Any, **kwargs: Any) -> None:
         self._computed[id(metric)] = metric
         sync_metric(self._models, original, metric, *args, **kwargs)

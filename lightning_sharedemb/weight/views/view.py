@@ -12,6 +12,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.base.patching import patched
 from lightning_sharedemb.base.torch_compat import Operator
 from lightning_sharedemb.ranks.points import Point
@@ -182,8 +183,8 @@ class TableView(LazyTensor):
 
     @classmethod
     @override
-    @torch.compiler.disable
-    def __torch_dispatch__(cls, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    @never_compiled
+    def __torch_dispatch__(cls, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if operator is torch.ops.prim.device.default:
             return args[0].home
         kwargs = kwargs or {}
