@@ -83,12 +83,12 @@ class LoopDriver:
         finally:
             self._accumulating -= Counter([model])
 
-    def backward(self, run_backward: Callable[[], None]) -> None:
+    def backward(self, run_backward: Callable[[], None], is_plain: bool) -> None:
         self.follow_changes()
         with self._guards.exchanging(), patched(self._guards, is_in_backward=True):
             self.step.models_with_loss.clear()
             self.step.record_losses([_BACKWARD])
-            self.step.backward(run_backward, then_exchange=not self._is_accumulating(), is_plain=True)
+            self.step.backward(run_backward, then_exchange=not self._is_accumulating(), is_plain=is_plain)
         self._guards.after_backward(is_uneven=len(self.step.models_with_loss) > 1)
 
     # Clipping and the step

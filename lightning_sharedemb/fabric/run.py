@@ -100,14 +100,14 @@ class LoopRun:
         if self.last_driver is not None and number and epoch is not None:
             self.last_driver.epochs[number] = epoch
 
-    def backward(self, loss: Tensor, run_backward: Callable[[], None]) -> None:
+    def backward(self, loss: Tensor, run_backward: Callable[[], None], is_plain: bool) -> None:
         """A rank that has no batch counts as a loss of zero, whatever the loop has made of its batch of no samples."""
         driver, others, self._fed = self.before_training(), set(self._fed) - self.ended, WeakSet()
         if self.ended and others:
             raise RuntimeError(f"On rank {self.control.rank}, only some of a step's loaders have ended. {EQUAL_SHARES}")
         if self.ended:
             loss.data.nan_to_num_(0)
-        driver.backward((lambda: None) if self.ended else run_backward)
+        driver.backward((lambda: None) if self.ended else run_backward, is_plain)
 
     def check_reduced(self, value: object) -> None:
         if self.has_had_no_batch and isinstance(value, Tensor) and value.isnan().any():

@@ -20,7 +20,7 @@ from lightning_sharedemb.sync.dense import GradientSync
 from lightning_sharedemb.table import whole
 
 from ..trainer.base import compat as trainer_compat
-from ..trainer.base.framework import PACKAGE, admit_strategy, fabric, refuse_other_namespace
+from ..trainer.base.framework import PACKAGE, admit_strategy, fabric, is_lightnings_own, refuse_other_namespace
 from ..trainer.base.private import Patches
 from ..trainer.checkpoints.state import CheckpointFiles, read_safely
 from . import checkpoints, compat, loaders
@@ -174,7 +174,8 @@ class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
     @never_compiled
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         with self.run.calling():
-            self.run.backward(tensor, partial(super().backward, tensor, module, *args, **kwargs))
+            run_backward = partial(super().backward, tensor, module, *args, **kwargs)
+            self.run.backward(tensor, run_backward, is_plain=is_lightnings_own(self.precision))
 
     # Fabric would otherwise refuse `torch.autograd.grad` of a model's output, with `loss.backward()`.
     backward.__wrapped__ = fabric.strategies.Strategy.backward  # type: ignore[attr-defined]

@@ -22,7 +22,7 @@ from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.transport import fsdp
 
 from .base import compat
-from .base.framework import pl
+from .base.framework import is_lightnings_own, pl
 from .base.private import Patches
 from .loaders.position import is_last_batch
 from .loops.after_backward import AfterBackward
@@ -63,8 +63,10 @@ class Driver(ABC):
         self._scaler = grad_scaler(trainer)
         self._takeovers = ExitStack()
         self._has_averages = has_averages
-        self._has_own_backward = models.any_overrides("backward") or (
-            not models.lone and models.any_overrides("on_before_backward")
+        self._has_own_backward = (
+            models.any_overrides("backward")
+            or (not models.lone and models.any_overrides("on_before_backward"))
+            or not is_lightnings_own(trainer.precision_plugin)
         )
         self._has_own_step = not models.lone and models.any_overrides("optimizer_step")
 

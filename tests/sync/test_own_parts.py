@@ -4,9 +4,12 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.fabric.plugins import Precision as FabricPrecision
+from lightning.pytorch.plugins import Precision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.loops import Net, launched
 from tests.support.models import IDS, Tiny, plain, shared, split_ids
 from tests.support.scenario import assert_same, quiet_trainer
 
@@ -144,6 +147,68 @@ def test_what_keeps_the_mean_right_is_allowed(ranks, transport, change):
     for place in PLACES:
         found = ranks(2).run(fit_changed, 2, {"transport": transport}, place, change)
         assert_same(found, fit_changed(1, "auto", place, change))
+
+
+def zero_where_negative(self):
+    """The ranks' parts of this one number differ in sign."""
+    self.head.bias.grad.clamp_(min=0)
+
+
+def drop_on_rank_1(self):
+    if self.global_rank == 1:
+        self.head.zero_grad()
+
+
+def with_opposite_signs(size, strategy, place, change):
+    def loss(self, ids):
+        return Tiny.loss(self, ids) + (100 - 200 * self.global_rank) * self.head.bias.sum()
+
+    return fit(size, strategy, place(change) | {"loss": loss})
+
+
+@pytest.mark.parametrize("change", [zero_where_negative, drop_on_rank_1])
+def test_clearing_on_some_ranks_what_others_keep_raises(ranks, transport, change):
+    for place in PLACES:
+        ranks(2).fails(
+            RuntimeError, "on only some ranks", with_opposite_signs, 2, {"transport": transport}, place, change
+        )
+
+
+def probe_first_on_rank_0(self, batch, index):
+    if self.global_rank == 0 and index % 2 == 0:
+        self.head(torch.ones(3)).sum().backward()
+        self.head.zero_grad()
+
+
+def test_one_rank_may_clear_a_pass_of_its_own_before_the_batches_accumulate(ranks):
+    hooks = {"on_train_batch_start": probe_first_on_rank_0, "accumulation": 2}
+    assert_same(ranks(2).run(fit, 2, {}, hooks), fit(1, "auto", hooks))
+
+
+class Clamping(Precision):
+    def backward(self, tensor, model, *args):
+        super().backward(tensor, model, *args)
+        clamp(model)
+
+
+def test_a_change_in_a_precision_plugin_raises(ranks):
+    ranks(2).fails(RuntimeError, "only its own part", fit, 2, {}, {}, plugins=[Clamping()])
+
+
+class ClampingUnderFabric(FabricPrecision):
+    def post_backward(self, tensor, module):
+        clamp(self.model)
+
+
+def loop_with_clamping():
+    fabric = launched(plugins=[plugin := ClampingUnderFabric()])
+    plugin.model = Net(shared())
+    model, _ = fabric.setup(plugin.model, torch.optim.SGD(plugin.model.parameters()))
+    fabric.backward(fabric.loss(model, IDS.batches[0]))
+
+
+def test_a_change_in_fabrics_precision_plugin_raises(ranks):
+    ranks(2).fails(RuntimeError, "only its own part", loop_with_clamping)
 
 
 def fit_with_a_parameter(size, strategy, values, change):

@@ -40,6 +40,10 @@ log = logging.getLogger(f"{pl.__name__}.sharedemb")
 """For what any rank may say. It follows the level and the handlers of Lightning's own log."""
 
 
+def is_lightnings_own(plugin: object) -> bool:
+    return type(plugin).__module__.startswith((f"{pl.__name__}.", f"{fabric.__name__}."))
+
+
 def admit_strategy(ours: type) -> None:
     """Any other Trainer or Fabric would call it an invalid name. Now that goes on, and gets our error instead."""
     for name in (pl.__name__, fabric.__name__, _OTHER_TRAINER, _OTHER_FABRIC):
