@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torchmetrics import MeanMetric
 
-from lightning_sharedemb import publish, to_plain
+from lightning_sharedemb import EmbeddingCollection, publish, to_plain
 from tests.support.loops import Net, compare, result_of
 from tests.support.models import IDS, Tiny, keyed, plain, shared, split_ids
 from tests.support.scenario import assert_same, quiet_trainer
@@ -100,6 +100,33 @@ def test_compiling_a_step_changes_nothing_that_it_reads_or_saves(ranks, transpor
         for is_compiled in (True, False)
     )
     assert_same(found, expected[0])
+
+
+def backward_with_compiled_autograd(self, loss):
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+
+
+LOSSES = {
+    "lookup": lambda self, ids: self.embed(ids).sum(),
+    "compiled lookup": lambda self, ids: torch.compile(self.embed, backend="aot_eager")(ids).sum(),
+    "collection": lambda self, ids: sum(rows.sum() for rows in self.both({"a": ids, "b": ids}).values()),
+    "some rows": lambda self, ids: self.embed.weight[ids].sum(),
+    "all rows": lambda self, ids: (self.embed.weight @ torch.ones(3)).sum(),
+    "output layer": lambda self, ids: self.embed.cross_entropy(torch.ones(len(ids), 3), ids),
+}
+
+
+def fit_with_compiled_autograd(size, loss):
+    model = Tiny(shared(sparse=False), loss=LOSSES[loss], backward=backward_with_compiled_autograd)
+    model.both = EmbeddingCollection({"a": shared(), "b": shared()})
+    quiet_trainer(size, {}).fit(model, split_ids(size))
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_compiled_autograd_raises_at_any_use_of_a_table(ranks, loss):
+    for size in (1, 2):
+        ranks(size).fails(RuntimeError, "compiled_autograd = False", fit_with_compiled_autograd, size, loss)
 
 
 def loop(fabric):

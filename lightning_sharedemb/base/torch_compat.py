@@ -221,8 +221,9 @@ profiler_is_running = _find("torch.autograd:_profiler_enabled")
 inside_transform = _find("torch:_C._are_functorch_transforms_active")
 """Whether ``vmap``, ``grad`` or another transform of ``torch.func`` is at work."""
 outside_transforms = _find("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
-after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
-"""From inside a backward pass: call a function when the pass ends."""
+_queue_callback = _find("torch.autograd:Variable._execution_engine.queue_callback")
+_compiled_autograd = _find("torch._dynamo.compiled_autograd")
+_is_in_region = _reader(_compiled_autograd, "in_compiled_autograd_region")
 backward_pass_number = _find("torch:_C._current_graph_task_id")
 _will_execute = _find("torch:_C._will_engine_execute_node")
 _tracing_context = _find("torch._guards:TracingContext.try_get")
@@ -271,12 +272,28 @@ def inside_backward() -> bool:
     return backward_pass_number() != -1
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call a function when the pass ends."""
+    _refuse_compiled_autograd()
+    _queue_callback(callback)
+
+
 def receives_gradient(accumulator: Any) -> bool | None:
     """From inside a backward pass: whether it fills a leaf's ``.grad``. ``None`` if ``autograd.grad`` asks for it."""
+    _refuse_compiled_autograd()
     try:
         return _will_execute(accumulator)
     except RuntimeError:
         return None
+
+
+def _refuse_compiled_autograd() -> None:
+    """It says that no leaf receives a gradient, and never calls what is queued for the end of the pass."""
+    if _is_in_region(_compiled_autograd):
+        raise RuntimeError(
+            "lightning_sharedemb cannot follow gradients through compiled autograd. Set"
+            " `torch._dynamo.config.compiled_autograd = False`. torch.compile still compiles each graph's backward."
+        )
 
 
 def break_graph_if_compiling(tensor: Tensor, operator: Operator) -> None:

@@ -123,20 +123,23 @@ class WithBatchedGradients(Large):
         return super().training_step(batch, batch_idx)
 
 
-class WithCompiledAutograd(Large):
-    def backward(self, loss):
-        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
-            loss.backward()
-
-
 def trained_as(kind):
     quiet_trainer(2, {"transport": "shared_memory"}).fit(model := kind(), Loader(*range(BATCHES)))
     return model.state_dict()
 
 
-@pytest.mark.parametrize("kind", [WithWorker, WithBatchedGradients, WithCompiledAutograd])
-def test_forks_batched_gradients_and_compiled_autograd_leave_dense_gradients_right(ranks, kind):
+@pytest.mark.parametrize("kind", [WithWorker, WithBatchedGradients])
+def test_forks_and_batched_gradients_leave_dense_gradients_right(ranks, kind):
     assert_same(ranks(2).run(trained_as, kind), by_hand(range(2)))
+
+
+def trained_with_compiled_autograd(transport):
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        return trained(2, transport)
+
+
+def test_compiled_autograd_leaves_dense_gradients_right(ranks, transport):
+    assert_same(ranks(2).run(trained_with_compiled_autograd, transport), by_hand(range(2)))
 
 
 class Signs(L.LightningModule):
