@@ -13,7 +13,7 @@ from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.ranks.meetings import merge
 from lightning_sharedemb.ranks.points import Where
 from lightning_sharedemb.sync.dense import Changes, DenseGradients
-from lightning_sharedemb.sync.own_parts import Passes
+from lightning_sharedemb.sync.own_parts import Clearing
 from lightning_sharedemb.table import max_norm
 from lightning_sharedemb.table.errors import DeviceErrors
 from lightning_sharedemb.table.gradient import UnusualTables
@@ -30,7 +30,7 @@ class ExchangeHeader(NamedTuple):
     renormalized: set[str]
     """The tables that have been read with ``max_norm``."""
     last_pass: LastPass | None
-    passes: Passes | None
+    clearing: Clearing | None
 
     def merge(self, other: "ExchangeHeader") -> "ExchangeHeader":
         return ExchangeHeader(
@@ -39,7 +39,7 @@ class ExchangeHeader(NamedTuple):
             merge(self.unusual, other.unusual) if other.unusual else self.unusual,
             self.renormalized | other.renormalized,
             merge(self.last_pass, other.last_pass),
-            merge(self.passes, other.passes),
+            merge(self.clearing, other.clearing),
         )
 
 
@@ -141,15 +141,15 @@ class Exchange:
         transport, tables, dense = self._transport, self._tables, self._dense
         self.send_norms()
         self._errors.raise_from_copies()
-        passes = dense.own_parts.refuse_changes(dense.holders)
+        clearing = dense.own_parts.refuse_changes(dense.holders)
         dense.equalize_renormalized()
         changes = dense.changes()
         outgoing, unusual = tables.take_outgoing(at_batch_end)
         renormalized = max_norm.pending_among(tables.tables)
         last_pass = self._ahead.report(self._has_direct_calls) if self._ahead else None
-        header = ExchangeHeader(changes, self.models_with_loss, unusual, renormalized, last_pass, passes)
+        header = ExchangeHeader(changes, self.models_with_loss, unusual, renormalized, last_pass, clearing)
         received, header = transport.deliver(where, outgoing, header)
-        changes, self.models_with_loss, unusual, renormalized, last_pass, passes = header
+        changes, self.models_with_loss, unusual, renormalized, last_pass, clearing = header
         if self._ahead and last_pass:
             self._ahead.follow(last_pass)
         for place in sorted(unusual):
@@ -168,8 +168,8 @@ class Exchange:
         self._finish(unusual, renormalized)
         if norms is not None:
             self.take_norms(norms)
-        if passes:
-            passes.refuse_uneven_clearing()
+        if clearing:
+            clearing.refuse_uneven()
 
     def _finish(self, unusual: dict[int, UnusualTables], renormalized: set[str]) -> None:
         for place in sorted(unusual):

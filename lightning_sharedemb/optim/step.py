@@ -111,6 +111,7 @@ class Step:
         self.end()
         self._is_in_batch = True
         self.losses_in_batch = set()
+        self._dense.own_parts.count_batch()
         self.accumulate()
         self._errors.start_postponing()
         if self._placed_hooks:

@@ -109,6 +109,7 @@ class DenseGradients:
     def plain_pass(self, then_exchange: bool) -> Iterator[None]:
         """Around one call of ``backward`` and nothing else."""
         self.own_parts.compare(self.own_parts.parameters)
+        self.own_parts.count_pass()
         with patched(self.own_parts, is_in_plain_pass=True):
             yield
         if not then_exchange:

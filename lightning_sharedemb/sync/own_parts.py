@@ -1,6 +1,6 @@
 """Refuse a change to a dense gradient of which each rank has only its own part."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
@@ -19,17 +19,31 @@ _UNTIL_EXCHANGE = (
 )
 
 
-class Passes(NamedTuple):
-    """How many backward passes are left in the ranks' parts, as pairs of a parameter's index and that count."""
+class _Moment(NamedTuple):
+    """The end of a backward pass. Batches count from the last exchange, and passes from the start of the batch."""
 
-    kept: set[tuple[int, int]]
-    """Of parts that have not been cleared since the last exchange."""
-    after_clearing: set[tuple[int, int]]
+    batch: int
+    passes: int
+    passes_in_batch: int = 0
+    """All that the rank has made in that batch, which is known at the exchange."""
 
-    def refuse_uneven_clearing(self) -> None:
-        """A rank may clear a pass that only it has made, which leaves it as many as the others."""
-        most = dict(sorted(self.kept)) if self.after_clearing else {}
-        if any(count < most.get(index, 0) for index, count in self.after_clearing):
+    def is_surely_by(self, other: "_Moment") -> bool:
+        """Within a batch, the passes of two ranks can be matched only if they have made equally many."""
+        return self.batch < other.batch or (self.passes_in_batch == other.passes_in_batch and self <= other)
+
+
+class Clearing(NamedTuple):
+    """What the ranks have done with their parts, as pairs of a parameter's index and a moment."""
+
+    kept_since: set[tuple[int, _Moment]]
+    cleared_after: set[tuple[int, _Moment]]
+
+    def refuse_uneven(self) -> None:
+        """A rank that has no part yet shows no sign of clearing, so only a part that it had by then counts."""
+        cleared = defaultdict(list)
+        for index, moment in self.cleared_after:
+            cleared[index].append(moment)
+        if any(since.is_surely_by(moment) for index, since in self.kept_since for moment in cleared.get(index, ())):
             raise RuntimeError(f"A gradient has been cleared on only some ranks, {_UNTIL_EXCHANGE}")
 
 
@@ -43,10 +57,13 @@ class OwnParts:
         self.is_in_plain_pass = False
         """Whether the caller compares and measures around this pass, all gradients at once."""
         self._device = device
-        self._checksums: dict[Tensor, Tensor] = {}
+        self._checksums: dict[Tensor, tuple[Tensor, _Moment]] = {}
         """By parameter, as the last backward pass has left its gradient."""
-        self._compared: list[tuple[list[Tensor], streams.HostCopy]] = []
+        self._compared: list[tuple[dict[Tensor, _Moment], streams.HostCopy]] = []
         """Since the last exchange: some parameters, and for each whether its part was the same and whether zero."""
+        self._passes = [0]
+        """How many there have been in each batch since the last exchange."""
+        self._last_followed: int | None = None
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -55,47 +72,56 @@ class OwnParts:
     def any_left(self) -> bool:
         return any(each.grad is not None for each in self._checksums)
 
+    def count_batch(self) -> None:
+        self._passes.append(0)
+
+    def count_pass(self) -> None:
+        self._passes[-1] += 1
+
     def before_accumulating(self, parameter: Tensor, _: Tensor) -> None:
         """A gradient hook, for the passes that users' code runs."""
         if not self.is_in_plain_pass:
             self._follow(parameter)
 
     def measure(self, parameters: Iterable[Tensor]) -> None:
-        self._checksums |= {each: self._checksum(each) for each in parameters if each.grad is not None}
+        now = _Moment(len(self._passes) - 1, self._passes[-1])
+        self._checksums |= {each: (self._checksum(each), now) for each in parameters if each.grad is not None}
 
     def compare(self, parameters: Iterable[Tensor]) -> None:
         """Stop following some gradients. It waits for no device."""
         before = {each: self._checksums.pop(each) for each in parameters if each in self._checksums}
         if before:
-            old, new = torch.stack(list(before.values())), torch.stack(list(map(self._checksum, before)))
+            checksums, moments = zip(*before.values())
+            old, new = torch.stack(checksums), torch.stack(list(map(self._checksum, before)))
             is_same = torch.isclose(old, new, rtol=0, atol=0, equal_nan=True).all(1)
-            self._compared.append((list(before), streams.HostCopy(torch.cat([is_same, new[:, 0] == 0]))))
+            self._compared.append((dict(zip(before, moments)), streams.HostCopy(torch.cat([is_same, new[:, 0] == 0]))))
 
-    def refuse_changes(self, everything: Iterable[Tensor]) -> Passes | None:
+    def refuse_changes(self, everything: Iterable[Tensor]) -> Clearing | None:
         """As an exchange begins. The result has parameters by their index in ``everything``."""
         self.compare(self.parameters)
-        compared, self._compared = self._compared, []
+        compared, passes, self._compared, self._passes = self._compared, self._passes, [], [0]
         if not compared:
             return None
-        counts: Counter[Tensor] = Counter()
-        cleared = set()
-        for parameters, copy in compared:
+        kept: dict[Tensor, _Moment] = {}
+        cleared: dict[Tensor, _Moment] = {}
+        for moments, copy in compared:
             flags = copy.numbers()
-            for parameter, is_same, is_zero in zip(parameters, flags, flags[len(parameters) :]):
-                if is_same:
-                    counts[parameter] += not is_zero
-                elif is_zero:
-                    counts[parameter] = 0
-                    cleared.add(parameter)
-                else:
+            for (parameter, (batch, number, _)), is_same, is_zero in zip(moments.items(), flags, flags[len(moments) :]):
+                if not (is_same or is_zero):
                     raise RuntimeError(f"A gradient has been changed {_UNTIL_EXCHANGE}")
-        passes = Passes(set(), set())
-        for index, parameter in enumerate(everything):
-            (passes.after_clearing if parameter in cleared else passes.kept).add((index, counts[parameter]))
-        return passes
+                if not is_same:
+                    kept.pop(parameter, None)
+                    cleared[parameter] = _Moment(batch, number, passes[batch])
+                elif not is_zero and parameter not in kept:
+                    kept[parameter] = _Moment(batch, number, passes[batch])
+        indices = {parameter: index for index, parameter in enumerate(everything)}
+        return Clearing(*({(indices[each], moment) for each, moment in some.items()} for some in (kept, cleared)))
 
     @never_compiled
     def _follow(self, parameter: Tensor) -> None:
+        if self._last_followed != (number := torch_compat.backward_pass_number()):
+            self._last_followed = number
+            self.count_pass()
         settled = None if parameter.grad is None or parameter in self._checksums else Version(parameter.grad)
         self.compare([parameter])
         torch_compat.after_backward(partial(self._after_pass, parameter, settled))

@@ -1,5 +1,6 @@
 """A change to dense gradients of which each rank has only its own part raises, unless it adds or clears."""
 
+import random
 from functools import partial
 
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.loops import Net, launched
 from tests.support.models import IDS, Tiny, plain, shared, split_ids
-from tests.support.scenario import assert_same, quiet_trainer
+from tests.support.scenario import Loader, assert_same, quiet_trainer
 
 
 def between_batches(change):
@@ -172,6 +173,75 @@ def test_clearing_on_some_ranks_what_others_keep_raises(ranks, transport, change
         ranks(2).fails(
             RuntimeError, "on only some ranks", with_opposite_signs, 2, {"transport": transport}, place, change
         )
+
+
+def fit_on_a_schedule(size, strategy, heads, clears, is_automatic):
+    """In its pass number `n`, rank `r` trains the head `heads[n][r]`, and then clears if `r in clears[n]`.
+
+    All passes make one step. Under automatic optimization each is a batch, and a head of None stands for no loss.
+    """
+
+    def add_heads(self, stage):
+        self.heads = nn.ModuleList(nn.Linear(1, 1) for _ in range(2))
+        nn.utils.vector_to_parameters(torch.arange(4.0), self.heads.parameters())
+
+    def loss(self, number):
+        own = heads[number] if size == 1 else [heads[number][self.global_rank]]
+        losses = [self.heads[head](torch.ones(1) + number).square().sum() for head in own if head is not None]
+        return sum(losses) / len(own) if losses else None
+
+    def clear(self, number):
+        if self.global_rank in clears[number]:
+            self.heads.zero_grad(set_to_none=number % 2 == 0)
+
+    def all_passes(self, *_):
+        for number in range(len(heads)):
+            loss(self, number).backward()
+            clear(self, number)
+        self.optimizers().step()
+
+    hooks = {"training_step": all_passes}
+    if is_automatic:
+        hooks = {
+            "training_step": lambda self, _, number: loss(self, number),
+            "on_train_batch_end": lambda self, _, __, number: clear(self, number),
+        }
+    model = Tiny(plain() if size == 1 else shared(), setup=add_heads, **hooks)
+    model.automatic_optimization = is_automatic
+    batches = len(heads) if is_automatic else 1
+    quiet_trainer(size, strategy, accumulate_grad_batches=batches).fit(model, Loader(*range(batches)))
+    return model.heads.state_dict()
+
+
+def loses_a_part(heads, clears):
+    """Whether a rank keeps its part of a pass, though another has cleared a part of that head since."""
+    last_clear = [max((n for n, ranks in enumerate(clears) if rank in ranks), default=-1) for rank in range(2)]
+    return any(
+        heads[kept][rank] is not None and heads[kept][rank] == heads[cleared][1 - rank]
+        for rank in range(2)
+        for kept in range(last_clear[rank] + 1, len(heads))
+        for cleared in range(kept, last_clear[1 - rank] + 1)
+    )
+
+
+@pytest.mark.parametrize("is_automatic", [True, False])
+def test_all_ranks_may_clear_whichever_layers_their_passes_have_reached(ranks, is_automatic):
+    draw = random.Random(0)
+    for _ in range(20):
+        heads = [draw.choices([0, 1, None][: 2 + is_automatic], k=2) for _ in range(4)]
+        case = heads, [*draw.choices([(), (0, 1)], k=3), ()], is_automatic
+        assert_same(ranks(2).run(fit_on_a_schedule, 2, {}, *case), fit_on_a_schedule(1, "auto", *case))
+
+
+@pytest.mark.parametrize("is_automatic", [True, False])
+def test_ranks_that_clear_at_different_times_raise(ranks, is_automatic):
+    draw, cases = random.Random(0), [([[0, 0]] * 4, [(0,), (1,), (), ()])]
+    while len(cases) < 10:
+        heads = [draw.choices([0, 1, None][: 2 + is_automatic], k=2) for _ in range(4)]
+        if loses_a_part(heads, clears := [*draw.choices([(), (0,), (1,), (0, 1)], k=3), ()]):
+            cases.append((heads, clears))
+    for case in cases:
+        ranks(2).fails(RuntimeError, "on only some ranks", fit_on_a_schedule, 2, {}, *case, is_automatic)
 
 
 def probe_first_on_rank_0(self, batch, index):
