@@ -103,12 +103,14 @@ def test_compiling_a_step_changes_nothing_that_it_reads_or_saves(ranks, transpor
 
 
 def backward_with_compiled_autograd(self, loss):
+    """Like inductor, this backend removes operators whose result is not used."""
     with torch._dynamo.config.patch(compiled_autograd=True):
-        torch.compile(lambda: loss.backward(), backend="eager")()
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
 
 
 LOSSES = {
     "lookup": lambda self, ids: self.embed(ids).sum(),
+    "bag": lambda self, ids: self.embed.bag(ids[None]).sum(),
     "compiled lookup": lambda self, ids: torch.compile(self.embed, backend="aot_eager")(ids).sum(),
     "collection": lambda self, ids: sum(rows.sum() for rows in self.both({"a": ids, "b": ids}).values()),
     "some rows": lambda self, ids: self.embed.weight[ids].sum(),

@@ -21,6 +21,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
+from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.table import backward
 from lightning_sharedemb.table.backward import Trace
 from lightning_sharedemb.table.batch import batch_of_columns, batches_of, converted, torch_pools
@@ -66,8 +67,12 @@ def anchor_for(bind: Callable[..., Any], dtype: torch.dtype, device: torch.devic
     return anchor
 
 
+@never_compiled
 def _drop_gradient(anchor: Tensor) -> None:
-    """It means nothing, and may lie in the memory of a CUDA graph, which the next pass could not add to."""
+    """It means nothing, and may lie in the memory of a CUDA graph, which the next pass could not add to.
+
+    A compiler that saw this would drop the operator that makes the gradient.
+    """
     anchor.grad = None
 
 
