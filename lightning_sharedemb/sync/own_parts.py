@@ -24,12 +24,14 @@ class _Moment(NamedTuple):
 
     batch: int
     passes: int
-    passes_in_batch: int = 0
-    """All that the rank has made in that batch, which is known at the exchange."""
+    later_passes: int = 0
+    """The rest of the rank's passes in that batch, which are known at the exchange."""
 
     def is_surely_by(self, other: "_Moment") -> bool:
-        """Within a batch, the passes of two ranks can be matched only if they have made equally many."""
-        return self.batch < other.batch or (self.passes_in_batch == other.passes_in_batch and self <= other)
+        """A rank may add or leave out a pass. So within a batch, the order must hold as counted from either end."""
+        if self.batch != other.batch:
+            return self.batch < other.batch
+        return self.passes <= other.passes and self.later_passes >= other.later_passes
 
 
 class Clearing(NamedTuple):
@@ -109,11 +111,12 @@ class OwnParts:
             for (parameter, (batch, number, _)), is_same, is_zero in zip(moments.items(), flags, flags[len(moments) :]):
                 if not (is_same or is_zero):
                     raise RuntimeError(f"A gradient has been changed {_UNTIL_EXCHANGE}")
+                moment = _Moment(batch, number, passes[batch] - number)
                 if not is_same:
                     kept.pop(parameter, None)
-                    cleared[parameter] = _Moment(batch, number, passes[batch])
-                elif not is_zero and parameter not in kept:
-                    kept[parameter] = _Moment(batch, number, passes[batch])
+                    cleared[parameter] = moment
+                elif not is_zero:
+                    kept.setdefault(parameter, moment)
         indices = {parameter: index for index, parameter in enumerate(everything)}
         return Clearing(*({(indices[each], moment) for each, moment in some.items()} for some in (kept, cleared)))
 

@@ -244,6 +244,47 @@ def test_ranks_that_clear_at_different_times_raise(ranks, is_automatic):
         ranks(2).fails(RuntimeError, "on only some ranks", fit_on_a_schedule, 2, {}, *case, is_automatic)
 
 
+def loop_in_which_rank_1_drops_a_batch():
+    fabric, model = launched(), Net(shared())
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters()))
+    for index, ids in enumerate(IDS.batches[:3]):
+        with fabric.no_backward_sync(model, index < 2):
+            if index == fabric.global_rank == 1:
+                optimizer.zero_grad()
+            else:
+                fabric.backward(fabric.loss(model, ids))
+
+
+def test_a_rank_that_clears_in_place_of_a_pass_raises(ranks):
+    ranks(2).fails(RuntimeError, "on only some ranks", loop_in_which_rank_1_drops_a_batch)
+
+
+def probe_on_rank_0(self):
+    if self.global_rank == 0:
+        self.probe(torch.ones(1)).backward()
+        self.probe.zero_grad()
+
+
+def fit_with_a_probe(size, strategy, place):
+    """Rank 0 makes one more pass than the others, so it counts the two that all make differently."""
+
+    def step(self, batch, _):
+        calls = [lambda: self.loss(batch).backward(), self.zero_grad, lambda: self.loss(9 - batch).backward()]
+        calls.insert(place, partial(probe_on_rank_0, self))
+        for call in [*calls, self.optimizers().step]:
+            call()
+
+    def add_probe(self, stage):
+        self.probe = nn.Linear(1, 1)
+
+    return fit(size, strategy, {"setup": add_probe, "training_step": step, "is_automatic": False})
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_all_ranks_may_clear_beside_a_pass_that_only_one_makes(ranks, place):
+    assert_same(ranks(2).run(fit_with_a_probe, 2, {}, place), fit_with_a_probe(1, "auto", place))
+
+
 def probe_first_on_rank_0(self, batch, index):
     if self.global_rank == 0 and index % 2 == 0:
         self.head(torch.ones(3)).sum().backward()
@@ -324,12 +365,7 @@ def fit_beside_other_layers(size, strategy):
         with torch.inference_mode():
             self.frozen = nn.Linear(1, 1).requires_grad_(False)
 
-    def probe_on_rank_0(self, _):
-        if self.global_rank == 0:
-            self.probe(torch.ones(1)).backward()
-            self.probe.zero_grad()
-
-    return fit(size, strategy, {"setup": add_layers, "on_before_optimizer_step": probe_on_rank_0})
+    return fit(size, strategy, {"setup": add_layers, "on_before_optimizer_step": lambda self, _: probe_on_rank_0(self)})
 
 
 def test_a_layer_from_inference_mode_and_a_pass_that_one_rank_clears_change_nothing(ranks):
