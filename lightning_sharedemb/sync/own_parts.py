@@ -19,13 +19,17 @@ _UNTIL_EXCHANGE = (
 )
 
 
+_Pass = tuple[int, int]
+"""The end of a backward pass. Batches count from the last exchange, and passes from the start of the batch."""
+
+
 class _Moment(NamedTuple):
-    """The end of a backward pass. Batches count from the last exchange, and passes from the start of the batch."""
+    """A :data:`_Pass` as it is known at the exchange."""
 
     batch: int
     passes: int
-    later_passes: int = 0
-    """The rest of the rank's passes in that batch, which are known at the exchange."""
+    later_passes: int
+    """The rest of the rank's passes in that batch."""
 
     def is_surely_by(self, other: "_Moment") -> bool:
         """A rank may add or leave out a pass. So within a batch, the order must hold as counted from either end."""
@@ -59,9 +63,9 @@ class OwnParts:
         self.is_in_plain_pass = False
         """Whether the caller compares and measures around this pass, all gradients at once."""
         self._device = device
-        self._checksums: dict[Tensor, tuple[Tensor, _Moment]] = {}
+        self._checksums: dict[Tensor, tuple[Tensor, _Pass]] = {}
         """By parameter, as the last backward pass has left its gradient."""
-        self._compared: list[tuple[dict[Tensor, _Moment], streams.HostCopy]] = []
+        self._compared: list[tuple[dict[Tensor, _Pass], streams.HostCopy]] = []
         """Since the last exchange: some parameters, and for each whether its part was the same and whether zero."""
         self._passes = [0]
         """How many there have been in each batch since the last exchange."""
@@ -86,7 +90,7 @@ class OwnParts:
             self._follow(parameter)
 
     def measure(self, parameters: Iterable[Tensor]) -> None:
-        now = _Moment(len(self._passes) - 1, self._passes[-1])
+        now = len(self._passes) - 1, self._passes[-1]
         self._checksums |= {each: (self._checksum(each), now) for each in parameters if each.grad is not None}
 
     def compare(self, parameters: Iterable[Tensor]) -> None:
@@ -108,7 +112,7 @@ class OwnParts:
         cleared: dict[Tensor, _Moment] = {}
         for moments, copy in compared:
             flags = copy.numbers()
-            for (parameter, (batch, number, _)), is_same, is_zero in zip(moments.items(), flags, flags[len(moments) :]):
+            for (parameter, (batch, number)), is_same, is_zero in zip(moments.items(), flags, flags[len(moments) :]):
                 if not (is_same or is_zero):
                     raise RuntimeError(f"A gradient has been changed {_UNTIL_EXCHANGE}")
                 moment = _Moment(batch, number, passes[batch] - number)
