@@ -16,7 +16,6 @@ from lightning_sharedemb.base.patching import can_thaw, unfrozen
 from lightning_sharedemb.runs.optimizers import RunOptimizers
 from lightning_sharedemb.runs.tables import Tables
 from lightning_sharedemb.sync.dense import DenseGradients
-from lightning_sharedemb.table.table import Table
 from lightning_sharedemb.transport import fsdp
 
 NOT_SET_UP = (
@@ -88,7 +87,8 @@ class Guards:
     def _stamp(self) -> dict[Tensor, _Stamp]:
         if self._control.size == 1:
             return {}
-        stamps: dict[Tensor, _Stamp] = {weight: _has_values(table) for weight, table in self._tables.by_weight.items()}
+        tables = self._tables.by_weight
+        stamps: dict[Tensor, _Stamp] = {weight: table.has_gradient_values for weight, table in tables.items()}
         for parameter in self._dense.holders:
             stamps[parameter] = (grad := parameter.grad) is not None and (id(grad), torch_compat.version(grad))
         return stamps
@@ -105,7 +105,7 @@ class Guards:
 
     def _is_nonzero(self, parameter: Tensor) -> bool:
         if table := self._tables.by_weight.get(parameter):
-            return _has_values(table)
+            return table.has_gradient_values
         return parameter.grad is not None and bool(fsdp.local(parameter.grad).any())
 
     def _check_failure(self) -> None:
@@ -144,7 +144,3 @@ class Guards:
     def _refuse_optimizer(self, name: str) -> None:
         with self._control.together():
             raise RuntimeError(NOT_SET_UP.format(name))
-
-
-def _has_values(table: Table) -> bool:
-    return table.gradient is not None and table.gradient.has_values(table.number)

@@ -57,7 +57,7 @@ def clip_by_norm(
         norms = torch.stack([gradients.norm_over_ranks(_own_rows(managed), order) for managed in optimizers])
     for place, managed in enumerate(optimizers):
         parameters, parts = dense_parameters(managed), [norms[place]]
-        if replicated := [_gradient_values(each) for each in parameters if not fsdp.holds(each)]:
+        if replicated := [gradient_values(each) for each in parameters if not fsdp.holds(each)]:
             parts.append(torch.nn.utils.get_total_norm(replicated, order).to(norms))
         if shards := [
             fsdp.counted_here(each.grad) for each in parameters if each.grad is not None and fsdp.holds(each)
@@ -76,7 +76,7 @@ def clip_by_norm(
 
 def repeat(clip: Clip, managed: ManagedOptimizer, gradients: RunGradients) -> None:
     """On a rank that does not run the optimizer's model."""
-    shared = [_gradient_values(parameter) for parameter, _ in managed.shared if parameter.grad is not None]
+    shared = [gradient_values(parameter) for parameter, _ in managed.shared if parameter.grad is not None]
     clip.apply(shared, _tables([managed]), gradients)
 
 
@@ -87,7 +87,7 @@ def dense_parameters(managed: ManagedOptimizer) -> list[Tensor]:
 
 
 def _dense(managed: ManagedOptimizer) -> list[Tensor]:
-    return [_gradient_values(parameter) for parameter in dense_parameters(managed)]
+    return [gradient_values(parameter) for parameter in dense_parameters(managed)]
 
 
 def _tables(optimizers: Sequence[ManagedOptimizer]) -> list[Table]:
@@ -99,7 +99,7 @@ def _own_rows(managed: ManagedOptimizer) -> list[Tensor]:
     return [table.gradient.of(table.number).values() for table in _tables([managed]) if table.gradient]
 
 
-def _gradient_values(parameter: Tensor) -> Tensor:
+def gradient_values(parameter: Tensor) -> Tensor:
     """This rank's numbers of a dense parameter's gradient, with repeated rows summed, to change in place."""
     assert parameter.grad is not None
     if not parameter.grad.is_sparse:

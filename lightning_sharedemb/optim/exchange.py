@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_sharedemb.base.profiling import Stage
+from lightning_sharedemb.optim import alike
 from lightning_sharedemb.optim.ahead import LastPass, SumsAhead
 from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.ranks.meetings import merge
@@ -31,6 +32,7 @@ class ExchangeHeader(NamedTuple):
     """The tables that have been read with ``max_norm``."""
     last_pass: LastPass | None
     clearing: Clearing | None
+    kept: set[alike.KeptTables]
 
     def merge(self, other: "ExchangeHeader") -> "ExchangeHeader":
         return ExchangeHeader(
@@ -40,6 +42,7 @@ class ExchangeHeader(NamedTuple):
             self.renormalized | other.renormalized,
             merge(self.last_pass, other.last_pass),
             merge(self.clearing, other.clearing),
+            self.kept | other.kept,
         )
 
 
@@ -64,6 +67,7 @@ class Exchange:
         self._dense = dense
         self._errors = errors
         self._tolerates_overflow = tolerates_overflow
+        self._is_split = is_split
         self._is_alone = transport.is_local and not dense.has_custom_sync
         may_overlap = transport.overlaps_backward and not is_split  # A meeting would hold up placed models.
         self._ahead = SumsAhead(tables.groups, transport, dense) if may_overlap else None
@@ -144,12 +148,13 @@ class Exchange:
         clearing = dense.own_parts.refuse_changes(dense.holders)
         dense.equalize_renormalized()
         changes = dense.changes()
+        kept = set() if self._is_split else {alike.kept_tables(tables)}
         outgoing, unusual = tables.take_outgoing(at_batch_end)
         renormalized = max_norm.pending_among(tables.tables)
         last_pass = self._ahead.report(self._has_direct_calls) if self._ahead else None
-        header = ExchangeHeader(changes, self.models_with_loss, unusual, renormalized, last_pass, clearing)
+        header = ExchangeHeader(changes, self.models_with_loss, unusual, renormalized, last_pass, clearing, kept)
         received, header = transport.deliver(where, outgoing, header)
-        changes, self.models_with_loss, unusual, renormalized, last_pass, clearing = header
+        changes, self.models_with_loss, unusual, renormalized, last_pass, clearing, kept = header
         if self._ahead and last_pass:
             self._ahead.follow(last_pass)
         for place in sorted(unusual):
@@ -170,6 +175,8 @@ class Exchange:
             self.take_norms(norms)
         if clearing:
             clearing.refuse_uneven()
+        if len(kept) > 1:
+            alike.refuse_uneven_tables(kept, unusual)
 
     def _finish(self, unusual: dict[int, UnusualTables], renormalized: set[str]) -> None:
         for place in sorted(unusual):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_sharedemb.base.profiling import Stage
-from lightning_sharedemb.optim import clipping
+from lightning_sharedemb.optim import alike, clipping
 from lightning_sharedemb.optim.exchange import Exchange
 from lightning_sharedemb.optim.formulas import Settings
 from lightning_sharedemb.optim.gradients import RunGradients
@@ -309,9 +309,14 @@ class Step:
                 break
         if not self._transport.is_local:
             where = Point.UPDATE.of(f"optimizers {list(map(self.optimizers.index, optimizers[:3]))}")
-            norms, has_hooks = self._meet_before_update(where, (self._exchange.hand_over_norms(), has_hooks))
+            summaries = {}
+            if self.is_exchanged:  # Otherwise a hook has run a pass of its own, and another exchange follows.
+                summaries = alike.summarize(optimizers, self._dense, self._control.rank, bool(self._placed_hooks))
+            own = self._exchange.hand_over_norms(), has_hooks, summaries
+            norms, has_hooks, summaries = self._meet_before_update(where, own)
             if norms is not None:
                 self._exchange.take_norms(torch.from_numpy(norms))
+            alike.refuse_differences(summaries)
         self._errors.mark_update()
         self.count()
         return has_hooks

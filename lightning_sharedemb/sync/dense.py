@@ -113,7 +113,7 @@ class DenseGradients:
         with patched(self.own_parts, is_in_plain_pass=True):
             yield
         if not then_exchange:
-            self.own_parts.measure(each for each in self._unaveraged().values() if len(self.holders[each]) > 1)
+            self.own_parts.measure(each for each in self.unaveraged().values() if len(self.holders[each]) > 1)
 
     def awaits_gradients(self) -> bool:
         """Whether this backward pass has yet to reach a bucket that it will send."""
@@ -134,7 +134,7 @@ class DenseGradients:
             return None
         dense: set[int] = set()
         sparse: set[int] = set()
-        for index, parameter in self._unaveraged().items():
+        for index, parameter in self.unaveraged().items():
             assert parameter.grad is not None
             (sparse if parameter.grad.is_sparse else dense).add(index)
         carried = None
@@ -189,7 +189,7 @@ class DenseGradients:
         sums = [parameter.grad.sum(dtype=torch.float64) for parameter in self.holders if parameter.grad is not None]
         return sum(sums, torch.zeros((), dtype=torch.float64, device=self._transport.device))
 
-    def _unaveraged(self) -> dict[int, Tensor]:
+    def unaveraged(self) -> dict[int, Tensor]:
         """The parameters of this rank whose gradient is not the last average, by their index."""
         found = {}
         for index, parameter in enumerate(self.holders):

@@ -204,6 +204,10 @@ class GroupGradient:
             counts.update({table: held[table] for table in own})
         return counts
 
+    def kept(self) -> list[int]:
+        """The tables whose gradient has arrived, and has been neither cleared nor zeroed."""
+        return [table for table in self._arrived if not self.is_zeroed(table)]
+
     def clear(self, tables: Collection[int]) -> None:
         for table in filter(self.is_incomplete, self._separate.keys() & tables):
             self._separate[table].why_unusable = (
@@ -256,6 +260,10 @@ class GroupGradient:
     def is_dense(self, table: int) -> bool:
         """Whether the gradient that has arrived would be dense in one process."""
         return table in self._separate and self._separate[table].is_dense
+
+    def scalars(self, table: int) -> Sequence[float | Tensor]:
+        """Those of users' edits to the table's gradient."""
+        return self._separate[table].scalars if table in self._separate else ()
 
     def of(self, table: int) -> ShardGradient:
         """For a table whose gradient exists."""

@@ -263,6 +263,11 @@ class Table:
         return group is not None and group.gradient is not None and group.gradient.has_arrived(self.number)
 
     @property
+    def has_gradient_values(self) -> bool:
+        """Whether a backward pass has given it a gradient, which has been neither cleared nor zeroed."""
+        return self.gradient is not None and self.gradient.has_values(self.number)
+
+    @property
     def local_rows(self) -> range:
         """The ids that this rank holds."""
         return self.row_map.ids_of(self.control.rank)

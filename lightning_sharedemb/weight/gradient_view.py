@@ -110,6 +110,7 @@ class GradientView(Tensor):
                 group.agreed_norms = ()
             if gradient.whole is None and self._edit(func, name, rest, kwargs):
                 gradient.was_zeroed = False
+                gradient.scalars += _scalars(rest, kwargs)
                 return None if name == "__setitem__" else self
         return NotImplemented
 
@@ -228,6 +229,13 @@ class GradientView(Tensor):
     def _like(self) -> Tensor:
         with torch_compat.without_subclass_dispatch():
             return torch.empty(0, dtype=self.dtype, device=self.device)
+
+
+def _scalars(*arguments: Any) -> list[float | Tensor]:
+    """A tensor among them is copied, and read only when the ranks compare them."""
+    parts = torch_compat.leaves(arguments)
+    tensors = [part.detach().clone() for part in parts if isinstance(part, Tensor) and part.numel() == 1]
+    return [*(part for part in parts if isinstance(part, int | float)), *tensors]
 
 
 def shown(table: Table, group: GroupGradient, weight: Tensor) -> Tensor | None:

@@ -1,0 +1,77 @@
+"""Refuse to go on with gradients that an exchange has made equal, and that only some ranks have changed since.
+
+A test of a rank's own loss is the usual cause. Its weights would part from the others' for good.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_sharedemb.optim.clipping import dense_parameters, gradient_values
+from lightning_sharedemb.optim.gradients import RunGradients
+from lightning_sharedemb.optim.managed import ManagedOptimizer
+from lightning_sharedemb.sync.dense import DenseGradients
+from lightning_sharedemb.table.gradient import UnusualTables
+
+_ROUNDING = 0.01
+"""Relative. Hosts of different kinds may round a norm differently, and in bfloat16 that is up to 0.8%."""
+_REFUSAL = (
+    "The ranks have cleared or changed a gradient differently, after an exchange had made it equal. Do the same on"
+    " every rank, and decide only by values that `all_reduce` has made equal, and not by a rank's own loss or batch."
+    " Under Fabric, ranks that have left out a `fabric.backward` also miss what the loop does after it."
+)
+
+KeptTables = frozenset[tuple[int, int]]
+"""Those with an exchanged gradient that is neither cleared nor zeroed, by the place of their group and their number."""
+
+
+def kept_tables(tables: RunGradients) -> KeptTables:
+    return frozenset((place, table) for place, gradient in enumerate(tables.groups) for table in gradient.kept())
+
+
+def refuse_uneven_tables(kept: set[KeptTables], unusual: Mapping[int, UnusualTables]) -> None:
+    """``kept`` is what the ranks had as an exchange began. A whole gradient is each rank's own, and so may differ."""
+    for place, table in frozenset.union(*kept) - frozenset.intersection(*kept):
+        if place not in unusual or table not in unusual[place].whole:
+            raise RuntimeError(_REFUSAL)
+
+
+class Summary(NamedTuple):
+    """Of one optimizer's gradients on one rank, just before its step."""
+
+    gradients: int
+    changes: tuple[float, ...]
+    """The scalars of the edits to the tables' gradients, and the norm of any dense ones that have changed."""
+
+    def matches(self, other: "Summary") -> bool:
+        return (self.gradients, len(self.changes)) == (other.gradients, len(other.changes)) and np.allclose(
+            self.changes, other.changes, rtol=_ROUNDING, atol=0, equal_nan=True
+        )
+
+
+def summarize(
+    optimizers: Sequence[ManagedOptimizer], dense: DenseGradients, rank: int, is_split: bool
+) -> dict[int, set[Summary]]:
+    """By the optimizer's place. If some models run on only some ranks, what they share is left to ``PlacedHooks``."""
+    changed = () if dense.has_custom_sync else set(dense.unaveraged().values())  # A user's own may leave them unequal.
+    summaries = {}
+    for place, managed in enumerate(optimizers):
+        if rank not in managed.ranks:
+            continue
+        shared = {each.parameter for each in managed.shared} if is_split else ()
+        layers = [each for each in dense_parameters(managed) if each in dense.holders and each not in shared]
+        tables = [] if is_split else [each.table for each in managed.tables if each.table.has_gradient_values]
+        changes = [scalar for table in tables if table.gradient for scalar in table.gradient.scalars(table.number)]
+        if values := [gradient_values(each).detach() for each in layers if each in changed]:
+            changes.append(torch.nn.utils.get_total_norm(values))
+        summaries[place] = {Summary(len(layers) + len(tables), tuple(map(float, changes)))}
+    return summaries
+
+
+def refuse_differences(merged: Mapping[int, set[Summary]]) -> None:
+    for summaries in merged.values():
+        if not all(itertools.starmap(Summary.matches, itertools.permutations(summaries, 2))):
+            raise RuntimeError(_REFUSAL)
