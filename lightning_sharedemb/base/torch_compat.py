@@ -58,6 +58,7 @@ watch_memory = _find("torch:_lazy_clone")
 is_memory_unwritten = _find("torch:_C._is_cow_tensor")
 """Since ``watch_memory``, through any tensor. It sees what ``version`` misses, and waits for no device."""
 copy_all = _find("torch:_foreach_copy_")
+norm_of_each = _find("torch:_foreach_norm")
 unflatten = _find("torch._utils:_unflatten_dense_tensors")
 """Views of consecutive parts of a vector, in the shapes of some tensors, without a Python call for each."""
 leaves = _find("torch.utils._pytree:tree_leaves")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.optim.clipping import dense_parameters, gradient_values
 from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
@@ -44,7 +45,7 @@ class Summary(NamedTuple):
 
     gradients: int
     changes: tuple[float, ...]
-    """The scalars of the edits to the tables' gradients, and the norm of any dense ones that have changed."""
+    """The scalars of the edits to the tables' gradients, and the norms of the dense ones if any has changed."""
 
     def matches(self, other: "Summary") -> bool:
         return (self.gradients, len(self.changes)) == (other.gradients, len(other.changes)) and np.allclose(
@@ -56,18 +57,20 @@ def summarize(
     optimizers: Sequence[ManagedOptimizer], dense: DenseGradients, rank: int, is_split: bool
 ) -> dict[int, set[Summary]]:
     """By the optimizer's place. If some models run on only some ranks, what they share is left to ``PlacedHooks``."""
-    changed = () if dense.has_custom_sync else set(dense.unaveraged().values())  # A user's own may leave them unequal.
+    changed = () if dense.has_custom_sync else dense.unaveraged().values()  # A user's own may leave them unequal.
     summaries = {}
     for place, managed in enumerate(optimizers):
         if rank not in managed.ranks:
             continue
-        shared = {each.parameter for each in managed.shared} if is_split else ()
-        layers = [each for each in dense_parameters(managed) if each in dense.holders and each not in shared]
+        shared = [each.parameter for each in managed.shared] if is_split else []
+        stepped = set(dense_parameters(managed)).difference(shared)
+        layers = [each for each in dense.holders if each in stepped]  # in one order on all ranks
         tables = [] if is_split else [each.table for each in managed.tables if each.table.has_gradient_values]
-        changes = [scalar for table in tables if table.gradient for scalar in table.gradient.scalars(table.number)]
-        if values := [gradient_values(each).detach() for each in layers if each in changed]:
-            changes.append(torch.nn.utils.get_total_norm(values))
-        summaries[place] = {Summary(len(layers) + len(tables), tuple(map(float, changes)))}
+        changes = [float(each) for table in tables if table.gradient for each in table.gradient.scalars(table.number)]
+        if not stepped.isdisjoint(changed):  # Views of one tensor all show a change, but may be views on one rank only.
+            norms = torch_compat.norm_of_each([gradient_values(each).detach() for each in layers])
+            changes += torch.stack([each.to(norms[0].device) for each in norms]).tolist()
+        summaries[place] = {Summary(len(layers) + len(tables), tuple(changes))}
     return summaries
 
 

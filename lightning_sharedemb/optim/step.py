@@ -220,6 +220,9 @@ class Step:
         rows. From here until :meth:`end`, signals wait.
         """
         if self._is_updating or self._control.is_placed:
+            if not (self._is_fenced or self._placed_hooks or self._transport.is_local):  # Users' code has run since.
+                where = Point.UPDATE.of(f"the step of {self._describe(optimizers)}")
+                alike.refuse_differences(self._control.combine(where, self._summarize(optimizers)))
             yield
             return
         try:
@@ -308,18 +311,22 @@ class Step:
                 self._read_before_update()
                 break
         if not self._transport.is_local:
-            where = Point.UPDATE.of(f"optimizers {list(map(self.optimizers.index, optimizers[:3]))}")
-            summaries = {}
-            if self.is_exchanged:  # Otherwise a hook has run a pass of its own, and another exchange follows.
-                summaries = alike.summarize(optimizers, self._dense, self._control.rank, bool(self._placed_hooks))
-            own = self._exchange.hand_over_norms(), has_hooks, summaries
-            norms, has_hooks, summaries = self._meet_before_update(where, own)
+            own = self._exchange.hand_over_norms(), has_hooks, self._summarize(optimizers)
+            norms, has_hooks, summaries = self._meet_before_update(Point.UPDATE.of(self._describe(optimizers)), own)
             if norms is not None:
                 self._exchange.take_norms(torch.from_numpy(norms))
             alike.refuse_differences(summaries)
         self._errors.mark_update()
         self.count()
         return has_hooks
+
+    def _describe(self, optimizers: Sequence[ManagedOptimizer]) -> str:
+        return f"optimizers {list(map(self.optimizers.index, optimizers[:3]))}"
+
+    def _summarize(self, optimizers: Sequence[ManagedOptimizer]) -> dict[int, set[alike.Summary]]:
+        if not self.is_exchanged:  # A hook has run a pass of its own, so another exchange follows.
+            return {}
+        return alike.summarize(optimizers, self._dense, self._control.rank, bool(self._placed_hooks))
 
     def _read_before_update(self) -> None:
         """What needs other ranks' shards as they are now."""

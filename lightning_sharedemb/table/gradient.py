@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -261,7 +261,7 @@ class GroupGradient:
         """Whether the gradient that has arrived would be dense in one process."""
         return table in self._separate and self._separate[table].is_dense
 
-    def scalars(self, table: int) -> Sequence[float | Tensor]:
+    def scalars(self, table: int) -> Sequence[SupportsFloat]:
         """Those of users' edits to the table's gradient."""
         return self._separate[table].scalars if table in self._separate else ()
 
@@ -366,6 +366,7 @@ class GroupGradient:
             return False
         tables, places = store.addresses.tables(sums.addresses), torch.arange(len(sums.addresses), device=self._device)
         for table in sums.tables:
+            self._separate[table].was_zeroed = False  # also on a rank that owns no row
             if height := store.specs[table].rows_of(store.control.rank):
                 is_own = tables == table
                 rows = torch.where(is_own, store.addresses.rows(table, sums.addresses), places % height)

@@ -1,6 +1,8 @@
 """One table's gradient on the rank that owns the rows, once it is dense or somebody has asked for it."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from typing import SupportsFloat
 
 import torch
 from torch import Tensor
@@ -28,8 +30,8 @@ class ShardGradient:
         """The error for a use by somebody who holds it, if it lacks a part that it will never get."""
         self.was_zeroed = False
         """Whether this rank's rows are as :meth:`zero` has left them."""
-        self.scalars: list[float | Tensor] = []
-        """Those with which users have scaled or clamped this rank's rows. All ranks must have used the same."""
+        self.scalars: deque[SupportsFloat] = deque(maxlen=8)
+        """The last with which users have scaled or clamped this rank's rows. All ranks must have used the same."""
         self.called_sparse_in_pass: int | None = None
         """The number of backward passes when user code was told so, if it has not used the gradient since."""
         self._store = store
@@ -106,7 +108,8 @@ class ShardGradient:
         if self.whole is not None:
             self.whole.zero_()
         self._clear()
-        self.was_zeroed, self.scalars = True, []
+        self.scalars.clear()
+        self.was_zeroed = True
 
     def take_whole(self) -> Tensor | None:
         """Start again from nothing. The next :meth:`gather` fills that tensor again, if it suits."""

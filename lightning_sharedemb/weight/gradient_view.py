@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -110,7 +111,7 @@ class GradientView(Tensor):
                 group.agreed_norms = ()
             if gradient.whole is None and self._edit(func, name, rest, kwargs):
                 gradient.was_zeroed = False
-                gradient.scalars += _scalars(rest, kwargs)
+                gradient.scalars += _scalars(rest[1:] if name == "__setitem__" else rest, kwargs)
                 return None if name == "__setitem__" else self
         return NotImplemented
 
@@ -231,11 +232,11 @@ class GradientView(Tensor):
             return torch.empty(0, dtype=self.dtype, device=self.device)
 
 
-def _scalars(*arguments: Any) -> list[float | Tensor]:
+def _scalars(*arguments: Any) -> list[SupportsFloat]:
     """A tensor among them is copied, and read only when the ranks compare them."""
     parts = torch_compat.leaves(arguments)
     tensors = [part.detach().clone() for part in parts if isinstance(part, Tensor) and part.numel() == 1]
-    return [*(part for part in parts if isinstance(part, int | float)), *tensors]
+    return [*(part for part in parts if isinstance(part, Real)), *tensors]
 
 
 def shown(table: Table, group: GroupGradient, weight: Tensor) -> Tensor | None:

@@ -1,13 +1,14 @@
 """After an exchange, all ranks must clear or change a gradient alike."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from lightning_sharedemb import JointModule
-from tests.support.loops import Net, compare, on_ranks, result_of
+from lightning_sharedemb import JointModule, SharedEmbedding
+from tests.support.loops import Net, OneProcess, compare, on_ranks, result_of
 from tests.support.models import IDS, Tiny, keyed, plain, rank, shared, split_ids
-from tests.support.scenario import assert_same, quiet_trainer
+from tests.support.scenario import Loader, assert_same, code_paths, quiet_trainer
 
 DIFFERENTLY = "cleared or changed a gradient differently"
 
@@ -82,7 +83,7 @@ def scale_the_table_by_rank(model):
 
 
 def clamp_the_table_by_rank(model):
-    model.embed.weight.grad.data.clamp_(max=1 + rank())
+    model.embed.weight.grad.data.clamp_(max=np.int64(1 + rank()))
 
 
 @pytest.mark.parametrize("change", [scale_the_head_by_rank, scale_the_table_by_rank, clamp_the_table_by_rank])
@@ -157,3 +158,77 @@ def loop(fabric, change, who, passes):
 def test_a_change_in_a_loop_raises_unless_every_rank_makes_it(ranks, transport, change, passes):
     ranks(2).fails(RuntimeError, DIFFERENTLY, on_ranks, 2, transport, loop, change, [1], passes)
     compare(ranks, transport, loop, change, [0, 1], passes)
+
+
+def fit_joined(who):
+    def optimizer_step(self, epoch, index, optimizer, closure):
+        if index == 2 and self.global_rank in who:
+            drop_all(self)
+        optimizer.step(closure)
+
+    models = {"a": Tiny(optimizer_step=optimizer_step), "b": Tiny()}
+    quiet_trainer(2).fit(JointModule(models), {"a": split_ids(2), "b": split_ids(2)})
+    return models["a"].weights()
+
+
+def test_a_joined_models_optimizer_step_is_checked_too(ranks):
+    ranks(2).fails(RuntimeError, DIFFERENTLY, fit_joined, [1])
+    quiet_trainer(1, "auto").fit(model := Tiny(plain()), Loader(*IDS.batches[:2], IDS.batches[3]))
+    assert_same(ranks(2).run(fit_joined, [0, 1]), model.weights())
+
+
+def fit_with_views(size):
+    """The backward of `cat` gives views of one tensor. Rank 1 has no loss, and so gets separate gradients."""
+
+    def step(self, ids, _):
+        loss = (self(ids) + torch.cat([self.first, self.second])).square().mean()
+        return None if self.global_rank else loss / (2 / size)
+
+    def halve(self, _):
+        self.first.grad.mul_(0.5)
+
+    model = Tiny(shared() if size > 1 else plain(), training_step=step, on_before_optimizer_step=halve)
+    model.first, model.second = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.ones(2))
+    quiet_trainer(size, {} if size > 1 else "auto").fit(model, IDS)
+    return model.weights()
+
+
+def test_a_change_to_one_of_several_views_is_the_same_on_a_rank_without_a_loss(ranks):
+    assert_same(ranks(2).run(fit_with_views, 2), fit_with_views(1))
+
+
+def loop_with_frozen_rows(fabric):
+    model = Net(fabric.table(lambda: shared(sparse=False)))
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    for ids in IDS:
+        fabric.backward(fabric.loss(model, ids))
+        model.embed.weight.grad[[1, 7] if fabric.global_rank else [7, 1]] = 0
+        optimizer.step()
+        optimizer.zero_grad()
+    return result_of(model)
+
+
+def test_ranks_may_name_the_same_rows_in_another_order(ranks):
+    compare(ranks, "auto", loop_with_frozen_rows)
+
+
+def loop_with_one_row(fabric):
+    """Rank 1 owns no row of the first table, which every second exchange leaves out."""
+    kind = SharedEmbedding if fabric.world_size > 1 else nn.Embedding
+    models = [Net(kind.from_pretrained(torch.ones(1, 3), freeze=False, sparse=False)), Net(fabric.table(shared))]
+    pairs = [fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.1)) for model in models]
+    for ids in IDS:
+        for factor, (model, optimizer) in enumerate(pairs):
+            fabric.backward(fabric.loss(model, ids * factor))
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    return result_of(*models)
+
+
+def as_on_gpus():
+    with code_paths(like_nccl=True, like_gpu=True):
+        return on_ranks(2, "collective", loop_with_one_row)
+
+
+def test_a_rank_that_owns_no_row_has_the_gradient_too(ranks):
+    assert_same(ranks(2).run(as_on_gpus), loop_with_one_row(OneProcess(accelerator="cpu", devices=1)))
