@@ -213,6 +213,10 @@ def fit_on_a_schedule(size, strategy, heads, clears, is_automatic):
     return model.heads.state_dict()
 
 
+def draw_heads(draw, is_automatic):
+    return [draw.choices([0, 1, None][: 2 + is_automatic], k=2) for _ in range(4)]
+
+
 def loses_a_part(heads, clears):
     """Whether a rank keeps its part of a pass, though another has cleared a part of that head since."""
     last_clear = [max((n for n, ranks in enumerate(clears) if rank in ranks), default=-1) for rank in range(2)]
@@ -228,8 +232,7 @@ def loses_a_part(heads, clears):
 def test_all_ranks_may_clear_whichever_layers_their_passes_have_reached(ranks, is_automatic):
     draw = random.Random(0)
     for _ in range(20):
-        heads = [draw.choices([0, 1, None][: 2 + is_automatic], k=2) for _ in range(4)]
-        case = heads, [*draw.choices([(), (0, 1)], k=3), ()], is_automatic
+        case = draw_heads(draw, is_automatic), [*draw.choices([(), (0, 1)], k=3), ()], is_automatic
         assert_same(ranks(2).run(fit_on_a_schedule, 2, {}, *case), fit_on_a_schedule(1, "auto", *case))
 
 
@@ -237,7 +240,7 @@ def test_all_ranks_may_clear_whichever_layers_their_passes_have_reached(ranks, i
 def test_ranks_that_clear_at_different_times_raise(ranks, is_automatic):
     draw, cases = random.Random(0), [([[0, 0]] * 4, [(0,), (1,), (), ()])]
     while len(cases) < 10:
-        heads = [draw.choices([0, 1, None][: 2 + is_automatic], k=2) for _ in range(4)]
+        heads = draw_heads(draw, is_automatic)
         if loses_a_part(heads, clears := [*draw.choices([(), (0,), (1,), (0, 1)], k=3), ()]):
             cases.append((heads, clears))
     for case in cases:
