@@ -121,7 +121,6 @@ class LoopDriver:
     def clip(self, managed: ManagedOptimizer, limit: float, order: float | None) -> Tensor | None:
         """By value if there is no ``order``. Otherwise it returns the norm."""
         (clip,) = self.step.clip([managed], limit, order is None, order or 2)
-        self.dense.assume_equal()
         return clip.norm
 
     @never_compiled

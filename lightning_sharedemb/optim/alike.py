@@ -40,25 +40,25 @@ def refuse_uneven_tables(kept: set[KeptTables], unusual: Mapping[int, UnusualTab
             raise RuntimeError(_REFUSAL)
 
 
-class Summary(NamedTuple):
+class GradientReport(NamedTuple):
     """Of one optimizer's gradients on one rank, just before its step."""
 
     gradients: int
     changes: tuple[float, ...]
     """The scalars of the edits to the tables' gradients, and the norms of the dense ones if any has changed."""
 
-    def matches(self, other: "Summary") -> bool:
+    def matches(self, other: "GradientReport") -> bool:
         return (self.gradients, len(self.changes)) == (other.gradients, len(other.changes)) and np.allclose(
             self.changes, other.changes, rtol=_ROUNDING, atol=0, equal_nan=True
         )
 
 
-def summarize(
+def report(
     optimizers: Sequence[ManagedOptimizer], dense: DenseGradients, rank: int, is_split: bool
-) -> dict[int, set[Summary]]:
+) -> dict[int, set[GradientReport]]:
     """By the optimizer's place. If some models run on only some ranks, what they share is left to ``PlacedHooks``."""
     changed = () if dense.has_custom_sync else dense.unaveraged().values()  # A user's own may leave them unequal.
-    summaries = {}
+    reports = {}
     for place, managed in enumerate(optimizers):
         if rank not in managed.ranks:
             continue
@@ -70,11 +70,11 @@ def summarize(
         if not stepped.isdisjoint(changed):  # Views of one tensor all show a change, but may be views on one rank only.
             norms = torch_compat.norm_of_each([gradient_values(each).detach() for each in layers])
             changes += torch.stack([each.to(norms[0].device) for each in norms]).tolist()
-        summaries[place] = {Summary(len(layers) + len(tables), tuple(changes))}
-    return summaries
+        reports[place] = {GradientReport(len(layers) + len(tables), tuple(changes))}
+    return reports
 
 
-def refuse_differences(merged: Mapping[int, set[Summary]]) -> None:
-    for summaries in merged.values():
-        if not all(itertools.starmap(Summary.matches, itertools.permutations(summaries, 2))):
+def refuse_differences(merged: Mapping[int, set[GradientReport]]) -> None:
+    for reports in merged.values():
+        if not all(itertools.starmap(GradientReport.matches, itertools.permutations(reports, 2))):
             raise RuntimeError(_REFUSAL)

@@ -68,7 +68,7 @@ class Step:
         """Whether some weights may have stepped while others, Lightning's count or the schedulers have not."""
         self._transport = transport
         self._control = transport.control
-        self._dense = dense
+        self.dense = dense
         self._errors = errors
         self._is_automatic = is_automatic
         self._on_step = on_step
@@ -98,7 +98,7 @@ class Step:
     @property
     def is_exchanged(self) -> bool:
         """A hook may have run a backward pass of its own since the exchange."""
-        return not (self._is_accumulating or self.tables.any_unsent() or self._dense.own_parts.any_left())
+        return not (self._is_accumulating or self.tables.any_unsent() or self.dense.own_parts.any_left())
 
     def manage(self, optimizers: Sequence[ManagedOptimizer]) -> None:
         self.optimizers = optimizers
@@ -111,7 +111,7 @@ class Step:
         self.end()
         self._is_in_batch = True
         self.losses_in_batch = set()
-        self._dense.own_parts.count_batch()
+        self.dense.own_parts.count_batch()
         self.accumulate()
         self._errors.start_postponing()
         if self._placed_hooks:
@@ -136,13 +136,13 @@ class Step:
             self._errors.copy_record()
         try:
             self._exchange.before_backward(of_tables=then_exchange, of_dense=then_exchange and is_plain)
-            with self._dense.plain_pass(then_exchange) if is_plain else nullcontext():
+            with self.dense.plain_pass(then_exchange) if is_plain else nullcontext():
                 run_backward()
         finally:
             self._exchange.after_backward()
         self._is_accumulating = True  # also if it has clipped, and so made an exchange
         if not (then_exchange and self._is_automatic):
-            self._dense.outlast_cuda_graphs()
+            self.dense.outlast_cuda_graphs()
         for gradient in self.tables.groups:
             gradient.end_pass(then_exchange)
         if then_exchange:
@@ -168,7 +168,7 @@ class Step:
         """For a GradScaler, which itself sees only the dense gradients on its own rank."""
         found = self.tables.overflow(tables)
         if self._placed_hooks:
-            found = found | ~self._transport.add_up(Point.NORMS, self._dense.checksum()[None]).isfinite()[0]
+            found = found | ~self._transport.add_up(Point.NORMS, self.dense.checksum()[None]).isfinite()[0]
         return found
 
     def unscale(
@@ -196,7 +196,7 @@ class Step:
         self, optimizers: Sequence[ManagedOptimizer], limit: float, by_value: bool, order: float = 2
     ) -> list[clipping.Clip]:
         """Clip the gradients of each of some optimizers that have the same ranks. Only those ranks call it."""
-        with Stage.CLIP.range(), torch.no_grad():
+        with Stage.CLIP.range(), torch.no_grad(), self.dense.changing_alike():
             for watcher in self.watchers:
                 watcher.before_clipping()
             if by_value:
@@ -222,7 +222,7 @@ class Step:
         if self._is_updating or self._control.is_placed:
             if not (self._is_fenced or self._placed_hooks or self._transport.is_local):  # Users' code has run since.
                 where = Point.UPDATE.of(f"the step of {self._describe(optimizers)}")
-                alike.refuse_differences(self._control.combine(where, self._summarize(optimizers)))
+                alike.refuse_differences(self._control.combine(where, self._report(optimizers)))
             yield
             return
         try:
@@ -300,9 +300,9 @@ class Step:
 
     def _exchange_for_a_table(self) -> None:
         """For a use of its gradient. What the caller has read of the dense ones by then was this rank's own part."""
-        own = self._dense.own_parts.parameters
+        own = self.dense.own_parts.parameters
         self._exchange.run(Point.WHOLE_GRADIENT)
-        self._dense.own_parts.measure(own)
+        self.dense.own_parts.measure(own)
 
     def _begin_update(self, optimizers: Sequence[ManagedOptimizer], has_hooks: bool) -> bool:
         """Returns whether any rank has hooks."""
@@ -311,11 +311,11 @@ class Step:
                 self._read_before_update()
                 break
         if not self._transport.is_local:
-            own = self._exchange.hand_over_norms(), has_hooks, self._summarize(optimizers)
-            norms, has_hooks, summaries = self._meet_before_update(Point.UPDATE.of(self._describe(optimizers)), own)
+            own = self._exchange.hand_over_norms(), has_hooks, self._report(optimizers)
+            norms, has_hooks, reports = self._meet_before_update(Point.UPDATE.of(self._describe(optimizers)), own)
             if norms is not None:
                 self._exchange.take_norms(torch.from_numpy(norms))
-            alike.refuse_differences(summaries)
+            alike.refuse_differences(reports)
         self._errors.mark_update()
         self.count()
         return has_hooks
@@ -323,10 +323,10 @@ class Step:
     def _describe(self, optimizers: Sequence[ManagedOptimizer]) -> str:
         return f"optimizers {list(map(self.optimizers.index, optimizers[:3]))}"
 
-    def _summarize(self, optimizers: Sequence[ManagedOptimizer]) -> dict[int, set[alike.Summary]]:
+    def _report(self, optimizers: Sequence[ManagedOptimizer]) -> dict[int, set[alike.GradientReport]]:
         if not self.is_exchanged:  # A hook has run a pass of its own, so another exchange follows.
             return {}
-        return alike.summarize(optimizers, self._dense, self._control.rank, bool(self._placed_hooks))
+        return alike.report(optimizers, self.dense, self._control.rank, bool(self._placed_hooks))
 
     def _read_before_update(self) -> None:
         """What needs other ranks' shards as they are now."""

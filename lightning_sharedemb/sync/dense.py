@@ -161,10 +161,13 @@ class DenseGradients:
                     assert parameter.grad is not None
                     self._averaged[index] = Version(parameter.grad)
 
-    def assume_equal(self) -> None:
-        """Since the last average, all ranks have made the same change to the gradients, so they need no other."""
+    @contextmanager
+    def changing_alike(self) -> Iterator[None]:
+        """All ranks make the same change in the block, so a gradient that was the average needs no other."""
+        changed = self.unaveraged()
+        yield
         for index, parameter in enumerate(self.holders):
-            if parameter.grad is not None:
+            if parameter.grad is not None and index not in changed:
                 self._averaged[index] = Version(parameter.grad)
 
     def plan(self, changes: Changes | None) -> None:

@@ -182,7 +182,8 @@ class Driver(ABC):
         ):
             self.step.clip([managed], limit, by_value)
         elif dense:
-            original(optimizer, limit)  # which fails by value when no rank had a loss
+            with self.step.dense.changing_alike():
+                original(optimizer, limit)  # which fails by value when no rank had a loss
 
 
 class AutomaticDriver(Driver):
