@@ -66,6 +66,7 @@ def test_every_bag_mode_is_exact_with_and_without_padding(ranks, path_settings, 
     check(ranks, Case(2, tables=tables, models=models, erratic=True, batches=10, **path_settings))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("clip_by", ["norm", "value"])
 def test_clipping_is_exact_when_ids_repeat_within_and_across_ranks(ranks, path_settings, clip_by):
     check(ranks, Case(3, tables=(Table(count=2),), clip=0.05, clip_by=clip_by, **path_settings))
@@ -164,6 +165,7 @@ def test_many_tables_are_exact_one_by_one_and_in_a_collection(ranks, size, path,
         check(ranks, Case(size, tables=tuple(some), models=models, **options, **ALL_PATHS[path]))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("calls", ["mapping", "columns"])
 def test_a_collection_with_replicated_members_is_exact_under_placement(ranks, path_settings, calls):
     tables = Table(padding=2), Table(count=9, plain=True, padding=1), Table(count=5, width=3, sparse=False, plain=True)

@@ -105,6 +105,7 @@ def with_fabric(size, transport, fsdp, epochs, path):
     return whole(model)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("train", [with_a_trainer, with_fabric])
 def test_gpt_2_equals_one_process_and_resumes_on_other_ranks_and_without_fsdp(ranks, transport, tmp_path, train):
     layouts = [(2, "blocks"), (3, "all"), (2, None), (1, "blocks"), (2, "all")]

@@ -40,6 +40,7 @@ def second_day(size, transport, optimizer, sparse, path, count=21, **options):
     return model.weights()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("optimizer", "sparse"),
     [

@@ -126,6 +126,7 @@ def seeded(size, transport):
     ), calls
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_one_seed_gives_one_table_and_ranks_share_the_work(ranks, transport, size):
     expected, results = seeded(0, None), ranks(size).run(seeded, size, transport)

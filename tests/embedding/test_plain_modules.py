@@ -171,6 +171,7 @@ def again_and_again(make, transports, new_trainer):
     return {**model.weights(), "score": torch.tensor(scores[-1]), "predicted": torch.cat(trainer.predict(model, IDS))}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("make", [shared, plain])
 @pytest.mark.parametrize("new_trainer", [False, True])
 def test_repeated_fits_and_evaluations_give_the_one_process_result(ranks, transport, make, new_trainer):

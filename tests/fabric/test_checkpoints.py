@@ -50,6 +50,7 @@ def train(fabric, kind, path, until, loads="after"):
     return result_of(model)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("loads", ["after", "before", "dicts"])
 @pytest.mark.parametrize("kind", TABLES)
 def test_a_loop_resumes_on_other_ranks(ranks, transport, tmp_path, kind, loads):

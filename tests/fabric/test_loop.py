@@ -118,6 +118,7 @@ def raw_optimizer_and_closure(fabric, kind):
     return result_of(model)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", TABLES)
 @pytest.mark.parametrize(
     "loop",
@@ -152,6 +153,7 @@ def clipped(fabric, order, by_torch):
     return result_of(model) | {"norms": torch.stack(norms)}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("by_torch", [False, True])
 @pytest.mark.parametrize("order", [2, 1, 3, torch.inf])
 def test_clipping_counts_the_tables_and_returns_the_norm(ranks, transport, order, by_torch):
@@ -246,6 +248,7 @@ def compiled(fabric):
     return result_of(model)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "loop",
     [

@@ -80,6 +80,7 @@ def check(rows, samples, factors, tolerance=None):
         assert (found[name].cpu() - expected).norm() <= tolerance * expected.norm(), name
 
 
+@pytest.mark.sweep
 @each_dtype
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize(

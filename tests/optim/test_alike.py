@@ -100,6 +100,7 @@ def test_a_keyed_table_is_checked_too(ranks):
     ranks(2).fails(RuntimeError, DIFFERENTLY, fit, 2, {}, "on_after_backward", drop_the_table, [0], keyed)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("change", OF_TABLES)
 def test_a_change_between_exchanges_raises_unless_every_rank_makes_it(ranks, transport, change):
     strategy, case, options = {"transport": transport}, ("on_after_backward", change), {"accumulate_grad_batches": 2}
@@ -154,6 +155,7 @@ def loop(fabric, change, who, passes):
     return result_of(model)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("change", "passes"), [(drop_the_head, 1), *[(each, n) for each in OF_TABLES for n in (1, 2)]])
 def test_a_change_in_a_loop_raises_unless_every_rank_makes_it(ranks, transport, change, passes):
     ranks(2).fails(RuntimeError, DIFFERENTLY, on_ranks, 2, transport, loop, change, [1], passes)

@@ -140,6 +140,7 @@ def count_work(transport, tables, collected):
     return found
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("collected", [False, True])
 def test_many_tables_take_as_many_meetings_and_updates_as_few(ranks, transport, collected):
     few, many = (ranks(2).run(count_work, transport, tables, collected)[0] for tables in (3, 40))
@@ -162,6 +163,7 @@ def held_while_accumulating(transport, size):
     return max(model.seen), whole(table)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1, 2])
 def test_accumulated_batches_are_coalesced(ranks, transport, size):
     for held, table in ranks(size).run(held_while_accumulating, transport, size):

@@ -66,6 +66,7 @@ def dense():
     return plain(sparse=False)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", MAKERS)
 def test_state_is_read_and_written_by_id_in_a_run_and_after_it(ranks, transport, name):
     (expected,) = ranks(1).run(fit, name, dense, 1, "auto")

@@ -103,11 +103,13 @@ def compare_sharded(size, transport):
             quiet_trainer(size, {"transport": transport}, precision="64-true").fit(model, Loader(IDS.batches[0]))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1, 3])
 def test_sharded_cross_entropy_gives_the_loss_and_gradients_of_torch(ranks, size, transport):
     ranks(size).run(compare_sharded, size, transport)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("optimizer", ["sparse_adam", "adamw", "rowwise", "momentum"])
 def test_owners_that_do_not_run_the_model_train_their_rows(ranks, path_settings, optimizer):
     models = {"a": Model(ranks=(0, 2), scores="bias"), "b": Model(ranks=(1,), weight=0.3, scores="bare")}
@@ -238,6 +240,7 @@ def fit_with(transport, loss):
     return model.weights()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "loss",
     [with_penalty, recomputed, with_hook, frozen, on_views, twice, pytest.param(by_torch, marks=needs_the_function)],
@@ -273,6 +276,7 @@ def fit_juggling(transport, sparse):
     return model.weights()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("sparse", [True, False])
 def test_an_output_layers_gradient_follows_zero_grad_and_outlasts_a_write(ranks, transport, sparse):
     model = Tiny(plain(sparse=False))

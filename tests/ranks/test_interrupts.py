@@ -5,11 +5,8 @@ import json
 import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
-from pathlib import Path
 
 import lightning as L
 import pytest
@@ -33,8 +30,7 @@ INJECTIONS = draws(6, 500)
 
 @pytest.mark.sweep
 def test_a_fault_at_a_random_line_leaves_the_ranks_in_step_or_ends_them_all(tmp_path):
-    command = [sys.executable, "-m", "tests.support.injected", tmp_path, *map(str, range(INJECTIONS))]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=300 + 20 * INJECTIONS)
+    output = scripts.run("-m", "tests.support.injected", tmp_path, *range(INJECTIONS), timeout=300 + 20 * INJECTIONS)
     trials = [json.loads(line) for line in output.splitlines()]
     assert not [trial for trial in trials if trial["result"].startswith("wrong")]
     assert sum(trial["result"] in ("in step", "all exited") for trial in trials) >= 0.8 * INJECTIONS
@@ -89,6 +85,7 @@ def interrupted_while_waiting(folder, transport, hosts, hook, how):
         gc.collect()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_backward", "on_before_optimizer_step"])
 @pytest.mark.parametrize(("transport", "hosts"), [("shared_memory", 1), ("collective", 1), ("collective", 2)])
 def test_ctrl_c_while_a_rank_waits_saves_a_whole_step(ranks, transport, hosts, hook, tmp_path):

@@ -101,6 +101,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_a_store_with_a_cache_is_exact(ranks, transport, size):
     for name, case in CASES.items():

@@ -61,6 +61,7 @@ def steady_by_hand(accumulate=1):
     return model.state_dict()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("hosts", [1, 2])
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("like_nccl", [False, True])

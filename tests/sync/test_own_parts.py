@@ -92,6 +92,7 @@ def clamp_and_add_a_pass(self):
     add_a_pass(self)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("change", [clamp, clamp_through_data, replace, clip_with_the_table_last, clamp_and_add_a_pass])
 def test_a_change_before_the_exchange_raises_unless_the_rank_is_alone(ranks, transport, change):
     for place in PLACES:
@@ -143,6 +144,7 @@ def clip_first(self):
     clamp(self)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("change", [add_a_pass, add_a_checkpointed_pass, drop, zero, read_on_rank_0, copy, clip_first])
 def test_what_keeps_the_mean_right_is_allowed(ranks, transport, change):
     for place in PLACES:

@@ -81,6 +81,7 @@ def check_late_errors(ranks, folder, **options):
     assert not list(folder.glob("*.ckpt"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_late_error_leaves_the_tables_as_they_were(ranks, transport, size, tmp_path):
     check_late_errors(ranks(size), tmp_path, devices=size, strategy={"transport": transport})

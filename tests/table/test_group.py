@@ -80,6 +80,7 @@ def fit_twins(program, **options):
     return dict(to_plain(model).state_dict())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "program",
     [

@@ -95,6 +95,7 @@ def fit_with(size, strategy, hook, accumulation, is_joint):
     return fit(size, strategy, options={"accumulate_grad_batches": accumulation}, is_joint=is_joint, **hooks)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("hook", AROUND_THE_EXCHANGE)
 def test_a_backward_pass_after_an_exchange_gets_another(ranks, transport, hook):
     for accumulation, is_joint in product([1, 2], [False, True]):

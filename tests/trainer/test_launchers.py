@@ -197,6 +197,7 @@ def unallocated():
     return SharedEmbedding(10, 3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("make", [shared, plain, unallocated])
 def test_a_notebook_forks_and_gets_the_trained_table(transport, make):
     with Ranks(1) as own:
@@ -226,6 +227,7 @@ def on_one_device(case, sync):
     return train(case, {"processes_per_device": 4, "gradient_sync": sync}, devices=1), GROUPS
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("sync", [None, by_gathering])
 @pytest.mark.parametrize("placed", [False, True])
 def test_four_processes_on_one_device_give_the_result_of_one_process(ranks, transport, sync, placed):

@@ -110,6 +110,7 @@ def save_counting(size, transport, path, elsewhere=(), file_system="ext4", loses
     return written["bytes"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("elsewhere", "file_system", "writers"),
     [((), "ext4", [0, 1, 2]), ((1, 2), "nfs", [0, 1, 2]), ((1,), "ext4", [0, 2]), ((1, 2), "ext4", [0])],

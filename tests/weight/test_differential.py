@@ -355,6 +355,7 @@ def test_every_line_that_is_not_meant_to_be_wrong_runs_on_a_plain_weight():
     assert idle == {*WRONG_LOOKS, *WRONG_WRITES}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["accumulate", "backward"])
 @pytest.mark.parametrize("read", ["w[4:30:5]", "emb(ids)"])
 def test_an_assigned_sparse_gradient_takes_the_layout_of_what_is_added_to_it(ranks, transport, kind, read):

@@ -49,6 +49,7 @@ def fit_all(size, transport, edit):
     return {case: fit(size, {"transport": transport}, TABLES[case[0]](), *case[1:], edit) for case in cases}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize(("size", "transport"), [(1, "auto"), (2, "shared_memory"), (2, "collective")])
 def test_a_gradient_that_was_read_is_clipped_unscaled_and_zeroed(ranks, size, transport, edit):

@@ -77,6 +77,7 @@ def save_and_resume(folder, size, kind, accumulate, hook, count, fails):
     return fit(size, kind, accumulate, path=path).lightning_module.weights()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "accumulate", "hook", "count", "fails"),
     [
@@ -249,6 +250,7 @@ def resume_from_a_data_module(size, kind, hook, folder):
     return seen
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("hook", [None, "on_fit_start"])
 @pytest.mark.parametrize("kind", [Counting, SkipsOnce])
 @pytest.mark.parametrize("size", [1, 2])

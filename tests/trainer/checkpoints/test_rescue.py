@@ -84,6 +84,7 @@ def ema(*case):
     return pytest.param(*case, marks=needs_lightning_2_6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("job", "hook", "step", "how"),
     [

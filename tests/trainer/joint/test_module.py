@@ -114,6 +114,7 @@ def fit_logging(transport, placement, folder):
     return values, bar, rates, trainer.global_step, saver.best_model_path, joint["b"].seen, results
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_each_models_logs_metrics_and_monitors_span_its_own_ranks(ranks, transport, placement, tmp_path):
     groups = placement or dict.fromkeys("ab", (0, 1, 2))

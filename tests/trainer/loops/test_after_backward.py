@@ -54,6 +54,7 @@ def fit(size, strategy, hook, gaps, form):
     return model.weights(), model.seen
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("form", ["lone", "callback", "joint"])
 @pytest.mark.parametrize("hook", [clip, clamp, halve, discard_the_third])
 def test_the_hook_acts_on_all_ranks_and_on_all_their_gradients(ranks, transport, hook, form):

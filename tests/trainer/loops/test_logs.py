@@ -49,6 +49,7 @@ def read_values(placement, accumulation):
     return seen
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize("placement", [{"a": [0], "b": [1]}, {"a": [0, 1], "b": [1]}])
 def test_a_callback_reads_the_latest_values_of_a_model_that_runs_elsewhere(ranks, placement, accumulation):

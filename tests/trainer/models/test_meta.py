@@ -69,6 +69,7 @@ def fit(size, transport, tied=False, averaged=False, path=None):
     return values_of(model), sizes, type(model.words.weight) is nn.Parameter
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options", [{}, {"tied": True}, pytest.param({"averaged": True}, marks=needs_lightning_2_6)], ids=str
 )
