@@ -142,9 +142,13 @@ def test_a_placed_model_needs_the_change_on_its_own_ranks_only(ranks):
     assert_same(ranks(3).run(fit_placed, [0, 1]), a.weights())
 
 
+def with_sgd(fabric, table):
+    model = Net(table)
+    return fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
+
+
 def loop(fabric, change, who, passes):
-    model = Net(fabric.table(shared))
-    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    model, optimizer = with_sgd(fabric, fabric.table(shared))
     for number, ids in enumerate(IDS.batches):
         fabric.backward(fabric.loss(model, ids))
         if number == 2 and fabric.global_rank in who:
@@ -192,7 +196,7 @@ def fit_with_views(size):
     model = Tiny(shared() if size > 1 else plain(), training_step=step, on_before_optimizer_step=halve)
     model.first, model.second = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.ones(2))
     quiet_trainer(size, {} if size > 1 else "auto").fit(model, IDS)
-    return model.weights()
+    return {**model.weights(), "first": model.first.detach(), "second": model.second.detach()}
 
 
 def test_a_change_to_one_of_several_views_is_the_same_on_a_rank_without_a_loss(ranks):
@@ -200,8 +204,7 @@ def test_a_change_to_one_of_several_views_is_the_same_on_a_rank_without_a_loss(r
 
 
 def loop_with_frozen_rows(fabric):
-    model = Net(fabric.table(lambda: shared(sparse=False)))
-    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    model, optimizer = with_sgd(fabric, fabric.table(lambda: shared(sparse=False)))
     for ids in IDS:
         fabric.backward(fabric.loss(model, ids))
         model.embed.weight.grad[[1, 7] if fabric.global_rank else [7, 1]] = 0
@@ -217,14 +220,14 @@ def test_ranks_may_name_the_same_rows_in_another_order(ranks):
 def loop_with_one_row(fabric):
     """Rank 1 owns no row of the first table, which every second exchange leaves out."""
     kind = SharedEmbedding if fabric.world_size > 1 else nn.Embedding
-    models = [Net(kind.from_pretrained(torch.ones(1, 3), freeze=False, sparse=False)), Net(fabric.table(shared))]
-    pairs = [fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.1)) for model in models]
+    one_row = kind.from_pretrained(torch.ones(1, 3), freeze=False, sparse=False)
+    pairs = [with_sgd(fabric, one_row), with_sgd(fabric, fabric.table(shared))]
     for ids in IDS:
         for factor, (model, optimizer) in enumerate(pairs):
             fabric.backward(fabric.loss(model, ids * factor))
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
-    return result_of(*models)
+    return result_of(*(model for model, _ in pairs))
 
 
 def as_on_gpus():
