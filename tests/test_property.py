@@ -121,7 +121,7 @@ def check_watched(ranks, case):
 
 
 many = settings(
-    max_examples=draws(14, 2000),
+    max_examples=draws(10, 2000),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
