@@ -216,6 +216,11 @@ class SharedEmbeddingStrategy(RankStrategy, fabric.strategies.DDPStrategy):
 
     @never_compiled
     def _clip(self, optimizer: Optimizer, limit: float, order: float | None) -> Tensor | None:
+        if not is_lightnings_own(self.precision.main_params):
+            raise TypeError(
+                "`fabric.clip_gradients` clips all of an optimizer's parameters, but the precision plugin has its own"
+                " `main_params`. Pass those to torch's `clip_grad_norm_` or `clip_grad_value_` instead."
+            )
         with self.run.calling():
             driver = self.run.before_training()
             managed = driver.settle(optimizer, f"`clip_gradients` to {limit}")

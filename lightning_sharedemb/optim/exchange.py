@@ -136,9 +136,7 @@ class Exchange:
         for place, sums in outgoing.items():
             tables.groups[place].add(sums)
         self._finish(unusual, max_norm.pending_among(tables.tables))
-        if (outgoing or unusual) and self._tolerates_overflow:
-            self.take_norms(tables.own_squared_norms())
-        elif outgoing or unusual:
+        if (outgoing or unusual) and not self._tolerates_overflow:
             tables.refuse_own_not_finite()
 
     def _with_others(self, where: Where, at_batch_end: bool) -> None:

@@ -107,7 +107,9 @@ class RunGradients:
             self._errors.checked(explain, self._transport.device, gradient.check_finite)
 
     def overflow(self, tables: Iterable[Table]) -> Tensor:
-        """Whether the gradient of any of ``tables`` was not finite."""
+        """Whether the gradient of any of ``tables`` is not finite now, after any edits. Every rank calls it."""
+        if self.groups:
+            self.agree_on_norms()
         arrived = [table for table in tables if table.has_gradient]
         return (self._mask(arrived) & ~self.squared_norms.isfinite()).any()
 

@@ -179,8 +179,8 @@ class Step:
         tables = [parameter.table for parameter in parameters if isinstance(parameter, TableWeight)]
         shown = SimpleNamespace(param_groups=[{"params": list(map(fsdp.with_local_gradient, parameters))}])
         flags = self.tables.while_hidden(original, shown, factor, flag, allow_fp16)
-        self.tables.scale(tables, factor)
         found = self.overflow(tables)
+        self.tables.scale(tables, factor)
         if any(map(fsdp.holds, parameters)):
             found = found | (self.tables.norm_over_ranks(list(flags.values()), 1) > 0)
         flags[flag.device] = flags.get(flag.device, flag) + found.to(flag.device)

@@ -174,8 +174,8 @@ class Driver(ABC):
     def _clip(self, original: Callable[..., None], optimizer: Any, limit: float, *, by_value: bool) -> None:
         self._exchange_anew()
         managed = self.optimizers.find(getattr(optimizer, "optimizer", optimizer))
-        if managed is None:
-            return original(optimizer, limit)
+        if managed is None or not all(map(is_lightnings_own, (original, self._trainer.precision_plugin.main_params))):
+            return original(optimizer, limit)  # A user's own clipping is an edit like that of any hook.
         dense = dense_parameters(managed)
         if managed.manages_any or any(
             fsdp.holds(each) or (each.grad is not None and each.grad.is_sparse) for each in dense

@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.fabric.plugins import MixedPrecision
+from lightning.fabric.plugins import MixedPrecision, Precision
 from torch import nn, optim
 
 import lightning_sharedemb
@@ -285,6 +285,38 @@ def test_a_grad_scaler_skips_the_same_steps_as_in_one_process(ranks, transport):
     plugin = MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu", init_scale=64.0))
     expected = compare(ranks, transport, scaled, plugins=[plugin], tolerance=2e-3)  # float16 rounds each rank's sums
     assert expected["scale"] == 32
+
+
+def repaired(fabric):
+    model = Net(fabric.table(lambda: shared(sparse=False)))
+    model, optimizer = fabric.setup(model, MAKERS["sgd"](model.parameters()))
+    for number, ids in enumerate(IDS):
+        fabric.backward(fabric.loss(model, ids) + (model.embed(ids[:1]).sum() * torch.inf if number == 1 else 0))
+        model.embed.weight.grad.nan_to_num_(0, 0, 0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return result_of(model) | {"scale": torch.tensor(fabric.strategy.precision.scaler.get_scale())}
+
+
+def test_a_grad_scaler_takes_a_step_whose_overflow_the_loop_has_removed(ranks, transport):
+    plugin = MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu", init_scale=64.0))
+    assert compare(ranks, transport, repaired, plugins=[plugin], tolerance=2e-3)["scale"] == 64
+
+
+class SparesTheLast(Precision):
+    def main_params(self, optimizer):
+        return list(super().main_params(optimizer))[:-1]
+
+
+def clip_with_own_main_params():
+    fabric, model = launched(plugins=[SparesTheLast()]), Net(shared())
+    model, optimizer = fabric.setup(model, MAKERS["sgd"](model.parameters()))
+    fabric.backward(fabric.loss(model, IDS.batches[0]))
+    fabric.clip_gradients(model, optimizer, max_norm=0.5)
+
+
+def test_clipping_refuses_a_plugin_that_chooses_the_parameters(ranks):
+    ranks(2).fails(TypeError, "its own `main_params`", clip_with_own_main_params)
 
 
 def plainly(fabric):

@@ -4,10 +4,10 @@ from itertools import product
 
 import pytest
 import torch
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins import MixedPrecision, Precision
 
 from lightning_sharedemb import JointModule
-from tests.support.models import IDS, Tiny, plain, shared, split_ids
+from tests.support.models import IDS, Tiny, plain, rank, shared, split_ids
 from tests.support.scenario import assert_same, quiet_trainer
 
 
@@ -141,3 +141,91 @@ def unscale_manually(size, strategy):
 
 def test_unscaling_covers_what_has_not_been_exchanged(ranks):
     assert_same(ranks(2).run(unscale_manually, 2, {}), unscale_manually(1, "auto"))
+
+
+def repair(self):
+    self.embed.weight.grad.clamp_(-1, 1)
+
+
+def discard(self):
+    self.embed.zero_grad(set_to_none=False)
+
+
+def spoil(self):
+    if self.trainer.fit_loop.batch_idx == 2:
+        self.embed.weight.grad.mul_(torch.inf)
+
+
+def clip_by_value(self):
+    self.clip_gradients(self.optimizers(), 1, "value")
+
+
+def edit_before_unscaling(size, strategy, is_automatic, edit):
+    """The table's gradient alone overflows in the second batch."""
+
+    def step(self, batch, number):
+        rows = self.embed(batch)
+        if number == 1:
+            rows.register_hook(lambda gradient: torch.full_like(gradient, torch.inf))
+        loss = self.head(rows).square().mean()
+        if is_automatic:
+            return loss
+        self.optimizers().zero_grad()
+        self.manual_backward(loss)
+        self.optimizers().step()
+
+    precision = MixedPrecision("16-mixed", "cpu", scaler := torch.GradScaler("cpu", init_scale=64))
+    precision.forward_context = torch.enable_grad
+    weights = fit(size, strategy, is_automatic, {"plugins": [precision]}, training_step=step, on_after_backward=edit)
+    return {**weights, "scale": torch.tensor(scaler.get_scale())}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("edit", [repair, discard, spoil, clip_by_value])
+@pytest.mark.parametrize("is_automatic", [True, False])
+@pytest.mark.parametrize(("size", "transport"), [(1, "auto"), (2, "shared_memory"), (2, "collective")])
+def test_a_scaler_judges_a_tables_gradient_as_edits_have_left_it(ranks, size, transport, is_automatic, edit):
+    found = ranks(size).run(edit_before_unscaling, size, {"transport": transport}, is_automatic, edit)
+    assert_same(found, edit_before_unscaling(1, "auto", is_automatic, edit))
+
+
+class HalvesAfterClipping(Precision):
+    def clip_grad_by_norm(self, optimizer, clip_val):
+        super().clip_grad_by_norm(optimizer, clip_val)
+        for parameter in self.main_params(optimizer):
+            parameter.grad.mul_(0.5)
+
+
+class ClampsTighter(Precision):
+    def clip_grad_by_value(self, optimizer, clip_val):
+        super().clip_grad_by_value(optimizer, clip_val / 4)
+
+
+class SparesTheLast(Precision):
+    def main_params(self, optimizer):
+        return list(super().main_params(optimizer))[:-1]
+
+
+def clip_with_a_plugin(size, strategy, plugin, algorithm):
+    options = {"plugins": [plugin()], "gradient_clip_val": 0.05, "gradient_clip_algorithm": algorithm}
+    return fit(size, strategy, True, options)
+
+
+@pytest.mark.parametrize("case", [(HalvesAfterClipping, "norm"), (ClampsTighter, "value"), (SparesTheLast, "norm")])
+def test_a_precision_plugins_own_clipping_is_used(ranks, case):
+    assert_same(ranks(2).run(clip_with_a_plugin, 2, {}, *case), clip_with_a_plugin(1, "auto", *case))
+
+
+class ScalesByRank(Precision):
+    def clip_grad_by_norm(self, optimizer, clip_val):
+        for parameter in self.main_params(optimizer):
+            parameter.grad.mul_(1 + rank())
+
+
+def clip_dense_layers_by_rank():
+    model = Tiny(shared(optimizer=lambda weights: torch.optim.SGD(weights, lr=0.1)))
+    quiet_trainer(2, plugins=[ScalesByRank()], gradient_clip_val=0.05).fit(model, split_ids(2))
+
+
+def test_a_precision_plugin_that_clips_differently_on_each_rank_raises(ranks):
+    ranks(2).fails(RuntimeError, "changed a gradient differently", clip_dense_layers_by_rank)

@@ -40,8 +40,9 @@ log = logging.getLogger(f"{pl.__name__}.sharedemb")
 """For what any rank may say. It follows the level and the handlers of Lightning's own log."""
 
 
-def is_lightnings_own(plugin: object) -> bool:
-    return type(plugin).__module__.startswith((f"{pl.__name__}.", f"{fabric.__name__}."))
+def is_lightnings_own(part: object) -> bool:
+    """Of a plugin, or of one of its methods."""
+    return getattr(part, "__module__", "").startswith((f"{pl.__name__}.", f"{fabric.__name__}."))
 
 
 def admit_strategy(ours: type) -> None:
