@@ -16,6 +16,7 @@ from lightning_sharedemb.optim.gradients import RunGradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.sync.dense import DenseGradients
 from lightning_sharedemb.table.gradient import UnusualTables
+from lightning_sharedemb.table.table import Table
 
 _ROUNDING = 0.01
 """Relative. Hosts of different kinds may round a norm differently, and in bfloat16 that is up to 0.8%."""
@@ -23,6 +24,7 @@ _REFUSAL = (
     "The ranks have cleared or changed a gradient differently, after an exchange had made it equal. Do the same on"
     " every rank, and decide only by values that `all_reduce` has made equal, and not by a rank's own loss or batch."
     " Under Fabric, ranks that have left out a `fabric.backward` also miss what the loop does after it."
+    " Under `placement`, a Trainer callback sees the dense gradients of only those models that run on its rank."
 )
 
 KeptTables = frozenset[tuple[int, int]]
@@ -53,20 +55,25 @@ class GradientReport(NamedTuple):
         )
 
 
-def report(
-    optimizers: Sequence[ManagedOptimizer], dense: DenseGradients, rank: int, is_split: bool
-) -> dict[int, set[GradientReport]]:
-    """By the optimizer's place. If some models run on only some ranks, what they share is left to ``PlacedHooks``."""
+Reports = dict[int | str, set[GradientReport]]
+"""By the place of an optimizer, or the name of a table."""
+
+
+def report(optimizers: Sequence[ManagedOptimizer], dense: DenseGradients, rank: int, is_split: bool) -> Reports:
+    """If some models run on only some ranks, clearing and the layers that they share are left to ``PlacedHooks``."""
     changed = () if dense.has_custom_sync else dense.unaveraged().values()  # A user's own may leave them unequal.
-    reports = {}
+    reports: Reports = {}
     for place, managed in enumerate(optimizers):
+        for each in managed.tables if is_split else ():
+            if scalars := _scalars([each.table]):
+                reports[each.table.name] = {GradientReport(1, tuple(scalars))}
         if rank not in managed.ranks:
             continue
         shared = [each.parameter for each in managed.shared] if is_split else []
         stepped = set(dense_parameters(managed)).difference(shared)
         layers = [each for each in dense.holders if each in stepped]  # in one order on all ranks
         tables = [] if is_split else [each.table for each in managed.tables if each.table.has_gradient_values]
-        changes = [float(each) for table in tables if table.gradient for each in table.gradient.scalars(table.number)]
+        changes = _scalars(tables)
         if not stepped.isdisjoint(changed):  # Views of one tensor all show a change, but may be views on one rank only.
             norms = torch_compat.norm_of_each([gradient_values(each).detach() for each in layers])
             changes += torch.stack([each.to(norms[0].device) for each in norms]).tolist()
@@ -74,7 +81,11 @@ def report(
     return reports
 
 
-def refuse_differences(merged: Mapping[int, set[GradientReport]]) -> None:
+def _scalars(tables: Sequence[Table]) -> list[float]:
+    return [float(each) for table in tables if table.gradient for each in table.gradient.scalars(table.number)]
+
+
+def refuse_differences(merged: Reports) -> None:
     for reports in merged.values():
         if not all(itertools.starmap(GradientReport.matches, itertools.permutations(reports, 2))):
             raise RuntimeError(_REFUSAL)

@@ -49,10 +49,12 @@ def clip_by_norm(
     numbers = tuple([places.get(table, -1) for table in gradients.tables])
     place_of = constant(numbers, torch.int64, gradients.squared_norms.device)
     if order == 2:
-        if places and optimizers[0].ranks == everyone:  # else some owners are not here, and all have just agreed
+        has_all_owners = optimizers[0].ranks == everyone
+        if places and has_all_owners:
             gradients.agree_on_norms()
+        squared = gradients.squared_norms if has_all_owners else gradients.known_squared_norms(places)
         holds = place_of == torch.arange(len(optimizers), device=place_of.device)[:, None]
-        norms = torch.where(holds, gradients.squared_norms, 0).sum(1).sqrt()
+        norms = torch.where(holds, squared, 0).sum(1).sqrt()
     else:
         norms = torch.stack([gradients.norm_over_ranks(_own_rows(managed), order) for managed in optimizers])
     for place, managed in enumerate(optimizers):

@@ -93,8 +93,13 @@ class RunGradients:
     def show_norms(self) -> None:
         """Let ``weight.grad.norm()`` give the agreed norms, on ranks that cannot meet the others for them."""
         if self.groups:
-            for gradient, norms in zip(self.groups, self.squared_norms.cpu().split(self._sizes)):
-                gradient.agreed_norms = norms.tolist()
+            for gradient, norms in zip(self.groups, self.squared_norms.cpu().sqrt().split(self._sizes)):
+                gradient.agreed_norms = dict(enumerate(norms.tolist()))
+
+    def known_squared_norms(self, tables: Iterable[Table]) -> Tensor:
+        """For ranks that cannot meet the others. Those of the other tables are zero."""
+        norms = {table: table.gradient.known_norm(table.number) for table in tables if table.gradient}
+        return self.squared_norms.new_tensor([norms.get(table, 0) ** 2 for table in self.tables])
 
     def refuse_not_finite(self) -> None:
         if self.groups:

@@ -1,11 +1,13 @@
 """Under placement, a model's hooks run on its own ranks only. The other holders of what it shares follow them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lightning_sharedemb.optim.clipping import Clip
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.weight.weight import TableWeight
@@ -30,13 +32,15 @@ class _Checksum(NamedTuple):
 
 
 class PlacedHooks:
-    """Repeats on all ranks what a placed model's hooks have done to shared parameters: freezing, and ``zero_grad``."""
+    """Repeats on all ranks what a placed model's hooks have done to shared parameters: freezing, clipping, clearing."""
 
     def __init__(self, control: Control, shared: Sequence[Tensor | None], layers: Mapping[int, str]) -> None:
         """``shared`` has the tables and shared parameters in one order, with ``None`` for those not held here.
 
         ``layers`` names those that are no tables, by their place.
         """
+        self.clips: list[tuple[int, Clip]] = []
+        """With the place of their optimizer. The first rank of its model lists them, until the others have followed."""
         self._control = control
         self._held = {number: parameter for number, parameter in enumerate(shared) if parameter is not None}
         self._layers = layers
@@ -53,11 +57,14 @@ class PlacedHooks:
                 self._trainable[number] = posted[number]
                 self._held[number].requires_grad = posted[number]
 
-    def follow_clearing(self) -> None:
-        """A gradient that one rank has dropped or zeroed, all have. Every rank calls it."""
+    def follow_gradients(self, repeat_clip: Callable[[int, Clip], None]) -> None:
+        """A gradient that one rank has clipped, dropped or zeroed, all have. Every rank calls it."""
+        clips, self.clips = apply_to_collection(self.clips, Tensor, Tensor.cpu), []
         dropped = {number for number, parameter in self._held.items() if not _has_gradient(parameter)}
         zeroed = {number for number, parameter in self._held.items() if _is_zeroed(parameter)}
-        for some_dropped, some_zeroed in self._control.gather(Point.CLEARING, (dropped, zeroed)):
+        for some_clips, some_dropped, some_zeroed in self._control.gather(Point.CLEARING, (clips, dropped, zeroed)):
+            for place, clip in some_clips:
+                repeat_clip(place, clip)
             for number, parameter in self._held.items():
                 if number in some_dropped:
                     parameter.grad = None

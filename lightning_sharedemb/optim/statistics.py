@@ -75,13 +75,11 @@ class StepStatistics:
             found = self._norms[table]
             self._clipped[table] = _SquaredNorms(found.latest if found.has_changed else found.unclipped, now)
 
-    def before_update(self, settings: Mapping[ManagedOptimizer, Mapping[int, Settings] | None]) -> None:
-        """An optimizer without ``settings`` does not step. Ranks that do not run its model clip its tables only now."""
+    def before_update(self, settings: Mapping[ManagedOptimizer, Mapping[int, Settings]]) -> None:
         self.before_clipping()
         moves_all = {
             each.table: each.table.has_gradient and moves_every_row(managed.optimizer, each, own[each.group_index])
             for managed, own in settings.items()
-            if own is not None
             for each in managed.tables
         }
         self._moving_all = {table for table in moves_all if moves_all[table]}

@@ -1,9 +1,7 @@
 """One optimizer step: gradients accumulate, are exchanged, and are applied."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,13 +30,8 @@ from lightning_sharedemb.transport.transport import Transport
 from lightning_sharedemb.weight.views import storage
 from lightning_sharedemb.weight.weight import TableWeight
 
-
-@dataclass
-class _UpdateOrder:
-    """How to update what one optimizer manages. Without settings it has only been clipped."""
-
-    settings: dict[int, Settings] | None = None
-    clips: list[clipping.Clip] = field(default_factory=list)
+_Orders = dict[ManagedOptimizer, dict[int, Settings]]
+"""How to update what each optimizer manages."""
 
 
 class Step:
@@ -85,7 +78,7 @@ class Step:
         self._is_fenced = False
         """Whether the ranks have met for an update, and none can have read rows since."""
         self._is_collecting = False
-        self._orders: dict[ManagedOptimizer, _UpdateOrder] = defaultdict(_UpdateOrder)
+        self._orders: _Orders = {}
         self._after_update: list[Callable[[], None]] = []
         self._held_signals: AbstractContextManager[None] | None = None
         for gradient in tables.groups:
@@ -125,9 +118,10 @@ class Step:
         self.losses_in_batch = set(models)
         self.models_with_loss.update(self.losses_in_batch)
 
-    def follow_clearing(self) -> None:
+    def follow_hooks(self) -> None:
+        """After placed models' hooks, and before any other use of the gradients that those may have changed."""
         if self._placed_hooks:
-            self._placed_hooks.follow_clearing()
+            self._placed_hooks.follow_gradients(self._repeat_clip)
 
     def backward(self, run_backward: Callable[[], None], then_exchange: bool, is_plain: bool) -> None:
         """A rank that has no loss leaves it out. Unless ``is_plain``, it may go on to change the gradients."""
@@ -196,18 +190,20 @@ class Step:
         self, optimizers: Sequence[ManagedOptimizer], limit: float, by_value: bool, order: float = 2
     ) -> list[clipping.Clip]:
         """Clip the gradients of each of some optimizers that have the same ranks. Only those ranks call it."""
-        with Stage.CLIP.range(), torch.no_grad(), self.dense.changing_alike():
-            for watcher in self.watchers:
-                watcher.before_clipping()
+        for managed in optimizers:
+            if not by_value and self._control.rank not in managed.ranks:
+                raise RuntimeError(
+                    f"Under `placement`, only the ranks that run '{managed.model}' have all of its gradients. Clip them"
+                    " by norm in that model's `configure_gradient_clipping`, and not in a Trainer callback."
+                )
+        with self._clipping():
             if by_value:
                 clips = clipping.clip_by_value(optimizers, self.tables, limit)
             else:
                 clips = clipping.clip_by_norm(optimizers, self.tables, limit, self._control.everyone, order)
-            for watcher in self.watchers:
-                watcher.after_clipping()
         for managed, clip in zip(optimizers, clips):
-            if managed.manages_any and managed.ranks != self._control.everyone:
-                self._orders[managed].clips.append(clip)
+            if self._placed_hooks and self._control.is_placed and managed.ranks[0] == self._control.rank:
+                self._placed_hooks.clips.append((self.optimizers.index(managed), clip))
         return clips
 
     # Applied
@@ -234,6 +230,7 @@ class Step:
                     yield
                     self.is_unfinished = self._is_in_batch  # before a signal can act
             if hooks_may_read:
+                self.follow_hooks()
                 yield
                 self.is_unfinished = self._is_in_batch
         finally:
@@ -253,7 +250,7 @@ class Step:
     ) -> None:
         """Update what the optimizer manages. In :meth:`collecting`, that happens later."""
         if managed.manages_any:
-            self._orders[managed].settings = settings
+            self._orders[managed] = settings
         if afterwards:
             self._after_update.append(afterwards)
         if not self._is_collecting:
@@ -267,7 +264,7 @@ class Step:
             yield
         finally:
             self._is_collecting = False
-        self.follow_clearing()
+        self.follow_hooks()
         self._update()
 
     def finish(self) -> set[ManagedOptimizer]:
@@ -281,7 +278,8 @@ class Step:
         if self._never_zeroed:
             self.tables.clear(self._never_zeroed)
         self._exchange.models_with_loss = set()
-        self._orders.clear()
+        if self._placed_hooks:
+            self._placed_hooks.clips.clear()  # A GradScaler may have skipped the update.
         self._errors.copy_record()
         return moved
 
@@ -304,6 +302,20 @@ class Step:
         self._exchange.run(Point.WHOLE_GRADIENT)
         self.dense.own_parts.measure(own)
 
+    @contextmanager
+    def _clipping(self) -> Iterator[None]:
+        with Stage.CLIP.range(), torch.no_grad(), self.dense.changing_alike():
+            for watcher in self.watchers:
+                watcher.before_clipping()
+            yield
+            for watcher in self.watchers:
+                watcher.after_clipping()
+
+    def _repeat_clip(self, place: int, clip: clipping.Clip) -> None:
+        if self._control.rank not in self.optimizers[place].ranks:
+            with self._clipping():
+                clipping.repeat(clip, self.optimizers[place], self.tables)
+
     def _begin_update(self, optimizers: Sequence[ManagedOptimizer], has_hooks: bool) -> bool:
         """Returns whether any rank has hooks."""
         for managed in optimizers:
@@ -323,7 +335,7 @@ class Step:
     def _describe(self, optimizers: Sequence[ManagedOptimizer]) -> str:
         return f"optimizers {list(map(self.optimizers.index, optimizers[:3]))}"
 
-    def _report(self, optimizers: Sequence[ManagedOptimizer]) -> dict[int, set[alike.GradientReport]]:
+    def _report(self, optimizers: Sequence[ManagedOptimizer]) -> alike.Reports:
         if not self.is_exchanged:  # A hook has run a pass of its own, so another exchange follows.
             return {}
         return alike.report(optimizers, self.dense, self._control.rank, bool(self._placed_hooks))
@@ -345,7 +357,7 @@ class Step:
         return self._transport.fence(where, value)
 
     def _update(self) -> None:
-        orders, self._orders = self._orders, defaultdict(_UpdateOrder)
+        orders, self._orders = self._orders, {}
         actions, self._after_update = self._after_update, []
         if orders or self._placed_hooks:
             with Stage.UPDATE.range(), torch.no_grad(), self._uninterrupted_update():
@@ -353,13 +365,12 @@ class Step:
                     self._read_before_update()
                     orders = self._agree_on(orders)
                 for watcher in self.watchers:
-                    watcher.before_update({managed: order.settings for managed, order in orders.items()})
+                    watcher.before_update(orders)
                 if self._placed_hooks:
-                    self._repeat_clips(orders)
                     self._placed_hooks.refuse_uneven_edits({each for managed in orders for each, _ in managed.shared})
                 update = Update(self._prepared)
-                for managed, order in orders.items():
-                    self._add(update, managed, order)
+                for managed, settings in orders.items():
+                    self._add(update, managed, settings)
                 with self._transport.changing():
                     update.launch()
                 self._errors.copy_record(update.undo_counts)
@@ -373,7 +384,7 @@ class Step:
     def _uninterrupted_update(self) -> AbstractContextManager[None]:
         return nullcontext() if self._is_fenced else self._control.uninterrupted()
 
-    def _agree_on(self, orders: dict[ManagedOptimizer, _UpdateOrder]) -> dict[ManagedOptimizer, _UpdateOrder]:
+    def _agree_on(self, orders: _Orders) -> _Orders:
         """The first rank of each model says how to update, since the other ranks do not see what its hooks do."""
         agreed, sent = {}, {}
         for number, managed in enumerate(self.optimizers):
@@ -384,17 +395,10 @@ class Step:
         agreed |= self._meet_before_update(Point.UPDATE.of(f"optimizers {list(agreed)}"), sent)
         return {self.optimizers[number]: agreed[number] for number in sorted(agreed)}
 
-    def _repeat_clips(self, orders: dict[ManagedOptimizer, _UpdateOrder]) -> None:
-        for managed, order in orders.items():
-            for clip in order.clips if self._control.rank not in managed.ranks else ():
-                clipping.repeat(clip, managed, self.tables)
-
-    def _add(self, update: Update, managed: ManagedOptimizer, order: _UpdateOrder) -> None:
-        if order.settings is None:
-            return
-        if managed.ranks != self._control.everyone and order.settings.keys() != managed.settings().keys():
+    def _add(self, update: Update, managed: ManagedOptimizer, settings: dict[int, Settings]) -> None:
+        if managed.ranks != self._control.everyone and settings.keys() != managed.settings().keys():
             raise RuntimeError(
                 f"The optimizer of '{managed.model}' holds different tables on different ranks. Under `placement`, add"
                 " parameter groups in `configure_optimizers` or in a Trainer callback, which run on every rank."
             )
-        update.add(managed, order.settings)
+        update.add(managed, settings)

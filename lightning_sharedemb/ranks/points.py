@@ -47,7 +47,7 @@ class Point(StrEnum):
     FSDP_GRADIENTS = "FSDP's sum of the gradients"
     NORMS = "the norms of the gradients"
     FREEZING = "the freezing of shared parameters"
-    CLEARING = "the clearing of shared gradients"
+    CLEARING = "the clipping and clearing of shared gradients"
     MAX_NORM = "the rows that max_norm changed"
     UPDATE = "the update"
     UPDATE_END = "the end of the update"

@@ -57,8 +57,8 @@ class GroupGradient:
         """Whether backward should record gradients now. In evaluation nothing would ever collect them."""
         self.at_batch_end = at_batch_end
         """Whether the exchange waits for the end of the batch, out of reach of any model's ``zero_grad``."""
-        self.agreed_norms: Sequence[float] = [0.0] * len(store.specs)
-        """Squared and over all ranks, as they last agreed on them. Only placement needs these. An edit drops them."""
+        self.agreed_norms = dict.fromkeys(range(len(store.specs)), 0.0)
+        """Over all ranks, as they last agreed on them. Only placement needs these. An edit drops that of its table."""
         self.is_behind = False
         """Whether the ranks have run a backward pass since the last exchange."""
         self.passes = 0
@@ -160,7 +160,8 @@ class GroupGradient:
 
     def edit(self, operation: Callable[[Tensor, Tensor], object], numbers: Tensor, tables: Collection[int]) -> None:
         """Call ``operation(values, number)`` with each table's number. Outside ``tables`` it must change nothing."""
-        self.agreed_norms = ()
+        for table in tables:
+            self.agreed_norms.pop(table, None)
         if self._joined is None:
             for table in self._arrived.intersection(tables):
                 self._separate[table].edit(operation, numbers[table])
@@ -264,6 +265,23 @@ class GroupGradient:
     def scalars(self, table: int) -> Sequence[SupportsFloat]:
         """Those of users' edits to the table's gradient."""
         return self._separate[table].scalars if table in self._separate else ()
+
+    def known_norm(self, table: int) -> float:
+        """Over all ranks, for code that only some of them run."""
+        if not self.is_incomplete(table):
+            if self.is_zeroed(table):
+                return 0.0
+            if table in self._separate and (whole := self._separate[table].whole) is not None:
+                values = whole.coalesce().values() if whole.is_sparse else whole
+                return float(torch.linalg.vector_norm(values.detach(), dtype=wide(values.dtype)))
+            if table in self.agreed_norms:
+                return self.agreed_norms[table]
+        raise RuntimeError(
+            "Under `placement`, a model's hook cannot take or clip the norm of the gradient of"
+            f" '{self._store.specs[table].name}' while batches accumulate or after clipping or another change, since"
+            " that needs ranks that do not run the model. Do it first in `configure_gradient_clipping`, or take the"
+            " norm in a Trainer callback, which every rank runs."
+        )
 
     def of(self, table: int) -> ShardGradient:
         """For a table whose gradient exists."""

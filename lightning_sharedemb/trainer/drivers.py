@@ -190,6 +190,7 @@ class AutomaticDriver(Driver):
     """Lightning makes one optimizer step, which stands for those of all models and tables."""
 
     _loss: Any = None
+    _is_stepping = False
 
     @override
     def training_step(self, run_step: Callable[[], Any]) -> Any:
@@ -204,7 +205,8 @@ class AutomaticDriver(Driver):
         self.follow_changes(optimizer)
         if self.optimizers.step_together:
             optimizer = AllOptimizers([managed.optimizer for managed in self.optimizers.managed], self._step_all)
-        result = self._step_in_precision(optimizer, partial(self._evaluate, optimizer, closure), **kwargs)
+        with patched(self, _is_stepping=True):
+            result = self._step_in_precision(optimizer, partial(self._evaluate, optimizer, closure), **kwargs)
         self.step.count()
         self._schedulers.record_step(self.step.finish())
         return result
@@ -215,10 +217,10 @@ class AutomaticDriver(Driver):
 
     @override
     def _exchange_anew(self) -> None:
-        if self._models.control.is_placed and (self.is_accumulating or not self.step.is_exchanged):
+        if self._models.control.is_placed and not (self._is_stepping and self.step.is_exchanged):
             raise RuntimeError(
-                "Under `placement`, a model's hook cannot clip while batches accumulate, since that needs ranks that do"
-                " not run the model. Clip in `configure_gradient_clipping`."
+                "Under `placement`, a model's hook cannot clip while batches accumulate or after the step, since that"
+                " needs ranks that do not run the model. Clip in `configure_gradient_clipping`."
             )
         self.step.exchange_for_clipping()
 

@@ -1,6 +1,5 @@
 """``weight.grad`` of a sharded table, as users and torch see it."""
 
-import math
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, SupportsFloat
@@ -108,7 +107,7 @@ class GradientView(Tensor):
             refuse_partial_edit(table)
             self._catch_up()
             if group := self._group():
-                group.agreed_norms = ()
+                group.agreed_norms.pop(table.number, None)
             if gradient.whole is None and self._edit(func, name, rest, kwargs):
                 gradient.was_zeroed = False
                 gradient.scalars += _scalars(rest[1:] if name == "__setitem__" else rest, kwargs)
@@ -160,9 +159,8 @@ class GradientView(Tensor):
         table = self.table
         group = self._group()
         like = self._like()
-        needs_others = self.gradient.whole is None or (group is not None and group.is_incomplete(table.number))
-        if table.control.is_placed and group is not None and order == 2 and needs_others:  # which are not here
-            return like.new_tensor(_agreed_norm(table, group), dtype=dtype)
+        if table.control.is_placed and group is not None and order == 2:
+            return like.new_tensor(group.known_norm(table.number), dtype=dtype)
         self._catch_up()
         whole = self.gradient.whole
         values = self.gradient.values() if whole is None else whole
@@ -266,20 +264,6 @@ def is_gradient_of(table: Table, value: Tensor) -> bool:
     if not isinstance(value, GradientView) or value.table is not table or table.gradient is None:
         return False
     return table.gradient.holds(value.gradient)
-
-
-def _agreed_norm(table: Table, group: GroupGradient) -> float:
-    number = table.number
-    is_accumulating = group.is_behind or group.outgoing.has(number)
-    if group.is_zeroed(number) and not is_accumulating:
-        return 0.0
-    if is_accumulating or not group.agreed_norms:
-        raise RuntimeError(
-            f"Under `placement`, a model's hook cannot take the norm of the gradient of '{table.name}' while batches"
-            " accumulate or after clipping or another change, since that needs ranks that do not run the model. Take it"
-            " in `on_before_optimizer_step` before any change, or in a Trainer callback, which every rank runs."
-        )
-    return math.sqrt(group.agreed_norms[number])
 
 
 def _call_on_each(method: str, args: Sequence[Any]) -> list[Any]:

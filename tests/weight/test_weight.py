@@ -428,7 +428,7 @@ def test_under_placement_the_norm_of_a_gradient_is_current_or_refused(ranks):
     split, run = {"a": [0], "b": [1]}, ranks(2).run
     expected = run(take_placed_norms, "on_after_backward", None)[0]
     assert run(take_placed_norms, "on_after_backward", split)[0] == pytest.approx(expected)
-    fails = partial(ranks(2).fails, RuntimeError, "cannot take the norm", take_placed_norms)
+    fails = partial(ranks(2).fails, RuntimeError, "cannot take or clip the norm", take_placed_norms)
     fails("on_train_batch_end", split, accumulate_grad_batches=2)
     fails("on_train_batch_end", split, gradient_clip_val=0.01)
 

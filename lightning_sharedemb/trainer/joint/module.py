@@ -225,7 +225,7 @@ class JointModule(pl.LightningModule):
             elif model.name not in with_own_hook:
                 model.optimizers[0].zero_grad()  # it may own a table, of which this rank has rows
         if with_own_hook:
-            run.step.follow_clearing()
+            run.step.follow_hooks()
 
     @override
     def configure_gradient_clipping(
@@ -237,6 +237,7 @@ class JointModule(pl.LightningModule):
             "gradient_clip_algorithm": gradient_clip_algorithm,
         }
         if gradient_clip_val or self._overriding("configure_gradient_clipping"):
+            run.step.follow_hooks()
             run.step.share_norms()
         managing = {managed.model for managed in run.optimizers if managed.manages_any}
         for model in run.models:

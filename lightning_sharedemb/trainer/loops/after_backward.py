@@ -65,5 +65,5 @@ class AfterBackward:
                     "`on_after_backward` has run a backward pass under `placement`, or on a rank that has no loss in"
                     " this batch. Add its loss to that of `training_step`, or run it in the model's `backward`."
                 )
-            step.follow_clearing()
+            step.follow_hooks()
         return loss
