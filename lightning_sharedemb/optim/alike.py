@@ -65,8 +65,8 @@ def report(optimizers: Sequence[ManagedOptimizer], dense: DenseGradients, rank: 
     reports: Reports = {}
     for place, managed in enumerate(optimizers):
         for each in managed.tables if is_split else ():
-            if scalars := _scalars([each.table]):
-                reports[each.table.name] = {GradientReport(1, tuple(scalars))}
+            if each.table.has_gradient_values:
+                reports[each.table.name] = {GradientReport(1, tuple(_scalars([each.table])))}
         if rank not in managed.ranks:
             continue
         shared = [each.parameter for each in managed.shared] if is_split else []

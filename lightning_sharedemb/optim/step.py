@@ -119,7 +119,7 @@ class Step:
         self.models_with_loss.update(self.losses_in_batch)
 
     def follow_hooks(self) -> None:
-        """After placed models' hooks, and before any other use of the gradients that those may have changed."""
+        """Under placement, repeat on all ranks what models' hooks have done to shared gradients on some."""
         if self._placed_hooks:
             self._placed_hooks.follow_gradients(self._repeat_clip)
 
@@ -186,6 +186,11 @@ class Step:
             self.tables.agree_on_norms()
             self.tables.show_norms()
 
+    def catch_up(self) -> None:
+        """Before a model's hook that may use the gradients, so that it finds them as earlier hooks have left them."""
+        self.follow_hooks()
+        self.share_norms()
+
     def clip(
         self, optimizers: Sequence[ManagedOptimizer], limit: float, by_value: bool, order: float = 2
     ) -> list[clipping.Clip]:
@@ -209,17 +214,17 @@ class Step:
     # Applied
 
     @contextmanager
-    def updating(self, optimizers: Sequence[ManagedOptimizer], has_hooks: bool) -> Iterator[None]:
+    def updating(self, optimizers: Sequence[ManagedOptimizer], has_hooks: bool) -> Iterator[bool]:
         """Meet before any weight changes, so that an earlier error on one rank leaves all of them as they were.
 
         The meeting serves for every update in the block, unless users' code runs there (``has_hooks``) and may read
-        rows. From here until :meth:`end`, signals wait.
+        rows. It gives whether that is so on any rank. From here until :meth:`end`, signals wait.
         """
         if self._is_updating or self._control.is_placed:
             if not (self._is_fenced or self._placed_hooks or self._transport.is_local):  # Users' code has run since.
                 where = Point.UPDATE.of(f"the step of {self._describe(optimizers)}")
                 alike.refuse_differences(self._control.combine(where, self._report(optimizers)))
-            yield
+            yield not self._is_fenced
             return
         try:
             with self._control.uninterrupted():
@@ -227,11 +232,10 @@ class Step:
                 self._is_updating = True
                 self._is_fenced = not (hooks_may_read or self._placed_hooks)
                 if not hooks_may_read:
-                    yield
+                    yield False
                     self.is_unfinished = self._is_in_batch  # before a signal can act
             if hooks_may_read:
-                self.follow_hooks()
-                yield
+                yield True
                 self.is_unfinished = self._is_in_batch
         finally:
             self._is_updating = self._is_fenced = False
@@ -253,7 +257,22 @@ class Step:
             self._orders[managed] = settings
         if afterwards:
             self._after_update.append(afterwards)
-        if not self._is_collecting:
+        if self._is_collecting:
+            return
+        if self._placed_hooks:  # The ranks that do not run the model wait in `taking_turn`.
+            with self._control.within(self._control.everyone, self._control.subject):
+                self._meet_in_turn(updates=True)
+                self._update()
+        else:
+            self._update()
+        self._run_after_update()
+
+    @contextmanager
+    def taking_turn(self) -> Iterator[None]:
+        """A placed model steps in the block. The other ranks make each update with it, before its code goes on."""
+        self.catch_up()
+        yield
+        while self._meet_in_turn(updates=False):
             self._update()
 
     @contextmanager
@@ -266,6 +285,7 @@ class Step:
             self._is_collecting = False
         self.follow_hooks()
         self._update()
+        self._run_after_update()
 
     def finish(self) -> set[ManagedOptimizer]:
         """Drop the table gradients that no model's ``zero_grad`` will. Returns the optimizers that had work."""
@@ -356,9 +376,13 @@ class Step:
             self._errors.raise_reported()
         return self._transport.fence(where, value)
 
+    def _meet_in_turn(self, updates: bool) -> bool:
+        """Returns whether an update follows. Otherwise the turn has ended."""
+        self.follow_hooks()
+        return self._control.combine(Point.UPDATE.of("a placed model"), updates)
+
     def _update(self) -> None:
         orders, self._orders = self._orders, {}
-        actions, self._after_update = self._after_update, []
         if orders or self._placed_hooks:
             with Stage.UPDATE.range(), torch.no_grad(), self._uninterrupted_update():
                 if not self._is_fenced:
@@ -378,6 +402,9 @@ class Step:
                 for watcher in self.watchers:
                     watcher.after_update()
             self._is_accumulating = False
+
+    def _run_after_update(self) -> None:
+        actions, self._after_update = self._after_update, []
         for action in actions:
             action()
 

@@ -149,7 +149,7 @@ class Driver(ABC):
             self.step.tables.resolve_scorings(piled_up)
         original(fetcher)
 
-    def _updating(self, optimizers: Sequence[ManagedOptimizer]) -> AbstractContextManager[None]:
+    def _updating(self, optimizers: Sequence[ManagedOptimizer]) -> AbstractContextManager[bool]:
         has_hooks = any(any(torch_compat.step_hooks(managed.optimizer)) for managed in optimizers)
         return self.step.updating(optimizers, has_hooks or self._has_own_step)
 
@@ -243,30 +243,37 @@ class AutomaticDriver(Driver):
         self.step.share_norms()
         original(module, self.optimizers.managed[0].optimizer if self._models.lone else optimizer)
         limit, of_tables = self._trainer.gradient_clip_val, self.optimizers.of_tables
-        if limit and of_tables:
-            self.step.clip(of_tables, limit, self._trainer.gradient_clip_algorithm == "value")
+        plugin = self._trainer.precision_plugin
+        algorithm = self._trainer.gradient_clip_algorithm or pl.utilities.GradClipAlgorithmType.NORM
+        if limit and not is_lightnings_own(plugin):
+            for managed in of_tables:
+                plugin.clip_gradients(managed.optimizer, limit, algorithm)
+        elif limit and of_tables:
+            self.step.clip(of_tables, limit, algorithm == "value")
 
     def _step_all(self) -> None:
-        """A model's tables are updated within its step, unless some of their owners do not run that model."""
+        """A model's tables are updated within its step. Placed models step side by side if no hook could tell."""
         stepping = [model for model in self._models if model.name in self.step.models_with_loss]
-        with self._updating(self.optimizers.managed):
-            if not self._models.placement.is_split:
-                self._step_models(stepping)
+        is_split = self._models.placement.is_split
+        with self._updating(self.optimizers.managed) as has_hooks:
+            side_by_side = is_split and not has_hooks
+            for model in () if side_by_side else stepping:
+                with self.step.taking_turn() if is_split else nullcontext():
+                    self._step_model(model)
             with self.step.collecting():
-                if self._models.placement.is_split:
-                    self._step_models([model for model in stepping if model.runs_here])
+                for model in stepping if side_by_side else ():
+                    self._step_model(model)
                 for managed in self.optimizers.managed:
                     if not managed.belongs_to_table and managed.model not in self.step.models_with_loss:
                         self.step.apply(managed, managed.settings())  # another model may have used what it manages
                 self._step_own_optimizers()
 
-    def _step_models(self, models: Sequence[Model]) -> None:
-        for model in models:
-            if model.is_lone:
-                model.optimizers[0].step()
-            else:
-                arguments = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx, model.lightning_optimizers[0]
-                model.call("optimizer_step", *arguments, lambda: self._loss)
+    def _step_model(self, model: Model) -> None:
+        if model.is_lone:
+            model.optimizers[0].step()
+        elif model.runs_here:
+            arguments = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx, model.lightning_optimizers[0]
+            model.call("optimizer_step", *arguments, lambda: self._loss)
 
 
 class ManualDriver(Driver):

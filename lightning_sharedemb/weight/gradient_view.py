@@ -289,5 +289,6 @@ def refuse_partial_edit(table: Table) -> None:
     if table.control.is_placed:
         raise RuntimeError(
             f"Under `placement`, a model's hook would change the gradient of '{table.name}' on its own ranks only."
-            " Use `self.clip_gradients` or `loss_weights`, or change it in a Trainer callback, which every rank runs."
+            " Use `loss_weights`, or `self.clip_gradients` with one of Lightning's precision plugins, or change it in a"
+            " Trainer callback, which every rank runs."
         )

@@ -6,7 +6,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.utilities import grad_norm
 
 from lightning_sharedemb import JointModule
 from tests.support.models import IDS, Tiny, plain, shared
@@ -96,36 +95,31 @@ def test_two_edits_of_a_placed_models_gradient_give_the_result_of_torch_or_raise
     seconds = [second for each, second in pairs_of_edits() if each == first]
     for second in seconds if SOAK else seconds[-3:-1]:
         case = fit_with_edits, PLACEMENT, transport, (first, second), has_scaler
-        if second == (first[0], by_norm) and first[1] not in (zero_the_table, triple_the_whole):
+        if second == (first[0], by_norm) and first[1] in (by_norm, by_value):
             ranks(2).fails(RuntimeError, "after clipping or another change", *case)
         else:
             assert_same(ranks(2).run(*case), in_plain_torch((first, second), 64 if has_scaler else 1))
 
 
 def fit_with_a_misplaced_use(name):
-    def note(self, epoch, index, optimizer, closure):
-        grad_norm(self, 2)
-        optimizer.step(closure)
-
     a = Tiny(**{"on_train_batch_end": lambda self, *_: by_value(self)} if name == "after the step" else {})
-    hooks = {"optimizer_step": note} if name == "another model's norm" else {}
-    b = Tiny(a.embed, training_step=lambda self, ids, _: self.loss(ids) * 3, **hooks)
+    b = Tiny(a.embed, training_step=lambda self, ids, _: self.loss(ids) * 3)
     uses = {
         "a callback's clipping": lambda trainer, joint, _: joint.clip_gradients(trainer.optimizers[0], 0.05, "norm"),
         "torch's clipping": lambda trainer, joint, _: torch.nn.utils.clip_grad_norm_(joint.parameters(), 0.05),
+        "scaling where a model runs": lambda *_: a.head.weight.grad is None or triple(a),
     }
     callback = LambdaCallback(on_before_optimizer_step=uses.get(name))
-    options = {"gradient_clip_val": 0.05} if hooks else {}
-    quiet_trainer(2, {"placement": PLACEMENT}, callbacks=[callback], **options).fit(JointModule({"a": a, "b": b}), IDS)
+    quiet_trainer(2, {"placement": PLACEMENT}, callbacks=[callback]).fit(JointModule({"a": a, "b": b}), IDS)
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
         ("after the step", "cannot clip"),
-        ("another model's norm", "after clipping or another change"),
         ("a callback's clipping", "only the ranks that run 'a'"),
         ("torch's clipping", "changed a gradient differently"),
+        ("scaling where a model runs", "changed a gradient differently"),
     ],
 )
 def test_a_use_that_would_differ_between_placed_ranks_raises(ranks, name, message):

@@ -216,6 +216,28 @@ def test_a_precision_plugins_own_clipping_is_used(ranks, case):
     assert_same(ranks(2).run(clip_with_a_plugin, 2, {}, *case), clip_with_a_plugin(1, "auto", *case))
 
 
+def clip_a_tables_own_optimizer(size):
+    def sgd(parameters):
+        return torch.optim.SGD(parameters, lr=0.1)
+
+    if size > 1:
+        model = Tiny(shared(optimizer=sgd))
+        quiet_trainer(size, plugins=[HalvesAfterClipping()], gradient_clip_val=0.05).fit(model, split_ids(size))
+        return model.weights()
+    model = Tiny(plain(sparse=False))
+    for ids in IDS:
+        model.zero_grad()
+        model.loss(ids).backward()
+        for optimizer in sgd(model.embed.parameters()), sgd(model.head.parameters()):
+            HalvesAfterClipping().clip_grad_by_norm(optimizer, 0.05)
+            optimizer.step()
+    return model.weights()
+
+
+def test_a_precision_plugins_own_clipping_covers_a_tables_own_optimizer(ranks):
+    assert_same(ranks(2).run(clip_a_tables_own_optimizer, 2), clip_a_tables_own_optimizer(1))
+
+
 class ScalesByRank(Precision):
     def clip_grad_by_norm(self, optimizer, clip_val):
         for parameter in self.main_params(optimizer):

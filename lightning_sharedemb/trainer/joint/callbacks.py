@@ -12,7 +12,7 @@ from ..base.framework import pl
 from ..callbacks.monitor import TableMonitor
 from ..models.model import Model, prefixed
 from .checkpoint import model_part, run_save_hook
-from .routing import run_of
+from .routing import SEEING_GRADIENTS, run_of
 
 _FOR_THE_WHOLE_RUN = (
     pl.callbacks.Checkpoint,
@@ -105,6 +105,8 @@ class ModelCallback(pl.Callback):
         model = self._model = run.models.by_name[self.name]
         if hook in ("setup", "teardown"):  # on every rank, as the model's own, since they shape what every rank builds
             return self._call(hook, model.module, args, kwargs)
+        if hook in SEEING_GRADIENTS and compat.is_overridden(hook, self.callback, pl.Callback):
+            run.step.catch_up()
         calls = dict(joint.router.route(hook, *args))
         is_collective = isinstance(self.callback, CollectiveCallback)
         if is_collective and model.runs_here:

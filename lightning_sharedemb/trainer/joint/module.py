@@ -19,7 +19,7 @@ from ..base.framework import pl, refuse_other_namespace
 from ..models.model import call_hook
 from . import checkpoint as joint_checkpoint
 from .callbacks import adopt
-from .routing import PerModel, Router, run_of
+from .routing import SEEING_GRADIENTS, PerModel, Router, run_of
 
 _ENDS_LOGGING = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
 
@@ -236,11 +236,10 @@ class JointModule(pl.LightningModule):
             "gradient_clip_val": gradient_clip_val,
             "gradient_clip_algorithm": gradient_clip_algorithm,
         }
-        if gradient_clip_val or self._overriding("configure_gradient_clipping"):
-            run.step.follow_hooks()
-            run.step.share_norms()
         managing = {managed.model for managed in run.optimizers if managed.manages_any}
-        for model in run.models:
+        for number, model in enumerate(run.models):
+            if (gradient_clip_val and number == 0) or self._overriding("configure_gradient_clipping"):
+                run.step.catch_up()
             if model.runs_here and (model.name in managing or model.name in run.step.models_with_loss):
                 model.call("configure_gradient_clipping", model.optimizers[0], **options)
 
@@ -309,6 +308,13 @@ class JointModule(pl.LightningModule):
     def _notify(self, hook: str, *args: Any, **kwargs: Any) -> None:
         self._forward(hook, *args, *kwargs.values())
 
+    def _notify_in_turn(self, hook: str, *args: Any, **kwargs: Any) -> None:
+        for name in self._overriding(hook):
+            self.router.run.step.catch_up()
+            for model, own in self.router.route(hook, *args, *kwargs.values()):
+                if model.name == name:
+                    model.call(hook, *own)
+
     def _set_mode(self, hook: str) -> None:
         """Unless a model has its own hook for the return to training, Lightning restores the modes it had."""
         if hook.endswith("_train"):
@@ -357,7 +363,7 @@ class JointModule(pl.LightningModule):
         return {**super().__getstate__(), "_total": None, "_losses": {}}
 
 
-# The hooks that the class does not spell out go to the models, in one of four ways.
+# The hooks that the class does not spell out go to the models, in one of five ways.
 for _hook in (*vars(pl.core.hooks.ModelHooks), *vars(pl.core.hooks.DataHooks)):
     if _hook.endswith("_dataloader"):
         setattr(JointModule, _hook, _IfAModelHasIt(partialmethod(JointModule._on_all, _hook), _hook))
@@ -365,6 +371,8 @@ for _hook in (*vars(pl.core.hooks.ModelHooks), *vars(pl.core.hooks.DataHooks)):
         setattr(JointModule, _hook, _IfAModelHasIt(partialmethod(JointModule._transform, _hook), _hook))
     elif "_model_" in _hook:
         setattr(JointModule, _hook, partialmethod(JointModule._set_mode, _hook))
+    elif _hook in SEEING_GRADIENTS:
+        setattr(JointModule, _hook, partialmethod(JointModule._notify_in_turn, _hook))
     elif _hook.startswith("on_") and _hook not in vars(JointModule):
         setattr(JointModule, _hook, partialmethod(JointModule._notify, _hook))
 

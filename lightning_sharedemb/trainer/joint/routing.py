@@ -20,6 +20,8 @@ from ..models.model import Model, Models
 
 _STAGES = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
 _OPTIMIZING = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
+SEEING_GRADIENTS = ("on_after_backward", "on_before_optimizer_step")
+"""Under placement, models take turns at these hooks."""
 Calls = list[tuple[Model, tuple[Any, ...]]]
 
 
