@@ -88,6 +88,13 @@ def dense_parameters(managed: ManagedOptimizer) -> list[Tensor]:
     return [parameter for parameter in managed.parameters() if parameter not in weights and parameter.grad is not None]
 
 
+def with_gradients(optimizers: Sequence[ManagedOptimizer]) -> frozenset[Tensor]:
+    """Their tables and shared parameters whose gradient has been neither cleared nor zeroed."""
+    tables = [each.weight for managed in optimizers for each in managed.tables if each.table.has_gradient_values]
+    shared = [each for managed in optimizers for each, _ in managed.shared if each.grad is not None]
+    return frozenset([*tables, *(each for each in shared if gradient_values(each).any())])
+
+
 def _dense(managed: ManagedOptimizer) -> list[Tensor]:
     return [gradient_values(parameter) for parameter in dense_parameters(managed)]
 

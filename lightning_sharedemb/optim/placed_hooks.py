@@ -1,6 +1,7 @@
 """Under placement, a model's hooks run on its own ranks only. The other holders of what it shares follow them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import torch
@@ -8,13 +9,14 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_sharedemb.optim.clipping import Clip
+from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.ranks.control import Control
 from lightning_sharedemb.ranks.points import Point
 from lightning_sharedemb.weight.weight import TableWeight
 
 
 class _Checksum(NamedTuple):
-    """Two sums of a gradient. Unlike a version counter, they show a write through ``data``."""
+    """Two sums of a tensor. Unlike a version counter, they show a write through ``data``."""
 
     magnitudes: float
     values: float
@@ -22,9 +24,9 @@ class _Checksum(NamedTuple):
     """Relative. Ranks may scale, clip and add the same numbers in different orders."""
 
     @classmethod
-    def of(cls, grad: Tensor) -> Self:
-        rounding = max(4 * torch.finfo(grad.dtype).eps, 1e-9)
-        return cls(float(grad.abs().sum(dtype=torch.float64)), float(grad.sum(dtype=torch.float64)), rounding)
+    def of(cls, tensor: Tensor) -> Self:
+        rounding = max(4 * torch.finfo(tensor.dtype).eps, 1e-9)
+        return cls(float(tensor.abs().sum(dtype=torch.float64)), float(tensor.sum(dtype=torch.float64)), rounding)
 
     def differs_from(self, other: Self) -> bool:
         difference = max(abs(self.magnitudes - other.magnitudes), abs(self.values - other.values))
@@ -44,6 +46,8 @@ class PlacedHooks:
         self._control = control
         self._held = {number: parameter for number, parameter in enumerate(shared) if parameter is not None}
         self._layers = layers
+        self._as_stepped: dict[int, _Checksum] = {}
+        """Of the layers' weights after their last update."""
         self._trainable = {number: parameter.requires_grad for number, parameter in self._held.items()}
 
     def follow_freezing(self) -> None:
@@ -71,20 +75,33 @@ class PlacedHooks:
                 elif number in some_zeroed and parameter.grad is not None:
                     parameter.grad.zero_()
 
-    def refuse_uneven_edits(self, stepped: Collection[Tensor]) -> None:
-        """Each holder of a shared layer steps its own copy, so all need the same gradient. Every rank calls it."""
-        if not self._layers:
-            return
+    @contextmanager
+    def stepping_layers(self, optimizers: Iterable[ManagedOptimizer]) -> Iterator[None]:
+        """Each holder of a shared layer steps its own copy, so all need the same weights and gradient."""
+        stepped = {each for managed in optimizers for each, _ in managed.shared}
         held = {number: each for number, each in self._held.items() if number in self._layers and each in stepped}
-        own = {number: _Checksum.of(each.grad) for number, each in held.items() if each.grad is not None}
-        first: dict[int, _Checksum] = {}
+        if self._layers:
+            self._refuse_uneven_edits(held)
+        yield
+        self._as_stepped |= {number: _Checksum.of(each) for number, each in held.items()}
+
+    def _refuse_uneven_edits(self, held: Mapping[int, Tensor]) -> None:
+        """Copies may drift apart by rounding. So weights count only at first, or if some copies have changed."""
+        own = {}
+        for number, each in held.items():
+            weights, last = _Checksum.of(each), self._as_stepped.get(number)
+            own[number, "weights"] = weights, last and weights != last
+            if each.grad is not None:
+                own[number, "gradient"] = _Checksum.of(each.grad), None
+        first: dict[tuple[int, str], tuple[_Checksum, bool | None]] = {}
         for posted in self._control.gather(Point.SHARED_GRADIENTS, own):
-            for number, checksum in posted.items():
-                if checksum.differs_from(first.setdefault(number, checksum)):
+            for (number, part), (checksum, has_changed) in posted.items():
+                other, other_has_changed = first.setdefault((number, part), (checksum, has_changed))
+                if checksum.differs_from(other) and (has_changed is None or has_changed != other_has_changed):
                     raise RuntimeError(
-                        f"Under `placement`, a model's hook has changed the gradient of '{self._layers[number]}' on its"
-                        " own ranks only, and others share that layer. Use `self.clip_gradients` or `loss_weights`, or"
-                        " change it in a Trainer callback, which every rank runs."
+                        f"Under `placement`, a model's hook has changed the {part} of '{self._layers[number]}' on its"
+                        " own ranks only, and others share that layer. Make the change in a Trainer callback, which"
+                        " every rank runs. For a gradient, `self.clip_gradients` and `loss_weights` work too."
                     )
 
 

@@ -157,6 +157,7 @@ class Step:
         """In addition to the step's own."""
         if not self.is_exchanged:
             self._exchange.run(Point.CLIPPING)
+            self.share_norms()
 
     def overflow(self, tables: Iterable[Table]) -> Tensor:
         """For a GradScaler, which itself sees only the dense gradients on its own rank."""
@@ -186,10 +187,12 @@ class Step:
             self.tables.agree_on_norms()
             self.tables.show_norms()
 
-    def catch_up(self) -> None:
-        """Before a model's hook that may use the gradients, so that it finds them as earlier hooks have left them."""
-        self.follow_hooks()
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Around a model's hook that may use the gradients. What it does then holds on all ranks for later code."""
         self.share_norms()
+        yield
+        self.follow_hooks()
 
     def clip(
         self, optimizers: Sequence[ManagedOptimizer], limit: float, by_value: bool, order: float = 2
@@ -270,7 +273,7 @@ class Step:
     @contextmanager
     def taking_turn(self) -> Iterator[None]:
         """A placed model steps in the block. The other ranks make each update with it, before its code goes on."""
-        self.catch_up()
+        self.share_norms()
         yield
         while self._meet_in_turn(updates=False):
             self._update()
@@ -390,13 +393,12 @@ class Step:
                     orders = self._agree_on(orders)
                 for watcher in self.watchers:
                     watcher.before_update(orders)
-                if self._placed_hooks:
-                    self._placed_hooks.refuse_uneven_edits({each for managed in orders for each, _ in managed.shared})
-                update = Update(self._prepared)
-                for managed, settings in orders.items():
-                    self._add(update, managed, settings)
-                with self._transport.changing():
-                    update.launch()
+                with self._placed_hooks.stepping_layers(orders) if self._placed_hooks else nullcontext():
+                    update = Update(self._prepared)
+                    for managed, settings in orders.items():
+                        self._add(update, managed, settings)
+                    with self._transport.changing():
+                        update.launch()
                 self._errors.copy_record(update.undo_counts)
                 update.refuse_overflow()
                 for watcher in self.watchers:

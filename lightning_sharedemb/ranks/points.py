@@ -40,7 +40,7 @@ class Point(StrEnum):
     DENSE_SUM_END = "the end of the sum of dense gradients"
     SPARSE_SUM = "the sum of a sparse gradient"
     AFTER_BACKWARD = "on_after_backward"
-    SHARED_GRADIENTS = "the comparison of shared layers' gradients"
+    SHARED_GRADIENTS = "the comparison of shared layers"
     CLIPPING = "the exchange before clipping"
     GRADIENT_SYNC = "gradient_sync"
     FSDP_WEIGHTS = "FSDP's gathering"

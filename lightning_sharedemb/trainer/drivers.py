@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
 from lightning_sharedemb.base import torch_compat
 from lightning_sharedemb.base.compiling import never_compiled
 from lightning_sharedemb.base.patching import patched
-from lightning_sharedemb.optim.clipping import dense_parameters
+from lightning_sharedemb.optim.clipping import dense_parameters, with_gradients
 from lightning_sharedemb.optim.managed import ManagedOptimizer
 from lightning_sharedemb.optim.step import Step
 from lightning_sharedemb.optim.takeover import AllOptimizers, Takeover
@@ -191,6 +192,10 @@ class AutomaticDriver(Driver):
 
     _loss: Any = None
     _is_stepping = False
+    _waiting: Sequence[ManagedOptimizer] = ()
+    """Those that come after the joined model which is stepping, if that has hooks."""
+    _unapplied: frozenset[Tensor] = frozenset()
+    """What they had gradients for, as that model's optimizer stepped."""
 
     @override
     def training_step(self, run_step: Callable[[], Any]) -> Any:
@@ -214,6 +219,7 @@ class AutomaticDriver(Driver):
     @override
     def _before_update(self) -> None:
         self.step.exchange()
+        self._unapplied = with_gradients(self._waiting)
 
     @override
     def _exchange_anew(self) -> None:
@@ -257,9 +263,11 @@ class AutomaticDriver(Driver):
         is_split = self._models.placement.is_split
         with self._updating(self.optimizers.managed) as has_hooks:
             side_by_side = is_split and not has_hooks
+            waiting = self.optimizers.managed if has_hooks and not self._models.lone else ()
             for model in () if side_by_side else stepping:
+                waiting = [managed for managed in waiting if managed.model != model.name]
                 with self.step.taking_turn() if is_split else nullcontext():
-                    self._step_model(model)
+                    self._step_model(model, waiting)
             with self.step.collecting():
                 for model in stepping if side_by_side else ():
                     self._step_model(model)
@@ -268,12 +276,19 @@ class AutomaticDriver(Driver):
                         self.step.apply(managed, managed.settings())  # another model may have used what it manages
                 self._step_own_optimizers()
 
-    def _step_model(self, model: Model) -> None:
+    def _step_model(self, model: Model, waiting: Sequence[ManagedOptimizer] = ()) -> None:
         if model.is_lone:
             model.optimizers[0].step()
         elif model.runs_here:
             arguments = self._trainer.current_epoch, self._trainer.fit_loop.batch_idx, model.lightning_optimizers[0]
-            model.call("optimizer_step", *arguments, lambda: self._loss)
+            with patched(self, _waiting=waiting, _unapplied=frozenset()):
+                model.call("optimizer_step", *arguments, lambda: self._loss)
+                if self._unapplied - with_gradients(waiting):
+                    raise RuntimeError(
+                        f"After its step, '{model.name}' has cleared the gradient of a table or shared layer that"
+                        " another optimizer has yet to apply. Call `optimizer.zero_grad()` there, which clears only"
+                        " what that optimizer steps, or leave the clearing to Lightning."
+                    )
 
 
 class ManualDriver(Driver):

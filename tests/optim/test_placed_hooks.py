@@ -82,6 +82,24 @@ def test_only_a_trainers_callback_may_edit_the_gradient_of_a_layer_that_placed_m
     torch.testing.assert_close(found, expected)
 
 
+def fit_clamping_a_shared_layer(placement, hook, in_callback):
+    def clamp(*_):
+        a.head.weight.data.clamp_(-0.4, 0.4)
+
+    a, b = Tiny(**{} if in_callback else {hook: clamp}), Tiny()
+    b.head = a.head
+    trainer = quiet_trainer(2, {"placement": placement}, callbacks=[LambdaCallback(**{hook: clamp})] * in_callback)
+    trainer.fit(JointModule({"a": a, "b": b}), IDS)
+    return a.weights()
+
+
+@pytest.mark.parametrize("hook", ["on_train_start", "on_train_batch_end"])
+def test_only_a_trainers_callback_may_change_the_weights_of_a_layer_that_placed_models_share(ranks, hook):
+    ranks(2).fails(RuntimeError, "weights of 'a.head.weight'", fit_clamping_a_shared_layer, PLACEMENT, hook, False)
+    found, expected = (ranks(2).run(fit_clamping_a_shared_layer, each, hook, True) for each in (PLACEMENT, None))
+    assert_same(found, expected[0])
+
+
 def fit_with_harmless_edits(placement):
     def clip_and_clamp(self):
         self.clip_gradients(self.optimizers(), 0.5, "norm")

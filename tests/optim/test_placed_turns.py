@@ -89,13 +89,13 @@ def add_uses(model, uses):
         setattr(model, name, MethodType(hook, model))
 
 
-def fit(strategy, uses, shares_the_head, like_nccl=False):
+def fit(strategy, uses, shares_the_head, like_nccl=False, kind=JointModule):
     models = two_models(shared(), shares_the_head)
     for name, model in models.items():
         add_uses(model, {when: use for (who, when), use in uses.items() if who == name})
     size = max(map(max, strategy["placement"].values())) + 1
     with code_paths(like_nccl=like_nccl):
-        quiet_trainer(size, strategy).fit(JointModule(models), {"a": IDS, "b": IDS})
+        quiet_trainer(size, strategy).fit(kind(models), {"a": IDS, "b": IDS})
     return outcome(models)
 
 
@@ -141,6 +141,71 @@ def test_what_follows_a_step_comes_after_the_update(ranks, transport, own_ranks,
 def test_a_model_on_all_ranks_follows_the_clipping_of_a_placed_one(ranks, when, use):
     case = {("a", when): "clip by value", ("b", when): use}, False
     assert_same(ranks(2).run(fit, {"placement": {"a": [1], "b": [0, 1]}}, *case), in_plain_torch(*case))
+
+
+class ScalesAfterItsModels(JointModule):
+    def on_before_optimizer_step(self, optimizer):
+        super().on_before_optimizer_step(optimizer)
+        scale_the_table(self["a"])
+
+    def configure_gradient_clipping(self, *arguments, **options):
+        super().configure_gradient_clipping(*arguments, **options)
+        scale_the_table(self["a"])
+
+
+@pytest.mark.parametrize("when", BEFORE_THE_STEP[2:])
+def test_a_subclass_finds_the_gradient_as_its_models_have_left_it(ranks, when):
+    uses = {("a", when): "clip by value"}
+    found = ranks(2).run(fit, {"placement": {"a": [1], "b": [0]}}, uses, False, kind=ScalesAfterItsModels)
+    assert_same(found, in_plain_torch(uses | {("b", hook): "scale" for hook in HOOKS[1:]}, False))
+
+
+def fit_a_subclass_that_the_trainer_clips(placement):
+    models = two_models(shared(), False)
+    trainer = quiet_trainer(2, {"placement": placement}, gradient_clip_val=0.3, gradient_clip_algorithm="value")
+    trainer.fit(ScalesAfterItsModels(models), IDS)
+    return outcome(models)
+
+
+def test_a_subclass_finds_the_gradient_as_the_trainer_has_clipped_it(ranks):
+    found = ranks(2).run(fit_a_subclass_that_the_trainer_clips, {"a": [1], "b": [0]})
+    assert_same(found, ranks(2).run(fit_a_subclass_that_the_trainer_clips, None)[0])
+
+
+def fit_with_an_extra_pass(placement):
+    a, b = Tiny(), Tiny()
+    callback = LambdaCallback(on_before_optimizer_step=lambda *_: (b.embed(IDS.batches[0]).sum() * 9).backward())
+    trainer = quiet_trainer(2, {"placement": placement}, callbacks=[callback], gradient_clip_val=0.5)
+    trainer.fit(JointModule({"a": a, "b": b}), IDS)
+    return b.weights()
+
+
+def test_a_placed_models_clipping_counts_a_callbacks_own_pass(ranks):
+    found = ranks(2).run(fit_with_an_extra_pass, {"a": [0, 1], "b": [1]})
+    assert_same(found, ranks(2).run(fit_with_an_extra_pass, None)[0])
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.1)
+
+
+def clear_after_the_step(placement, when, use, turns):
+    """The table's update comes last, since it has its own optimizer or it is the other model's turn."""
+    models = two_models(shared(optimizer=None if turns else sgd), False)
+    add_uses(models["b"], {when: use})
+    quiet_trainer(2, {"placement": placement}).fit(JointModule(models, turns=turns), {"a": IDS, "b": IDS})
+    return outcome(models)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("turns", [None, ["a", "b"]])
+@pytest.mark.parametrize("use", ["drop all", "zero all"])
+@pytest.mark.parametrize("when", ["post-hook", "after step"])
+@pytest.mark.parametrize("placement", [None, {"a": [1], "b": [0]}])
+def test_clearing_after_a_step_raises_if_an_update_would_be_lost(ranks, placement, when, use, turns):
+    ranks(2).fails(RuntimeError, "has yet to apply", clear_after_the_step, placement, when, use, turns)
+    as_advised = ranks(2).run(clear_after_the_step, placement, when, "drop", turns)
+    assert_same(as_advised, ranks(2).run(clear_after_the_step, None, None, None, turns)[0])
 
 
 PLACEMENTS = [

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial, partialmethod
 from typing import Any
 
@@ -105,15 +106,15 @@ class ModelCallback(pl.Callback):
         model = self._model = run.models.by_name[self.name]
         if hook in ("setup", "teardown"):  # on every rank, as the model's own, since they shape what every rank builds
             return self._call(hook, model.module, args, kwargs)
-        if hook in SEEING_GRADIENTS and compat.is_overridden(hook, self.callback, pl.Callback):
-            run.step.catch_up()
         calls = dict(joint.router.route(hook, *args))
         is_collective = isinstance(self.callback, CollectiveCallback)
         if is_collective and model.runs_here:
             calls[model] = args
-        if model in calls:
-            with model.running("" if is_collective else hook):
-                self._call(hook, model.module, calls[model], kwargs)
+        sees_gradients = hook in SEEING_GRADIENTS and compat.is_overridden(hook, self.callback, pl.Callback)
+        with run.step.following() if sees_gradients else nullcontext():
+            if model in calls:
+                with model.running("" if is_collective else hook):
+                    self._call(hook, model.module, calls[model], kwargs)
 
     def _call(self, hook: str, module: pl.LightningModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         vars(self.callback).update(log=module.log, log_dict=module.log_dict)

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partialmethod
 from typing import Any, Self
 
@@ -237,11 +238,13 @@ class JointModule(pl.LightningModule):
             "gradient_clip_algorithm": gradient_clip_algorithm,
         }
         managing = {managed.model for managed in run.optimizers if managed.manages_any}
-        for number, model in enumerate(run.models):
-            if (gradient_clip_val and number == 0) or self._overriding("configure_gradient_clipping"):
-                run.step.catch_up()
-            if model.runs_here and (model.name in managing or model.name in run.step.models_with_loss):
-                model.call("configure_gradient_clipping", model.optimizers[0], **options)
+        models = [model for model in run.models if model.name in managing or model.name in run.step.models_with_loss]
+        in_turn = self._overriding("configure_gradient_clipping")
+        for together in [[model] for model in models] if in_turn else [models]:
+            with run.step.following() if in_turn or gradient_clip_val else nullcontext():
+                for model in together:
+                    if model.runs_here:
+                        model.call("configure_gradient_clipping", model.optimizers[0], **options)
 
     @override
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
@@ -310,10 +313,10 @@ class JointModule(pl.LightningModule):
 
     def _notify_in_turn(self, hook: str, *args: Any, **kwargs: Any) -> None:
         for name in self._overriding(hook):
-            self.router.run.step.catch_up()
-            for model, own in self.router.route(hook, *args, *kwargs.values()):
-                if model.name == name:
-                    model.call(hook, *own)
+            with self.router.run.step.following():
+                for model, own in self.router.route(hook, *args, *kwargs.values()):
+                    if model.name == name:
+                        model.call(hook, *own)
 
     def _set_mode(self, hook: str) -> None:
         """Unless a model has its own hook for the return to training, Lightning restores the modes it had."""
