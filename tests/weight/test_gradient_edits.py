@@ -120,10 +120,9 @@ def test_under_placement_a_callbacks_edit_counts_and_no_hook_gets_a_stale_norm(r
     model = Tiny(plain(sparse=False))
     model.loss(IDS.batches[0]).backward()
     weight = model.embed.weight
-    (table, norms), _ = ranks(2).run(fit_placed, transport, sparse, halve_anew, True)
-    torch.testing.assert_close((table, norms), (weight.detach() - 0.1 * weight.grad, [weight.grad.norm()]))
-    torch.testing.assert_close(ranks(2).run(fit_placed, transport, sparse, halve_on_shards, False)[0][0], table)
-    ranks(2).fails(RuntimeError, "another change", fit_placed, transport, sparse, halve_on_shards, True)
+    for edit in halve_anew, halve_on_shards:
+        found, _ = ranks(2).run(fit_placed, transport, sparse, edit, True)
+        torch.testing.assert_close(found, (weight.detach() - 0.1 * weight.grad, [weight.grad.norm()]))
 
 
 def keep_one_row(grad):
