@@ -125,10 +125,11 @@ def fit_with_compiled_autograd(size, loss):
     quiet_trainer(size, {}).fit(model, split_ids(size))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("loss", LOSSES)
-def test_compiled_autograd_raises_at_any_use_of_a_table(ranks, loss):
-    for size in (1, 2):
-        ranks(size).fails(RuntimeError, "compiled_autograd = False", fit_with_compiled_autograd, size, loss)
+@pytest.mark.parametrize("size", [1, 2])
+def test_compiled_autograd_raises_at_any_use_of_a_table(ranks, loss, size):
+    ranks(size).fails(RuntimeError, "compiled_autograd = False", fit_with_compiled_autograd, size, loss)
 
 
 def loop(fabric):

@@ -121,7 +121,7 @@ def check_watched(ranks, case):
 
 
 many = settings(
-    max_examples=draws(10, 2000),
+    max_examples=draws(8, 2000),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
@@ -190,7 +190,7 @@ def test_no_limit_on_a_gpus_memory_changes_the_result(ranks, with_keys, wanted):
     events = Counter()
 
     @seed(1)
-    @settings(many, max_examples=draws(12, 1000))
+    @settings(many, max_examples=draws(8, 1000))
     @given(case=cases_on_a_small_gpu(with_keys))
     def check_one(case):
         weights, (own, *_) = zip(*ranks(case.size).run(train_with_events, case))

@@ -154,28 +154,24 @@ def two_tables(name, make, is_own):
     return model
 
 
-def fit_each_right_one(is_own):
-    results = {}
-    for name in RIGHT:
-        model = two_tables(name, shared, is_own)
-        quiet_trainer(2).fit(model, BATCHES)
-        results |= {f"{name}: {part}": value for part, value in [*model.weights().items(), (2, whole(model.second))]}
-    return results
+def fit_a_right_one(name, is_own):
+    model = two_tables(name, shared, is_own)
+    quiet_trainer(2).fit(model, BATCHES)
+    return {**model.weights(), "second": whole(model.second)}
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", RIGHT)
 @pytest.mark.parametrize("is_own", [False, True])
-def test_unknown_optimizers_give_the_result_of_one_process(ranks, is_own):
-    expected = {}
-    for name, make in RIGHT.items():
-        model = two_tables(name, partial(plain, sparse=False), is_own)
-        optimizers = [model.configure_optimizers(), *([make([model.second.weight])] if is_own else [])]
-        for index, ids in enumerate(BATCHES):
-            model.zero_grad()
-            model.training_step(ids, index).backward()
-            for optimizer in optimizers:
-                optimizer.step()
-        expected |= {f"{name}: {part}": value for part, value in [*model.weights().items(), (2, whole(model.second))]}
-    assert_same(ranks(2).run(fit_each_right_one, is_own), expected)
+def test_unknown_optimizers_give_the_result_of_one_process(ranks, name, is_own):
+    model = two_tables(name, partial(plain, sparse=False), is_own)
+    optimizers = [model.configure_optimizers(), *([RIGHT[name]([model.second.weight])] if is_own else [])]
+    for index, ids in enumerate(BATCHES):
+        model.zero_grad()
+        model.training_step(ids, index).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same(ranks(2).run(fit_a_right_one, name, is_own), {**model.weights(), "second": whole(model.second)})
 
 
 class CountingGlobally(Descent):

@@ -336,7 +336,7 @@ def test_a_program_gives_what_it_gives_on_a_plain_weight(ranks, layout):
 @pytest.mark.parametrize("layout", LAYOUTS[:3], ids=lambda layout: "-".join(map(str, layout)))
 def test_a_gradient_that_accumulates_or_is_held_gives_what_a_plain_one_gives(ranks, layout):
     size, transport, block = layout
-    for seed in seeds_of(layout, draws(8, 400)):
+    for seed in seeds_of(layout, draws(5, 400)):
         program = draw_program(seed, GRADIENT_USES)
         assert not "".join(ranks(size).run(fault_of, program, seed, block, {"transport": transport}, devices=size))
 

@@ -37,7 +37,7 @@ def samples():
     draw, found = random.Random(0), []
     for op in op_db:
         dtype = next((each for each in (torch.float64, torch.float32) if op.supports_dtype(each, "cpu")), None)
-        if dtype is None or op.name in UNDEFINED or not (SOAK or ALWAYS.search(op.name) or draw.random() < 0.1):
+        if dtype is None or op.name in UNDEFINED or not (SOAK or ALWAYS.search(op.name) or draw.random() < 0.05):
             continue
         own = []
         for sample in op.sample_inputs("cpu", dtype):

@@ -216,11 +216,11 @@ def train(name, size, transport, make):
     return model.weights()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", IDIOMS)
-def test_an_idiom_that_uses_the_weight_trains_as_in_one_process(ranks, name):
-    expected = ranks(1).run(train, name, 1, None, plain)[0]
-    for size, transport, make in [(2, "shared_memory", shared), (2, "collective", plain), (1, "auto", shared)]:
-        assert_same(ranks(size).run(train, name, size, transport, make), expected)
+@pytest.mark.parametrize("layout", [(2, "shared_memory", shared), (2, "collective", plain), (1, "auto", shared)])
+def test_an_idiom_that_uses_the_weight_trains_as_in_one_process(ranks, name, layout):
+    assert_same(ranks(layout[0]).run(train, name, *layout), ranks(1).run(train, name, 1, None, plain)[0])
 
 
 def train_compiled(strategy):
